@@ -1,0 +1,1 @@
+"""What is installed: the libraries, the driver and the headers."""

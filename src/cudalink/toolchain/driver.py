@@ -1,0 +1,88 @@
+"""The NVIDIA driver, if there is one. Asking for its version neither initialises it nor imports the bindings."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+
+from cudalink.arch import Arch, Release, parse_arch
+from cudalink.errors import InputError, ToolchainError
+from cudalink.toolchain import loader, wheels
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+NO_ARCH = (
+    "There is no GPU to take the architecture from. "
+    "Pass arch= in the options (for example arch='sm_90'), or set CUDALINK_ARCH."
+)
+
+
+@functools.cache
+def native() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if wheels.WINDOWS else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+@functools.cache
+def version() -> Release | None:
+    """The newest CUDA release that the driver supports. The toolkit's stub libcuda counts as no driver."""
+    library, number = native(), ctypes.c_int()
+    if library is None or library.cuDriverGetVersion(ctypes.byref(number)) or not number.value:
+        return None
+    return number.value // 1000, number.value % 1000 // 10
+
+
+@functools.cache
+def identity() -> tuple[str, str]:
+    """The path and the build of the driver's library."""
+    library = native()
+    return loader.identify(library) if library else ("", "")
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Call the driver through the bindings, and return the result that follows the status."""
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, function)(*arguments)
+    if status:
+        raise ToolchainError(f"The driver answered {function} with {getattr(status, 'name', status)}.")
+    return results[0] if results else None
+
+
+def current_device() -> Any:
+    """The device of this thread's context, or else the first. None when there is no GPU."""
+    if version() is None:
+        return None
+    try:
+        call("cuInit", 0)
+        return call("cuCtxGetDevice") if int(call("cuCtxGetCurrent")) else call("cuDeviceGet", 0)
+    except ToolchainError:
+        return None
+
+
+def device_arch() -> Arch | None:
+    device = current_device()
+    if device is None:
+        return None
+    from cuda.bindings.driver import CUdevice_attribute
+
+    major = call("cuDeviceGetAttribute", CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return Arch(10 * major + minor)
+
+
+def default_arch() -> Arch | None:
+    setting = os.environ.get("CUDALINK_ARCH")
+    return parse_arch(setting, "CUDALINK_ARCH") if setting else device_arch()
+
+
+def resolve_arch(arch: object) -> Arch:
+    resolved = parse_arch(arch) if arch else default_arch()
+    if resolved is None:
+        raise InputError(NO_ARCH)
+    return resolved
