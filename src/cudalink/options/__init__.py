@@ -1,0 +1,1 @@
+"""The two option classes, and the tables that turn their fields into flags."""
