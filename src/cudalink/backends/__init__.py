@@ -1,0 +1,1 @@
+"""One module per native library: a Job goes in, and a Result or a NativeFailure comes out."""

@@ -1,0 +1,1 @@
+"""What a compile read from disk, and whether that is still so."""

@@ -1,0 +1,65 @@
+"""The state of every path that a result depends on."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+
+from cudalink.records import Frozen
+
+ABSENT, FILE, FOLDER = b"", b"f", b"d"
+UNREADABLE = b"?"
+
+
+def presence(path: str) -> bytes:
+    try:
+        return FOLDER if stat.S_ISDIR(os.stat(path).st_mode) else FILE
+    except (OSError, ValueError):
+        return ABSENT
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return digest(file.read())
+    except (OSError, ValueError):
+        return UNREADABLE
+
+
+class Manifest(Frozen):
+    """`files` maps what was read to its digest, and `places` maps where else the compiler may have looked to what
+    was there. Relative paths stay relative. `doubt` says why this may not be the whole story, and `probes` are the
+    macros that stand for ``__has_include``.
+    """
+
+    files: dict[str, bytes]
+    places: dict[str, bytes]
+    doubt: str | None = None
+    probes: frozenset[bytes] = frozenset()
+
+    def first_change(self, digests: dict[str, bytes] | None = None) -> str | None:
+        """A path that is no longer as recorded. Contents are hashed, never judged by size or time.
+
+        `digests` lets several manifests that are checked together share the hashing.
+        """
+        digests = {} if digests is None else digests
+        for path, state in self.places.items():
+            if presence(path) != state:
+                return path
+        for path, state in self.files.items():
+            if path not in digests:
+                digests[path] = _content(path)
+            if digests[path] != state:
+                return path
+        return None
+
+    def merge(self, other: Manifest) -> Manifest:
+        files, places = self.files | other.files, self.places | other.places
+        agree = self.files.items() <= files.items() and self.places.items() <= places.items()
+        doubt = self.doubt or other.doubt or (None if agree else "a header changed during the compile")
+        return Manifest(files, places, doubt, self.probes | other.probes)

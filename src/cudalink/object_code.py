@@ -1,0 +1,216 @@
+"""ObjectCode: compiled device code, in memory or in a file."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+from cudalink import formats
+from cudalink.backends.job import Source
+from cudalink.errors import InputError, InputTypeError, also
+from cudalink.formats import files
+from cudalink.options.values import is_cuda_core, string
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
+
+    from cudalink.formats.info import CodeInfo
+
+    Module = bytes | bytearray | memoryview | str | os.PathLike[str]
+    Names = Mapping[Any, str | bytes]
+
+_PICKLE_VERSION = 1
+_load_lock = threading.Lock()
+
+
+class ObjectCode:
+    """Device code, from `Program.compile`, `Linker.link` or one of the ``from_*`` methods.
+
+    Those take the code as bytes, or the path of a file, which is read each time the code is linked.
+    `symbol_mapping` maps the names that `get_kernel` is asked for to the names in the code.
+    """
+
+    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_name", "_names")
+    _code: bytes | str
+    _kind: str
+    _name: str
+    _names: dict[Any, Any]
+    _kernels: tuple[str, ...] | None
+    _loaded: Any
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        error = InputTypeError("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
+        raise also(error, "builtins:RuntimeError")
+
+    @staticmethod
+    def from_cubin(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap machine code for one architecture."""
+        return wrap(module, "cubin", name, symbol_mapping)
+
+    @staticmethod
+    def from_ptx(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap PTX. A str is a path, not the text."""
+        return wrap(module, "ptx", name, symbol_mapping)
+
+    @staticmethod
+    def from_ltoir(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap LTO-IR, which must be linked before it can run."""
+        return wrap(module, "ltoir", name, symbol_mapping)
+
+    @staticmethod
+    def from_fatbin(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap a fatbin."""
+        return wrap(module, "fatbin", name, symbol_mapping)
+
+    @staticmethod
+    def from_object(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap a host object, as made by ``nvcc -dc``."""
+        return wrap(module, "object", name, symbol_mapping)
+
+    @staticmethod
+    def from_library(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Wrap a static library of host objects."""
+        return wrap(module, "library", name, symbol_mapping)
+
+    @staticmethod
+    def from_file(path: str | os.PathLike[str], *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+        """Read a file now, and tell its kind from its content. The name defaults to the path."""
+        path = string("path", path)
+        binary = formats.sniff_binary(files.read_file(path, files.BINARY_LIMIT, head=64))
+        data = files.read_file(path, files.BINARY_LIMIT if binary else files.SOURCE_LIMIT)
+        kind = formats.sniff(data)
+        if kind is None:
+            problem = "is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive" if data else "is empty"
+            raise InputError(f"'{path}' {problem}. Source code has to be compiled with Program first.")
+        with formats.blaming(f"'{path}'"):
+            formats.read(data, kind)
+        return wrap(data, kind, name or path, symbol_mapping)
+
+    @property
+    def code(self) -> bytes | str:
+        """The bytes, or the path that was given in their place."""
+        return self._code
+
+    @property
+    def name(self) -> str:
+        """What errors and logs call this code."""
+        return self._name
+
+    @property
+    def code_type(self) -> str:
+        """One of the values of `cudalink.typing.ObjectCodeFormatType`."""
+        return self._kind
+
+    @property
+    def symbol_mapping(self) -> dict[Any, Any]:
+        """A copy of the map from name expressions to lowered names."""
+        return dict(self._names)
+
+    @property
+    def info(self) -> CodeInfo:
+        """What can be read from the code with no GPU."""
+        from cudalink.formats.info import summarise
+
+        info = summarise(content(self), self._kind)
+        return info if self._kernels is None else info._replace(kernels=self._kernels)
+
+    def to_cuda_core(self) -> Any:
+        """The same code as a new ``cuda.core.ObjectCode``."""
+        from cudalink.backends import cuda_core
+
+        return cuda_core.convert(self._code, self._kind, self._name, self.symbol_mapping)
+
+    def get_kernel(self, name: str | bytes) -> Any:
+        """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression."""
+        spellings = (name, name.encode() if isinstance(name, str) else name.decode())
+        return self._load().get_kernel(next((self._names[key] for key in spellings if key in self._names), name))
+
+    def get_module(self) -> Any:
+        """Load the code, and return its ``CUmodule`` in the current context."""
+        return self._load().get_module()
+
+    @property
+    def handle(self) -> Any:
+        """Load the code, and return its ``CUlibrary``."""
+        return self._load().handle
+
+    def _load(self) -> Any:
+        with _load_lock:
+            if self._loaded is None:
+                from cudalink.backends import cuda_core
+
+                label, data = f"'{label_of(self) or self._kind}'", content(self)
+                kind = formats.sniff_binary(data) or self._kind  # the driver goes by content too
+                with formats.blaming(label):
+                    data, units = formats.read(data, kind)
+                    source = cuda_core.loadable(Source(self._name, kind, data), units, label)
+                self._loaded = cuda_core.convert(source.data, source.kind, self._name, self.symbol_mapping)
+            return self._loaded
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ObjectCode):
+            return NotImplemented
+        return (self._kind, self._name, self._names, self._code) == (
+            other._kind,
+            other._name,
+            other._names,
+            other._code,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self._kind, self._name, self._code))
+
+    def __repr__(self) -> str:
+        where = f"path={self._code!r}" if isinstance(self._code, str) else f"{len(self._code)} bytes"
+        return f"<ObjectCode {self._kind} name={self._name!r} {where}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (_PICKLE_VERSION, self._code, self._kind, self._name, self._names, self._kernels)
+
+
+def _unpickle(version: int, *state: Any) -> ObjectCode:
+    # Stored pickles name this function: it has to keep its name and its module.
+    if version != _PICKLE_VERSION:
+        raise InputError(f"This ObjectCode was pickled in format {version} by a newer cudalink. Upgrade cudalink.")
+    return wrap(*state)
+
+
+def wrap(
+    module: Module, kind: str, name: str = "", names: Names | None = None, kernels: tuple[str, ...] | None = None
+) -> ObjectCode:
+    """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
+    code = ObjectCode.__new__(ObjectCode)
+    if isinstance(module, bytes | bytearray | memoryview):
+        files.check_size(memoryview(module).nbytes, _limit(kind), f"'{name or kind}'")
+        code._code = bytes(module)
+    elif isinstance(module, str | os.PathLike):
+        code._code = os.fsdecode(module)
+    else:
+        raise InputTypeError(f"The code must be bytes or a path, not {type(module).__name__}.")
+    code._kind, code._name, code._names = kind, string("name", name or ""), dict(names or {})
+    code._kernels, code._loaded = kernels, None
+    return code
+
+
+def coerce(code: Any) -> ObjectCode:
+    """Accept our ObjectCode or cuda.core's."""
+    if isinstance(code, ObjectCode):
+        return code
+    if is_cuda_core(code, "ObjectCode"):
+        return wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+    hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
+    raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
+
+
+def content(code: ObjectCode) -> bytes:
+    return files.read_file(code._code, _limit(code._kind)) if isinstance(code._code, str) else code._code
+
+
+def label_of(code: ObjectCode) -> str:
+    return code._name or (code._code if isinstance(code._code, str) else "")
+
+
+def _limit(kind: str) -> int:
+    return files.SOURCE_LIMIT if kind == "ptx" else files.BINARY_LIMIT
