@@ -1,0 +1,114 @@
+"""The interface of a store."""
+
+from __future__ import annotations
+
+import abc
+import threading
+
+from cudalink import object_code
+from cudalink.errors import InputError, InputTypeError
+from cudalink.options.values import is_cuda_core
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+    from contextlib import AbstractContextManager
+    from typing import Any, Self
+
+    Value = bytes | bytearray | memoryview | object_code.ObjectCode
+
+_counter_lock = threading.Lock()
+
+
+class BuildKey(bytes):
+    """A key that a build looks up. One build may look up several, and counts as a single hit or miss."""
+
+    __slots__ = ()
+
+
+class ProgramCacheResource(abc.ABC):
+    """A mapping from keys to bytes. A str key stands for its UTF-8 encoding.
+
+    There is no ``in``: the entry could be gone before it is read. Use `get`.
+    `hits` and `misses` count this object's lookups, one per compile or link.
+    """
+
+    hits: int = 0
+    misses: int = 0
+
+    @abc.abstractmethod
+    def __getitem__(self, key: bytes | str) -> bytes:
+        """The stored bytes. Raises KeyError."""
+
+    @abc.abstractmethod
+    def __setitem__(self, key: bytes | str, value: Value) -> None:
+        """Store bytes, or the code of an ObjectCode."""
+
+    @abc.abstractmethod
+    def __delitem__(self, key: bytes | str) -> None:
+        """Remove an entry. Raises KeyError."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of entries."""
+
+    @abc.abstractmethod
+    def clear(self) -> None:
+        """Remove every entry."""
+
+    def get(self, key: bytes | str, default: bytes | None = None) -> bytes | None:
+        """The stored bytes, or `default`."""
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def update(self, items: Mapping[Any, Value] | Iterable[tuple[bytes | str, Value]], /) -> None:
+        """Store several entries, one after the other."""
+        for key, value in items.items() if hasattr(items, "items") else items:
+            self[key] = value
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the store holds open. The stores in this package hold nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _count(self, *, hit: bool) -> None:
+        with _counter_lock:
+            self.hits += hit
+            self.misses += not hit
+
+    def _found(self, key: bytes | str, value: bytes | None) -> bytes:
+        if not isinstance(key, BuildKey):
+            self._count(hit=value is not None)
+        if value is None:
+            raise KeyError(key)
+        return value
+
+    def _exclusive(self, key: bytes) -> AbstractContextManager[object] | None:
+        """A lock that keeps other processes from building the same key, if the store can offer one."""
+        return None
+
+
+def key_bytes(key: object) -> bytes:
+    if not isinstance(key, str | bytes | bytearray):
+        raise InputTypeError(f"A cache key must be bytes or str, not {type(key).__name__}.")
+    return key.encode() if isinstance(key, str) else bytes(key)
+
+
+def value_bytes(value: object) -> bytes:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, object_code.ObjectCode) or is_cuda_core(value, "ObjectCode"):
+        return object_code.content(object_code.coerce(value))
+    raise InputTypeError(f"A cache value must be bytes or an ObjectCode, not {type(value).__name__}.")
+
+
+def check_cap(max_size_bytes: int | None) -> int | None:
+    if max_size_bytes is not None and max_size_bytes <= 0:
+        raise InputError(f"max_size_bytes must be positive, or None for no limit; it is {max_size_bytes}.")
+    return max_size_bytes

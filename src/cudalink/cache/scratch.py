@@ -1,0 +1,53 @@
+"""Half-written entries and lock files, in a folder of their own so that a killed process leaves them harmless."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_ABANDONED_AFTER = 3600
+_LONGEST_WAIT = 600  # for a process that is stopped, not dead
+
+
+@contextlib.contextmanager
+def written(folder: str, *parts: bytes) -> Iterator[str]:
+    """A new private file with these contents. It is removed on exit, unless it was moved."""
+    sweep(folder)
+    path = os.path.join(folder, f"{os.urandom(12).hex()}.part")
+    try:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.writelines(parts)
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def sweep(folder: str) -> None:
+    with contextlib.suppress(OSError), os.scandir(folder) as files:
+        for file in files:
+            with contextlib.suppress(OSError):
+                if file.name.endswith((".part", ".lock")) and file.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                    os.unlink(file.path)
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Hold a lock that the system releases if the process dies. It only saves work, so failing to get it is fine."""
+    from filelock import FileLock
+
+    lock = FileLock(path, mode=0o600)
+    with contextlib.suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
+        lock.acquire(timeout=_LONGEST_WAIT, poll_interval=0.01)
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+            lock.release()

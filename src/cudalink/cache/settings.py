@@ -1,0 +1,55 @@
+"""Which store a call uses."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from cudalink.cache.disk import FileStreamProgramCache
+from cudalink.errors import InputError, InputTypeError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal, Protocol
+
+    class Store(Protocol):
+        def get(self, key: Any, /) -> bytes | None: ...
+        def __setitem__(self, key: Any, value: Any, /) -> None: ...
+
+    CacheArgument = Store | Literal[False] | None
+
+_DEFAULT_CAP = 4 << 30
+_default: CacheArgument = None
+
+
+def set_default_cache(cache: CacheArgument | str | os.PathLike[str]) -> None:
+    """Cache every compile and link that passes no ``cache=``, in this store or directory.
+
+    None goes back to what ``CUDALINK_CACHE_DIR`` says, and False turns the default off whatever it says.
+    """
+    global _default
+    if isinstance(cache, str | os.PathLike):
+        cache = _directory(os.path.abspath(os.path.expanduser(cache)), os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
+    _default = cache if cache is None or cache is False else _checked(cache)
+
+
+def resolve(cache: CacheArgument) -> Store | None:
+    cache = _default if cache is None else cache
+    if cache is None and (path := os.environ.get("CUDALINK_CACHE_DIR")):
+        return _directory(path, os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
+    return None if cache is None or cache is False else _checked(cache)
+
+
+def _checked(cache: Store) -> Store:
+    if not (hasattr(cache, "get") and hasattr(cache, "__setitem__")):
+        raise InputTypeError(
+            f"cache must be a store such as FileStreamProgramCache(path), False or None, not {cache!r}."
+        )
+    return cache
+
+
+@functools.cache
+def _directory(path: str, cap: str | None) -> FileStreamProgramCache:
+    if cap and not (cap.isascii() and cap.isdigit() and int(cap)):
+        raise InputError(f"CUDALINK_CACHE_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
+    return FileStreamProgramCache(path, max_size_bytes=int(cap) if cap else _DEFAULT_CAP)
