@@ -16,6 +16,20 @@ from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program, ProgramOptions
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cudalink.batch import compile_many
+else:
+
+    def __getattr__(name):
+        """Import the batch machinery on first use: it would double the start-up time."""
+        if name != "compile_many":
+            raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
+        from cudalink.batch import compile_many
+
+        return compile_many
+
+
 __version__ = "0.1.0"
 __all__ = [
     "BatchError",
@@ -31,6 +45,7 @@ __all__ = [
     "Program",
     "ProgramOptions",
     "ToolchainError",
+    "compile_many",
     "make_fatbin",
     "set_default_cache",
 ]

@@ -13,10 +13,8 @@ from cudalink.errors import InputError
 from cudalink.formats.text import fault_on_disk
 from cudalink.includes import observe
 from cudalink.includes.clock import Stopwatch
-from cudalink.includes.manifest import Manifest
+from cudalink.includes.manifest import NO_LIST
 from cudalink.toolchain import headers, libraries
-
-_NO_LIST = Manifest({}, {}, "this NVRTC did not list the headers that it read")
 
 
 def toolkit_dirs() -> tuple[str, ...]:
@@ -41,7 +39,7 @@ def run(job: Job, *, watch: bool, probes: frozenset[bytes] = frozenset()) -> Res
     if stopwatch is None:
         return outcome
     if listing is None or not _listing_works():
-        return outcome._replace(manifest=_NO_LIST)
+        return outcome._replace(manifest=NO_LIST)
     manifest = observe.observe(listing, contents, job.texts(), observe.search_dirs(job.flags), stopwatch, probes)
     if not os.path.samestat(cwd, os.stat(".")):
         manifest = manifest._replace(doubt="the working directory changed during the compile")

@@ -15,6 +15,7 @@ _LOCAL, _GLOBAL = 0, 1
 _FUNCTION, _SECTION, _FILE = 2, 3, 4
 _UNDEFINED, _COMMON = 0, 0xFFF2
 _ENTRY, _SHARED, _SPACE_MASK = 0x10, 0x40, 0xE0
+_RESERVED = ("__nv_reservedSMEM", ".nv.")  # the assembler's own symbols
 _SIZED_ATTRIBUTE, _REGISTER_COUNT = 4, 0x2F
 
 
@@ -66,7 +67,8 @@ class Cubin(Image):
                 strong.append(names[offset])
             elif binding != _LOCAL:
                 weak.append(names[offset])
-        return Symbols(frozenset(kernels), frozenset(strong), frozenset(weak), frozenset(undefined))
+        tables = (frozenset(n for n in table if not n.startswith(_RESERVED)) for table in (strong, weak, undefined))
+        return Symbols(frozenset(kernels), *tables)
 
     def resources(self) -> dict[str, KernelResources] | None:
         if self.arch is None:

@@ -63,3 +63,6 @@ class Manifest(Frozen):
         agree = self.files.items() <= files.items() and self.places.items() <= places.items()
         doubt = self.doubt or other.doubt or (None if agree else "a header changed during the compile")
         return Manifest(files, places, doubt, self.probes | other.probes)
+
+
+NO_LIST = Manifest({}, {}, "this NVRTC did not list the headers that it read")
