@@ -5,11 +5,17 @@ from __future__ import annotations
 import ctypes
 from ctypes import byref, c_size_t
 
-from cudalink.arch import Arch
+from cudalink.arch import Arch, Release
 from cudalink.backends.job import NativeFailure, Source, c_string
 from cudalink.toolchain import libraries
 
 _ADD = {"cubin": "nvFatbinAddCubin", "ptx": "nvFatbinAddPTX", "ltoir": "nvFatbinAddLTOIR"}
+
+
+def version() -> Release:
+    major, minor = ctypes.c_uint(), ctypes.c_uint()
+    libraries.native("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
+    return major.value, minor.value
 
 
 def pack(images: list[tuple[Source, Arch]]) -> bytes:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from cudalink.cache.base import Value
 
 _MAGIC = b"CLKF\1\0\0\0"
-HEADER_SIZE = len(_MAGIC) + 4
+_HEADER_SIZE = len(_MAGIC) + 4
+LAYOUT = "cudalink-v1"
 _HEX = frozenset("0123456789abcdef")
 
 
@@ -49,7 +50,7 @@ class FileStreamProgramCache(ProgramCacheResource):
     def __init__(self, path: str | os.PathLike[str] | None = None, *, max_size_bytes: int | None = None) -> None:
         self._cap = check_cap(max_size_bytes)
         self._path = os.path.abspath(default_directory() if path is None else os.path.expanduser(string("path", path)))
-        self._root = os.path.join(self._path, "cudalink-v1")
+        self._root = os.path.join(self._path, LAYOUT)
         try:  # noqa: SIM105
             make_private(self._root)
         except OSError:  # reported by the first write; reading may still work
@@ -67,7 +68,7 @@ class FileStreamProgramCache(ProgramCacheResource):
         try:
             with open(path, "rb", buffering=0) as file:
                 data = file.read()
-            if data[:HEADER_SIZE] == _header(name, body := data[HEADER_SIZE:]):
+            if data[:_HEADER_SIZE] == _header(name, body := data[_HEADER_SIZE:]):
                 value, now = body, time.time_ns()
                 os.utime(path, ns=(now, now))  # the modification time is the time of last use
         except OSError:
@@ -121,7 +122,7 @@ class FileStreamProgramCache(ProgramCacheResource):
                 status = os.stat(self._file(name))
             except OSError:
                 continue
-            yield name, max(0, status.st_size - HEADER_SIZE), status.st_mtime_ns
+            yield name, max(0, status.st_size - _HEADER_SIZE), status.st_mtime_ns
 
     def _exclusive(self, key: bytes) -> AbstractContextManager[object] | None:
         from cudalink.cache import scratch

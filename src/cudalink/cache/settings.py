@@ -29,14 +29,14 @@ def set_default_cache(cache: CacheArgument | str | os.PathLike[str]) -> None:
     """
     global _default
     if isinstance(cache, str | os.PathLike):
-        cache = _directory(os.path.abspath(os.path.expanduser(cache)), os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
+        cache = directory(cache)
     _default = cache if cache is None or cache is False else _checked(cache)
 
 
 def resolve(cache: CacheArgument) -> Store | None:
     cache = _default if cache is None else cache
     if cache is None and (path := os.environ.get("CUDALINK_CACHE_DIR")):
-        return _directory(path, os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
+        return directory(path)
     return None if cache is None or cache is False else _checked(cache)
 
 
@@ -46,6 +46,11 @@ def _checked(cache: Store) -> Store:
             f"cache must be a store such as FileStreamProgramCache(path), False or None, not {cache!r}."
         )
     return cache
+
+
+def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
+    """The process's store for a directory that was given by name, with the default size cap."""
+    return _directory(os.path.abspath(os.path.expanduser(path)), os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
 
 
 @functools.cache

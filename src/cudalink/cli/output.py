@@ -1,0 +1,59 @@
+"""What the commands have in common: misuse, progress and writing a file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+
+class Misuse(Exception):
+    """The command line itself is wrong."""
+
+
+def require_file(path: str) -> None:
+    if not os.path.isfile(path):
+        raise Misuse(f"'{path}' {'is not a file' if os.path.exists(path) else 'does not exist'}.")
+
+
+@contextlib.contextmanager
+def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
+    """On a terminal, keep a line up to date once the work has taken half a second. Yields a way to count."""
+    done: list[int] = []
+    finished, start = threading.Event(), time.monotonic()
+
+    def draw() -> None:
+        line = ""
+        while not finished.wait(0.5):
+            line = f"{action} {sum(done)}/{total} ({time.monotonic() - start:.0f} s)"
+            print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        if line:
+            print(f"\r{' ' * len(line)}\r", end="", file=sys.stderr, flush=True)
+
+    painter = threading.Thread(target=draw, daemon=True)
+    if sys.stderr.isatty():
+        painter.start()
+    try:
+        yield done.append
+    finally:
+        finished.set()
+        if painter.is_alive():
+            painter.join()
+
+
+def write_whole(path: str, data: bytes) -> None:
+    """Replace a file in one step, so that a failure leaves the old one."""
+    path = os.path.realpath(path)
+    temporary = os.path.join(os.path.dirname(path), f".cudalink-{os.urandom(6).hex()}")
+    try:
+        with open(temporary, "xb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError as error:
+        raise OSError(f"'{path}' cannot be written: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
