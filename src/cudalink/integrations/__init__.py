@@ -1,0 +1,1 @@
+"""Routes other packages' compiles and links through cudalink."""

@@ -1,0 +1,134 @@
+"""numba-cuda's NVRTC, libNVVM and link steps, done by cudalink."""
+
+from __future__ import annotations
+
+import collections
+import sys
+import threading
+import warnings
+from importlib import import_module
+from typing import Any
+
+from cudalink.backends.job import Job, Source
+from cudalink.cache import lookup, settings
+from cudalink.errors import NVRTCError, also, warn
+from cudalink.linker import Linker
+from cudalink.plans.compile import CompilePlan
+from cudalink.program import Program
+
+__all__ = ["counters", "install", "uninstall"]
+
+_KNOWN_SERIES = "0.30."
+_DRIVER, _NVRTC, _NVVM = (f"numba.cuda.cudadrv.{name}" for name in ("driver", "nvrtc", "nvvm"))
+_PATCHED = {"Linker": _DRIVER, "_have_nvjitlink": _DRIVER, "Program": _NVRTC, "CompilationUnit": _NVVM}
+
+_lock = threading.Lock()
+_swaps: list[tuple[str, Any, Any]] = []  # name, numba's, ours
+_counts = collections.Counter({"nvrtc": 0, "nvvm": 0, "link": 0})
+
+
+def install() -> bool:
+    """Route numba-cuda through cudalink, and return True. Call it before the kernels are defined.
+
+    If numba-cuda is missing, or of a version not known here, this warns, changes nothing and returns False.
+    """
+    with _lock:
+        if _swaps:
+            return True
+        if problem := _obstacle():
+            warn(f"numba-cuda was not patched, and compiles on its own: {problem}.")
+            return False
+        ours = {
+            "Linker": _Linker,
+            "_have_nvjitlink": _lto_is_available,
+            "Program": _Program,
+            "CompilationUnit": _compilation_unit(import_module(_NVVM)),
+        }
+        _swaps.extend((name, getattr(import_module(module), name), ours[name]) for name, module in _PATCHED.items())
+        for name, theirs, replacement in _swaps:
+            _rebind(name, theirs, replacement)
+        return True
+
+
+def uninstall() -> None:
+    """Undo `install`. Kernels that are already compiled stay as they are."""
+    with _lock:
+        while _swaps:
+            name, theirs, ours = _swaps.pop()
+            _rebind(name, ours, theirs)
+
+
+def counters() -> dict[str, int]:
+    """How many "nvrtc", "nvvm" and "link" steps have come through, cache hits included."""
+    return dict(_counts)
+
+
+def _obstacle() -> str | None:
+    try:
+        version = import_module("numba_cuda").__version__
+        if not version.startswith(_KNOWN_SERIES):
+            return f"cudalink can patch numba-cuda {_KNOWN_SERIES}x, and this is {version}"
+        missing = [name for name, module in _PATCHED.items() if not hasattr(import_module(module), name)]
+    except ImportError as error:
+        return f"it cannot be imported ({error})"
+    return f"numba-cuda {version} has no {', '.join(missing)} to patch (is the simulator on?)" if missing else None
+
+
+def _rebind(name: str, old: object, new: object) -> None:
+    """Several of numba's modules import these by name, so each one that holds the old object gets the new."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("numba.cuda.") and ".tests." not in module_name and vars(module).get(name) is old:
+            setattr(module, name, new)
+
+
+def _lto_is_available() -> bool:
+    return Linker.which_backend() == "nvJitLink"
+
+
+# numba hands these results to its users' callbacks and pickles them, so they are cuda.core's own objects.
+class _Linker(Linker):
+    def link(self, *arguments: Any, **keywords: Any) -> Any:
+        _counts["link"] += 1
+        return super().link(*arguments, **keywords).to_cuda_core()
+
+
+class _Program(Program):
+    def compile(self, *arguments: Any, **keywords: Any) -> Any:
+        _counts["nvrtc"] += 1
+        try:
+            return super().compile(*arguments, **keywords).to_cuda_core()
+        except NVRTCError as error:
+            raise also(error, "cuda.core._utils.cuda_utils:NVRTCError") from None
+
+
+def _compilation_unit(nvvm: Any) -> type:
+    class CompilationUnit(nvvm.CompilationUnit):  # type: ignore[misc]
+        """Keeps numba's spelling of the options, and collects the modules for one cudalink job."""
+
+        def __init__(self, options: dict[str, object]) -> None:
+            super().__init__(options)
+            self._sources: list[Source] = []
+
+        def add_module(self, buffer: bytes) -> None:
+            self._sources.append(Source("", "nvvm", bytes(buffer)))
+
+        def lazy_add_module(self, buffer: bytes) -> None:
+            self._sources.append(Source("", "lazy", bytes(buffer)))
+
+        def verify(self) -> None:
+            """The job verifies before it compiles, which a cache hit can skip."""
+
+        def get_log(self) -> str:
+            return str(getattr(self, "log", ""))
+
+        def compile(self) -> bytes | str:
+            _counts["nvvm"] += 1
+            flags = tuple(flag.decode() for flag in self.options)
+            job = Job("NVVM", "ltoir" if "-gen-lto" in flags else "ptx", flags, tuple(self._sources))
+            code, result = lookup.build(CompilePlan("numba's NVVM IR", job), settings.resolve(None))
+            self.log = result.log
+            if result.log:
+                warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)
+            return code.code
+
+    return CompilationUnit
