@@ -92,9 +92,7 @@ def _own_class(error: CUDAError) -> type[CUDAError]:
 
 def _restore(cls: type[CUDAError], foreign: tuple[str, ...], args: tuple[object, ...]) -> Any:
     blended = _blend(cls, foreign) if foreign else cls  # type: ignore[arg-type]
-    error = blended.__new__(blended)
-    error.args = args
-    return error
+    return blended(*map(str, args))
 
 
 @functools.cache

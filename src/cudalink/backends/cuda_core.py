@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cudalink.arch import Arch, dotted
+from cudalink.backends import nvjitlink_runner
 from cudalink.backends.job import Job, NativeFailure, Source
 from cudalink.errors import LinkError, ToolchainError, also
 from cudalink.formats.image import Unit
@@ -48,13 +49,11 @@ def loadable(source: Source, units: list[Unit], label: str) -> Source:
             f"{problem}, and nvJitLink ({dotted(linker) if linker else 'not usable'}) cannot assemble it either. "
             f"Upgrade the driver, or run: {wheels.install_command('nvJitLink', installed[0], image.needs)}"
         )
-    from cudalink.backends import nvjitlink
-
     if text := image.text():
         source = Source(source.name, "ptx", text)
     try:
         job = Job("nvJitLink", "cubin", (f"-arch={Arch(device.number, image.arch.suffix)}",), (source,))
-        return Source(source.name, "cubin", nvjitlink.run(job).code)
+        return Source(source.name, "cubin", nvjitlink_runner()(job).code)
     except NativeFailure as failure:
         message = f"{problem}, and nvJitLink failed to assemble it ({failure.name}):\n{failure.log}"
         raise LinkError(message, failure.log) from None

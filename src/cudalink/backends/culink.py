@@ -91,6 +91,11 @@ class Link:
         info, errors = (decode_log(buffer.value) for buffer in self.logs.values())
         return Result(ctypes.string_at(cubin, size.value), info, errors)
 
+    def for_bindings(self) -> object:
+        from cuda.bindings.driver import CUlinkState
+
+        return CUlinkState(self.handle.value)
+
     def close(self) -> None:
         if self.handle:
             self._cuda.cuLinkDestroy(self.handle)

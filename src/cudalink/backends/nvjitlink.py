@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 _INPUT_TYPES = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "library": 6}
 _OUTPUTS = {"cubin": "LinkedCubin", "ptx": "LinkedPtx", "ltoir": "LinkedLTOIR"}
+_INVALID_INPUT = 3
+
+may_hang = False
+"""Set once a binary has been rejected in this process. See `cudalink.backends.isolated`."""
 
 
 @functools.cache
@@ -51,7 +55,10 @@ class Link:
             raise
 
     def check(self, status: int, culprit: int | None = None) -> None:
+        global may_hang
         if status:
+            is_binary = culprit is not None and self._job.sources[culprit].kind not in ("ptx", "ltoir")
+            may_hang = may_hang or (is_binary and status == _INVALID_INPUT)
             from cuda.bindings.nvjitlink import Result as Status
 
             name = next((member.name for member in Status if member == status), "ERROR")
@@ -71,6 +78,9 @@ class Link:
 
     def log(self, which: str) -> str:
         return decode_log(self._read(f"{which}Log")[1])
+
+    def for_bindings(self) -> object:
+        return self.handle.value
 
     def close(self) -> None:
         if self.handle:

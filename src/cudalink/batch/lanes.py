@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor, Future
     from typing import Any
 
-_DIRECTIVES = re.compile(rb"(?:\s++|//[^\n]*+|/\*.*?\*/|#(?:[^\n\\]|\\.)*+)*+", re.DOTALL)
+_DIRECTIVES = re.compile(rb"(?:\s++|//[^\n]*+|/\*.*?\*/|#(?:[^\n\\]++|\\.)*)*", re.DOTALL)
 _IDLE_SECONDS = 30  # after which a worker whose parent was killed ends by itself
 
 

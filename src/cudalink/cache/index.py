@@ -20,10 +20,11 @@ if TYPE_CHECKING:
 _SCHEMA = (
     "CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL) WITHOUT ROWID",
     "CREATE INDEX by_use ON entries (used)",
-    "CREATE TABLE total (size INTEGER NOT NULL)",
+    "CREATE TABLE total (size INTEGER, copy INTEGER, CHECK (size IS copy))",  # the copy shows damage
     "PRAGMA user_version = 1",
 )
 _BUSY_TIMEOUT = 20
+_NOT_DAMAGE = tuple(f"SQLITE_{name}" for name in ("BUSY", "CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY"))
 
 
 def add(store: FileStreamProgramCache, name: str, size: int, temporary: str) -> None:
@@ -36,7 +37,7 @@ def add(store: FileStreamProgramCache, name: str, size: int, temporary: str) -> 
         if store._cap is not None:
             _evict(db, store, store._cap - size)
         db.execute("INSERT INTO entries VALUES (?, ?, ?)", (name, size, now))
-        db.execute("UPDATE total SET size = size + ?", (size,))
+        db.execute("UPDATE total SET size = size + :n, copy = copy + :n", {"n": size})
         # Committed before the move, so that a kill can leave a row with no file, but no file without a row.
         db.execute("COMMIT")
         os.replace(temporary, store._file(name))
@@ -66,14 +67,14 @@ def _unlink(path: str) -> None:
 def _forget(db: sqlite3.Connection, name: str) -> None:
     if row := db.execute("SELECT size FROM entries WHERE name = ?", (name,)).fetchone():
         db.execute("DELETE FROM entries WHERE name = ?", (name,))
-        db.execute("UPDATE total SET size = size - ?", row)
+        db.execute("UPDATE total SET size = size - :n, copy = copy - :n", {"n": row[0]})
 
 
 def _evict(db: sqlite3.Connection, store: FileStreamProgramCache, room: int) -> None:
     while db.execute("SELECT size FROM total").fetchone()[0] > room:
         oldest = db.execute("SELECT name, used FROM entries ORDER BY used LIMIT 1").fetchone()
-        if oldest is None:
-            return
+        if oldest is None or not db.execute("SELECT 1 FROM entries WHERE name = ?", oldest[:1]).fetchone():
+            raise sqlite3.DatabaseError("the index contradicts itself")
         name, used = oldest
         with contextlib.suppress(OSError):
             if (last_read := os.stat(store._file(name)).st_mtime_ns) > used:
@@ -94,7 +95,7 @@ def _transact(store: FileStreamProgramCache, change: Callable[[sqlite3.Connectio
                     _build(db, store)
                 return change(db)
         except sqlite3.Error as error:
-            damaged = error.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR"))
+            damaged = not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
             if not (damaged and may_rebuild):
                 raise OSError(f"{path}: {error}") from error
             _unlink(f"{path}-journal")
@@ -105,4 +106,4 @@ def _build(db: sqlite3.Connection, store: FileStreamProgramCache) -> None:
     for statement in _SCHEMA:
         db.execute(statement)
     db.executemany("INSERT INTO entries VALUES (?, ?, ?)", store._stats())
-    db.execute("INSERT INTO total SELECT coalesce(sum(size), 0) FROM entries")
+    db.execute("INSERT INTO total SELECT coalesce(sum(size), 0), coalesce(sum(size), 0) FROM entries")

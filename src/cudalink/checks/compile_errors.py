@@ -37,7 +37,7 @@ def explain(failure: NativeFailure, job: Job, name: str) -> CompileError:
     unknown = _UNKNOWN_OPTION.search(failure.log)
     flag = (unknown[1] or unknown[2]) if unknown else ""
     advice = ""
-    if "--gpu-architecture" in failure.log or flag.startswith("-arch="):
+    if "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or flag.startswith("-arch="):
         arch = parse_arch(next(f for f in job.flags if f.startswith("-arch=")).removeprefix("-arch="))
         advice = remedies.arch_refused(library, in_use, release, arch, backend.supported_archs())
     elif flag:

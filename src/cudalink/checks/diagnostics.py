@@ -22,6 +22,8 @@ def parse(log: str, main: str | None) -> list[Diagnostic]:
     """`main` is the file meant by a message that has a line number and no file name."""
     found = []
     for text in log.splitlines():
+        if text.startswith("Remark: The warnings can be suppressed"):
+            continue
         if match := next(filter(None, (form.match(text) for form in _FORMS)), None):
             parts = match.groupdict()
             line = int(parts["line"]) if parts.get("line") else None

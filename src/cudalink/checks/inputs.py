@@ -38,7 +38,7 @@ def read_inputs(codes: Sequence[object_code.ObjectCode]) -> tuple[Input, ...]:
         label = f"{place} (unnamed)" if not name else f"'{name}'" if counts[name] == 1 else f"'{name}' ({place})"
         with formats.blaming(label):
             data, units = formats.read(object_code.content(code), code.code_type)
-        inputs.setdefault(data, Input(label, Source(name or place, code.code_type, data), tuple(units), code._kernels))
+        inputs.setdefault(data, Input(label, Source(name, code.code_type, data), tuple(units), code._kernels))
     return tuple(inputs.values())
 
 

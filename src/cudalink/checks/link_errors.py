@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from cudalink.arch import Arch, Release, dotted, known_to
-from cudalink.backends import nvjitlink
+from cudalink.backends import nvjitlink_runner
 from cudalink.backends.job import Job, NativeFailure
 from cudalink.checks import diagnostics, remedies
 from cudalink.checks.inputs import Input, each_symbol_table, each_unit, wrong_arch
+from cudalink.checks.outputs import SUPPLIED_BY_DRIVER
 from cudalink.errors import LinkError, also
 from cudalink.formats import NOUNS
 from cudalink.options import linker, values
@@ -17,7 +18,6 @@ from cudalink.toolchain import driver, libraries, probe
 
 _UNDEFINED = re.compile(r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'")
 _DEFINED_TWICE = re.compile(r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'")
-_SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile")
 _DEVICE_RUNTIME = ("cuda", "__cuda")
 _NEWEST_KNOWN = (13, 5)
 
@@ -62,7 +62,7 @@ def _option(failed: _Failed) -> str | None:
         return None
     for flag in failed.job.flags[1:]:
         try:
-            nvjitlink.Link(failed.job._replace(flags=(failed.job.flags[0], flag), sources=())).close()
+            nvjitlink_runner()(failed.job._replace(flags=(failed.job.flags[0], flag), sources=()))
         except NativeFailure as failure:
             if failure.status == failed.failure.status:
                 field = values.field_of("-O" if flag[2:].isdigit() else flag, linker.RULES)
@@ -115,7 +115,7 @@ def _unreadable(failed: _Failed) -> str | None:
         # The log does not say which LTO-IR it could not parse, so each is tried alone.
         for item in (item for item in failed.inputs if item.source.kind == "ltoir"):
             try:
-                nvjitlink.run(Job("nvJitLink", "ptx", (failed.job.flags[0], "-lto", "-ptx"), (item.source,)))
+                nvjitlink_runner()(Job("nvJitLink", "ptx", (failed.job.flags[0], "-lto", "-ptx"), (item.source,)))
             except NativeFailure as failure:
                 culprits += [item] * any(sign in failure.log for sign in ("parse ", "NO_MODULE", "IR version"))
     if not culprits:
@@ -140,7 +140,7 @@ def _undefined(failed: _Failed) -> str | None:
         return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
     wanted = {name for table in tables if table for name in table.undefined}
     wanted -= {name for table in tables if table for name in table.strong | table.weak}
-    return _name_undefined(failed, sorted(name for name in wanted if not name.startswith(_SUPPLIED_BY_DRIVER)))
+    return _name_undefined(failed, sorted(name for name in wanted if not name.startswith(SUPPLIED_BY_DRIVER)))
 
 
 def _name_undefined(failed: _Failed, names: list[str]) -> str | None:

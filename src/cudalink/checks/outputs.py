@@ -6,12 +6,25 @@ from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.checks.inputs import Input, each_symbol_table
 from cudalink.errors import InputError, LinkError, warn
+from cudalink.formats.image import Damaged
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from cudalink.backends.job import Job
+
+
+SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile", "cudaGraph")
+
+
+def left_undefined(cubin: bytes) -> bool:
+    """Whether a finished cubin refers to something that the driver is not known to supply."""
+    try:
+        symbols = formats.read(cubin, "cubin")[1][0].images[0].symbols
+    except Damaged:
+        return False  # check_output reports it
+    return symbols is not None and not all(name.startswith(SUPPLIED_BY_DRIVER) for name in symbols.undefined)
 
 
 def matches(pattern: str, kernel: str) -> bool:

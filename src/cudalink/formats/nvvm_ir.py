@@ -9,7 +9,7 @@ _NOISE = re.compile(rb'("[^"\n]*+"?)|;[^\n]*+')
 _ANNOTATION = re.compile(rb"^[ \t]*+!\d++ *+= *+(?:distinct )?!\{[^@\n]*+" + _NAME + rb"([^\n]*+)", re.MULTILINE)
 _IS_KERNEL = re.compile(rb'!"kernel", *+i32 1\b')
 _DEFINITION = re.compile(rb"^[ \t]*+define\b([^@\n]*+)" + _NAME, re.MULTILINE)
-_USED = re.compile(rb'^[ \t]*+@"?llvm\.used"? *+=[^\[]*+\[[^\]]*+\]([^\]]*+)', re.MULTILINE)
+_USED = re.compile(rb'^[ \t]*+@"?llvm\.used"? *+=[^\[\n]*+\[[^\]\n]*+\]([^\]]*+)', re.MULTILINE)
 _DATA_LAYOUT = re.compile(rb'^[ \t]*+target datalayout *+= *+"[^"\n]*+"', re.MULTILINE)
 _DEFAULT_LAYOUT = (
     b'target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-'

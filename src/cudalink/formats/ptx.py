@@ -10,7 +10,7 @@ from cudalink.formats.image import Damaged, Image, Symbols
 from cudalink.formats.text import release_in
 
 _COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
-_GAP = rb"(?:\s++|" + _COMMENT + rb")*+"
+_GAP = rb"(?>(?:\s++|" + _COMMENT + rb")*)"  # not (...)*+, which Python before 3.11.5 gets wrong
 _NOISE = re.compile(rb'"[^"\n]*+"?|' + _COMMENT, re.DOTALL)
 _HEAD = re.compile(
     _GAP + rb"\.version\s++(\d{1,4})\.(\d{1,4})(?:" + _GAP + rb"\.target\s++(?:sm|compute)_(\d{2,4})([af]?)\b)?",

@@ -11,9 +11,9 @@ _UNTRACEABLE = (b"__TIME__", b"__DATE__", b"__TIMESTAMP__", b"__has_embed")
 # Literals and numbers are matched only so that a quote or a slash in one does not start something else.
 _LITERAL_OR_COMMENT = re.compile(
     rb"""( R"([^\s()\\]{0,16})\( .*? (?: \)\2" | \Z )
-         | "(?: [^"\\\n] | \\. )*+ "?
+         | "(?: [^"\\\n]++ | \\. )* "?
          | \b\d[\w.']*+
-         | '(?: [^'\\\n] | \\. )*+ '?
+         | '(?: [^'\\\n]++ | \\. )* '?
          | \( [ \t]*+ <[^<>\s]*+> )
         | //[^\n]*+ | /\* .*? (?: \*/ | \Z )""",
     re.VERBOSE | re.DOTALL,

@@ -93,6 +93,10 @@ class _Linker(Linker):
 
 
 class _Program(Program):
+    def __init__(self, code: str, *arguments: Any, **keywords: Any) -> None:
+        # An empty source is how numba's users attach module callbacks, and deserves no warning.
+        super().__init__(code if code.strip() else "//", *arguments, **keywords)
+
     def compile(self, *arguments: Any, **keywords: Any) -> Any:
         _counts["nvrtc"] += 1
         try:

@@ -82,6 +82,8 @@ class CompilePlan(Plan):
                 f"{dotted(result.release)}), so the driver cannot load this PTX as it is. Compile to a cubin, "
                 "or load it with get_kernel(), which assembles it first."
             )
+        if not self.includes and self.job.backend == "NVRTC" and not self.job.sources[0].data.strip():
+            warn(f"The source of '{self.name}' is empty, and so is the result.")
         names = dict(zip(self.expressions, result.lowered, strict=True))
         return object_code.wrap(result.code, self.job.target, self.name, names, result.kernels)
 
@@ -103,7 +105,7 @@ def read_source(code: object, name: str, kind: str) -> Source:
             raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
         data = text.clean(code)
     files.check_size(len(data), files.SOURCE_LIMIT, label)
-    if kind != "header" and (not data or data.isspace()):
+    if kind in ("ptx", "nvvm") and (not data or data.isspace()):
         raise InputError(f"{label} is empty: there is nothing to compile.")
     return Source(name, kind, data)
 

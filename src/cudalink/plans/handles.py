@@ -33,8 +33,4 @@ class Handle:
             message = f"{job.backend} gave no handle ({failure.name}). Call link() for the cause.\n{failure.log}"
             raise LinkError(message, failure.log) from None
         weakref.finalize(self, link.close)
-        self.value = link.handle.value
-        if job.backend == "driver":
-            from cuda.bindings.driver import CUlinkState
-
-            self.value = CUlinkState(self.value)
+        self.value = link.for_bindings()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from cudalink import object_code
 from cudalink.arch import Arch, Release, dotted, parse_arch
+from cudalink.backends import nvjitlink_runner
 from cudalink.backends.job import Job, NativeFailure, Result
 from cudalink.checks import inputs as checks
-from cudalink.checks.outputs import check_output
+from cudalink.checks.outputs import check_output, left_undefined
 from cudalink.errors import InputError, ToolchainError, warn
 from cudalink.options import linker as options
 from cudalink.plans import Plan, read_target
@@ -138,18 +139,31 @@ class LinkPlan(Plan):
             if driver.current_device() is None:
                 raise _no_driver()
             return culink.run(self.job)
-        from cudalink.backends import nvjitlink
-
         try:
-            return nvjitlink.run(self.job)
+            return self._nvjitlink(self.job)
         except NativeFailure as failure:
             if self.without_lto is None:
                 raise
             try:
-                result = nvjitlink.run(self.without_lto)
+                result = self._nvjitlink(self.without_lto)
             except NativeFailure:
                 raise failure from None
             return result._replace(log=f"Linked without LTO, which failed with {failure.name}.\n{result.log}")
+
+    def _nvjitlink(self, job: Job) -> Result:
+        """Link here if that can neither harm this process nor be misled by it. `backends.isolated` has the reasons."""
+        if not any(map(self._may_be_rejected, self.request.inputs)):
+            result = nvjitlink_runner()(job)
+            if job.target != "cubin" or "-r" in job.flags or not left_undefined(result.code):
+                return result
+        return nvjitlink_runner(risky=True)(job)
+
+    def _may_be_rejected(self, item: checks.Input) -> bool:
+        images = (unit.pick(self.request.arch, lto=False) for unit in item.units)
+        return item.source.kind != "ltoir" and any(
+            image is None or (image.kind != "ltoir" and (image.needs or (99, 0)) > (self.nvjitlink or (0, 0)))
+            for image in images
+        )
 
     def finish(self, result: Result) -> object_code.ObjectCode:
         request, kernels = self.request, None
