@@ -1,0 +1,82 @@
+"""`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
+
+import nox
+
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "plain_install", "tests"]
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+PURE_PYTHON_NEEDS = [name for name in PROJECT["project"]["dependencies"] if not name.startswith("cuda-")]
+CUDA_12 = ["cuda-bindings==12.9.*", "cuda-toolkit[nvrtc,nvcc,nvfatbin,cudart,cccl]==12.9.*"]
+CUDA_13 = ["cuda-bindings==13.*", "cuda-toolkit[nvrtc,nvjitlink,nvvm,nvfatbin,cudart,cccl,crt]==13.*"]
+
+
+def group(name):
+    return nox.project.dependency_groups(PROJECT, name)
+
+
+# name: (what to install, the nvJitLink that the tests must then find)
+TOOLCHAINS = {
+    "cu13": ([*CUDA_13, *group("neighbours")], "13"),
+    "cu12.9": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.9.*"], "12.9"),
+    "nvjitlink12.4": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.4.*"], "12.4"),
+    "nvjitlink12.0": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.0.*"], "too old"),
+    "no-nvjitlink": (CUDA_12, "not available"),
+    "cu12-and-cu13": (
+        [*CUDA_12, "nvidia-nvjitlink-cu12==12.9.*", "nvidia-cuda-nvrtc", "nvidia-nvjitlink", "nvidia-nvvm"],
+        "12.9",
+    ),
+}
+
+
+def install(session, *packages):
+    """The project's own CUDA dependencies are skipped, so that `packages` alone decide the toolchain."""
+    session.install("--upgrade", *packages, *PURE_PYTHON_NEEDS)
+    session.install("--no-deps", "-e", ".")
+
+
+@nox.session
+def lint(session):
+    """ruff on all code, and strict mypy on the source."""
+    session.install(*group("lint"), *PURE_PYTHON_NEEDS)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+
+
+@nox.session(reuse_venv=False)
+def plain_install(session):
+    """With no extra, and so no cuda.core and no header wheel, it compiles and links."""
+    session.install(".")
+    session.run("python", "examples/jit_front_end.py", "sm_90")
+    include = "cudalink.Program('#include <cuda_fp16.h>', 'c++', cudalink.ProgramOptions(arch=90)).compile('ptx')"
+    session.run("python", "-c", f"import cudalink; {include}", env={"XDG_CACHE_HOME": session.create_tmp()})
+
+
+@nox.session
+@nox.parametrize("toolchain", [nox.param(name, id=name) for name in TOOLCHAINS])
+def tests(session, toolchain):
+    """The tests, on one real toolchain."""
+    packages, expected = TOOLCHAINS[toolchain]
+    install(session, *packages, *group("test"))
+    env = {"EXPECTED_NVJITLINK": expected}
+    if toolchain == "cu13":  # for the tests that upgrade a wheel, and that give a worker another toolchain
+        env["OLDER_NVRTC"] = str(session.cache_dir.resolve() / "older-nvrtc")
+        session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
+    session.run("pytest", "-q", "-n", "auto", *session.posargs, env=env)
+
+
+@nox.session
+def numba(session):
+    """numba-cuda's own tests: stock, then through cudalink with the cache off, cold and warm. Needs a GPU."""
+    install(session, *CUDA_13, *group("test"), *group("neighbours"), "cffi", "filecheck")
+    session.run("python", "tests/numba_suite.py", *session.posargs)
+
+
+@nox.session(reuse_venv=False)
+def benchmarks(session):
+    """cudalink and cuda.core side by side. Arguments name the benchmarks to run."""
+    # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
+    session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
+    session.run("python", "benchmarks/run.py", *session.posargs)

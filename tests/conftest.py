@@ -1,0 +1,57 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import DRIVER, HAS_GPU, tool
+
+import cudalink
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("CUDALINK_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    yield
+    cudalink.set_default_cache(None)
+
+
+@pytest.fixture(scope="session")
+def driver_of(tmp_path_factory):
+    """The environment for a process that sees a driver of a given version and no GPU: a state that can't be had."""
+    if DRIVER or not shutil.which("cc"):
+        pytest.skip("needs a C compiler and no real driver")
+    folder = tmp_path_factory.mktemp("driver")
+    source = os.path.join(os.path.dirname(__file__), "data", "driver.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source], check=True
+    )
+    return lambda major, minor: {"LD_LIBRARY_PATH": folder, "DRIVER_VERSION": 1000 * major + 10 * minor}
+
+
+@pytest.fixture(scope="session")
+def nvcc(tmp_path_factory):
+    """Compile a source with the real nvcc, once, and return the output's path."""
+    folder, made = tmp_path_factory.mktemp("nvcc"), {}
+
+    def run(source, suffix, *flags):
+        if (source, suffix, flags) not in made:
+            path = folder / f"unit{len(made)}.cu"
+            path.write_text(source)
+            output = made[source, suffix, flags] = path.with_suffix(suffix)
+            subprocess.run([tool("nvcc"), *flags, path, "-o", output], check=True, capture_output=True)
+        return made[source, suffix, flags]
+
+    return run

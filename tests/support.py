@@ -1,0 +1,128 @@
+"""Sources, shortcuts and facts about the toolchain under test."""
+
+import glob
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import warnings
+
+import pytest
+
+from cudalink import Linker, LinkerOptions, Program, ProgramOptions
+from cudalink.backends import nvrtc
+from cudalink.toolchain import driver, headers, libraries, probe, wheels
+
+with warnings.catch_warnings(action="ignore"):
+    NVJITLINK = probe.nvjitlink_version()
+NVRTC = nvrtc.version()
+DRIVER = driver.version()
+HAS_GPU = driver.device_arch() is not None
+CAN_LINK = NVJITLINK is not None and NVJITLINK >= NVRTC
+
+
+def needs(condition, what):
+    return pytest.mark.skipif(not condition, reason=f"needs {what}")
+
+
+def installed(module):
+    return importlib.util.find_spec(module) is not None
+
+
+def tool(name):
+    """A program or library of the wheels, or else of the system."""
+    found = [path for root in wheels.roots() for path in glob.glob(f"{root}/cu{NVRTC[0]}/*/{name}")]
+    return found[0] if found else shutil.which(name) if HAS_GPU else None
+
+
+needs_link = needs(CAN_LINK, "an nvJitLink as new as NVRTC")
+needs_nvjitlink = needs(NVJITLINK, "a usable nvJitLink")
+needs_no_driver = needs(DRIVER is None, "a machine with no driver")
+needs_nvvm = needs(libraries.locate("nvvm"), "libNVVM")
+needs_nvfatbin = needs(libraries.locate("nvfatbin"), "nvFatbin")
+needs_cccl = needs(any(h.part == "CCCL" for h in headers.find_headers(libraries.load("nvrtc"))), "the CUDA headers")
+needs_nvcc = needs(tool("nvcc") and CAN_LINK, "nvcc")
+
+KERNEL = 'extern "C" __global__ void store(int *out) { out[threadIdx.x] = 42; }'
+CALLER = """extern "C" __device__ int shift(int);
+extern "C" __global__ void caller(int *out) { out[threadIdx.x] = shift(threadIdx.x); }"""
+CALLEE = 'extern "C" __device__ int shift(int x) { return x + 10; }'
+TEMPLATE = "template <int N> __global__ void fill(int *out) { out[threadIdx.x] = N; }"
+NOISY = 'extern "C" __global__ void noisy(int *out) { int unused; *out = 1; }'
+USES_VALUE = 'extern "C" __global__ void store(int *out) { *out = VALUE; }'
+IR_HEAD = """target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-\
+f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+target triple = "nvptx64-nvidia-cuda"
+!nvvmir.version = !{!0}
+!0 = !{i32 2, i32 0}
+"""
+
+
+def ir(body="store i32 5, i32* %out", declarations="", *, used=False):
+    listed = (
+        '@llvm.used = appending global [1 x i8*] [i8* bitcast (void (i32*)* @from_ir to i8*)], section "llvm.metadata"'
+    )
+    return f"""{IR_HEAD}{declarations}
+{listed if used else ""}
+define void @from_ir(i32* %out) {{
+  {body}
+  ret void
+}}
+!nvvm.annotations = !{{!1}}
+!1 = !{{void (i32*)* @from_ir, !"kernel", i32 1}}
+"""
+
+
+def ptx(isa="7.8", name="idle", target="sm_80"):
+    return f".version {isa}\n.target {target}\n.address_size 64\n.visible .entry {name}()\n{{\n  ret;\n}}\n".encode()
+
+
+def program(source, language="c++", headers=None, **options):
+    return Program(source, language, ProgramOptions(**{"arch": "sm_80", **options}), headers=headers)
+
+
+def build(source, target="cubin", language="c++", names=(), cache=None, logs=None, **options):
+    return program(source, language, **options).compile(target, names, logs, cache=cache)
+
+
+def rdc(source, target="cubin", **options):
+    return build(source, target, relocatable_device_code=True, **options)
+
+
+def linker(*codes, backend=None, **options):
+    return Linker(*codes, options=LinkerOptions(**{"arch": "sm_80", **options}), backend=backend)
+
+
+def link(*codes, target="cubin", cache=None, **options):
+    return linker(*codes, **options).link(target, cache=cache)
+
+
+def start_python(code, *arguments, cwd=None, **environment):
+    """A new interpreter that has this module's sources and shortcuts, but has not touched CUDA."""
+    prelude = f"""import os, sys, warnings, cudalink
+from cudalink import *
+from cudalink.utils import *
+KERNEL, CALLER, CALLEE, USES_VALUE = {(KERNEL, CALLER, CALLEE, USES_VALUE)!r}
+def program(source, **options): return Program(source, "c++", ProgramOptions(arch="sm_80", **options))
+def ptx(isa="7.8"): return ObjectCode.from_ptx({ptx("ISA")!r}.replace(b"ISA", isa.encode()), name="idle.ptx")
+"""
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.Popen(
+        command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out.strip()
+
+
+def python(code, *arguments, **keywords):
+    return finish(start_python(code, *arguments, **keywords))

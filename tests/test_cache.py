@@ -1,0 +1,489 @@
+"""Builds through a cache: what hits, what misses, and that a hit is the same as a miss."""
+
+import io
+import logging
+import os
+import pathlib
+import shutil
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+from support import (
+    CALLEE,
+    CALLER,
+    KERNEL,
+    NOISY,
+    NVRTC,
+    TEMPLATE,
+    USES_VALUE,
+    build,
+    finish,
+    ir,
+    link,
+    linker,
+    needs,
+    needs_cccl,
+    needs_link,
+    needs_nvjitlink,
+    needs_nvvm,
+    program,
+    ptx,
+    python,
+    rdc,
+    start_python,
+)
+
+from cudalink import CUDAError, InputError, ObjectCode, ProgramOptions, set_default_cache
+from cudalink.backends import nvrtc, traced
+from cudalink.toolchain import headers, libraries
+from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, make_program_cache_key
+
+
+@pytest.fixture
+def cache(tmp_path_factory):
+    return FileStreamProgramCache(tmp_path_factory.mktemp("cache"))
+
+
+def write(path, text):
+    path = pathlib.Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def define(path, value):
+    write(path, f"#undef VALUE\n#define VALUE {value}\n")
+
+
+def outcome(cache, preamble, **options):
+    """Compile through the cache, check the result against a fresh compile, and say how it was served."""
+    source, hits = f"{preamble}\n{USES_VALUE}", cache.hits
+    assert build(source, cache=cache, **options) == build(source, **options)
+    return "hit" if cache.hits > hits else "miss"
+
+
+def test_a_hit_equals_a_miss(cache, mocker):
+    runs, logs = mocker.spy(nvrtc, "run"), [io.StringIO(), io.StringIO()]
+    miss, hit = (
+        build(TEMPLATE + NOISY, names=["fill<1>", b"fill<2>"], name="n.cu", cache=cache, logs=log) for log in logs
+    )
+    assert (hit, logs[1].getvalue()) == (miss, logs[0].getvalue())
+    assert "never referenced" in logs[1].getvalue()
+    assert (runs.call_count, cache.hits, cache.misses, len(cache)) == (1, 1, 1, 1)
+
+
+def test_spellings_share_an_entry_and_differences_do_not(cache):
+    for options in ({"arch": 80, "define_macro": ("A", 1)}, {"arch": "8.0", "define_macro": ["A=1"], "debug": False}):
+        build(KERNEL, cache=cache, **options)
+    assert (cache.hits, cache.misses) == (1, 1)
+    for options in (
+        {},
+        {"arch": 90},
+        {"name": "other"},
+        {"target": "ptx"},
+        {"headers": {"a.h": "1"}},
+        {"headers": {"a.h": "2"}},
+    ):
+        build(KERNEL, cache=cache, **options)
+    assert cache.hits == 1
+
+
+@needs_link
+def test_links_are_cached_with_their_logs_and_checks(cache):
+    parts = rdc(CALLER, "ltoir"), rdc(CALLEE, "ltoir")
+    miss, hit = (linker(*parts, verbose=True, link_time_optimization=lto) for lto in (None, True))
+    assert (miss.link("cubin", cache=cache), miss.get_info_log()) == (
+        hit.link("cubin", cache=cache),
+        hit.get_info_log(),
+    )
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="left no kernel"):
+            link(parts[1], cache=cache)
+        with pytest.raises(InputError, match="matches no kernel"):
+            link(*parts, kernels_used="typo", cache=cache)
+    assert (cache.hits, len(cache)) == (2, 2)
+
+
+@needs_nvjitlink
+def test_a_link_input_given_by_path_is_followed(cache):
+    code = ObjectCode.from_ptx("input.ptx")
+    for name in ("aaa", "bbb", "aaa"):
+        pathlib.Path("input.ptx").write_bytes(ptx(name=name))
+        assert link(code, cache=cache).info.kernels == (name,)
+    assert cache.hits == 1
+
+
+def test_driver_keys_ignore_what_the_driver_ignores():
+    def key(**options):
+        with warnings.catch_warnings(action="ignore"):
+            return linker(ObjectCode.from_ptx(ptx()), **options)._plan("cubin").key()
+
+    assert key(backend="driver") == key(backend="driver", ftz=True, fma=False) != key(backend="driver", debug=True)
+    assert key(backend="driver") != key() or linker(ObjectCode.from_ptx(ptx())).backend == "driver"
+
+
+@needs_nvvm
+def test_libdevice_is_followed(cache, mocker):
+    shutil.copy(headers.find_libdevice(libraries.locate("nvvm")), "libdevice.bc")
+    mocker.patch.object(headers, "find_libdevice", return_value="libdevice.bc")
+    first, second = (build(ir(), "ltoir", "nvvm", use_libdevice=True, cache=cache) for _ in range(2))
+    assert first.info == second.info
+    write("libdevice.bc", "damaged")
+    with pytest.raises(CUDAError):
+        build(ir(), "ltoir", "nvvm", use_libdevice=True, cache=cache)
+
+
+@pytest.mark.parametrize(
+    ("preamble", "options", "path"),
+    [
+        ("#include <outer.h>", {"include_path": "in c"}, "in c/deep/inner.h"),
+        ("#define WHICH <deep/inner.h>\n#include WHICH", {"include_path": "in c"}, "in c/deep/inner.h"),
+        ("#inc\\\nlude <é.h>", {"extra_flags": "-Iin c"}, "in c/é.h"),
+        ('#include "here.h"', {}, "here.h"),
+        ('#include "beside.h"', {"name": "src/main.cu"}, "src/beside.h"),
+        ("", {"pre_include": "first.h"}, "first.h"),
+        ("#include <memory.h>", {"headers": {"memory.h": '#include "here.h"'}}, "here.h"),
+    ],
+)
+def test_edits_are_seen_and_going_back_hits(cache, preamble, options, path):
+    write("in c/outer.h", '#include "deep/inner.h"')
+    seen = []
+    for value in (1, 1, 2, 1, 2):
+        define(path, value)
+        os.utime(path, (1e9, 1e9))  # the same size and mtime each time
+        seen.append(outcome(cache, preamble, **options))
+    assert seen == ["miss", "hit", "miss", "hit", "hit"]
+
+
+@pytest.mark.parametrize(
+    ("preamble", "original", "shadow"),
+    [
+        ("#include <v.h>", "b/v.h", "a/v.h"),
+        ("#include <x/y/v.h>", "b/x/y/v.h", "a/x/y/v.h"),
+        ('#include "v.h"', "b/v.h", "v.h"),
+        ('#include "./v.h"', "b/v.h", "v.h"),
+        ("#include <sub/outer.h>", "a/v.h", "b/sub/v.h"),
+        ("#include <../up/v.h>", "up/v.h", "nest/up/v.h"),
+        ("#include <sub/up.h>", "up/v.h", "b/up/v.h"),
+    ],
+)
+@pytest.mark.parametrize("spelling", ["{}", "./{}/", "{cwd}/{}"])
+def test_a_new_file_that_shadows_an_old_one(cache, tmp_path, preamble, original, shadow, spelling):
+    write("b/sub/outer.h", '#include "v.h"')
+    write("b/sub/up.h", '#include "../up/v.h"')
+    write("nest/c/unrelated.h", "")
+    folders = [spelling.format(folder, cwd=tmp_path) for folder in ("nest/c", "a", "b")]
+    define(original, 1)
+    assert outcome(cache, preamble, include_path=folders) == "miss"
+    write("b/unrelated.h", "")
+    assert outcome(cache, preamble, include_path=folders) == "hit"
+    define(shadow, 2)
+    assert outcome(cache, preamble, include_path=folders) == "miss"
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "#if __has_include(<opt.h>)",
+        '#if defined(__has_include) && __has_include ( /* why */ "opt.h" )',
+        "#define HAS(x) __has_include(x)\n#define ALSO(y) HAS(y)\n#if ALSO(<opt.h>)",
+    ],
+)
+def test_has_include(cache, test):
+    preamble = f"{test}\n#define VALUE 1\n#else\n#define VALUE 2\n#endif // __has_include, __TIME__"
+    write("inc/other.h", "")
+    assert [outcome(cache, preamble, include_path="inc") for _ in range(2)] == ["miss", "hit"]
+    write("inc/opt.h", "")
+    assert [outcome(cache, preamble, include_path="inc") for _ in range(2)] == ["miss", "hit"]
+
+
+def test_the_working_directory(cache, monkeypatch, tmp_path):
+    seen = []
+    for folder, value in (("one", 1), ("two", 2), ("three", 1)):
+        define(tmp_path / folder / "v.h", value)
+        monkeypatch.chdir(tmp_path / folder)
+        seen += [
+            outcome(cache, '#include "v.h"', name="k.cu", **o) for o in ({}, {"lineinfo": True}, {"target": "ltoir"})
+        ]
+    assert [index for index, served in enumerate(seen) if served == "hit"] == [6]
+
+
+def edit_and_restore():
+    define("real/v.h", 2)
+    define("real/v.h", 1)
+
+
+def retarget():
+    os.unlink("link")
+    os.symlink("spare", "link")
+
+
+def swap_folders():
+    os.rename("real", "old")
+    os.rename("spare", "real")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: define("real/v.h", 2),
+        edit_and_restore,
+        retarget,
+        swap_folders,
+        lambda: define("v.h", 2),
+        lambda: os.unlink("real/opt.h"),
+    ],
+)
+def test_a_change_during_the_compile_is_not_cached(cache, mocker, caplog, change):
+    define("real/v.h", 1)
+    define("spare/v.h", 2)
+    write("real/opt.h", "")
+    os.symlink("real", "link")
+    assert traced._listing_works()
+    run = nvrtc.run
+    mocker.patch.object(nvrtc, "run", lambda job: (run(job), change())[0])
+    with caplog.at_level(logging.DEBUG, "cudalink"):
+        build(f'#include "v.h"\n#if __has_include(<opt.h>)\n#endif\n{USES_VALUE}', include_path="link", cache=cache)
+    assert (len(cache), "changed during the compile" in caplog.text) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("preamble", "options", "reason"),
+    [
+        ("__device__ char when[] = __TIME__;", {}, "__TIME__"),
+        ('#include "date.h"', {}, "__DATE__"),
+        ("", {"define_macro": "WHEN=__DATE__"}, "__DATE__"),
+        ("#define H <opt.h>\n#if __has_include(H)\n#endif", {}, "__has_include"),
+        ("", {"time": "times.csv"}, "--time"),
+        ("", {"ptxas_options": "--options-file=empty"}, "options-file"),
+    ],
+)
+def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamble, options, reason):
+    write("date.h", "__device__ char when[] = __DATE__;")
+    write("empty", "-O3")
+    with caplog.at_level(logging.DEBUG, "cudalink"):
+        assert build(f"{preamble}\n{KERNEL}", cache=cache, **options).info.kernels == ("store",)
+    assert len(cache) == 0
+    assert [(record.levelname, reason in record.message) for record in caplog.records] == [("DEBUG", True)]
+
+
+@pytest.mark.parametrize("answer", ["ignores", "refuses"])
+def test_an_nvrtc_that_does_not_list_headers(cache, mocker, answer):
+    def run_without(job, run=nvrtc.run):
+        flags = [
+            flag.replace("Xcudafe", "unknown") for flag in job.flags if answer == "refuses" or "Xcudafe" not in flag
+        ]
+        return run(job._replace(flags=tuple(flags)))
+
+    define("v.h", 1)
+    mocker.patch.object(nvrtc, "run", run_without)
+    assert (outcome(cache, '#include "v.h"'), len(cache)) == ("miss", 0)
+
+
+@needs_cccl
+def test_toolkit_headers_can_be_cached(cache):
+    source = f"#include <cuda/std/type_traits>\n#include <cuda_fp16.h>\n{KERNEL}"
+    assert build(source, cache=cache) == build(source, cache=cache)
+    assert cache.hits == 1
+
+
+def test_a_hit_restores_the_debug_source(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for _ in range(2):
+        code = build(KERNEL, debug=True, cache=cache)
+        (path,) = tmp_path.glob("*/*.cu")
+        assert path.name.encode() in code.code
+        path.unlink()
+    assert cache.hits == 1
+
+
+def test_the_default_cache(cache, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDALINK_CACHE_DIR", str(tmp_path / "from env"))
+    build(KERNEL, cache=False)
+    assert not (tmp_path / "from env").exists()
+    for default in (None, cache, False):
+        set_default_cache(default)
+        build(f"{KERNEL} // {default}")
+    assert len(FileStreamProgramCache(tmp_path / "from env")) == len(cache) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_damage_is_a_miss_in_any_store():
+    store, good = {}, build(KERNEL)
+    build(KERNEL, cache=store)
+    ((key, whole),) = store.items()
+    for damaged in (b"", whole[:-1], whole[:200] + b"!" + whole[201:], whole + b"\0", good.code):
+        store[key] = damaged
+        assert (build(KERNEL, cache=store), store[key]) == (good, whole)
+
+
+def test_a_directory_that_cannot_be_written_warns_once(tmp_path):
+    write("a file", "")
+    with pytest.warns(RuntimeWarning, match="cannot be written") as caught:
+        results = {build(KERNEL, cache=FileStreamProgramCache(tmp_path / "a file" / "cache")) for _ in range(3)}
+    assert (results, len(caught)) == ({build(KERNEL)}, 1)
+
+
+def test_a_full_disk_warns_once():
+    assert "1 True" == python("""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            results = [program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache")) for _ in range(2)]
+        print(len(caught), results[0] == results[1])
+    """)
+
+
+def test_processes_that_miss_one_key_compile_it_once():
+    code = """
+        import time
+        from cudalink.backends import nvrtc
+        run = nvrtc.run
+        nvrtc.run = lambda job: (time.sleep(1.5), run(job))[1]
+        cache = FileStreamProgramCache("cache")
+        print(hash(tuple(program(KERNEL).compile("cubin", cache=cache).code)), cache.misses)
+    """
+    answers = [finish(process).split() for process in [start_python(code) for _ in range(5)]]
+    assert (len({digest for digest, _ in answers}), sum(int(misses) for _, misses in answers)) == (1, 1)
+
+
+def test_threads_that_miss_one_key_compile_it_once():
+    cache, shared = InMemoryProgramCache(), program(KERNEL)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: shared.compile("cubin", cache=cache), range(4)))) == 1
+    assert (cache.hits, cache.misses) == (3, 1)
+
+
+@pytest.mark.parametrize("moment", ["os.utime", "os.replace", "cudalink.cache.index._forget"])
+def test_a_kill_during_a_write_leaves_nothing_in_the_way(moment):
+    killed = start_python(f"""
+        import cudalink.cache.index, filelock
+        {moment} = lambda *_, **__: os.kill(os.getpid(), 9)
+        program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache"))
+    """)
+    killed.communicate()
+    assert killed.returncode == -9
+    cache = FileStreamProgramCache("cache")
+    with warnings.catch_warnings(action="error"):
+        assert build(KERNEL, cache=cache) == build(KERNEL, cache=cache) == build(KERNEL)
+    assert (cache.hits, len(cache)) == (1, 1)
+
+
+JOB = """
+    import hashlib
+    parts = [program("#include <cuda_fp16.h>\\n" + source).compile("ltoir") for source in (CALLER, CALLEE)]
+    code = Linker(*parts, options=LinkerOptions(arch=80)).link("cubin").code
+    loaded = [line for line in open("/proc/self/maps") if "libnvrtc" in line or "libnvJitLink" in line]
+    print(hashlib.sha256(code).hexdigest(), bool(loaded or [name for name in sys.modules if name.startswith("cuda.")]))
+"""
+
+
+@needs_link
+@needs_cccl
+def test_a_warm_process_loads_no_cuda():
+    cold, warm = (python(JOB, CUDALINK_CACHE_DIR="cache").split() for _ in range(2))
+    assert (cold[1], warm) == ("True", [cold[0], "False"])
+
+
+UPGRADED = """
+    import ctypes
+    if len(sys.argv) > 2:
+        ctypes.CDLL(sys.argv[2])
+    sys.path.insert(0, sys.argv[1])
+    cache = FileStreamProgramCache("cache")
+    print("%d.%d" % program(KERNEL).compile("cubin", cache=cache).info.toolkit, cache.hits)
+"""
+
+
+@needs(os.environ.get("OLDER_NVRTC"), "a second NVRTC wheel, in the folder that OLDER_NVRTC names")
+def test_upgrading_a_wheel_between_two_runs(tmp_path):
+    older = pathlib.Path(os.environ["OLDER_NVRTC"])
+    newer = pathlib.Path(libraries.load("nvrtc").path).parents[3]
+    place = pathlib.Path(libraries.load("nvrtc").path).parent.relative_to(newer)
+    installed = tmp_path / "site" / place
+
+    def install(origin):
+        shutil.rmtree(installed, ignore_errors=True)
+        installed.mkdir(parents=True)
+        for file in (origin / place).glob("libnvrtc*"):
+            (installed / file.name).symlink_to(file)
+
+    install(older)
+    old = python(UPGRADED, tmp_path / "site").split()[0]
+    new = "{}.{}".format(*NVRTC)
+    assert (old != new, python(UPGRADED, tmp_path / "site")) == (True, f"{old} 1")
+    install(newer)
+    assert [python(UPGRADED, tmp_path / "site") for _ in range(2)] == [f"{new} 0", f"{new} 1"]
+    # A library that something else has loaded is the one in use, whatever is installed.
+    assert python(UPGRADED, tmp_path / "site", next((older / place).glob("libnvrtc.so.*"))) == f"{old} 1"
+
+
+def test_manual_keys():
+    def key(code=KERNEL, names=(), digest=None, **options):
+        options = ProgramOptions(**{"arch": 80, **options})
+        return make_program_cache_key(
+            code=code,
+            code_type="C++",
+            options=options,
+            target_type="cubin",
+            name_expressions=names,
+            extra_digest=digest,
+        )
+
+    assert key(names=["a", "b"]) == key(names=("b", "a"), arch="sm_80")
+    variants = [key(), key(CALLEE), key(arch=90), key(names=["a"]), key(names=[b"a"]), key(digest=b""), key(name="n")]
+    assert len({*variants, key(include_path="x", digest=b"1")}) == 8
+    with pytest.raises(ValueError, match="include_path.*extra_digest"):
+        key(include_path="x")
+    with pytest.raises(ValueError, match="side effect"):
+        key(time="t.csv", digest=b"1")
+
+
+class EditsAtRandom(RuleBasedStateMachine):
+    HEADERS = st.sampled_from([f"{folder}/{name}" for folder in ("src", "a", "b") for name in ("x.h", "y.h", "opt.h")])
+    CONTENTS = st.sampled_from(
+        [f"#undef VALUE\n#define VALUE {n}\n" for n in (1, 2, 3)]
+        + ['#pragma once\n#include "y.h"\n', "#pragma once\n#include <y.h>\n"]
+    )
+    PREAMBLES = st.sampled_from(
+        ['#include "x.h"', "#include <x.h>", "#if __has_include(<opt.h>)\n#include <y.h>\n#endif"]
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.root, self.cache, self.requests = pathlib.Path(tempfile.mkdtemp(dir=".")), InMemoryProgramCache(), []
+        for path in ("b/x.h", "b/y.h"):
+            define(self.root / path, 4)
+
+    @rule(path=HEADERS, text=CONTENTS | st.none())
+    def edit(self, path, text):
+        if text is None:
+            (self.root / path).unlink(missing_ok=True)
+        else:
+            write(self.root / path, text)
+            os.utime(self.root / path, (1e9, 1e9))
+        self.check()
+
+    @rule(preamble=PREAMBLES, folders=st.permutations("ab"), value=st.integers(5, 6))
+    def request(self, preamble, folders, value):
+        options = {"include_path": [self.root / folder for folder in folders], "define_macro": ("VALUE", value)}
+        self.requests = [*self.requests[-1:], (f"{preamble}\n{USES_VALUE}", options)]
+        self.check()
+
+    def check(self):
+        def result(source, options, cache):
+            try:
+                return build(source, name=self.root / "src/main.cu", cache=cache, **options)
+            except CUDAError as error:
+                return str(error)
+
+        for source, options in self.requests:
+            assert result(source, options, self.cache) == result(source, options, False)
+
+
+TestEditsAtRandom = EditsAtRandom.TestCase
+TestEditsAtRandom.settings = settings(max_examples=12, stateful_step_count=16)

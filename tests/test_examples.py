@@ -1,0 +1,47 @@
+import pathlib
+import subprocess
+import sys
+
+import pytest
+from support import CAN_LINK, HAS_GPU, installed, needs, needs_link
+
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    return subprocess.check_output([sys.executable, EXAMPLES / name, *arguments], text=True)
+
+
+@needs_link
+def test_no_gpu():
+    output = run("no_gpu.py")
+    assert "with kernels ('apply',)" in output
+    assert ("result: [0.0, 3.0, 6.0, 9.0, 12.0, 15.0, 18.0, 21.0]" in output) == HAS_GPU
+
+
+@needs(CAN_LINK or HAS_GPU, "a linker")
+def test_jit_front_end(monkeypatch):
+    if CAN_LINK:
+        assert run("jit_front_end.py", "sm_80") == "linked from ltoir: ('map',)\n"
+    if HAS_GPU:
+        monkeypatch.setenv("CUDALINK_BACKEND", "driver")
+        assert run("jit_front_end.py") == "linked from ptx: ('map',)\n"
+
+
+@pytest.mark.gpu
+@needs_link
+def test_lto_launch():
+    assert run("lto_launch.py") == "[100, 101, 104, 109]\n"
+
+
+@pytest.mark.gpu
+@needs(installed("cupy"), "CuPy")
+def test_cupy_launch():
+    assert run("cupy_launch.py") == "[0, 2, 4, 6]\n"
+
+
+@pytest.mark.gpu
+@needs_link
+@needs(installed("numba_cuda"), "numba-cuda")
+def test_numba_linked():
+    assert run("numba_linked.py") == "[0, 1, 8, 27] {'nvrtc': 1, 'nvvm': 2, 'link': 1}\n"

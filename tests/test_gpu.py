@@ -1,0 +1,196 @@
+"""Link through each backend, launch, and check the numbers."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import (
+    CALLEE,
+    CALLER,
+    CAN_LINK,
+    DRIVER,
+    KERNEL,
+    NVJITLINK,
+    NVRTC,
+    TEMPLATE,
+    build,
+    ir,
+    linker,
+    needs,
+    needs_link,
+    needs_nvcc,
+    needs_nvfatbin,
+    needs_nvvm,
+    program,
+    python,
+    rdc,
+    tool,
+)
+
+from cudalink import InputError, Linker, LinkError, ObjectCode, Program, ToolchainError, compile_many, make_fatbin
+from cudalink.toolchain import driver
+from cudalink.utils import InMemoryProgramCache
+
+pytestmark = pytest.mark.gpu
+SHIFTED = [10, 11, 12, 13]
+DRIVER_IS_NEW_ENOUGH = needs(DRIVER and DRIVER >= NVRTC, "a driver as new as NVRTC")
+BACKENDS = [pytest.param("nvJitLink", marks=needs_link), pytest.param("driver", marks=DRIVER_IS_NEW_ENOUGH)]
+
+
+@pytest.fixture
+def launch():
+    import numpy
+    from cuda import core
+
+    device = core.Device()
+    device.set_current()
+
+    def run(code, name):
+        buffer = core.LegacyPinnedMemoryResource().allocate(16)
+        values = numpy.from_dlpack(buffer).view(numpy.int32)
+        values[:] = 0
+        core.launch(device.default_stream, core.LaunchConfig(grid=1, block=4), code.get_kernel(name), buffer)
+        device.sync()
+        return values.tolist()
+
+    return run
+
+
+def parts(kind="ptx", arch=None):
+    return [rdc(source, kind, arch=arch, name=name) for name, source in (("caller.cu", CALLER), ("callee.cu", CALLEE))]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kind", ["ptx", "cubin"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"debug": True, "verbose": True}, {"lineinfo": True, "max_register_count": 32, "optimization_level": 3}],
+)
+def test_both_backends(launch, backend, kind, options):
+    chosen = linker(*parts(kind), arch=None, backend=backend, **options)
+    assert launch(chosen.link("cubin"), "caller") == SHIFTED
+    assert (chosen.backend, bool(int(chosen.handle))) == (backend, True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_arch_specific_link(launch, backend):
+    arch = driver.device_arch()
+    if arch.number < 90:
+        pytest.skip("needs sm_90 or newer")
+    result = linker(*parts(arch=f"{arch}a"), arch=f"{arch}a", backend=backend).link("cubin")
+    assert (result.info.arch, launch(result, "caller")) == (f"{arch}a", SHIFTED)
+
+
+def test_the_automatic_choice(launch):
+    chosen = Linker(*parts())
+    assert chosen.backend == ("nvJitLink" if CAN_LINK else "driver")
+    assert launch(chosen.link("cubin"), "caller") == SHIFTED
+
+
+def test_lto(launch):
+    if NVJITLINK is None:
+        with pytest.raises(ToolchainError, match="pip install"):
+            Linker(*parts("ltoir"))
+    elif CAN_LINK:
+        assert launch(Linker(*parts("ltoir")).link("cubin"), "caller") == SHIFTED
+    else:
+        with pytest.raises(LinkError, match="too new for nvJitLink"):
+            Linker(*parts("ltoir")).link("cubin")
+
+
+@needs(NVJITLINK and not CAN_LINK, "an nvJitLink older than NVRTC")
+@DRIVER_IS_NEW_ENOUGH
+def test_the_driver_rescues_an_old_nvjitlink(launch):
+    rescued = Linker(*parts())
+    assert (Linker.which_backend(), rescued.backend) == ("nvJitLink", "driver")
+    assert launch(rescued.link("cubin"), "caller") == SHIFTED
+    with pytest.raises(LinkError, match="too new for nvJitLink"):
+        Linker(*parts(), backend="nvJitLink").link("cubin")
+
+
+@needs(DRIVER and NVJITLINK and DRIVER < NVJITLINK and DRIVER[0] == NVJITLINK[0], "an nvJitLink newer than the driver")
+def test_ptx_newer_than_the_driver_loads(launch):
+    text = re.sub(
+        rb"\.version \S+", b".version %d.%d" % (NVJITLINK[0] - 4, min(NVJITLINK[1], 8)), build(KERNEL, "ptx").code
+    )
+    code = ObjectCode.from_ptx(text)
+    with pytest.raises(Exception, match="UNSUPPORTED_PTX_VERSION"):
+        launch(code.to_cuda_core(), "store")
+    assert launch(code, "store") == [42] * 4
+    assert code.code == text
+
+
+def test_template_names_and_handles(launch):
+    cubin = Linker(rdc(TEMPLATE, names=["fill<7>"], arch=None)).link("cubin")
+    assert launch(cubin, "fill<7>") == launch(cubin, b"fill<7>") == [7] * 4
+    assert int(cubin.handle)
+    assert int(cubin.get_module())
+
+
+@needs_nvvm
+@needs_link
+@pytest.mark.parametrize("target", ["ptx", "ltoir"])
+def test_nvvm_ir(launch, target):
+    assert launch(Linker(Program(ir(), "nvvm").compile(target)).link("cubin"), "from_ir") == [5, 0, 0, 0]
+
+
+@needs_nvfatbin
+def test_a_fatbin(launch):
+    assert (
+        launch(make_fatbin(*(build(KERNEL, arch=arch) for arch in (80, 90)), build(KERNEL, "ptx")), "store") == [42] * 4
+    )
+
+
+@needs_nvcc
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nvcc_objects_and_archives(launch, nvcc, backend):
+    callee = nvcc(CALLEE, ".o", "-dc", "-arch=native")
+    subprocess.run(["ar", "rcs", "callee.a", callee], check=True)
+    for path in (callee, "callee.a", nvcc(CALLEE, ".fatbin", "-fatbin", "-rdc=true", "-arch=native")):
+        inputs = (parts()[0], ObjectCode.from_file(path), ObjectCode.from_file(tool("libcudadevrt.a")))
+        assert launch(Linker(*inputs, backend=backend).link("cubin"), "caller") == SHIFTED
+
+
+@DRIVER_IS_NEW_ENOUGH
+def test_culink_leaves_the_thread_as_it_found_it(launch):
+    def link_and_look():
+        return Linker(*parts(), backend="driver").link("cubin"), int(driver.call("cuCtxGetCurrent"))
+
+    context = int(driver.call("cuCtxGetCurrent"))
+    with ThreadPoolExecutor(1) as pool:
+        cubin, after = pool.submit(link_and_look).result()
+    assert (after, link_and_look()[1], launch(cubin, "caller")) == (0, context, SHIFTED)
+    assert "('idle',) 0" == python("""
+        from cuda.bindings import driver
+        print(Linker(ptx(), backend="driver").link("cubin").info.kernels, driver.cuDevicePrimaryCtxGetState(0)[2])
+    """)
+
+
+@DRIVER_IS_NEW_ENOUGH
+def test_culink_errors_are_explained():
+    with pytest.raises(LinkError, match="'shift' is undefined, and 'caller.cu' uses it"):
+        Linker(parts()[0], backend="driver").link("cubin")
+    with pytest.raises(LinkError, match="'old' was built for sm_75"):
+        Linker(parts()[0], rdc(CALLEE, arch=75, name="old"), backend="driver").link("cubin")
+    with pytest.raises(LinkError, match="sm_999 is not supported"):
+        linker(*parts(), arch=999, backend="driver").link("cubin")
+    newer = re.sub(rb"\.version \S+", b".version 9.9", parts()[1].code)
+    with pytest.raises(LinkError, match="'new' is PTX from CUDA 13.9, too new for the linker of the CUDA"):
+        Linker(ObjectCode.from_ptx(newer, name="new"), backend="driver").link("cubin")
+
+
+@DRIVER_IS_NEW_ENOUGH
+def test_culink_is_cached_and_refuses_on_a_hit_too(launch):
+    cache = InMemoryProgramCache()
+    miss = Linker(*parts(), backend="driver").link("cubin", cache=cache)
+    with pytest.warns(DeprecationWarning, match="ftz"):
+        hit = linker(*parts(), arch=None, backend="driver", ftz=True).link("cubin", cache=cache)
+    assert (hit, cache.hits, launch(hit, "caller")) == (miss, 1, SHIFTED)
+    with pytest.raises(InputError, match="split_compile"):
+        linker(*parts(), arch=None, backend="driver", split_compile=2).link("cubin", cache=cache)
+
+
+def test_compile_many_after_cuda_is_up(launch):
+    results = compile_many([(program(TEMPLATE, arch=None), [f"fill<{n}>"]) for n in range(3)], "cubin")
+    assert [launch(code, f"fill<{n}>") for n, code in enumerate(results)] == [[n] * 4 for n in range(3)]

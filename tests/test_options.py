@@ -1,0 +1,137 @@
+import copy
+import dataclasses
+import pathlib
+import pickle
+
+import pytest
+from support import KERNEL, build, needs_link, needs_no_driver, rdc
+
+from cudalink import InputError, Linker, LinkerOptions, Program, ProgramOptions
+
+
+def flags(**options):
+    return [flag.decode() for flag in ProgramOptions(arch=80, **options).as_bytes("nvrtc")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meaning"),
+    [
+        ([90, "90", "sm90", "SM_90", "9.0", (9, 0), [9, 0], " sm_90 "], "sm_90"),
+        (["90a", "SM_90A", "9.0a", (9, 0, "a")], "sm_90a"),
+        (["sm_100f", "10.0f", (10, 0, "f")], "sm_100f"),
+        (["compute_120", "COMPUTE120"], "compute_120"),
+    ],
+)
+def test_arch_spellings(spellings, meaning):
+    for arch in spellings:
+        assert (
+            ProgramOptions(arch=arch).as_bytes("nvrtc")
+            == LinkerOptions(arch=arch).as_bytes()
+            == [f"-arch={meaning}".encode()]
+        )
+
+
+@pytest.mark.parametrize("arch", ["sm_1", "sm_01", "", "banana", "sm_90x", "9.10", True, -90, (9,), "sm_90 -G", "٩٠"])
+def test_nonsense_arch(arch):
+    with pytest.raises(InputError, match="not a GPU architecture"):
+        LinkerOptions(arch=arch)
+
+
+@pytest.mark.parametrize("cls", [ProgramOptions, LinkerOptions])
+def test_false_never_switches_anything_on(cls):
+    for field in dataclasses.fields(cls)[2:]:
+        options = cls(arch=80, **{field.name: False})
+        emitted = options.as_bytes("nvrtc" if cls is ProgramOptions else "nvjitlink")[1:]
+        assert all(flag.endswith((b"=false", b"=0")) for flag in emitted), field.name
+        assert not emitted or field.type == "bool | None", field.name
+
+
+def test_tuples_and_paths():
+    assert LinkerOptions(arch=80, kernels_used=("a", "b")).as_bytes()[1:] == [b"-kernels-used=a", b"-kernels-used=b"]
+    assert flags(include_path=(pathlib.PurePosixPath("a b/é"), "c")) == ["--include-path=a b/é", "--include-path=c"]
+
+
+@pytest.mark.parametrize(
+    ("value", "defined"),
+    [
+        (("A", "1"), ["A=1"]),
+        (("A", 1), ["A=1"]),
+        (["A", "B"], ["A", "B"]),
+        (("A=1", "B=2"), ["A=1", "B=2"]),
+        (("A", "B", "C"), ["A", "B", "C"]),
+        ((("A", "1"), ("B", "x y")), ["A=1", "B=x y"]),
+        ([], []),
+    ],
+)
+def test_macros(value, defined):
+    assert flags(define_macro=value) == [f"--define-macro={text}" for text in defined]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"debug": "false"}, {"max_register_count": 1.5}, {"include_path": {"a"}}, {"std": True}, {"extra_sources": ["a"]}],
+)
+def test_wrong_types_name_the_field(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        flags(**options)
+
+
+def test_extra_flags():
+    assert build(KERNEL.replace("42", "N"), extra_flags=["-DN=42"]).code == build(KERNEL).code
+    with pytest.raises(InputError, match="arch="):
+        LinkerOptions(arch=80, extra_flags="-arch=sm_1").as_bytes()
+    with pytest.raises(InputError, match="NUL"):
+        flags(extra_flags="-DA\0B")
+
+
+def test_options_act_as_dataclasses():
+    options = ProgramOptions("name", 80, True)
+    assert dataclasses.replace(options, debug=True) == ProgramOptions("name", "sm_80", True, debug=True)
+    assert dataclasses.asdict(options)["arch"] == "sm_80"
+    assert pickle.loads(pickle.dumps(options)) == copy.deepcopy(options) == options
+    with pytest.raises(TypeError, match="no_such"):
+        ProgramOptions(no_such=1)
+
+    @dataclasses.dataclass
+    class Extended(ProgramOptions):
+        mine: int = 1
+
+    assert Extended(arch=80, debug=True, mine=2).as_bytes("nvrtc") == [b"-arch=sm_80", b"--device-debug"]
+
+
+@needs_link
+def test_later_changes_do_not_reach_a_program_or_linker():
+    options = ProgramOptions(arch=80, define_macro=["N=42"])
+    program = Program(KERNEL.replace("42", "N"), "c++", options)
+    options.define_macro[0], options.arch = "N=1", 90
+    assert program.compile("cubin").code == build(KERNEL).code
+    link_options = LinkerOptions(arch=80, kernels_used=["store"])
+    linker = Linker(rdc(KERNEL), options=link_options)
+    link_options.kernels_used.append("absent")
+    assert linker.link("cubin").info.kernels == ("store",)
+
+
+def test_arch_from_the_environment(monkeypatch):
+    monkeypatch.setenv("CUDALINK_ARCH", "8.6")
+    assert Program(KERNEL, "c++").compile("cubin").info.arch == "sm_86"
+    monkeypatch.setenv("CUDALINK_ARCH", "fast")
+    with pytest.raises(InputError, match="CUDALINK_ARCH"):
+        Program(KERNEL, "c++")
+
+
+@needs_no_driver
+def test_no_arch_and_no_gpu():
+    with pytest.raises(InputError, match="arch="):
+        Program(KERNEL, "c++")
+
+
+@needs_no_driver
+@needs_link
+def test_a_linker_takes_the_arch_of_its_inputs():
+    other = rdc(KERNEL.replace("store", "other"), "ptx", arch="sm_75")
+    assert Linker(other, rdc(KERNEL, arch="sm_90a")).link("cubin").info.arch == "sm_90a"
+
+
+def test_numba_debug_does_not_vanish_from_a_link():
+    with pytest.warns(DeprecationWarning, match="numba_debug"):
+        LinkerOptions(numba_debug=True)

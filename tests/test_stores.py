@@ -1,0 +1,131 @@
+"""The two stores, and the formats that users keep."""
+
+import base64
+import json
+import os
+import pathlib
+import pickle
+import stat
+
+import pytest
+from support import finish, start_python
+
+from cudalink import ObjectCode
+from cudalink.backends.job import Job, Result, Source
+from cudalink.cache import entry
+from cudalink.includes.manifest import Manifest
+from cudalink.plans import Plan
+from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
+
+
+@pytest.fixture(params=["memory", "disk"])
+def make(request, tmp_path):
+    return (
+        InMemoryProgramCache if request.param == "memory" else lambda **k: FileStreamProgramCache(tmp_path / "c", **k)
+    )
+
+
+def test_the_mapping_interface(make, tmp_path):
+    (tmp_path / "code").write_bytes(b"from a file")
+    with make() as store:
+        store.update({"é": bytearray(b"1"), b"empty": b"", "path": ObjectCode.from_cubin("code")})
+        assert (store["é".encode()], store["empty"], store["path"], store.get("no", b"?")) == (
+            b"1",
+            b"",
+            b"from a file",
+            b"?",
+        )
+        assert (store.hits, store.misses, len(store)) == (3, 1, 3)
+        del store["é"]
+        with pytest.raises(KeyError):
+            del store["é"]
+        with pytest.raises(TypeError):
+            store["text"] = "not bytes"
+        store.clear()
+        assert len(store) == 0
+    with pytest.raises(ValueError, match="positive"):
+        make(max_size_bytes=0)
+
+
+def test_the_least_recently_used_goes_first(make):
+    store = make(max_size_bytes=300)
+    store.update((key, bytes(100)) for key in "abc")
+    store.get("a")
+    store["d"] = bytes(100)
+    store["e"] = store["e"] = bytes(100)
+    store["too big"] = bytes(301)
+    assert [key for key in ["a", "b", "c", "d", "e", "too big"] if store.get(key)] == ["a", "d", "e"]
+
+
+def test_a_write_into_a_full_cache_lists_no_entries(mocker):
+    FileStreamProgramCache("c").update((str(n), bytes(10)) for n in range(50))
+    listdir = mocker.spy(os, "listdir")
+    FileStreamProgramCache("c", max_size_bytes=400)["new"] = bytes(10)
+    listdir.assert_not_called()
+    assert len(FileStreamProgramCache("c")) == 40
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-1] + b"?", lambda data: b"?" * 999]
+)
+def test_damage_everywhere_is_survived(damage):
+    store = FileStreamProgramCache("c", max_size_bytes=200)
+    store.update((key, bytes(100)) for key in "ab")
+    for path in filter(pathlib.Path.is_file, pathlib.Path("c").rglob("*")):
+        path.write_bytes(damage(path.read_bytes()))
+    assert store.get("a") is None
+    store.update((key, bytes(100)) for key in "cde")
+    assert (len(store), store["e"]) == (2, bytes(100))
+
+
+def test_new_folders_are_private_and_clear_spares_other_files(tmp_path):
+    store = FileStreamProgramCache(tmp_path / "new" / "cache")
+    store["key"] = b"value"
+    folders = [path for path in tmp_path.rglob("*") if path.is_dir()]
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in folders} == {0o700}
+    for folder in folders:
+        (folder / "notes.txt").write_text("mine")
+    store.clear()
+    assert (len(store), len(list(tmp_path.rglob("notes.txt")))) == (0, len(folders))
+
+
+def test_processes_writing_at_once_keep_the_cap_and_whole_values():
+    code = """
+        store = FileStreamProgramCache("c", max_size_bytes=20_000)
+        for n in range(150):
+            store[str(n % 40)] = sys.argv[1].encode() * 1000
+            assert len(set(store.get(str(n * 7 % 40), b"x"))) == 1
+    """
+    for process in [start_python(code, letter) for letter in "abcd"]:
+        finish(process)
+    assert 15 <= len(FileStreamProgramCache("c")) <= 20
+
+
+class TestFormatOne:
+    """data/format-1.json was written by the first release. It must keep opening: never regenerate it."""
+
+    RESULT = Result(b"code", "log é", "errors", (b"_Z1a",), ("kernel",), (13, 0))
+    MANIFEST = Manifest({"a.h": bytes(32)}, {"inc/a.h": b"", "inc": b"d"})
+
+    @pytest.fixture
+    def stored(self):
+        text = (pathlib.Path(__file__).parent / "data" / "format-1.json").read_text()
+        return {name: base64.b64decode(value) for name, value in json.loads(text).items()}
+
+    def test_a_pickle(self, stored):
+        code = pickle.loads(stored["pickle"])
+        assert code == ObjectCode.from_ltoir(b"code", name="name", symbol_mapping={"a<1>": b"_Z1a"})
+        assert code.info.kernels == ("kernel",)
+
+    def test_a_cache_directory(self, stored):
+        for name in (name for name in stored if name.startswith("cudalink-v1")):
+            os.makedirs(os.path.dirname(name), exist_ok=True)
+            pathlib.Path(name).write_bytes(stored[name])
+        store = FileStreamProgramCache(".")
+        assert entry.decode(b"result", store["result"]) == self.RESULT
+        assert list(map(entry.unpack_manifest, entry.decode(b"manifests", store["manifests"]))) == [self.MANIFEST]
+
+    def test_a_key(self, stored, mocker):
+        mocker.patch.object(Plan, "toolchain", return_value=("build",))
+        job = Job("NVRTC", "cubin", ("-arch=sm_80",), (Source("name", "c++", b"source"),), (b"a<1>",))
+        assert Plan("name", job).key() == stored["key"]

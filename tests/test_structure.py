@@ -1,0 +1,51 @@
+"""The rules in docs/architecture.md."""
+
+import ast
+import pathlib
+
+import pytest
+from support import python
+
+import cudalink
+
+ROOT = pathlib.Path(cudalink.__file__).parent
+ROOMS = [
+    "records", "typing", "errors", "arch", "formats", "toolchain", "options", "includes", "backends", "object_code",
+    "checks", "plans", "cache", "linker", "program", "fatbin", "cache_key", "batch", "integrations", "utils",
+    "__init__", "cli", "__main__",
+]  # fmt: skip
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("room", ROOMS)
+def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
+    paths = [*ROOT.glob(f"{room}.py"), *ROOT.glob(f"{room}/*.py")]
+    assert paths
+    for path in paths:
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            if top == "cudalink" and rest:
+                assert ROOMS.index(rest.partition(".")[0]) <= ROOMS.index(room), f"{path} imports {name}"
+            assert top != "cuda" or room in ("toolchain", "backends", "integrations"), f"{path} imports {name}"
+
+
+def test_every_room_is_listed():
+    assert {path.stem for path in ROOT.iterdir()} - {"__pycache__", "py"} == set(ROOMS)
+
+
+def test_importing_and_plain_objects_touch_no_cuda():
+    assert "[] False" == python("""
+        import pickle
+        code = ObjectCode.from_cubin(b"bytes")
+        assert pickle.loads(pickle.dumps(code)) == code and hash(code) and repr(code)
+        repr(ProgramOptions()), repr(LinkerOptions())
+        maps = open("/proc/self/maps").read()
+        print([m for m in sys.modules if m.startswith("cuda.")], "libnv" in maps or "libcuda" in maps)
+    """)
