@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from cudalink.errors import InputError
 from cudalink.records import Frozen
 
@@ -28,6 +30,10 @@ class Arch(Frozen):
     virtual: bool = False
 
     def __str__(self) -> str:
+        return self.spelling
+
+    @functools.cached_property
+    def spelling(self) -> str:
         return f"{'compute' if self.virtual else 'sm'}_{self.number}{self.suffix}"
 
     @property
@@ -53,11 +59,22 @@ def known_to(release: Release) -> list[int]:
 
 def parse_arch(value: object, origin: str = "arch") -> Arch:
     """Read 90, "90", "sm90", "SM_90a", "compute_90", "9.0" or (9, 0)."""
-    if isinstance(value, tuple | list) and len(value) in (2, 3):
+    if isinstance(value, str):
+        text = value
+    elif isinstance(value, (tuple, list)) and len(value) in (2, 3):
         text = f"{value[0]}.{''.join(map(str, value[1:]))}"
     else:
-        text = str(value).strip()
-    text = text.lower()
+        text = str(value)
+    if (arch := _parse(text)) is not None:
+        return arch
+    raise InputError(
+        f"{origin}={value!r} is not a GPU architecture. Write it like 'sm_90', 'sm_90a', 'compute_90', 90 or (9, 0)."
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> Arch | None:
+    text = text.strip().lower()
     virtual = text.startswith("compute")
     text = text.removeprefix("compute" if virtual else "sm").removeprefix("_")
     suffix = text[-1] if text.endswith(("a", "f")) else ""
@@ -66,6 +83,4 @@ def parse_arch(value: object, origin: str = "arch") -> Arch:
     # A one-digit number is refused here because nvJitLink answers it by ending the process.
     if digits.isascii() and digits.isdigit() and len(minor) == len(dot) and 2 <= len(digits) <= 4 and digits[0] != "0":
         return Arch(int(digits), suffix, virtual)
-    raise InputError(
-        f"{origin}={value!r} is not a GPU architecture. Write it like 'sm_90', 'sm_90a', 'compute_90', 90 or (9, 0)."
-    )
+    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from cudalink.backends.job import c_string
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.program import ProgramOptions
 from cudalink.plans import digest_of
@@ -48,4 +47,4 @@ def make_program_cache_key(
         expressions = sorted(set(given), key=repr) if all(isinstance(e, str | bytes) for e in given) else list(given)
     plan = program._plan(target_type, expressions)
     extra = () if extra_digest is None else (bytes(extra_digest),)
-    return digest_of(b"cudalink manual 1", plan.key(), c_string(plan.name), c_string(repr(expressions)), *extra)
+    return digest_of(f"cudalink manual 1 {plan.name!r} {expressions!r}", [plan.key(), *extra])

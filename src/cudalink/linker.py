@@ -159,12 +159,12 @@ class Linker:
         """
         plan, store = self._plan(target_type), settings.resolve(cache)
         try:
-            code, result = lookup.build(plan, store)
+            result = lookup.build(plan, store)
         except CUDAError as error:
             self._logs = ("", error.log)
             raise
         self._logs = (result.log, result.error_log)
-        return code
+        return plan.wrap(result)
 
     def get_info_log(self) -> str:
         """The information log of the latest link."""

@@ -174,24 +174,36 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
     # Stored pickles name this function: it has to keep its name and its module.
     if version != _PICKLE_VERSION:
         raise InputError(f"This ObjectCode was pickled in format {version} by a newer cudalink. Upgrade cudalink.")
-    return wrap(*state)
+    return make(*state)
 
 
-def wrap(
-    module: Module, kind: str, name: str = "", names: Names | None = None, kernels: tuple[str, ...] | None = None
-) -> ObjectCode:
-    """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
-    code = ObjectCode.__new__(ObjectCode)
-    if isinstance(module, bytes | bytearray | memoryview):
-        files.check_size(memoryview(module).nbytes, _limit(kind), f"'{name or kind}'")
-        code._code = bytes(module)
+def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
+    """Check a user's arguments, and `make` an ObjectCode of them."""
+    if isinstance(module, (bytes, bytearray, memoryview)):
+        size = module.nbytes if isinstance(module, memoryview) else len(module)
+        files.check_size(size, _limit(kind), f"'{name or kind}'")
+        code: bytes | str = bytes(module)
     elif isinstance(module, str | os.PathLike):
-        code._code = os.fsdecode(module)
+        code = os.fsdecode(module)
     else:
         raise InputTypeError(f"The code must be bytes or a path, not {type(module).__name__}.")
-    code._kind, code._name, code._names = kind, string("name", name or ""), dict(names or {})
-    code._kernels, code._loaded = kernels, None
-    return code
+    return make(code, kind, string("name", name or ""), dict(names or {}))
+
+
+def make(
+    code: bytes | str, kind: str, name: str, names: dict[Any, Any], kernels: tuple[str, ...] | None = None
+) -> ObjectCode:
+    """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
+    made = ObjectCode.__new__(ObjectCode)
+    made._code, made._kind, made._name, made._names, made._kernels, made._loaded = (
+        code,
+        kind,
+        name,
+        names,
+        kernels,
+        None,
+    )
+    return made
 
 
 def coerce(code: Any) -> ObjectCode:

@@ -55,17 +55,9 @@ class Program:
             raise also(error, "builtins:RuntimeError")
         self._values = values = program_options.snapshot(options)
         self._name = name = values.get("name", program_options.DEFAULT_NAME)
-        if "extra_sources" in values and kind != "nvvm":
-            raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
-        if headers and kind != "c++":
-            raise InputError(f"headers= is for C++, not {kind}.")
-        if headers and not hasattr(headers, "items"):
-            raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
-        self._sources: tuple[Source, ...] | None = (
-            plans.read_source(code, name, kind),
-            *(plans.read_source(text, label, "nvvm") for label, text in values.get("extra_sources", ())),
-            *(plans.read_source(text, string("headers", label), "header") for label, text in (headers or {}).items()),
-        )
+        self._sources: tuple[Source, ...] | None = (plans.read_source(code, name, kind),)
+        if headers or "extra_sources" in values:
+            self._sources += _companions(kind, values, headers or {})
         self._linker = _assembler(self._sources[0], values) if kind == "ptx" else None
         if self._linker is None:
             self._arch = driver.resolve_arch(values.get("arch"))
@@ -100,9 +92,10 @@ class Program:
         if logs is not None and not hasattr(logs, "write"):
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
-        code, result = lookup.build(self._plan(target_type, name_expressions), settings.resolve(cache))
+        plan = self._plan(target_type, name_expressions)
+        result = lookup.build(plan, settings.resolve(cache))
         self._note(result, logs)
-        return code
+        return plan.wrap(result)
 
     def _note(self, result: Result, logs: Any = None) -> None:
         self._pch_status = result.pch_status
@@ -155,6 +148,19 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program backend='{self.backend}'>"
+
+
+def _companions(kind: str, values: Values, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
+    if "extra_sources" in values and kind != "nvvm":
+        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
+    if headers and kind != "c++":
+        raise InputError(f"headers= is for C++, not {kind}.")
+    if not hasattr(headers, "items"):
+        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
+    return (
+        *(plans.read_source(text, label, "nvvm") for label, text in values.get("extra_sources", ())),
+        *(plans.read_source(text, string("headers", label), "header") for label, text in headers.items()),
+    )
 
 
 def _assembler(source: Source, values: Values) -> Linker:

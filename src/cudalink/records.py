@@ -47,12 +47,11 @@ class _Fields:
             return
         cls._fields = {**cls._fields, **cls.__annotations__}
         scope: dict[str, Any] = {}
-        finish = "self.__post_init__()" if hasattr(cls, "__post_init__") else ""
-        exec(
-            f"def __init__(self, {', '.join(cls._fields)}):\n"
-            f" self.__dict__.update(locals()); del self.__dict__['self']; {finish}",
-            scope,
-        )
+        lines = [f"def __init__(self, {', '.join(cls._fields)}):", "own = self.__dict__"]
+        for name in cls._fields:  # a None that the class supplies is not stored, so that set fields are quick to list
+            lines.append(f"if {name} is not None: " * (getattr(cls, name, 0) is None) + f"own['{name}'] = {name}")
+        lines += ["self.__post_init__()"] * hasattr(cls, "__post_init__")
+        exec("\n ".join(lines), scope)
         init = scope["__init__"]
         init.__defaults__ = tuple(getattr(cls, name) for name in cls._fields if hasattr(cls, name))
         init.__annotations__ = dict(cls._fields)

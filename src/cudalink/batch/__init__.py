@@ -81,7 +81,7 @@ def build_all(
         plan = plans[indexes[0]]
         outcome: Result | Exception
         try:
-            outcome = lookup.obtain(plan, store, functools.partial(lane.run, plan, share_pch), lambda result: result)
+            outcome = lookup.build(plan, store, functools.partial(lane.run, plan, share_pch))
         except Exception as error:
             outcome = error
         outcomes.update(dict.fromkeys(indexes, outcome))
@@ -138,12 +138,9 @@ def _collect(
     for index, outcome in sorted(outcomes.items()):
         if isinstance(outcome, Exception):
             errors[index] = outcome
-            continue
-        try:
-            results[index] = plans[index].finish(outcome)
+        else:
+            results[index] = plans[index].wrap(outcome)
             orders[index][0]._note(outcome, logs)
-        except CUDAError as error:
-            errors[index] = error
     if not errors:
         return results
     labels = {index: f"'{orders[index][0]._name}' (program {index})" for index in errors}

@@ -77,14 +77,16 @@ class ProgramCacheResource(abc.ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _count(self, *, hit: bool) -> None:
+    def _count(self, hit: bool) -> None:
         with _counter_lock:
-            self.hits += hit
-            self.misses += not hit
+            if hit:
+                self.hits += 1
+            else:
+                self.misses += 1
 
     def _found(self, key: bytes | str, value: bytes | None) -> bytes:
         if not isinstance(key, BuildKey):
-            self._count(hit=value is not None)
+            self._count(value is not None)
         if value is None:
             raise KeyError(key)
         return value
@@ -95,7 +97,7 @@ class ProgramCacheResource(abc.ABC):
 
 
 def key_bytes(key: object) -> bytes:
-    if not isinstance(key, str | bytes | bytearray):
+    if not isinstance(key, (bytes, str, bytearray)):
         raise InputTypeError(f"A cache key must be bytes or str, not {type(key).__name__}.")
     return key.encode() if isinstance(key, str) else bytes(key)
 

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 _MAGIC = b"CLKF\1\0\0\0"
 _HEADER_SIZE = len(_MAGIC) + 4
 LAYOUT = "cudalink-v1"
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_ONE_READ = 1 << 16
+_UTIME_TAKES_DESCRIPTOR = os.utime in os.supports_fd
 _HEX = frozenset("0123456789abcdef")
 
 
@@ -35,6 +38,11 @@ def make_private(folder: str) -> None:
         if (parent := os.path.dirname(folder)) != folder:
             make_private(parent)
         os.makedirs(folder, 0o700, exist_ok=True)
+
+
+def _name_of(key: bytes | str) -> str:
+    data = key if isinstance(key, bytes) else key_bytes(key)
+    return data.hex() if len(data) == 32 else hashlib.sha256(b"cudalink key " + data).hexdigest()
 
 
 def _header(name: str, value: bytes) -> bytes:
@@ -60,17 +68,24 @@ class FileStreamProgramCache(ProgramCacheResource):
         return f"FileStreamProgramCache({self._path!r})"
 
     def _file(self, name: str) -> str:
-        return f"{self._root}{os.sep}{name[:2]}{os.sep}{name}"
+        return f"{self._root}/{name[:2]}/{name}"
 
     def __getitem__(self, key: bytes | str) -> bytes:
-        name = hashlib.sha256(key_bytes(key)).hexdigest()
-        path, value = self._file(name), None
+        name = _name_of(key)
+        value = None
         try:
-            with open(path, "rb", buffering=0) as file:
-                data = file.read()
-            if data[:_HEADER_SIZE] == _header(name, body := data[_HEADER_SIZE:]):
-                value, now = body, time.time_ns()
-                os.utime(path, ns=(now, now))  # the modification time is the time of last use
+            descriptor = os.open(path := self._file(name), _READ)
+            try:
+                data = os.read(descriptor, _ONE_READ)
+                if len(data) == _ONE_READ:
+                    with open(descriptor, "rb", buffering=0, closefd=False) as rest:
+                        data += rest.read()
+                if data[:_HEADER_SIZE] == _header(name, body := data[_HEADER_SIZE:]):
+                    value, now = body, time.time_ns()
+                    # The modification time is the time of last use.
+                    os.utime(descriptor if _UTIME_TAKES_DESCRIPTOR else path, ns=(now, now))
+            finally:
+                os.close(descriptor)
         except OSError:
             pass
         return self._found(key, value)
@@ -78,7 +93,7 @@ class FileStreamProgramCache(ProgramCacheResource):
     def __setitem__(self, key: bytes | str, value: Value) -> None:
         from cudalink.cache import index, scratch
 
-        name, data = hashlib.sha256(key_bytes(key)).hexdigest(), value_bytes(value)
+        name, data = _name_of(key), value_bytes(value)
         if self._cap is not None and len(data) > self._cap:
             index.remove(self, [name])
             return
@@ -90,7 +105,7 @@ class FileStreamProgramCache(ProgramCacheResource):
     def __delitem__(self, key: bytes | str) -> None:
         from cudalink.cache import index
 
-        name = hashlib.sha256(key_bytes(key)).hexdigest()
+        name = _name_of(key)
         if not os.path.exists(self._file(name)):
             raise KeyError(key)
         index.remove(self, [name])

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import struct
+from binascii import crc32
 
 from cudalink.backends.job import Result
 from cudalink.includes.manifest import Manifest
 
-_MAGIC = b"CLKE\1\0\0\0"
-_BODY = len(_MAGIC) + 32
-_RESULT, _MANIFESTS = b"result", b"manifests"
+_FRAME = struct.Struct("<4sHcxI")  # magic, version, kind, checksum
+_MAGIC, _VERSION = b"CLKE", 1
+_RESULT, _MANIFESTS = b"R", b"M"
+_RESULT_HEAD = struct.Struct("<BBQ")  # NVRTC's release, size of the code
 
 
 def _pack(fields: list[bytes]) -> bytes:
@@ -27,17 +28,9 @@ def _unpack(data: bytes) -> list[bytes]:
     return fields
 
 
-def _checksum(key: bytes, body: bytes) -> bytes:
-    hasher = hashlib.sha256(key)
-    hasher.update(body)
-    return hasher.digest()
-
-
 def pack_manifest(manifest: Manifest) -> bytes:
-    tables = (manifest.files, manifest.places)
-    return _pack(
-        [_pack([part for path, state in table.items() for part in (os.fsencode(path), state)]) for table in tables]
-    )
+    tables = (manifest.files.items(), manifest.places.items())
+    return _pack([_pack([part for path, state in table for part in (os.fsencode(path), state)]) for table in tables])
 
 
 def unpack_manifest(data: bytes) -> Manifest:
@@ -45,31 +38,34 @@ def unpack_manifest(data: bytes) -> Manifest:
     return Manifest(files, places)
 
 
+def _frame(key: bytes, kind: bytes, body: bytes) -> bytes:
+    return _FRAME.pack(_MAGIC, _VERSION, kind, crc32(body, crc32(key + kind)))
+
+
 def encode(key: bytes, value: Result | list[bytes]) -> bytes:
     """`value` is a result, or packed manifests with the newest first."""
     if isinstance(value, list):
-        body = _pack([_MANIFESTS, *value])
+        kind, body = _MANIFESTS, _pack(value)
     else:
-        kernels = b"" if value.kernels is None else _pack([name.encode() for name in value.kernels])
-        logs = (value.log.encode(), value.error_log.encode())
-        body = _pack([_RESULT, value.code, *logs, _pack(list(value.lowered)), kernels, bytes(value.release or ())])
-    return _MAGIC + _checksum(key, body) + body
+        kind, body = _RESULT, _RESULT_HEAD.pack(*value.release or (0, 0), len(value.code)) + value.code
+        if value.log or value.error_log or value.lowered or value.kernels is not None:
+            kernels = b"" if value.kernels is None else _pack([name.encode() for name in value.kernels])
+            body += _pack([value.log.encode(), value.error_log.encode(), kernels, *value.lowered])
+    return _frame(key, kind, body) + body
 
 
 def decode(key: bytes, data: bytes) -> Result | list[bytes] | None:
     """None for anything but a whole entry of this version that was written for this key."""
-    body = data[_BODY:]
-    if data[:_BODY] != _MAGIC + _checksum(key, body):
+    kind, body = data[6:7] or b"?", data[_FRAME.size :]
+    if not data.startswith(_frame(key, kind, body)):
         return None
-    kind, *fields = _unpack(body)
     if kind == _MANIFESTS:
-        return fields
-    code, log, error_log, lowered, kernels, release = fields
-    return Result(
-        code,
-        log.decode(),
-        error_log.decode(),
-        tuple(_unpack(lowered)),
-        tuple(name.decode() for name in _unpack(kernels)) if kernels else None,
-        (release[0], release[1]) if release else None,
-    )
+        return _unpack(body)
+    major, minor, size = _RESULT_HEAD.unpack_from(body)
+    end, release = _RESULT_HEAD.size + size, (major, minor) if major else None
+    code = body[_RESULT_HEAD.size : end]
+    if end == len(body):
+        return Result(code, "", "", (), None, release)
+    log, error_log, packed_kernels, *lowered = _unpack(body[end:])
+    kernels = tuple(name.decode() for name in _unpack(packed_kernels)) if packed_kernels else None
+    return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release)

@@ -13,51 +13,39 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from contextlib import AbstractContextManager
-    from typing import TypeVar
 
     from cudalink.cache.settings import Store
-    from cudalink.object_code import ObjectCode
     from cudalink.plans import Plan
-
-    T = TypeVar("T")
 
 _MANIFESTS_KEPT = 32
 _warned: set[str] = set()
 
 
-def build(plan: Plan, store: Store | None) -> tuple[ObjectCode, Result]:
-    """The checked result of a plan, from the store if it is there."""
-    return obtain(plan, store, plan.run, lambda result: (plan.finish(result), result))
-
-
-def obtain(plan: Plan, store: Store | None, run: Callable[..., Result], accept: Callable[[Result], T]) -> T:
-    """Pass `accept` a cached result, or one from `run`. A result that it refuses is not stored."""
-    if store is None or not _is_cacheable(plan):
-        return accept(run(watch=False))
-    key = plan.key()
-    found = _fetch(store, key)
+def build(plan: Plan, store: Store | None, run: Callable[..., Result] | None = None) -> Result:
+    """A checked result for the plan, from the store if it is there. `run` stands in for the plan's own."""
+    if store is None or (reason := plan.uncacheable()):
+        if store is not None:
+            _say_why(plan, str(reason))
+        result = (run or plan.run)(watch=False)
+        plan.check(result)
+        return result
+    key, ours = plan.key(), store if isinstance(store, ProgramCacheResource) else None
+    asked = key if ours is None else BuildKey(key)
+    found = _fetch(store, asked)
     if found is None:
         with _exclusive(store, key):
-            found = _fetch(store, key)  # whoever held the lock may have built it
+            found = _fetch(store, asked)  # whoever held the lock may have built it
             if found is None:
-                _count(store, hit=False)
-                result = run(watch=True)
-                accepted = accept(result)
-                _save(store, plan, key, result)
-                return accepted
-    _count(store, hit=True)
-    return accept(found)
-
-
-def _is_cacheable(plan: Plan) -> bool:
-    if reason := plan.uncacheable():
-        _say_why(plan, reason)
-    return not reason
-
-
-def _count(store: Store, *, hit: bool) -> None:
-    if isinstance(store, ProgramCacheResource):
-        store._count(hit=hit)
+                if ours is not None:
+                    ours._count(False)
+                result = (run or plan.run)(watch=True)
+                plan.check(result)
+                _save(store, plan, asked, result)
+                return result
+    if ours is not None:
+        ours._count(True)
+    plan.check(found)
+    return found
 
 
 def _exclusive(store: Store, key: bytes) -> AbstractContextManager[object]:
@@ -105,12 +93,12 @@ def _save(store: Store, plan: Plan, key: bytes, result: Result) -> None:
 
 
 def _result_key(key: bytes, packed_manifest: bytes) -> bytes:
-    return hashlib.sha256(key + packed_manifest).digest()
+    return type(key)(hashlib.sha256(key + packed_manifest).digest())
 
 
 def _read(store: Store, key: bytes) -> Result | list[bytes] | None:
     try:
-        data = store.get(BuildKey(key) if isinstance(store, ProgramCacheResource) else key)
+        data = store.get(key)
         return None if data is None else entry.decode(key, bytes(data))
     except Exception as error:
         _warn_once(store, "read", error)

@@ -65,6 +65,11 @@ def read(data: bytes, kind: str) -> tuple[bytes, list[Unit]]:
     return data, fatbin.read_fatbins(data) if found == "fatbin" else fatbin.read_object(data)
 
 
+def blame(label: str, damage: Damaged) -> InputError:
+    advice = "" if ";" in str(damage) else " Build or copy it again."
+    return InputError(f"{label} {damage}.{advice}")
+
+
 class blaming:
     """Within this context, `Damaged` becomes an InputError that names the input."""
 
@@ -76,5 +81,4 @@ class blaming:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Damaged):
-            advice = "" if ";" in str(error) else " Build or copy it again."
-            raise InputError(f"{self._label} {error}.{advice}") from None
+            raise blame(self._label, error) from None

@@ -37,7 +37,7 @@ class Cubin(Image):
         if self.arch is not None:
             self.relocatable = {1: True, 2: False}.get(elf.type)
 
-    @property
+    @functools.cached_property
     def toolkit(self) -> Release | None:
         if self.arch is None:
             return None

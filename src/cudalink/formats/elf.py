@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 
 from cudalink.formats.image import Damaged
@@ -55,9 +56,13 @@ class Elf:
         count = count or first[5]
         self._require(sections_at + count * section_size)
         self._sections = list(_SECTION.iter_unpack(data[sections_at : sections_at + count * section_size]))
-        self._require(max((s[4] + s[5] for s in self._sections if s[1] in _STORED_IN_FILE), default=0))
-        names = Strings(self._content(first[6] if names_index == _ESCAPE else names_index))
-        self._index = {names[section[0]]: index for index, section in enumerate(self._sections)}
+        self._require(max([0] + [s[4] + s[5] for s in self._sections if s[1] in _STORED_IN_FILE]))
+        self._names = self._content(first[6] if names_index == _ESCAPE else names_index)
+
+    @functools.cached_property
+    def _index(self) -> dict[str, int]:
+        names = Strings(self._names)
+        return {names[section[0]]: index for index, section in enumerate(self._sections)}
 
     def _require(self, size: int) -> None:
         if size > len(self._data):
@@ -71,7 +76,11 @@ class Elf:
 
     def section(self, name: str) -> bytes:
         """The bytes of a section; empty if there is none."""
-        return self._content(self._index[name]) if name in self._index else b""
+        wanted = name.encode() + b"\0"
+        for index, section in enumerate(self._sections):
+            if self._names.startswith(wanted, section[0]):
+                return self._content(index)
+        return b""
 
     def section_size(self, name: str) -> int:
         return self._sections[self._index[name]][5] if name in self._index else 0

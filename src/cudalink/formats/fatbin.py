@@ -53,7 +53,7 @@ class Packed(Image):
     def relocatable(self) -> bool | None:  # type: ignore[override]
         return self._inner.relocatable if self.kind == "cubin" else True if self.kind else None
 
-    @property
+    @functools.cached_property
     def toolkit(self) -> Release | None:
         return self._inner.toolkit
 

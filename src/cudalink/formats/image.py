@@ -9,7 +9,9 @@ from cudalink.records import Frozen
 
 
 class Damaged(Exception):
-    """The bytes are in a known format, and break its rules. The text completes "the input ..."."""
+    """The bytes are in a known format, and break its rules. The text completes "the input ...", with any
+    remedy after a semicolon.
+    """
 
 
 class KernelResources(Frozen):
@@ -35,7 +37,7 @@ class Image:
     arch: Arch | None = None
     relocatable: bool | None = None
 
-    @property
+    @functools.cached_property
     def toolkit(self) -> Release | None:
         """The release that produced it."""
         return None
@@ -72,6 +74,8 @@ class Unit(Frozen):
 
     def pick(self, target: Arch, *, lto: bool) -> Image | None:
         """The image that a linker takes for `target`."""
+        if len(self.images) == 1:
+            return self.images[0] if self.images[0].serves(target) else None
         order = ("ptx", "cubin", "ltoir") if lto else ("ltoir", "ptx", "cubin")
         usable = [
             (order.index(i.kind), i.arch.number, i) for i in self.images if i.kind and i.arch and i.serves(target)
@@ -80,5 +84,7 @@ class Unit(Frozen):
 
     def symbols(self, target: Arch) -> Symbols | None:
         """The names in the image for `target`, or failing that in any readable one."""
+        if len(self.images) == 1:
+            return self.images[0].symbols
         candidates = (self.pick(target, lto=False), *self.images)
         return next((image.symbols for image in candidates if image and image.symbols), None)

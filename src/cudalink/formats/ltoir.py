@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 
 from cudalink.arch import Arch, Release
@@ -39,6 +40,6 @@ class LtoIr(Image):
         if tags.get(_ARCH_TAG, 0) >= 100:
             self.arch = Arch(tags[_ARCH_TAG] // 10, "a" if tags.get(_SUFFIX_A_TAG) else "")
 
-    @property
+    @functools.cached_property
     def toolkit(self) -> Release | None:
         return _RELEASES.get(self._stamp)

@@ -60,7 +60,7 @@ class Ptx(Image):
         if head and head[3]:
             self.arch = Arch(int(head[3]), head[4].decode())
 
-    @property
+    @functools.cached_property
     def toolkit(self) -> Release | None:
         return release_in(self._banner)
 

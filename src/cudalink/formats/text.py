@@ -26,6 +26,8 @@ def wide_encoding(data: bytes) -> str | None:
 
 def clean(text: str | bytes) -> bytes:
     """Normalise a source. Bytes that are not UTF-8, such as a Latin-1 comment, pass through."""
+    if isinstance(text, str) and text.isascii() and "\r" not in text and "\0" not in text:
+        return text.encode()
     try:
         if isinstance(text, str):
             data = text.encode("utf-8", "surrogateescape")

@@ -125,14 +125,14 @@ def _compilation_unit(nvvm: Any) -> type:
         def get_log(self) -> str:
             return str(getattr(self, "log", ""))
 
-        def compile(self) -> bytes | str:
+        def compile(self) -> bytes:
             _counts["nvvm"] += 1
             flags = tuple(flag.decode() for flag in self.options)
             job = Job("NVVM", "ltoir" if "-gen-lto" in flags else "ptx", flags, tuple(self._sources))
-            code, result = lookup.build(CompilePlan("numba's NVVM IR", job), settings.resolve(None))
+            result = lookup.build(CompilePlan("numba's NVVM IR", job), settings.resolve(None))
             self.log = result.log
             if result.log:
                 warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)
-            return code.code
+            return result.code
 
     return CompilationUnit

@@ -92,7 +92,7 @@ class ProgramOptions(Record):
         if self.name is None:
             self.name = DEFAULT_NAME
         if self.arch is not None:
-            self.arch = str(parse_arch(self.arch))
+            self.arch = parse_arch(self.arch).spelling
         if self.extra_sources is not None:
             _modules("extra_sources", self.extra_sources)
 
@@ -111,7 +111,7 @@ class ProgramOptions(Record):
 
 
 def read_arch(field: str, value: object) -> str:
-    return str(parse_arch(value))
+    return parse_arch(value).spelling
 
 
 def _modules(field: str, value: object) -> object:

@@ -42,9 +42,14 @@ def number(field: str, value: Any) -> object:
 
 
 def string(field: str, value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, str | bytes | int | os.PathLike):
+    if type(value) is str and "\0" not in value:
+        return value
+    if isinstance(value, (str, int)) and not isinstance(value, bool):
+        result = str(value)
+    elif isinstance(value, (bytes, os.PathLike)):
+        result = os.fsdecode(value)
+    else:
         raise InputTypeError(f"{field} takes a str or a path, not {value!r}.")
-    result = str(value) if isinstance(value, int) else os.fsdecode(value)
     if "\0" in result:
         raise InputError(f"{field}={result!r} contains a NUL character; remove it.")
     return result
@@ -111,9 +116,9 @@ def render(values: Values, rules: Mapping[str, Rule], spelling: tuple[str, str])
 
 def extra_flags(values: Values, reserved: Mapping[str, str]) -> tuple[str, ...]:
     """The user's own flags. Those in `reserved` change what has to be checked, so they must be given as fields."""
-    flags: tuple[str, ...] = values.get("extra_flags", ())
+    flags = tuple(flag.strip() for flag in values.get("extra_flags", ()))
     for flag in flags:
-        if field := reserved.get(flag.strip().lstrip("-").replace(" ", "=").partition("=")[0]):
+        if field := reserved.get(flag.lstrip("-").replace(" ", "=").partition("=")[0]):
             raise InputError(f"extra_flags has {flag!r}; set the option {field}= instead.")
     return flags
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 
-from cudalink.backends.job import Job, Result, c_string
+from cudalink.backends.job import Job, Result
 from cudalink.errors import InputError
 from cudalink.records import Frozen
 from cudalink.toolchain import driver, libraries
@@ -14,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from cudalink.arch import Arch
     from cudalink.object_code import ObjectCode
 
 _LIBRARIES = {"NVRTC": "nvrtc", "NVVM": "nvvm", "nvJitLink": "nvJitLink"}
@@ -36,15 +38,18 @@ class Plan(Frozen):
 
     def toolchain(self) -> tuple[str, ...]:
         """Its exact build."""
-        library = self.library()
-        return (library.build,) if library else (driver.identity()[1], str(driver.version()))
+        name = _LIBRARIES.get(self.job.backend)
+        return (libraries.require(name).build,) if name else (driver.identity()[1], str(driver.version()))
 
     def run(self, *, watch: bool = False) -> Result:
         """Call the backend. With `watch`, the result's manifest lists the files that it depends on."""
         raise NotImplementedError
 
-    def finish(self, result: Result) -> ObjectCode:
-        """Check a result, fresh or cached, give its warnings, and wrap it."""
+    def check(self, result: Result) -> None:
+        """Refuse a result, fresh or cached, or warn about it."""
+        raise NotImplementedError
+
+    def wrap(self, result: Result) -> ObjectCode:
         raise NotImplementedError
 
     def surroundings(self) -> tuple[str, ...]:
@@ -53,16 +58,21 @@ class Plan(Frozen):
 
     def key(self) -> bytes:
         job = self.job
-        context = (job.backend, job.target, *self.toolchain(), "", *self.surroundings(), "", *job.flags)
-        shape = f"{len(job.sources)} " + "\0".join(f"{source.kind} {source.name}" for source in job.sources)
-        parts = (c_string("\0".join(context)), c_string(shape), *(s.data for s in job.sources), *job.name_expressions)
-        return digest_of(b"cudalink build 1", *parts)
+        header = _key_prefix(job.backend, job.target, job.flags, self.toolchain(), self.surroundings())
+        parts = [*job.name_expressions]
+        for source in job.sources:
+            header += f"\0{source.kind}\0{source.name}"
+            parts.append(source.data)
+        return digest_of(header, parts)
 
     def uncacheable(self) -> str | None:
         """Why a cached result could not stand in for running this plan."""
-        return next(
-            (f"{flag} reads or writes files, or reports times" for flag in self.job.flags if _is_impure(flag)), None
-        )
+        return _impurity(self.job.flags)
+
+
+@functools.lru_cache(maxsize=256)
+def _impurity(flags: tuple[str, ...]) -> str | None:
+    return next((f"{flag} reads or writes files, or reports times" for flag in flags if _is_impure(flag)), None)
 
 
 def _is_impure(flag: str) -> bool:
@@ -72,10 +82,16 @@ def _is_impure(flag: str) -> bool:
     return name.partition(" ")[0] in _WRITES_OR_READS_FILES or name.startswith("@")
 
 
-def digest_of(*parts: bytes) -> bytes:
-    hasher = hashlib.sha256()
+@functools.lru_cache(maxsize=256)
+def _key_prefix(backend: str, target: str, *groups: tuple[str, ...]) -> str:
+    words = [word for group in groups for word in (str(len(group)), *group)]
+    return "\0".join(["cudalink build 1", backend, target, *words])
+
+
+def digest_of(header: str, parts: list[bytes]) -> bytes:
+    hasher = hashlib.sha256(f"{len(header)} {header}".encode("utf-8", "surrogateescape"))
     for part in parts:
-        hasher.update(len(part).to_bytes(8, "little"))
+        hasher.update(len(part).to_bytes(8))
         hasher.update(part)
     return hasher.digest()
 
@@ -92,3 +108,9 @@ def read_target(target_type: object, allowed: Iterable[str], of: str) -> str:
     if target not in allowed:
         raise InputError(f"Unsupported target_type={target_type!r} for {of}. Choose from: {', '.join(allowed)}.")
     return target
+
+
+def require_real_arch(arch: Arch, target: str) -> None:
+    if target == "cubin" and arch.virtual:
+        real = arch._replace(virtual=False)
+        raise InputError(f"The target 'cubin' needs a real architecture: use {real}, not {arch}.")

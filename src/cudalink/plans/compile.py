@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 from cudalink import formats, object_code
-from cudalink.arch import Arch, dotted
+from cudalink.arch import Arch, dotted, parse_arch
 from cudalink.backends.job import Job, NativeFailure, Result, Source, c_string
 from cudalink.errors import CompileError, InputError, InputTypeError, warn
 from cudalink.formats import files, text
+from cudalink.formats.image import Damaged
 from cudalink.options import program as options
-from cudalink.plans import Plan, read_target, working_directory
+from cudalink.plans import Plan, read_target, require_real_arch, working_directory
 from cudalink.toolchain import driver, libraries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from cudalink.options.values import Values
 
 _PCH_FLAGS = ("--create-pch=", "--use-pch=")
@@ -29,7 +33,7 @@ class CompilePlan(Plan):
     includes: bool = False
 
     def surroundings(self) -> tuple[str, ...]:
-        return () if _RECORDS_CWD.isdisjoint(map(str.strip, self.job.flags)) else (working_directory(),)
+        return () if _RECORDS_CWD.isdisjoint(self.job.flags) else (working_directory(),)
 
     @property
     def has_pch(self) -> bool:
@@ -64,8 +68,8 @@ class CompilePlan(Plan):
 
         return result._replace(manifest=observe_text(self.job.texts()))
 
-    def finish(self, result: Result) -> object_code.ObjectCode:
-        if not result.code.strip(b"\0"):
+    def check(self, result: Result) -> None:
+        if result.code in (b"", b"\0"):
             raise CompileError(
                 f"Compiling '{self.name}' reported success, and gave no {self.job.target}. "
                 f"One of these flags asks for another kind of output: {' '.join(self.job.flags)}",
@@ -82,28 +86,32 @@ class CompilePlan(Plan):
                 f"{dotted(result.release)}), so the driver cannot load this PTX as it is. Compile to a cubin, "
                 "or load it with get_kernel(), which assembles it first."
             )
-        if not self.includes and self.job.backend == "NVRTC" and not self.job.sources[0].data.strip():
+        if not self.includes and self.job.backend == "NVRTC" and not self.job.sources[0].data.lstrip():
             warn(f"The source of '{self.name}' is empty, and so is the result.")
-        names = dict(zip(self.expressions, result.lowered, strict=True))
-        return object_code.wrap(result.code, self.job.target, self.name, names, result.kernels)
+
+    def wrap(self, result: Result) -> object_code.ObjectCode:
+        names = dict(zip(self.expressions, result.lowered, strict=True)) if result.lowered else {}
+        return object_code.make(result.code, self.job.target, self.name, names, result.kernels)
 
 
 def read_source(code: object, name: str, kind: str) -> Source:
     """Check a source and normalise its text."""
-    if not isinstance(code, str | bytes | bytearray):
+    if not isinstance(code, (str, bytes, bytearray)):
         raise InputTypeError(f"The code of '{name}' must be str, bytes or bytearray, not {type(code).__name__}.")
     label = f"'{name}'"
     files.check_size(len(code), files.SOURCE_LIMIT, label)
-    code = code if isinstance(code, str) else bytes(code)
-    if kind == "nvvm" and isinstance(code, bytes):
+    if not isinstance(code, str):
         from cudalink.formats.nvvm_ir import is_bitcode
 
-        if is_bitcode(code):
+        code = bytes(code)
+        if kind == "nvvm" and is_bitcode(code):
             return Source(name, kind, code)
-    with formats.blaming(label):
-        if isinstance(code, bytes) and (binary := formats.sniff_binary(code)):
+        if binary := formats.sniff_binary(code):
             raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
+    try:
         data = text.clean(code)
+    except Damaged as damage:
+        raise formats.blame(label, damage) from None
     files.check_size(len(data), files.SOURCE_LIMIT, label)
     if kind in ("ptx", "nvvm") and (not data or data.isspace()):
         raise InputError(f"{label} is empty: there is nothing to compile.")
@@ -116,44 +124,47 @@ def _wants_lto(values: Values, target: str) -> bool:
     return target == "ltoir"
 
 
-def plan_nvrtc(
-    sources: tuple[Source, ...], values: Values, arch: Arch, target_type: object, name_expressions: object
-) -> CompilePlan:
-    target = read_target(target_type, ("ptx", "cubin", "ltoir"), "C++")
+@functools.lru_cache(maxsize=256)
+def _nvrtc_flags(
+    fields: tuple[tuple[str, Any], ...], arch_name: str, target_name: str
+) -> tuple[str, tuple[str, ...], bool]:
+    """The target, its flags, and whether they can bring in a header. Pure, and most programs share a few answers."""
+    values, arch = dict(fields), parse_arch(arch_name)
+    target = read_target(target_name, ("ptx", "cubin", "ltoir"), "C++")
     if _wants_lto(values, target):
-        values = {**values, "link_time_optimization": True}
+        values["link_time_optimization"] = True
     elif values.get("link_time_optimization"):
         raise InputError(
             f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
             "Compile to 'ltoir' and link that, or leave the option unset."
         )
-    if target == "cubin" and arch.virtual:
-        raise InputError(
-            f"The target 'cubin' needs a real architecture: use {arch._replace(virtual=False)}, not {arch}."
-        )
-    flags, main = options.nvrtc_flags(values, arch), sources[0]
-    includes = _mentions_include(main.data) or "pre_include" in values or "include" in str(values.get("extra_flags"))
-    includes = includes or "include" in str(values.get("define_macro"))
+    require_real_arch(arch, target)
+    free_text = " ".join([*values.get("extra_flags", ()), *values.get("define_macro", ())])
+    return target, tuple(options.nvrtc_flags(values, arch)), "pre_include" in values or "include" in free_text
+
+
+def plan_nvrtc(
+    sources: tuple[Source, ...], values: Values, arch: Arch, target_type: object, name_expressions: object
+) -> CompilePlan:
+    target, flags, includes = _nvrtc_flags(tuple(values.items()), arch.spelling, str(target_type))
+    main = sources[0]
+    spliced = main.data.replace(b"\\\n", b"")
+    includes = includes or spliced.find(b"include") >= 0 or spliced.find(b"import") >= 0
     if includes and "use_bundled_headers" not in values:
         from cudalink.toolchain.headers import find_headers
 
         folders = dict.fromkeys(found.path for found in find_headers(libraries.require("nvrtc")))
-        flags += [f"--include-path={folder}" for folder in folders]
+        flags += tuple(f"--include-path={folder}" for folder in folders)
     if main.name == options.DEFAULT_NAME and (values.get("debug") or values.get("lineinfo")):
         from cudalink.plans.debug_source import on_disk
 
         sources = (on_disk(main, includes=includes), *sources[1:])
-    expressions = _read_expressions(name_expressions)
-    encoded = tuple(c_string(item) if isinstance(item, str) else item for item in expressions)
-    return CompilePlan(main.name, Job("NVRTC", target, tuple(flags), sources, encoded), expressions, includes)
+    expressions, encoded = ((), ()) if name_expressions == () else _read_expressions(name_expressions)
+    return CompilePlan(main.name, Job("NVRTC", target, flags, sources, encoded), expressions, includes)
 
 
-def _mentions_include(source: bytes) -> bool:
-    source = source.replace(b"\\\n", b"")
-    return b"include" in source or b"import" in source
-
-
-def _read_expressions(given: object) -> tuple[str | bytes, ...]:
+def _read_expressions(given: object) -> tuple[tuple[str | bytes, ...], tuple[bytes, ...]]:
+    """The distinct expressions, as given and as bytes."""
     if isinstance(given, str | bytes):
         given = (given,)
     expressions = () if given is None else tuple(given) if hasattr(given, "__iter__") else (given,)
@@ -162,7 +173,8 @@ def _read_expressions(given: object) -> tuple[str | bytes, ...]:
             raise InputTypeError(f"A name expression must be str or bytes, not {type(item).__name__}.")
         if "\0" in os.fsdecode(item):
             raise InputError(f"The name expression {item!r} contains a NUL character; remove it.")
-    return tuple(dict.fromkeys(expressions))
+    distinct = tuple(dict.fromkeys(expressions))
+    return distinct, tuple(c_string(item) if isinstance(item, str) else item for item in distinct)
 
 
 def plan_nvvm(sources: tuple[Source, ...], values: Values, arch: Arch, target_type: object) -> CompilePlan:

@@ -10,7 +10,7 @@ from cudalink.checks import inputs as checks
 from cudalink.checks.outputs import check_output, left_undefined
 from cudalink.errors import InputError, ToolchainError, warn
 from cudalink.options import linker as options
-from cudalink.plans import Plan, read_target
+from cudalink.plans import Plan, read_target, require_real_arch
 from cudalink.records import Frozen
 from cudalink.toolchain import driver, probe
 
@@ -165,16 +165,18 @@ class LinkPlan(Plan):
             for image in images
         )
 
-    def finish(self, result: Result) -> object_code.ObjectCode:
+    def check(self, result: Result) -> None:
+        check_output(result.code, self.job, self.request.inputs, self.request.arch, self.request.kernels_used)
+
+    def wrap(self, result: Result) -> object_code.ObjectCode:
         request, kernels = self.request, None
-        check_output(result.code, self.job, request.inputs, request.arch, request.kernels_used)
         if (
             self.job.target == "ltoir"
             and not request.kernels_used
             and all(i.kernels is not None for i in request.inputs)
         ):
             kernels = tuple(sorted({name for item in request.inputs for name in item.kernels or ()}))
-        return object_code.wrap(result.code, self.job.target, self.name, request.names, kernels)
+        return object_code.make(result.code, self.job.target, self.name, request.names, kernels)
 
 
 def _no_driver() -> ToolchainError:
@@ -191,10 +193,7 @@ def plan_link(request: Request, backend: str, nvjitlink: Release | None, target_
     values, arch = request.values, request.arch
     if values.get("ptx", target == "ptx") != (target == "ptx"):
         raise InputError(f"The target '{target}' contradicts ptx={values['ptx']}. Leave the option unset.")
-    if target == "cubin" and arch.virtual:
-        raise InputError(
-            f"The target 'cubin' needs a real architecture: use {arch._replace(virtual=False)}, not {arch}."
-        )
+    require_real_arch(arch, target)
     if target != "cubin":
         for item, unit in checks.each_unit(request.inputs):
             if checks.has_ltoir(unit, arch) is False or not request.lto:

@@ -77,6 +77,8 @@ def load(name: str) -> Library:
 
 def require(name: str) -> Library:
     """`locate`, or an error that says what to install."""
+    if name in _loaded:
+        return _loaded[name][0]
     if library := locate(name):
         return library
     major = preferred_major()
