@@ -1,0 +1,146 @@
+"""The work that is timed, written once for both libraries. Run as a script, it is one whole timed process.
+
+Usage: jobs.py JOB LIBRARY [CACHE_DIR]. It prints a checksum of the output and its peak memory in KiB.
+Imports stay inside the functions, because they are part of what is measured.
+"""
+
+import sys
+
+ARCH = "sm_90"
+SMALL = (
+    "__device__ float scale(float); "
+    'extern "C" __global__ void apply(float *x) { x[threadIdx.x] = scale(threadIdx.x); }',
+    "__device__ float scale(float x) { return 3 * x; }",
+)
+
+
+def cub_source(number):
+    return f"""#include <cub/block/block_reduce.cuh>
+extern "C" __global__ void sum{number}(int *x) {{
+    using Reduce = cub::BlockReduce<int, {32 * (number % 32 + 1)}>;
+    __shared__ Reduce::TempStorage storage;
+    x[blockIdx.x] = Reduce(storage).Sum(x[threadIdx.x] + {number});
+}}"""
+
+
+def library(name):
+    return __import__(name, fromlist=["Program"])
+
+
+def open_cache(name, folder):
+    return (
+        __import__(f"{name}.utils", fromlist=["FileStreamProgramCache"]).FileStreamProgramCache(folder)
+        if folder
+        else None
+    )
+
+
+def small(name, cache=None):
+    """Two LTO compiles and a link. cuda.core cannot cache a link, so it gets a hand-made key for the result."""
+    m = library(name)
+    options = m.ProgramOptions(arch=ARCH, link_time_optimization=True)
+    parts = [m.Program(source, "c++", options).compile("ltoir", cache=cache) for source in SMALL]
+
+    def linker():
+        return m.Linker(*parts, options=m.LinkerOptions(arch=ARCH, link_time_optimization=True))
+
+    if name == "cudalink":
+        return linker().link("cubin", cache=cache)
+    if cache is None:
+        return linker().link("cubin")
+    key = b"link" + b"".join(bytes(part.code) for part in parts)
+    if found := cache.get(key):
+        return m.ObjectCode.from_cubin(found)
+    cache[key] = result = linker().link("cubin")
+    return result
+
+
+def cub_program(name, number, **options):
+    m = library(name)
+    if name == "cuda.core":
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        options["include_path"] = [find_nvidia_header_directory(part) for part in ("cudart", "cccl")]
+    return m.Program(cub_source(number), "c++", m.ProgramOptions(arch=ARCH, **options))
+
+
+def cub(name, cache=None):
+    """One CUB kernel. cuda.core's cache refuses include paths."""
+    return cub_program(name, 0).compile("cubin", cache=cache if name == "cudalink" else None)
+
+
+def many(name, count, **options):
+    """Our compile_many, or cuda.core in a loop. The driver's own cache is off, so that every run is cold."""
+    programs = [cub_program(name, number, no_cache=True, **options) for number in range(count)]
+    return (
+        library(name).compile_many(programs, "cubin") if name == "cudalink" else [p.compile("cubin") for p in programs]
+    )
+
+
+def many_with_pch(name, count):
+    if name == "cudalink":
+        return many(name, count)
+    import tempfile
+
+    from cuda.bindings import nvrtc
+
+    nvrtc.nvrtcSetPCHHeapSize(1 << 30)
+    with tempfile.TemporaryDirectory() as folder:
+        return many(name, count, pch=True, pch_dir=folder)
+
+
+def launch(name, cache=None):
+    import numpy
+    from cuda import core
+
+    device = core.Device()
+    device.set_current()
+    code, buffer = small(name, cache), core.LegacyPinnedMemoryResource().allocate(32)
+    core.launch(device.default_stream, core.LaunchConfig(grid=1, block=8), code.get_kernel("apply"), buffer)
+    device.sync()
+    return numpy.from_dlpack(buffer).tobytes()
+
+
+def numba(name, cache=None):
+    """A kernel with a linked .cu source. "cuda.core" stands for numba-cuda as it comes."""
+    import numpy
+    from numba import cuda
+
+    if name == "cudalink":
+        library(name).set_default_cache(cache)
+        library("cudalink.integrations.numba").install()
+    source = cuda.CUSource(
+        '#include <cuda_fp16.h>\nextern "C" __device__ int cube(int *r, int x) { *r = x * x * x; return 0; }'
+    )
+    cube = cuda.declare_device("cube", "int32(int32)", link=source)
+
+    @cuda.jit
+    def apply(values):
+        values[cuda.grid(1)] = cube(values[cuda.grid(1)])
+
+    values = cuda.to_device(numpy.arange(8, dtype=numpy.int32))
+    apply[1, 8](values)
+    return values.copy_to_host().tobytes()
+
+
+JOBS = {
+    "small": small,
+    "cub": cub,
+    "launch": launch,
+    "numba": numba,
+    "many16": lambda name, cache: many(name, 16),
+    "many16-pch": lambda name, cache: many_with_pch(name, 16),
+    "many64": lambda name, cache: many(name, 64),
+}
+
+if __name__ == "__main__":
+    import resource
+    import zlib
+
+    job, name, folder = [*sys.argv[1:], None][:3]
+    output = JOBS[job](name, open_cache(name, folder))
+    data = b"".join(bytes(getattr(item, "code", item)) for item in (output if isinstance(output, list) else [output]))
+    # The high-water mark of this process, or of its largest worker.
+    with open("/proc/self/status") as status:
+        own = int(status.read().partition("VmHWM:")[2].split()[0])
+    print(zlib.crc32(data), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
