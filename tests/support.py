@@ -33,7 +33,8 @@ def installed(module):
 
 def tool(name):
     """A program or library of the wheels, or else of the system."""
-    found = [path for root in wheels.roots() for path in glob.glob(f"{root}/cu{NVRTC[0]}/*/{name}")]
+    folder = "cuda_runtime" if NVRTC[0] == 12 else f"cu{NVRTC[0]}"
+    found = [path for root in wheels.roots() for path in glob.glob(f"{root}/{folder}/*/{name}")]
     return found[0] if found else shutil.which(name) if HAS_GPU else None
 
 
@@ -43,7 +44,7 @@ needs_no_driver = needs(DRIVER is None, "a machine with no driver")
 needs_nvvm = needs(libraries.locate("nvvm"), "libNVVM")
 needs_nvfatbin = needs(libraries.locate("nvfatbin"), "nvFatbin")
 needs_cccl = needs(any(h.part == "CCCL" for h in headers.find_headers(libraries.load("nvrtc"))), "the CUDA headers")
-needs_nvcc = needs(tool("nvcc") and CAN_LINK, "nvcc")
+needs_nvcc = needs(tool("nvcc") and CAN_LINK and NVRTC >= (13, 0), "an nvcc of the toolchain's major")
 
 KERNEL = 'extern "C" __global__ void store(int *out) { out[threadIdx.x] = 42; }'
 CALLER = """extern "C" __device__ int shift(int);

@@ -29,6 +29,8 @@ from cudalink.backends import nvjitlink
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
+# The last goes around the checks, and stands for a rejection that they did not foresee.
+WAYS_IN = ["bad.link('cubin')", "bad.handle", "cudalink.backends.nvjitlink_runner()(bad._plan('cubin').job)"]
 OTHER = KERNEL.replace("store", "other")
 UNDEFINED = (
     ptx().replace(b".visible", b".extern .func absent();\n.visible").replace(b"ret;", b"call.uni absent, ();\nret;")
@@ -256,28 +258,31 @@ def test_accents_in_ptx_paths_and_strings(tmp_path):
     assert link(ObjectCode.from_ptx(path), lineinfo=True).info.kernels == ("idle",)
 
 
-@pytest.mark.parametrize("through", ["link('cubin')", "handle"])
+@pytest.mark.parametrize("through", WAYS_IN)
 def test_a_rejected_cubin_does_not_hang_other_threads(through):
     code = f"""
         from concurrent.futures import ThreadPoolExecutor
         hopper = Program(KERNEL, "c++", ProgramOptions(arch=90, relocatable_device_code=True)).compile("cubin")
+        bad = Linker(hopper, options=LinkerOptions(arch=80), backend="nvJitLink")
         try:
-            Linker(hopper, options=LinkerOptions(arch=80), backend="nvJitLink").{through}
-        except LinkError:
+            {through}
+        except (LinkError, cudalink.backends.job.NativeFailure):
             print(ThreadPoolExecutor().submit(Linker(ptx()).link, "cubin").result(60).info.kernels, flush=True)
         os._exit(0)
     """
     assert python(code) == "('idle',)"
 
 
-@pytest.mark.parametrize("through", ["link('cubin')", "handle"])
+@pytest.mark.parametrize("through", WAYS_IN)
 def test_rejected_ptx_does_not_make_undefined_symbols_legal(through):
     code = f"""
         undefined = ObjectCode.from_ptx({UNDEFINED!r})
-        for attempt in (lambda: Linker(ptx("9.9")).{through}, lambda: Linker(undefined).link("cubin")):
+        bad = Linker(ptx("9.9"))
+        for attempt in (lambda: {through},
+                        lambda: Linker(undefined).link("cubin")):
             try:
                 attempt()
-            except LinkError:
+            except (LinkError, cudalink.backends.job.NativeFailure):
                 print("refused")
     """
     assert python(code).split() == ["refused"] * 2

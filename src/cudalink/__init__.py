@@ -1,6 +1,5 @@
 """Compile and link CUDA device code at run time. Importing this loads no CUDA module and no CUDA library."""
 
-from cudalink.cache.settings import set_default_cache
 from cudalink.errors import (
     BatchError,
     CompileError,
@@ -15,6 +14,7 @@ from cudalink.fatbin import make_fatbin
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program, ProgramOptions
+from cudalink.utils import set_default_cache
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

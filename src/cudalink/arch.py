@@ -41,6 +41,10 @@ class Arch(Frozen):
         """The oldest release known to take this architecture."""
         return max(_INTRODUCED.get(self.number, (12, 0)), (12, 9) if self.suffix == "f" else (12, 0))
 
+    def is_known_to(self, release: Release) -> bool:
+        suffix_fits = self.number >= {"": 0, "a": 90, "f": 100}[self.suffix]
+        return suffix_fits and self.introduced <= release and self.number in known_to(release)
+
     def serves(self, target: Arch, *, machine_code: bool) -> bool:
         """Whether code built for this architecture can be linked for `target`."""
         if self.suffix == "a":

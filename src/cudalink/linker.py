@@ -61,8 +61,8 @@ def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
 
     if driver_major and version and driver_major < version[0]:
         return (
-            f'Upgrade the driver, or install libraries of its major: pip install "cudalink[cu{driver_major}]"'
-            " (nvidia-nvjitlink-cu12 and its kin). To build for another machine, pass backend='nvJitLink'."
+            f'Upgrade the driver, or use older libraries: pip install "cudalink[cu{max(12, driver_major)}]"'
+            ". To build for another machine, pass backend='nvJitLink'."
         )
     if version or driver_major == 12:
         return f"Install it with: {install(12)}"

@@ -82,8 +82,8 @@ class ObjectCode:
         data = files.read_file(path, files.BINARY_LIMIT if binary else files.SOURCE_LIMIT)
         kind = formats.sniff(data)
         if kind is None:
-            problem = "is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive" if data else "is empty"
-            raise InputError(f"'{path}' {problem}. Source code has to be compiled with Program first.")
+            foreign = "is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive. Compile source code first"
+            raise InputError(f"'{path}' {foreign if data else 'is empty. Build or copy it again'}.")
         with formats.blaming(f"'{path}'"):
             formats.read(data, kind)
         return wrap(data, kind, name or path, symbol_mapping)

@@ -43,7 +43,7 @@ class _Fields:
         __dataclass_params__ = _FromDataclass()
 
     def __init_subclass__(cls) -> None:
-        if not cls.__annotations__ or "__init__" in vars(cls):
+        if not cls.__annotations__ or not cls.__module__.startswith("cudalink."):
             return
         cls._fields = {**cls._fields, **cls.__annotations__}
         scope: dict[str, Any] = {}

@@ -2,7 +2,7 @@
 
 Two rejections damage the process for good (seen from 12.9 to 13.5). After a cubin is rejected, a process-wide lock
 stays held, and every other thread that links waits for ever. After a PTX version is rejected, later links accept
-undefined symbols in silence. An input of unknown layout can also crash the library.
+undefined symbols in silence. An unknown architecture, or an input of unknown layout, can also crash the library.
 """
 
 from __future__ import annotations

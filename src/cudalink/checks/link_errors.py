@@ -71,11 +71,9 @@ def _option(failed: _Failed) -> str | None:
 
 
 def _arch(failed: _Failed) -> str | None:
-    arch, known = failed.arch, known_to(failed.release)
-    unknown = arch.number not in known or arch.introduced > failed.release
-    bad_suffix = arch.number < {"": 0, "a": 90, "f": 100}[arch.suffix]
-    if bad_suffix or (unknown and (failed.release <= _NEWEST_KNOWN or failed.failure.name.endswith("_ARCH"))):
-        return remedies.arch_refused(failed.library, failed.in_use, failed.release, arch, known)
+    arch, release = failed.arch, failed.release
+    if not arch.is_known_to(release) and (release <= _NEWEST_KNOWN or failed.failure.name.endswith("_ARCH")):
+        return remedies.arch_refused(failed.library, failed.in_use, release, arch, known_to(release))
     return None
 
 

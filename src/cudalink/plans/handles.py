@@ -7,6 +7,7 @@ import weakref
 from cudalink.backends.job import NativeFailure
 from cudalink.errors import LinkError
 from cudalink.plans import Plan
+from cudalink.plans.link import LinkPlan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Handle:
             self.value = compiler.create(job)
             weakref.finalize(self, compiler.destroy, self.value)
             return
+        if job.backend == "nvJitLink" and isinstance(plan, LinkPlan) and plan.is_risky():
+            plan.run()  # fails, if it is going to, where that does no harm
         try:
             link = culink.Link(job) if job.backend == "driver" else nvjitlink.Link(job)
         except NativeFailure as failure:

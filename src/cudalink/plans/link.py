@@ -152,17 +152,19 @@ class LinkPlan(Plan):
 
     def _nvjitlink(self, job: Job) -> Result:
         """Link here if that can neither harm this process nor be misled by it. `backends.isolated` has the reasons."""
-        if not any(map(self._may_be_rejected, self.request.inputs)):
+        if not self.is_risky():
             result = nvjitlink_runner()(job)
             if job.target != "cubin" or "-r" in job.flags or not left_undefined(result.code):
                 return result
         return nvjitlink_runner(risky=True)(job)
 
-    def _may_be_rejected(self, item: checks.Input) -> bool:
-        images = (unit.pick(self.request.arch, lto=False) for unit in item.units)
-        return item.source.kind != "ltoir" and any(
-            image is None or (image.kind != "ltoir" and (image.needs or (99, 0)) > (self.nvjitlink or (0, 0)))
-            for image in images
+    def is_risky(self) -> bool:
+        """Whether nvJitLink may reject the architecture or an input outright."""
+        arch, release = self.request.arch, self.nvjitlink or (0, 0)
+        units = (unit for item, unit in checks.each_unit(self.request.inputs) if item.source.kind != "ltoir")
+        return not arch.is_known_to(release) or any(
+            image is None or (image.kind != "ltoir" and (image.needs or (99, 0)) > release)
+            for image in (unit.pick(arch, lto=False) for unit in units)
         )
 
     def check(self, result: Result) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import hashlib
 import os
 import struct
@@ -25,10 +26,15 @@ def already_loaded(name: str) -> ctypes.CDLL | None:
         get_handle.restype = ctypes.c_void_p
         handle = get_handle(name)
         return ctypes.CDLL(name, handle=handle) if handle else None
-    try:
-        return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-    except OSError:
-        return None
+    handle = _libc().dlopen(name.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY)
+    return ctypes.CDLL(name, handle=handle) if handle else None
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.dlopen.restype = ctypes.c_void_p
+    return libc
 
 
 def identify(library: ctypes.CDLL) -> tuple[str, str]:
@@ -38,7 +44,7 @@ def identify(library: ctypes.CDLL) -> tuple[str, str]:
         buffer = ctypes.create_unicode_buffer(32768)
         ctypes.WinDLL("kernel32").GetModuleFileNameW(handle, buffer, len(buffer))
         return buffer.value, build_of(buffer.value)
-    libc = ctypes.CDLL(None)
+    libc = _libc()
     link_map = ctypes.POINTER(ctypes.c_void_p)()  # starts with: load bias, name, dynamic section
     place = (ctypes.c_void_p * 4)()  # Dl_info, which starts with: name, base address
     libc.dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
