@@ -391,10 +391,11 @@ def test_a_warm_process_loads_no_cuda():
 
 UPGRADED = """
     import ctypes
-    if len(sys.argv) > 2:
-        ctypes.CDLL(sys.argv[2])
     sys.path.insert(0, sys.argv[1])
     cache = FileStreamProgramCache("cache")
+    if len(sys.argv) > 2:
+        program(KERNEL).compile("cubin", cache=cache)
+        ctypes.CDLL(sys.argv[2])
     print("%d.%d" % program(KERNEL).compile("cubin", cache=cache).info.toolkit, cache.hits)
 """
 
@@ -418,8 +419,8 @@ def test_upgrading_a_wheel_between_two_runs(tmp_path):
     assert (old != new, python(UPGRADED, tmp_path / "site")) == (True, f"{old} 1")
     install(newer)
     assert [python(UPGRADED, tmp_path / "site") for _ in range(2)] == [f"{new} 0", f"{new} 1"]
-    # A library that something else has loaded is the one in use, whatever is installed.
-    assert python(UPGRADED, tmp_path / "site", next((older / place).glob("libnvrtc.so.*"))) == f"{old} 1"
+    # A library that something else loads is the one in use from then on, whatever is installed.
+    assert python(UPGRADED, tmp_path / "site", next((older / place).glob("libnvrtc.so.*"))) == f"{old} 2"
 
 
 def test_manual_keys():

@@ -15,6 +15,10 @@ from cudalink.errors import ToolchainError
 from cudalink.records import Frozen
 from cudalink.toolchain import loader, wheels
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _MATCHED = ("nvrtc", "nvJitLink", "nvvm")
 _ALREADY_LOADED = "already loaded when cudalink looked"
 FROM_WHEEL = "from a wheel"
@@ -32,17 +36,30 @@ class Library(Frozen):
 
 _lock = threading.RLock()
 _loaded: dict[str, tuple[Library, ctypes.CDLL]] = {}
-_unloaded: dict[str, tuple[Library, tuple[int, ...]]] = {}
+_unloaded: dict[str, tuple[Library, tuple[int, ...], Callable[[], bool]]] = {}
 
 
 def locate(name: str) -> Library | None:
     """The library that is in use or would be, loading it only if there is no other way to know."""
     if name in _loaded:
         return _loaded[name][0]
+    if name in _unloaded:
+        library, stamp, more_loaded = _unloaded[name]
+        if not more_loaded() and _stamp(library.path) == stamp:
+            return library
     with _lock:
+        if name in _loaded:
+            return _loaded[name][0]
+        more_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
-        return _in_wheel(name) or _search(name)
+        path = _in_wheel(name)
+        if path is None:
+            return _search(name)
+        stamp = _stamp(path)
+        library = _describe(name, path, loader.build_of(path), FROM_WHEEL)
+        _unloaded[name] = library, stamp, more_loaded
+        return library
 
 
 def try_load(name: str) -> Library | None:
@@ -117,21 +134,10 @@ def _in_process(name: str) -> ctypes.CDLL | None:
     return next(filter(None, map(loader.already_loaded, names)), None)
 
 
-def _in_wheel(name: str) -> Library | None:
-    if name in _unloaded:
-        library, stamp = _unloaded[name]
-        if _stamp(library.path) == stamp:
-            return library
+def _in_wheel(name: str) -> str | None:
     within = wheels.roots()
     found = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, within))}
-    if not found:
-        return None
-    path = found[preferred_major()] if len(found) > 1 else next(iter(found.values()))
-    stamp = _stamp(path)
-    library = _describe(name, path, loader.build_of(path), FROM_WHEEL)
-    if len(found) == 1:  # between two wheels, the choice can change with what gets loaded
-        _unloaded[name] = library, stamp
-    return library
+    return found[preferred_major()] if len(found) > 1 else next(iter(found.values()), None)
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from cudalink.formats.image import Damaged
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
 _PT_NOTE, _GNU_BUILD_ID = 4, 3
 _RTLD_DI_LINKMAP = 2
@@ -26,7 +27,7 @@ def already_loaded(name: str) -> ctypes.CDLL | None:
         get_handle.restype = ctypes.c_void_p
         handle = get_handle(name)
         return ctypes.CDLL(name, handle=handle) if handle else None
-    handle = _libc().dlopen(name.encode(), os.RTLD_NOLOAD | os.RTLD_LAZY)
+    handle = _libc().dlopen(os.fsencode(name), os.RTLD_NOLOAD | os.RTLD_LAZY)
     return ctypes.CDLL(name, handle=handle) if handle else None
 
 
@@ -37,18 +38,34 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def _link_map(handle: int) -> Any:
+    """The loader's record of a library. It starts with: load bias, name, dynamic section, next record."""
+    record = ctypes.POINTER(ctypes.c_void_p)()
+    _libc().dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(record))
+    return record
+
+
+def watch_loads() -> Callable[[], bool]:
+    """A quick test of whether any library may have been loaded after this call. Asking by name searches the disk."""
+    if sys.platform == "linux":
+        last = _link_map(_libc()._handle)
+        while last[3]:
+            last = ctypes.cast(last[3], type(last))
+        # New libraries go after the last one. Opening that again keeps its record from being freed.
+        if pinned := already_loaded(os.fsdecode(ctypes.string_at(last[1]))):
+            record = _link_map(pinned._handle)
+            return lambda: record[3] is not None
+    return lambda: True
+
+
 def identify(library: ctypes.CDLL) -> tuple[str, str]:
     """The path and the build of a loaded library."""
-    handle = ctypes.c_void_p(library._handle)
     if sys.platform == "win32":
         buffer = ctypes.create_unicode_buffer(32768)
-        ctypes.WinDLL("kernel32").GetModuleFileNameW(handle, buffer, len(buffer))
+        ctypes.WinDLL("kernel32").GetModuleFileNameW(ctypes.c_void_p(library._handle), buffer, len(buffer))
         return buffer.value, build_of(buffer.value)
-    libc = _libc()
-    link_map = ctypes.POINTER(ctypes.c_void_p)()  # starts with: load bias, name, dynamic section
     place = (ctypes.c_void_p * 4)()  # Dl_info, which starts with: name, base address
-    libc.dlinfo(handle, _RTLD_DI_LINKMAP, ctypes.byref(link_map))
-    libc.dladdr(ctypes.c_void_p(link_map[2]), place)
+    _libc().dladdr(ctypes.c_void_p(_link_map(library._handle)[2]), place)
     path, base = os.path.abspath(os.fsdecode(ctypes.string_at(place[0] or b""))), place[1] or 0
     # The file may have been upgraded since it was loaded. What counts is the code in memory.
     in_memory = _build_id(lambda at, size: ctypes.string_at(base + at, size), mapped=True)
