@@ -186,6 +186,16 @@ def test_a_new_file_that_shadows_an_old_one(cache, tmp_path, preamble, original,
 
 
 @pytest.mark.parametrize(
+    "flags", [["-Ia", "-Ib"], ["-I", "a", "-I", "b"], ["-I a", "-I=b"], ["--include-path", "a", "-Ib"]]
+)
+def test_include_paths_in_extra_flags_are_watched(cache, flags):
+    define("b/v.h", 1)
+    assert [outcome(cache, "#include <v.h>", extra_flags=flags) for _ in range(2)] == ["miss", "hit"]
+    define("a/v.h", 2)
+    assert outcome(cache, "#include <v.h>", extra_flags=flags) == "miss"
+
+
+@pytest.mark.parametrize(
     "test",
     [
         "#if __has_include(<opt.h>)",

@@ -11,7 +11,7 @@ from cudalink.checks import diagnostics, remedies
 from cudalink.checks.inputs import Input, each_symbol_table, each_unit, wrong_arch
 from cudalink.checks.outputs import SUPPLIED_BY_DRIVER
 from cudalink.errors import LinkError, also
-from cudalink.formats import NOUNS
+from cudalink.formats import NOUNS, blaming
 from cudalink.options import linker, values
 from cudalink.records import Frozen
 from cudalink.toolchain import driver, libraries, probe
@@ -45,8 +45,10 @@ def describe(backend: str, release: Release) -> str:
 def explain(failure: NativeFailure, job: Job, inputs: tuple[Input, ...], arch: Arch, release: Release) -> LinkError:
     failed = _Failed(failure, job, inputs, arch, job.backend, release, describe(job.backend, release))
     causes = (_option, _arch, _logged_undefined, _too_new, _other_arch, _defined_twice, _unreadable, _undefined)
-    advice = next(filter(None, (cause(failed) for cause in causes)), None)
-    lines = [advice or f"Linking {', '.join(item.label for item in failed.suspects)} failed."]
+    labels = ", ".join(item.label for item in failed.suspects)
+    with blaming(labels):  # looking closer can unpack images that the link did not use
+        advice = next(filter(None, (cause(failed) for cause in causes)), None)
+    lines = [advice or f"Linking {labels} failed."]
     named = job.backend if failed.in_use in lines[0] else failed.in_use
     lines += [f"{failure.name} ({failure.status}) from {named}{':' if failure.log else '.'}", failure.log.rstrip()]
     error = LinkError("\n".join(filter(None, lines)), failure.log)

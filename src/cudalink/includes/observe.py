@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from cudalink.includes.clock import Stopwatch
 
 _SEPARATORS = os.sep + (os.altsep or "")
+_PATH_FLAGS = ("--include-path", "-I", "--use-bundled-headers", "-use-bundled-headers")
 _WORTH_SCANNING = (b"__has_", b"__TIME", b"__DATE__", b"embed", b"\\\n")
 
 
@@ -26,13 +27,10 @@ def search_dirs(flags: Iterable[str]) -> list[str]:
     """The folders that the flags put on the include path."""
     folders, rest = [], iter(flags)
     for flag in rest:
-        name, equals, value = flag.strip().partition("=")
-        if name in ("--include-path", "-I"):
-            folders.append(value if equals else next(rest, ""))
-        elif name in ("--use-bundled-headers", "-use-bundled-headers"):
-            folders += [value, os.path.join(value, "cccl")]
-        elif name.startswith("-I"):
-            folders += {flag.strip()[2:], flag.strip()[2:].strip()}
+        if prefix := next((prefix for prefix in _PATH_FLAGS if flag.startswith(prefix)), None):
+            value = flag[len(prefix) :]
+            folder = value[1:] if value.startswith("=") else value.lstrip() or next(rest, "")
+            folders += [folder, os.path.join(folder, "cccl")] if "bundled" in prefix else [folder]
     return folders
 
 
