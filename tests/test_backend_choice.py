@@ -174,4 +174,5 @@ def test_one_matching_set_out_of_two():
         ctypes.CDLL(sys.argv[1])
         print(Linker(program(KERNEL).compile("ltoir")).link("cubin").info.toolkit[0])
     """
-    assert python(code, wheels.find_library("nvrtc", 13, wheels.roots())) == "13"
+    for already_loaded in ("nvrtc", "nvJitLink", "nvvm"):
+        assert python(code, wheels.find_library(already_loaded, 13, wheels.roots())) == "13"

@@ -15,6 +15,7 @@ from cudalink.errors import NVRTCError, also, warn
 from cudalink.linker import Linker
 from cudalink.plans.compile import CompilePlan
 from cudalink.program import Program
+from cudalink.toolchain import libraries
 
 __all__ = ["counters", "install", "uninstall"]
 
@@ -38,6 +39,8 @@ def install() -> bool:
         if problem := _obstacle():
             warn(f"numba-cuda was not patched, and compiles on its own: {problem}.")
             return False
+        for library in ("nvrtc", "nvvm"):  # before numba asks cuda-pathfinder, which can mix CUDA 12 and 13
+            libraries.try_load(library)
         ours = {
             "Linker": _Linker,
             "_have_nvjitlink": _lto_is_available,

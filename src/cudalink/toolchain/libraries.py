@@ -119,12 +119,14 @@ def major_of(library: Library) -> int:
 def preferred_major() -> int:
     """The CUDA major to take wheels from: that of what is loaded, then of a whole set, then of the bindings."""
     within, bindings = wheels.roots(), wheels.bindings_major()
+    nvvm = _in_process("nvvm")  # its name is the same in both majors, so it is told by its path
+    nvvm_path = nvvm and loader.identify(nvvm)[0]
 
-    def rank(major: int) -> tuple[int, bool, bool, int]:
+    def rank(major: int) -> tuple[int, bool, bool, bool, int]:
         loaded = [bool(loader.already_loaded(wheels.loader_name(name, major))) for name in _MATCHED[:2]]
-        in_wheels = [bool(wheels.find_library(name, major, within)) for name in _MATCHED]
-        whole = all(a or b for a, b in zip(loaded, in_wheels, strict=False))
-        return sum(loaded), whole, major == bindings, sum(in_wheels)
+        paths = [wheels.find_library(name, major, within) for name in _MATCHED]
+        whole = all(a or b for a, b in zip(loaded, paths, strict=False))
+        return sum(loaded), whole, paths[2] == (nvvm_path or ""), major == bindings, sum(map(bool, paths))
 
     return max(wheels.MAJORS, key=rank)
 
