@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cudalink.plans import Plan
 
 _MANIFESTS_KEPT = 32
-_warned: set[str] = set()
+_warned: dict[str, Store] = {}  # holding a store keeps its address from being reused
 
 
 def build(plan: Plan, store: Store | None, run: Callable[..., Result] | None = None) -> Result:
@@ -110,7 +110,7 @@ def _warn_once(store: Store, action: str, error: Exception) -> None:
 
     name = repr(store) if isinstance(store, FileStreamProgramCache) else object.__repr__(store)
     if name not in _warned:
-        _warned.add(name)
+        _warned[name] = store
         warn(f"The cache {name} cannot be {action} ({error}). Builds go on, and are not cached until that is fixed.")
 
 
