@@ -53,12 +53,11 @@ class Arch(Frozen):
         return self.number <= target.number and (same_family or not (machine_code or self.suffix))
 
 
-def known_to(release: Release) -> list[int]:
+@functools.cache
+def known_to(release: Release) -> tuple[int, ...]:
     """The architectures of a release, for the libraries that cannot be asked."""
-    numbers = {*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}
-    return sorted(
-        n for n in numbers if Arch(n).introduced <= release and (release < (13, 0) or n not in _DROPPED_BY_13)
-    )
+    numbers = sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED})
+    return tuple(n for n in numbers if Arch(n).introduced <= release and (release < (13, 0) or n not in _DROPPED_BY_13))
 
 
 def parse_arch(value: object, origin: str = "arch") -> Arch:

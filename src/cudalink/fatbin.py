@@ -42,5 +42,5 @@ def make_fatbin(*object_codes: object_code.ObjectCode) -> object_code.ObjectCode
             f"nvFatbin ({libraries.load('nvfatbin')}) refused {what}: {failure.name}. "
             "Check that it is at least as new as the compiler."
         ) from None
-    names = {key: value for code in codes for key, value in code.symbol_mapping.items()}
+    names = object_code.merged_names(codes)
     return object_code.wrap(packed, "fatbin", codes[0].name, names)

@@ -12,7 +12,7 @@ from cudalink.errors import ClosedError, CUDAError, InputError, ToolchainError
 from cudalink.options import linker as linker_options
 from cudalink.options.linker import LinkerOptions
 from cudalink.plans import link as plans
-from cudalink.toolchain import driver, probe, wheels
+from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType
 
 TYPE_CHECKING = False
@@ -56,17 +56,14 @@ def why_not_nvjitlink(driver_major: int | None, version: Release | None) -> str 
 
 
 def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
-    def install(major: int) -> str:
-        return wheels.install_command("nvJitLink", major, probe.OLDEST_USABLE if major <= 12 else None)
-
     if driver_major and version and driver_major < version[0]:
         return (
             f'Upgrade the driver, or use older libraries: pip install "cudalink[cu{max(12, driver_major)}]"'
             ". To build for another machine, pass backend='nvJitLink'."
         )
     if version or driver_major == 12:
-        return f"Install it with: {install(12)}"
-    return f"Install it with: {install(13)} (for CUDA 12 wheels: {install(12)})"
+        return f"Install it with: {probe.upgrade_command(12)}"
+    return f"Install it with: {probe.upgrade_command(13)} (for CUDA 12 wheels: {probe.upgrade_command(12)})"
 
 
 def _forced_backend(argument: object) -> CompilerBackendType | None:

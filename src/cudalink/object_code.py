@@ -13,7 +13,7 @@ from cudalink.options.values import is_cuda_core, string
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
     from typing import Any
 
     from cudalink.formats.info import CodeInfo
@@ -214,6 +214,10 @@ def coerce(code: Any) -> ObjectCode:
         return wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
     hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
+
+
+def merged_names(codes: Iterable[ObjectCode]) -> dict[Any, Any]:
+    return {key: value for code in codes for key, value in code._names.items()}
 
 
 def content(code: ObjectCode) -> bytes:

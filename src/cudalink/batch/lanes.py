@@ -14,7 +14,7 @@ from cudalink.batch import worker
 from cudalink.errors import CompileError, CUDAError, ToolchainError
 from cudalink.includes.manifest import NO_LIST
 from cudalink.plans import Plan
-from cudalink.plans.compile import CompilePlan
+from cudalink.plans.compile import PCH_FILE_FLAGS, CompilePlan
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Lane:
         self._stopped = False
 
     def run(self, plan: Plan, share_pch: bool, *, watch: bool) -> Result:
-        if any(flag.startswith(("--create-pch=", "--use-pch=")) for flag in plan.job.flags):
+        if any(flag.startswith(PCH_FILE_FLAGS) for flag in plan.job.flags):
             return plan.run(watch=watch)  # a PCH file is of use only in the process that made it
         try:
             return self._run(plan, share_pch, watch)

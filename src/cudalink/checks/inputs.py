@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from cudalink import formats, object_code
 from cudalink.arch import Arch
 from cudalink.backends.job import Source
 from cudalink.errors import InputError, LinkError
-from cudalink.formats.image import Image, Symbols, Unit
+from cudalink.formats.image import Symbols, Unit
 from cudalink.records import Frozen
 
 TYPE_CHECKING = False
@@ -29,9 +31,7 @@ class Input(Frozen):
 def read_inputs(codes: Sequence[object_code.ObjectCode]) -> tuple[Input, ...]:
     """Read and check each input, keeping the first of those that are the same byte for byte."""
     names = [object_code.label_of(code) for code in codes]
-    counts = dict.fromkeys(names, 0)
-    for name in names:
-        counts[name] += 1
+    counts = Counter(names)
     inputs: dict[bytes, Input] = {}
     for position, (code, name) in enumerate(zip(codes, names, strict=True), 1):
         place = f"input {position}"
@@ -40,6 +40,10 @@ def read_inputs(codes: Sequence[object_code.ObjectCode]) -> tuple[Input, ...]:
             data, units = formats.read(object_code.content(code), code.code_type)
         inputs.setdefault(data, Input(label, Source(name, code.code_type, data), tuple(units), code._kernels))
     return tuple(inputs.values())
+
+
+def labels_of(inputs: Sequence[Input]) -> str:
+    return ", ".join(item.label for item in inputs)
 
 
 def each_unit(inputs: Sequence[Input]) -> Iterator[tuple[Input, Unit]]:
@@ -67,11 +71,9 @@ def arch_of(inputs: Sequence[Input]) -> Arch | None:
     return max((archs.pop() for archs in choices if len(archs) == 1), key=lambda a: (a.number, a.suffix), default=None)
 
 
-def finished_cubin(inputs: Sequence[Input]) -> Image | None:
-    """The image, if the only input is a cubin that has been linked already."""
-    if len(inputs) == 1 and inputs[0].source.kind == "cubin" and inputs[0].units[0].images[0].relocatable is False:
-        return inputs[0].units[0].images[0]
-    return None
+def is_finished_cubin(inputs: Sequence[Input]) -> bool:
+    """Whether the only input is a cubin that has been linked already."""
+    return len(inputs) == 1 and inputs[0].source.kind == "cubin" and inputs[0].units[0].images[0].relocatable is False
 
 
 def wrong_arch(item: Input, unit: Unit, arch: Arch) -> str | None:
@@ -86,7 +88,7 @@ def wrong_arch(item: Input, unit: Unit, arch: Arch) -> str | None:
 
 def check_inputs(inputs: Sequence[Input], arch: Arch, *, lto: bool) -> None:
     if not any(item.units for item in inputs):
-        labels = ", ".join(item.label for item in inputs)
+        labels = labels_of(inputs)
         raise InputError(f"There is no device code in {labels}. Compile CUDA sources with nvcc -dc.")
     owners: dict[str, tuple[Input, Unit]] = {}
     for item, unit, symbols in each_symbol_table(inputs, arch):

@@ -8,7 +8,7 @@ from cudalink.arch import Arch, Release, dotted, known_to
 from cudalink.backends import nvjitlink_runner
 from cudalink.backends.job import Job, NativeFailure
 from cudalink.checks import diagnostics, remedies
-from cudalink.checks.inputs import Input, each_symbol_table, each_unit, wrong_arch
+from cudalink.checks.inputs import Input, each_symbol_table, each_unit, labels_of, wrong_arch
 from cudalink.checks.outputs import SUPPLIED_BY_DRIVER
 from cudalink.errors import LinkError, also
 from cudalink.formats import NOUNS, blaming
@@ -27,7 +27,6 @@ class _Failed(Frozen):
     job: Job
     inputs: tuple[Input, ...]
     arch: Arch
-    library: str
     release: Release
     in_use: str
 
@@ -43,9 +42,9 @@ def describe(backend: str, release: Release) -> str:
 
 
 def explain(failure: NativeFailure, job: Job, inputs: tuple[Input, ...], arch: Arch, release: Release) -> LinkError:
-    failed = _Failed(failure, job, inputs, arch, job.backend, release, describe(job.backend, release))
+    failed = _Failed(failure, job, inputs, arch, release, describe(job.backend, release))
     causes = (_option, _arch, _logged_undefined, _too_new, _other_arch, _defined_twice, _unreadable, _undefined)
-    labels = ", ".join(item.label for item in failed.suspects)
+    labels = labels_of(failed.suspects)
     with blaming(labels):  # looking closer can unpack images that the link did not use
         advice = next(filter(None, (cause(failed) for cause in causes)), None)
     lines = [advice or f"Linking {labels} failed."]
@@ -68,14 +67,14 @@ def _option(failed: _Failed) -> str | None:
         except NativeFailure as failure:
             if failure.status == failed.failure.status:
                 field = values.field_of("-O" if flag[2:].isdigit() else flag, linker.RULES)
-                return remedies.option_refused(failed.library, failed.in_use, failed.release, field, flag)
+                return remedies.option_refused(failed.job.backend, failed.in_use, failed.release, field, flag)
     return None
 
 
 def _arch(failed: _Failed) -> str | None:
     arch, release = failed.arch, failed.release
     if not arch.is_known_to(release) and (release <= _NEWEST_KNOWN or failed.failure.name.endswith("_ARCH")):
-        return remedies.arch_refused(failed.library, failed.in_use, release, arch, known_to(release))
+        return remedies.arch_refused(failed.job.backend, failed.in_use, release, arch, known_to(release))
     return None
 
 
@@ -86,14 +85,14 @@ def _too_new(failed: _Failed) -> str | None:
             continue
         needs = image.needs or max((other.toolkit for other in unit.images if other.toolkit), default=None)
         if needs and needs > failed.release:
-            remedy = remedies.upgrade(failed.library, failed.release, needs)
+            remedy = remedies.upgrade(failed.job.backend, failed.release, needs)
             no_fallback = " The driver's linker cannot take LTO-IR." if image.kind == "ltoir" else ""
             return (
                 f"{item.label_of(unit)} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for "
                 f"{failed.in_use}.{no_fallback}\nCompile it with CUDA {dotted(failed.release)} or older. Or: {remedy}"
             )
     if "newer version" in failed.failure.log or "OUTDATED" in failed.failure.name:
-        labels = ", ".join(item.label for item in failed.suspects)
+        labels = labels_of(failed.suspects)
         return f"{labels} seems to come from a toolkit newer than {failed.in_use}. Try: {probe.upgrade_command()} -U"
     return None
 
@@ -104,7 +103,7 @@ def _other_arch(failed: _Failed) -> str | None:
 
 def _defined_twice(failed: _Failed) -> str | None:
     if match := _DEFINED_TWICE.search(failed.failure.log):
-        labels = ", ".join(item.label for item in failed.inputs)
+        labels = labels_of(failed.inputs)
         return f"'{match[1]}' is defined twice among {labels}. Remove one definition, or declare it static or inline."
     return None
 
@@ -136,7 +135,7 @@ def _undefined(failed: _Failed) -> str | None:
         return None
     tables = [symbols for _, _, symbols in each_symbol_table(failed.inputs, failed.arch)]
     if None in tables:
-        labels = ", ".join(item.label for item in failed.inputs)
+        labels = labels_of(failed.inputs)
         return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
     wanted = {name for table in tables if table for name in table.undefined}
     wanted -= {name for table in tables if table for name in table.strong | table.weak}

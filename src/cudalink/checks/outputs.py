@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cudalink import formats
 from cudalink.arch import Arch
-from cudalink.checks.inputs import Input, each_symbol_table
+from cudalink.checks.inputs import Input, each_symbol_table, labels_of
 from cudalink.errors import InputError, LinkError, warn
 from cudalink.formats.image import Damaged
 
@@ -51,7 +51,7 @@ def _expected_kernels(inputs: Sequence[Input], arch: Arch) -> dict[str, str]:
 
 
 def check_output(code: bytes, job: Job, inputs: Sequence[Input], arch: Arch, kernels_used: Sequence[str]) -> None:
-    labels = ", ".join(item.label for item in inputs)
+    labels = labels_of(inputs)
     if not code.strip(b"\0"):
         raise LinkError(f"Linking {labels} reported success, and gave no {job.target}.")
     with formats.blaming(f"The result of linking {labels}"):

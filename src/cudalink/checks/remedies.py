@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from cudalink.arch import Arch, Release, dotted
 from cudalink.toolchain import wheels
 
@@ -46,7 +48,7 @@ def option_refused(library: str, in_use: str, installed: Release | None, field: 
     return f"The option {field} ({flag}) is not accepted by {in_use}. Check its value, leave it out, or upgrade."
 
 
-def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: list[int]) -> str:
+def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: Sequence[int]) -> str:
     if installed and arch.introduced > installed:
         remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade(library, installed, arch.introduced)}"
     elif arch.number in supported:

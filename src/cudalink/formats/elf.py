@@ -47,7 +47,7 @@ class Elf:
         self._data = data
         self._require(_HEADER.size)
         header = _HEADER.unpack_from(data)
-        self.type, self.machine, self.version, _, segments_at, sections_at, self.flags = header[:7]
+        self.type, _, self.version, _, segments_at, sections_at, self.flags = header[:7]
         segment_size, segment_count, section_size, count, names_index = header[8:]
         if section_size != _SECTION.size or not sections_at:
             raise Damaged("is damaged: it has no ELF section table")

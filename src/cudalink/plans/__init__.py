@@ -38,8 +38,8 @@ class Plan(Frozen):
 
     def toolchain(self) -> tuple[str, ...]:
         """Its exact build."""
-        name = _LIBRARIES.get(self.job.backend)
-        return (libraries.require(name).build,) if name else (driver.identity()[1], str(driver.version()))
+        library = self.library()
+        return (library.build,) if library else (driver.identity()[1], str(driver.version()))
 
     def run(self, *, watch: bool = False) -> Result:
         """Call the backend. With `watch`, the result's manifest lists the files that it depends on."""

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from cudalink.options.values import Values
 
-_PCH_FLAGS = ("--create-pch=", "--use-pch=")
+PCH_FILE_FLAGS = ("--create-pch=", "--use-pch=")
 # With these, the output records the working directory. `extra_flags` may use the short spellings.
 _RECORDS_CWD = frozenset(("--dlink-time-opt", "--device-debug", "-G", "--generate-line-info", "-lineinfo"))
 
@@ -37,7 +37,7 @@ class CompilePlan(Plan):
 
     @property
     def has_pch(self) -> bool:
-        return any(flag == "--pch" or flag.startswith(_PCH_FLAGS) for flag in self.job.flags)
+        return any(flag == "--pch" or flag.startswith(PCH_FILE_FLAGS) for flag in self.job.flags)
 
     def run(self, *, watch: bool = False, share_pch: bool = False) -> Result:
         """`share_pch` makes or reuses a PCH, for a worker that has more sources with the same includes to come."""

@@ -61,12 +61,12 @@ def make_request(codes: Sequence[object_code.ObjectCode], values: Values) -> Req
             "Leave the option unset, or compile that input without LTO."
         )
     lto = bool(with_ltoir or (asked and any(has is None for _, has in carried)))
-    finished = checks.finished_cubin(inputs) is not None and not values.get("incremental")
+    finished = checks.is_finished_cubin(inputs) and not values.get("incremental")
     if not finished:
         checks.check_inputs(inputs, arch, lto=lto)
     elif problem := checks.wrong_arch(inputs[0], inputs[0].units[0], arch):
         raise InputError(problem)
-    names = {key: value for code in codes for key, value in code.symbol_mapping.items()}
+    names = object_code.merged_names(codes)
     if "kernels_used" in values:
         lowered = {_text(key): _text(value) for key, value in names.items() if "<" in _text(key)}
         values = {**values, "kernels_used": tuple(lowered.get(name, name) for name in values["kernels_used"])}

@@ -31,8 +31,8 @@ def nvjitlink_version() -> Release | None:
         return _answer[0]
 
 
-def upgrade_command() -> str:
-    major = libraries.preferred_major()
+def upgrade_command(major: int | None = None) -> str:
+    major = major or libraries.preferred_major()
     return wheels.install_command("nvJitLink", major, OLDEST_USABLE if major == 12 else None)
 
 
