@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+FIRST_RELEASE = "56495d9"
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
@@ -39,6 +41,18 @@ def driver_of(tmp_path_factory):
         ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source], check=True
     )
     return lambda major, minor: {"LD_LIBRARY_PATH": folder, "DRIVER_VERSION": 1000 * major + 10 * minor}
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """The environment for a process that imports cudalink 0.1.0, which is taken from the repository's history."""
+    repository = os.path.dirname(os.path.dirname(__file__))
+    if not os.path.exists(os.path.join(repository, ".git")):
+        pytest.skip("needs the repository's history")
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output(["git", "-C", repository, "archive", FIRST_RELEASE, "src"])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "src"), os.environ.get("PYTHONPATH")]))}
 
 
 @pytest.fixture(scope="session")
