@@ -20,6 +20,8 @@ def group(name):
 TOOLCHAINS = {
     "cu13": ([*CUDA_13, *group("neighbours")], "13"),
     "cu12.9": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.9.*"], "12.9"),
+    # This is what older PyTorch installs.
+    "cu12.4": (["cuda-bindings==12.9.*", "cuda-toolkit[nvrtc,nvjitlink,nvcc,nvfatbin,cudart,cccl]==12.4.*"], "12.4"),
     "nvjitlink12.4": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.4.*"], "12.4"),
     "nvjitlink12.0": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.0.*"], "too old"),
     "no-nvjitlink": (CUDA_12, "not available"),

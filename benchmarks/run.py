@@ -62,8 +62,8 @@ def process(job, *, cache=None, cores=None):
 
 
 def start_up():
-    compare("New process, warm cache: the small job", process("small", cache="warm"), 21, 5)
-    compare("New process, warm cache: a CUB kernel", process("cub", cache="warm"), 5, 30)
+    compare("New process, warm cache: the small job", process("small", cache="warm"), 21, 4)
+    compare("New process, warm cache: a CUB kernel", process("cub", cache="warm"), 5, 25)
     compare("New process, no cache: the small job", process("small"), 21, 1.4)
     compare("New process, empty cache: the small job", process("small", cache="cold"), 11)
     compare("New process, no cache: a CUB kernel", process("cub"), 5)
@@ -78,8 +78,8 @@ def running():
         program = m.Program(jobs.SMALL[1], "c++", m.ProgramOptions(arch=jobs.ARCH))
         return bytes(program.compile("cubin", cache=caches[name]).code), None
 
-    compare("Running process: one disk hit, timed 100 at a time", hit, 101, 2, calls=100)
-    compare("The same, alternating the libraries at every hit", hit, 2001, 2)
+    compare("Running process: one disk hit, timed 100 at a time", hit, 101, 1, calls=100)
+    compare("The same, alternating the libraries at every hit", hit, 2001, 1)
     compare("Running process, no cache: the small job", lambda name: (bytes(jobs.small(name).code), None), 101, 0.95)
 
 

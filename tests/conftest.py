@@ -56,6 +56,16 @@ def first_release(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def german(tmp_path_factory):
+    """The environment for a process that can switch to de_DE.UTF-8, which has a decimal comma."""
+    folder = tmp_path_factory.mktemp("locale")
+    if not os.path.exists("/usr/share/i18n/locales/de_DE"):
+        pytest.skip("needs the locale sources, which Debian has in the package 'locales'")
+    subprocess.run(["localedef", "-i", "de_DE", "-f", "UTF-8", folder / "de_DE.UTF-8"], check=True)
+    return {"LOCPATH": folder}
+
+
+@pytest.fixture(scope="session")
 def nvcc(tmp_path_factory):
     """Compile a source with the real nvcc, once, and return the output's path."""
     folder, made = tmp_path_factory.mktemp("nvcc"), {}

@@ -3,10 +3,12 @@
 import glob
 import importlib.util
 import os
+import pathlib
 import shutil
 import subprocess
 import sys
 import textwrap
+import time
 import warnings
 
 import pytest
@@ -40,6 +42,7 @@ def tool(name):
 
 needs_link = needs(CAN_LINK, "an nvJitLink as new as NVRTC")
 needs_nvjitlink = needs(NVJITLINK, "a usable nvJitLink")
+needs_blackwell = needs(NVRTC >= (12, 8), "a toolkit that knows sm_100")
 needs_no_driver = needs(DRIVER is None, "a machine with no driver")
 needs_nvvm = needs(libraries.locate("nvvm"), "libNVVM")
 needs_nvfatbin = needs(libraries.locate("nvfatbin"), "nvFatbin")
@@ -51,6 +54,10 @@ CALLER = """extern "C" __device__ int shift(int);
 extern "C" __global__ void caller(int *out) { out[threadIdx.x] = shift(threadIdx.x); }"""
 CALLEE = 'extern "C" __device__ int shift(int x) { return x + 10; }'
 TEMPLATE = "template <int N> __global__ void fill(int *out) { out[threadIdx.x] = N; }"
+SLOW = """template <int N> __device__ int f(int x) {
+    if constexpr (N) return f<N - 1>(x * N) ^ f<N - 1>(x + N); else return x;
+}
+extern "C" __global__ void slow(int *p) { *p = f<22>(*p); }"""
 NOISY = 'extern "C" __global__ void noisy(int *out) { int unused; *out = 1; }'
 USES_VALUE = 'extern "C" __global__ void store(int *out) { *out = VALUE; }'
 IR_HEAD = """target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-\
@@ -98,6 +105,36 @@ def linker(*codes, backend=None, **options):
 
 def link(*codes, target="cubin", cache=None, **options):
     return linker(*codes, **options).link(target, cache=cache)
+
+
+def read_process(pid, what):
+    """One of a process's files in /proc, or "" if the process is gone."""
+    try:
+        return pathlib.Path(f"/proc/{pid}/{what}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def is_worker(pid):
+    """Whether the process is a worker, and is alive: one that has ended has no command line."""
+    return "cudalink.runners.serve" in read_process(pid, "cmdline")
+
+
+def workers_of(parent):
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [pid for pid in pids if f"PPid:\t{parent}\n" in read_process(pid, "status") and is_worker(pid)]
+
+
+def compiling_workers_of(parent):
+    return [pid for pid in workers_of(parent) if "libnvrtc" in read_process(pid, "maps")]
+
+
+def wait_for(look, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
 
 
 def start_python(code, *arguments, cwd=None, **environment):

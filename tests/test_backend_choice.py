@@ -20,7 +20,7 @@ from support import (
 
 from cudalink import InputError, Linker, ObjectCode, ToolchainError
 from cudalink.linker import choose_backend
-from cudalink.toolchain import wheels
+from cudalink.toolchain import libraries, wheels
 from cudalink.typing import CompilerBackendType
 
 VERSIONS = [None, *itertools.product((11, 12, 13, 14), range(10))]
@@ -80,7 +80,55 @@ def test_other_failures_of_the_probe_propagate():
 
 
 def test_the_version_in_the_file_is_the_one_that_the_library_reports():
-    assert python("print(cudalink.toolchain.probe.expected_nvjitlink_version())") == str(NVJITLINK)
+    from_wheel = NVJITLINK and libraries.load("nvJitLink").found_via == libraries.FROM_WHEEL
+    assert python("print(cudalink.toolchain.probe.expected_nvjitlink_version())") == str(
+        NVJITLINK if from_wheel else None
+    )
+
+
+@needs_nvjitlink
+def test_the_probe_runs_before_a_link_and_not_before_a_hit():
+    code = """
+        from unittest import mock
+        from cudalink.toolchain import probe
+        with mock.patch.object(probe, "_ask", wraps=probe._ask) as spy:
+            Linker(ptx()).link("cubin", cache=FileStreamProgramCache("cache"))
+        print(spy.call_count)
+    """
+    assert [python(code) for _ in range(2)] == ["1", "0"]
+
+
+@needs_nvjitlink
+@needs_no_driver
+@pytest.mark.parametrize("call", ["Linker(ptx()).link('cubin')", "compile_many([Program(ptx().code, 'ptx')], 'cubin')"])
+def test_the_probe_overrules_the_file(call):
+    """No real library has a file and a probe that disagree, so the probe's answer is made up."""
+    code = f"""
+        from cudalink.toolchain import probe
+        probe._ask = lambda: probe._Answer(None)
+        try:
+            {call}
+        except CUDAError as error:
+            print(error)
+    """
+    assert "has to go to the driver's linker" in python(code, CUDALINK_ARCH=80)
+
+
+@needs(all(wheels.find_library("nvJitLink", major, wheels.roots()) for major in (12, 13)), "CUDA 12 and 13 wheels")
+def test_a_linker_chooses_again_after_another_nvjitlink_loads(driver_of):
+    code = """
+        import ctypes
+        linker = Linker(ptx())
+        print(repr(linker))
+        ctypes.CDLL(sys.argv[1])
+        try:
+            linker.link("cubin")
+        except ToolchainError as error:
+            print(repr(linker), error)
+    """
+    before, after = python(code, wheels.find_library("nvJitLink", 13, wheels.roots()), **driver_of(12, 9)).split("\n")
+    assert before == "<Linker backend='nvJitLink'>"
+    assert after.startswith("<Linker backend='driver'> This link has to go to the driver's linker")
 
 
 @needs(NVJITLINK is None, "no usable nvJitLink")

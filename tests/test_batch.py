@@ -4,7 +4,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,9 +11,11 @@ from support import (
     KERNEL,
     NOISY,
     NVRTC,
+    SLOW,
     TEMPLATE,
     USES_VALUE,
     build,
+    compiling_workers_of,
     finish,
     installed,
     needs,
@@ -22,51 +23,24 @@ from support import (
     needs_nvjitlink,
     program,
     ptx,
+    python,
     start_python,
+    wait_for,
+    workers_of,
 )
 
 from cudalink import BatchError, NVRTCError, ToolchainError, compile_many
-from cudalink.batch import lanes
+from cudalink.runners.worker import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
-
-SLOW = """template <int N> __device__ int f(int x) {
-    if constexpr (N) return f<N - 1>(x * N) ^ f<N - 1>(x + N); else return x;
-}
-extern "C" __global__ void slow(int *p) { *p = f<22>(*p); }"""
-
-
-def workers_of(parent):
-    found = []
-    for process in pathlib.Path("/proc").glob("[0-9]*"):
-        try:
-            if (
-                f"PPid:\t{parent}\n" in (process / "status").read_text()
-                and "popen_loky" in (process / "cmdline").read_text()
-            ):
-                found.append(int(process.name))
-        except OSError:
-            continue
-    return found
-
-
-def wait_for(look):
-    deadline = time.monotonic() + 60
-    while not (found := look()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
-def is_compiling(pid):
-    return "libnvrtc" in pathlib.Path(f"/proc/{pid}/maps").read_text()
 
 
 @pytest.mark.parametrize("target", ["cubin", "ltoir"])
 def test_results_are_in_order_and_identical(target):
     orders = [(program(TEMPLATE, name=f"p{n}"), [f"fill<{n}>"]) for n in range(3)] + [(program(NOISY), ())]
+    earlier = set(workers_of(os.getpid()))
     results = compile_many([*orders[:3], orders[3][0]], target, max_workers=2)
     assert results == [one.compile(target, names) for one, names in orders]
-    assert workers_of(os.getpid()) == []
+    assert set(workers_of(os.getpid())) <= earlier
 
 
 @needs_nvjitlink
@@ -75,7 +49,7 @@ def test_ptx_programs():
 
 
 def test_hits_and_duplicates_start_no_worker(mocker):
-    cache, runs = InMemoryProgramCache(), mocker.spy(lanes.Lane, "run")
+    cache, runs = InMemoryProgramCache(), mocker.spy(Worker, "run")
     programs = [program(KERNEL), program(KERNEL), program(NOISY)]
     first = compile_many(programs, "cubin", cache=cache)
     assert runs.call_count == 2
@@ -101,7 +75,7 @@ def test_failures_are_named_and_the_rest_is_kept():
 
 def test_a_crash_is_pinned_on_its_program():
     def kill_the_worker():
-        os.kill(wait_for(lambda: list(filter(is_compiling, workers_of(os.getpid()))))[0], signal.SIGKILL)
+        os.kill(wait_for(lambda: compiling_workers_of(os.getpid()))[0], signal.SIGKILL)
 
     killer = threading.Thread(target=kill_the_worker)
     killer.start()
@@ -122,7 +96,7 @@ def test_ctrl_c_leaves_no_worker_and_no_files(tmp_path):
     """
     (tmp_path / "tmp").mkdir()
     process = start_python(code, SLOW, TMPDIR=tmp_path / "tmp")
-    workers = wait_for(lambda: len(found := list(filter(is_compiling, workers_of(process.pid)))) == 2 and found)
+    workers = wait_for(lambda: len(found := compiling_workers_of(process.pid)) == 2 and found)
     process.send_signal(signal.SIGINT)
     assert finish(process) == "interrupted"
     assert [pid for pid in workers if os.path.exists(f"/proc/{pid}")] == os.listdir(tmp_path / "tmp") == []
@@ -145,15 +119,54 @@ def test_a_shared_pch_changes_nothing(header, mocker):
     pathlib.Path("mine.h").write_text(header)
     opening = "#include <cuda/std/iterator>\n" + ('#include "mine.h"\n' if header else "")
     programs = [program(opening + KERNEL.replace("42", str(n)), name=f"p{n % 2}.cu") for n in range(3)]
-    cache, runs = InMemoryProgramCache(), mocker.spy(lanes.Lane, "run")
+    cache, runs = InMemoryProgramCache(), mocker.spy(Worker, "run")
     assert compile_many(programs, "cubin", max_workers=1, cache=cache) == [one.compile("cubin") for one in programs]
-    assert [call.args[2] for call in runs.call_args_list] == [True] * 3
+    assert [call.args[1].job.share_pch for call in runs.call_args_list] == [True] * 3
     cached, fresh = mocker.Mock(), mocker.Mock()
     assert programs[2].compile("cubin", logs=cached, cache=cache) == programs[2].compile("cubin", logs=fresh)
     assert (cache.hits, cached.mock_calls) == (1, fresh.mock_calls)
     pathlib.Path("mine.h").write_text("// edited")
     programs[2].compile("cubin", cache=cache)
     assert cache.hits == (1 if header else 2)
+
+
+def test_sources_that_share_an_include_compile_on_any_nvrtc():
+    """They are enough for a PCH, which NVRTC has only from 12.8."""
+    pathlib.Path("v.h").write_text("#define VALUE 1")
+    programs = [program(f'#include "v.h"\n{USES_VALUE}', name=f"p{n}.cu") for n in range(4)]
+    assert compile_many(programs, "cubin", max_workers=1) == [one.compile("cubin") for one in programs]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone'); sys.path.append('relative')",
+        "sys.frozen = True",
+        "sys.executable = ''",
+        "sys.executable = '/no/such/python'",
+        "sys.executable = '/bin/true'",
+        "import tempfile; tempfile.tempdir = '/no/such/folder'",
+    ],
+)
+def test_a_batch_works_wherever_a_loop_does(setting):
+    code = f"""
+        {setting}
+        programs = [program("#include <m.h>\\n" + KERNEL, name=str(n), include_path=sys.argv[1]) for n in range(3)]
+        for target in ("cubin", "ltoir"):
+            print(compile_many(programs, target, max_workers=1) == [one.compile(target) for one in programs])
+    """
+    pathlib.Path("m.h").touch()
+    assert python(code, os.getcwd()).split() == ["True", "True"]
+
+
+def test_a_batch_inside_a_pool_of_multiprocessing():
+    assert "[('store',), ('store',)]" == python("""
+        import multiprocessing
+        def work():
+            return [code.info.kernels for code in compile_many([program(KERNEL, name=n) for n in "ab"], "cubin")]
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply(work))
+    """)
 
 
 def test_any_executor_will_do_and_is_left_running():
@@ -189,6 +202,22 @@ class TestOnDask:
         client.run(os.chdir, tmp_path / "elsewhere")
         with pytest.raises(BatchError, match="other headers .* 'v.h' differs"):
             compile_many([program(f'#include "v.h"\n{USES_VALUE}')], "cubin", executor=client.get_executor())
+
+    def test_another_working_directory_is_refused_where_the_output_records_it(self, client, tmp_path):
+        (tmp_path / "elsewhere").mkdir()
+        client.run(os.chdir, tmp_path / "elsewhere")
+        assert compile_many([program(KERNEL)], "cubin", executor=client.get_executor()) == [build(KERNEL)]
+        for target, options in (("ltoir", {}), ("cubin", {"extra_flags": "-lineinfo"})):
+            with pytest.raises(BatchError, match="runs in '.*elsewhere' and the caller in"):
+                compile_many([program(KERNEL, **options)], target, executor=client.get_executor())
+
+    def test_a_batch_inside_a_worker(self, client):
+        def work(source):
+            from cudalink import Program, ProgramOptions, compile_many
+
+            return compile_many([Program(source, "c++", ProgramOptions(arch=arch)) for arch in (80, 90)], "cubin")
+
+        assert client.submit(work, KERNEL).result() == [build(KERNEL), build(KERNEL, arch=90)]
 
     @needs(os.environ.get("OLDER_NVRTC"), "a second NVRTC wheel")
     def test_another_toolchain_is_refused(self, client):

@@ -39,7 +39,8 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, ObjectCode, ProgramOptions, set_default_cache
-from cudalink.backends import nvrtc, traced
+from cudalink.backends.nvrtc import Nvrtc, api, traced
+from cudalink.cache.key import key_of
 from cudalink.toolchain import headers, libraries
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, make_program_cache_key
 
@@ -67,7 +68,7 @@ def outcome(cache, preamble, **options):
 
 
 def test_a_hit_equals_a_miss(cache, mocker):
-    runs, logs = mocker.spy(nvrtc, "run"), [io.StringIO(), io.StringIO()]
+    runs, logs = mocker.spy(api, "compile_job"), [io.StringIO(), io.StringIO()]
     miss, hit = (
         build(TEMPLATE + NOISY, names=["fill<1>", b"fill<2>"], name="n.cu", cache=cache, logs=log) for log in logs
     )
@@ -120,7 +121,7 @@ def test_a_link_input_given_by_path_is_followed(cache):
 def test_driver_keys_ignore_what_the_driver_ignores():
     def key(**options):
         with warnings.catch_warnings(action="ignore"):
-            return linker(ObjectCode.from_ptx(ptx()), **options)._plan("cubin").key()
+            return key_of(linker(ObjectCode.from_ptx(ptx()), **options)._plan("cubin"))
 
     assert key(backend="driver") == key(backend="driver", ftz=True, fma=False) != key(backend="driver", debug=True)
     assert key(backend="driver") != key() or linker(ObjectCode.from_ptx(ptx())).backend == "driver"
@@ -129,7 +130,7 @@ def test_driver_keys_ignore_what_the_driver_ignores():
 @needs_nvvm
 def test_libdevice_is_followed(cache, mocker):
     shutil.copy(headers.find_libdevice(libraries.locate("nvvm")), "libdevice.bc")
-    mocker.patch.object(headers, "find_libdevice", return_value="libdevice.bc")
+    mocker.patch("cudalink.program.find_libdevice", return_value="libdevice.bc")
     first, second = (build(ir(), "ltoir", "nvvm", use_libdevice=True, cache=cache) for _ in range(2))
     assert first.info == second.info
     write("libdevice.bc", "damaged")
@@ -222,6 +223,18 @@ def test_the_working_directory(cache, monkeypatch, tmp_path):
     assert [index for index, served in enumerate(seen) if served == "hit"] == [6]
 
 
+def after_each_compile(mocker, action):
+    assert traced.listing_works(Nvrtc())
+    compile_job = api.compile_job
+
+    def compile_then_act(*arguments):
+        result = compile_job(*arguments)
+        action()
+        return result
+
+    mocker.patch.object(api, "compile_job", compile_then_act)
+
+
 def edit_and_restore():
     define("real/v.h", 2)
     define("real/v.h", 1)
@@ -253,9 +266,7 @@ def test_a_change_during_the_compile_is_not_cached(cache, mocker, caplog, change
     define("spare/v.h", 2)
     write("real/opt.h", "")
     os.symlink("real", "link")
-    assert traced._listing_works()
-    run = nvrtc.run
-    mocker.patch.object(nvrtc, "run", lambda job: (run(job), change())[0])
+    after_each_compile(mocker, change)
     with caplog.at_level(logging.DEBUG, "cudalink"):
         build(f'#include "v.h"\n#if __has_include(<opt.h>)\n#endif\n{USES_VALUE}', include_path="link", cache=cache)
     assert (len(cache), "changed during the compile" in caplog.text) == (0, True)
@@ -268,7 +279,9 @@ def test_a_change_during_the_compile_is_not_cached(cache, mocker, caplog, change
         ('#include "date.h"', {}, "__DATE__"),
         ("", {"define_macro": "WHEN=__DATE__"}, "__DATE__"),
         ("#define H <opt.h>\n#if __has_include(H)\n#endif", {}, "__has_include"),
-        ("", {"time": "times.csv"}, "--time"),
+        ("", {"time": "times.csv"}, "time"),
+        ("", {"extra_flags": "-time=times.csv"}, "time"),
+        ("", {"extra_flags": "-Xptxas=--options-file=empty"}, "options-file"),
         ("", {"ptxas_options": "--options-file=empty"}, "options-file"),
     ],
 )
@@ -283,15 +296,62 @@ def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamb
 
 @pytest.mark.parametrize("answer", ["ignores", "refuses"])
 def test_an_nvrtc_that_does_not_list_headers(cache, mocker, answer):
-    def run_without(job, run=nvrtc.run):
-        flags = [
-            flag.replace("Xcudafe", "unknown") for flag in job.flags if answer == "refuses" or "Xcudafe" not in flag
-        ]
-        return run(job._replace(flags=tuple(flags)))
+    def run_without(job, more_flags=(), run=api.compile_job):
+        return run(job, ["-unknown" for _ in more_flags if answer == "refuses"])
 
     define("v.h", 1)
-    mocker.patch.object(nvrtc, "run", run_without)
+    mocker.patch.object(api, "compile_job", run_without)
     assert (outcome(cache, '#include "v.h"'), len(cache)) == ("miss", 0)
+
+
+def test_a_list_of_headers_that_leaves_some_out_is_not_trusted():
+    """No release of NVRTC does this, so its list is edited: only the main source's own includes stay."""
+    write("outer.h", '#include "v.h"')
+    define("v.h", 1)
+    assert "0" == python(r"""
+        from cudalink.backends.nvrtc import traced
+        parse = traced.parse_listing
+        traced.parse_listing = lambda listing: [include for include in parse(listing) if include.depth == 0]
+        cache = InMemoryProgramCache()
+        program('#include "outer.h"\n' + USES_VALUE).compile("cubin", cache=cache)
+        print(len(cache))
+    """)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "reason"),
+    [
+        (KERNEL, "ltoir", "the library or the working directory changed during the build"),
+        (f'#include "v.h"\n{USES_VALUE}', "cubin", "the working directory changed during the compile"),
+    ],
+)
+def test_leaving_the_working_directory_during_a_compile(cache, mocker, caplog, source, target, reason):
+    define("v.h", 1)
+    define("elsewhere/v.h", 2)
+    after_each_compile(mocker, lambda: os.chdir("elsewhere"))
+    with caplog.at_level(logging.DEBUG, "cudalink"):
+        build(source, target, cache=cache)
+    assert (len(cache), reason in caplog.text) == (0, True)
+
+
+def test_nvrtcs_builtins_are_part_of_its_identity(tmp_path):
+    original = pathlib.Path(libraries.load("nvrtc").path)
+    if libraries.load("nvrtc").found_via != libraries.FROM_WHEEL:
+        pytest.skip("needs NVRTC from a wheel")
+    folder = tmp_path / "site" / original.parent.relative_to(original.parents[3])
+    folder.mkdir(parents=True)
+    (folder / original.name).symlink_to(original)
+    builtins = shutil.copy(next(original.parent.glob("libnvrtc-builtins.so.*")), folder)
+    code = """
+        sys.path.insert(0, sys.argv[1])
+        cache = FileStreamProgramCache("cache")
+        program(KERNEL).compile("cubin", cache=cache)
+        print(cache.hits)
+    """
+    assert [python(code, tmp_path / "site") for _ in range(2)] == ["0", "1"]
+    with open(builtins, "ab") as file:
+        file.write(b"another build")
+    assert python(code, tmp_path / "site") == "0"
 
 
 @needs_cccl
@@ -351,9 +411,9 @@ def test_a_full_disk_warns_once():
 def test_processes_that_miss_one_key_compile_it_once():
     code = """
         import time
-        from cudalink.backends import nvrtc
-        run = nvrtc.run
-        nvrtc.run = lambda job: (time.sleep(1.5), run(job))[1]
+        from cudalink.backends.nvrtc import api
+        run = api.compile_job
+        api.compile_job = lambda job: (time.sleep(1.5), run(job))[1]
         cache = FileStreamProgramCache("cache")
         print(hash(tuple(program(KERNEL).compile("cubin", cache=cache).code)), cache.misses)
     """
@@ -452,6 +512,19 @@ def test_manual_keys():
         key(include_path="x")
     with pytest.raises(ValueError, match="side effect"):
         key(time="t.csv", digest=b"1")
+    for flags in ("-Iinc", ["-I", "inc"], "--include-path=inc", "-include first.h"):
+        with pytest.raises(ValueError, match="include.*extra_digest"):
+            key(extra_flags=flags)
+        assert key(extra_flags=flags, digest=b"1") != key(digest=b"1")
+    with pytest.raises(ValueError, match="time has a side effect"):
+        key(extra_flags="--time=t.csv", digest=b"1")
+
+
+def test_making_a_key_writes_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    options = ProgramOptions(arch=80, debug=True)
+    assert make_program_cache_key(code=KERNEL, code_type="c++", options=options, target_type="cubin")
+    assert os.listdir(tmp_path) == []
 
 
 class EditsAtRandom(RuleBasedStateMachine):

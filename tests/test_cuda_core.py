@@ -171,7 +171,7 @@ def test_objects_and_options_cross_both_ways():
 
 def test_cuda_cores_stores_work(tmp_path, mocker):
     stores = pytest.importorskip("cuda.core.utils")
-    runs = mocker.spy(cudalink.backends.nvrtc, "run")
+    runs = mocker.spy(cudalink.backends.nvrtc.Nvrtc, "run")
     for store in (stores.InMemoryProgramCache(), stores.FileStreamProgramCache(tmp_path / "theirs")):
         assert rdc(KERNEL, cache=store) == rdc(KERNEL, cache=store)
     assert runs.call_count == 2

@@ -1,4 +1,7 @@
+import dataclasses
+import io
 import pickle
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +18,7 @@ from support import (
     link,
     linker,
     needs,
+    needs_blackwell,
     needs_link,
     needs_nvcc,
     needs_nvjitlink,
@@ -25,12 +29,12 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, Linker, LinkError, ObjectCode, ToolchainError
-from cudalink.backends import nvjitlink
+from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
 # The last goes around the checks, and stands for a rejection that they did not foresee.
-WAYS_IN = ["bad.link('cubin')", "bad.handle", "cudalink.backends.nvjitlink_runner()(bad._plan('cubin').job)"]
+WAYS_IN = ["bad.link('cubin')", "bad.handle", "cudalink.runners.here.run(bad._plan('cubin').job)"]
 OTHER = KERNEL.replace("store", "other")
 UNDEFINED = (
     ptx().replace(b".visible", b".extern .func absent();\n.visible").replace(b"ret;", b"call.uni absent, ();\nret;")
@@ -120,7 +124,7 @@ def test_a_strong_symbol_defined_twice(kinds, source, symbol):
 
 
 @needs_link
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", pytest.param("sm_100", marks=needs_blackwell)])
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_weak_static_and_shared_symbols_may_repeat(arch, kind):
     common = """template <class T> __noinline__ __device__ T twice(T x) { return x + x; }
@@ -152,8 +156,10 @@ def test_kernels_used(kind):
 
 @needs_link
 def test_a_kernel_that_does_not_come_out(mocker):
-    run = nvjitlink.run
-    mocker.patch.object(nvjitlink, "run", lambda job: run(job._replace(sources=job.sources[:1])))
+    run = NvJitLink.run
+    mocker.patch.object(
+        NvJitLink, "run", lambda self, job: run(self, dataclasses.replace(job, sources=job.sources[:1]))
+    )
     with pytest.raises(LinkError, match="'other' of 'second' is missing"):
         link(rdc(KERNEL), rdc(OTHER, name="second"))
 
@@ -251,6 +257,68 @@ def test_an_unknown_flag_is_named():
         link(ObjectCode.from_ptx(ptx()), lineinfo=True, extra_flags="-bogus")
 
 
+@pytest.mark.parametrize("call", ["link('cubin')", "handle"])
+def test_an_unknown_flag_in_an_lto_link_leaves_the_process_alive(call):
+    code = f"""
+        try:
+            Linker(program(KERNEL).compile("ltoir"), options=LinkerOptions(extra_flags="-bogus")).{call}
+        except LinkError as error:
+            print(error)
+    """
+    assert "-bogus" in python(code)
+
+
+def damaged_cubins():
+    """A relocatable cubin, again and again, each time with one entry of a table pointing far outside the file."""
+    source = '__device__ int t[4] = {1}; extern "C" __global__ void k(int *p) { *p = t[*p]; }'
+    whole = rdc(source).code
+    elf = pytest.importorskip("elftools.elf.elffile").ELFFile(io.BytesIO(whole))
+    code, info, symbols = (
+        elf["e_shoff"] + 64 * elf.get_section_index(name) for name in (".text.k", ".nv.info", ".symtab")
+    )
+    places = {
+        "section name": code,
+        "section info": code + 44,
+        "alignment": code + 48,
+        "offset": info + 24,
+        "entry size": symbols + 56,
+        "symbol name": elf.get_section_by_name(".symtab")["sh_offset"] + 24,
+        "relocation": elf.get_section_by_name(".rel.text.k")["sh_offset"] + 12,
+    }
+    for what, at in places.items():
+        data = bytearray(whole)
+        struct.pack_into("<I", data, at, 0x7FFFFFF0)
+        yield what, data
+
+
+@needs_link
+def test_a_cubin_whose_tables_point_outside_it_leaves_the_process_alive(tmp_path):
+    for what, data in damaged_cubins():
+        (tmp_path / what).write_bytes(data)
+    code = """
+        for name in os.listdir():
+            try:
+                Linker(ptx(), ObjectCode.from_cubin(name), options=LinkerOptions(arch=80)).link("cubin")
+            except CUDAError as error:
+                assert f"'{name}'" in str(error), error
+                print(name, "damaged" in str(error), sep=": ")
+    """
+    refused = python(code).splitlines()
+    assert {"section name: True", "symbol name: True", "alignment: True", "relocation: True"} <= set(refused)
+
+
+@needs_link
+@pytest.mark.parametrize("arch", [80, 90, pytest.param(100, marks=needs_blackwell)])
+@pytest.mark.parametrize("options", [{}, {"debug": True}, {"lineinfo": True}])
+def test_sound_inputs_are_linked_in_this_process(arch, options):
+    source = f"""{CALLEE} __constant__ int c[2]; __device__ int zeros[99999]; extern __shared__ int pool[];
+    __global__ void k(int *p) {{
+        __shared__ int s[9999]; s[*p] = 1; printf("%d", s[1] + c[*p] + zeros[*p] + *pool);
+    }}"""
+    job = linker(rdc(CALLER, "ptx", arch=arch), rdc(source, arch=arch, **options), arch=arch)._plan("cubin").job
+    assert not job.backend.is_risky(job)
+
+
 def test_accents_in_ptx_paths_and_strings(tmp_path):
     path = tmp_path / "mon répertoire" / "noyau é.ptx"
     path.parent.mkdir()
@@ -266,7 +334,7 @@ def test_a_rejected_cubin_does_not_hang_other_threads(through):
         bad = Linker(hopper, options=LinkerOptions(arch=80), backend="nvJitLink")
         try:
             {through}
-        except (LinkError, cudalink.backends.job.NativeFailure):
+        except (LinkError, cudalink.backends.base.NativeFailure):
             print(ThreadPoolExecutor().submit(Linker(ptx()).link, "cubin").result(60).info.kernels, flush=True)
         os._exit(0)
     """
@@ -282,7 +350,7 @@ def test_rejected_ptx_does_not_make_undefined_symbols_legal(through):
                         lambda: Linker(undefined).link("cubin")):
             try:
                 attempt()
-            except (LinkError, cudalink.backends.job.NativeFailure):
+            except (LinkError, cudalink.backends.base.NativeFailure):
                 print("refused")
     """
     assert python(code).split() == ["refused"] * 2

@@ -19,6 +19,7 @@ from support import (
     link,
     linker,
     needs,
+    needs_blackwell,
     needs_link,
     needs_nvcc,
     needs_nvfatbin,
@@ -48,7 +49,7 @@ def test_value_semantics():
         ObjectCode()
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90a", pytest.param("sm_100", marks=needs_blackwell)])
 @pytest.mark.parametrize("kind", ["cubin", "ptx", "ltoir"])
 def test_info_of_a_file(kind, arch, tmp_path):
     (tmp_path / "no suffix").write_bytes(rdc(MIXED, kind, arch=arch).code)

@@ -1,12 +1,26 @@
 import copy
 import dataclasses
+import inspect
 import pathlib
 import pickle
+import typing
 
 import pytest
 from support import KERNEL, build, needs_link, needs_no_driver, rdc
 
-from cudalink import InputError, Linker, LinkerOptions, Program, ProgramOptions
+from cudalink import (
+    Diagnostic,
+    InputError,
+    Linker,
+    LinkerOptions,
+    ObjectCode,
+    Program,
+    ProgramOptions,
+    compile_many,
+    set_default_cache,
+)
+from cudalink.formats.info import CodeInfo
+from cudalink.options.settings import Settings
 
 
 def flags(**options):
@@ -82,6 +96,51 @@ def test_extra_flags():
         LinkerOptions(arch=80, extra_flags="-arch=sm_1").as_bytes()
     with pytest.raises(InputError, match="NUL"):
         flags(extra_flags="-DA\0B")
+
+
+@pytest.mark.parametrize(
+    ("extra", "fields"),
+    [
+        (["-Ia", "-I", "b", "-I c", "-I=d", "--include-path", "e"], {"include_path": list("abcde")}),
+        (["-DA=1", "--define-macro=B", "-UC"], {"define_macro": ["A=1", "B"], "undefine_macro": "C"}),
+        (["-G", "-lineinfo", "-rdc=true"], {"debug": True, "lineinfo": True, "relocatable_device_code": True}),
+        (["-fmad=false", "--maxrregcount", "32"], {"fma": False, "max_register_count": 32}),
+        (["-include", "-Inot a flag", "-Xptxas -v"], {"pre_include": "-Inot a flag", "ptxas_options": "-v"}),
+        (["-Werror=reorder", "-Gx", "--ftz=maybe", "stray"], {}),
+    ],
+)
+def test_a_flag_in_extra_flags_counts_as_its_field_and_is_passed_as_written(extra, fields):
+    values = dict(Settings.read({"extra_flags": extra}, ProgramOptions).values)
+    del values["extra_flags"]
+    assert values == Settings.read(fields, ProgramOptions).values
+    assert flags(extra_flags=extra) == extra
+
+
+def test_a_linker_flag_that_only_starts_like_another():
+    assert Settings.read({"extra_flags": ["-O3", "-Ofc=min"]}, LinkerOptions).get("optimization_level") == 3
+
+
+@pytest.mark.parametrize("cls", [ProgramOptions, LinkerOptions, Diagnostic, CodeInfo])
+def test_records_are_real_dataclasses(cls):
+    assert list(typing.get_type_hints(cls)) == [field.name for field in dataclasses.fields(cls)]
+    assert cls.__match_args__ == tuple(typing.get_type_hints(cls))
+    assert typing.get_type_hints(cls.__init__)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        Program.__init__,
+        Program.compile,
+        Linker.__init__,
+        Linker.link,
+        ObjectCode.from_ptx,
+        compile_many,
+        set_default_cache,
+    ],
+)
+def test_type_hints_resolve(function):
+    assert typing.get_type_hints(function).keys() >= inspect.signature(function).parameters.keys() - {"self"}
 
 
 def test_options_act_as_dataclasses():

@@ -8,13 +8,14 @@ import pickle
 import stat
 
 import pytest
-from support import finish, start_python
+from support import finish, program, start_python
 
 from cudalink import ObjectCode
-from cudalink.backends.job import Job, Result, Source
+from cudalink.backends.base import Identity, Result
+from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
+from cudalink.cache.key import key_of
 from cudalink.includes.manifest import Manifest
-from cudalink.plans import Plan
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
 
@@ -89,6 +90,27 @@ def test_new_folders_are_private_and_clear_spares_other_files(tmp_path):
     assert (len(store), len(list(tmp_path.rglob("notes.txt")))) == (0, len(folders))
 
 
+@pytest.mark.parametrize("action", [lambda store: store.update({"new": b"1"}), FileStreamProgramCache.clear])
+def test_abandoned_writes_and_locks_are_swept(action):
+    store = FileStreamProgramCache("c")
+    store["key"] = b"value"
+    staging = pathlib.Path("c/cudalink-v1/tmp")
+    for name in ("old.part", "old.lock", "old.txt"):
+        (staging / name).touch()
+        os.utime(staging / name, (1e9, 1e9))
+    (staging / "recent.part").touch()
+    action(store)
+    assert sorted(os.listdir(staging)) == ["old.txt", "recent.part"]
+
+
+@pytest.mark.parametrize(("variable", "folder"), [("XDG_CACHE_HOME", "."), ("HOME", ".cache")])
+def test_the_default_directory(tmp_path, monkeypatch, variable, folder):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path))
+    FileStreamProgramCache()["key"] = b"value"
+    assert FileStreamProgramCache(tmp_path / folder / "cudalink" / "programs")["key"] == b"value"
+
+
 def test_processes_writing_at_once_keep_the_cap_and_whole_values():
     code = """
         store = FileStreamProgramCache("c", max_size_bytes=20_000)
@@ -122,10 +144,10 @@ class TestFormatOne:
             os.makedirs(os.path.dirname(name), exist_ok=True)
             pathlib.Path(name).write_bytes(stored[name])
         store = FileStreamProgramCache(".")
-        assert entry.decode(b"result", store["result"]) == self.RESULT
-        assert list(map(entry.unpack_manifest, entry.decode(b"manifests", store["manifests"]))) == [self.MANIFEST]
+        assert entry.decode(b"result", store["result"]) == entry.Entry(1, self.RESULT)
+        manifests = entry.decode(b"manifests", store["manifests"]).manifests
+        assert list(map(entry.unpack_manifest, manifests)) == [self.MANIFEST]
 
     def test_a_key(self, stored, mocker):
-        mocker.patch.object(Plan, "toolchain", return_value=("build",))
-        job = Job("NVRTC", "cubin", ("-arch=sm_80",), (Source("name", "c++", b"source"),), (b"a<1>",))
-        assert Plan("name", job).key() == stored["key"]
+        mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))
+        assert key_of(program("source", name="name")._plan("cubin", ["a<1>"])) == stored["key"]

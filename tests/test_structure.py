@@ -10,9 +10,9 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "records", "typing", "errors", "arch", "formats", "toolchain", "options", "includes", "backends", "object_code",
-    "checks", "plans", "cache", "linker", "program", "fatbin", "cache_key", "batch", "integrations", "utils",
-    "__init__", "cli", "__main__",
+    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends", "runners",
+    "loading", "object_code", "checks", "plans", "cache", "build", "reusable", "linker", "program", "fatbin",
+    "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 
 
@@ -26,14 +26,14 @@ def imports(path):
 
 @pytest.mark.parametrize("room", ROOMS)
 def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
-    paths = [*ROOT.glob(f"{room}.py"), *ROOT.glob(f"{room}/*.py")]
+    paths = [*ROOT.glob(f"{room}.py"), *ROOT.glob(f"{room}/**/*.py")]
     assert paths
     for path in paths:
         for name in imports(path):
             top, _, rest = name.partition(".")
             if top == "cudalink" and rest:
                 assert ROOMS.index(rest.partition(".")[0]) <= ROOMS.index(room), f"{path} imports {name}"
-            assert top != "cuda" or room in ("toolchain", "backends", "integrations"), f"{path} imports {name}"
+            assert top != "cuda" or room in ("toolchain", "backends", "loading"), f"{path} imports {name}"
 
 
 def test_every_room_is_listed():
@@ -48,4 +48,24 @@ def test_importing_and_plain_objects_touch_no_cuda():
         repr(ProgramOptions()), repr(LinkerOptions())
         maps = open("/proc/self/maps").read()
         print([m for m in sys.modules if m.startswith("cuda.")], "libnv" in maps or "libcuda" in maps)
+    """)
+
+
+def test_plans_and_checks_write_no_file_and_load_no_library():
+    assert "[] False" == python("""
+        from cudalink import object_code
+        from cudalink.backends.base import Result
+        from cudalink.options.settings import Settings
+        from cudalink.plans import compile, link, request, route
+        events = []
+        watched = ("open", "ctypes.dlopen", "os.mkdir", "subprocess.Popen")
+        debug = program("#include <cuda_fp16.h>", debug=True)._request
+        sources = object_code.read_sources([ptx()])
+        sys.addaudithook(lambda event, _: event in watched and events.append(event))
+        facts = compile.CompileFacts((13, 0), ("headers",), "debug")
+        compile.plan_compile(debug, facts, "cubin", ()).check(Result(b"code"))
+        asked = request.make_request(sources, {}, Settings.read(None, LinkerOptions), None)
+        plan = link.plan_link(asked, route.choose_route(route.Linkers((12, 9), (13, 0)), asked), (12, 9), "cubin")
+        plan.check(Result(b"a cubin of a layout that is not known"))
+        print(events, any(name.startswith("cuda.") for name in sys.modules))
     """)

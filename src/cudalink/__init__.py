@@ -1,5 +1,6 @@
 """Compile and link CUDA device code at run time. Importing this loads no CUDA module and no CUDA library."""
 
+from cudalink.batch import compile_many
 from cudalink.errors import (
     BatchError,
     CompileError,
@@ -15,20 +16,6 @@ from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program, ProgramOptions
 from cudalink.utils import set_default_cache
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cudalink.batch import compile_many
-else:
-
-    def __getattr__(name):
-        """Import the batch machinery on first use: it would double the start-up time."""
-        if name != "compile_many":
-            raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
-        from cudalink.batch import compile_many
-
-        return compile_many
-
 
 __version__ = "0.1.0"
 __all__ = [

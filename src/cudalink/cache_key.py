@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from cudalink.cache.key import digest_of, key_of
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.program import ProgramOptions
-from cudalink.plans import digest_of
+from cudalink.options.table import Effect
+from cudalink.plans.sources import read_expressions
 from cudalink.program import Program
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-_READ_FILES = ("include_path", "pre_include", "pch", "use_pch", "pch_dir")
-_SIDE_EFFECTS = ("create_pch", "time", "fdevice_time_trace")
 
 
 def make_program_cache_key(
@@ -28,23 +25,31 @@ def make_program_cache_key(
 
     The key covers the source, the flags and the library's build, but no header. Options that read headers therefore
     need `extra_digest`, your own digest of those files. Options that write files raise a ValueError.
+    A flag in `extra_flags` counts as its option does.
     """
     if extra_digest is not None and not isinstance(extra_digest, bytes | bytearray | memoryview):
         raise InputTypeError(f"extra_digest must be bytes, not {type(extra_digest).__name__}.")
     program = Program(code, code_type, options)
-    values, expressions = program._values, []
-    if program.backend == "NVRTC":
-        if writers := [field for field in _SIDE_EFFECTS if values.get(field)]:
-            raise InputError(f"{', '.join(writers)} has a side effect that a cached result would not have.")
-        readers = [field for field in _READ_FILES if values.get(field)]
-        readers += ["name"] * any(separator in program._name for separator in "/\\")
-        if readers and extra_digest is None:
-            raise InputError(
-                f"With {', '.join(readers)}, the result depends on files that this key cannot see. "
-                "Pass a digest of them as extra_digest, or use compile(cache=...), which follows them."
-            )
-        given = (name_expressions,) if isinstance(name_expressions, str | bytes) else name_expressions
-        expressions = sorted(set(given), key=repr) if all(isinstance(e, str | bytes) for e in given) else list(given)
+    expressions = []
+    if program._kind == "c++":
+        _check_options(program, has_digest=extra_digest is not None)
+        expressions = sorted(read_expressions(name_expressions), key=repr)
     plan = program._plan(target_type, expressions)
-    extra = () if extra_digest is None else (bytes(extra_digest),)
-    return digest_of(f"cudalink manual 1 {plan.name!r} {expressions!r}", [plan.key(), *extra])
+    contents = [key_of(plan)]
+    if extra_digest is not None:
+        contents.append(bytes(extra_digest))
+    return digest_of(f"cudalink manual 1 {plan.job.name!r} {expressions!r}", contents)
+
+
+def _check_options(program: Program, *, has_digest: bool) -> None:
+    if writers := program._settings.having(Effect.SIDE_EFFECT):
+        raise InputError(f"{', '.join(writers)} has a side effect that a cached result would not have.")
+    readers = program._settings.having(Effect.READS_HEADERS, Effect.USES_PCH)
+    # Quoted includes are looked for in the folder that the name has.
+    if "/" in program._name or "\\" in program._name:
+        readers.append("name")
+    if readers and not has_digest:
+        raise InputError(
+            f"With {', '.join(readers)}, the result depends on files that this key cannot see. "
+            "Pass a digest of them as extra_digest, or use compile(cache=...), which follows them."
+        )

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
-
-from cudalink.records import Frozen
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from typing import Any, TypeVar
-
-    E = TypeVar("E", bound="CUDAError")
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar
 
 
-class Diagnostic(Frozen):
+@dataclass(frozen=True)
+class Diagnostic:
     """One message of a compiler. `severity` is "error", "warning", "remark" or "note"."""
 
     file: str | None
@@ -30,7 +27,8 @@ class CUDAError(Exception):
     _foreign: tuple[str, ...] = ()
 
     def __init__(self, message: str = "", log: str = "") -> None:
-        Exception.__init__(self, message)  # not super(): a foreign base may want other arguments
+        # A foreign base class may want other arguments, so its constructor is passed over.
+        Exception.__init__(self, message)
         self.log = log
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,36 +77,44 @@ class BatchError(CUDAError):
     errors: dict[int, Exception]
 
 
-def also(error: E, foreign: str) -> E:
+_Error = TypeVar("_Error", bound=CUDAError)
+
+
+def also(error: _Error, foreign: str) -> _Error:
     """Copy `error` so that it can also be caught as another package's exception, named as ``module:Class``."""
-    copy: E = _restore(_own_class(error), (*error._foreign, foreign), error.args)
+    copy: _Error = _restore(_own_class(error), (*error._foreign, foreign), error.args)
     vars(copy).update(vars(error))
     return copy
 
 
 def _own_class(error: CUDAError) -> type[CUDAError]:
-    return type(error).__bases__[0] if error._foreign else type(error)
+    if error._foreign:
+        return type(error).__bases__[0]
+    return type(error)
 
 
-def _restore(cls: type[CUDAError], foreign: tuple[str, ...], args: tuple[object, ...]) -> Any:
-    blended = _blend(cls, foreign) if foreign else cls  # type: ignore[arg-type]
-    return blended(*map(str, args))
+def _restore(cls: Any, foreign: tuple[str, ...], args: tuple[object, ...]) -> Any:
+    # Stored pickles name this function: it has to keep its name and its module.
+    if foreign:
+        cls = _blend(cls, foreign)
+    return cls(*map(str, args))
 
 
 @functools.cache
 def _blend(cls: type[CUDAError], foreign: tuple[str, ...]) -> type[CUDAError]:
-    # Made on demand, because naming the bindings' classes at import would import CUDA.
-    from importlib import import_module
-
-    bases = [getattr(import_module(module), name) for module, name in (spec.split(":") for spec in foreign)]
-    return type(cls.__name__, (cls, *bases), {"_foreign": foreign, "__module__": cls.__module__})
+    """A subclass of ours and of the foreign classes. Naming the bindings' classes at import would import CUDA."""
+    bases = [cls]
+    for path in foreign:
+        module, name = path.split(":")
+        bases.append(getattr(import_module(module), name))
+    return type(cls.__name__, tuple(bases), {"_foreign": foreign, "__module__": cls.__module__})
 
 
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warn at the nearest line outside this package."""
-    import warnings
-
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "cudalink":
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, stacklevel=level)

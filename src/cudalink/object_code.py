@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from cudalink import formats
-from cudalink.backends.job import Source
+from cudalink import formats, loading
 from cudalink.errors import InputError, InputTypeError, also
 from cudalink.formats import files
+from cudalink.formats.info import CodeInfo, summarise
+from cudalink.formats.source import Source
 from cudalink.options.values import is_cuda_core, string
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-    from typing import Any
-
-    from cudalink.formats.info import CodeInfo
-
-    Module = bytes | bytearray | memoryview | str | os.PathLike[str]
-    Names = Mapping[Any, str | bytes]
+Module = bytes | bytearray | memoryview | str | os.PathLike[str]
+Names = Mapping[Any, str | bytes]
 
 _PICKLE_VERSION = 1
 _load_lock = threading.Lock()
@@ -78,12 +76,16 @@ class ObjectCode:
     def from_file(path: str | os.PathLike[str], *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Read a file now, and tell its kind from its content. The name defaults to the path."""
         path = string("path", path)
-        binary = formats.sniff_binary(files.read_file(path, files.BINARY_LIMIT, head=64))
-        data = files.read_file(path, files.BINARY_LIMIT if binary else files.SOURCE_LIMIT)
+        start = files.read_file(path, files.BINARY_LIMIT, head=64)
+        if not start:
+            raise InputError(f"'{path}' is empty. Build or copy it again.")
+        data = files.read_file(path, _limit(formats.sniff_binary(start) or "ptx"))
         kind = formats.sniff(data)
         if kind is None:
-            foreign = "is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive. Compile source code first"
-            raise InputError(f"'{path}' {foreign if data else 'is empty. Build or copy it again'}.")
+            raise InputError(
+                f"'{path}' is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive. "
+                "Compile source code first."
+            )
         with formats.blaming(f"'{path}'"):
             formats.read(data, kind)
         return wrap(data, kind, name or path, symbol_mapping)
@@ -111,21 +113,20 @@ class ObjectCode:
     @property
     def info(self) -> CodeInfo:
         """What can be read from the code with no GPU."""
-        from cudalink.formats.info import summarise
-
         info = summarise(content(self), self._kind)
-        return info if self._kernels is None else info._replace(kernels=self._kernels)
+        if self._kernels is None:
+            return info
+        return replace(info, kernels=self._kernels)
 
     def to_cuda_core(self) -> Any:
         """The same code as a new ``cuda.core.ObjectCode``."""
-        from cudalink.backends import cuda_core
-
-        return cuda_core.convert(self._code, self._kind, self._name, self.symbol_mapping)
+        return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression."""
-        spellings = (name, name.encode() if isinstance(name, str) else name.decode())
-        return self._load().get_kernel(next((self._names[key] for key in spellings if key in self._names), name))
+        other_spelling = name.encode() if isinstance(name, str) else name.decode()
+        lowered = self._names.get(name) or self._names.get(other_spelling) or name
+        return self._load().get_kernel(lowered)
 
     def get_module(self) -> Any:
         """Load the code, and return its ``CUmodule`` in the current context."""
@@ -139,24 +140,19 @@ class ObjectCode:
     def _load(self) -> Any:
         with _load_lock:
             if self._loaded is None:
-                from cudalink.backends import cuda_core
-
-                label, data = f"'{label_of(self) or self._kind}'", content(self)
-                kind = formats.sniff_binary(data) or self._kind  # the driver goes by content too
-                with formats.blaming(label):
-                    data, units = formats.read(data, kind)
-                    source = cuda_core.loadable(Source(self._name, kind, data), units, label)
-                self._loaded = cuda_core.convert(source.data, source.kind, self._name, self.symbol_mapping)
+                label = f"'{_name_or_path(self) or self._kind}'"
+                source = loading.loadable(Source(self._name, self._kind, content(self), label))
+                self._loaded = loading.convert(source.data, source.kind, self._name, self.symbol_mapping)
             return self._loaded
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, ObjectCode):
             return NotImplemented
-        return (self._kind, self._name, self._names, self._code) == (
-            other._kind,
-            other._name,
-            other._names,
-            other._code,
+        return (
+            self._kind == other._kind
+            and self._name == other._name
+            and self._names == other._names
+            and self._code == other._code
         )
 
     def __hash__(self) -> int:
@@ -179,7 +175,7 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
 
 def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
     """Check a user's arguments, and `make` an ObjectCode of them."""
-    if isinstance(module, (bytes, bytearray, memoryview)):
+    if isinstance(module, bytes | bytearray | memoryview):
         size = module.nbytes if isinstance(module, memoryview) else len(module)
         files.check_size(size, _limit(kind), f"'{name or kind}'")
         code: bytes | str = bytes(module)
@@ -195,14 +191,12 @@ def make(
 ) -> ObjectCode:
     """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
     made = ObjectCode.__new__(ObjectCode)
-    made._code, made._kind, made._name, made._names, made._kernels, made._loaded = (
-        code,
-        kind,
-        name,
-        names,
-        kernels,
-        None,
-    )
+    made._code = code
+    made._kind = kind
+    made._name = name
+    made._names = names
+    made._kernels = kernels
+    made._loaded = None
     return made
 
 
@@ -221,11 +215,33 @@ def merged_names(codes: Iterable[ObjectCode]) -> dict[Any, Any]:
 
 
 def content(code: ObjectCode) -> bytes:
-    return files.read_file(code._code, _limit(code._kind)) if isinstance(code._code, str) else code._code
+    if isinstance(code._code, str):
+        return files.read_file(code._code, _limit(code._kind))
+    return code._code
 
 
-def label_of(code: ObjectCode) -> str:
-    return code._name or (code._code if isinstance(code._code, str) else "")
+def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
+    """Read and check the inputs of a link, keeping the first of those that are the same byte for byte."""
+    uses = Counter(map(_name_or_path, codes))
+    sources: dict[bytes, Source] = {}
+    for position, code in enumerate(codes, 1):
+        name = _name_or_path(code)
+        if not name:
+            label = f"input {position} (unnamed)"
+        elif uses[name] > 1:
+            label = f"'{name}' (input {position})"
+        else:
+            label = f"'{name}'"
+        with formats.blaming(label):
+            data, units = formats.read(content(code), code.code_type)
+        sources.setdefault(data, Source(name, code.code_type, data, label, units, code._kernels))
+    return tuple(sources.values())
+
+
+def _name_or_path(code: ObjectCode) -> str:
+    if not code._name and isinstance(code._code, str):
+        return code._code
+    return code._name
 
 
 def _limit(kind: str) -> int:

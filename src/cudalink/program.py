@@ -2,39 +2,34 @@
 
 from __future__ import annotations
 
-import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cudalink import object_code
-from cudalink.cache import lookup, settings
+from cudalink.backends.base import Result
+from cudalink.build import build
+from cudalink.cache.base import CacheArgument
+from cudalink.cache.defaults import resolve_store
 from cudalink.errors import ClosedError, InputError, InputTypeError, also, warn
-from cudalink.options import program as program_options
-from cudalink.options.program import ProgramOptions
-from cudalink.options.values import string
+from cudalink.formats import files
+from cudalink.formats.source import Source
+from cudalink.linker import Linker
+from cudalink.options.linker import LinkerOptions
+from cudalink.options.program import DEFAULT_NAME, ProgramOptions
+from cudalink.options.settings import Settings
 from cudalink.plans import Plan, read_target
-from cudalink.plans import compile as plans
-from cudalink.toolchain import driver
+from cudalink.plans.compile import CompileFacts, CompileRequest, plan_compile
+from cudalink.plans.sources import read_companions, read_source
+from cudalink.reusable import Reusable
+from cudalink.runners import Runner
+from cudalink.toolchain import driver, libraries
+from cudalink.toolchain.headers import find_libdevice, toolkit_dirs
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType, PCHStatusType, SourceCodeType
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-    from typing import Any, Self
-
-    from cudalink.backends.job import Result, Source
-    from cudalink.cache.settings import CacheArgument
-    from cudalink.linker import Linker
-    from cudalink.options.values import Values
 
 __all__ = ["Program", "ProgramOptions"]
 
-# PTX is assembled by the linker, which has these options in common with the compiler.
-_LINKER_FIELDS = (
-    "name", "arch", "max_register_count", "time", "link_time_optimization", "debug", "lineinfo", "ftz", "prec_div",
-    "prec_sqrt", "fma", "split_compile", "ptxas_options", "no_cache", "extra_flags",
-)  # fmt: skip
 
-
-class Program:
+class Program(Reusable):
     """Source in CUDA C++ ("c++"), NVVM IR ("nvvm", text or bitcode) or PTX ("ptx").
 
     The options are copied. `headers` maps include names to their text, and is searched before the disk.
@@ -49,31 +44,32 @@ class Program:
         *,
         headers: Mapping[str, str | bytes] | None = None,
     ) -> None:
-        self._kind = kind = str(code_type).lower()
-        if kind not in ("c++", "ptx", "nvvm"):
+        super().__init__()
+        self._kind = str(code_type).lower()
+        if self._kind not in ("c++", "ptx", "nvvm"):
             error = InputError(f"Unsupported code_type={code_type!r}. Choose from: c++, ptx, nvvm.")
             raise also(error, "builtins:RuntimeError")
-        self._values = values = program_options.snapshot(options)
-        self._name = name = values.get("name", program_options.DEFAULT_NAME)
-        self._sources: tuple[Source, ...] | None = (plans.read_source(code, name, kind),)
-        if headers or "extra_sources" in values:
-            self._sources += _companions(kind, values, headers or {})
-        self._linker = _assembler(self._sources[0], values) if kind == "ptx" else None
-        if self._linker is None:
-            self._arch = driver.resolve_arch(values.get("arch"))
+        self._settings = Settings.read(options, ProgramOptions)
+        self._name: str = self._settings.fields.get("name", DEFAULT_NAME)
+        main = read_source(code, self._name, self._kind)
+        companions = read_companions(self._kind, self._settings, headers or {})
+        # PTX goes to a linker, and the other languages to a compiler.
+        self._linker: Linker | None = None
+        self._request: CompileRequest | None = None
+        if self._kind == "ptx":
+            self._linker = _assembler(main, self._settings)
+        else:
+            arch = driver.resolve_arch(self._settings.fields.get("arch"))
+            self._request = CompileRequest((main, *companions), self._settings, arch)
         self._pch_status: str | None = None
-        self._native: Any = None
-        self._lock = threading.Lock()
 
     def _plan(self, target_type: object, name_expressions: object = ()) -> Plan:
-        sources = self._sources
-        if sources is None:
-            raise ClosedError("This Program has been closed.")
-        if self._linker is not None:
+        if self._linker is not None and not self._linker.is_closed:
             return self._linker._plan(read_target(target_type, ("cubin", "ptx"), "PTX"))
-        if self._kind == "nvvm":
-            return plans.plan_nvvm(sources, self._values, self._arch, target_type)
-        return plans.plan_nvrtc(sources, self._values, self._arch, target_type, name_expressions)
+        request = self._request
+        if request is None:
+            raise ClosedError("This Program has been closed.")
+        return plan_compile(request, _find_facts(request), target_type, name_expressions)
 
     def compile(
         self,
@@ -93,7 +89,7 @@ class Program:
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
         plan = self._plan(target_type, name_expressions)
-        result = lookup.build(plan, settings.resolve(cache))
+        result = build(plan, resolve_store(cache), Runner())
         self._note(result, logs)
         return plan.wrap(result)
 
@@ -105,71 +101,62 @@ class Program:
     @property
     def pch_status(self) -> PCHStatusType | None:
         """Whether the latest compile wrote a precompiled header. None unless `pch` or `create_pch` is set."""
-        return PCHStatusType(self._pch_status) if self._pch_status else None
+        if self._pch_status is None:
+            return None
+        return PCHStatusType(self._pch_status)
 
     @property
     def backend(self) -> CompilerBackendType:
         """The library that compiles this program."""
         if self._linker is not None:
             return self._linker.backend
-        return CompilerBackendType.NVVM if self._kind == "nvvm" else CompilerBackendType.NVRTC
-
-    @property
-    def handle(self) -> Any:
-        """A native handle that holds the source, for the caller's own use: `compile` works on others. 0 once closed."""
-        if self._linker is not None:
-            return self._linker.handle
-        with self._lock:
-            if self._sources is None:
-                return 0
-            if self._native is None:
-                from cudalink.plans.handles import Handle
-
-                self._native = Handle(self._plan("ltoir" if self._values.get("link_time_optimization") else "ptx"))
-            return self._native.value
+        if self._kind == "nvvm":
+            return CompilerBackendType.NVVM
+        return CompilerBackendType.NVRTC
 
     @property
     def is_closed(self) -> bool:
         """Whether `close` has been called."""
-        return self._sources is None
+        if self._linker is not None:
+            return self._linker.is_closed
+        return self._request is None
 
-    def close(self) -> None:
-        """Let go of the source. A compile that is under way finishes."""
-        with self._lock:
-            self._sources = self._native = None
+    def _plan_for_handle(self) -> Plan:
+        if self._linker is not None:
+            return self._plan("cubin")
+        if self._settings.is_on("link_time_optimization"):
+            return self._plan("ltoir")
+        return self._plan("ptx")
+
+    def _drop_inputs(self) -> None:
+        self._request = None
         if self._linker is not None:
             self._linker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Program backend='{self.backend}'>"
 
 
-def _companions(kind: str, values: Values, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
-    if "extra_sources" in values and kind != "nvvm":
-        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
-    if headers and kind != "c++":
-        raise InputError(f"headers= is for C++, not {kind}.")
-    if not hasattr(headers, "items"):
-        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
-    return (
-        *(plans.read_source(text, label, "nvvm") for label, text in values.get("extra_sources", ())),
-        *(plans.read_source(text, string("headers", label), "header") for label, text in headers.items()),
-    )
+def _find_facts(request: CompileRequest) -> CompileFacts:
+    facts = CompileFacts(driver=driver.version())
+    if request.wants_toolkit_headers():
+        facts = facts._replace(toolkit_dirs=toolkit_dirs())
+    if request.wants_libdevice():
+        path = find_libdevice(libraries.require("nvvm"))
+        facts = facts._replace(libdevice=files.read_file(path, files.BINARY_LIMIT))
+    if request.wants_debug_source():
+        from cudalink.scratch import debug_sources
+
+        facts = facts._replace(debug_folder=debug_sources.folder())
+    return facts
 
 
-def _assembler(source: Source, values: Values) -> Linker:
-    from cudalink.linker import Linker, LinkerOptions
-
-    if values.get("numba_debug"):
+def _assembler(source: Source, settings: Settings) -> Linker:
+    if settings.is_on("numba_debug"):
         warn("numba_debug is ignored for PTX, which goes to the linker.", UserWarning)
-    if values.get("relocatable_device_code"):
+    if settings.is_on("relocatable_device_code"):
         warn("relocatable_device_code is ignored for PTX. To link PTX with more, use ObjectCode.from_ptx.", UserWarning)
-    shared = {field: values[field] for field in _LINKER_FIELDS if field in values}
+    shared = {field: value for field, value in settings.fields.items() if settings.row(field).for_ptx}
+    # The compiler's `time` names a file, and the linker's is a switch.
     shared["time"] = "time" in shared
     return Linker(object_code.wrap(source.data, "ptx", source.name), options=LinkerOptions(**shared))

@@ -4,24 +4,105 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
+from dataclasses import dataclass
 
-from cudalink.arch import parse_arch
-from cudalink.backends.job import Job, NativeFailure, Result, c_string
-from cudalink.errors import ToolchainError
-from cudalink.formats.text import decode_log
-from cudalink.toolchain import driver
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from cudalink.arch import Release, dotted
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
+from cudalink.backends.explain import links
+from cudalink.errors import CUDAError, InputError, ToolchainError, warn
+from cudalink.formats.text import decode_log, encode
+from cudalink.options.settings import Flag, Settings
+from cudalink.options.table import OnDriver, rows_of
+from cudalink.options.values import SWITCH
+from cudalink.toolchain import driver, probe
+from cudalink.typing import CompilerBackendType
 
 _INPUT_TYPES = {"cubin": 0, "ptx": 1, "fatbin": 2, "object": 3, "library": 4}
-# Values of CUjit_option. Each log buffer is followed by the option for its size.
-_OPTIONS = {"max_register_count": 0, "optimization_level": 7, "debug": 11, "verbose": 12, "lineinfo": 13}
-_INFO_LOG, _ERROR_LOG, _TARGET, _CACHE_MODE = 3, 5, 9, 14
+# These are values of CUjit_option. The option after each log buffer gives its size.
+_INFO_LOG, _ERROR_LOG, _TARGET = 3, 5, 9
 _TARGET_BASE = {"": 0, "a": 0x10000, "f": 0x20000}
 _LOG_SIZE = 1 << 18
+
+
+def _asked(settings: Settings) -> list[str]:
+    """The fields that ask for something, in the table's order. A switch that is off does not."""
+    asked = []
+    for field, row in rows_of(settings.options_class).items():
+        if field in settings.fields and (settings.fields[field] or row.kind is not SWITCH):
+            asked.append(field)
+    return asked
+
+
+def fields_that_are(treatment: OnDriver, settings: Settings) -> list[str]:
+    return [field for field in _asked(settings) if settings.row(field).driver is treatment]
+
+
+@dataclass(frozen=True)
+class CuLink(Backend):
+    """`reason` says why this linker is in use, and not nvJitLink."""
+
+    kind = CompilerBackendType.DRIVER
+    needs_gpu = True
+
+    reason: str
+
+    def identity(self) -> Identity:
+        return Identity((driver.identity().build, str(driver.version())), None)
+
+    def check(self, job: Job) -> None:
+        self.check_options(job.settings)
+
+    def check_options(self, settings: Settings) -> None:
+        if refused := fields_that_are(OnDriver.REFUSED, settings):
+            raise InputError(
+                f"The option {', '.join(refused)} is not supported by the driver's linker, in use because "
+                f"{self.reason}. Leave it out, or link with nvJitLink."
+            )
+
+    def warn_about_options(self, settings: Settings) -> None:
+        if ignored := fields_that_are(OnDriver.IGNORED, settings):
+            message = f"The driver's linker ignores {', '.join(ignored)}. It is in use because {self.reason}."
+            warn(message, DeprecationWarning)
+
+    def flags(self, job: Job) -> list[Flag]:
+        """The driver takes numbers, not text. These stand for them in the cache key."""
+        flags = [Flag("arch", f"arch={job.arch}")]
+        for field in _asked(job.settings):
+            if isinstance(job.settings.row(field).driver, int):
+                flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
+        return flags
+
+    def run(self, job: Job) -> Result:
+        with _context(), contextlib.closing(_Link(job)) as link:
+            return link.complete()
+
+    def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
+        release = _release()
+        in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
+        return links.explain(failure, job, release, in_use)
+
+    def open(self, job: Job) -> Handle:
+        from cuda.bindings.driver import CUlinkState
+
+        link = _Link(job)
+        return Handle(CUlinkState(link.handle.value), link.close)
+
+
+def _release() -> Release:
+    release = driver.version()
+    if release is None:
+        raise _unusable("no NVIDIA driver was found")
+    return release
+
+
+def _unusable(problem: str) -> ToolchainError:
+    if probe.nvjitlink_version():
+        remedy = "pass backend='nvJitLink', with an nvJitLink at least as new as the inputs."
+    else:
+        remedy = f"install nvJitLink 12.3 or newer with: {probe.upgrade_command()}"
+    return ToolchainError(f"This link has to go to the driver's linker, but {problem}. To link with no GPU, {remedy}")
 
 
 @contextlib.contextmanager
@@ -29,79 +110,79 @@ def _context() -> Iterator[None]:
     """cuLink needs a current context. Borrow the primary one if the thread has none."""
     device = driver.current_device()
     if device is None:
-        raise ToolchainError("The driver's linker needs a GPU, and the driver reports none.")
-    if int(driver.call("cuCtxGetCurrent")):
-        yield
-        return
+        raise _unusable(f"the CUDA {dotted(_release())} driver reports no GPU")
     with contextlib.ExitStack() as undo:
-        context = driver.call("cuDevicePrimaryCtxRetain", device)
-        undo.callback(driver.call, "cuDevicePrimaryCtxRelease", device)
-        driver.call("cuCtxPushCurrent", context)
-        undo.callback(driver.call, "cuCtxPopCurrent")
+        if not driver.has_context():
+            context = driver.call("cuDevicePrimaryCtxRetain", device)
+            undo.callback(driver.call, "cuDevicePrimaryCtxRelease", device)
+            driver.call("cuCtxPushCurrent", context)
+            undo.callback(driver.call, "cuCtxPopCurrent")
         yield
 
 
-def _jit_options(flags: tuple[str, ...]) -> dict[int, int]:
-    options = {}
-    for field, _, value in (flag.partition("=") for flag in flags):
-        if field == "arch":
-            arch = parse_arch(value)
-            options[_TARGET] = _TARGET_BASE[arch.suffix] + arch.number
-        elif field == "no_cache":
-            options[_CACHE_MODE] = 0
-        else:
-            options[_OPTIONS[field]] = int(value)
+def _jit_options(job: Job) -> dict[int, int]:
+    options = {_TARGET: _TARGET_BASE[job.arch.suffix] + job.arch.number}
+    for field in _asked(job.settings):
+        number = job.settings.row(field).driver
+        if isinstance(number, int):
+            options[number] = 0 if field == "no_cache" else int(job.settings.get(field))
     return options
 
 
-class Link:
-    """A native link state with the job's inputs added. Needs a current context."""
+class _Link:
+    """A native link state with the job's inputs added. It needs a current context."""
 
     def __init__(self, job: Job) -> None:
         cuda = driver.native()
         if cuda is None:
-            raise ToolchainError("No NVIDIA driver was found.")
-        self._cuda, self._job, self.handle = cuda, job, c_void_p()
-        self.logs = {option: ctypes.create_string_buffer(_LOG_SIZE) for option in (_INFO_LOG, _ERROR_LOG)}
-        options = _jit_options(job.flags)
-        for option, buffer in self.logs.items():
-            options |= {option: ctypes.addressof(buffer), option + 1: _LOG_SIZE}
+            raise _unusable("no NVIDIA driver was found")
+        self._cuda = cuda
+        self.handle = c_void_p()
+        # The driver points into all of these until the state is destroyed.
+        self._sources = job.sources
+        self._names = [encode(source.name) for source in job.sources]
+        self._logs = {option: ctypes.create_string_buffer(_LOG_SIZE) for option in (_INFO_LOG, _ERROR_LOG)}
+        options = _jit_options(job)
+        for option, buffer in self._logs.items():
+            options[option] = ctypes.addressof(buffer)
+            options[option + 1] = _LOG_SIZE
         self._keys = (ctypes.c_int * len(options))(*options)
         self._values = (c_void_p * len(options))(*options.values())
-        self._names = [c_string(source.name) for source in job.sources]
         self._check(cuda.cuLinkCreate_v2(len(options), self._keys, self._values, byref(self.handle)))
         try:
-            for index, (source, name) in enumerate(zip(job.sources, self._names, strict=True)):
-                kind, size = _INPUT_TYPES[source.kind], c_size_t(len(source.data) + (source.kind == "ptx"))
-                self._check(cuda.cuLinkAddData_v2(self.handle, kind, source.data, size, name, 0, None, None), index)
+            for index in range(len(job.sources)):
+                self._add(index)
         except BaseException:
             self.close()
             raise
+
+    def _add(self, index: int) -> None:
+        source = self._sources[index]
+        size = len(source.data)
+        if source.kind == "ptx":
+            # PTX must end in a NUL, and a bytes object has one just past its length.
+            size += 1
+        kind = _INPUT_TYPES[source.kind]
+        name = self._names[index]
+        status = self._cuda.cuLinkAddData_v2(self.handle, kind, source.data, c_size_t(size), name, 0, None, None)
+        self._check(status, index)
+
+    def _log(self, option: int) -> str:
+        return decode_log(self._logs[option].value)
 
     def _check(self, status: int, culprit: int | None = None) -> None:
         if status:
             name = ctypes.c_char_p()
             self._cuda.cuGetErrorName(status, byref(name))
-            log = decode_log(self.logs[_ERROR_LOG].value)
-            raise NativeFailure(status, (name.value or b"CUDA_ERROR").decode(), log, culprit)
+            raise NativeFailure(status, (name.value or b"CUDA_ERROR").decode(), self._log(_ERROR_LOG), culprit)
 
     def complete(self) -> Result:
-        cubin, size = c_void_p(), c_size_t()
+        cubin = c_void_p()
+        size = c_size_t()
         self._check(self._cuda.cuLinkComplete(self.handle, byref(cubin), byref(size)))
-        info, errors = (decode_log(buffer.value) for buffer in self.logs.values())
-        return Result(ctypes.string_at(cubin, size.value), info, errors)
-
-    def for_bindings(self) -> object:
-        from cuda.bindings.driver import CUlinkState
-
-        return CUlinkState(self.handle.value)
+        return Result(ctypes.string_at(cubin, size.value), self._log(_INFO_LOG), self._log(_ERROR_LOG))
 
     def close(self) -> None:
         if self.handle:
             self._cuda.cuLinkDestroy(self.handle)
             self.handle = c_void_p()
-
-
-def run(job: Job) -> Result:
-    with _context(), contextlib.closing(Link(job)) as link:
-        return link.complete()

@@ -1,41 +1,64 @@
-"""nvFatbin. It is called through ctypes, because early 12.9 and 13.x bindings do not wrap it."""
+"""nvFatbin. It is called through ctypes, because early 12.9 and 13.x bindings do not wrap it.
+
+It only packs bytes: it takes no options and parses no code, so it needs neither a Job nor a runner.
+"""
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import byref, c_size_t
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.backends.job import NativeFailure, Source, c_string
+from cudalink.backends.base import NativeFailure
+from cudalink.formats.source import Source
+from cudalink.formats.text import encode
 from cudalink.toolchain import libraries
 
-_ADD = {"cubin": "nvFatbinAddCubin", "ptx": "nvFatbinAddPTX", "ltoir": "nvFatbinAddLTOIR"}
+
+class Member(NamedTuple):
+    source: Source
+    arch: Arch
 
 
 def version() -> Release:
-    major, minor = ctypes.c_uint(), ctypes.c_uint()
+    major = ctypes.c_uint()
+    minor = ctypes.c_uint()
     libraries.native("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
     return major.value, minor.value
 
 
-def pack(images: list[tuple[Source, Arch]]) -> bytes:
-    api, handle, size = libraries.native("nvfatbin"), ctypes.c_void_p(), c_size_t()
-    api.nvFatbinGetErrorString.restype = ctypes.c_char_p
-
-    def check(status: int, culprit: int | None = None) -> None:
-        if status:
-            raise NativeFailure(status, (api.nvFatbinGetErrorString(status) or b"error").decode(), "", culprit)
-
-    check(api.nvFatbinCreate(byref(handle), (ctypes.c_char_p * 1)(), c_size_t(0)))
+def pack(members: list[Member]) -> bytes:
+    library = libraries.native("nvfatbin")
+    handle = ctypes.c_void_p()
+    # nvFatbin points into these until the fatbin is made.
+    archs = [f"{member.arch.number}{member.arch.suffix}".encode() for member in members]
+    names = [encode(member.source.name) for member in members]
+    _check(library.nvFatbinCreate(byref(handle), (ctypes.c_char_p * 1)(), c_size_t(0)))
     try:
-        labels = [(f"{arch.number}{arch.suffix}".encode(), c_string(source.name)) for source, arch in images]
-        for index, (source, _) in enumerate(images):
-            data = (source.data, c_size_t(len(source.data) + (source.kind == "ptx")))
-            options = () if source.kind == "cubin" else (b"",)
-            check(api[_ADD[source.kind]](handle, *data, *labels[index], *options), index)
-        check(api.nvFatbinSize(handle, byref(size)))
+        for index, member in enumerate(members):
+            _check(_add(library, handle, member.source, archs[index], names[index]), index)
+        size = c_size_t()
+        _check(library.nvFatbinSize(handle, byref(size)))
         buffer = ctypes.create_string_buffer(size.value)
-        check(api.nvFatbinGet(handle, buffer))
+        _check(library.nvFatbinGet(handle, buffer))
         return buffer.raw
     finally:
-        api.nvFatbinDestroy(byref(handle))
+        library.nvFatbinDestroy(byref(handle))
+
+
+def _add(library: ctypes.CDLL, handle: ctypes.c_void_p, source: Source, arch: bytes, name: bytes) -> int:
+    size = len(source.data)
+    if source.kind == "cubin":
+        return int(library.nvFatbinAddCubin(handle, source.data, c_size_t(size), arch, name))
+    if source.kind == "ltoir":
+        return int(library.nvFatbinAddLTOIR(handle, source.data, c_size_t(size), arch, name, b""))
+    # PTX must end in a NUL, and a bytes object has one just past its length.
+    return int(library.nvFatbinAddPTX(handle, source.data, c_size_t(size + 1), arch, name, b""))
+
+
+def _check(status: int, culprit: int | None = None) -> None:
+    if status:
+        describe = libraries.native("nvfatbin").nvFatbinGetErrorString
+        describe.restype = ctypes.c_char_p
+        raise NativeFailure(status, (describe(status) or b"error").decode(), "", culprit)

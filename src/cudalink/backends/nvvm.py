@@ -3,21 +3,61 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass, replace
+from typing import Any
 
-from cudalink.arch import Release, known_to
-from cudalink.backends.job import Job, NativeFailure, Result, Source
+from cudalink.arch import EVERY_NUMBER, Arch, Release
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, WorkerLost
+from cudalink.backends.explain import compiles
+from cudalink.errors import CompileError, CUDAError, also
 from cudalink.formats import nvvm_ir
 from cudalink.formats.ptx import Ptx
+from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, release_in
+from cudalink.options.program import ProgramOptions, check_for_nvvm, nvvm_flags
+from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
+from cudalink.typing import CompilerBackendType
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+
+@dataclass(frozen=True)
+class Nvvm(Backend):
+    kind = CompilerBackendType.NVVM
+
+    def identity(self) -> Identity:
+        return Identity.of_library("nvvm")
+
+    def check(self, job: Job) -> None:
+        check_for_nvvm(job.settings)
+        job.settings.check_extra_flags()
+
+    def flags(self, job: Job) -> list[Flag]:
+        return nvvm_flags(job.settings, job.arch, lto=job.lto)
+
+    def run(self, job: Job) -> Result:
+        """For LTO, kernels that are missing from ``@llvm.used`` are added to it, because the link would drop them."""
+        if not job.lto:
+            return _compile(job)
+        kernels = _find_kernels(job)
+        if kernels.unlisted:
+            keeper = _keeper(sorted(kernels.unlisted), like=job.sources[0].data)
+            job = replace(job, sources=(*job.sources, keeper))
+        names = sorted(name.decode("utf-8", "replace") for name in kernels.exported)
+        return replace(_compile(job), kernels=tuple(names))
+
+    def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
+        if isinstance(failure, WorkerLost):
+            return compiles.explain_loss(failure, job)
+        compiler = compiles.Compiler(libraries.load("nvvm"), version(), supported_archs, CompileError)
+        return also(compiles.explain(failure, job, compiler), "cuda.bindings.nvvm:nvvmError")
+
+    def open(self, job: Job) -> Handle:
+        program = _create(job)
+        return Handle(program, lambda: _bindings().destroy_program(program))
 
 
 @functools.cache
-def _api() -> Any:
+def _bindings() -> Any:
     libraries.load("nvvm")
     from cuda.bindings import nvvm
 
@@ -25,74 +65,71 @@ def _api() -> Any:
 
 
 def _fetch(program: int, what: str) -> bytes:
-    buffer = bytearray(getattr(_api(), f"get_{what}_size")(program))
+    buffer = bytearray(getattr(_bindings(), f"get_{what}_size")(program))
     if buffer:
-        getattr(_api(), f"get_{what}")(program, buffer)
+        getattr(_bindings(), f"get_{what}")(program, buffer)
     return bytes(buffer)
 
 
-def create(job: Job) -> int:
-    program: int = _api().create_program()
+def _create(job: Job) -> int:
+    program: int = _bindings().create_program()
     for source in job.sources:
         if source.kind == "nvvm":
-            _api().add_module_to_program(program, source.data, len(source.data), source.name)
+            _bindings().add_module_to_program(program, source.data, len(source.data), source.name)
     return program
 
 
-def destroy(program: int) -> None:
-    _api().destroy_program(program)
-
-
 def _compile(job: Job) -> Result:
-    api, flags = _api(), list(job.flags)
-    program = create(job)
+    nvvm = _bindings()
+    arguments = job.arguments
+    program = _create(job)
     try:
-        api.verify_program(program, len(flags), flags)
+        nvvm.verify_program(program, len(arguments), arguments)
+        # libdevice does not pass verification, so it is added afterwards.
         for source in job.sources:
-            if source.kind == "lazy":  # after verifying: libdevice does not pass
-                api.lazy_add_module_to_program(program, source.data, len(source.data), source.name)
-        api.compile_program(program, len(flags), flags)
+            if source.kind == "lazy":
+                nvvm.lazy_add_module_to_program(program, source.data, len(source.data), source.name)
+        nvvm.compile_program(program, len(arguments), arguments)
         return Result(_fetch(program, "compiled_result"), decode_log(_fetch(program, "program_log")))
-    except api.nvvmError as error:
-        name = f"NVVM_{api.Result(error.status).name}"
+    except nvvm.nvvmError as error:
+        name = f"NVVM_{nvvm.Result(error.status).name}"
         raise NativeFailure(int(error.status), name, decode_log(_fetch(program, "program_log"))) from None
     finally:
-        destroy(program)
+        nvvm.destroy_program(program)
 
 
-def run(job: Job) -> Result:
-    """Compile. For LTO, kernels missing from ``@llvm.used`` are added to it: the link would drop them."""
-    if job.target != "ltoir":
-        return _compile(job)
-    modules = [source.data for source in job.sources if source.kind == "nvvm"]
-    kernels: set[bytes] = set()
-    at_risk: set[bytes] = set()
-    for module in modules:
-        if not nvvm_ir.is_bitcode(module):
-            exported, unlisted = nvvm_ir.kernels(module)
-            kernels |= exported
-            at_risk |= unlisted
-    if bitcode := list(filter(nvvm_ir.is_bitcode, modules)):
+def _find_kernels(job: Job) -> nvvm_ir.Kernels:
+    exported: set[bytes] = set()
+    unlisted: set[bytes] = set()
+    bitcode = []
+    for module in (source.data for source in job.sources if source.kind == "nvvm"):
+        if nvvm_ir.is_bitcode(module):
+            bitcode.append(module)
+        else:
+            found = nvvm_ir.kernels(module)
+            exported |= found.exported
+            unlisted |= found.unlisted
+    if bitcode:
         # Bitcode has no reader here, so its kernels are learned from a compile to PTX.
-        as_ptx = _compile(job._replace(flags=tuple(flag for flag in job.flags if flag != "-gen-lto")))
-        if symbols := Ptx(as_ptx.code).symbols:
-            in_bitcode = {name.encode() for name in symbols.kernels & (symbols.strong | symbols.weak)} - kernels
-            kernels |= in_bitcode
+        symbols = Ptx(_compile(replace(job, target="ptx", lto=False)).code).symbols
+        if symbols is not None:
+            in_bitcode = {name.encode() for name in symbols.kernels & symbols.defined} - exported
+            exported |= in_bitcode
             if not all(b"llvm.used" in module for module in bitcode):
-                at_risk |= in_bitcode
-    if at_risk:
-        job = job._replace(sources=(*job.sources, _keeper(sorted(at_risk), modules[0])))
-    return _compile(job)._replace(kernels=tuple(sorted(name.decode("utf-8", "replace") for name in kernels)))
+                unlisted |= in_bitcode
+    return nvvm_ir.Kernels(exported, unlisted)
 
 
 def _keeper(kernels: list[bytes], like: bytes = b"") -> Source:
-    major, minor, *_ = _api().ir_version()
+    major, minor, *_ = _bindings().ir_version()
     return Source("<kernels to keep>", "nvvm", nvvm_ir.keeper(kernels, like, (major, minor)))
 
 
 def _compile_nothing(number: int) -> bytes:
+    """The PTX of an empty module for one architecture. It is empty if libNVVM refuses that architecture."""
+    job = Job(Nvvm(), "nothing", "ptx", Arch(number), Settings.read(None, ProgramOptions), (_keeper([]),))
     try:
-        return _compile(Job("NVVM", "ptx", (f"-arch=compute_{number}",), (_keeper([]),))).code
+        return _compile(job).code
     except NativeFailure:
         return b""
 
@@ -103,4 +140,4 @@ def version() -> Release | None:
 
 
 def supported_archs() -> list[int]:
-    return [number for number in sorted({*known_to((12, 9)), *known_to((99, 0))}) if _compile_nothing(number)]
+    return [number for number in EVERY_NUMBER if _compile_nothing(number)]

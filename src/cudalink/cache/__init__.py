@@ -1,1 +1,1 @@
-"""Stores of bytes, and the entries and manifests that builds keep in them."""
+"""Stores, the keys and entries that builds keep in them, and the lookup that joins the two."""

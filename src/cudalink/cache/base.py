@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import abc
 import threading
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol, Self
 
 from cudalink import object_code
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.values import is_cuda_core
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
-    from contextlib import AbstractContextManager
-    from typing import Any, Self
+Value = bytes | bytearray | memoryview | object_code.ObjectCode
 
-    Value = bytes | bytearray | memoryview | object_code.ObjectCode
+
+class Store(Protocol):
+    """All that a build needs of a store."""
+
+    def get(self, key: Any, /) -> bytes | None: ...
+    def __setitem__(self, key: Any, value: Any, /) -> None: ...
+
+
+CacheArgument = Store | Literal[False] | None
 
 _counter_lock = threading.Lock()
 
 
 class BuildKey(bytes):
     """A key that a build looks up. One build may look up several, and counts as a single hit or miss."""
-
-    __slots__ = ()
 
 
 class ProgramCacheResource(abc.ABC):
@@ -65,7 +70,8 @@ class ProgramCacheResource(abc.ABC):
 
     def update(self, items: Mapping[Any, Value] | Iterable[tuple[bytes | str, Value]], /) -> None:
         """Store several entries, one after the other."""
-        for key, value in items.items() if hasattr(items, "items") else items:
+        pairs = items.items() if hasattr(items, "items") else items
+        for key, value in pairs:
             self[key] = value
 
     def close(self) -> None:  # noqa: B027
@@ -97,7 +103,7 @@ class ProgramCacheResource(abc.ABC):
 
 
 def key_bytes(key: object) -> bytes:
-    if not isinstance(key, (bytes, str, bytearray)):
+    if not isinstance(key, bytes | str | bytearray):
         raise InputTypeError(f"A cache key must be bytes or str, not {type(key).__name__}.")
     return key.encode() if isinstance(key, str) else bytes(key)
 

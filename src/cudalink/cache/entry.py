@@ -5,67 +5,110 @@ from __future__ import annotations
 import os
 import struct
 from binascii import crc32
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from cudalink.backends.job import Result
+from cudalink.backends.base import Result
 from cudalink.includes.manifest import Manifest
 
-_FRAME = struct.Struct("<4sHcxI")  # magic, version, kind, checksum
-_MAGIC, _VERSION = b"CLKE", 1
+# Both versions have one layout. Version 2 tells that the writer had guards which the first release lacked.
+VERSION = 2
+_READABLE_VERSIONS = (1, 2)
+_MAGIC = b"CLKE"
 _RESULT, _MANIFESTS = b"R", b"M"
-_RESULT_HEAD = struct.Struct("<BBQ")  # NVRTC's release, size of the code
+_FRAME = struct.Struct("<4sHcxI")
+_RESULT_HEAD = struct.Struct("<BBQ")
 
 
-def _pack(fields: list[bytes]) -> bytes:
-    return b"".join([struct.pack(f"<Q{len(fields)}Q", len(fields), *map(len, fields)), *fields])
+class Entry(NamedTuple):
+    """It holds a `result`, or else packed `manifests` with the newest first."""
+
+    version: int
+    result: Result | None = None
+    manifests: Sequence[bytes] = ()
+
+
+def _pack(items: Sequence[bytes]) -> bytes:
+    sizes = struct.pack(f"<Q{len(items)}Q", len(items), *map(len, items))
+    return b"".join([sizes, *items])
 
 
 def _unpack(data: bytes) -> list[bytes]:
     count = int.from_bytes(data[:8], "little")
-    at, fields = 8 + 8 * count, []
+    at = 8 + 8 * count
+    items = []
     for size in struct.unpack_from(f"<{count}Q", data, 8):
-        fields.append(data[at : at + size])
+        items.append(data[at : at + size])
         at += size
-    return fields
+    return items
+
+
+def _pack_paths(states: dict[str, bytes]) -> bytes:
+    items = []
+    for path, state in states.items():
+        items += [os.fsencode(path), state]
+    return _pack(items)
+
+
+def _unpack_paths(data: bytes) -> dict[str, bytes]:
+    items = _unpack(data)
+    paths = map(os.fsdecode, items[::2])
+    return dict(zip(paths, items[1::2], strict=True))
 
 
 def pack_manifest(manifest: Manifest) -> bytes:
-    tables = (manifest.files.items(), manifest.places.items())
-    return _pack([_pack([part for path, state in table for part in (os.fsencode(path), state)]) for table in tables])
+    return _pack([_pack_paths(manifest.files), _pack_paths(manifest.places)])
 
 
 def unpack_manifest(data: bytes) -> Manifest:
-    files, places = (dict(zip(map(os.fsdecode, t[::2]), t[1::2], strict=True)) for t in map(_unpack, _unpack(data)))
-    return Manifest(files, places)
+    files, places = _unpack(data)
+    return Manifest(_unpack_paths(files), _unpack_paths(places))
 
 
-def _frame(key: bytes, kind: bytes, body: bytes) -> bytes:
-    return _FRAME.pack(_MAGIC, _VERSION, kind, crc32(body, crc32(key + kind)))
+def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
+    checksum = crc32(body, crc32(key + kind))
+    return _FRAME.pack(_MAGIC, version, kind, checksum)
 
 
-def encode(key: bytes, value: Result | list[bytes]) -> bytes:
-    """`value` is a result, or packed manifests with the newest first."""
-    if isinstance(value, list):
-        kind, body = _MANIFESTS, _pack(value)
-    else:
-        kind, body = _RESULT, _RESULT_HEAD.pack(*value.release or (0, 0), len(value.code)) + value.code
-        if value.log or value.error_log or value.lowered or value.kernels is not None:
-            kernels = b"" if value.kernels is None else _pack([name.encode() for name in value.kernels])
-            body += _pack([value.log.encode(), value.error_log.encode(), kernels, *value.lowered])
-    return _frame(key, kind, body) + body
+def encode_manifests(key: bytes, manifests: Sequence[bytes]) -> bytes:
+    body = _pack(manifests)
+    return _frame(key, VERSION, _MANIFESTS, body) + body
 
 
-def decode(key: bytes, data: bytes) -> Result | list[bytes] | None:
-    """None for anything but a whole entry of this version that was written for this key."""
-    kind, body = data[6:7] or b"?", data[_FRAME.size :]
-    if not data.startswith(_frame(key, kind, body)):
+def encode_result(key: bytes, result: Result) -> bytes:
+    major, minor = result.release or (0, 0)
+    body = _RESULT_HEAD.pack(major, minor, len(result.code)) + result.code
+    kernels = b""
+    if result.kernels is not None:
+        kernels = _pack([name.encode() for name in result.kernels])
+    details = [result.log.encode(), result.error_log.encode(), kernels, *result.lowered]
+    if any(details):
+        body += _pack(details)
+    return _frame(key, VERSION, _RESULT, body) + body
+
+
+def decode(key: bytes, data: bytes) -> Entry | None:
+    """None for anything but a whole entry of a known version that was written for this key."""
+    if len(data) < _FRAME.size:
+        return None
+    _, version, kind, _ = _FRAME.unpack_from(data)
+    body = data[_FRAME.size :]
+    if version not in _READABLE_VERSIONS or not data.startswith(_frame(key, version, kind, body)):
         return None
     if kind == _MANIFESTS:
-        return _unpack(body)
+        return Entry(version, manifests=_unpack(body))
+    return Entry(version, result=_decode_result(body))
+
+
+def _decode_result(body: bytes) -> Result:
     major, minor, size = _RESULT_HEAD.unpack_from(body)
-    end, release = _RESULT_HEAD.size + size, (major, minor) if major else None
+    release = (major, minor) if major else None
+    end = _RESULT_HEAD.size + size
     code = body[_RESULT_HEAD.size : end]
     if end == len(body):
-        return Result(code, "", "", (), None, release)
+        return Result(code, release=release)
     log, error_log, packed_kernels, *lowered = _unpack(body[end:])
-    kernels = tuple(name.decode() for name in _unpack(packed_kernels)) if packed_kernels else None
+    kernels = None
+    if packed_kernels:
+        kernels = tuple(name.decode() for name in _unpack(packed_kernels))
     return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release)

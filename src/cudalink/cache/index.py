@@ -10,53 +10,94 @@ import contextlib
 import os
 import sqlite3
 import time
+from collections.abc import Callable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from cudalink.cache.disk import FileStreamProgramCache
+from cudalink.cache.layout import Layout
 
 _SCHEMA = (
     "CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL) WITHOUT ROWID",
     "CREATE INDEX by_use ON entries (used)",
-    "CREATE TABLE total (size INTEGER, copy INTEGER, CHECK (size IS copy))",  # the copy shows damage
+    # The total is stored twice, so that damage to it fails the check.
+    "CREATE TABLE total (size INTEGER, copy INTEGER, CHECK (size IS copy))",
     "PRAGMA user_version = 1",
 )
 _BUSY_TIMEOUT = 20
 _NOT_DAMAGE = tuple(f"SQLITE_{name}" for name in ("BUSY", "CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY"))
 
 
-def add(store: FileStreamProgramCache, name: str, size: int, temporary: str) -> None:
-    """Make room for a finished file, then move it into place."""
-    now = time.time_ns()
-    os.utime(temporary, ns=(now, now))
+class Index:
+    """Every change to a directory goes through this. `cap` is the most bytes that its values may take."""
 
-    def record(db: sqlite3.Connection) -> None:
-        _forget(db, name)
-        if store._cap is not None:
-            _evict(db, store, store._cap - size)
-        db.execute("INSERT INTO entries VALUES (?, ?, ?)", (name, size, now))
-        db.execute("UPDATE total SET size = size + :n, copy = copy + :n", {"n": size})
-        # Committed before the move, so that a kill can leave a row with no file, but no file without a row.
-        db.execute("COMMIT")
-        os.replace(temporary, store._file(name))
-        # Another writer may have evicted the row in between.
-        if not db.execute("SELECT 1 FROM entries WHERE name = ?", (name,)).fetchone():
-            _unlink(store._file(name))
+    def __init__(self, layout: Layout, cap: int | None) -> None:
+        self._layout = layout
+        self._cap = cap
 
-    _transact(store, record)
+    def add(self, name: str, size: int, temporary: str) -> None:
+        """Make room for a finished file, then move it into place."""
+        now = time.time_ns()
+        os.utime(temporary, ns=(now, now))
 
-
-def remove(store: FileStreamProgramCache, names: list[str]) -> None:
-    def record(db: sqlite3.Connection) -> None:
-        for name in names:
-            _unlink(store._file(name))
+        def record(db: sqlite3.Connection) -> None:
             _forget(db, name)
-        db.execute("COMMIT")
+            if self._cap is not None:
+                self._evict(db, self._cap - size)
+            db.execute("INSERT INTO entries VALUES (?, ?, ?)", (name, size, now))
+            db.execute("UPDATE total SET size = size + :n, copy = copy + :n", {"n": size})
+            # The row is committed before the move, so a kill can leave a row with no file, but no file without a row.
+            db.execute("COMMIT")
+            os.replace(temporary, self._layout.file(name))
+            # Another writer may have evicted the row in between.
+            if not _has(db, name):
+                _unlink(self._layout.file(name))
 
-    if names:
-        _transact(store, record)
+        self._transact(record)
+
+    def remove(self, names: list[str]) -> None:
+        def record(db: sqlite3.Connection) -> None:
+            for name in names:
+                _unlink(self._layout.file(name))
+                _forget(db, name)
+            db.execute("COMMIT")
+
+        if names:
+            self._transact(record)
+
+    def _evict(self, db: sqlite3.Connection, room: int) -> None:
+        while db.execute("SELECT size FROM total").fetchone()[0] > room:
+            oldest = db.execute("SELECT name, used FROM entries ORDER BY used LIMIT 1").fetchone()
+            if oldest is None or not _has(db, oldest[0]):
+                raise sqlite3.DatabaseError("the index contradicts itself")
+            name, used = oldest
+            with contextlib.suppress(OSError):
+                last_read = os.stat(self._layout.file(name)).st_mtime_ns
+                if last_read > used:
+                    db.execute("UPDATE entries SET used = ? WHERE name = ?", (last_read, name))
+                    continue
+                os.unlink(self._layout.file(name))
+            _forget(db, name)
+
+    def _transact(self, change: Callable[[sqlite3.Connection], None], *, may_rebuild: bool = True) -> None:
+        path = self._layout.database
+        try:
+            with contextlib.closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT, isolation_level=None)) as db:
+                db.execute("PRAGMA synchronous = OFF")
+                db.execute("BEGIN IMMEDIATE")
+                if not db.execute("PRAGMA user_version").fetchone()[0]:
+                    self._build(db)
+                change(db)
+        except sqlite3.Error as error:
+            is_damaged = not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
+            if not (is_damaged and may_rebuild):
+                raise OSError(f"{path}: {error}") from error
+            _unlink(f"{path}-journal")
+            _unlink(path)
+            self._transact(change, may_rebuild=False)
+
+    def _build(self, db: sqlite3.Connection) -> None:
+        for statement in _SCHEMA:
+            db.execute(statement)
+        db.executemany("INSERT INTO entries VALUES (?, ?, ?)", self._layout.statuses())
+        db.execute("INSERT INTO total SELECT coalesce(sum(size), 0), coalesce(sum(size), 0) FROM entries")
 
 
 def _unlink(path: str) -> None:
@@ -64,46 +105,11 @@ def _unlink(path: str) -> None:
         os.unlink(path)
 
 
+def _has(db: sqlite3.Connection, name: str) -> bool:
+    return db.execute("SELECT 1 FROM entries WHERE name = ?", (name,)).fetchone() is not None
+
+
 def _forget(db: sqlite3.Connection, name: str) -> None:
     if row := db.execute("SELECT size FROM entries WHERE name = ?", (name,)).fetchone():
         db.execute("DELETE FROM entries WHERE name = ?", (name,))
         db.execute("UPDATE total SET size = size - :n, copy = copy - :n", {"n": row[0]})
-
-
-def _evict(db: sqlite3.Connection, store: FileStreamProgramCache, room: int) -> None:
-    while db.execute("SELECT size FROM total").fetchone()[0] > room:
-        oldest = db.execute("SELECT name, used FROM entries ORDER BY used LIMIT 1").fetchone()
-        if oldest is None or not db.execute("SELECT 1 FROM entries WHERE name = ?", oldest[:1]).fetchone():
-            raise sqlite3.DatabaseError("the index contradicts itself")
-        name, used = oldest
-        with contextlib.suppress(OSError):
-            if (last_read := os.stat(store._file(name)).st_mtime_ns) > used:
-                db.execute("UPDATE entries SET used = ? WHERE name = ?", (last_read, name))
-                continue
-            os.unlink(store._file(name))
-        _forget(db, name)
-
-
-def _transact(store: FileStreamProgramCache, change: Callable[[sqlite3.Connection], None]) -> None:
-    path = os.path.join(store._root, "index.sqlite")
-    for may_rebuild in (True, False):
-        try:
-            with contextlib.closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT, isolation_level=None)) as db:
-                db.execute("PRAGMA synchronous = OFF")
-                db.execute("BEGIN IMMEDIATE")
-                if not db.execute("PRAGMA user_version").fetchone()[0]:
-                    _build(db, store)
-                return change(db)
-        except sqlite3.Error as error:
-            damaged = not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
-            if not (damaged and may_rebuild):
-                raise OSError(f"{path}: {error}") from error
-            _unlink(f"{path}-journal")
-            _unlink(path)
-
-
-def _build(db: sqlite3.Connection, store: FileStreamProgramCache) -> None:
-    for statement in _SCHEMA:
-        db.execute(statement)
-    db.executemany("INSERT INTO entries VALUES (?, ?, ?)", store._stats())
-    db.execute("INSERT INTO total SELECT coalesce(sum(size), 0), coalesce(sum(size), 0) FROM entries")

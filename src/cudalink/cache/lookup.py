@@ -1,120 +1,127 @@
-"""Running a plan through a store. No fault of a store ever fails a build."""
+"""One plan's entries in one store. No fault of a store ever fails a build."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+from collections.abc import Sequence
 
-from cudalink.backends.job import Result
-from cudalink.cache import entry
-from cudalink.cache.base import BuildKey, ProgramCacheResource
+from cudalink.backends.base import Result
+from cudalink.cache import entry, threads
+from cudalink.cache.base import BuildKey, ProgramCacheResource, Store
+from cudalink.cache.disk import FileStreamProgramCache
+from cudalink.cache.key import key_of
 from cudalink.errors import warn
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from contextlib import AbstractContextManager
-
-    from cudalink.cache.settings import Store
-    from cudalink.plans import Plan
+from cudalink.plans import Plan
+from cudalink.toolchain import process
 
 _MANIFESTS_KEPT = 32
-_warned: dict[str, Store] = {}  # holding a store keeps its address from being reused
+# Holding each store keeps its address, which is part of its name here, from being reused.
+_warned: dict[str, Store] = {}
 
 
-def build(plan: Plan, store: Store | None, run: Callable[..., Result] | None = None) -> Result:
-    """A checked result for the plan, from the store if it is there. `run` stands in for the plan's own."""
-    if store is None or (reason := plan.uncacheable()):
-        if store is not None:
-            _say_why(plan, str(reason))
-        result = (run or plan.run)(watch=False)
-        plan.check(result)
-        return result
-    key, ours = plan.key(), store if isinstance(store, ProgramCacheResource) else None
-    asked = key if ours is None else BuildKey(key)
-    found = _fetch(store, asked)
-    if found is None:
-        with _exclusive(store, key):
-            found = _fetch(store, asked)  # whoever held the lock may have built it
-            if found is None:
-                if ours is not None:
-                    ours._count(False)
-                result = (run or plan.run)(watch=True)
-                plan.check(result)
-                _save(store, plan, asked, result)
-                return result
-    if ours is not None:
-        ours._count(True)
-    plan.check(found)
-    return found
+class Lookup:
+    def __init__(self, plan: Plan, store: Store) -> None:
+        self._plan = plan
+        self._store = store
+        self._key = key_of(plan)
 
-
-def _exclusive(store: Store, key: bytes) -> AbstractContextManager[object]:
-    """Keeps other threads and processes from building `key`, as far as the store allows."""
-    import contextlib
-
-    from cudalink.cache import threads
-
-    lock = None
-    with contextlib.suppress(OSError, ImportError):
-        lock = store._exclusive(key) if isinstance(store, ProgramCacheResource) else None
-    return lock or threads.exclusive((id(store), key))
-
-
-def _fetch(store: Store, key: bytes) -> Result | None:
-    found = _read(store, key)
-    if not isinstance(found, list):
-        return found
-    digests: dict[str, bytes] = {}
-    for packed in found:
-        if entry.unpack_manifest(packed).first_change(digests) is None:
-            result = _read(store, _result_key(key, packed))
-            if isinstance(result, Result):
-                return result
-    return None
-
-
-def _save(store: Store, plan: Plan, key: bytes, result: Result) -> None:
-    manifest = result.manifest
-    if manifest is not None and manifest.doubt:
-        return _say_why(plan, manifest.doubt)
-    if plan.key() != key:
-        return _say_why(plan, "the library or the working directory changed during the build")
-    try:
-        if manifest is None or not (manifest.files or manifest.places):
-            store[key] = entry.encode(key, result)
+    def find(self) -> Result | None:
+        """The stored result, if its headers are unchanged. It counts as a hit."""
+        found = self._read(self._key)
+        if found is not None and found.result is None:
+            found = self._follow(found.manifests)
+        if found is None or not self._can_trust(found):
             return None
-        packed = entry.pack_manifest(manifest)
-        store[_result_key(key, packed)] = entry.encode(_result_key(key, packed), result)
-        earlier = _read(store, key)
-        others = [other for other in earlier if other != packed] if isinstance(earlier, list) else []
-        store[key] = entry.encode(key, [packed, *others][:_MANIFESTS_KEPT])
-    except Exception as error:
-        _warn_once(store, "written", error)
+        self._count(hit=True)
+        return found.result
 
-
-def _result_key(key: bytes, packed_manifest: bytes) -> bytes:
-    return type(key)(hashlib.sha256(key + packed_manifest).digest())
-
-
-def _read(store: Store, key: bytes) -> Result | list[bytes] | None:
-    try:
-        data = store.get(key)
-        return None if data is None else entry.decode(key, bytes(data))
-    except Exception as error:
-        _warn_once(store, "read", error)
+    def _follow(self, manifests: Sequence[bytes]) -> entry.Entry | None:
+        digests: dict[str, bytes] = {}
+        for packed in manifests:
+            if entry.unpack_manifest(packed).first_change(digests) is None:
+                found = self._read(self._result_key(packed))
+                if found is not None and found.result is not None:
+                    return found
         return None
 
+    def _can_trust(self, found: entry.Entry) -> bool:
+        """Under a decimal-comma locale, the writer of version 1 assembled wrong numbers."""
+        return found.version > 1 or self._plan.job.target != "cubin" or not process.has_decimal_comma()
 
-def _warn_once(store: Store, action: str, error: Exception) -> None:
-    from cudalink.cache.disk import FileStreamProgramCache
+    def count_miss(self) -> None:
+        self._count(hit=False)
 
-    name = repr(store) if isinstance(store, FileStreamProgramCache) else object.__repr__(store)
-    if name not in _warned:
-        _warned[name] = store
-        warn(f"The cache {name} cannot be {action} ({error}). Builds go on, and are not cached until that is fixed.")
+    def _count(self, *, hit: bool) -> None:
+        if isinstance(self._store, ProgramCacheResource):
+            self._store._count(hit)
+
+    def exclusive(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps other threads and processes from building this key, as far as the store allows."""
+        lock = None
+        if isinstance(self._store, ProgramCacheResource):
+            with contextlib.suppress(OSError):
+                lock = self._store._exclusive(self._key)
+        return lock or threads.exclusive((id(self._store), self._key))
+
+    def save(self, result: Result) -> None:
+        manifest = result.manifest
+        if manifest is not None and manifest.doubt:
+            log_not_cached(self._plan, manifest.doubt)
+        elif key_of(self._plan) != self._key:
+            log_not_cached(self._plan, "the library or the working directory changed during the build")
+        else:
+            try:
+                self._write(result)
+            except Exception as error:
+                self._warn_once("written", error)
+
+    def _write(self, result: Result) -> None:
+        manifest = result.manifest
+        if manifest is None or not (manifest.files or manifest.places):
+            self._store[self._for_store(self._key)] = entry.encode_result(self._key, result)
+            return
+        packed = entry.pack_manifest(manifest)
+        result_key = self._result_key(packed)
+        self._store[self._for_store(result_key)] = entry.encode_result(result_key, result)
+        manifests = [packed]
+        if earlier := self._read(self._key):
+            manifests += [other for other in earlier.manifests if other != packed]
+        self._store[self._for_store(self._key)] = entry.encode_manifests(self._key, manifests[:_MANIFESTS_KEPT])
+
+    def _result_key(self, packed_manifest: bytes) -> bytes:
+        return hashlib.sha256(self._key + packed_manifest).digest()
+
+    def _for_store(self, key: bytes) -> bytes:
+        """Our own stores are told not to count this key, because one build may look up several."""
+        if isinstance(self._store, ProgramCacheResource):
+            return BuildKey(key)
+        return key
+
+    def _read(self, key: bytes) -> entry.Entry | None:
+        try:
+            data = self._store.get(self._for_store(key))
+            if data is None:
+                return None
+            return entry.decode(key, bytes(data))
+        except Exception as error:
+            self._warn_once("read", error)
+            return None
+
+    def _warn_once(self, action: str, error: Exception) -> None:
+        # The repr of somebody else's store could be all of its contents.
+        name = object.__repr__(self._store)
+        if isinstance(self._store, FileStreamProgramCache):
+            name = repr(self._store)
+        if name not in _warned:
+            _warned[name] = self._store
+            warn(
+                f"The cache {name} cannot be {action} ({error}). Builds go on, and are not cached until that is fixed."
+            )
 
 
-def _say_why(plan: Plan, reason: str) -> None:
+def log_not_cached(plan: Plan, reason: str) -> None:
+    # A hit never logs, and this import would slow a warm start.
     import logging
 
-    logging.getLogger("cudalink.cache").debug("'%s' is not cached: %s", plan.name, reason)
+    logging.getLogger("cudalink.cache").debug("'%s' is not cached: %s", plan.job.name, reason)

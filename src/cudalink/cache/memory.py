@@ -5,11 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 
-from cudalink.cache.base import ProgramCacheResource, check_cap, key_bytes, value_bytes
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from cudalink.cache.base import Value
+from cudalink.cache.base import ProgramCacheResource, Value, check_cap, key_bytes, value_bytes
 
 
 class InMemoryProgramCache(ProgramCacheResource):
@@ -29,14 +25,16 @@ class InMemoryProgramCache(ProgramCacheResource):
         return self._found(key, value)
 
     def __setitem__(self, key: bytes | str, value: Value) -> None:
-        name, data = key_bytes(key), value_bytes(value)
+        name = key_bytes(key)
+        data = value_bytes(value)
         with self._lock:
             self._size -= len(self._entries.pop(name, b""))
             if self._cap is None or len(data) <= self._cap:
                 self._entries[name] = data
                 self._size += len(data)
             while self._cap is not None and self._size > self._cap:
-                self._size -= len(self._entries.popitem(last=False)[1])
+                _, oldest = self._entries.popitem(last=False)
+                self._size -= len(oldest)
 
     def __delitem__(self, key: bytes | str) -> None:
         with self._lock:

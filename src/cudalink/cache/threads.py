@@ -6,10 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from collections.abc import Iterator
 
 _locks: weakref.WeakValueDictionary[object, threading.Semaphore] = weakref.WeakValueDictionary()
 _guard = threading.Lock()

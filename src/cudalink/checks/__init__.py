@@ -1,1 +1,1 @@
-"""What would go wrong in silence, and the cause and remedy of a native failure."""
+"""What the native libraries would let pass in silence. These checks are pure: they read only what they are given."""

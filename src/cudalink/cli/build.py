@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import io
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudalink import formats
 from cudalink.arch import Arch, parse_arch
-from cudalink.cache import settings
+from cudalink.batch import Order, build_all
+from cudalink.cache import defaults
+from cudalink.cache.base import Store
 from cudalink.cli.output import Misuse, progress, require_file, write_whole
 from cudalink.errors import BatchError, InputError
 from cudalink.fatbin import make_fatbin
@@ -27,6 +30,25 @@ _LANGUAGES = {
 }
 _SHARED_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 _CXX_FIELDS = ("include_path", "define_macro", "undefine_macro", "pre_include", "std", "use_fast_math")
+
+
+class _SourceFile(NamedTuple):
+    path: str
+    language: str
+    data: bytes
+
+
+class _Inputs(NamedTuple):
+    sources: list[_SourceFile]
+    binaries: list[ObjectCode]
+
+
+class _Goal(NamedTuple):
+    """What to build for one architecture. With `direct`, the one source compiles to it, and there is no link."""
+
+    arch: Arch | None
+    target: str
+    direct: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,24 +86,24 @@ def respell(words: list[str]) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     kind = _check_paths(arguments)
-    sources, binaries = _read_inputs(arguments)
-    archs = _archs(arguments, kind, needed=bool(sources))
-    store = settings.resolve(settings.directory(arguments.cache_dir) if arguments.cache_dir else None)
-    targets = {arch: _target(arguments, kind, arch) for arch in archs}
-    # One source needs no link, unless it is NVVM IR that has to be assembled.
-    alone = arguments.command == "compile" and len(sources) == 1 and not binaries
-    direct = {arch: alone and (sources[0][1] == "c++" or targets[arch] != "cubin") for arch in archs}
-    orders = [
-        _order(arguments, source, arch, targets[arch], direct=direct[arch]) for arch in archs for source in sources
-    ]
-    compiled, results = iter(_compile(orders, store, arguments.jobs or None)), []
-    with progress("linking", len(archs)) as count:
-        for arch in archs:
-            parts = [next(compiled) for _ in sources] + binaries
-            results.append(parts[0] if direct[arch] else _link(arguments, parts, arch, targets[arch], store))
+    inputs = _read_inputs(arguments)
+    goals = [_goal(arguments, inputs, kind, arch) for arch in _archs(arguments, kind, needed=bool(inputs.sources))]
+    store = defaults.directory(arguments.cache_dir) if arguments.cache_dir else defaults.resolve_store(None)
+    orders = [_order(arguments, source, goal) for goal in goals for source in inputs.sources]
+    compiled = iter(_compile(orders, store, arguments.jobs or None))
+    results = []
+    with progress("linking", len(goals)) as count:
+        for goal in goals:
+            parts = [next(compiled) for _ in inputs.sources] + inputs.binaries
+            if goal.direct:
+                results.append(parts[0])
+            else:
+                results.append(_link(arguments, parts, goal, store))
             count(1)
     data = content(make_fatbin(*results) if kind == "fatbin" else results[0])
-    write_whole(arguments.output, data.rstrip(b"\0") if kind == "ptx" else data)
+    if kind == "ptx":
+        data = data.rstrip(b"\0")
+    write_whole(arguments.output, data)
 
 
 def _check_paths(arguments: argparse.Namespace) -> str:
@@ -101,16 +123,17 @@ def _check_paths(arguments: argparse.Namespace) -> str:
     return kind
 
 
-def _read_inputs(arguments: argparse.Namespace) -> tuple[list[tuple[str, str, bytes]], list[ObjectCode]]:
-    sources, binaries = [], []
+def _read_inputs(arguments: argparse.Namespace) -> _Inputs:
+    inputs = _Inputs([], [])
     for path in arguments.files:
         if language := _LANGUAGES.get(os.path.splitext(path)[1].lower()):
-            sources.append((path, language, files.read_file(path, files.SOURCE_LIMIT)))
+            inputs.sources.append(_SourceFile(path, language, files.read_file(path, files.SOURCE_LIMIT)))
             continue
-        binaries.append(ObjectCode.from_file(path))
-        if arguments.command == "compile" and (found := binaries[-1].code_type) != "ptx":
-            raise Misuse(f"'{path}' is {formats.NOUNS[found]}, not a source. Use: cudalink link")
-    return sources, binaries
+        binary = ObjectCode.from_file(path)
+        if arguments.command == "compile" and binary.code_type != "ptx":
+            raise Misuse(f"'{path}' is {formats.NOUNS[binary.code_type]}, not a source. Use: cudalink link")
+        inputs.binaries.append(binary)
+    return inputs
 
 
 def _archs(arguments: argparse.Namespace, kind: str, *, needed: bool) -> list[Arch | None]:
@@ -128,14 +151,24 @@ def _archs(arguments: argparse.Namespace, kind: str, *, needed: bool) -> list[Ar
     return archs
 
 
+def _goal(arguments: argparse.Namespace, inputs: _Inputs, kind: str, arch: Arch | None) -> _Goal:
+    target = _target(arguments, kind, arch)
+    is_alone = arguments.command == "compile" and len(inputs.sources) == 1 and not inputs.binaries
+    # One source needs no link, unless it is NVVM IR that has to be assembled.
+    direct = is_alone and (inputs.sources[0].language == "c++" or target != "cubin")
+    return _Goal(arch, target, direct)
+
+
 def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
     stops_at_ltoir = arguments.lto and arguments.command == "compile" and len(arguments.files) == 1
     if kind == "fatbin":
-        return "ltoir" if stops_at_ltoir else "ptx" if arch and arch.virtual else "cubin"
+        if stops_at_ltoir:
+            return "ltoir"
+        return "ptx" if arch and arch.virtual else "cubin"
     if stops_at_ltoir and kind != "ltoir":
         raise Misuse(f"compile -dlto gives LTO-IR: name the output .ltoir, or use cudalink link to get a .{kind}.")
     if kind == "cubin" and arch and arch.virtual:
-        raise Misuse(f"A .cubin needs a real architecture: use --arch {arch._replace(virtual=False)}.")
+        raise Misuse(f"A .cubin needs a real architecture: use --arch {arch.as_real()}.")
     return kind
 
 
@@ -143,31 +176,35 @@ def _fields(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, 
     return {name: value for name in names if (value := getattr(arguments, name))}
 
 
-def _order(
-    arguments: argparse.Namespace, source: tuple[str, str, bytes], arch: Arch | None, target: str, *, direct: bool
-) -> tuple[Program, str, tuple[()]]:
-    path, language, data = source
-    if not direct:
-        target = "ltoir" if arguments.lto or target != "cubin" else "cubin" if language == "c++" else "ptx"
-    fields = _fields(arguments, _SHARED_FIELDS + _CXX_FIELDS if language == "c++" else ("debug",))
-    if language == "nvvm":
-        fields["use_libdevice"] = b"__nv_" in data
-    elif arguments.rdc == "true" or not direct:
-        fields["relocatable_device_code"] = True
-    return Program(data, language, ProgramOptions(name=path, arch=str(arch), **fields)), target, ()
+def _order(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> Order:
+    if source.language == "nvvm":
+        fields = _fields(arguments, ("debug",))
+        fields["use_libdevice"] = b"__nv_" in source.data
+    else:
+        fields = _fields(arguments, _SHARED_FIELDS + _CXX_FIELDS)
+        if arguments.rdc == "true" or not goal.direct:
+            fields["relocatable_device_code"] = True
+    options = ProgramOptions(name=source.path, arch=str(goal.arch), **fields)
+    return Order(Program(source.data, source.language, options), _compile_target(arguments, source, goal))
 
 
-def _compile(orders: list[tuple[Program, str, tuple[()]]], store: Any, jobs: int | None) -> list[ObjectCode]:
+def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> str:
+    if goal.direct:
+        return goal.target
+    if arguments.lto or goal.target != "cubin":
+        return "ltoir"
+    return "cubin" if source.language == "c++" else "ptx"
+
+
+def _compile(orders: list[Order], store: Store | None, jobs: int | None) -> list[ObjectCode]:
     logs = io.StringIO()
     try:
         with progress("compiling", len(orders)) as count:
             if len(orders) > 1 and jobs != 1:
-                from cudalink.batch import build_all
-
                 return build_all(orders, store, jobs, logs=logs, on_done=count)
             results = []
-            for program, target, _ in orders:
-                results.append(program.compile(target, logs=logs, cache=False if store is None else store))
+            for order in orders:
+                results.append(order.program.compile(order.target_type, logs=logs, cache=store))
                 count(1)
             return results
     except BatchError as failure:
@@ -177,19 +214,18 @@ def _compile(orders: list[tuple[Program, str, tuple[()]]], store: Any, jobs: int
         sys.stderr.write(logs.getvalue())
 
 
-def _link(
-    arguments: argparse.Namespace, parts: list[ObjectCode], arch: Arch | None, target: str, store: Any
-) -> ObjectCode:
+def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, store: Store | None) -> ObjectCode:
     options = LinkerOptions(
         name=arguments.output,
-        arch=str(arch) if arch else None,
+        arch=str(goal.arch) if goal.arch else None,
         link_time_optimization=arguments.lto or None,
-        incremental=arguments.command == "compile" and arguments.rdc == "true" and target == "cubin",
+        incremental=arguments.command == "compile" and arguments.rdc == "true" and goal.target == "cubin",
         **_fields(arguments, _SHARED_FIELDS),
     )
-    if arguments.use_fast_math and parts[0].code_type == "ltoir":  # LTO generates the code, so it must be told too
-        options.ftz, options.fma, options.prec_div, options.prec_sqrt = True, True, False, False
+    # LTO generates the code, so it must be told too.
+    if arguments.use_fast_math and parts[0].code_type == "ltoir":
+        options = dataclasses.replace(options, ftz=True, fma=True, prec_div=False, prec_sqrt=False)
     linker = Linker(*parts, options=options)
-    result = linker.link(target, cache=False if store is None else store)
+    result = linker.link(goal.target, cache=store)
     sys.stderr.write(linker.get_info_log() + linker.get_error_log())
     return result

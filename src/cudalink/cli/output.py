@@ -15,15 +15,18 @@ class Misuse(Exception):
 
 
 def require_file(path: str) -> None:
+    if not os.path.exists(path):
+        raise Misuse(f"'{path}' does not exist.")
     if not os.path.isfile(path):
-        raise Misuse(f"'{path}' {'is not a file' if os.path.exists(path) else 'does not exist'}.")
+        raise Misuse(f"'{path}' is not a file.")
 
 
 @contextlib.contextmanager
 def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
     """On a terminal, keep a line up to date once the work has taken half a second. Yields a way to count."""
     done: list[int] = []
-    finished, start = threading.Event(), time.monotonic()
+    finished = threading.Event()
+    start = time.monotonic()
 
     def draw() -> None:
         line = ""

@@ -6,50 +6,62 @@ import argparse
 import dataclasses
 import json
 import os
-from typing import Any
 
 from cudalink.arch import dotted
-from cudalink.cache import disk, settings
+from cudalink.cache import defaults, disk, layout
 from cudalink.cli.output import require_file
+from cudalink.formats.image import KernelResources
 from cudalink.object_code import ObjectCode
 
 
 def _show(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "unknown" if value is None else (", ".join(value) or "none") if isinstance(value, tuple) else str(value)
+    if isinstance(value, tuple):
+        return ", ".join(value) or "none"
+    if value is None:
+        return "unknown"
+    return str(value)
+
+
+def _print_row(title: str, value: object) -> None:
+    print(f"{title + ':':13}{_show(value)}")
+
+
+def _print_names(title: str, names: tuple[str, ...] | None, resources: dict[str, KernelResources]) -> None:
+    _print_row(title, len(names) if names else names)
+    for name in names or ():
+        if used := resources.get(name):
+            print(f"  {name}  {_show(used.registers)} registers, {used.shared_memory} bytes shared")
+        else:
+            print(f"  {name}")
 
 
 def inspect(arguments: argparse.Namespace) -> None:
     require_file(arguments.file)
-    info: Any = ObjectCode.from_file(arguments.file).info
-    report = dataclasses.asdict(info) | {"toolkit": info.toolkit and dotted(info.toolkit)}
+    info = ObjectCode.from_file(arguments.file).info
+    toolkit = dotted(info.toolkit) if info.toolkit else None
     if arguments.json:
-        print(json.dumps(report, indent=2))
+        print(json.dumps(dataclasses.asdict(info) | {"toolkit": toolkit}, indent=2))
         return
-    for title, field in (
-        ("kind", "kind"), ("arch", "archs"), ("toolkit", "toolkit"), ("relocatable", "relocatable"),
-        ("LTO-IR", "has_ltoir"),
-    ):  # fmt: skip
-        print(f"{title + ':':13}{_show(report[field])}")
-    for title, field in (("kernels", "kernels"), ("defined", "defined_symbols"), ("undefined", "undefined_symbols")):
-        print(f"{title + ':':13}{len(report[field]) if report[field] else _show(report[field])}")
-        for name in report[field] or ():
-            used = info.resources.get(name) if info.resources and field == "kernels" else None
-            print(
-                f"  {name}"
-                + (f"  {_show(used.registers)} registers, {used.shared_memory} bytes shared" if used else "")
-            )
+    _print_row("kind", info.kind)
+    _print_row("arch", info.archs)
+    _print_row("toolkit", toolkit)
+    _print_row("relocatable", info.relocatable)
+    _print_row("LTO-IR", info.has_ltoir)
+    _print_names("kernels", info.kernels, info.resources or {})
+    _print_names("defined", info.defined_symbols, {})
+    _print_names("undefined", info.undefined_symbols, {})
 
 
 def cache(arguments: argparse.Namespace) -> None:
     configured = os.environ.get("CUDALINK_CACHE_DIR")
     path = os.path.abspath(os.path.expanduser(arguments.cache_dir or configured or disk.default_directory()))
-    # Opening a store creates its folder, which looking must not do.
-    store = settings.directory(path) if os.path.isdir(os.path.join(path, disk.LAYOUT)) else None
-    sizes = [] if store is None else [size for _, size, _ in store._stats()]
-    if arguments.action == "clear" and store is not None:
-        store.clear()
+    root = os.path.join(path, layout.FOLDER)
+    sizes = [entry.size for entry in layout.Layout(root).statuses()]
+    # Opening a store creates its folder, which this command must not do.
+    if arguments.action == "clear" and os.path.isdir(root):
+        defaults.directory(path).clear()
     if arguments.json:
         print(json.dumps({"path": path, "enabled": bool(configured), "entries": len(sizes), "bytes": sum(sizes)}))
     elif arguments.action == "clear":

@@ -6,6 +6,7 @@ from cudalink.formats import cubin, elf
 from cudalink.formats.fatbin import read_object
 from cudalink.formats.image import Damaged, Unit
 
+_MAGIC_SIZE = 8
 _HEADER_SIZE = 60
 _LONGEST_NAME = 4096
 
@@ -13,28 +14,43 @@ _LONGEST_NAME = 4096
 def read_archive(data: bytes) -> list[Unit]:
     if data.startswith(b"!<thin>"):
         raise Damaged("is a thin archive, which holds only the paths of its members; make it without ar's T flag")
-    units, at, long_names = [], 8, b""
+    units = []
+    long_names = b""
+    at = _MAGIC_SIZE
     while at < len(data):
         header = data[at : at + _HEADER_SIZE]
         size = header[48:58].strip()
         if len(header) < _HEADER_SIZE or not header.endswith(b"`\n") or not size.isdigit():
             raise Damaged(f"is truncated or damaged: the member header at byte {at} is incomplete")
-        start, end = at + _HEADER_SIZE, at + _HEADER_SIZE + int(size)
+        start = at + _HEADER_SIZE
+        end = start + int(size)
         if end > len(data):
             raise Damaged(f"is truncated: a member ends at byte {end}, and it has {len(data)}")
-        name, body = header[:16].rstrip(), data[start:end]
+        name = header[:16].rstrip()
+        body = data[start:end]
         if name == b"//":
             long_names = body
-        elif name == b"/" and at == 8:
+        elif name == b"/" and at == _MAGIC_SIZE:
             _check_index(body, len(data))
         elif name not in (b"/", b"/SYM64/"):
-            if name[:1] == b"/" and name[1:].isdigit():
-                name = long_names[int(name[1:]) : int(name[1:]) + _LONGEST_NAME].partition(b"\n")[0]
-            member = name.rstrip(b"/").decode("utf-8", "replace")
-            is_cubin = elf.is_elf64(body) and body[18:20] == cubin.MACHINE
-            units += [Unit((cubin.Cubin(body),), member)] if is_cubin else read_object(body, member)
+            units += _read_member(body, _member_name(name, long_names))
+        # Members start at even offsets.
         at = end + end % 2
     return units
+
+
+def _member_name(name: bytes, long_names: bytes) -> str:
+    """A long name is written as a slash and its offset in the table of long names."""
+    if name.startswith(b"/") and name[1:].isdigit():
+        offset = int(name[1:])
+        name = long_names[offset : offset + _LONGEST_NAME].partition(b"\n")[0]
+    return name.rstrip(b"/").decode("utf-8", "replace")
+
+
+def _read_member(body: bytes, name: str) -> list[Unit]:
+    if elf.is_elf64(body) and cubin.is_for_gpu(body):
+        return [Unit((cubin.Cubin(body),), name)]
+    return read_object(body, name)
 
 
 def _check_index(index: bytes, size: int) -> None:

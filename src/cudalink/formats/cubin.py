@@ -6,89 +6,151 @@ import functools
 import struct
 
 from cudalink.arch import Arch, Release
-from cudalink.formats.elf import Elf
+from cudalink.formats import elf
 from cudalink.formats.image import Image, KernelResources, Symbols
 from cudalink.formats.text import release_in
 
-MACHINE = b"\xbe\0"
+_MACHINE = b"\xbe\0"
+_CUDA_12_LAYOUT, _CUDA_13_LAYOUT = 7, 8
+_RELOCATABLE_BY_TYPE = {1: True, 2: False}
+_SUFFIX_A = 0x800
+
+# The fields of a symbol.
 _LOCAL, _GLOBAL = 0, 1
 _FUNCTION, _SECTION, _FILE = 2, 3, 4
 _UNDEFINED, _COMMON = 0, 0xFFF2
 _ENTRY, _SHARED, _SPACE_MASK = 0x10, 0x40, 0xE0
-_RESERVED = ("__nv_reservedSMEM", ".nv.")  # the assembler's own symbols
+_ASSEMBLERS_OWN = ("__nv_reservedSMEM", ".nv.")
+
+# The fields of a section.
+_EXECUTABLE = 0x4
+_SYMBOL_IN_INFO = 0xFFFFFF
+# Global, local and shared memory take no room in the file, and neither does reserved shared memory.
+_TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)
+_WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
+_SYMBOL_WORD = 3
+
+# The records of .nv.info.
 _SIZED_ATTRIBUTE, _REGISTER_COUNT = 4, 0x2F
 
 
+def is_for_gpu(data: bytes) -> bool:
+    """Whether an ELF file is a cubin."""
+    return data[18:20] == _MACHINE
+
+
+def _is_kernel(symbol: elf.Symbol) -> bool:
+    return symbol.type == _FUNCTION and bool(symbol.other & _ENTRY) and symbol.section != _UNDEFINED
+
+
 class Cubin(Image):
-    """Layouts 7 (CUDA 12) and 8 (CUDA 13, and sm_100 up) are read. Of another, only the length is checked."""
+    """Layouts 7 (CUDA 12) and 8 (CUDA 13, and sm_100 up) are read. Of another, only the ELF tables are checked."""
 
     kind = "cubin"
 
     def __init__(self, data: bytes) -> None:
-        self._elf = elf = Elf(data)
+        self._elf = elf.Elf(data)
         self._layout = data[8]
-        if self._layout == 7:
-            self.arch = Arch(elf.flags & 0xFF, "a" if elf.flags & 0x800 else "")
-        elif self._layout == 8:
-            number = elf.flags >> 8 & 0xFF
-            # The suffix is recorded in the command lines of the tools that built it.
-            suffix = elf.section(".note.nv.tkinfo").partition(b"-arch sm_%d" % number)[2][:1]
-            self.arch = Arch(number, suffix.decode() if suffix in (b"a", b"f") else "")
-        if self.arch is not None:
-            self.relocatable = {1: True, 2: False}.get(elf.type)
+        self.arch = self._read_arch()
+
+    def _read_arch(self) -> Arch | None:
+        flags = self._elf.header.flags
+        if self._layout == _CUDA_12_LAYOUT:
+            return Arch(flags & 0xFF, "a" if flags & _SUFFIX_A else "")
+        if self._layout != _CUDA_13_LAYOUT:
+            return None
+        number = flags >> 8 & 0xFF
+        # The suffix is recorded in the command lines of the tools that built it.
+        after_number = self._elf.section(".note.nv.tkinfo").partition(b"-arch sm_%d" % number)[2]
+        if after_number.startswith((b"a", b"f")):
+            return Arch(number, after_number[:1].decode())
+        return Arch(number)
+
+    @property
+    def relocatable(self) -> bool | None:
+        if self.arch is None:
+            return None
+        return _RELOCATABLE_BY_TYPE.get(self._elf.header.type)
 
     @functools.cached_property
     def toolkit(self) -> Release | None:
         if self.arch is None:
             return None
-        if self._layout == 7:
-            number = self._elf.version
-        else:
+        number = self._elf.header.version
+        if self._layout == _CUDA_13_LAYOUT:
             number = int.from_bytes(self._elf.section(".note.nv.cuinfo")[28:32], "little")
-        return divmod(number, 10) if 100 <= number < 1000 else release_in(self._elf.section(".note.nv.tkinfo"))
+        if 100 <= number < 1000:
+            return divmod(number, 10)
+        return release_in(self._elf.section(".note.nv.tkinfo"))
 
     @functools.cached_property
     def symbols(self) -> Symbols | None:
         if self.arch is None:
             return None
-        kernels, strong, weak, undefined = [], [], [], []
-        names, rows = self._elf.symbols()
-        for offset, info, other, section, _, _ in rows:
-            binding, kind = divmod(info, 16)
-            if kind in (_SECTION, _FILE):
+        kernels, strong, weak, undefined = set(), set(), set(), set()
+        for symbol in self._elf.symbols:
+            if symbol.type in (_SECTION, _FILE) or symbol.name.startswith(_ASSEMBLERS_OWN):
                 continue
-            if section == _UNDEFINED:
-                if binding == _GLOBAL and other & _SPACE_MASK != _SHARED:
-                    undefined.append(names[offset])
-                continue
-            if kind == _FUNCTION and other & _ENTRY:
-                kernels.append(names[offset])
-            if binding == _GLOBAL and section != _COMMON:
-                strong.append(names[offset])
-            elif binding != _LOCAL:
-                weak.append(names[offset])
-        tables = (frozenset(n for n in table if not n.startswith(_RESERVED)) for table in (strong, weak, undefined))
-        return Symbols(frozenset(kernels), *tables)
+            if _is_kernel(symbol):
+                kernels.add(symbol.name)
+            if symbol.section == _UNDEFINED:
+                # Nobody defines dynamic shared memory.
+                if symbol.binding == _GLOBAL and symbol.other & _SPACE_MASK != _SHARED:
+                    undefined.add(symbol.name)
+            elif symbol.binding == _GLOBAL and symbol.section != _COMMON:
+                strong.add(symbol.name)
+            elif symbol.binding != _LOCAL:
+                weak.add(symbol.name)
+        return Symbols(frozenset(kernels), frozenset(strong), frozenset(weak), frozenset(undefined))
 
     def resources(self) -> dict[str, KernelResources] | None:
         if self.arch is None:
             return None
         registers = self._register_counts()
-        names, rows = self._elf.symbols()
-        kernels = {
-            names[offset]: registers.get(index)
-            for index, (offset, info, other, section, _, _) in enumerate(rows)
-            if info % 16 == _FUNCTION and other & _ENTRY and section != _UNDEFINED
-        }
-        return {k: KernelResources(count, self._elf.section_size(f".nv.shared.{k}")) for k, count in kernels.items()}
+        sections = self._elf.sections_by_name()
+        resources = {}
+        for index, symbol in enumerate(self._elf.symbols):
+            if _is_kernel(symbol):
+                shared = sections.get(f".nv.shared.{symbol.name}")
+                resources[symbol.name] = KernelResources(registers.get(index), shared.size if shared else 0)
+        return resources
 
     def _register_counts(self) -> dict[int, int]:
         """Registers by symbol index, from the (format, attribute, size) records of .nv.info."""
-        info, at, counts = self._elf.section(".nv.info"), 0, {}
+        info = self._elf.section(".nv.info")
+        counts = {}
+        at = 0
         while at + 4 <= len(info):
             form, attribute, size = struct.unpack_from("<BBH", info, at)
-            if form == _SIZED_ATTRIBUTE and attribute == _REGISTER_COUNT and at + 12 <= len(info):
-                symbol, count = struct.unpack_from("<II", info, at + 4)
+            at += 4
+            if form != _SIZED_ATTRIBUTE:
+                continue
+            if attribute == _REGISTER_COUNT and at + 8 <= len(info):
+                symbol, count = struct.unpack_from("<II", info, at)
                 counts[symbol] = count
-            at += 4 + (size if form == _SIZED_ATTRIBUTE else 0)
+            at += size
         return counts
+
+    def is_irregular(self) -> bool:
+        section_count = len(self._elf.sections)
+        for symbol in self._elf.symbols:
+            if section_count <= symbol.section < elf.FIRST_RESERVED_INDEX:
+                return True
+        return not all(map(self._is_regular, self._elf.sections))
+
+    def _is_regular(self, section: elf.Section) -> bool:
+        symbol_count = len(self._elf.symbols)
+        if section.type not in _TYPES_WITHOUT_BYTES and section.offset + section.size > len(self._elf.data):
+            return False
+        if section.type == elf.SYMTAB:
+            return section.entry_size == elf.SYMBOL.size
+        if section.flags & _EXECUTABLE:
+            return section.info & _SYMBOL_IN_INFO < symbol_count
+        if words := _WORDS_PER_RELOCATION.get(section.type):
+            if section.size % (4 * words):
+                return False
+            symbols_used = memoryview(self._elf.content(section)).cast("I")[_SYMBOL_WORD::words]
+            if max(symbols_used, default=0) >= symbol_count:
+                return False
+        # This field holds the index of a section or of a symbol, depending on the type.
+        return section.info <= max(len(self._elf.sections), symbol_count)

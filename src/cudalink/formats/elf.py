@@ -4,28 +4,70 @@ from __future__ import annotations
 
 import functools
 import struct
+from mmap import mmap
+from typing import NamedTuple
 
 from cudalink.formats.image import Damaged
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from mmap import mmap
-
 MAGIC = b"\x7fELF"
-SYMTAB = 2
+SYMTAB, RELA, NOBITS, REL = 2, 4, 8, 9
+FIRST_RESERVED_INDEX = 0xFF00
+SYMBOL = struct.Struct("<IBBHQQ")
 _HEADER = struct.Struct("<16xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
-_STORED_IN_FILE = frozenset((1, 2, 3, 4, 7, 9))  # other types, CUDA's included, may have a size and no bytes
-_ESCAPE = 0xFFFF
+# Sections of other types, CUDA's included, may have a size and no bytes.
+_STORED_IN_FILE = frozenset((1, SYMTAB, 3, RELA, 7, REL))
+# A header field with this value is too small, and the first section holds the number in its place.
+_IN_FIRST_SECTION = 0xFFFF
+
+
+class Header(NamedTuple):
+    type: int
+    machine: int
+    version: int
+    entry: int
+    segments_at: int
+    sections_at: int
+    flags: int
+    header_size: int
+    segment_size: int
+    segment_count: int
+    section_size: int
+    section_count: int
+    names_section: int
+
+
+class Section(NamedTuple):
+    name_at: int
+    type: int
+    flags: int
+    address: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    alignment: int
+    entry_size: int
+
+
+class Symbol(NamedTuple):
+    name: str
+    binding: int
+    type: int
+    other: int
+    section: int
+    size: int
 
 
 def is_elf64(data: bytes | mmap) -> bool:
     return data[:6] == MAGIC + b"\2\1"
 
 
-class Strings:
+def read_header(data: bytes | mmap) -> Header:
+    return Header(*_HEADER.unpack_from(data))
+
+
+class _Strings:
     """A string table. Overlapping names could make reading quadratic, so the total read is capped."""
 
     def __init__(self, table: bytes) -> None:
@@ -41,55 +83,75 @@ class Strings:
 
 
 class Elf:
-    """An ELF file whose tables and sections are known to lie inside it."""
+    """An ELF file whose tables, sections and section names are known to lie inside it."""
 
     def __init__(self, data: bytes | mmap) -> None:
-        self._data = data
+        self.data = data
         self._require(_HEADER.size)
-        header = _HEADER.unpack_from(data)
-        self.type, _, self.version, _, segments_at, sections_at, self.flags = header[:7]
-        segment_size, segment_count, section_size, count, names_index = header[8:]
-        if section_size != _SECTION.size or not sections_at:
-            raise Damaged("is damaged: it has no ELF section table")
-        self._require(max(segments_at + segment_size * segment_count, sections_at + section_size))
-        first = _SECTION.unpack_from(data, sections_at)
-        count = count or first[5]
-        self._require(sections_at + count * section_size)
-        self._sections = list(_SECTION.iter_unpack(data[sections_at : sections_at + count * section_size]))
-        self._require(max([0] + [s[4] + s[5] for s in self._sections if s[1] in _STORED_IN_FILE]))
-        self._names = self._content(first[6] if names_index == _ESCAPE else names_index)
+        self.header = read_header(data)
+        self.sections = self._read_sections()
+        names_section = self.header.names_section
+        if names_section == _IN_FIRST_SECTION:
+            names_section = self.sections[0].link
+        self._names = self._content_at(names_section)
+        self._check_sections()
 
-    @functools.cached_property
-    def _index(self) -> dict[str, int]:
-        names = Strings(self._names)
-        return {names[section[0]]: index for index, section in enumerate(self._sections)}
+    def _read_sections(self) -> list[Section]:
+        header = self.header
+        if header.section_size != _SECTION.size or not header.sections_at:
+            raise Damaged("is damaged: it has no ELF section table")
+        self._require(header.segments_at + header.segment_size * header.segment_count)
+        self._require(header.sections_at + _SECTION.size)
+        first = Section(*_SECTION.unpack_from(self.data, header.sections_at))
+        count = header.section_count or first.size or 1
+        end = header.sections_at + count * _SECTION.size
+        self._require(end)
+        return list(map(Section._make, _SECTION.iter_unpack(self.data[header.sections_at : end])))
+
+    def _check_sections(self) -> None:
+        last_name_end = self._names.rfind(b"\0")
+        for section in self.sections:
+            if section.type in _STORED_IN_FILE:
+                self._require(section.offset + section.size)
+            if section.name_at > last_name_end:
+                raise Damaged("is damaged: the name of a section lies outside its string table")
+            if section.alignment.bit_count() > 1:
+                raise Damaged("is damaged: the alignment of a section is not a power of two")
 
     def _require(self, size: int) -> None:
-        if size > len(self._data):
-            raise Damaged(f"is truncated: its header describes {size} bytes, and it has {len(self._data)}")
+        if size > len(self.data):
+            raise Damaged(f"is truncated: its header describes {size} bytes, and it has {len(self.data)}")
 
-    def _content(self, index: int) -> bytes:
-        if index >= len(self._sections):
+    def _content_at(self, index: int) -> bytes:
+        if index >= len(self.sections):
             raise Damaged("is damaged: it refers to a section that it does not have")
-        offset, size = self._sections[index][4:6]
-        return self._data[offset : offset + size]
+        return self.content(self.sections[index])
+
+    def content(self, section: Section) -> bytes:
+        return self.data[section.offset : section.offset + section.size]
 
     def section(self, name: str) -> bytes:
-        """The bytes of a section; empty if there is none."""
+        """The bytes of a section. They are empty if there is no such section."""
         wanted = name.encode() + b"\0"
-        for index, section in enumerate(self._sections):
-            if self._names.startswith(wanted, section[0]):
-                return self._content(index)
+        for section in self.sections:
+            if self._names.startswith(wanted, section.name_at):
+                return self.content(section)
         return b""
 
-    def section_size(self, name: str) -> int:
-        return self._sections[self._index[name]][5] if name in self._index else 0
+    def sections_by_name(self) -> dict[str, Section]:
+        names = _Strings(self._names)
+        return {names[section.name_at]: section for section in self.sections}
 
-    def symbols(self) -> tuple[Strings, Iterator[tuple[int, ...]]]:
-        """The names, and rows of (name offset, info, other, section, value, size)."""
-        for index, section in enumerate(self._sections):
-            if section[1] == SYMTAB:
-                if section[5] % _SYMBOL.size:
-                    raise Damaged("is damaged: its symbol table ends inside an entry")
-                return Strings(self._content(section[6])), _SYMBOL.iter_unpack(self._content(index))
-        return Strings(b""), iter(())
+    @functools.cached_property
+    def symbols(self) -> list[Symbol]:
+        table = next((section for section in self.sections if section.type == SYMTAB), None)
+        if table is None:
+            return []
+        if table.size % SYMBOL.size:
+            raise Damaged("is damaged: its symbol table ends inside an entry")
+        names = _Strings(self._content_at(table.link))
+        symbols = []
+        for name_at, info, other, section, _, size in SYMBOL.iter_unpack(self.content(table)):
+            binding, kind = divmod(info, 16)
+            symbols.append(Symbol(names[name_at], binding, kind, other, section, size))
+        return symbols

@@ -4,69 +4,96 @@ from __future__ import annotations
 
 import functools
 import struct
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import cubin, elf, ptx
 from cudalink.formats.files import BINARY_LIMIT
 from cudalink.formats.image import Damaged, Image, Symbols, Unit
 
-_HEADER = struct.Struct("<4sHHQ")
-_ENTRY = struct.Struct("<HHIQIIHHIIIQQQ")
-_MAGIC = b"\x50\xed\x55\xba"
+MAGIC = b"\x50\xed\x55\xba"
+_HEADER = struct.Struct("<4xHHQ")
+_ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
 _KINDS = {1: "ptx", 2: "cubin", 8: "ltoir"}
-_LZ4, _ZSTD, _OPAQUE, _SUFFIX_A, _SUFFIX_F = 0x2000, 0x8000, 0x10000, 0x100000, 0x200000
+_LZ4, _ZSTD, _OPAQUE = 0x2000, 0x8000, 0x10000
+_SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _LZ4_BEST_RATIO = 256
+
+
+class _Entry(NamedTuple):
+    kind: int
+    header_size: int
+    payload_size: int
+    packed_size: int
+    isa_minor: int
+    isa_major: int
+    arch_number: int
+    flags: int
+    unpacked_size: int
 
 
 class Packed(Image):
     """An entry of a fatbin. It is unpacked only when more than its kind and architecture is asked for."""
 
-    def __init__(self, entry: tuple[int, ...], payload: bytes) -> None:
-        kind, _, _, _, packed_size, _, minor, major, number, _, _, self._flags, _, self._size = entry
-        self._payload = payload[:packed_size] if self._flags & (_LZ4 | _ZSTD) else payload
-        self._isa = (major, minor)
-        self.kind = _KINDS.get(kind)
+    def __init__(self, entry: _Entry, payload: bytes) -> None:
+        self._entry = entry
+        self._payload = payload
+        self.kind = _KINDS.get(entry.kind)
         if self.kind:
-            self.arch = Arch(number, "a" if self._flags & _SUFFIX_A else "f" if self._flags & _SUFFIX_F else "")
+            suffix = next((letter for bit, letter in _SUFFIXES.items() if entry.flags & bit), "")
+            self.arch = Arch(entry.arch_number, suffix)
 
     def _unpack(self) -> bytes | None:
-        if self._flags & _OPAQUE or self.kind not in ("ptx", "cubin"):
+        entry = self._entry
+        if entry.flags & _OPAQUE or self.kind not in ("ptx", "cubin"):
             return None
-        if self._flags & (_LZ4 | _ZSTD):
-            try:
-                data = _zstd(self._payload, self._size) if self._flags & _ZSTD else _lz4(self._payload, self._size)
-            except ImportError:
-                return None
-            if data is None or len(data) != self._size:
-                raise Damaged("is damaged: a compressed image in it does not unpack")
-            return data
-        return self._payload
+        if not entry.flags & (_LZ4 | _ZSTD):
+            return self._payload
+        unpack = _zstd if entry.flags & _ZSTD else _lz4
+        try:
+            data = unpack(self._payload[: entry.packed_size], entry.unpacked_size)
+        except ImportError:
+            return None
+        if data is None or len(data) != entry.unpacked_size:
+            raise Damaged("is damaged: a compressed image in it does not unpack")
+        return data
 
     @functools.cached_property
     def _inner(self) -> Image:
         data = self._unpack()
-        if data is not None and self.kind == "ptx":
+        if data is None:
+            return Image()
+        if self.kind == "ptx":
             return ptx.Ptx(data.rstrip(b"\0"))
-        return cubin.Cubin(data) if data is not None and elf.is_elf64(data) else Image()
+        if elf.is_elf64(data):
+            return cubin.Cubin(data)
+        return Image()
 
     @property
-    def relocatable(self) -> bool | None:  # type: ignore[override]
-        return self._inner.relocatable if self.kind == "cubin" else True if self.kind else None
+    def relocatable(self) -> bool | None:
+        if self.kind in ("ptx", "ltoir"):
+            return True
+        return self._inner.relocatable
 
-    @functools.cached_property
+    @property
     def toolkit(self) -> Release | None:
         return self._inner.toolkit
 
     @property
     def needs(self) -> Release | None:
-        return ptx.release_of_isa(self._isa) if self.kind == "ptx" else self.toolkit
+        if self.kind == "ptx":
+            return ptx.release_of_isa((self._entry.isa_major, self._entry.isa_minor))
+        return self.toolkit
 
-    @functools.cached_property
+    @property
     def symbols(self) -> Symbols | None:
         return self._inner.symbols
 
     def text(self) -> bytes | None:
         return self._inner.text()
+
+    def is_irregular(self) -> bool:
+        return self._inner.is_irregular()
 
 
 def _zstd(payload: bytes, size: int) -> bytes | None:
@@ -94,28 +121,34 @@ def _lz4(payload: bytes, size: int) -> bytes | None:
 def read_fatbins(data: bytes, member: str = "", *, whole_program: bool = False) -> list[Unit]:
     """Read fatbins that follow one another, as they do in a section of a host file."""
     units: list[Unit] = []
-    at = 0
-    while (at := data.find(_MAGIC, at)) >= 0:
+    at = data.find(MAGIC)
+    while at >= 0:
         if at + _HEADER.size > len(data):
             raise Damaged("is truncated: it ends inside a fatbin header")
-        _, version, header_size, size = _HEADER.unpack_from(data, at)
+        version, header_size, size = _HEADER.unpack_from(data, at)
         if version != 1:
             return [*units, Unit((Image(),), member)]
-        start, at = at + header_size, at + header_size + size
-        if header_size < _HEADER.size or at > len(data):
-            raise Damaged(f"is truncated: its fatbin header describes {at} bytes, and it has {len(data)}")
-        if images := _read_entries(data, start, at):
+        start = at + header_size
+        end = start + size
+        if header_size < _HEADER.size or end > len(data):
+            raise Damaged(f"is truncated: its fatbin header describes {end} bytes, and it has {len(data)}")
+        if images := _read_entries(data, start, end):
             units.append(Unit(images, member, whole_program))
+        at = data.find(MAGIC, end)
     return units
 
 
 def _read_entries(data: bytes, at: int, end: int) -> tuple[Image, ...]:
+    misfit = Damaged("is damaged: the entries of its fatbin do not fit inside it")
     images = []
     while at < end:
-        entry = _ENTRY.unpack_from(data, at) if at + _ENTRY.size <= end else (0, 0, 0, 0)
-        start, at = at + entry[2], at + entry[2] + entry[3]
-        if entry[2] < _ENTRY.size or at > end:
-            raise Damaged("is damaged: the entries of its fatbin do not fit inside it")
+        if at + _ENTRY.size > end:
+            raise misfit
+        entry = _Entry(*_ENTRY.unpack_from(data, at))
+        start = at + entry.header_size
+        at = start + entry.payload_size
+        if entry.header_size < _ENTRY.size or at > end:
+            raise misfit
         images.append(Packed(entry, data[start:at]))
     return tuple(images)
 

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import functools
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.records import Frozen
 
 
 class Damaged(Exception):
-    """The bytes are in a known format, and break its rules. The text completes "the input ...", with any
-    remedy after a semicolon.
+    """The bytes are in a known format, and break its rules.
+
+    The text completes the sentence "the input ...". A remedy may follow a semicolon.
     """
 
 
-class KernelResources(Frozen):
+@dataclass(frozen=True)
+class KernelResources:
     """Registers per thread, and bytes of static shared memory per block."""
 
     registers: int | None
     shared_memory: int
 
 
-class Symbols(Frozen):
+class Symbols(NamedTuple):
     """The names in one image. `strong` and `weak` are those that other inputs can see."""
 
     kernels: frozenset[str]
@@ -29,15 +31,22 @@ class Symbols(Frozen):
     weak: frozenset[str]
     undefined: frozenset[str]
 
+    @property
+    def defined(self) -> frozenset[str]:
+        return self.strong | self.weak
+
 
 class Image:
     """One cubin, PTX text or LTO-IR module. The base class stands for an image that no reader recognises."""
 
     kind: str | None = None
     arch: Arch | None = None
-    relocatable: bool | None = None
 
-    @functools.cached_property
+    @property
+    def relocatable(self) -> bool | None:
+        return None
+
+    @property
     def toolkit(self) -> Release | None:
         """The release that produced it."""
         return None
@@ -47,7 +56,7 @@ class Image:
         """The oldest linker that is sure to read it."""
         return self.toolkit
 
-    @functools.cached_property
+    @property
     def symbols(self) -> Symbols | None:
         return None
 
@@ -58,11 +67,15 @@ class Image:
         """The text of a PTX image."""
         return None
 
+    def is_irregular(self) -> bool:
+        """Whether its tables point where those of no known toolkit do. A linker may crash on such an image."""
+        return False
+
     def serves(self, target: Arch) -> bool:
         return self.arch is not None and self.arch.serves(target, machine_code=self.kind == "cubin")
 
 
-class Unit(Frozen):
+class Unit(NamedTuple):
     """One translation unit: a bare image, or the alternative images of one fatbin.
 
     `member` names it within an archive. `whole_program` marks a host object compiled without ``-dc``.
@@ -73,18 +86,33 @@ class Unit(Frozen):
     whole_program: bool = False
 
     def pick(self, target: Arch, *, lto: bool) -> Image | None:
-        """The image that a linker takes for `target`."""
-        if len(self.images) == 1:
-            return self.images[0] if self.images[0].serves(target) else None
-        order = ("ptx", "cubin", "ltoir") if lto else ("ltoir", "ptx", "cubin")
-        usable = [
-            (order.index(i.kind), i.arch.number, i) for i in self.images if i.kind and i.arch and i.serves(target)
-        ]
-        return max(usable, key=lambda row: row[:2])[2] if usable else None
+        """The image that a linker takes for `target`: the newest one of the kind that it likes best."""
+        preference = ("ltoir", "cubin", "ptx") if lto else ("cubin", "ptx", "ltoir")
+        usable = [image for image in self.images if image.serves(target)]
+        for kind in preference:
+            by_number = {image.arch.number: image for image in reversed(usable) if image.arch and image.kind == kind}
+            if by_number:
+                return by_number[max(by_number)]
+        return None
 
     def symbols(self, target: Arch) -> Symbols | None:
         """The names in the image for `target`, or failing that in any readable one."""
-        if len(self.images) == 1:
-            return self.images[0].symbols
-        candidates = (self.pick(target, lto=False), *self.images)
-        return next((image.symbols for image in candidates if image and image.symbols), None)
+        for image in (self.pick(target, lto=False), *self.images):
+            if image is not None and image.symbols is not None:
+                return image.symbols
+        return None
+
+    def has_ltoir(self, target: Arch) -> bool | None:
+        """None when the unit holds something unknown. In a fatbin, LTO-IR for another architecture does not count."""
+        is_bare = len(self.images) == 1
+        for image in self.images:
+            if image.kind == "ltoir" and (is_bare or image.serves(target)):
+                return True
+        if any(image.kind is None for image in self.images):
+            return None
+        return False
+
+    def has_plain_code(self, target: Arch) -> bool:
+        """Whether it can be linked for `target` without LTO."""
+        image = self.pick(target, lto=False)
+        return image is not None and image.kind != "ltoir"

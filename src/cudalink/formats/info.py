@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 from cudalink import formats
-from cudalink.formats.image import Damaged, KernelResources, Unit
-from cudalink.records import Frozen
+from cudalink.arch import Arch
+from cudalink.formats.image import Damaged, Image, KernelResources, Unit
 
 
-class CodeInfo(Frozen):
+@dataclass(frozen=True)
+class CodeInfo:
     """What can be read from code with no GPU. A field that cannot be read is None.
 
     `arch` is set when there is exactly one in `archs`. For a container, the names are those of all its images.
@@ -27,31 +31,58 @@ class CodeInfo(Frozen):
 
 def summarise(data: bytes, kind: str) -> CodeInfo:
     try:
-        return _summarise(formats.read(data, kind)[1], kind)
+        return _summarise(formats.read(data, kind).units, kind)
     except Damaged:
         return CodeInfo(kind)
 
 
-def _summarise(units: list[Unit], kind: str) -> CodeInfo:
+def _summarise(units: Sequence[Unit], kind: str) -> CodeInfo:
     images = [image for unit in units for image in unit.images]
-    archs = tuple(map(str, sorted({i.arch for i in images if i.arch}, key=lambda arch: (arch.number, arch.suffix))))
-    relocatable = {image.relocatable for image in images} | {False for unit in units if unit.whole_program}
-    kinds = {image.kind for image in images}
     info = CodeInfo(
         kind,
-        arch=archs[0] if len(archs) == 1 else None,
-        archs=archs if archs or not images else None,
+        archs=_archs(images),
         toolkit=max((image.toolkit for image in images if image.toolkit), default=None),
-        relocatable=False if False in relocatable else True if relocatable == {True} else None,
-        has_ltoir=True if "ltoir" in kinds else None if None in kinds else False,
-        resources=images[0].resources() if kind == "cubin" else None,
+        relocatable=_relocatable(units, images),
+        has_ltoir=_has_ltoir(images),
     )
+    if info.archs and len(info.archs) == 1:
+        info = replace(info, arch=info.archs[0])
+    if kind == "cubin":
+        info = replace(info, resources=images[0].resources())
     if not all(any(image.symbols for image in unit.images) for unit in units):
         return info
     tables = [image.symbols for image in images if image.symbols]
-    defined = {name for table in tables for name in table.strong | table.weak}
-    return info._replace(
-        kernels=tuple(sorted({name for table in tables for name in table.kernels})),
+    kernels = {name for table in tables for name in table.kernels}
+    defined = {name for table in tables for name in table.defined}
+    undefined = {name for table in tables for name in table.undefined} - defined
+    return replace(
+        info,
+        kernels=tuple(sorted(kernels)),
         defined_symbols=tuple(sorted(defined)),
-        undefined_symbols=tuple(sorted({name for table in tables for name in table.undefined} - defined)),
+        undefined_symbols=tuple(sorted(undefined)),
     )
+
+
+def _archs(images: list[Image]) -> tuple[str, ...] | None:
+    archs = {image.arch for image in images if image.arch}
+    if images and not archs:
+        return None
+    return tuple(map(str, sorted(archs, key=Arch.order)))
+
+
+def _relocatable(units: Sequence[Unit], images: list[Image]) -> bool | None:
+    answers = {image.relocatable for image in images}
+    if False in answers or any(unit.whole_program for unit in units):
+        return False
+    if answers == {True}:
+        return True
+    return None
+
+
+def _has_ltoir(images: list[Image]) -> bool | None:
+    kinds = {image.kind for image in images}
+    if "ltoir" in kinds:
+        return True
+    if None in kinds:
+        return None
+    return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 
 from cudalink.arch import Arch, Release
@@ -20,7 +19,6 @@ _RELEASES: dict[int, Release] = {
 
 class LtoIr(Image):
     kind = "ltoir"
-    relocatable = True
 
     def __init__(self, data: bytes) -> None:
         if len(data) < _HEADER_SIZE:
@@ -40,6 +38,10 @@ class LtoIr(Image):
         if tags.get(_ARCH_TAG, 0) >= 100:
             self.arch = Arch(tags[_ARCH_TAG] // 10, "a" if tags.get(_SUFFIX_A_TAG) else "")
 
-    @functools.cached_property
+    @property
+    def relocatable(self) -> bool:
+        return True
+
+    @property
     def toolkit(self) -> Release | None:
         return _RELEASES.get(self._stamp)

@@ -10,7 +10,9 @@ from cudalink.formats.image import Damaged, Image, Symbols
 from cudalink.formats.text import release_in
 
 _COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
-_GAP = rb"(?>(?:\s++|" + _COMMENT + rb")*)"  # not (...)*+, which Python before 3.11.5 gets wrong
+# This is an atomic group, because Python before 3.11.5 gets the equivalent (...)*+ wrong.
+_GAP = rb"(?>(?:\s++|" + _COMMENT + rb")*)"
+_NOT_ASCII = rb"[\x80-\xff]"
 _NOISE = re.compile(rb'"[^"\n]*+"?|' + _COMMENT, re.DOTALL)
 _HEAD = re.compile(
     _GAP + rb"\.version\s++(\d{1,4})\.(\d{1,4})(?:" + _GAP + rb"\.target\s++(?:sm|compute)_(\d{2,4})([af]?)\b)?",
@@ -29,7 +31,10 @@ _IRREGULAR_ISA = {(8, 6): (12, 7), (8, 7): (12, 8), (8, 8): (12, 9)}
 
 def release_of_isa(isa: tuple[int, int]) -> Release | None:
     """The CUDA release that introduced a PTX ISA version."""
-    return _IRREGULAR_ISA.get(isa, (isa[0] + 4, isa[1])) if 7 <= isa[0] <= 9 else None
+    major, minor = isa
+    if not 7 <= major <= 9:
+        return None
+    return _IRREGULAR_ISA.get(isa, (major + 4, minor))
 
 
 def is_ptx(text: bytes) -> bool:
@@ -40,35 +45,43 @@ def to_ascii(text: bytes) -> bytes:
     """Blank non-ASCII bytes in comments and escape them in strings: some assemblers refuse them anywhere."""
 
     def mend(match: re.Match[bytes]) -> bytes:
-        if match[0].isascii():
-            return match[0]
-        quoted = match[0].startswith(b'"')
-        return re.sub(rb"[\x80-\xff]", lambda byte: b"\\%o" % byte[0][0] if quoted else b" ", match[0])
+        if match[0].startswith(b'"'):
+            return re.sub(_NOT_ASCII, lambda byte: b"\\%o" % ord(byte[0]), match[0])
+        return re.sub(_NOT_ASCII, b" ", match[0])
 
-    return text if text.isascii() else _NOISE.sub(mend, text)
+    if text.isascii():
+        return text
+    return _NOISE.sub(mend, text)
 
 
 class Ptx(Image):
     kind = "ptx"
-    relocatable = True
 
     def __init__(self, text: bytes) -> None:
         self._text = text
-        head = _HEAD.match(text)
-        self._isa = (int(head[1]), int(head[2])) if head else None
-        self._banner = text[: head.end()] if head else b""
-        if head and head[3]:
-            self.arch = Arch(int(head[3]), head[4].decode())
+        self._isa: tuple[int, int] | None = None
+        self._banner = b""
+        if head := _HEAD.match(text):
+            self._isa = (int(head[1]), int(head[2]))
+            self._banner = head[0]
+            if head[3]:
+                self.arch = Arch(int(head[3]), head[4].decode())
 
-    @functools.cached_property
+    @property
+    def relocatable(self) -> bool:
+        return True
+
+    @property
     def toolkit(self) -> Release | None:
         return release_in(self._banner)
 
     @property
     def needs(self) -> Release | None:
-        return self._isa and (release_of_isa(self._isa) or self.toolkit)
+        if self._isa is None:
+            return None
+        return release_of_isa(self._isa) or self.toolkit
 
-    def text(self) -> bytes | None:
+    def text(self) -> bytes:
         return self._text
 
     @functools.cached_property

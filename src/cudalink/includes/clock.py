@@ -8,7 +8,8 @@ import sys
 import time
 
 _SECOND = 10**9
-_COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, which stamps files
+# Linux stamps files with this clock, CLOCK_REALTIME_COARSE.
+_COARSE_CLOCK = 5
 
 
 class Stopwatch:
@@ -25,10 +26,14 @@ class Stopwatch:
             time.sleep(0.02)
 
     def _is_recent(self, status: os.stat_result) -> bool:
-        # On Windows the "ctime" is the creation time.
-        stamp = max(status.st_ctime_ns, status.st_mtime_ns) if sys.platform == "win32" else status.st_ctime_ns
-        rounding = 0 if stamp % _SECOND else 2 * _SECOND  # a file system that keeps whole seconds
-        return stamp + rounding > self._start
+        stamp = status.st_ctime_ns
+        if sys.platform == "win32":
+            # There, the "ctime" is the time of creation.
+            stamp = max(stamp, status.st_mtime_ns)
+        if stamp % _SECOND == 0:
+            # A file system that keeps whole seconds may have rounded the time down by up to two.
+            stamp += 2 * _SECOND
+        return stamp > self._start
 
     def folder_changed(self, folder: str) -> bool:
         """Whether an entry was added to the folder or taken from it."""
@@ -43,10 +48,10 @@ class Stopwatch:
             self._settled.add(path)
             try:
                 status = os.lstat(path)
-                if stat.S_ISLNK(status.st_mode) and self.changed(
-                    os.path.join(os.path.dirname(path), os.readlink(path))
-                ):
-                    return True
+                if stat.S_ISLNK(status.st_mode):
+                    target = os.path.join(os.path.dirname(path), os.readlink(path))
+                    if self.changed(target):
+                        return True
             except OSError:
                 return True
             # A folder that only gained or lost entries has equal times. One that was moved into place has not.

@@ -5,8 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-
-from cudalink.records import Frozen
+from typing import NamedTuple
 
 ABSENT, FILE, FOLDER = b"", b"f", b"d"
 UNREADABLE = b"?"
@@ -14,9 +13,10 @@ UNREADABLE = b"?"
 
 def presence(path: str) -> bytes:
     try:
-        return FOLDER if stat.S_ISDIR(os.stat(path).st_mode) else FILE
+        status = os.stat(path)
     except (OSError, ValueError):
         return ABSENT
+    return FOLDER if stat.S_ISDIR(status.st_mode) else FILE
 
 
 def digest(data: bytes) -> bytes:
@@ -31,10 +31,11 @@ def _content(path: str) -> bytes:
         return UNREADABLE
 
 
-class Manifest(Frozen):
-    """`files` maps what was read to its digest, and `places` maps where else the compiler may have looked to what
-    was there. Relative paths stay relative. `doubt` says why this may not be the whole story, and `probes` are the
-    macros that stand for ``__has_include``.
+class Manifest(NamedTuple):
+    """`files` maps what was read to its digest. `places` maps where else the compiler may have looked to what is there.
+
+    Relative paths stay relative. `doubt` says why this may not be the whole story.
+    `probes` are the macros that stand for ``__has_include``.
     """
 
     files: dict[str, bytes]
@@ -47,7 +48,8 @@ class Manifest(Frozen):
 
         `digests` lets several manifests that are checked together share the hashing.
         """
-        digests = {} if digests is None else digests
+        if digests is None:
+            digests = {}
         for path, state in self.places.items():
             if presence(path) != state:
                 return path
@@ -59,9 +61,12 @@ class Manifest(Frozen):
         return None
 
     def merge(self, other: Manifest) -> Manifest:
-        files, places = self.files | other.files, self.places | other.places
+        files = self.files | other.files
+        places = self.places | other.places
+        doubt = self.doubt or other.doubt
         agree = self.files.items() <= files.items() and self.places.items() <= places.items()
-        doubt = self.doubt or other.doubt or (None if agree else "a header changed during the compile")
+        if not agree and not doubt:
+            doubt = "a header changed during the compile"
         return Manifest(files, places, doubt, self.probes | other.probes)
 
 

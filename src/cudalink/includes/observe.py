@@ -3,123 +3,144 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
+from cudalink.includes.clock import Stopwatch
 from cudalink.includes.manifest import ABSENT, FOLDER, Manifest, digest, presence
+from cudalink.includes.scan import scan
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
-
-    from cudalink.includes.clock import Stopwatch
-
-_SEPARATORS = os.sep + (os.altsep or "")
-_PATH_FLAGS = ("--include-path", "-I", "--use-bundled-headers", "-use-bundled-headers")
-_WORTH_SCANNING = (b"__has_", b"__TIME", b"__DATE__", b"embed", b"\\\n")
+_SEPARATORS = (os.sep, os.altsep or os.sep)
+_BUILT_IN = ("__nv_nvrtc_builtin_header.h", "__nv_name_map")
 
 
-def parse_listing(listing: bytes) -> list[tuple[int, str]]:
-    """(depth, path) for each include, without NVRTC's built-in headers."""
-    rows = ((len(line) - len(line.lstrip(b" ")), os.fsdecode(line.lstrip(b" "))) for line in listing.splitlines())
-    return [row for row in rows if row[1] and row[1] not in ("__nv_nvrtc_builtin_header.h", "__nv_name_map")]
+class Include(NamedTuple):
+    """One line of NVRTC's list. The main source's own includes have depth 0."""
+
+    depth: int
+    path: str
 
 
-def search_dirs(flags: Iterable[str]) -> list[str]:
-    """The folders that the flags put on the include path."""
-    folders, rest = [], iter(flags)
-    for flag in rest:
-        if prefix := next((prefix for prefix in _PATH_FLAGS if flag.startswith(prefix)), None):
-            value = flag[len(prefix) :]
-            folder = value[1:] if value.startswith("=") else value.lstrip() or next(rest, "")
-            folders += [folder, os.path.join(folder, "cccl")] if "bundled" in prefix else [folder]
-    return folders
+class _Candidate(NamedTuple):
+    """A place where the preprocessor may look: `name` as it stands in a directive, within `folder`."""
+
+    folder: str
+    name: str
+
+
+def parse_listing(listing: bytes) -> list[Include]:
+    includes = []
+    for line in listing.splitlines():
+        path = line.lstrip(b" ")
+        include = Include(depth=len(line) - len(path), path=os.fsdecode(path))
+        if include.path and include.path not in _BUILT_IN:
+            includes.append(include)
+    return includes
 
 
 def observe_text(texts: dict[str, bytes]) -> Manifest:
     """The manifest of a compile that included nothing."""
-    if not any(word in text for text in texts.values() for word in _WORTH_SCANNING):
-        return Manifest({}, {})
-    from cudalink.includes.scan import scan
-
     return Manifest({}, {}, scan(texts, frozenset()).doubt)
 
 
 def observe(
-    listing: list[tuple[int, str]],
+    listing: list[Include],
     contents: dict[str, bytes],
     texts: dict[str, bytes],
-    dirs: list[str],
+    dirs: Sequence[str],
     stopwatch: Stopwatch,
     probes: frozenset[bytes],
 ) -> Manifest:
     """`contents` are the listed files as read after the compile. `texts` is all that came from memory, main first."""
-    from cudalink.includes.scan import scan
-
     main_dir = os.path.dirname(next(iter(texts)))
-    findings = scan({**{f"{name} (in memory)": text for name, text in texts.items()}, **contents}, probes)
-    local_dirs = {main_dir, *(os.path.dirname(path) for _, path in listing)}
-    probed = _states(
-        [(folder, os.fsdecode(name)) for name in findings.angled | findings.quoted for folder in dirs]
-        + [(folder, os.fsdecode(name)) for name in findings.quoted for folder in local_dirs]
-    )
+    in_memory = {f"{name} (in memory)": text for name, text in texts.items()}
+    findings = scan(in_memory | contents, probes)
+
+    local_dirs = {main_dir, *(os.path.dirname(include.path) for include in listing)}
+    candidates = [*_each_in(dirs, findings.angled | findings.quoted), *_each_in(local_dirs, findings.quoted)]
+    probed = _states(candidates)
     places = _states(_rivals(listing, main_dir, dirs)) | probed
     places = {path: state for path, state in sorted(places.items()) if path not in contents}
 
-    lost = (path for _, path in listing if path not in contents and path not in texts)
+    lost = [include.path for include in listing if include.path not in contents and include.path not in texts]
     present = [*contents, *(path for path, state in places.items() if state != ABSENT)]
     # A probed file that is absent now may have been there when the compiler looked.
-    emptied = {os.path.dirname(path) for path, state in probed.items() if state == ABSENT}
-    unsettled = (
-        next(lost, None)
-        or next(filter(stopwatch.changed, present), None)
-        or next((folder or "." for folder in emptied if stopwatch.folder_changed(folder)), None)
-    )
-    doubt = findings.doubt or (unsettled and f"'{unsettled}' changed during the compile")
-    return Manifest({path: digest(data) for path, data in contents.items()}, places, doubt, findings.probes)
+    emptied = {os.path.dirname(path) or "." for path, state in probed.items() if state == ABSENT}
+    unsettled = [*lost, *filter(stopwatch.changed, present), *filter(stopwatch.folder_changed, emptied)]
+
+    doubt = findings.doubt
+    if unsettled and not doubt:
+        doubt = f"'{unsettled[0]}' changed during the compile"
+    files = {path: digest(data) for path, data in contents.items()}
+    return Manifest(files, places, doubt, frozenset(findings.probes))
 
 
-def _rivals(listing: list[tuple[int, str]], main_dir: str, dirs: list[str]) -> Iterator[tuple[str, str]]:
-    """Every (folder, name) where a new file could take the place of a listed one.
+def _each_in(folders: Iterable[str], names: set[bytes]) -> list[_Candidate]:
+    return [_Candidate(folder, os.fsdecode(name)) for folder in folders for name in names]
+
+
+def _rivals(listing: list[Include], main_dir: str, dirs: Sequence[str]) -> Iterator[_Candidate]:
+    """Every place where a new file could take the place of a listed one.
 
     The list gives neither an include's spelling nor its brackets, so all that fit are tried, in every folder.
     """
-    stack, seen = [main_dir], set()
-    for depth, path in listing:
-        del stack[depth + 1 :]
-        # Pre-includes are looked for in the working directory. Windows looks beside every file that is open.
-        near = (*stack, "") if os.name == "nt" else (stack[-1], main_dir, "" if depth == 0 else main_dir)
-        stack.append(os.path.dirname(path))
-        if (near, path) not in seen:
-            seen.add((near, path))
-            folders = {*near, *dirs}
-            for name in _spellings(path, folders):
-                yield from ((folder, name) for folder in folders)
+    open_dirs = [main_dir]
+    seen = set()
+    for include in listing:
+        del open_dirs[include.depth + 1 :]
+        near = {main_dir, open_dirs[-1]}
+        if include.depth == 0:
+            # A pre-include is looked for in the working directory.
+            near.add("")
+        if os.name == "nt":
+            # Windows looks beside every file that is open.
+            near |= {*open_dirs, ""}
+        open_dirs.append(os.path.dirname(include.path))
+        search = (frozenset(near), include.path)
+        if search in seen:
+            continue
+        seen.add(search)
+        folders = {*near, *dirs}
+        for name in _spellings(include.path, folders):
+            yield from (_Candidate(folder, name) for folder in folders)
 
 
 def _spellings(path: str, folders: set[str]) -> set[str]:
-    names = set() if os.path.isabs(path) else {path}
-    for folder in folders:
-        for prefix in (folder, folder.removeprefix("./")):
-            if (
-                prefix
-                and path.startswith(prefix)
-                and (prefix[-1] in _SEPARATORS or path[len(prefix) :][:1] in _SEPARATORS)
-            ):
-                names.add(path[len(prefix) :].lstrip(_SEPARATORS))
+    """The names by which a directive could have reached `path` through one of the folders."""
+    names = set()
+    if not os.path.isabs(path):
+        names.add(path)
+    prefixes = folders | {folder.removeprefix("./") for folder in folders}
+    for prefix in prefixes:
+        if not prefix or not path.startswith(prefix):
+            continue
+        rest = path.removeprefix(prefix)
+        if prefix.endswith(_SEPARATORS) or rest.startswith(_SEPARATORS):
+            names.add(rest.lstrip("".join(_SEPARATORS)))
     return names
 
 
-def _states(candidates: Iterable[tuple[str, str]]) -> dict[str, bytes]:
+def _states(candidates: Iterable[_Candidate]) -> dict[str, bytes]:
     """What is at each candidate. A missing folder stands for everything under it, which keeps the list short."""
     states: dict[str, bytes] = {}
     looked: dict[str, bytes] = {}
-    for folder, name in set(candidates):
-        steps = [name] if os.path.isabs(name) else ["", *name.replace(os.sep, "/").split("/")]
-        path = folder
-        for step in steps:
-            path = os.path.join(path, step) if step else path
+    for candidate in set(candidates):
+        for path in _way_to(candidate):
             if path not in looked:
-                looked[path] = presence(path or ".")
+                looked[path] = presence(path)
             if looked[path] != FOLDER:
                 break
-        states[path or "."] = looked[path]
+        states[path] = looked[path]
     return states
+
+
+def _way_to(candidate: _Candidate) -> Iterator[str]:
+    """The candidate's folder, each folder below it, and at last the file."""
+    if os.path.isabs(candidate.name):
+        yield candidate.name
+        return
+    path = candidate.folder
+    yield path or "."
+    for step in filter(None, candidate.name.replace(os.sep, "/").split("/")):
+        path = os.path.join(path, step)
+        yield path

@@ -7,24 +7,43 @@ import sys
 import threading
 import warnings
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
-from cudalink.backends.job import Job, Source
-from cudalink.cache import lookup, settings
+from cudalink.arch import Arch
+from cudalink.backends.base import Job
+from cudalink.backends.nvvm import Nvvm
+from cudalink.build import build
+from cudalink.cache.defaults import resolve_store
 from cudalink.errors import NVRTCError, also, warn
+from cudalink.formats.source import Source
 from cudalink.linker import Linker
+from cudalink.options.program import ProgramOptions
+from cudalink.options.settings import Flag, Settings
 from cudalink.plans.compile import CompilePlan
 from cudalink.program import Program
+from cudalink.runners import Runner
 from cudalink.toolchain import libraries
 
 __all__ = ["counters", "install", "uninstall"]
 
 _KNOWN_SERIES = "0.30."
-_DRIVER, _NVRTC, _NVVM = (f"numba.cuda.cudadrv.{name}" for name in ("driver", "nvrtc", "nvvm"))
-_PATCHED = {"Linker": _DRIVER, "_have_nvjitlink": _DRIVER, "Program": _NVRTC, "CompilationUnit": _NVVM}
+_NVVM = "numba.cuda.cudadrv.nvvm"
+_PATCHED = {
+    "Linker": "numba.cuda.cudadrv.driver",
+    "_have_nvjitlink": "numba.cuda.cudadrv.driver",
+    "Program": "numba.cuda.cudadrv.nvrtc",
+    "CompilationUnit": _NVVM,
+}
+
+
+class _Swap(NamedTuple):
+    name: str
+    theirs: Any
+    ours: Any
+
 
 _lock = threading.Lock()
-_swaps: list[tuple[str, Any, Any]] = []  # name, numba's, ours
+_swaps: list[_Swap] = []
 _counts = collections.Counter({"nvrtc": 0, "nvvm": 0, "link": 0})
 
 
@@ -39,7 +58,8 @@ def install() -> bool:
         if problem := _obstacle():
             warn(f"numba-cuda was not patched, and compiles on its own: {problem}.")
             return False
-        for library in ("nvrtc", "nvvm"):  # before numba asks cuda-pathfinder, which can mix CUDA 12 and 13
+        # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
+        for library in ("nvrtc", "nvvm"):
             libraries.try_load(library)
         ours = {
             "Linker": _Linker,
@@ -47,9 +67,10 @@ def install() -> bool:
             "Program": _Program,
             "CompilationUnit": _compilation_unit(import_module(_NVVM)),
         }
-        _swaps.extend((name, getattr(import_module(module), name), ours[name]) for name, module in _PATCHED.items())
-        for name, theirs, replacement in _swaps:
-            _rebind(name, theirs, replacement)
+        for name, module in _PATCHED.items():
+            swap = _Swap(name, getattr(import_module(module), name), ours[name])
+            _swaps.append(swap)
+            _rebind(name, swap.theirs, swap.ours)
         return True
 
 
@@ -57,8 +78,8 @@ def uninstall() -> None:
     """Undo `install`. Kernels that are already compiled stay as they are."""
     with _lock:
         while _swaps:
-            name, theirs, ours = _swaps.pop()
-            _rebind(name, ours, theirs)
+            swap = _swaps.pop()
+            _rebind(swap.name, swap.ours, swap.theirs)
 
 
 def counters() -> dict[str, int]:
@@ -74,7 +95,9 @@ def _obstacle() -> str | None:
         missing = [name for name, module in _PATCHED.items() if not hasattr(import_module(module), name)]
     except ImportError as error:
         return f"it cannot be imported ({error})"
-    return f"numba-cuda {version} has no {', '.join(missing)} to patch (is the simulator on?)" if missing else None
+    if missing:
+        return f"numba-cuda {version} has no {', '.join(missing)} to patch (is the simulator on?)"
+    return None
 
 
 def _rebind(name: str, old: object, new: object) -> None:
@@ -108,6 +131,23 @@ class _Program(Program):
             raise also(error, "cuda.core._utils.cuda_utils:NVRTCError") from None
 
 
+class _NumbasNvvm(Nvvm):
+    """libNVVM with the flags as numba spells and orders them, those for the architecture and LTO included."""
+
+    def flags(self, job: Job) -> list[Flag]:
+        wanted = [flag for flag in job.settings.extra if job.lto or flag.field != "link_time_optimization"]
+        return [Flag(flag.field or "extra_flags", word) for flag in wanted for word in flag.words]
+
+
+def _nvvm_job(flags: list[bytes], sources: list[Source]) -> Job:
+    settings = Settings.read({"extra_flags": flags}, ProgramOptions)
+    lto = settings.is_on("link_time_optimization")
+    target = "ltoir" if lto else "ptx"
+    # Without a flag, libNVVM takes its oldest architecture. Only messages use this one.
+    arch = settings.get("arch") or Arch(75, virtual=True)
+    return Job(_NumbasNvvm(), "numba's NVVM IR", target, arch, settings, tuple(sources), lto)
+
+
 def _compilation_unit(nvvm: Any) -> type:
     class CompilationUnit(nvvm.CompilationUnit):  # type: ignore[misc]
         """Keeps numba's spelling of the options, and collects the modules for one cudalink job."""
@@ -130,9 +170,8 @@ def _compilation_unit(nvvm: Any) -> type:
 
         def compile(self) -> bytes:
             _counts["nvvm"] += 1
-            flags = tuple(flag.decode() for flag in self.options)
-            job = Job("NVVM", "ltoir" if "-gen-lto" in flags else "ptx", flags, tuple(self._sources))
-            result = lookup.build(CompilePlan("numba's NVVM IR", job), settings.resolve(None))
+            plan = CompilePlan(_nvvm_job(list(self.options), self._sources))
+            result = build(plan, resolve_store(None), Runner())
             self.log = result.log
             if result.log:
                 warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)

@@ -1,1 +1,1 @@
-"""The two option classes, and the tables that turn their fields into flags."""
+"""The two option classes. Each of their fields is one row of a table, which holds all that is known of the option."""

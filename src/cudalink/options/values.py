@@ -1,53 +1,46 @@
-"""Checking option values, and copying them into a form that cannot change."""
+"""The kinds of value that options take. Each reader checks a value and returns a copy that cannot change.
+
+A reader returns None for a value that asks for nothing.
+"""
 
 from __future__ import annotations
 
 import operator
 import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError, InputTypeError
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
-    from typing import Any
+ArchLike = str | int | tuple[int, int] | tuple[int, int, str]
+Text = str | os.PathLike[str]
+Texts = Text | Sequence[Text]
+Macro = str | tuple[str, str | int]
 
-    Values = dict[str, Any]
-    Rule = tuple[Callable[[str, Any], Any], str]
-
-OFF = object()
-"""What a reader returns for a value that asks for nothing."""
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
-def switch(field: str, value: object) -> bool:
-    """A flag that is present or absent."""
-    if isinstance(value, str | bytes | list | tuple):
-        raise InputTypeError(f"{field} takes True, False or None, not {value!r}.")
-    return bool(value)
+class Kind(NamedTuple):
+    """`read` takes a field's name and value. `parse` takes the text after a flag in `extra_flags`.
+
+    A kind with no `parse` is a switch: its flag stands alone, and False leaves the flag out.
+    """
+
+    read: Callable[[str, Any], Any]
+    parse: Callable[[str], Any] | None
 
 
-def boolean(field: str, value: object) -> bool:
-    """A flag that is spelled out for both True and False."""
-    return switch(field, value)
-
-
-def number(field: str, value: Any) -> object:
-    if value is False:
-        return OFF
-    if isinstance(value, str) and value.isascii() and value.isdigit():
-        return int(value)
-    if value is True or not hasattr(value, "__index__"):
-        raise InputTypeError(f"{field} takes an int, not {value!r}.")
-    return operator.index(value)
+class Module(NamedTuple):
+    name: str
+    source: str | bytes
 
 
 def string(field: str, value: object) -> str:
-    if type(value) is str and "\0" not in value:
-        return value
-    if isinstance(value, (str, int)) and not isinstance(value, bool):
-        result = str(value)
-    elif isinstance(value, (bytes, os.PathLike)):
+    if isinstance(value, bytes | os.PathLike):
         result = os.fsdecode(value)
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        result = str(value)
     else:
         raise InputTypeError(f"{field} takes a str or a path, not {value!r}.")
     if "\0" in result:
@@ -55,79 +48,100 @@ def string(field: str, value: object) -> str:
     return result
 
 
-def text(field: str, value: object) -> object:
-    return OFF if value is False else string(field, value)
-
-
-def texts(field: str, value: object) -> object:
-    """One value or several: the flag is repeated."""
-    items = value if isinstance(value, list | tuple) else [] if value is False else [value]
-    return tuple(string(field, item) for item in items) or OFF
-
-
-def macros(field: str, value: object) -> object:
-    """Like `texts`, except that a pair is a name and its value."""
-
-    def is_pair(item: Any) -> bool:
-        return len(item) == 2 and "=" not in str(item[0]) and not any(isinstance(part, list | tuple) for part in item)
-
-    def spell(item: object) -> object:
-        return (
-            "=".join(string(field, part) for part in item) if isinstance(item, list | tuple) and is_pair(item) else item
-        )
-
-    if isinstance(value, tuple) and is_pair(value):
-        value = [value]
-    return texts(field, [spell(item) for item in value] if isinstance(value, list | tuple) else value)
-
-
-def snapshot(options: object, cls: Any, rules: Mapping[str, Rule]) -> Values:
-    """The fields that are set, checked and copied. `options` is ours, cuda.core's, a dict of fields or None."""
-    if options is None or isinstance(options, dict):
-        options = cls(**options or {})
-    elif not isinstance(options, cls) and not is_cuda_core(options, cls.__name__):
-        raise InputTypeError(f"options must be a {cls.__name__}, not {type(options).__name__}.")
-    values = {}
-    for field, value in vars(options).items():
-        if value is not None and field in rules and (value := rules[field][0](field, value)) is not OFF:
-            values[field] = value
-    return values
-
-
 def is_cuda_core(instance: object, class_name: str) -> bool:
-    return any(c.__name__ == class_name and c.__module__.startswith("cuda.core") for c in type(instance).__mro__)
+    classes = type(instance).__mro__
+    return any(cls.__name__ == class_name and cls.__module__.startswith("cuda.core") for cls in classes)
 
 
-def render(values: Values, rules: Mapping[str, Rule], spelling: tuple[str, str]) -> list[str]:
-    """The flags for `values`, in the order of `rules`. `spelling` is how the library writes False and True."""
-    flags: list[str] = []
-    for field, (reader, flag) in rules.items():
-        if field not in values or not flag:
-            continue
-        value = values[field]
-        if reader is switch:
-            flags += [flag] * value
-        elif reader is boolean:
-            flags.append(flag + spelling[value])
-        else:
-            flags += [f"{flag}{item}" for item in (value if isinstance(value, tuple) else (value,))]
-    return flags
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
 
 
-def extra_flags(values: Values, reserved: Mapping[str, str]) -> tuple[str, ...]:
-    """The user's own flags. Those in `reserved` change what has to be checked, so they must be given as fields."""
-    flags = tuple(flag.strip() for flag in values.get("extra_flags", ()))
-    for flag in flags:
-        if field := reserved.get(flag.lstrip("-").replace(" ", "=").partition("=")[0]):
-            raise InputError(f"extra_flags has {flag!r}; set the option {field}= instead.")
-    return flags
+def read_truth(field: str, value: object) -> bool:
+    if isinstance(value, str | bytes) or _is_list(value):
+        raise InputTypeError(f"{field} takes True, False or None, not {value!r}.")
+    return bool(value)
 
 
-def field_of(flag: str, rules: Mapping[str, Rule]) -> str:
-    """The field that a flag came from."""
-    name = flag.partition("=")[0]
-    return next((field for field, rule in rules.items() if rule[1] and rule[1].rstrip("=") == name), "extra_flags")
+def _parse_number(text: str) -> int | None:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    return None
 
 
-def encode(flags: Iterable[str]) -> list[bytes]:
-    return [flag.encode("utf-8", "surrogateescape") for flag in flags]
+def _read_number(field: str, value: Any) -> int | None:
+    if value is False:
+        return None
+    if isinstance(value, str) and (number := _parse_number(value)) is not None:
+        return number
+    if value is True or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{field} takes an int, not {value!r}.")
+    return operator.index(value)
+
+
+def _read_text(field: str, value: object) -> str | None:
+    if value is False:
+        return None
+    return string(field, value)
+
+
+def _read_texts(field: str, value: Any) -> tuple[str, ...] | None:
+    if value is False:
+        return None
+    if not _is_list(value):
+        value = [value]
+    return tuple(string(field, item) for item in value) or None
+
+
+def _is_pair(item: Any) -> bool:
+    """Whether a list is a macro's name and its value, as opposed to two macros."""
+    return _is_list(item) and len(item) == 2 and "=" not in str(item[0]) and not any(map(_is_list, item))
+
+
+def _read_macros(field: str, value: Any) -> tuple[str, ...] | None:
+    if not _is_list(value):
+        return _read_texts(field, value)
+    if isinstance(value, tuple) and _is_pair(value):
+        value = [value]
+    macros = []
+    for item in value:
+        if _is_pair(item):
+            item = "=".join(string(field, part) for part in item)
+        macros.append(item)
+    return _read_texts(field, macros)
+
+
+def _read_modules(field: str, value: Any) -> tuple[Module, ...] | None:
+    if value is False:
+        return None
+    shape = f"{field} takes a list of (name, source) pairs, where a source is str or bytes"
+    if not _is_list(value):
+        raise InputTypeError(f"{shape}, not {type(value).__name__}.")
+    modules = []
+    for index, item in enumerate(value):
+        if not (_is_list(item) and len(item) == 2 and isinstance(item[1], str | bytes | bytearray)):
+            raise InputTypeError(f"{shape}; item {index} is not one.")
+        name, source = item
+        if not source:
+            raise InputError(f"The source of {name!r} in {field} is empty.")
+        if isinstance(source, bytearray):
+            source = bytes(source)
+        modules.append(Module(string(field, name), source))
+    return tuple(modules) or None
+
+
+def _parse_arch(text: str) -> Arch | None:
+    try:
+        return parse_arch(text)
+    except InputError:
+        return None
+
+
+SWITCH = Kind(read_truth, None)
+BOOLEAN = Kind(read_truth, _TRUTH.get)
+NUMBER = Kind(_read_number, _parse_number)
+TEXT = Kind(_read_text, str)
+TEXTS = Kind(_read_texts, lambda text: (text,))
+MACROS = Kind(_read_macros, lambda text: (text,))
+MODULES = Kind(_read_modules, None)
+ARCH = Kind(lambda field, value: parse_arch(value, field), _parse_arch)

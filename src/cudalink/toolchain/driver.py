@@ -5,14 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+from typing import Any
 
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, ToolchainError
 from cudalink.toolchain import loader, wheels
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 NO_ARCH = (
     "There is no GPU to take the architecture from. "
@@ -31,17 +28,20 @@ def native() -> ctypes.CDLL | None:
 @functools.cache
 def version() -> Release | None:
     """The newest CUDA release that the driver supports. The toolkit's stub libcuda counts as no driver."""
-    library, number = native(), ctypes.c_int()
+    library = native()
+    number = ctypes.c_int()
     if library is None or library.cuDriverGetVersion(ctypes.byref(number)) or not number.value:
         return None
     return number.value // 1000, number.value % 1000 // 10
 
 
 @functools.cache
-def identity() -> tuple[str, str]:
-    """The path and the build of the driver's library."""
+def identity() -> loader.LoadedFile:
+    """The path and the build of the driver's library. Both are empty when there is none."""
     library = native()
-    return loader.identify(library) if library else ("", "")
+    if library is None:
+        return loader.LoadedFile("", "")
+    return loader.identify(library)
 
 
 def call(function: str, *arguments: object) -> Any:
@@ -54,13 +54,19 @@ def call(function: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
+def has_context() -> bool:
+    return bool(int(call("cuCtxGetCurrent")))
+
+
 def current_device() -> Any:
     """The device of this thread's context, or else the first. None when there is no GPU."""
     if version() is None:
         return None
     try:
         call("cuInit", 0)
-        return call("cuCtxGetDevice") if int(call("cuCtxGetCurrent")) else call("cuDeviceGet", 0)
+        if has_context():
+            return call("cuCtxGetDevice")
+        return call("cuDeviceGet", 0)
     except ToolchainError:
         return None
 
@@ -77,12 +83,13 @@ def device_arch() -> Arch | None:
 
 
 def default_arch() -> Arch | None:
-    setting = os.environ.get("CUDALINK_ARCH")
-    return parse_arch(setting, "CUDALINK_ARCH") if setting else device_arch()
+    if setting := os.environ.get("CUDALINK_ARCH"):
+        return parse_arch(setting, "CUDALINK_ARCH")
+    return device_arch()
 
 
-def resolve_arch(arch: object) -> Arch:
-    resolved = parse_arch(arch) if arch else default_arch()
-    if resolved is None:
+def resolve_arch(given: Arch | None) -> Arch:
+    arch = given or default_arch()
+    if arch is None:
         raise InputError(NO_ARCH)
-    return resolved
+    return arch

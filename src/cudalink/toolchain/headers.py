@@ -6,29 +6,38 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.records import Frozen
 from cudalink.toolchain import libraries, loader, wheels
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
 LANDMARKS = {"CUDA": "cuda_fp16.h", "CCCL": "cuda/std/type_traits", "CRT": "crt/host_defines.h"}
+_INSIDE_A_TOOLKIT = ("", "targets/x86_64-linux", "targets/sbsa-linux", "Library")
 
 
-class HeaderDir(Frozen):
+class HeaderDir(NamedTuple):
     part: str
     path: str
     found_via: str
 
 
+class _Place(NamedTuple):
+    folder: str
+    found_via: str
+
+
 def user_cache_dir() -> str:
-    home = os.path.expanduser("~")
-    if wheels.WINDOWS:
-        return os.environ.get("LOCALAPPDATA") or os.path.join(home, "AppData", "Local")
-    return os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
+    import platformdirs
+
+    return platformdirs.user_cache_dir()
+
+
+def toolkit_dirs() -> tuple[str, ...]:
+    """The folders that hold the headers for the NVRTC in use."""
+    return tuple(dict.fromkeys(found.path for found in find_headers(libraries.require("nvrtc"))))
 
 
 @functools.cache
@@ -45,46 +54,52 @@ def find_headers(nvrtc: libraries.Library) -> tuple[HeaderDir, ...]:
     return tuple(found.values())
 
 
-def _places(nvrtc: libraries.Library) -> Iterator[tuple[str, str]]:
+def _places(nvrtc: libraries.Library) -> Iterator[_Place]:
     major = libraries.major_of(nvrtc)
     for folder in wheels.include_dirs(major):
-        yield folder, libraries.FROM_WHEEL
+        yield _Place(folder, libraries.FROM_WHEEL)
     if bundled := _unpack_bundled(nvrtc):
-        yield bundled, "bundled with NVRTC"
+        yield _Place(bundled, "bundled with NVRTC")
     roots = {
         "beside NVRTC": os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path))),
-        **{f"from {name}": os.environ.get(name, "") for name in ("CONDA_PREFIX", "CUDA_PATH", "CUDA_HOME")},
+        "from CONDA_PREFIX": os.environ.get("CONDA_PREFIX"),
+        "from CUDA_PATH": os.environ.get("CUDA_PATH"),
+        "from CUDA_HOME": os.environ.get("CUDA_HOME"),
         "from the default toolkit": "/usr/local/cuda",
     }
     for found_via, root in roots.items():
-        for inner in ("", "targets/x86_64-linux", "targets/sbsa-linux", "Library") if root else ():
-            folder = os.path.abspath(os.path.join(root, inner, "include"))
+        if not root:
+            continue
+        for inner in _INSIDE_A_TOOLKIT:
+            folder = os.path.join(root, inner, "include")
             release = release_of(folder)
             if release and release[0] == major:
-                yield folder, found_via
+                yield _Place(os.path.abspath(folder), found_via)
 
 
-def release_of(folder: str) -> tuple[int, int] | None:
+def release_of(folder: str) -> Release | None:
     """The CUDA release of a folder of headers."""
     try:
         with open(os.path.join(folder, "cuda_runtime_api.h"), "rb") as file:
-            number = int(file.read().partition(b"#define CUDART_VERSION")[2][:32].split()[0])
-    except (OSError, ValueError, IndexError):
+            match = re.search(rb"#define CUDART_VERSION\s+(\d+)", file.read())
+    except OSError:
         return None
+    if match is None:
+        return None
+    number = int(match[1])
     return number // 1000, number % 1000 // 10
 
 
 def _unpack_bundled(nvrtc: libraries.Library) -> str | None:
     """From 13.3, NVRTC carries headers of its own. They are unpacked once per build."""
-    folder = os.path.join(
-        user_cache_dir(), "cudalink", "headers", hashlib.sha256(nvrtc.build.encode()).hexdigest()[:16]
-    )
-    marker = os.path.join(folder, "complete")
-    if os.path.exists(marker):
-        return folder
     exported = loader.exported_names(nvrtc.path)
     if exported is not None and b"nvrtcInstallBundledHeaders" not in exported:
         return None
+    build = hashlib.sha256(nvrtc.build.encode()).hexdigest()[:16]
+    folder = os.path.join(user_cache_dir(), "cudalink", "headers", build)
+    marker = os.path.join(folder, "complete")
+    if os.path.exists(marker):
+        return folder
     install = getattr(libraries.native("nvrtc"), "nvrtcInstallBundledHeaders", None)
     try:
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -10,21 +10,18 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 from cudalink.errors import ToolchainError
-from cudalink.records import Frozen
 from cudalink.toolchain import loader, wheels
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-_MATCHED = ("nvrtc", "nvJitLink", "nvvm")
-_ALREADY_LOADED = "already loaded when cudalink looked"
 FROM_WHEEL = "from a wheel"
+_ALREADY_LOADED = "already loaded when cudalink looked"
+_BUILTINS = ("libnvrtc-builtins.so.", "nvrtc-builtins64_")
 
 
-class Library(Frozen):
+class Library(NamedTuple):
     name: str
     path: str
     found_via: str
@@ -34,23 +31,47 @@ class Library(Frozen):
         return f"{self.path}, {self.found_via}"
 
 
+class _Loaded(NamedTuple):
+    library: Library
+    handle: ctypes.CDLL
+
+
+class _Chosen(NamedTuple):
+    """A wheel that has not been loaded. The choice holds until its file changes or the process loads anything."""
+
+    library: Library
+    stamp: tuple[int, ...]
+    anything_loaded: Callable[[], bool]
+
+    def holds(self) -> bool:
+        return not self.anything_loaded() and _stamp(self.library.path) == self.stamp
+
+
+class _Merits(NamedTuple):
+    """What speaks for a CUDA major, the weightiest first."""
+
+    libraries_loaded: int
+    can_compile_and_link: bool
+    owns_loaded_nvvm: bool
+    matches_bindings: bool
+    wheels_installed: int
+
+
 _lock = threading.RLock()
-_loaded: dict[str, tuple[Library, ctypes.CDLL]] = {}
-_unloaded: dict[str, tuple[Library, tuple[int, ...], Callable[[], bool]]] = {}
+_loaded: dict[str, _Loaded] = {}
+_chosen: dict[str, _Chosen] = {}
 
 
 def locate(name: str) -> Library | None:
     """The library that is in use or would be, loading it only if there is no other way to know."""
     if name in _loaded:
-        return _loaded[name][0]
-    if name in _unloaded:
-        library, stamp, more_loaded = _unloaded[name]
-        if not more_loaded() and _stamp(library.path) == stamp:
-            return library
+        return _loaded[name].library
     with _lock:
         if name in _loaded:
-            return _loaded[name][0]
-        more_loaded = loader.watch_loads()
+            return _loaded[name].library
+        if name in _chosen and _chosen[name].holds():
+            return _chosen[name].library
+        anything_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
         path = _in_wheel(name)
@@ -58,44 +79,12 @@ def locate(name: str) -> Library | None:
             return _search(name)
         stamp = _stamp(path)
         library = _describe(name, path, loader.build_of(path), FROM_WHEEL)
-        _unloaded[name] = library, stamp, more_loaded
+        _chosen[name] = _Chosen(library, stamp, anything_loaded)
         return library
-
-
-def try_load(name: str) -> Library | None:
-    with _lock:
-        library = locate(name)
-        if library is None or name in _loaded:
-            return library
-        return load_file(library)
-
-
-def load_file(library: Library) -> Library:
-    """Load this very file, unless the process has settled on one."""
-    name = library.name
-    with _lock:
-        if name in _loaded:
-            return _loaded[name][0]
-        try:
-            # Some NVRTC wheels cannot find their own builtins.
-            for path in _builtins_beside(library.path) if name == "nvrtc" else ():
-                ctypes.CDLL(path)
-            return _adopt(name, ctypes.CDLL(library.path), library.found_via)
-        except OSError as error:
-            raise ToolchainError(
-                f"{wheels.title(name)} cannot be loaded ({error}). "
-                f"Reinstall it with: {wheels.install_command(name, major_of(library))} --force-reinstall"
-            ) from None
-
-
-def load(name: str) -> Library:
-    return _loaded[name][0] if name in _loaded else try_load(name) or require(name)
 
 
 def require(name: str) -> Library:
     """`locate`, or an error that says what to install."""
-    if name in _loaded:
-        return _loaded[name][0]
     if library := locate(name):
         return library
     major = preferred_major()
@@ -105,44 +94,85 @@ def require(name: str) -> Library:
     )
 
 
+def load(name: str) -> Library:
+    return load_file(require(name))
+
+
+def try_load(name: str) -> Library | None:
+    library = locate(name)
+    if library is None:
+        return None
+    return load_file(library)
+
+
+def load_file(library: Library) -> Library:
+    """Load this very file, unless the process has settled on one."""
+    name = library.name
+    with _lock:
+        if name in _loaded:
+            return _loaded[name].library
+        try:
+            # Some NVRTC wheels cannot find their own builtins, so those are loaded first.
+            for path in _companions(name, library.path):
+                ctypes.CDLL(path)
+            return _adopt(name, ctypes.CDLL(library.path), library.found_via)
+        except OSError as error:
+            raise ToolchainError(
+                f"{wheels.title(name)} cannot be loaded ({error}). "
+                f"Reinstall it with: {wheels.install_command(name, major_of(library))} --force-reinstall"
+            ) from None
+
+
 def native(name: str) -> ctypes.CDLL:
     load(name)
-    return _loaded[name][1]
+    return _loaded[name].handle
 
 
 def major_of(library: Library) -> int:
     file = os.path.basename(library.path)
-    told = (major for major in wheels.MAJORS if f".so.{major}" in file or f"_{major}0_" in file)
-    return next(told, None) or preferred_major()
+    for major in wheels.MAJORS:
+        if f".so.{major}" in file or f"_{major}0_" in file:
+            return major
+    return preferred_major()
 
 
 def preferred_major() -> int:
-    """The CUDA major to take wheels from: that of what is loaded, then of a whole set, then of the bindings."""
-    within, bindings = wheels.roots(), wheels.bindings_major()
-    nvvm = _in_process("nvvm")  # its name is the same in both majors, so it is told by its path
-    nvvm_path = nvvm and loader.identify(nvvm)[0]
+    """The CUDA major to take wheels from."""
+    return max(wheels.MAJORS, key=_merits)
 
-    def rank(major: int) -> tuple[int, bool, bool, bool, int]:
-        loaded = [bool(loader.already_loaded(wheels.loader_name(name, major))) for name in _MATCHED[:2]]
-        paths = [wheels.find_library(name, major, within) for name in _MATCHED]
-        whole = all(a or b for a, b in zip(loaded, paths, strict=False))
-        return sum(loaded), whole, paths[2] == (nvvm_path or ""), major == bindings, sum(map(bool, paths))
 
-    return max(wheels.MAJORS, key=rank)
+def _merits(major: int) -> _Merits:
+    within = wheels.roots()
+    paths = {name: wheels.find_library(name, major, within) for name in ("nvrtc", "nvJitLink", "nvvm")}
+    loaded = [name for name in ("nvrtc", "nvJitLink") if loader.already_loaded(wheels.loader_name(name, major))]
+    # libNVVM has the same name in both majors, so a loaded one is told by its path.
+    nvvm = _in_process("nvvm")
+    return _Merits(
+        libraries_loaded=len(loaded),
+        can_compile_and_link=all(name in loaded or paths[name] for name in ("nvrtc", "nvJitLink")),
+        owns_loaded_nvvm=nvvm is not None and loader.identify(nvvm).path == paths["nvvm"],
+        matches_bindings=major == wheels.bindings_major(),
+        wheels_installed=sum(path is not None for path in paths.values()),
+    )
 
 
 def _in_process(name: str) -> ctypes.CDLL | None:
-    names = dict.fromkeys(wheels.loader_name(name, major) for major in wheels.MAJORS)
-    return next(filter(None, map(loader.already_loaded, names)), None)
+    for major in wheels.MAJORS:
+        if handle := loader.already_loaded(wheels.loader_name(name, major)):
+            return handle
+    return None
 
 
 def _in_wheel(name: str) -> str | None:
     within = wheels.roots()
     found = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, within))}
-    return found[preferred_major()] if len(found) > 1 else next(iter(found.values()), None)
+    if len(found) > 1:
+        return found[preferred_major()]
+    return next(iter(found.values()), None)
 
 
 def _stamp(path: str) -> tuple[int, ...]:
+    """A value that changes when the file is replaced."""
     try:
         status = os.stat(path)
     except OSError:
@@ -161,18 +191,21 @@ def _search(name: str) -> Library | None:
 
 
 def _adopt(name: str, handle: ctypes.CDLL, found_via: str) -> Library:
-    library = _describe(name, *loader.identify(handle), found_via)
-    _loaded[name] = library, handle
+    file = loader.identify(handle)
+    library = _describe(name, file.path, file.build, found_via)
+    _loaded[name] = _Loaded(library, handle)
     return library
 
 
 def _describe(name: str, path: str, build: str, found_via: str) -> Library:
-    companions = _builtins_beside(path) if name == "nvrtc" else []
-    return Library(name, path, found_via, "+".join([build, *map(loader.build_of, companions)]))
+    builds = [build, *map(loader.build_of, _companions(name, path))]
+    return Library(name, path, found_via, "+".join(builds))
 
 
-def _builtins_beside(path: str) -> list[str]:
+def _companions(name: str, path: str) -> list[str]:
+    """The other files that make up a library. NVRTC keeps its built-in headers in one."""
     folder = os.path.dirname(path)
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    paths = (os.path.join(folder, n) for n in names if n.startswith(("libnvrtc-builtins.so.", "nvrtc-builtins64_")))
-    return sorted(set(map(os.path.realpath, paths)))
+    if name != "nvrtc" or not os.path.isdir(folder):
+        return []
+    files = [os.path.join(folder, file) for file in os.listdir(folder) if file.startswith(_BUILTINS)]
+    return sorted(set(map(os.path.realpath, files)))

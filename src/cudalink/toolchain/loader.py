@@ -5,30 +5,46 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import mmap
 import os
 import struct
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
-from cudalink.formats.elf import Elf, is_elf64
+from cudalink.formats import elf
 from cudalink.formats.image import Damaged
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
-
-_PT_NOTE, _GNU_BUILD_ID = 4, 3
+_SEGMENT = struct.Struct("<I4xQQ8xQ16x")
+_NOTE = struct.Struct("<III")
+_PT_NOTE = 4
+_GNU_BUILD_ID = 3
 _RTLD_DI_LINKMAP = 2
 
 
-def already_loaded(name: str) -> ctypes.CDLL | None:
-    if sys.platform == "win32":
-        get_handle = ctypes.WinDLL("kernel32").GetModuleHandleW
-        get_handle.restype = ctypes.c_void_p
-        handle = get_handle(name)
-        return ctypes.CDLL(name, handle=handle) if handle else None
-    handle = _libc().dlopen(os.fsencode(name), os.RTLD_NOLOAD | os.RTLD_LAZY)
-    return ctypes.CDLL(name, handle=handle) if handle else None
+class LoadedFile(NamedTuple):
+    path: str
+    build: str
+
+
+class _LinkMap(ctypes.Structure):
+    """The start of the loader's record of one library, from <link.h>."""
+
+    _fields_ = (
+        ("bias", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("dynamic_section", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    )
+
+
+class _DlInfo(ctypes.Structure):
+    _fields_ = (
+        ("file", ctypes.c_char_p),
+        ("base", ctypes.c_void_p),
+        ("symbol", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+    )
 
 
 @functools.cache
@@ -38,43 +54,58 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-def _link_map(handle: int) -> Any:
-    """The loader's record of a library. It starts with: load bias, name, dynamic section, next record."""
-    record = ctypes.POINTER(ctypes.c_void_p)()
-    _libc().dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(record))
-    return record
+def already_loaded(name: str) -> ctypes.CDLL | None:
+    if sys.platform == "win32":
+        get_handle = ctypes.WinDLL("kernel32").GetModuleHandleW
+        get_handle.restype = ctypes.c_void_p
+        handle = get_handle(name)
+    else:
+        handle = _libc().dlopen(os.fsencode(name), os.RTLD_NOLOAD | os.RTLD_LAZY)
+    if not handle:
+        return None
+    return ctypes.CDLL(name, handle=handle)
+
+
+def _link_map(library: ctypes.CDLL) -> _LinkMap:
+    record = ctypes.POINTER(_LinkMap)()
+    _libc().dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_LINKMAP, ctypes.byref(record))
+    return record.contents
 
 
 def watch_loads() -> Callable[[], bool]:
-    """A quick test of whether any library may have been loaded after this call. Asking by name searches the disk."""
+    """Return a test of whether any library may have been loaded since this call.
+
+    Asking for a library by name searches the disk, which would double the time of a cache hit.
+    """
     if sys.platform == "linux":
-        last = _link_map(_libc()._handle)
-        while last[3]:
-            last = ctypes.cast(last[3], type(last))
-        # New libraries go after the last one. Opening that again keeps its record from being freed.
-        if pinned := already_loaded(os.fsdecode(ctypes.string_at(last[1]))):
-            record = _link_map(pinned._handle)
-            return lambda: record[3] is not None
+        last = _link_map(_libc())
+        while last.next:
+            last = _LinkMap.from_address(last.next)
+        # New libraries go after the last one. Opening that one again keeps its record from being freed.
+        if pinned := already_loaded(os.fsdecode(last.name)):
+            record = _link_map(pinned)
+            return lambda: record.next is not None
     return lambda: True
 
 
-def identify(library: ctypes.CDLL) -> tuple[str, str]:
-    """The path and the build of a loaded library."""
+def identify(library: ctypes.CDLL) -> LoadedFile:
     if sys.platform == "win32":
         buffer = ctypes.create_unicode_buffer(32768)
         ctypes.WinDLL("kernel32").GetModuleFileNameW(ctypes.c_void_p(library._handle), buffer, len(buffer))
-        return buffer.value, build_of(buffer.value)
-    place = (ctypes.c_void_p * 4)()  # Dl_info, which starts with: name, base address
-    _libc().dladdr(ctypes.c_void_p(_link_map(library._handle)[2]), place)
-    path, base = os.path.abspath(os.fsdecode(ctypes.string_at(place[0] or b""))), place[1] or 0
+        return LoadedFile(buffer.value, build_of(buffer.value))
+    place = _DlInfo()
+    _libc().dladdr(ctypes.c_void_p(_link_map(library).dynamic_section), ctypes.byref(place))
+    path = os.path.abspath(os.fsdecode(place.file))
     # The file may have been upgraded since it was loaded. What counts is the code in memory.
-    in_memory = _build_id(lambda at, size: ctypes.string_at(base + at, size), mapped=True)
+    in_memory = _build_id(lambda at, size: ctypes.string_at(place.base + at, size), mapped=True)
     on_disk = build_of(path)
-    return path, on_disk if on_disk.startswith(in_memory) else in_memory
+    if on_disk.startswith(in_memory):
+        return LoadedFile(path, on_disk)
+    return LoadedFile(path, in_memory)
 
 
 def build_of(path: str) -> str:
-    """Names a library's exact build, the same on every machine: its size, and its build ID or else a digest."""
+    """Name a library's exact build, the same on every machine: its build ID or else a digest, and its size."""
     try:
         with open(path, "rb") as file:
 
@@ -83,9 +114,12 @@ def build_of(path: str) -> str:
                 return file.read(size)
 
             head = read(0, 4096)
-            if head.startswith(b"MZ"):  # a PE header holds the link time and a checksum of the file
+            if head.startswith(b"MZ"):
+                # The header of a Windows library holds the link time and a checksum of the file.
                 mark = hashlib.sha256(head).hexdigest()
-            elif not (mark := _build_id(read, mapped=False)):
+            else:
+                mark = _build_id(read, mapped=False)
+            if not mark:
                 file.seek(0)
                 mark = hashlib.file_digest(file, "sha256").hexdigest()
             return f"{mark}-{os.fstat(file.fileno()).st_size}"
@@ -94,27 +128,35 @@ def build_of(path: str) -> str:
 
 
 def _build_id(read: Callable[[int, int], bytes], *, mapped: bool) -> str:
-    header = read(0, 64)
-    if not is_elf64(header):
+    """The GNU build ID, or "". `read` takes an offset into the file, or into the library's memory if `mapped`."""
+    start = read(0, 64)
+    if not elf.is_elf64(start):
         return ""
-    table_at, count = struct.unpack_from("<Q16xH", header, 32)
-    for kind, _, offset, address, _, size, _, _ in struct.iter_unpack("<IIQQQQQQ", read(table_at, 56 * count)):
-        notes = read(address if mapped else offset, size) if kind == _PT_NOTE else b""
-        while len(notes) >= 12:
-            name_size, body_size, note = struct.unpack_from("<III", notes)
-            body = 12 + (name_size + 3) // 4 * 4
-            if note == _GNU_BUILD_ID and notes[12:16] == b"GNU\0":
-                return notes[body : body + body_size].hex()
-            notes = notes[body + (body_size + 3) // 4 * 4 :]
+    header = elf.read_header(start)
+    segments = read(header.segments_at, _SEGMENT.size * header.segment_count)
+    for kind, offset, address, size in _SEGMENT.iter_unpack(segments):
+        if kind != _PT_NOTE:
+            continue
+        notes = read(address if mapped else offset, size)
+        while len(notes) >= _NOTE.size:
+            name_size, body_size, note = _NOTE.unpack_from(notes)
+            body_at = _NOTE.size + _padded(name_size)
+            if note == _GNU_BUILD_ID and notes[_NOTE.size : body_at] == b"GNU\0":
+                return notes[body_at : body_at + body_size].hex()
+            notes = notes[body_at + _padded(body_size) :]
     return ""
+
+
+def _padded(size: int) -> int:
+    return (size + 3) // 4 * 4
 
 
 def exported_names(path: str) -> list[bytes] | None:
     """The dynamic symbol names of a library, read without loading it. None when that cannot be done."""
-    import mmap
-
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return Elf(data).section(".dynstr").split(b"\0") if is_elf64(data) else None
+            if not elf.is_elf64(data):
+                return None
+            return elf.Elf(data).section(".dynstr").split(b"\0")
     except (OSError, ValueError, Damaged):
         return None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
+from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import warn
@@ -12,60 +14,72 @@ from cudalink.toolchain import libraries, loader, wheels
 
 OLDEST_USABLE = (12, 3)
 
+
+class _Answer(NamedTuple):
+    version: Release | None
+    problem: str | None = None
+
+
 _lock = threading.RLock()
-_answer: list[Release | None] = []
+_answer: _Answer | None = None
 
 
 def nvjitlink_version() -> Release | None:
     """Ask the library, once per process. None, with one warning, when it is missing or older than 12.3."""
+    global _answer
     with _lock:
-        if not _answer:
-            version, problem = _ask()
-            _answer.append(version)
-            if problem:
+        if _answer is None:
+            _answer = _ask()
+            if _answer.problem:
                 file = "nvJitLink*.dll" if wheels.WINDOWS else "libnvJitLink.so*"
                 warn(
-                    f"{file} is {problem}, so links go to the driver, which needs a GPU and cannot do LTO. "
+                    f"{file} is {_answer.problem}, so links go to the driver, which needs a GPU and cannot do LTO. "
                     f"Fix it with: {upgrade_command()}"
                 )
-        return _answer[0]
+        return _answer.version
 
 
 def upgrade_command(major: int | None = None) -> str:
     major = major or libraries.preferred_major()
-    return wheels.install_command("nvJitLink", major, OLDEST_USABLE if major == 12 else None)
+    if major == 12:
+        return wheels.install_command("nvJitLink", major, OLDEST_USABLE)
+    return wheels.install_command("nvJitLink", major)
 
 
-def _ask() -> tuple[Release | None, str | None]:
+def _ask() -> _Answer:
     from cuda.bindings import nvjitlink
     from cuda.bindings._internal import nvjitlink as symbols
     from cuda.pathfinder import DynamicLibNotFoundError
 
     library = libraries.try_load("nvJitLink")
-    too_old = f"too old (<12.3) ({library})"
     try:
         pointer = symbols._inspect_function_pointer("__nvJitLinkVersion")
     except DynamicLibNotFoundError:
-        return None, "not available"
-    if not pointer:
-        return None, too_old
-    major, minor = nvjitlink.version()
-    return ((major, minor), None) if (major, minor) >= OLDEST_USABLE else (None, too_old)
+        return _Answer(None, "not available")
+    # Before 12.3 the library has no such function, and calling it would raise.
+    if pointer:
+        major, minor = nvjitlink.version()
+        if (major, minor) >= OLDEST_USABLE:
+            return _Answer((major, minor))
+    return _Answer(None, f"too old (<12.3) ({library})")
 
 
 def expected_nvjitlink_version() -> Release | None:
-    """What `nvjitlink_version` would say, read from the library's file while that spares importing CUDA."""
-    if not _answer and "cuda.bindings._internal.nvjitlink" not in sys.modules:
-        library = libraries.locate("nvJitLink")
-        if library and library.found_via == libraries.FROM_WHEEL and (version := _version_in_file(library)):
-            return version
-    return nvjitlink_version()
+    """What the probe is expected to say, read from a wheel's file. It may serve a cache lookup, and nothing else.
+
+    None means that the probe has to be asked, or that asking it imports nothing new.
+    """
+    if "cuda.bindings._internal.nvjitlink" in sys.modules:
+        return None
+    library = libraries.locate("nvJitLink")
+    if library is None or library.found_via != libraries.FROM_WHEEL:
+        return None
+    return _version_in_file(library)
 
 
 @functools.cache
 def _version_in_file(library: libraries.Library) -> Release | None:
-    # Each release adds an entry point that carries its number: __nvJitLinkCreate_12_9.
-    names = loader.exported_names(library.path) or []
-    tails = [name.split(b"_")[3:] for name in names if name.startswith(b"__nvJitLinkCreate_")]
-    releases = [(int(t[0]), int(t[1])) for t in tails if len(t) == 2 and all(map(bytes.isdigit, t))]
-    return max(releases) if releases and max(releases) >= OLDEST_USABLE else None
+    # Each release adds an entry point that carries its number, such as __nvJitLinkCreate_12_9.
+    names = b" ".join(loader.exported_names(library.path) or [])
+    releases = [(int(major), int(minor)) for major, minor in re.findall(rb"__nvJitLinkCreate_(\d+)_(\d+)\b", names)]
+    return max((release for release in releases if release >= OLDEST_USABLE), default=None)

@@ -2,67 +2,120 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import sys
+from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 
 WINDOWS = sys.platform == "win32"
 MAJORS = (13, 12)
 
-# library: (its name in prose, its wheel for CUDA 13, its wheel for CUDA 12, its folder in that wheel)
+
+class _Wheel(NamedTuple):
+    """How one library is shipped. In its file names, {major} stands for the CUDA major."""
+
+    title: str
+    package_13: str
+    package_12: str
+    folder_12: str
+    linux_file: str
+    windows_file: str
+
+
 _WHEELS = {
-    "nvrtc": ("NVRTC", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "cuda_nvrtc"),
-    "nvJitLink": ("nvJitLink", "nvidia-nvjitlink", "nvidia-nvjitlink-cu12", "nvjitlink"),
-    "nvvm": ("libNVVM", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12", os.path.join("cuda_nvcc", "nvvm")),
-    "nvfatbin": ("nvFatbin", "nvidia-nvfatbin", "nvidia-nvfatbin-cu12", "nvfatbin"),
+    "nvrtc": _Wheel(
+        title="NVRTC",
+        package_13="nvidia-cuda-nvrtc",
+        package_12="nvidia-cuda-nvrtc-cu12",
+        folder_12="cuda_nvrtc",
+        linux_file="libnvrtc.so.{major}",
+        windows_file="nvrtc64_{major}0_0.dll",
+    ),
+    "nvJitLink": _Wheel(
+        title="nvJitLink",
+        package_13="nvidia-nvjitlink",
+        package_12="nvidia-nvjitlink-cu12",
+        folder_12="nvjitlink",
+        linux_file="libnvJitLink.so.{major}",
+        windows_file="nvJitLink_{major}0_0.dll",
+    ),
+    "nvvm": _Wheel(
+        title="libNVVM",
+        package_13="nvidia-nvvm",
+        package_12="nvidia-cuda-nvcc-cu12",
+        folder_12=os.path.join("cuda_nvcc", "nvvm"),
+        linux_file="libnvvm.so.4",
+        windows_file="nvvm64_40_0.dll",
+    ),
+    "nvfatbin": _Wheel(
+        title="nvFatbin",
+        package_13="nvidia-nvfatbin",
+        package_12="nvidia-nvfatbin-cu12",
+        folder_12="nvfatbin",
+        linux_file="libnvfatbin.so.{major}",
+        windows_file="nvfatbin_{major}0_0.dll",
+    ),
 }
 
 
 def title(library: str) -> str:
-    return _WHEELS[library][0]
+    return _WHEELS[library].title
+
+
+def package(library: str, major: int) -> str:
+    if major == 12:
+        return _WHEELS[library].package_12
+    return _WHEELS[library].package_13
 
 
 def install_command(library: str, major: int, at_least: Release | None = None) -> str:
-    wheel = _WHEELS[library][2 if (at_least[0] if at_least else major) == 12 else 1]
-    return f'pip install "{wheel}>={dotted(at_least)}"' if at_least else f"pip install {wheel}"
+    if at_least is None:
+        return f"pip install {package(library, major)}"
+    return f'pip install "{package(library, at_least[0])}>={dotted(at_least)}"'
 
 
 def loader_name(library: str, major: int) -> str:
     """The name by which the system's loader knows a library."""
-    if not WINDOWS:
-        return "libnvvm.so.4" if library == "nvvm" else f"lib{library}.so.{major}"
-    return "nvvm64_40_0.dll" if library == "nvvm" else f"{'nvrtc64' if library == 'nvrtc' else library}_{major}0_0.dll"
+    if WINDOWS:
+        return _WHEELS[library].windows_file.format(major=major)
+    return _WHEELS[library].linux_file.format(major=major)
 
 
 def roots() -> list[str]:
     """Every folder of NVIDIA wheels on `sys.path`."""
-    folders = (os.path.abspath(os.path.join(entry, "nvidia")) for entry in sys.path if isinstance(entry, str) and entry)
-    return [folder for folder in folders if os.path.isdir(folder)]
+    folders = [os.path.join(entry, "nvidia") for entry in sys.path if isinstance(entry, str) and entry]
+    return [os.path.abspath(folder) for folder in folders if os.path.isdir(folder)]
 
 
 def find_library(library: str, major: int, within: list[str]) -> str | None:
-    folder = f"cu{major}" if major > 12 else _WHEELS[library][3]
+    folder = _WHEELS[library].folder_12 if major == 12 else f"cu{major}"
     name = loader_name(library, major)
     if WINDOWS:
-        places = [("bin", "arm64" if "ARM64" in sys.version else "x86_64", name), ("bin", name)]
+        processor = "arm64" if "ARM64" in sys.version else "x86_64"
+        places = [os.path.join("bin", processor, name), os.path.join("bin", name)]
     else:
-        places = [("lib", name), ("lib64", "libnvvm.so")] if library == "nvvm" else [("lib", name)]
-    paths = (os.path.join(root, folder, *place) for root in within for place in places)
+        places = [os.path.join("lib", name)]
+        if library == "nvvm":
+            places.append(os.path.join("lib64", "libnvvm.so"))
+    paths = (os.path.join(root, folder, place) for root in within for place in places)
     return next(filter(os.path.isfile, paths), None)
 
 
 def include_dirs(major: int) -> list[str]:
-    folders = [f"cu{major}"] if major > 12 else ["cuda_runtime", "cuda_cccl", "cuda_nvcc"]
+    folders = ["cuda_runtime", "cuda_cccl", "cuda_nvcc"] if major == 12 else [f"cu{major}"]
     return [os.path.join(root, folder, "include") for root in roots() for folder in folders]
 
 
 def bindings_major() -> int | None:
     """The major version of cuda-bindings, from the name of its metadata folder."""
     for entry in sys.path:
-        if isinstance(entry, str) and os.path.isdir(os.path.join(entry, "cuda", "bindings")):
+        if not isinstance(entry, str) or not os.path.isdir(os.path.join(entry, "cuda", "bindings")):
+            continue
+        with contextlib.suppress(OSError):
             for name in os.listdir(entry or "."):
-                major = name.removeprefix("cuda_bindings-").partition(".")[0]
-                if name.startswith("cuda_bindings-") and major.isdigit():
-                    return int(major)
+                if match := re.match(r"cuda_bindings-(\d+)\.", name):
+                    return int(match[1])
     return None

@@ -5,13 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from collections.abc import Iterator
 
 _ABANDONED_AFTER = 3600
-_LONGEST_WAIT = 600  # for a process that is stopped, not dead
+# A dead process loses its lock at once. This limit is for one that is stopped.
+_LONGEST_WAIT = 600
 
 
 @contextlib.contextmanager
@@ -42,7 +40,8 @@ def locked(path: str) -> Iterator[None]:
     from filelock import FileLock
 
     lock = FileLock(path, mode=0o600)
-    with contextlib.suppress(OSError, NotImplementedError):  # filelock's Timeout is an OSError
+    # filelock's Timeout is an OSError.
+    with contextlib.suppress(OSError, NotImplementedError):
         lock.acquire(timeout=_LONGEST_WAIT, poll_interval=0.01)
     try:
         yield

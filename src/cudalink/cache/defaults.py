@@ -5,18 +5,9 @@ from __future__ import annotations
 import functools
 import os
 
+from cudalink.cache.base import CacheArgument, Store
 from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.errors import InputError, InputTypeError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Literal, Protocol
-
-    class Store(Protocol):
-        def get(self, key: Any, /) -> bytes | None: ...
-        def __setitem__(self, key: Any, value: Any, /) -> None: ...
-
-    CacheArgument = Store | Literal[False] | None
 
 _DEFAULT_CAP = 4 << 30
 _default: CacheArgument = None
@@ -30,22 +21,28 @@ def set_default_cache(cache: CacheArgument | str | os.PathLike[str]) -> None:
     global _default
     if isinstance(cache, str | os.PathLike):
         cache = directory(cache)
-    _default = cache if cache is None or cache is False else _checked(cache)
+    _check(cache)
+    _default = cache
 
 
-def resolve(cache: CacheArgument) -> Store | None:
-    cache = _default if cache is None else cache
+def resolve_store(cache: CacheArgument) -> Store | None:
+    _check(cache)
+    if cache is None:
+        cache = _default
     if cache is None and (path := os.environ.get("CUDALINK_CACHE_DIR")):
         return directory(path)
-    return None if cache is None or cache is False else _checked(cache)
+    if cache is False:
+        return None
+    return cache
 
 
-def _checked(cache: Store) -> Store:
+def _check(cache: CacheArgument) -> None:
+    if cache is None or cache is False:
+        return
     if not (hasattr(cache, "get") and hasattr(cache, "__setitem__")):
         raise InputTypeError(
             f"cache must be a store such as FileStreamProgramCache(path), False or None, not {cache!r}."
         )
-    return cache
 
 
 def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
@@ -55,6 +52,8 @@ def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
 
 @functools.cache
 def _directory(path: str, cap: str | None) -> FileStreamProgramCache:
-    if cap and not (cap.isascii() and cap.isdigit() and int(cap)):
+    if not cap:
+        return FileStreamProgramCache(path, max_size_bytes=_DEFAULT_CAP)
+    if not (cap.isascii() and cap.isdigit() and int(cap)):
         raise InputError(f"CUDALINK_CACHE_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
-    return FileStreamProgramCache(path, max_size_bytes=int(cap) if cap else _DEFAULT_CAP)
+    return FileStreamProgramCache(path, max_size_bytes=int(cap))

@@ -1,0 +1,99 @@
+"""From a failure of NVRTC or libNVVM to an error that gives the cause and the remedy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cudalink.arch import Release, dotted
+from cudalink.backends.base import Job, NativeFailure, WorkerLost
+from cudalink.backends.explain import diagnostics, remedies
+from cudalink.errors import CompileError
+from cudalink.options.extra_flags import name_of
+from cudalink.options.settings import Flag
+from cudalink.toolchain import libraries, wheels
+
+_MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
+_UNKNOWN_OPTION = r"unrecognized option (\S+) found|error ?: (\S+) is an unsupported option"
+_TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
+_HOST_TWINS = frozenset((
+    "algorithm", "array", "atomic", "barrier", "bit", "bitset", "cassert", "cfloat", "chrono", "climits", "cmath",
+    "complex", "concepts", "cstddef", "cstdint", "cstdlib", "cstring", "ctime", "expected", "functional",
+    "initializer_list", "iterator", "latch", "limits", "mdspan", "memory", "numbers", "numeric", "optional", "ranges",
+    "ratio", "semaphore", "span", "string_view", "tuple", "type_traits", "utility", "variant", "version",
+))  # fmt: skip
+_HOST_ONLY = frozenset(
+    ("fstream", "iostream", "list", "map", "mutex", "set", "sstream", "string", "unordered_map", "vector")
+)
+
+
+class Compiler(NamedTuple):
+    """What an explanation needs to know of the compiler that failed."""
+
+    library: libraries.Library
+    release: Release | None
+    supported_archs: Callable[[], list[int]]
+    error_class: type[CompileError]
+
+    def __str__(self) -> str:
+        release = dotted(self.release) if self.release else "(version unknown)"
+        return f"{wheels.title(self.library.name)} {release} ({self.library})"
+
+
+def explain_loss(failure: WorkerLost, job: Job) -> CompileError:
+    message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
+    return CompileError(message.rstrip(), failure.log)
+
+
+def explain(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str] = ()) -> CompileError:
+    advice = _advice(failure, job, compiler, search_dirs)
+    lines = [f"Compiling '{job.name}' failed with {failure.name}.", advice, failure.log.rstrip()]
+    if str(compiler) not in advice:
+        lines.append(f"The compiler is {compiler}.")
+    error = compiler.error_class("\n".join(filter(None, lines)), failure.log)
+    error.diagnostics = diagnostics.parse(failure.log, job.name)
+    vars(error)["status"] = failure.status
+    return error
+
+
+def _advice(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str]) -> str:
+    library = compiler.library.name
+    flag = _refused_flag(failure, job)
+    if "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or (flag and flag.field == "arch"):
+        return remedies.arch_refused(library, str(compiler), compiler.release, job.arch, compiler.supported_archs())
+    if flag:
+        return remedies.option_refused(library, str(compiler), compiler.release, job.settings, flag)
+    if missing := re.search(_MISSING_HEADER, failure.log):
+        return _missing_header(missing[1], search_dirs, libraries.major_of(compiler.library))
+    if "VERSION_MISMATCH" in failure.name:
+        return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
+    return ""
+
+
+def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
+    match = re.search(_UNKNOWN_OPTION, failure.log)
+    if match is None:
+        return None
+    named = match[1] or match[2]
+    for flag in job.flags:
+        if name_of(flag.text) == name_of(named):
+            return flag
+    return Flag("extra_flags", named)
+
+
+def _missing_header(header: str, search_dirs: Sequence[str], major: int) -> str:
+    twin = header
+    if header.endswith(".h"):
+        twin = f"c{header.removesuffix('.h')}"
+    host_header = f"<{header}> is a host header, which NVRTC does not have."
+    if twin in _HOST_TWINS:
+        return f"{host_header} Include <cuda/std/{twin}> instead."
+    if twin == "cstdio":
+        return f"{host_header} Remove the include. printf needs no header."
+    if twin in _HOST_ONLY:
+        return f"{host_header} Remove the include. See <cuda/std/...> for what device code can use."
+    searched = f"Searched: {', '.join(search_dirs) or 'no include path'}."
+    if re.match(_TOOLKIT_HEADER, header):
+        return f'<{header}> was not found. Install the CUDA headers with: pip install "cudalink[cu{major}]". {searched}'
+    return f"'{header}' was not found. Add its folder to include_path, or pass its text in headers=. {searched}"

@@ -1,0 +1,35 @@
+"""The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
+
+from __future__ import annotations
+
+import re
+
+from cudalink.errors import Diagnostic
+
+_SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
+_FORMS = (
+    r"(?P<file>\S.*?)\((?P<line>\d++)(?:, ?\d++)?\): " + _SEVERITY,
+    r"ptxas (?:application ptx input|(?P<file>.*?)), line (?P<line>\d++); " + _SEVERITY,
+    r"(?P<file>\S.*?) \((?P<line>\d++), \d++\): ",
+    r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
+)
+
+
+def parse(log: str, main: str | None) -> list[Diagnostic]:
+    """`main` is the file meant by a message that has a line number and no file name."""
+    lines = [line for line in log.splitlines() if not line.startswith("Remark: The warnings can be suppressed")]
+    return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
+
+
+def _parse_line(text: str, main: str | None) -> Diagnostic | None:
+    for form in _FORMS:
+        match = re.match(form, text, re.IGNORECASE)
+        if match is None:
+            continue
+        parts = match.groupdict()
+        severity = parts.get("severity", "error").lower().replace("fatal", "error")
+        message = text[match.end() :]
+        if "line" not in parts:
+            return Diagnostic(None, None, severity, message)
+        return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
+    return None

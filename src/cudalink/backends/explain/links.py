@@ -1,0 +1,189 @@
+"""From a failure of nvJitLink or the driver's linker to an error that gives the cause and the remedy."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
+from cudalink.backends.base import Job, NativeFailure, WorkerLost
+from cudalink.backends.explain import diagnostics, remedies
+from cudalink.errors import LinkError
+from cudalink.formats import NOUNS, blaming
+from cudalink.formats.source import Source, labels_of, parts_of
+from cudalink.toolchain import probe
+
+_UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
+_DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
+_DEVICE_RUNTIME = ("cuda", "__cuda")
+_SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile", "cudaGraph")
+_NAMES_SHOWN = 10
+
+
+def is_supplied_by_driver(name: str) -> bool:
+    """Whether a symbol may stay undefined until the code is loaded."""
+    return name.startswith(_SUPPLIED_BY_DRIVER)
+
+
+class _Failed(NamedTuple):
+    """`release` is the linker's, and `in_use` gives its name, version and file."""
+
+    failure: NativeFailure
+    job: Job
+    release: Release
+    in_use: str
+
+    @property
+    def suspects(self) -> tuple[Source, ...]:
+        if self.failure.culprit is None:
+            return self.job.sources
+        return (self.job.sources[self.failure.culprit],)
+
+
+def explain(failure: NativeFailure, job: Job, release: Release, in_use: str) -> LinkError:
+    failed = _Failed(failure, job, release, in_use)
+    advice = _advice(failed)
+    linker = job.backend.kind if in_use in advice else in_use
+    if isinstance(failure, WorkerLost):
+        outcome = f"The worker that ran {linker} crashed or was lost: {failure.name}."
+    else:
+        outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
+    error = LinkError(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
+    only_input = failed.suspects[0].name if len(failed.suspects) == 1 else None
+    error.diagnostics = diagnostics.parse(failure.log, only_input)
+    vars(error)["status"] = failure.status
+    return error
+
+
+def _advice(failed: _Failed) -> str:
+    labels = labels_of(failed.suspects)
+    causes = (_option, _arch, _logged_undefined, _too_new, _other_arch, _defined_twice, _unreadable, _undefined)
+    # Looking closer can unpack images that the link did not use, and find those damaged.
+    with blaming(labels):
+        for cause in causes:
+            if advice := cause(failed):
+                return advice
+    return f"Linking {labels} failed."
+
+
+def _option(failed: _Failed) -> str | None:
+    flag = failed.failure.refused_flag
+    if flag is None:
+        return None
+    return remedies.option_refused(failed.job.backend.kind, failed.in_use, failed.release, failed.job.settings, flag)
+
+
+def _arch(failed: _Failed) -> str | None:
+    arch = failed.job.arch
+    if arch.is_known_to(failed.release):
+        return None
+    # A release newer than our tables may know more architectures, so only its own word counts.
+    if failed.release > NEWEST_KNOWN and not failed.failure.name.endswith("_ARCH"):
+        return None
+    return remedies.arch_refused(failed.job.backend.kind, failed.in_use, failed.release, arch, known_to(failed.release))
+
+
+def _too_new(failed: _Failed) -> str | None:
+    for part in parts_of(failed.suspects):
+        image = part.unit.pick(failed.job.arch, lto=failed.job.lto)
+        if image is None:
+            continue
+        needs = image.needs or max((other.toolkit for other in part.unit.images if other.toolkit), default=None)
+        if needs and needs > failed.release:
+            problem = (
+                f"{part.label} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for {failed.in_use}."
+            )
+            if image.kind == "ltoir":
+                problem += " The driver's linker cannot take LTO-IR."
+            upgrade = remedies.upgrade(failed.job.backend.kind, failed.release, needs)
+            return f"{problem}\nCompile it with CUDA {dotted(failed.release)} or older. Or: {upgrade}"
+    if "newer version" in failed.failure.log or "OUTDATED" in failed.failure.name:
+        labels = labels_of(failed.suspects)
+        return f"{labels} seems to come from a toolkit newer than {failed.in_use}. Try: {probe.upgrade_command()} -U"
+    return None
+
+
+def _other_arch(failed: _Failed) -> str | None:
+    for part in parts_of(failed.suspects):
+        if problem := part.wrong_arch(failed.job.arch):
+            return problem
+    return None
+
+
+def _defined_twice(failed: _Failed) -> str | None:
+    if match := re.search(_DEFINED_TWICE, failed.failure.log):
+        labels = labels_of(failed.job.sources)
+        return f"'{match[1]}' is defined twice among {labels}. Remove one definition, or declare it static or inline."
+    return None
+
+
+def _unreadable(failed: _Failed) -> str | None:
+    source = _find_unreadable(failed)
+    if source is None:
+        return None
+    return (
+        f"{source.label} cannot be read as {NOUNS[source.kind]}: it is truncated, damaged or of another kind. "
+        "Build or copy it again."
+    )
+
+
+def _find_unreadable(failed: _Failed) -> Source | None:
+    if failed.failure.unreadable is not None:
+        return failed.job.sources[failed.failure.unreadable]
+    if "does not match type" in failed.failure.log:
+        return failed.suspects[0]
+    for part in parts_of(failed.suspects):
+        image = part.unit.pick(failed.job.arch, lto=failed.job.lto)
+        if image is not None and image.is_irregular():
+            return part.source
+    return None
+
+
+def _logged_undefined(failed: _Failed) -> str | None:
+    names = re.findall(_UNDEFINED, failed.failure.log)
+    return _name_undefined(failed.job, list(dict.fromkeys(names)))
+
+
+def _undefined(failed: _Failed) -> str | None:
+    """Up to 12.8 the names go to stderr alone, so they are worked out from the inputs."""
+    if failed.failure.culprit is not None or "INTERNAL" not in failed.failure.name:
+        return None
+    job = failed.job
+    wanted: set[str] = set()
+    defined: set[str] = set()
+    for part in parts_of(job.sources):
+        symbols = part.symbols(job.arch)
+        if symbols is None:
+            labels = labels_of(job.sources)
+            return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
+        wanted |= symbols.undefined
+        defined |= symbols.defined
+    return _name_undefined(job, sorted(name for name in wanted - defined if not is_supplied_by_driver(name)))
+
+
+def _name_undefined(job: Job, names: list[str]) -> str | None:
+    if not names:
+        return None
+    lines = [f"'{name}' is undefined, and {_users_of(name, job)} uses it." for name in names[:_NAMES_SHOWN]]
+    if any(name.startswith(_DEVICE_RUNTIME) for name in names):
+        lines.append("For the device runtime, add ObjectCode.from_library() of the toolkit's libcudadevrt.a.")
+    lines.append(
+        "Add the input that defines it, compiled with relocatable_device_code=True, and check that both sides agree "
+        'on extern "C".'
+    )
+    if job.lto and any(source.kind != "ltoir" for source in job.sources):
+        lines.append("LTO can remove a function that only PTX or a cubin calls: compile the caller to LTO-IR too.")
+    return "\n".join(lines)
+
+
+def _users_of(name: str, job: Job) -> str:
+    """The inputs that are known to use a symbol, or else those whose symbols cannot be read."""
+    known = []
+    opaque = []
+    for part in parts_of(job.sources):
+        symbols = part.symbols(job.arch)
+        if symbols is None:
+            opaque.append(part.source.label)
+        elif name in symbols.undefined:
+            known.append(part.label)
+    return ", ".join(known) or " or ".join(opaque) or "an input"

@@ -1,0 +1,113 @@
+"""The calls into nvJitLink, through the bindings' function pointers.
+
+The bindings' own wrappers free an input's name while nvJitLink still points at it, so that logs blame the wrong
+input, and they drop the handle whose log says why creating it failed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_size_t, c_void_p
+
+from cudalink.arch import Release
+from cudalink.backends.base import NativeFailure, Result
+from cudalink.errors import ToolchainError
+from cudalink.formats.source import Source
+from cudalink.formats.text import decode_log, encode
+from cudalink.toolchain import libraries
+
+UNRECOGNIZED_OPTION = 1
+_INVALID_INPUT = 3
+_INPUT_TYPES = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "library": 6}
+_OUTPUTS = {"cubin": "LinkedCubin", "ptx": "LinkedPtx", "ltoir": "LinkedLTOIR"}
+# Before this release, destroying a handle whose creation failed after -lto was read is a segfault.
+_DESTROYS_FAILED_HANDLES = (12, 8)
+
+stuck_thread: int | None = None
+"""The thread on which nvJitLink rejected a binary. It then keeps a lock for which every other thread waits."""
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., int]:
+    library = libraries.native("nvJitLink")
+    if "LTOIR" in name:
+        # Older bindings do not know these.
+        return library[f"nvJitLink{name}"]
+    from cuda.bindings._internal import nvjitlink
+
+    return ctypes.CFUNCTYPE(ctypes.c_int)(nvjitlink._inspect_function_pointer(f"__nvJitLink{name}"))
+
+
+def _status_name(status: int) -> str:
+    from cuda.bindings import nvjitlink
+
+    return next((member.name for member in nvjitlink.Result if member == status), "ERROR")
+
+
+class Link:
+    """A native handle with its inputs added. It is used from one thread only: sharing one kills the process."""
+
+    def __init__(self, release: Release, flags: Sequence[str], sources: Sequence[Source] = ()) -> None:
+        if stuck_thread not in (None, threading.get_native_id()):
+            raise ToolchainError(
+                "nvJitLink rejected an input earlier in this process, and would now hang on this thread. "
+                "No worker process can be started in its place. Fix that input, and restart the program."
+            )
+        self.handle = c_void_p()
+        # nvJitLink points into these until the handle is destroyed.
+        self._flags = (ctypes.c_char_p * len(flags))(*map(encode, flags))
+        self._names = [encode(source.name) for source in sources]
+        self._sources = sources
+        if status := _function("Create")(byref(self.handle), len(flags), self._flags):
+            failure = self._failure(status)
+            if release >= _DESTROYS_FAILED_HANDLES:
+                self.close()
+            raise failure
+        try:
+            for index in range(len(sources)):
+                self._add(index)
+        except BaseException:
+            self.close()
+            raise
+
+    def _add(self, index: int) -> None:
+        global stuck_thread
+        source = self._sources[index]
+        # PTX must end in a NUL, and a bytes object has one just past its length.
+        size = c_size_t(len(source.data))
+        status = _function("AddData")(self.handle, _INPUT_TYPES[source.kind], source.data, size, self._names[index])
+        if status == _INVALID_INPUT and source.kind not in ("ptx", "ltoir"):
+            stuck_thread = threading.get_native_id()
+        if status:
+            raise self._failure(status, index)
+
+    def _failure(self, status: int, culprit: int | None = None) -> NativeFailure:
+        log = self._log("ErrorLog") if self.handle else ""
+        return NativeFailure(status, _status_name(status), log, culprit)
+
+    def _read(self, what: str, *, required: bool) -> bytes:
+        size = c_size_t()
+        status = _function(f"Get{what}Size")(self.handle, byref(size))
+        buffer = ctypes.create_string_buffer(size.value + 1)
+        if size.value and not status:
+            status = _function(f"Get{what}")(self.handle, buffer)
+        if status and required:
+            raise self._failure(status)
+        return ctypes.string_at(buffer, size.value)
+
+    def _log(self, which: str) -> str:
+        return decode_log(self._read(which, required=False))
+
+    def complete(self, target: str) -> Result:
+        if status := _function("Complete")(self.handle):
+            raise self._failure(status)
+        code = self._read(_OUTPUTS[target], required=True)
+        return Result(code, self._log("InfoLog"), self._log("ErrorLog"))
+
+    def close(self) -> None:
+        if self.handle:
+            _function("Destroy")(byref(self.handle))
+            self.handle = c_void_p()

@@ -1,0 +1,107 @@
+"""The calls into NVRTC."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from cudalink.arch import Release
+from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.formats.text import decode_log, encode
+from cudalink.toolchain import libraries
+from cudalink.typing import PCHStatusType
+
+_PCH_HEAP_EXHAUSTED = 14
+_PCH_STATUSES = {0: PCHStatusType.CREATED, 13: PCHStatusType.NOT_ATTEMPTED}
+
+
+@functools.cache
+def _bindings() -> Any:
+    libraries.load("nvrtc")
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _call(function: str, *arguments: object) -> Any:
+    status, *results = getattr(_bindings(), f"nvrtc{function}")(*arguments)
+    if status:
+        raise NativeFailure(int(status), status.name)
+    return results[0] if len(results) == 1 else results
+
+
+def _fetch(program: object, what: str) -> bytes:
+    buffer = bytearray(_call(f"Get{what}Size", program))
+    if buffer:
+        _call(f"Get{what}", program, buffer)
+    return bytes(buffer)
+
+
+@functools.cache
+def version() -> Release:
+    major, minor = _call("Version")
+    return major, minor
+
+
+def supported_archs() -> list[int]:
+    return sorted(_call("GetSupportedArchs"))
+
+
+def reserve_pch_heap(size: int) -> None:
+    """Growing the heap makes every existing PCH of this process unusable."""
+    if _call("GetPCHHeapSize") < size:
+        _call("SetPCHHeapSize", size)
+
+
+def texts_of(job: Job) -> dict[str, bytes]:
+    """All the text that the preprocessor gets from memory, by name, with the main source first."""
+    pieces: dict[str, list[bytes]] = {}
+    for source in job.sources:
+        pieces.setdefault(source.name, []).append(source.data)
+    pieces.setdefault("<options>", []).extend([*map(encode, job.arguments), *job.name_expressions])
+    return {name: b"\n".join(texts) for name, texts in pieces.items()}
+
+
+def search_dirs(job: Job) -> list[str]:
+    """The folders on the include path."""
+    folders = []
+    if bundle := job.settings.get("use_bundled_headers"):
+        folders += [bundle, os.path.join(bundle, "cccl")]
+    return [*folders, *job.settings.texts("include_path"), *job.toolkit_dirs]
+
+
+def create(job: Job) -> Any:
+    main, *headers = job.sources
+    texts = [header.data for header in headers]
+    names = [encode(header.name) for header in headers]
+    return _call("CreateProgram", main.data, encode(main.name), len(headers), texts, names)
+
+
+def destroy(program: object) -> None:
+    _call("DestroyProgram", program)
+
+
+def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool = True) -> Result:
+    arguments = [encode(flag) for flag in (*job.arguments, *more_flags)]
+    program = create(job)
+    try:
+        for expression in job.name_expressions:
+            _call("AddNameExpression", program, expression)
+        (status,) = _bindings().nvrtcCompileProgram(program, len(arguments), arguments)
+        log = decode_log(_fetch(program, "ProgramLog"))
+        if status:
+            raise NativeFailure(int(status), status.name, log)
+        pch_status = None
+        if job.settings.is_on("pch") or job.settings.is_on("create_pch"):
+            (status,) = _bindings().nvrtcGetPCHCreateStatus(program)
+            if status == _PCH_HEAP_EXHAUSTED and may_grow_heap:
+                reserve_pch_heap(_call("GetPCHHeapSizeRequired", program))
+                return compile_job(job, more_flags, may_grow_heap=False)
+            pch_status = _PCH_STATUSES.get(int(status), PCHStatusType.FAILED)
+        lowered = tuple(_call("GetLoweredName", program, expression) for expression in job.name_expressions)
+        code = _fetch(program, job.target.upper())
+        return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status)
+    finally:
+        destroy(program)

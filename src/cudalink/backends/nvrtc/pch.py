@@ -1,0 +1,133 @@
+"""Precompiled headers that notice edits.
+
+NVRTC reuses a PCH whatever has happened to its headers. So each set of options gets a folder of its own, with a
+manifest of what went into the PCH files there, and the folder is dropped when the manifest no longer holds.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import replace
+
+from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.nvrtc import api, traced
+from cudalink.errors import InputError
+from cudalink.includes.manifest import Manifest
+from cudalink.options.table import Effect
+from cudalink.scratch.folders import Folder
+from cudalink.toolchain import process
+
+# A PCH of CUB takes 300 MB, so only a few folders are kept.
+_FOLDERS_KEPT = 4
+# The heap is address space. Memory is taken only as it is used.
+_WORKER_HEAP = 1 << 30
+
+
+class _PchFolder(Folder):
+    """`creator` names the first source that was compiled here."""
+
+    def __init__(self, parent: str | None, creator: str) -> None:
+        super().__init__("pch", parent)
+        self.creator = creator
+        self.manifest = Manifest({}, {})
+        self.has_warnings = False
+
+    def is_current(self) -> bool:
+        return os.path.isdir(self.path) and not self.manifest.doubt and not self.manifest.first_change()
+
+
+_lock = threading.Lock()
+_folders: dict[object, _PchFolder] = {}
+_named: dict[str, Manifest] = {}
+
+
+def run(job: Job) -> Result:
+    """Compile a job that has PCH options of the user's own."""
+    job = replace(job, watch=True)
+    with _lock:
+        if job.settings.having(Effect.NAMES_PCH):
+            return _run_named(job)
+        try:
+            folder = _folder_for(job)
+        except OSError as error:
+            parent = job.settings.get("pch_dir") or "the temporary folder"
+            raise InputError(f"A PCH cannot be written in '{parent}': {error}") from None
+        return _run_in(folder, job)
+
+
+def _run_named(job: Job) -> Result:
+    def path_of(name: str) -> str:
+        return os.path.join(process.working_directory(), job.settings.get("pch_dir") or "", name)
+
+    if used := job.settings.get("use_pch"):
+        manifest = _named.get(os.path.normpath(path_of(used)))
+        if manifest and (changed := manifest.first_change()):
+            raise InputError(f"use_pch='{used}' is out of date: '{changed}' has changed. Run create_pch again.")
+    result = traced.run(job)
+    if (created := job.settings.get("create_pch")) and result.manifest:
+        _named[os.path.normpath(path_of(created))] = result.manifest
+    return result
+
+
+def run_shared(job: Job) -> Result:
+    """Compile through a PCH that the user did not ask for, and so only where that cannot change the result."""
+    job = replace(job, watch=True)
+    if api.version() >= job.settings.row("pch").since:
+        with _lock:
+            if result := _try_shared(job):
+                return result
+    return traced.run(job)
+
+
+def _try_shared(job: Job) -> Result | None:
+    try:
+        api.reserve_pch_heap(_WORKER_HEAP)
+        folder = _folder_for(job)
+        if folder.has_warnings or not _may_reuse(folder, job):
+            return None
+        result = _run_in(folder, replace(job, settings=job.settings.with_fields(pch=True, pch_messages=False)))
+    except (NativeFailure, OSError):
+        return None
+    if "PCH" in result.log or "precompiled" in result.log:
+        folder.has_warnings = True
+        return None
+    # A warning from inside a PCH is not repeated when the PCH is used.
+    headers = [*folder.manifest.files, *(source.name for source in job.sources[1:])]
+    folder.has_warnings = any(f"{path}(" in result.log for path in headers)
+    return replace(result, pch_status=None)
+
+
+def _may_reuse(folder: _PchFolder, job: Job) -> bool:
+    """A definition in a user's header puts the name of the PCH's creator into internal symbols."""
+    if job.sources[0].name == folder.creator:
+        return True
+    return len(job.sources) == 1 and all(traced.is_toolkit_header(path, job) for path in folder.manifest.files)
+
+
+def _folder_for(job: Job) -> _PchFolder:
+    main, *headers = job.sources
+    key = (tuple(job.arguments), tuple(headers), os.path.dirname(main.name), process.working_directory_id())
+    # Taking a folder out and putting it back keeps the dict in order of use.
+    folder = _folders.pop(key, None)
+    if folder is None or not folder.is_current():
+        folder = _PchFolder(job.settings.get("pch_dir"), main.name)
+    _folders[key] = folder
+    if len(_folders) > _FOLDERS_KEPT:
+        del _folders[next(iter(_folders))]
+    return folder
+
+
+def _run_in(folder: _PchFolder, job: Job) -> Result:
+    manifest = folder.manifest
+    files = os.listdir(folder.path)
+    # A compile that fails can still leave a PCH, and gives no manifest for it.
+    folder.manifest = manifest._replace(doubt="a compile failed")
+    try:
+        result = traced.run(replace(job, settings=job.settings.with_fields(pch_dir=folder.path)), manifest.probes)
+    except NativeFailure:
+        if os.listdir(folder.path) == files:
+            folder.manifest = manifest
+        raise
+    folder.manifest = manifest.merge(result.manifest or folder.manifest)
+    return replace(result, manifest=folder.manifest)

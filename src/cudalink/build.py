@@ -1,0 +1,83 @@
+"""The one place where a plan meets the cache, a runner and the checks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cudalink.backends.base import Handle, NativeFailure, Result
+from cudalink.cache.base import Store
+from cudalink.cache.lookup import Lookup, log_not_cached
+from cudalink.errors import LinkError
+from cudalink.plans import Plan
+from cudalink.runners import Runner, here
+
+
+def build(plan: Plan, store: Store | None, runner: Runner) -> Result:
+    """A checked result for the plan, from the store if it is there."""
+    if store is not None and (reason := plan.why_uncacheable()):
+        log_not_cached(plan, reason)
+        store = None
+    _write_debug_source(plan)
+    lookup = None if store is None else Lookup(plan, store)
+    if lookup and (result := lookup.find()):
+        plan.check(result)
+        return result
+    if plan.confirm is not None:
+        return build(plan.confirm(), store, runner)
+    if lookup is None:
+        return _make(plan, runner, watch=False)
+    with lookup.exclusive():
+        # Whoever held the lock may have built it.
+        if result := lookup.find():
+            plan.check(result)
+            return result
+        lookup.count_miss()
+        result = _make(plan, runner, watch=True)
+        lookup.save(result)
+        return result
+
+
+def _write_debug_source(plan: Plan) -> None:
+    if plan.debug_source is not None:
+        from cudalink.scratch import debug_sources
+
+        debug_sources.write(plan.debug_source.path, plan.debug_source.text)
+
+
+def _make(plan: Plan, runner: Runner, *, watch: bool) -> Result:
+    job = replace(plan.job, watch=watch)
+    try:
+        result = plan.ready or runner.run(job)
+    except NativeFailure as failure:
+        rescued = _try_fallback(plan, runner, failure)
+        if rescued is None:
+            raise job.backend.explain(failure, job) from failure.__cause__
+        result = rescued
+    plan.check(result)
+    return result
+
+
+def _try_fallback(plan: Plan, runner: Runner, failure: NativeFailure) -> Result | None:
+    if plan.fallback is None:
+        return None
+    try:
+        result = runner.run(plan.fallback)
+    except NativeFailure:
+        return None
+    return replace(result, log=f"Linked without LTO, which failed with {failure.name}.\n{result.log}")
+
+
+def open_handle(plan: Plan) -> Handle:
+    """A native handle that holds the plan's sources. It has to live in this process."""
+    if plan.confirm is not None:
+        plan = plan.confirm()
+    job = plan.job
+    _write_debug_source(plan)
+    if job.backend.is_risky(job):
+        # This fails, if the job is going to, where that does no harm.
+        _make(plan, Runner(), watch=False)
+    try:
+        return here.open_handle(job)
+    except NativeFailure as failure:
+        message = f"{job.backend.kind} gave no handle ({failure.name}). Call link() for the cause.\n{failure.log}"
+        raise LinkError(message, failure.log) from None

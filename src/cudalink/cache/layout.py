@@ -1,0 +1,68 @@
+"""Where the files of a cache directory are. docs/cache.md describes the layout."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+FOLDER = "cudalink-v1"
+MAGIC = b"CLKF\1\0\0\0"
+HEADER_SIZE = len(MAGIC) + 4
+
+
+class EntryStatus(NamedTuple):
+    """`size` is that of the value, and `used` is the time of last use in nanoseconds."""
+
+    name: str
+    size: int
+    used: int
+
+
+class Layout(NamedTuple):
+    root: str
+
+    @property
+    def database(self) -> str:
+        return os.path.join(self.root, "index.sqlite")
+
+    @property
+    def staging(self) -> str:
+        return os.path.join(self.root, "tmp")
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.root, name[:2], name)
+
+    def names(self) -> Iterator[str]:
+        """The entries. A file that is not named like one is somebody else's."""
+        for prefix in _listing(self.root):
+            if len(prefix) != 2:
+                continue
+            for name in _listing(os.path.join(self.root, prefix)):
+                if name.startswith(prefix) and re.fullmatch("[0-9a-f]{64}", name):
+                    yield name
+
+    def statuses(self) -> Iterator[EntryStatus]:
+        for name in self.names():
+            with contextlib.suppress(OSError):
+                status = os.stat(self.file(name))
+                yield EntryStatus(name, max(0, status.st_size - HEADER_SIZE), status.st_mtime_ns)
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def make_private(folder: str) -> None:
+    """Like ``mkdir -p``, with every new level open to its owner alone."""
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(folder)
+    if parent != folder:
+        make_private(parent)
+    os.makedirs(folder, 0o700, exist_ok=True)

@@ -1,0 +1,145 @@
+"""Which linker does a link, and why. The link, its cache key and `doctor` all ask `choose_route`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cudalink.arch import Release, dotted
+from cudalink.backends.base import Backend
+from cudalink.backends.culink import CuLink, fields_that_are
+from cudalink.backends.nvjitlink import NvJitLink
+from cudalink.errors import ToolchainError
+from cudalink.formats.source import parts_of
+from cudalink.options.table import OnDriver
+from cudalink.plans.request import LinkRequest
+from cudalink.toolchain.probe import OLDEST_USABLE, upgrade_command
+from cudalink.typing import CompilerBackendType
+
+# This release alone also takes the cubins of newer ones.
+_TAKES_NEWER_CUBINS = (12, 9)
+
+
+class Override(NamedTuple):
+    """A linker that the user named, and the argument or variable that named it."""
+
+    backend: CompilerBackendType
+    origin: str
+
+
+class Linkers(NamedTuple):
+    """The releases of the two linkers, or None for one that is not there.
+
+    `guessed` marks a release of nvJitLink that was read from its file, and not from the probe.
+    """
+
+    nvjitlink: Release | None
+    driver: Release | None
+    override: Override | None = None
+    guessed: bool = False
+
+    @property
+    def driver_major(self) -> int | None:
+        return self.driver[0] if self.driver else None
+
+
+class Route(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+def choose_backend(
+    driver_major: int | None, nvjitlink_probe: tuple[int, int] | None, inputs_have_ltoir: bool, lto_requested: bool
+) -> CompilerBackendType:
+    """nvJitLink, unless it is missing, older than 12.3, or of a newer major than the driver. A pure function.
+
+    None stands for no driver, or no nvJitLink. Raises a RuntimeError if that leaves LTO with only the driver.
+    """
+    obstacle = why_not_nvjitlink(driver_major, nvjitlink_probe)
+    if obstacle is None:
+        return CompilerBackendType.NVJITLINK
+    if inputs_have_ltoir or lto_requested:
+        need = "Linking LTO-IR" if inputs_have_ltoir else "link_time_optimization=True"
+        raise ToolchainError(
+            f"{need} needs nvJitLink, because the driver's linker cannot do LTO. "
+            f"But {obstacle}. {nvjitlink_remedy(driver_major, nvjitlink_probe)}"
+        )
+    return CompilerBackendType.DRIVER
+
+
+def why_not_nvjitlink(driver_major: int | None, version: Release | None) -> str | None:
+    the_driver = f"the driver is for CUDA {driver_major}" if driver_major else "there is no driver"
+    if version is None:
+        return f"no nvJitLink of 12.3 or newer is available ({the_driver})"
+    if tuple(version) < OLDEST_USABLE:
+        return f"nvJitLink {dotted(version)} is older than 12.3 ({the_driver})"
+    if driver_major is not None and driver_major < version[0]:
+        return f"{the_driver}, and cannot run what nvJitLink {dotted(version)} produces"
+    return None
+
+
+def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
+    if driver_major and version and driver_major < version[0]:
+        return (
+            f'Upgrade the driver, or use older libraries: pip install "cudalink[cu{max(12, driver_major)}]". '
+            "To build for another machine, pass backend='nvJitLink'."
+        )
+    if version or driver_major == 12:
+        return f"Install it with: {upgrade_command(12)}"
+    return f"Install it with: {upgrade_command(13)} (for CUDA 12 wheels: {upgrade_command(12)})"
+
+
+def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_requested: bool = False) -> Route:
+    """The linker for `request`, or with none, for a link in general. Raises a ToolchainError if neither can do it."""
+    with_ltoir: tuple[str, ...] = ()
+    if request is not None:
+        with_ltoir = request.with_ltoir
+        lto_requested = bool(request.settings.fields.get("link_time_optimization"))
+    if linkers.override is not None:
+        return _overridden(linkers, linkers.override, with_ltoir, lto_requested)
+    try:
+        kind = choose_backend(linkers.driver_major, linkers.nvjitlink, bool(with_ltoir), lto_requested)
+    except ToolchainError as error:
+        if not with_ltoir:
+            raise
+        raise ToolchainError(f"{error}\nThe LTO-IR is in {', '.join(with_ltoir)}.") from None
+    if kind is CompilerBackendType.DRIVER or linkers.nvjitlink is None:
+        return _to_driver(str(why_not_nvjitlink(linkers.driver_major, linkers.nvjitlink)))
+    if request is not None and _driver_can_rescue(request, linkers.nvjitlink, linkers.driver):
+        return _to_driver("nvJitLink is too old for this link")
+    return Route(NvJitLink(linkers.nvjitlink), "nvJitLink is 12.3 or newer, and no older driver is in its way")
+
+
+def _to_driver(reason: str) -> Route:
+    return Route(CuLink(reason), reason)
+
+
+def _overridden(linkers: Linkers, override: Override, with_ltoir: tuple[str, ...], lto_requested: bool) -> Route:
+    reason = f"{override.origin}={override.backend} asks for it"
+    if override.backend is CompilerBackendType.DRIVER:
+        if with_ltoir or lto_requested:
+            need = f"{with_ltoir[0]} carries LTO-IR" if with_ltoir else "LTO was asked for"
+            raise ToolchainError(f"The backend is set to 'driver', but {need}, and only nvJitLink can do LTO.")
+        return _to_driver(reason)
+    if linkers.nvjitlink is None:
+        raise ToolchainError(
+            "The backend is set to 'nvJitLink', but no nvJitLink of 12.3 or newer is available. "
+            + nvjitlink_remedy(linkers.driver_major, None)
+        )
+    return Route(NvJitLink(linkers.nvjitlink), reason)
+
+
+def _driver_can_rescue(request: LinkRequest, nvjitlink: Release, driver: Release | None) -> bool:
+    """Whether nvJitLink is too old for an input or for the architecture, and the driver is not."""
+    if driver is None or driver <= nvjitlink:
+        return False
+    if request.lto or fields_that_are(OnDriver.REFUSED, request.settings):
+        return False
+    driver_needs = nvjitlink_needs = request.arch.introduced
+    for part in parts_of(request.sources):
+        image = part.unit.pick(request.arch, lto=False)
+        if image is None or image.needs is None:
+            continue
+        driver_needs = max(driver_needs, image.needs)
+        if image.kind != "cubin" or nvjitlink != _TAKES_NEWER_CUBINS:
+            nvjitlink_needs = max(nvjitlink_needs, image.needs)
+    return nvjitlink_needs > nvjitlink and driver_needs <= driver

@@ -1,0 +1,66 @@
+"""The text and the names that a Program is given, checked and normalised."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cudalink import formats
+from cudalink.errors import InputError, InputTypeError
+from cudalink.formats import files, nvvm_ir, text
+from cudalink.formats.source import Source
+from cudalink.options.settings import Settings
+from cudalink.options.values import string
+
+
+def read_source(code: object, name: str, kind: str) -> Source:
+    label = f"'{name}'"
+    if not isinstance(code, str | bytes | bytearray):
+        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
+    files.check_size(len(code), files.SOURCE_LIMIT, label)
+    if not isinstance(code, str):
+        code = bytes(code)
+        if kind == "nvvm" and nvvm_ir.is_bitcode(code):
+            return Source(name, kind, code)
+        if binary := formats.sniff_binary(code):
+            raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
+    with formats.blaming(label):
+        data = text.clean(code)
+    files.check_size(len(data), files.SOURCE_LIMIT, label)
+    if kind in ("ptx", "nvvm") and not data.strip():
+        raise InputError(f"{label} is empty: there is nothing to compile.")
+    return Source(name, kind, data)
+
+
+def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> list[Source]:
+    """The headers in memory of a C++ source, or the further modules of NVVM IR."""
+    modules = settings.get("extra_sources") or ()
+    if modules and kind != "nvvm":
+        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
+    if headers and kind != "c++":
+        raise InputError(f"headers= is for C++, not {kind}.")
+    if not hasattr(headers, "items"):
+        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
+    sources = [read_source(module.source, module.name, "nvvm") for module in modules]
+    return sources + [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+
+
+def read_expressions(given: object) -> tuple[str | bytes, ...]:
+    """The distinct name expressions, as the user wrote them."""
+    if given is None:
+        return ()
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        given = [given]
+    expressions: list[Any] = list(given)
+    for expression in expressions:
+        if not isinstance(expression, str | bytes):
+            raise InputTypeError(f"A name expression must be str or bytes, not {type(expression).__name__}.")
+        if b"\0" in as_bytes(expression):
+            raise InputError(f"The name expression {expression!r} contains a NUL character; remove it.")
+    return tuple(dict.fromkeys(expressions))
+
+
+def as_bytes(expression: str | bytes) -> bytes:
+    if isinstance(expression, str):
+        return text.encode(expression)
+    return expression

@@ -1,0 +1,71 @@
+"""Where a job runs: here, in a worker process, or on an executor. The caller's process is left as it was found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, Self
+
+from cudalink.backends.base import Job, Result
+from cudalink.options.table import Effect
+from cudalink.runners import here
+
+# A risky link can hang where it does not crash. No sound link comes near this.
+RISKY_JOB_SECONDS = 3600
+
+
+class Executor(Protocol):
+    """All that is used of a `concurrent.futures.Executor`."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Any: ...
+
+
+class _Elsewhere(Protocol):
+    def run(self, job: Job, timeout: float | None) -> Result: ...
+    def close(self) -> None: ...
+
+
+class Runner:
+    """Decides where each job runs. It may be used from several threads.
+
+    By default a job runs here, unless its backend calls it risky: then it goes to a worker that the process keeps for
+    that. With `workers`, each job goes to a worker of this runner's own, and with `executor`, to that.
+    A worker is killed after `timeout` seconds. Where no worker can start, the job runs here after all.
+    """
+
+    def __init__(self, *, workers: bool = False, executor: Executor | None = None, timeout: float | None = None):
+        self._timeout = timeout
+        self._elsewhere: _Elsewhere | None = None
+        # These are imported only for a job that leaves the process, which keeps a warm start short.
+        if executor is not None:
+            from cudalink.runners.executor import OnExecutor
+
+            self._elsewhere = OnExecutor(executor)
+        elif workers:
+            from cudalink.runners.pool import Pool
+
+            self._elsewhere = Pool()
+
+    def run(self, job: Job) -> Result:
+        """Raises `NativeFailure`, for the job's backend to explain."""
+        if job.settings.having(Effect.NAMES_PCH):
+            return here.run(job)
+        if self._elsewhere is not None:
+            return self._elsewhere.run(job, self._timeout)
+        if not job.backend.is_risky(job):
+            result = here.run(job)
+            if not job.backend.distrusts(job, result):
+                return result
+        from cudalink.runners.pool import pool_for_risky_jobs
+
+        return pool_for_risky_jobs().run(job, self._timeout or RISKY_JOB_SECONDS)
+
+    def close(self) -> None:
+        """End this runner's workers, busy or not, and remove their files."""
+        if self._elsewhere is not None:
+            self._elsewhere.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,79 @@
+"""Jobs on the user's executor, whose workers may be on other machines."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+from concurrent.futures import Future
+from dataclasses import replace
+
+from cudalink.backends.base import Job, NativeFailure, Result, WorkerLost
+from cudalink.errors import CUDAError, ToolchainError
+from cudalink.includes.manifest import NO_LIST
+from cudalink.runners import Executor, Runner
+from cudalink.runners.task import Task
+from cudalink.toolchain import libraries
+
+
+class OnExecutor:
+    """The executor is only borrowed: closing cancels the jobs that wait in it, and leaves it running."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._lock = threading.Lock()
+        self._futures: set[Future[Result]] = set()
+        self._closed = False
+
+    def run(self, job: Job, timeout: float | None) -> Result:
+        # The manifest is what shows whether the worker read the same headers as this process would.
+        task = Task.of(replace(job, watch=True, share_pch=False))
+        try:
+            result = self._wait_for(task, timeout)
+        except (CUDAError, NativeFailure):
+            raise
+        except Exception as cause:
+            raise WorkerLost.because(f"{type(cause).__name__}: {' '.join(str(cause).split())}") from cause
+        _check_headers(job, result)
+        return result
+
+    def _wait_for(self, task: Task, timeout: float | None) -> Result:
+        with self._lock:
+            if self._closed:
+                raise CUDAError("The build was interrupted.")
+            # Dask would look inside a task that is not opaque bytes, and reuse the result of an equal call.
+            future: Future[Result] = self._executor.submit(run_task, pickle.dumps(task), os.urandom(16))
+            self._futures.add(future)
+        try:
+            return future.result(timeout)
+        finally:
+            with self._lock:
+                self._futures.remove(future)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for future in self._futures:
+                future.cancel()
+
+
+def _check_headers(job: Job, result: Result) -> None:
+    manifest = result.manifest
+    if manifest is None:
+        return
+    if manifest.doubt == NO_LIST.doubt:
+        raise ToolchainError(f"The worker's headers for '{job.name}' cannot be checked: {manifest.doubt}.")
+    if path := manifest.first_change():
+        raise ToolchainError(
+            f"The worker that compiled '{job.name}' has other headers than this process: '{path}' differs. "
+            "Give the workers the same files at the same paths, or pass the text with Program(headers=...)."
+        )
+
+
+def run_task(pickled_task: bytes, nonce: bytes) -> Result:
+    """The executor's side. It uses its own libraries, and has a runner of its own for risky links."""
+    task: Task = pickle.loads(pickled_task)
+    if task.identity.library is not None:
+        libraries.load(task.identity.library.name)
+    task.check_this_process()
+    return Runner().run(task.job)

@@ -1,0 +1,104 @@
+"""Workers that are started when a job needs one, and used again."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from dataclasses import replace
+
+from cudalink.backends.base import Job, Result
+from cudalink.errors import CUDAError
+from cudalink.runners import here
+from cudalink.runners.task import Task
+from cudalink.runners.worker import NotTaken, Surroundings, Worker
+
+
+class Pool:
+    """As many workers as there are threads that call `run` at once."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+        self._changed = threading.Condition()
+        self._idle: list[Worker] = []
+        self._busy: set[Worker] = set()
+        self._closed = False
+        self._start_hangs = False
+
+    def run(self, job: Job, timeout: float | None) -> Result:
+        try:
+            outcome = self._ask_a_worker(Task.of(job), timeout)
+        except NotTaken:
+            # Sharing a PCH would change NVRTC's heap for the rest of the caller's life.
+            return here.run(replace(job, share_pch=False))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _ask_a_worker(self, task: Task, timeout: float | None) -> Result | Exception:
+        while True:
+            worker = self._take()
+            is_sound = False
+            try:
+                outcome = worker.run(task, timeout)
+                is_sound = isinstance(outcome, Result) or not task.job.backend.failure_harms_process
+                return outcome
+            except NotTaken:
+                # An old worker may have ended for lack of work, and closing the pool kills new ones too.
+                if worker.is_new and not self._closed:
+                    self._start_hangs = worker.timed_out
+                    raise
+            finally:
+                self._give_back(worker, keep=is_sound and not worker.timed_out)
+
+    def _take(self) -> Worker:
+        surroundings = Surroundings.current()
+        with self._changed:
+            if self._closed:
+                raise CUDAError("The build was interrupted.")
+            while self._idle:
+                worker = self._idle.pop()
+                if worker.surroundings == surroundings:
+                    break
+                worker.remove()
+            else:
+                if self._start_hangs:
+                    raise NotTaken
+                worker = Worker()
+            self._busy.add(worker)
+            return worker
+
+    def _give_back(self, worker: Worker, *, keep: bool) -> None:
+        with self._changed:
+            if keep and not self._closed:
+                self._idle.append(worker)
+            else:
+                worker.remove()
+            self._busy.remove(worker)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        # A forked child inherits the pool, but the workers stay its parent's.
+        if os.getpid() != self._owner:
+            return
+        with self._changed:
+            self._closed = True
+            for worker in (*self._busy, *self._idle):
+                worker.kill()
+            while self._idle:
+                self._idle.pop().remove()
+            # Each busy worker is removed by the thread that waited for it.
+            self._changed.wait_for(lambda: not self._busy, timeout=10)
+
+
+_pools_by_process: dict[int, Pool] = {}
+
+
+def pool_for_risky_jobs() -> Pool:
+    """The pool that this process keeps until it exits. Its workers end by themselves when they are idle."""
+    return _pools_by_process.setdefault(os.getpid(), Pool())
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    pool_for_risky_jobs().close()

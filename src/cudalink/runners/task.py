@@ -1,0 +1,39 @@
+"""A job on its way to another process."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cudalink.backends.base import Identity, Job
+from cudalink.errors import ToolchainError
+from cudalink.toolchain import process
+
+
+class Task(NamedTuple):
+    """A job, with the library and the working directory that the caller would have run it with."""
+
+    job: Job
+    identity: Identity
+    directory: str
+
+    @staticmethod
+    def of(job: Job) -> Task:
+        return Task(job, job.backend.identity(), process.working_directory())
+
+    def check_this_process(self) -> None:
+        """Refuse to run where the result would not be the caller's own."""
+        job = self.job
+        identity = job.backend.identity()
+        if identity.builds != self.identity.builds:
+            raise ToolchainError(
+                f"The worker for '{job.name}' has another toolchain than the caller: its {job.backend.kind} is "
+                f"{identity.library or 'another driver'} (build {identity.builds[0]}), and the caller's is "
+                f"{self.identity.library or 'its driver'} (build {self.identity.builds[0]}). "
+                "Install the same version on both."
+            )
+        directory = process.working_directory()
+        if job.backend.records_directory(job) and directory != self.directory:
+            raise ToolchainError(
+                f"The worker for '{job.name}' runs in '{directory}' and the caller in '{self.directory}'. "
+                "LTO-IR and debug information record that folder: start the workers in it."
+            )
