@@ -130,7 +130,7 @@ def test_driver_keys_ignore_what_the_driver_ignores():
 @needs_nvvm
 def test_libdevice_is_followed(cache, mocker):
     shutil.copy(headers.find_libdevice(libraries.locate("nvvm")), "libdevice.bc")
-    mocker.patch("cudalink.program.find_libdevice", return_value="libdevice.bc")
+    mocker.patch.object(headers, "find_libdevice", return_value="libdevice.bc")
     first, second = (build(ir(), "ltoir", "nvvm", use_libdevice=True, cache=cache) for _ in range(2))
     assert first.info == second.info
     write("libdevice.bc", "damaged")
@@ -224,7 +224,7 @@ def test_the_working_directory(cache, monkeypatch, tmp_path):
 
 
 def after_each_compile(mocker, action):
-    assert traced.listing_works(Nvrtc())
+    assert traced.listing_works(Nvrtc)
     compile_job = api.compile_job
 
     def compile_then_act(*arguments):

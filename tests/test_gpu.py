@@ -194,3 +194,22 @@ def test_culink_is_cached_and_refuses_on_a_hit_too(launch):
 def test_compile_many_after_cuda_is_up(launch):
     results = compile_many([(program(TEMPLATE, arch=None), [f"fill<{n}>"]) for n in range(3)], "cubin")
     assert [launch(code, f"fill<{n}>") for n, code in enumerate(results)] == [[n] * 4 for n in range(3)]
+
+
+@DRIVER_IS_NEW_ENOUGH
+@pytest.mark.parametrize("how", ["code", "Linker(code, backend='driver').link('cubin')", "Linker(code).link('cubin')"])
+def test_a_decimal_comma_changes_no_number_on_the_gpu(german, how):
+    code = f"""
+        import locale, numpy
+        from cuda import core
+        device = core.Device()
+        device.set_current()
+        source = 'extern "C" __global__ void put(float *p) {{ asm("mov.f32 %0, 2.625;" : "=f"(*p)); }}'
+        code = program(source).compile("ptx")
+        locale.setlocale(locale.LC_ALL, "de_DE.UTF-8")
+        buffer = core.LegacyPinnedMemoryResource().allocate(4)
+        core.launch(device.default_stream, core.LaunchConfig(grid=1, block=1), {how}.get_kernel("put"), buffer)
+        device.sync()
+        print(float(numpy.from_dlpack(buffer).view(numpy.float32)[0]), locale.str(0.5))
+    """
+    assert python(code, CUDA_CACHE_DISABLE=1, **german) == "2.625 0,5"

@@ -143,7 +143,8 @@ def test_type_hints_resolve(function):
     assert typing.get_type_hints(function).keys() >= inspect.signature(function).parameters.keys() - {"self"}
 
 
-def test_options_act_as_dataclasses():
+@pytest.mark.parametrize("slots", [False, True])
+def test_options_act_as_dataclasses(slots):
     options = ProgramOptions("name", 80, True)
     assert dataclasses.replace(options, debug=True) == ProgramOptions("name", "sm_80", True, debug=True)
     assert dataclasses.asdict(options)["arch"] == "sm_80"
@@ -151,7 +152,7 @@ def test_options_act_as_dataclasses():
     with pytest.raises(TypeError, match="no_such"):
         ProgramOptions(no_such=1)
 
-    @dataclasses.dataclass
+    @dataclasses.dataclass(slots=slots)
     class Extended(ProgramOptions):
         mine: int = 1
 

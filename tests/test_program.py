@@ -209,10 +209,7 @@ def test_the_users_paths_come_first(tmp_path):
 
 
 def test_a_source_without_includes_looks_for_no_headers():
-    assert (
-        python('program(KERNEL).compile("cubin"); print(cudalink.toolchain.headers.find_headers.cache_info().misses)')
-        == "0"
-    )
+    assert python('program(KERNEL).compile("cubin"); print("cudalink.toolchain.headers" in sys.modules)') == "False"
 
 
 @needs(NVRTC >= (12, 8), "PCH")

@@ -1,6 +1,7 @@
 """Compile and link CUDA device code at run time. Importing this loads no CUDA module and no CUDA library."""
 
-from cudalink.batch import compile_many
+from typing import TYPE_CHECKING
+
 from cudalink.errors import (
     BatchError,
     CompileError,
@@ -16,6 +17,19 @@ from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program, ProgramOptions
 from cudalink.utils import set_default_cache
+
+if TYPE_CHECKING:
+    from cudalink.batch import compile_many
+else:
+
+    def __getattr__(name):
+        """Import the batch machinery when it is first used, which keeps it out of a warm start."""
+        if name != "compile_many":
+            raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
+        from cudalink.batch import compile_many
+
+        return compile_many
+
 
 __version__ = "0.1.0"
 __all__ = [

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass, replace
+import functools
+from typing import NamedTuple
 
 from cudalink.errors import InputError
 
@@ -27,16 +27,13 @@ _INTRODUCED: dict[int, Release] = {
 }
 EVERY_NUMBER = tuple(sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}))
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
-# A number has at least two digits, because nvJitLink answers sm_1 by ending the process.
-_SPELLING = re.compile(r"(?P<prefix>sm|compute)?_?(?P<major>[1-9][0-9]{0,2})\.?(?P<minor>[0-9])(?P<suffix>[af]?)")
 
 
 def dotted(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
 
 
-@dataclass(frozen=True)
-class Arch:
+class Arch(NamedTuple):
     """`number` 90 with `suffix` "a" is sm_90a, or compute_90a when `virtual`."""
 
     number: int
@@ -48,10 +45,10 @@ class Arch:
         return f"{prefix}_{self.number}{self.suffix}"
 
     def as_real(self) -> Arch:
-        return replace(self, virtual=False)
+        return self._replace(virtual=False)
 
     def as_virtual(self) -> Arch:
-        return replace(self, virtual=True)
+        return self._replace(virtual=True)
 
     def order(self) -> tuple[int, str]:
         """A sort key that puts the newest and most specific architecture last."""
@@ -90,14 +87,32 @@ def known_to(release: Release) -> list[int]:
 
 def parse_arch(value: object, origin: str = "arch") -> Arch:
     """Read 90, "90", "sm90", "SM_90a", "compute_90", "9.0" or (9, 0)."""
+    if isinstance(value, Arch):
+        return value
     text = str(value)
-    if isinstance(value, tuple | list) and len(value) in (2, 3):
+    if isinstance(value, (tuple, list)) and len(value) in (2, 3):
         major, *rest = map(str, value)
         text = f"{major}.{''.join(rest)}"
-    match = _SPELLING.fullmatch(text.strip().lower())
-    if match is None:
+    arch = _parse(text)
+    if arch is None:
         raise InputError(
             f"{origin}={value!r} is not a GPU architecture. "
             "Write it like 'sm_90', 'sm_90a', 'compute_90', 90 or (9, 0)."
         )
-    return Arch(int(match["major"] + match["minor"]), match["suffix"], virtual=match["prefix"] == "compute")
+    return arch
+
+
+@functools.lru_cache
+def _parse(text: str) -> Arch | None:
+    text = text.strip().lower()
+    virtual = text.startswith("compute")
+    text = text.removeprefix("compute" if virtual else "sm").removeprefix("_")
+    suffix = text[-1] if text.endswith(("a", "f")) else ""
+    major, dot, minor = text.removesuffix(suffix).partition(".")
+    digits = major + minor
+    if not (digits.isascii() and digits.isdigit()) or (dot and len(minor) != 1):
+        return None
+    # A number has at least two digits, because nvJitLink answers sm_1 by ending the process.
+    if not 2 <= len(digits) <= 4 or digits.startswith("0"):
+        return None
+    return Arch(int(digits), suffix, virtual)

@@ -133,7 +133,7 @@ def _schedule(works: Iterable[_Work], workers: int) -> collections.deque[_Work]:
 
 
 def _sharing_pch(work: _Work) -> _Work:
-    job = replace(work.plan.job, share_pch=True)
+    job = work.plan.job._replace(share_pch=True)
     return work._replace(plan=replace(work.plan, job=job))
 
 

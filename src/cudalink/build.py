@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from cudalink.backends.base import Handle, NativeFailure, Result
 from cudalink.cache.base import Store
 from cudalink.cache.lookup import Lookup, log_not_cached
 from cudalink.errors import LinkError
 from cudalink.plans import Plan
-from cudalink.runners import Runner, here
+from cudalink.runners import Runner
 
 
 def build(plan: Plan, store: Store | None, runner: Runner) -> Result:
@@ -45,7 +43,7 @@ def _write_debug_source(plan: Plan) -> None:
 
 
 def _make(plan: Plan, runner: Runner, *, watch: bool) -> Result:
-    job = replace(plan.job, watch=watch)
+    job = plan.job._replace(watch=watch)
     try:
         result = plan.ready or runner.run(job)
     except NativeFailure as failure:
@@ -64,7 +62,7 @@ def _try_fallback(plan: Plan, runner: Runner, failure: NativeFailure) -> Result 
         result = runner.run(plan.fallback)
     except NativeFailure:
         return None
-    return replace(result, log=f"Linked without LTO, which failed with {failure.name}.\n{result.log}")
+    return result._replace(log=f"Linked without LTO, which failed with {failure.name}.\n{result.log}")
 
 
 def open_handle(plan: Plan) -> Handle:
@@ -77,7 +75,7 @@ def open_handle(plan: Plan) -> Handle:
         # This fails, if the job is going to, where that does no harm.
         _make(plan, Runner(), watch=False)
     try:
-        return here.open_handle(job)
+        return Runner().open_handle(job)
     except NativeFailure as failure:
         message = f"{job.backend.kind} gave no handle ({failure.name}). Call link() for the cause.\n{failure.log}"
         raise LinkError(message, failure.log) from None

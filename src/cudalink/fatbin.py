@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudalink import object_code
-from cudalink.backends import nvfatbin
+from cudalink.arch import Arch
 from cudalink.backends.base import NativeFailure
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
@@ -15,12 +15,14 @@ from cudalink.toolchain import libraries
 
 def make_fatbin(*object_codes: object_code.ObjectCode) -> object_code.ObjectCode:
     """Pack cubins, PTX and LTO-IR of one program, built for several architectures, into a fatbin. Needs no GPU."""
+    from cudalink.backends import nvfatbin
+
     if not object_codes:
         raise InputError("At least one ObjectCode must be given to make_fatbin.")
     codes = [object_code.coerce(code) for code in object_codes]
     sources = object_code.read_sources(codes)
     try:
-        packed = nvfatbin.pack(_members(sources))
+        packed = nvfatbin.pack(sources, _archs(sources))
     except NativeFailure as failure:
         what = "the inputs" if failure.culprit is None else sources[failure.culprit].label
         raise LinkError(
@@ -30,8 +32,9 @@ def make_fatbin(*object_codes: object_code.ObjectCode) -> object_code.ObjectCode
     return object_code.wrap(packed, "fatbin", codes[0].name, object_code.merged_names(codes))
 
 
-def _members(sources: Sequence[Source]) -> list[nvfatbin.Member]:
-    members = []
+def _archs(sources: Sequence[Source]) -> list[Arch]:
+    """The architecture of each input, once it is clear that a fatbin can hold them all."""
+    archs = []
     owners: dict[str, Source] = {}
     for source in sources:
         noun = NOUNS[source.kind]
@@ -47,5 +50,5 @@ def _members(sources: Sequence[Source]) -> list[nvfatbin.Member]:
                 f"{first.label} and {source.label} are both {role}, and only one would ever be loaded: "
                 "a fatbin holds alternatives. Join different code with a Linker first."
             )
-        members.append(nvfatbin.Member(source, arch))
-    return members
+        archs.append(arch)
+    return archs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from cudalink import formats
@@ -16,7 +15,7 @@ from cudalink.formats.source import Source
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.runners import Runner
-from cudalink.toolchain import driver, probe, process, wheels
+from cudalink.toolchain import driver, numbers, probe, wheels
 
 
 def convert(code: bytes | str, kind: str, name: str, symbol_mapping: dict[Any, Any]) -> Any:
@@ -37,7 +36,7 @@ def loadable(source: Source) -> Source:
     kind = formats.sniff_binary(source.data) or source.kind
     with formats.blaming(source.label):
         data, units = formats.read(source.data, kind)
-        source = replace(source, kind=kind, data=data, units=units)
+        source = source._replace(kind=kind, data=data, units=units)
         installed = driver.version()
         if installed is None or kind not in ("ptx", "fatbin") or len(units) != 1:
             return source
@@ -46,10 +45,10 @@ def loadable(source: Source) -> Source:
         device = driver.device_arch()
         if device is None:
             return source
-        image = units[0].pick(replace(device, suffix="a"), lto=False)
+        image = units[0].pick(device._replace(suffix="a"), lto=False)
         if image is None or image.arch is None or not _needs_assembling(image, installed):
             return source
-        arch = replace(device, suffix=image.arch.suffix)
+        arch = device._replace(suffix=image.arch.suffix)
         return _assemble(source, image, arch, _assembler(source.label, image, installed))
 
 
@@ -57,7 +56,7 @@ def _needs_assembling(image: Image, installed: Release) -> bool:
     if image.kind != "ptx":
         return False
     # The driver assembles PTX as late as the first launch, under whatever locale the caller then has.
-    return process.has_decimal_comma() or (image.needs is not None and image.needs > installed)
+    return numbers.has_decimal_comma() or (image.needs is not None and image.needs > installed)
 
 
 def _assembler(label: str, image: Image, installed: Release) -> Backend:
@@ -82,7 +81,7 @@ def _assembler(label: str, image: Image, installed: Release) -> Backend:
 def _assemble(source: Source, image: Image, arch: Arch, backend: Backend) -> Source:
     if text := image.text():
         data, units = formats.read(text, "ptx")
-        source = replace(source, kind="ptx", data=data, units=units)
+        source = source._replace(kind="ptx", data=data, units=units)
     job = Job(backend, source.name, "cubin", arch, Settings.read(None, LinkerOptions), (source,))
     try:
         return Source(source.name, "cubin", Runner().run(job).code)

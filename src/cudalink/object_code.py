@@ -7,14 +7,16 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from cudalink import formats, loading
+from cudalink import formats
 from cudalink.errors import InputError, InputTypeError, also
 from cudalink.formats import files
-from cudalink.formats.info import CodeInfo, summarise
 from cudalink.formats.source import Source
 from cudalink.options.values import is_cuda_core, string
+
+if TYPE_CHECKING:
+    from cudalink.formats.info import CodeInfo
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -113,6 +115,8 @@ class ObjectCode:
     @property
     def info(self) -> CodeInfo:
         """What can be read from the code with no GPU."""
+        from cudalink.formats.info import summarise
+
         info = summarise(content(self), self._kind)
         if self._kernels is None:
             return info
@@ -120,6 +124,8 @@ class ObjectCode:
 
     def to_cuda_core(self) -> Any:
         """The same code as a new ``cuda.core.ObjectCode``."""
+        from cudalink import loading
+
         return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
@@ -138,6 +144,8 @@ class ObjectCode:
         return self._load().handle
 
     def _load(self) -> Any:
+        from cudalink import loading
+
         with _load_lock:
             if self._loaded is None:
                 label = f"'{_name_or_path(self) or self._kind}'"

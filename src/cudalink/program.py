@@ -18,12 +18,11 @@ from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import Plan, read_target
-from cudalink.plans.compile import CompileFacts, CompileRequest, plan_compile
+from cudalink.plans.compile import CompileFacts, CompileRequest, may_read_headers, plan_compile
 from cudalink.plans.sources import read_companions, read_source
 from cudalink.reusable import Reusable
 from cudalink.runners import Runner
 from cudalink.toolchain import driver, libraries
-from cudalink.toolchain.headers import find_libdevice, toolkit_dirs
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 __all__ = ["Program", "ProgramOptions"]
@@ -52,7 +51,9 @@ class Program(Reusable):
         self._settings = Settings.read(options, ProgramOptions)
         self._name: str = self._settings.fields.get("name", DEFAULT_NAME)
         main = read_source(code, self._name, self._kind)
-        companions = read_companions(self._kind, self._settings, headers or {})
+        companions: tuple[Source, ...] = ()
+        if headers or self._settings.is_on("extra_sources"):
+            companions = read_companions(self._kind, self._settings, headers or {})
         # PTX goes to a linker, and the other languages to a compiler.
         self._linker: Linker | None = None
         self._request: CompileRequest | None = None
@@ -60,7 +61,9 @@ class Program(Reusable):
             self._linker = _assembler(main, self._settings)
         else:
             arch = driver.resolve_arch(self._settings.fields.get("arch"))
-            self._request = CompileRequest((main, *companions), self._settings, arch)
+            self._request = CompileRequest(
+                main, companions, self._settings, arch, may_read_headers(main, self._settings)
+            )
         self._pch_status: str | None = None
 
     def _plan(self, target_type: object, name_expressions: object = ()) -> Plan:
@@ -140,8 +143,12 @@ class Program(Reusable):
 def _find_facts(request: CompileRequest) -> CompileFacts:
     facts = CompileFacts(driver=driver.version())
     if request.wants_toolkit_headers():
+        from cudalink.toolchain.headers import toolkit_dirs
+
         facts = facts._replace(toolkit_dirs=toolkit_dirs())
     if request.wants_libdevice():
+        from cudalink.toolchain.headers import find_libdevice
+
         path = find_libdevice(libraries.require("nvvm"))
         facts = facts._replace(libdevice=files.read_file(path, files.BINARY_LIMIT))
     if request.wants_debug_source():

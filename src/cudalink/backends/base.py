@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import abc
-import functools
-import weakref
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
@@ -18,8 +16,7 @@ from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """Everything that is passed to one native library. `name` is what messages call it.
 
     `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
@@ -40,7 +37,7 @@ class Job:
     watch: bool = False
     share_pch: bool = False
 
-    @functools.cached_property
+    @property
     def flags(self) -> list[Flag]:
         """What the library is given. Decisions are made from the fields above, never from these."""
         return self.backend.flags(self)
@@ -50,8 +47,7 @@ class Job:
         return [flag.text for flag in self.flags]
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     """`lowered` answers the job's name expressions, `release` is NVRTC's, and `manifest` lists what it read."""
 
     code: bytes
@@ -107,7 +103,12 @@ class Handle:
 
     def __init__(self, value: Any, destroy: Callable[[], object]) -> None:
         self.value = value
-        weakref.finalize(self, destroy)
+        self._destroy = destroy
+
+    def __del__(self) -> None:
+        # At exit the library may have been torn down already, and the system frees the memory anyway.
+        if not sys.is_finalizing():
+            self._destroy()
 
 
 class Backend(abc.ABC):

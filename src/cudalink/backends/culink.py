@@ -6,11 +6,9 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
-from dataclasses import dataclass
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
-from cudalink.backends.explain import links
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.settings import Flag, Settings
@@ -39,14 +37,14 @@ def fields_that_are(treatment: OnDriver, settings: Settings) -> list[str]:
     return [field for field in _asked(settings) if settings.row(field).driver is treatment]
 
 
-@dataclass(frozen=True)
 class CuLink(Backend):
     """`reason` says why this linker is in use, and not nvJitLink."""
 
     kind = CompilerBackendType.DRIVER
     needs_gpu = True
 
-    reason: str
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
 
     def identity(self) -> Identity:
         return Identity((driver.identity().build, str(driver.version())), None)
@@ -79,6 +77,8 @@ class CuLink(Backend):
             return link.complete()
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
+        from cudalink.backends.explain import links
+
         release = _release()
         in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
         return links.explain(failure, job, release, in_use)

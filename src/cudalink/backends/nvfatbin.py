@@ -6,19 +6,14 @@ It only packs bytes: it takes no options and parses no code, so it needs neither
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import byref, c_size_t
-from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import NativeFailure
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.toolchain import libraries
-
-
-class Member(NamedTuple):
-    source: Source
-    arch: Arch
 
 
 def version() -> Release:
@@ -28,16 +23,16 @@ def version() -> Release:
     return major.value, minor.value
 
 
-def pack(members: list[Member]) -> bytes:
+def pack(sources: Sequence[Source], archs: Sequence[Arch]) -> bytes:
     library = libraries.native("nvfatbin")
     handle = ctypes.c_void_p()
     # nvFatbin points into these until the fatbin is made.
-    archs = [f"{member.arch.number}{member.arch.suffix}".encode() for member in members]
-    names = [encode(member.source.name) for member in members]
+    labels = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
+    names = [encode(source.name) for source in sources]
     _check(library.nvFatbinCreate(byref(handle), (ctypes.c_char_p * 1)(), c_size_t(0)))
     try:
-        for index, member in enumerate(members):
-            _check(_add(library, handle, member.source, archs[index], names[index]), index)
+        for index, source in enumerate(sources):
+            _check(_add(library, handle, source, labels[index], names[index]), index)
         size = c_size_t()
         _check(library.nvFatbinSize(handle, byref(size)))
         buffer = ctypes.create_string_buffer(size.value)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
 from typing import Any
 
+from cudalink import formats
 from cudalink.arch import EVERY_NUMBER, Arch, Release
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, WorkerLost
-from cudalink.backends.explain import compiles
 from cudalink.errors import CompileError, CUDAError, also
 from cudalink.formats import nvvm_ir
-from cudalink.formats.ptx import Ptx
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, release_in
 from cudalink.options.program import ProgramOptions, check_for_nvvm, nvvm_flags
@@ -20,7 +18,6 @@ from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
 
-@dataclass(frozen=True)
 class Nvvm(Backend):
     kind = CompilerBackendType.NVVM
 
@@ -41,15 +38,17 @@ class Nvvm(Backend):
         kernels = _find_kernels(job)
         if kernels.unlisted:
             keeper = _keeper(sorted(kernels.unlisted), like=job.sources[0].data)
-            job = replace(job, sources=(*job.sources, keeper))
+            job = job._replace(sources=(*job.sources, keeper))
         names = sorted(name.decode("utf-8", "replace") for name in kernels.exported)
-        return replace(_compile(job), kernels=tuple(names))
+        return _compile(job)._replace(kernels=tuple(names))
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
+        from cudalink.backends.explain import compiles
+
+        error = compiles.explain(failure, job, compiles.Compiler("nvvm", version, supported_archs, CompileError))
         if isinstance(failure, WorkerLost):
-            return compiles.explain_loss(failure, job)
-        compiler = compiles.Compiler(libraries.load("nvvm"), version(), supported_archs, CompileError)
-        return also(compiles.explain(failure, job, compiler), "cuda.bindings.nvvm:nvvmError")
+            return error
+        return also(error, "cuda.bindings.nvvm:nvvmError")
 
     def open(self, job: Job) -> Handle:
         program = _create(job)
@@ -103,7 +102,7 @@ def _find_kernels(job: Job) -> nvvm_ir.Kernels:
     unlisted: set[bytes] = set()
     bitcode = []
     for module in (source.data for source in job.sources if source.kind == "nvvm"):
-        if nvvm_ir.is_bitcode(module):
+        if formats.is_bitcode(module):
             bitcode.append(module)
         else:
             found = nvvm_ir.kernels(module)
@@ -111,7 +110,7 @@ def _find_kernels(job: Job) -> nvvm_ir.Kernels:
             unlisted |= found.unlisted
     if bitcode:
         # Bitcode has no reader here, so its kernels are learned from a compile to PTX.
-        symbols = Ptx(_compile(replace(job, target="ptx", lto=False)).code).symbols
+        symbols = formats.read_image(_compile(job._replace(target="ptx", lto=False)).code, "ptx").symbols
         if symbols is not None:
             in_bitcode = {name.encode() for name in symbols.kernels & symbols.defined} - exported
             exported |= in_bitcode

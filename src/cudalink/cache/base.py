@@ -103,9 +103,11 @@ class ProgramCacheResource(abc.ABC):
 
 
 def key_bytes(key: object) -> bytes:
-    if not isinstance(key, bytes | str | bytearray):
-        raise InputTypeError(f"A cache key must be bytes or str, not {type(key).__name__}.")
-    return key.encode() if isinstance(key, str) else bytes(key)
+    if isinstance(key, (bytes, bytearray)):
+        return bytes(key)
+    if isinstance(key, str):
+        return key.encode()
+    raise InputTypeError(f"A cache key must be bytes or str, not {type(key).__name__}.")
 
 
 def value_bytes(value: object) -> bytes:

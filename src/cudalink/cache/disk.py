@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import binascii
 import contextlib
+import functools
 import hashlib
 import os
 import time
@@ -12,10 +13,14 @@ from typing import TYPE_CHECKING
 from cudalink.cache import layout, staging
 from cudalink.cache.base import ProgramCacheResource, Value, check_cap, key_bytes, value_bytes
 from cudalink.options.values import string
-from cudalink.toolchain.headers import user_cache_dir
+from cudalink.toolchain.directory import user_cache_dir
 
 if TYPE_CHECKING:
     from cudalink.cache.index import Index
+
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_UTIME_TAKES_DESCRIPTOR = os.utime in os.supports_fd
+_SMALL_FILE = 1 << 16
 
 
 def default_directory() -> str:
@@ -32,6 +37,15 @@ def _name_of(key: bytes | str) -> str:
 def _header(name: str, value: bytes) -> bytes:
     checksum = binascii.crc32(value, binascii.crc32(name.encode()))
     return layout.MAGIC + checksum.to_bytes(4, "little")
+
+
+def _read_all(descriptor: int) -> bytes:
+    """Most entries are small, and take a single system call."""
+    data = os.read(descriptor, _SMALL_FILE)
+    if len(data) < _SMALL_FILE:
+        return data
+    with open(descriptor, "rb", buffering=0, closefd=False) as rest:
+        return data + rest.read()
 
 
 class FileStreamProgramCache(ProgramCacheResource):
@@ -54,7 +68,7 @@ class FileStreamProgramCache(ProgramCacheResource):
     def __repr__(self) -> str:
         return f"FileStreamProgramCache({self._path!r})"
 
-    @property
+    @functools.cached_property
     def _layout(self) -> layout.Layout:
         return layout.Layout(self._root)
 
@@ -70,18 +84,21 @@ class FileStreamProgramCache(ProgramCacheResource):
 
     def _read(self, name: str) -> bytes | None:
         path = self._layout.file(name)
+        value = None
         try:
-            with open(path, "rb", buffering=0) as file:
-                header = file.read(layout.HEADER_SIZE)
-                value = file.read()
+            descriptor = os.open(path, _READ)
+            try:
+                data = _read_all(descriptor)
+                stored = data[layout.HEADER_SIZE :]
+                if data.startswith(_header(name, stored)):
+                    value = stored
+                    # The modification time is the time of last use. If it cannot be set, this is still a hit.
+                    now = time.time_ns()
+                    os.utime(descriptor if _UTIME_TAKES_DESCRIPTOR else path, ns=(now, now))
+            finally:
+                os.close(descriptor)
         except OSError:
-            return None
-        if header != _header(name, value):
-            return None
-        # The modification time is the time of last use.
-        now = time.time_ns()
-        with contextlib.suppress(OSError):
-            os.utime(path, ns=(now, now))
+            pass
         return value
 
     def __setitem__(self, key: bytes | str, value: Value) -> None:

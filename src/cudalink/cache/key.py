@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cudalink.formats.text import encode
 from cudalink.plans import Plan
-from cudalink.toolchain import process
+from cudalink.toolchain.directory import working_directory
 
 
 def key_of(plan: Plan) -> bytes:
@@ -15,10 +15,11 @@ def key_of(plan: Plan) -> bytes:
     job = plan.job
     notes = plan.key_notes
     if job.backend.records_directory(job):
-        notes += (process.working_directory(),)
+        notes += (working_directory(),)
     words = ["cudalink build 1", job.backend.kind, job.target]
     for group in (job.arguments, job.backend.identity().builds, notes):
-        words += [str(len(group)), *group]
+        words.append(str(len(group)))
+        words += group
     contents = list(job.name_expressions)
     for source in job.sources:
         words += [source.kind, source.name]

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
         return os.path.join(self.root, "tmp")
 
     def file(self, name: str) -> str:
-        return os.path.join(self.root, name[:2], name)
+        return f"{self.root}/{name[:2]}/{name}"
 
     def names(self) -> Iterator[str]:
         """The entries. A file that is not named like one is somebody else's."""

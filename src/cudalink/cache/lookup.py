@@ -7,13 +7,12 @@ import hashlib
 from collections.abc import Sequence
 
 from cudalink.backends.base import Result
-from cudalink.cache import entry, threads
+from cudalink.cache import entry
 from cudalink.cache.base import BuildKey, ProgramCacheResource, Store
 from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.cache.key import key_of
 from cudalink.errors import warn
 from cudalink.plans import Plan
-from cudalink.toolchain import process
 
 _MANIFESTS_KEPT = 32
 # Holding each store keeps its address, which is part of its name here, from being reused.
@@ -24,6 +23,7 @@ class Lookup:
     def __init__(self, plan: Plan, store: Store) -> None:
         self._plan = plan
         self._store = store
+        self._our_store = store if isinstance(store, ProgramCacheResource) else None
         self._key = key_of(plan)
 
     def find(self) -> Result | None:
@@ -47,21 +47,27 @@ class Lookup:
 
     def _can_trust(self, found: entry.Entry) -> bool:
         """Under a decimal-comma locale, the writer of version 1 assembled wrong numbers."""
-        return found.version > 1 or self._plan.job.target != "cubin" or not process.has_decimal_comma()
+        if found.version > 1 or self._plan.job.target != "cubin":
+            return True
+        from cudalink.toolchain import numbers
+
+        return not numbers.has_decimal_comma()
 
     def count_miss(self) -> None:
         self._count(hit=False)
 
     def _count(self, *, hit: bool) -> None:
-        if isinstance(self._store, ProgramCacheResource):
-            self._store._count(hit)
+        if self._our_store is not None:
+            self._our_store._count(hit)
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         """Keeps other threads and processes from building this key, as far as the store allows."""
+        from cudalink.cache import threads
+
         lock = None
-        if isinstance(self._store, ProgramCacheResource):
+        if self._our_store is not None:
             with contextlib.suppress(OSError):
-                lock = self._store._exclusive(self._key)
+                lock = self._our_store._exclusive(self._key)
         return lock or threads.exclusive((id(self._store), self._key))
 
     def save(self, result: Result) -> None:
@@ -94,7 +100,7 @@ class Lookup:
 
     def _for_store(self, key: bytes) -> bytes:
         """Our own stores are told not to count this key, because one build may look up several."""
-        if isinstance(self._store, ProgramCacheResource):
+        if self._our_store is not None:
             return BuildKey(key)
         return key
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.arch import dotted
-from cudalink.backends import nvrtc
-from cudalink.backends.explain import remedies
+from cudalink.backends import nvrtc, remedies
 from cudalink.cli.parts import Part
 from cudalink.plans.route import Linkers, nvjitlink_remedy, why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe, wheels

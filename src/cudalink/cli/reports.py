@@ -10,7 +10,7 @@ import os
 from cudalink.arch import dotted
 from cudalink.cache import defaults, disk, layout
 from cudalink.cli.output import require_file
-from cudalink.formats.image import KernelResources
+from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.errors import InputError
-from cudalink.formats import archive, cubin, elf, fatbin, ltoir, ptx, text
+from cudalink.formats import cubin, elf, ltoir, text
 from cudalink.formats.image import Damaged, Image, Unit
 
 NOUNS = {
@@ -20,7 +18,7 @@ NOUNS = {
 }
 _MAGICS = {
     ltoir.MAGIC: "ltoir",
-    fatbin.MAGIC: "fatbin",
+    b"\x50\xed\x55\xba": "fatbin",
     b"!<arch>\n": "library",
     b"!<thin>\n": "library",
     b"\x64\x86": "object",  # COFF for x86-64
@@ -47,10 +45,17 @@ def sniff_binary(data: bytes) -> str | None:
     return None
 
 
+def is_bitcode(data: bytes) -> bool:
+    """Whether NVVM IR is in its binary form."""
+    return data.startswith((b"BC\xc0\xde", b"\xde\xc0\x17\x0b"))
+
+
 def sniff(data: bytes) -> str | None:
     """Tell the kind of an input from its content."""
     if kind := sniff_binary(data):
         return kind
+    from cudalink.formats import ptx
+
     if ptx.is_ptx(text.decode(data, errors="replace").replace("\r", "\n").encode()):
         return "ptx"
     return None
@@ -66,26 +71,32 @@ def read(data: bytes, kind: str) -> Contents:
     if found is not None and found != kind:
         raise Damaged(f"was given as {NOUNS[kind]}, but holds {NOUNS[found]}; use ObjectCode.from_{found}")
     if kind == "ptx":
-        data = ptx.to_ascii(text.clean(data))
-        found = "ptx"
-    return Contents(data, tuple(_read_units(data, found)))
+        return _read_ptx(data)
+    if found in ("fatbin", "object", "library"):
+        return Contents(data, tuple(_read_container(data, kind)))
+    image = Image()
+    if found == "ltoir":
+        image = ltoir.LtoIr(data)
+    elif found == "cubin" and elf.is_elf64(data):
+        image = cubin.Cubin(data)
+    return Contents(data, (Unit((image,)),))
 
 
-def _read_units(data: bytes, kind: str | None) -> list[Unit]:
-    match kind:
-        case "library":
-            return archive.read_archive(data)
-        case "object":
-            return fatbin.read_object(data)
-        case "fatbin":
-            return fatbin.read_fatbins(data)
-        case "ptx":
-            return [Unit((ptx.Ptx(data),))]
-        case "ltoir":
-            return [Unit((ltoir.LtoIr(data),))]
-        case "cubin" if elf.is_elf64(data):
-            return [Unit((cubin.Cubin(data),))]
-    return [Unit((Image(),))]
+def _read_ptx(data: bytes) -> Contents:
+    from cudalink.formats import ptx
+
+    data = ptx.to_ascii(text.clean(data))
+    return Contents(data, (Unit((ptx.Ptx(data),)),))
+
+
+def _read_container(data: bytes, kind: str) -> list[Unit]:
+    from cudalink.formats import archive, fatbin
+
+    if kind == "library":
+        return archive.read_archive(data)
+    if kind == "object":
+        return fatbin.read_object(data)
+    return fatbin.read_fatbins(data)
 
 
 def read_image(data: bytes, kind: str) -> Image:
@@ -93,12 +104,17 @@ def read_image(data: bytes, kind: str) -> Image:
     return read(data, kind).units[0].images[0]
 
 
-@contextlib.contextmanager
-def blaming(label: str) -> Iterator[None]:
+class blaming:
     """Within this context, `Damaged` becomes an InputError that names the input."""
-    try:
-        yield
-    except Damaged as damage:
-        has_remedy = ";" in str(damage)
-        remedy = "" if has_remedy else " Build or copy it again."
-        raise InputError(f"{label} {damage}.{remedy}") from None
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, Damaged):
+            has_remedy = ";" in str(error)
+            remedy = "" if has_remedy else " Build or copy it again."
+            raise InputError(f"{self._label} {error}.{remedy}") from None

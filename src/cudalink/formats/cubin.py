@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
-import struct
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import elf
-from cudalink.formats.image import Image, KernelResources, Symbols
+from cudalink.formats.image import Image, Symbols
 from cudalink.formats.text import release_in
 
 _MACHINE = b"\xbe\0"
@@ -17,7 +16,7 @@ _SUFFIX_A = 0x800
 
 # The fields of a symbol.
 _LOCAL, _GLOBAL = 0, 1
-_FUNCTION, _SECTION, _FILE = 2, 3, 4
+_FUNCTION = 2
 _UNDEFINED, _COMMON = 0, 0xFFF2
 _ENTRY, _SHARED, _SPACE_MASK = 0x10, 0x40, 0xE0
 _ASSEMBLERS_OWN = ("__nv_reservedSMEM", ".nv.")
@@ -30,16 +29,13 @@ _TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x700000
 _WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
 _SYMBOL_WORD = 3
 
-# The records of .nv.info.
-_SIZED_ATTRIBUTE, _REGISTER_COUNT = 4, 0x2F
-
 
 def is_for_gpu(data: bytes) -> bool:
     """Whether an ELF file is a cubin."""
     return data[18:20] == _MACHINE
 
 
-def _is_kernel(symbol: elf.Symbol) -> bool:
+def is_kernel(symbol: elf.Symbol) -> bool:
     return symbol.type == _FUNCTION and bool(symbol.other & _ENTRY) and symbol.section != _UNDEFINED
 
 
@@ -49,19 +45,19 @@ class Cubin(Image):
     kind = "cubin"
 
     def __init__(self, data: bytes) -> None:
-        self._elf = elf.Elf(data)
+        self.elf = elf.Elf(data)
         self._layout = data[8]
         self.arch = self._read_arch()
 
     def _read_arch(self) -> Arch | None:
-        flags = self._elf.header.flags
+        flags = self.elf.header.flags
         if self._layout == _CUDA_12_LAYOUT:
             return Arch(flags & 0xFF, "a" if flags & _SUFFIX_A else "")
         if self._layout != _CUDA_13_LAYOUT:
             return None
         number = flags >> 8 & 0xFF
         # The suffix is recorded in the command lines of the tools that built it.
-        after_number = self._elf.section(".note.nv.tkinfo").partition(b"-arch sm_%d" % number)[2]
+        after_number = self.elf.section(".note.nv.tkinfo").partition(b"-arch sm_%d" % number)[2]
         if after_number.startswith((b"a", b"f")):
             return Arch(number, after_number[:1].decode())
         return Arch(number)
@@ -70,28 +66,28 @@ class Cubin(Image):
     def relocatable(self) -> bool | None:
         if self.arch is None:
             return None
-        return _RELOCATABLE_BY_TYPE.get(self._elf.header.type)
+        return _RELOCATABLE_BY_TYPE.get(self.elf.header.type)
 
     @functools.cached_property
     def toolkit(self) -> Release | None:
         if self.arch is None:
             return None
-        number = self._elf.header.version
+        number = self.elf.header.version
         if self._layout == _CUDA_13_LAYOUT:
-            number = int.from_bytes(self._elf.section(".note.nv.cuinfo")[28:32], "little")
+            number = int.from_bytes(self.elf.section(".note.nv.cuinfo")[28:32], "little")
         if 100 <= number < 1000:
             return divmod(number, 10)
-        return release_in(self._elf.section(".note.nv.tkinfo"))
+        return release_in(self.elf.section(".note.nv.tkinfo"))
 
     @functools.cached_property
     def symbols(self) -> Symbols | None:
         if self.arch is None:
             return None
         kernels, strong, weak, undefined = set(), set(), set(), set()
-        for symbol in self._elf.symbols:
-            if symbol.type in (_SECTION, _FILE) or symbol.name.startswith(_ASSEMBLERS_OWN):
+        for symbol in self.elf.symbols():
+            if symbol.name.startswith(_ASSEMBLERS_OWN):
                 continue
-            if _is_kernel(symbol):
+            if is_kernel(symbol):
                 kernels.add(symbol.name)
             if symbol.section == _UNDEFINED:
                 # Nobody defines dynamic shared memory.
@@ -103,54 +99,29 @@ class Cubin(Image):
                 weak.add(symbol.name)
         return Symbols(frozenset(kernels), frozenset(strong), frozenset(weak), frozenset(undefined))
 
-    def resources(self) -> dict[str, KernelResources] | None:
-        if self.arch is None:
-            return None
-        registers = self._register_counts()
-        sections = self._elf.sections_by_name()
-        resources = {}
-        for index, symbol in enumerate(self._elf.symbols):
-            if _is_kernel(symbol):
-                shared = sections.get(f".nv.shared.{symbol.name}")
-                resources[symbol.name] = KernelResources(registers.get(index), shared.size if shared else 0)
-        return resources
-
-    def _register_counts(self) -> dict[int, int]:
-        """Registers by symbol index, from the (format, attribute, size) records of .nv.info."""
-        info = self._elf.section(".nv.info")
-        counts = {}
-        at = 0
-        while at + 4 <= len(info):
-            form, attribute, size = struct.unpack_from("<BBH", info, at)
-            at += 4
-            if form != _SIZED_ATTRIBUTE:
-                continue
-            if attribute == _REGISTER_COUNT and at + 8 <= len(info):
-                symbol, count = struct.unpack_from("<II", info, at)
-                counts[symbol] = count
-            at += size
-        return counts
-
     def is_irregular(self) -> bool:
-        section_count = len(self._elf.sections)
-        for symbol in self._elf.symbols:
-            if section_count <= symbol.section < elf.FIRST_RESERVED_INDEX:
+        table = self.elf.symbol_table
+        if table is None or table.entry_size != elf.SYMBOL.size or table.size % elf.SYMBOL.size:
+            return True
+        sections = self.elf.sections
+        if table.link >= len(sections):
+            return True
+        for name_at, _, _, section, _, _ in elf.SYMBOL.iter_unpack(self.elf.content(table)):
+            if name_at >= sections[table.link].size or len(sections) <= section < elf.FIRST_RESERVED_INDEX:
                 return True
-        return not all(map(self._is_regular, self._elf.sections))
+        symbol_count = table.size // elf.SYMBOL.size
+        return not all(self._is_regular(section, symbol_count) for section in sections)
 
-    def _is_regular(self, section: elf.Section) -> bool:
-        symbol_count = len(self._elf.symbols)
-        if section.type not in _TYPES_WITHOUT_BYTES and section.offset + section.size > len(self._elf.data):
+    def _is_regular(self, section: elf.Section, symbol_count: int) -> bool:
+        if section.type not in _TYPES_WITHOUT_BYTES and section.offset + section.size > len(self.elf.data):
             return False
-        if section.type == elf.SYMTAB:
-            return section.entry_size == elf.SYMBOL.size
         if section.flags & _EXECUTABLE:
             return section.info & _SYMBOL_IN_INFO < symbol_count
         if words := _WORDS_PER_RELOCATION.get(section.type):
             if section.size % (4 * words):
                 return False
-            symbols_used = memoryview(self._elf.content(section)).cast("I")[_SYMBOL_WORD::words]
+            symbols_used = memoryview(self.elf.content(section)).cast("I")[_SYMBOL_WORD::words]
             if max(symbols_used, default=0) >= symbol_count:
                 return False
         # This field holds the index of a section or of a symbol, depending on the type.
-        return section.info <= max(len(self._elf.sections), symbol_count)
+        return section.info < len(self.elf.sections) or section.info <= symbol_count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Iterator
 from mmap import mmap
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from cudalink.formats.image import Damaged
 MAGIC = b"\x7fELF"
 SYMTAB, RELA, NOBITS, REL = 2, 4, 8, 9
 FIRST_RESERVED_INDEX = 0xFF00
+_SECTION_SYMBOL, _FILE_SYMBOL = 3, 4
 SYMBOL = struct.Struct("<IBBHQQ")
 _HEADER = struct.Struct("<16xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
@@ -51,6 +53,7 @@ class Section(NamedTuple):
 
 
 class Symbol(NamedTuple):
+    number: int
     name: str
     binding: int
     type: int
@@ -109,10 +112,9 @@ class Elf:
         return list(map(Section._make, _SECTION.iter_unpack(self.data[header.sections_at : end])))
 
     def _check_sections(self) -> None:
+        self._require(max(s.offset + s.size if s.type in _STORED_IN_FILE else 0 for s in self.sections))
         last_name_end = self._names.rfind(b"\0")
         for section in self.sections:
-            if section.type in _STORED_IN_FILE:
-                self._require(section.offset + section.size)
             if section.name_at > last_name_end:
                 raise Damaged("is damaged: the name of a section lies outside its string table")
             if section.alignment.bit_count() > 1:
@@ -143,15 +145,18 @@ class Elf:
         return {names[section.name_at]: section for section in self.sections}
 
     @functools.cached_property
-    def symbols(self) -> list[Symbol]:
-        table = next((section for section in self.sections if section.type == SYMTAB), None)
+    def symbol_table(self) -> Section | None:
+        return next((section for section in self.sections if section.type == SYMTAB), None)
+
+    def symbols(self) -> Iterator[Symbol]:
+        """The functions and variables, each with its number in the table."""
+        table = self.symbol_table
         if table is None:
-            return []
+            return
         if table.size % SYMBOL.size:
             raise Damaged("is damaged: its symbol table ends inside an entry")
         names = _Strings(self._content_at(table.link))
-        symbols = []
-        for name_at, info, other, section, _, size in SYMBOL.iter_unpack(self.content(table)):
+        for number, (name_at, info, other, section, _, size) in enumerate(SYMBOL.iter_unpack(self.content(table))):
             binding, kind = divmod(info, 16)
-            symbols.append(Symbol(names[name_at], binding, kind, other, section, size))
-        return symbols
+            if name_at and kind not in (_SECTION_SYMBOL, _FILE_SYMBOL):
+                yield Symbol(number, names[name_at], binding, kind, other, section, size)

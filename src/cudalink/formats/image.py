@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from importlib import import_module
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
+
+_SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile", "cudaGraph")
+
+
+def is_supplied_by_driver(name: str) -> bool:
+    """Whether a symbol may stay undefined until the code is loaded."""
+    return name.startswith(_SUPPLIED_BY_DRIVER)
 
 
 class Damaged(Exception):
@@ -13,14 +20,6 @@ class Damaged(Exception):
 
     The text completes the sentence "the input ...". A remedy may follow a semicolon.
     """
-
-
-@dataclass(frozen=True)
-class KernelResources:
-    """Registers per thread, and bytes of static shared memory per block."""
-
-    registers: int | None
-    shared_memory: int
 
 
 class Symbols(NamedTuple):
@@ -60,9 +59,6 @@ class Image:
     def symbols(self) -> Symbols | None:
         return None
 
-    def resources(self) -> dict[str, KernelResources] | None:
-        return None
-
     def text(self) -> bytes | None:
         """The text of a PTX image."""
         return None
@@ -87,6 +83,8 @@ class Unit(NamedTuple):
 
     def pick(self, target: Arch, *, lto: bool) -> Image | None:
         """The image that a linker takes for `target`: the newest one of the kind that it likes best."""
+        if len(self.images) == 1:
+            return self.images[0] if self.images[0].serves(target) else None
         preference = ("ltoir", "cubin", "ptx") if lto else ("cubin", "ptx", "ltoir")
         usable = [image for image in self.images if image.serves(target)]
         for kind in preference:
@@ -97,6 +95,8 @@ class Unit(NamedTuple):
 
     def symbols(self, target: Arch) -> Symbols | None:
         """The names in the image for `target`, or failing that in any readable one."""
+        if len(self.images) == 1:
+            return self.images[0].symbols
         for image in (self.pick(target, lto=False), *self.images):
             if image is not None and image.symbols is not None:
                 return image.symbols
@@ -116,3 +116,10 @@ class Unit(NamedTuple):
         """Whether it can be linked for `target` without LTO."""
         image = self.pick(target, lto=False)
         return image is not None and image.kind != "ltoir"
+
+
+def __getattr__(name: str) -> object:
+    """Pickles of the first release look for `KernelResources` in this module."""
+    if name != "KernelResources":
+        raise AttributeError(name)
+    return import_module("cudalink.formats.resources").KernelResources

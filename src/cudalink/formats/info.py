@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 from cudalink import formats
 from cudalink.arch import Arch
-from cudalink.formats.image import Damaged, Image, KernelResources, Unit
+from cudalink.formats.cubin import Cubin
+from cudalink.formats.image import Damaged, Image, Unit
+from cudalink.formats.resources import KernelResources, read_resources
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ def _summarise(units: Sequence[Unit], kind: str) -> CodeInfo:
     )
     if info.archs and len(info.archs) == 1:
         info = replace(info, arch=info.archs[0])
-    if kind == "cubin":
-        info = replace(info, resources=images[0].resources())
+    if kind == "cubin" and isinstance(images[0], Cubin) and images[0].arch:
+        info = replace(info, resources=read_resources(images[0]))
     if not all(any(image.symbols for image in unit.images) for unit in units):
         return info
     tables = [image.symbols for image in images if image.symbols]

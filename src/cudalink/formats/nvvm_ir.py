@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from cudalink.formats import is_bitcode
+
 _NAME = rb'@(?:([-\w$.]++)|"([^"\n]*+)")'
 _NOISE = rb'("[^"\n]*+"?)|;[^\n]*+'
 _ANNOTATION = rb"(?m)^[ \t]*+!\d++ *+= *+(?:distinct )?!\{[^@\n]*+" + _NAME + rb"([^\n]*+)"
@@ -16,10 +18,6 @@ _DEFAULT_LAYOUT = (
     b'target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-'
     b'f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"'
 )
-
-
-def is_bitcode(data: bytes) -> bool:
-    return data.startswith((b"BC\xc0\xde", b"\xde\xc0\x17\x0b"))
 
 
 class Kernels(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudalink.arch import Arch
@@ -11,8 +10,7 @@ from cudalink.formats import blaming
 from cudalink.formats.image import Symbols, Unit
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """`kind` is an ObjectCode format, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
 
     The input of a link also has a `label`, which is how messages name it, and its translation `units`.

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
-from json import detect_encoding
 
 from cudalink.arch import Release
 from cudalink.formats.image import Damaged
 
 
-def decode(data: bytes, errors: str = "surrogateescape") -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+def _encoding_of(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
 
     JSON's rule suits source code, which also starts with ASCII. It never guesses at an 8-bit encoding, so the bytes of
     a Latin-1 string literal reach the compiler unchanged.
     """
-    return data.decode(detect_encoding(data), errors)
+    from json import detect_encoding
+
+    return detect_encoding(data)
+
+
+def decode(data: bytes, errors: str = "surrogateescape") -> str:
+    return data.decode(_encoding_of(data), errors)
 
 
 def encode(text: str) -> bytes:
@@ -40,7 +45,7 @@ def clean(source: str | bytes) -> bytes:
 def fault_on_disk(data: bytes) -> str | None:
     """Why a compiler that opens this file itself would misread it."""
     data = data.rstrip(b"\0")
-    encoding = detect_encoding(data)
+    encoding = _encoding_of(data)
     if encoding == "utf-8-sig":
         return "starts with a byte-order mark (BOM); save it as UTF-8 without one"
     if encoding != "utf-8":

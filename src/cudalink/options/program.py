@@ -26,7 +26,8 @@ from cudalink.options.values import (
     Texts,
     read_truth,
 )
-from cudalink.toolchain import driver, headers
+from cudalink.toolchain import driver
+from cudalink.toolchain.directory import user_cache_dir
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType
 
 DEFAULT_NAME = "default_program"
@@ -36,7 +37,7 @@ def _read_bundle_dir(field: str, value: object) -> str | None:
     """True stands for cuda.core's folder, so that the two libraries unpack one copy of the headers."""
     if not read_truth(field, value):
         return None
-    return os.path.join(headers.user_cache_dir(), "cuda-python", "nvrtc-bundled-headers")
+    return os.path.join(user_cache_dir(), "cuda-python", "nvrtc-bundled-headers")
 
 
 @dataclass(repr=False)

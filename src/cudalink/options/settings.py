@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cudalink.errors import InputError, InputTypeError
 from cudalink.formats import text
 from cudalink.options import extra_flags
-from cudalink.options.table import Effect, Option, Spelling, flag_order, rows_of
+from cudalink.options.table import Effect, Option, flag_order, rows_of
 from cudalink.options.values import is_cuda_core
 from cudalink.typing import CompilerBackendType
 
@@ -28,8 +28,7 @@ class Flag(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """What one options object asks for.
 
     `fields` are those that were set, and `extra` is the reading of `extra_flags`. `values` is the two together, and is
@@ -42,28 +41,34 @@ class Settings:
     values: Mapping[str, Any]
 
     @staticmethod
-    def read(options: object, options_class: type) -> Settings:
+    def read(options: Any, options_class: type) -> Settings:
         """`options` is ours, cuda.core's, a dict of fields or None."""
         if options is None or isinstance(options, dict):
             options = options_class(**options or {})
         elif not isinstance(options, options_class) and not is_cuda_core(options, options_class.__name__):
             raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
         fields = {}
-        for field, row in rows_of(options_class).items():
-            given = getattr(options, field, None)
-            if given is not None and (value := row.kind.read(field, given)) is not None:
+        rows = rows_of(options_class)
+        # A dataclass with slots keeps its fields out of vars().
+        attributes = dataclasses.asdict(options) if hasattr(options, "__slots__") else vars(options)
+        for field, given in attributes.items():
+            if given is None or field not in rows:
+                continue
+            if (value := rows[field].kind.read(field, given)) is not None:
                 fields[field] = value
         return Settings.of(fields, options_class)
 
     @staticmethod
     def of(fields: Mapping[str, Any], options_class: type) -> Settings:
         """Make settings from values that have been checked already."""
-        extra = extra_flags.read(fields.get("extra_flags", ()), options_class)
+        if "extra_flags" not in fields:
+            return Settings(options_class, fields, (), fields)
+        extra = extra_flags.read(fields["extra_flags"], options_class)
         values = dict(fields)
         for flag in extra:
             if flag.field is None or flag.value is None:
                 continue
-            if isinstance(flag.value, tuple):
+            if rows_of(options_class)[flag.field].kind.repeats:
                 values[flag.field] = values.get(flag.field, ()) + flag.value
             else:
                 values[flag.field] = flag.value
@@ -88,13 +93,19 @@ class Settings:
 
     def having(self, *effects: Effect) -> list[str]:
         """The options in force that have one of these effects."""
-        in_force = [field for field, value in self.values.items() if value is not False]
-        return [field for field in in_force if any(effect in effects for effect in self.row(field).effects)]
+        rows = rows_of(self.options_class)
+        found = []
+        for field, value in self.values.items():
+            if value is not False and not rows[field].effects.isdisjoint(effects):
+                found.append(field)
+        return found
 
     def untraceable(self) -> str | None:
         """An option or a flag that does something for which a cached result cannot stand in."""
         if fields := self.having(Effect.SIDE_EFFECT, Effect.USES_PCH):
             return fields[0]
+        if "extra_flags" not in self.values and "ptxas_options" not in self.values:
+            return None
         flags = [flag.words[0] for flag in self.extra if flag.field is None]
         for value in self.texts("ptxas_options"):
             flags += value.replace(",", " ").split()
@@ -110,20 +121,23 @@ class Settings:
         """The flags for one library: those of the fields, with `overrides` in their place, then the extra ones."""
         fields = {**self.fields, **overrides}
         flags = []
-        for field in flag_order(self.options_class, backend):
-            if field in fields:
-                spelled = _spell(self.row(field).spellings[backend], fields[field], _TRUTH[backend])
-                flags += [Flag(field, flag) for flag in spelled]
-        return flags + [Flag("extra_flags", word) for flag in self.extra for word in flag.words]
+        places = flag_order(self.options_class, backend)
+        for field in sorted(fields.keys() & places.keys(), key=places.__getitem__):
+            for spelled in _spell(self.row(field), backend, fields[field]):
+                flags.append(Flag(field, spelled))
+        for extra in self.extra:
+            flags += [Flag("extra_flags", word) for word in extra.words]
+        return flags
 
 
-def _spell(spelling: Spelling, value: object, truth: tuple[str, str]) -> list[str]:
-    if isinstance(value, tuple):
+def _spell(row: Option, backend: CompilerBackendType, value: Any) -> list[str]:
+    spelling = row.spellings[backend]
+    if row.kind.repeats:
         return [f"{spelling.flag}{item}" for item in value]
     if not isinstance(value, bool):
         return [f"{spelling.flag}{value}"]
     if spelling.flag.endswith("="):
-        words = spelling.truth or truth
+        words = spelling.truth or _TRUTH[backend]
         return [spelling.flag + words[value]]
     if value:
         return [spelling.flag]

@@ -13,7 +13,7 @@ from cudalink.options.values import Kind
 from cudalink.typing import CompilerBackendType
 
 
-class Effect(enum.Enum):
+class Effect(enum.StrEnum):
     """What an option does besides shaping the code."""
 
     READS_HEADERS = enum.auto()
@@ -57,7 +57,7 @@ class Option(NamedTuple):
     spellings: Mapping[CompilerBackendType, Spelling]
     driver: int | OnDriver
     since: Release
-    effects: tuple[Effect, ...]
+    effects: frozenset[Effect]
     field_only: bool
     for_ptx: bool
 
@@ -91,7 +91,7 @@ def option(
             spellings[backend] = Spelling(spelling)
         elif spelling is not None:
             spellings[backend] = spelling
-    row = Option(kind, spellings, driver, since, effects, field_only, for_ptx)
+    row = Option(kind, spellings, driver, since, frozenset(effects), field_only, for_ptx)
     return dataclasses.field(default=default, metadata={"option": row})
 
 
@@ -101,14 +101,14 @@ def rows_of(options_class: Any) -> dict[str, Option]:
 
 
 @functools.cache
-def flag_order(options_class: Any, backend: CompilerBackendType) -> tuple[str, ...]:
-    """The fields that have a flag for `backend`, in the order that their flags are passed."""
+def flag_order(options_class: Any, backend: CompilerBackendType) -> dict[str, int]:
+    """The fields that have a flag for `backend`, each with its place in the order that the flags are passed."""
     spellings = {field: row.spellings.get(backend) for field, row in rows_of(options_class).items()}
     order = [field for field, spelling in spellings.items() if spelling and not spelling.follows]
     for field, spelling in spellings.items():
         if spelling and spelling.follows:
             order.insert(order.index(spelling.follows) + 1, field)
-    return tuple(order)
+    return {field: place for place, field in enumerate(order)}
 
 
 def describe(options: Any) -> str:

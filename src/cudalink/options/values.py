@@ -25,22 +25,19 @@ class Kind(NamedTuple):
     """`read` takes a field's name and value. `parse` takes the text after a flag in `extra_flags`.
 
     A kind with no `parse` is a switch: its flag stands alone, and False leaves the flag out.
+    The value of one that `repeats` is a tuple, and its flag is given once for each item.
     """
 
     read: Callable[[str, Any], Any]
     parse: Callable[[str], Any] | None
-
-
-class Module(NamedTuple):
-    name: str
-    source: str | bytes
+    repeats: bool = False
 
 
 def string(field: str, value: object) -> str:
-    if isinstance(value, bytes | os.PathLike):
-        result = os.fsdecode(value)
-    elif isinstance(value, str | int) and not isinstance(value, bool):
+    if isinstance(value, (str, int)) and not isinstance(value, bool):
         result = str(value)
+    elif isinstance(value, (bytes, os.PathLike)):
+        result = os.fsdecode(value)
     else:
         raise InputTypeError(f"{field} takes a str or a path, not {value!r}.")
     if "\0" in result:
@@ -111,7 +108,7 @@ def _read_macros(field: str, value: Any) -> tuple[str, ...] | None:
     return _read_texts(field, macros)
 
 
-def _read_modules(field: str, value: Any) -> tuple[Module, ...] | None:
+def _read_modules(field: str, value: Any) -> tuple[tuple[str, str | bytes], ...] | None:
     if value is False:
         return None
     shape = f"{field} takes a list of (name, source) pairs, where a source is str or bytes"
@@ -126,7 +123,7 @@ def _read_modules(field: str, value: Any) -> tuple[Module, ...] | None:
             raise InputError(f"The source of {name!r} in {field} is empty.")
         if isinstance(source, bytearray):
             source = bytes(source)
-        modules.append(Module(string(field, name), source))
+        modules.append((string(field, name), source))
     return tuple(modules) or None
 
 
@@ -141,7 +138,7 @@ SWITCH = Kind(read_truth, None)
 BOOLEAN = Kind(read_truth, _TRUTH.get)
 NUMBER = Kind(_read_number, _parse_number)
 TEXT = Kind(_read_text, str)
-TEXTS = Kind(_read_texts, lambda text: (text,))
-MACROS = Kind(_read_macros, lambda text: (text,))
+TEXTS = Kind(_read_texts, lambda text: (text,), repeats=True)
+MACROS = Kind(_read_macros, lambda text: (text,), repeats=True)
 MODULES = Kind(_read_modules, None)
 ARCH = Kind(lambda field, value: parse_arch(value, field), _parse_arch)

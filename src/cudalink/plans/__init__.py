@@ -24,7 +24,7 @@ class DebugSource(NamedTuple):
     text: bytes
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Plan(abc.ABC):
     """`fallback` is tried if `job` fails, and `ready` is a result that needs no job at all.
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudalink import object_code
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.backends.nvvm import Nvvm
 from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
 from cudalink.formats import text
@@ -23,39 +22,38 @@ from cudalink.plans.sources import as_bytes, read_expressions
 
 
 class CompileRequest(NamedTuple):
-    """A compile before its target is chosen. The main source comes first."""
+    """A compile before its target is chosen. The `companions` are headers in memory, or further modules."""
 
-    sources: tuple[Source, ...]
+    main: Source
+    companions: tuple[Source, ...]
     settings: Settings
     arch: Arch
-
-    @property
-    def main(self) -> Source:
-        return self.sources[0]
-
-    def may_read_headers(self) -> bool:
-        """Any mention of an include counts, because a wrong no would hide headers from the cache."""
-        if self.main.kind != "c++":
-            return False
-        if self.settings.is_on("pre_include"):
-            return True
-        written = (*self.settings.fields.get("extra_flags", ()), *self.settings.fields.get("define_macro", ()))
-        if any("include" in option for option in written):
-            return True
-        code = self.main.data.replace(b"\\\n", b"")
-        return b"include" in code or b"import" in code
+    reads_headers: bool
 
     def wants_toolkit_headers(self) -> bool:
-        return self.may_read_headers() and "use_bundled_headers" not in self.settings.fields
+        return self.reads_headers and "use_bundled_headers" not in self.settings.fields
 
     def wants_debug_source(self) -> bool:
         """Only the fields ask for this. Doing it for `extra_flags` too would change the keys of stored results."""
         fields = self.settings.fields
-        is_unnamed_cxx = self.main.kind == "c++" and self.main.name == DEFAULT_NAME
-        return is_unnamed_cxx and bool(fields.get("debug") or fields.get("lineinfo"))
+        if not (fields.get("debug") or fields.get("lineinfo")):
+            return False
+        return self.main.kind == "c++" and self.main.name == DEFAULT_NAME
 
     def wants_libdevice(self) -> bool:
         return self.main.kind == "nvvm" and self.settings.is_on("use_libdevice")
+
+
+def may_read_headers(main: Source, settings: Settings) -> bool:
+    """Any mention of an include counts, because a wrong no would hide headers from the cache."""
+    if main.kind != "c++":
+        return False
+    if "pre_include" in settings.values:
+        return True
+    if "include" in " ".join(settings.fields.get("extra_flags", ()) + settings.fields.get("define_macro", ())):
+        return True
+    code = main.data.replace(b"\\\n", b"")
+    return code.find(b"include") >= 0 or code.find(b"import") >= 0
 
 
 class CompileFacts(NamedTuple):
@@ -67,7 +65,7 @@ class CompileFacts(NamedTuple):
     libdevice: bytes | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class CompilePlan(Plan):
     """`expressions` are as the user wrote them, and `driver` is the release of the installed driver."""
 
@@ -98,8 +96,10 @@ def _wants_lto(settings: Settings, target: str) -> bool:
 
 
 def _plan_nvvm(request: CompileRequest, facts: CompileFacts, target_type: object) -> CompilePlan:
+    from cudalink.backends.nvvm import Nvvm
+
     target = read_target(target_type, ("ptx", "ltoir"), "NVVM IR")
-    sources = request.sources
+    sources = (request.main, *request.companions)
     if facts.libdevice is not None:
         sources += (Source("libdevice", "lazy", facts.libdevice),)
     lto = _wants_lto(request.settings, target)
@@ -118,23 +118,22 @@ def _plan_nvrtc(
             "Compile to 'ltoir' and link that, or leave the option unset."
         )
     require_real_arch(request.arch, target)
-    reads_headers = request.may_read_headers()
     main = request.main
     debug_source = None
     if facts.debug_folder is not None:
         file_name = f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"
         debug_source = DebugSource(os.path.join(facts.debug_folder, file_name), main.data)
-        main = _as_if_read_from(debug_source.path, main, reads_headers=reads_headers)
+        main = _as_if_read_from(debug_source.path, main, reads_headers=request.reads_headers)
     job = Job(
         backend=Nvrtc(),
         name=request.main.name,
         target=target,
         arch=request.arch,
         settings=request.settings,
-        sources=(main, *request.sources[1:]),
+        sources=(main, *request.companions),
         lto=lto,
         name_expressions=tuple(map(as_bytes, expressions)),
-        reads_headers=reads_headers,
+        reads_headers=request.reads_headers,
         toolkit_dirs=facts.toolkit_dirs,
     )
     return CompilePlan(job, debug_source=debug_source, expressions=expressions, driver=facts.driver)
@@ -142,7 +141,7 @@ def _plan_nvrtc(
 
 def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Source:
     if not reads_headers:
-        return replace(source, name=path)
+        return source._replace(name=path)
     # A new name would move the search for quoted includes away from the working directory.
     quoted = text.encode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"')
-    return replace(source, data=b'#line 1 "%s"\n%s' % (quoted, source.data))
+    return source._replace(data=b'#line 1 "%s"\n%s' % (quoted, source.data))

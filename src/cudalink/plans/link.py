@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from cudalink import object_code
@@ -17,7 +17,7 @@ from cudalink.plans.request import LinkRequest
 from cudalink.plans.route import Route
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, repr=False, kw_only=True)
 class LinkPlan(Plan):
     """`names` is the symbol mapping of the result."""
 
@@ -49,7 +49,7 @@ def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, tar
     name = request.settings.fields.get("name", DEFAULT_NAME)
     job = Job(route.backend, name, target, request.arch, request.settings, request.sources, request.lto)
     route.backend.check(job)
-    fallback = replace(job, lto=False) if _is_lto_optional(request, target) else None
+    fallback = job._replace(lto=False) if _is_lto_optional(request, target) else None
     return LinkPlan(
         job,
         fallback=fallback,

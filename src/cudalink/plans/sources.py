@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from cudalink import formats
 from cudalink.errors import InputError, InputTypeError
-from cudalink.formats import files, nvvm_ir, text
+from cudalink.formats import files, text
 from cudalink.formats.source import Source
 from cudalink.options.settings import Settings
 from cudalink.options.values import string
@@ -15,12 +15,12 @@ from cudalink.options.values import string
 
 def read_source(code: object, name: str, kind: str) -> Source:
     label = f"'{name}'"
-    if not isinstance(code, str | bytes | bytearray):
+    if not isinstance(code, (str, bytes, bytearray)):
         raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
     files.check_size(len(code), files.SOURCE_LIMIT, label)
     if not isinstance(code, str):
         code = bytes(code)
-        if kind == "nvvm" and nvvm_ir.is_bitcode(code):
+        if kind == "nvvm" and formats.is_bitcode(code):
             return Source(name, kind, code)
         if binary := formats.sniff_binary(code):
             raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
@@ -32,7 +32,7 @@ def read_source(code: object, name: str, kind: str) -> Source:
     return Source(name, kind, data)
 
 
-def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> list[Source]:
+def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
     """The headers in memory of a C++ source, or the further modules of NVVM IR."""
     modules = settings.get("extra_sources") or ()
     if modules and kind != "nvvm":
@@ -41,15 +41,16 @@ def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | b
         raise InputError(f"headers= is for C++, not {kind}.")
     if not hasattr(headers, "items"):
         raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
-    sources = [read_source(module.source, module.name, "nvvm") for module in modules]
-    return sources + [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+    sources = [read_source(code, name, "nvvm") for name, code in modules]
+    sources += [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+    return tuple(sources)
 
 
-def read_expressions(given: object) -> tuple[str | bytes, ...]:
+def read_expressions(given: Any) -> tuple[str | bytes, ...]:
     """The distinct name expressions, as the user wrote them."""
     if given is None:
         return ()
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+    if isinstance(given, (str, bytes)) or not hasattr(given, "__iter__"):
         given = [given]
     expressions: list[Any] = list(given)
     for expression in expressions:

@@ -1,13 +1,15 @@
-"""Where a job runs: here, in a worker process, or on an executor. The caller's process is left as it was found."""
+"""Where a job runs: here, in a worker process, or on an executor. The caller's process is left as it was found.
+
+A cache hit runs no job, so each of those places is imported when it is first used.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
-from cudalink.backends.base import Job, Result
+from cudalink.backends.base import Handle, Job, Result
 from cudalink.options.table import Effect
-from cudalink.runners import here
 
 # A risky link can hang where it does not crash. No sound link comes near this.
 RISKY_JOB_SECONDS = 3600
@@ -35,7 +37,6 @@ class Runner:
     def __init__(self, *, workers: bool = False, executor: Executor | None = None, timeout: float | None = None):
         self._timeout = timeout
         self._elsewhere: _Elsewhere | None = None
-        # These are imported only for a job that leaves the process, which keeps a warm start short.
         if executor is not None:
             from cudalink.runners.executor import OnExecutor
 
@@ -47,6 +48,8 @@ class Runner:
 
     def run(self, job: Job) -> Result:
         """Raises `NativeFailure`, for the job's backend to explain."""
+        from cudalink.runners import here
+
         if job.settings.having(Effect.NAMES_PCH):
             return here.run(job)
         if self._elsewhere is not None:
@@ -58,6 +61,12 @@ class Runner:
         from cudalink.runners.pool import pool_for_risky_jobs
 
         return pool_for_risky_jobs().run(job, self._timeout or RISKY_JOB_SECONDS)
+
+    def open_handle(self, job: Job) -> Handle:
+        """A native handle that holds the job's sources. It is of use in this process only."""
+        from cudalink.runners import here
+
+        return here.open_handle(job)
 
     def close(self) -> None:
         """End this runner's workers, busy or not, and remove their files."""

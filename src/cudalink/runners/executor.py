@@ -6,7 +6,6 @@ import os
 import pickle
 import threading
 from concurrent.futures import Future
-from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result, WorkerLost
 from cudalink.errors import CUDAError, ToolchainError
@@ -27,7 +26,7 @@ class OnExecutor:
 
     def run(self, job: Job, timeout: float | None) -> Result:
         # The manifest is what shows whether the worker read the same headers as this process would.
-        task = Task.of(replace(job, watch=True, share_pch=False))
+        task = Task.of(job._replace(watch=True, share_pch=False))
         try:
             result = self._wait_for(task, timeout)
         except (CUDAError, NativeFailure):

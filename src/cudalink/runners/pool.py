@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from dataclasses import replace
 
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CUDAError
@@ -30,7 +29,7 @@ class Pool:
             outcome = self._ask_a_worker(Task.of(job), timeout)
         except NotTaken:
             # Sharing a PCH would change NVRTC's heap for the rest of the caller's life.
-            return here.run(replace(job, share_pch=False))
+            return here.run(job._replace(share_pch=False))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

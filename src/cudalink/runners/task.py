@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Identity, Job
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import process
+from cudalink.toolchain.directory import working_directory
 
 
 class Task(NamedTuple):
@@ -18,7 +18,7 @@ class Task(NamedTuple):
 
     @staticmethod
     def of(job: Job) -> Task:
-        return Task(job, job.backend.identity(), process.working_directory())
+        return Task(job, job.backend.identity(), working_directory())
 
     def check_this_process(self) -> None:
         """Refuse to run where the result would not be the caller's own."""
@@ -31,7 +31,7 @@ class Task(NamedTuple):
                 f"{self.identity.library or 'its driver'} (build {self.identity.builds[0]}). "
                 "Install the same version on both."
             )
-        directory = process.working_directory()
+        directory = working_directory()
         if job.backend.records_directory(job) and directory != self.directory:
             raise ToolchainError(
                 f"The worker for '{job.name}' runs in '{directory}' and the caller in '{self.directory}'. "

@@ -22,7 +22,7 @@ from cudalink.formats.text import decode_log
 from cudalink.runners.serve import TAKEN
 from cudalink.runners.task import Task
 from cudalink.scratch.folders import Folder
-from cudalink.toolchain import process
+from cudalink.toolchain.directory import working_directory_id
 
 _START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import cudalink.runners.serve as s; s.main()"
 START_SECONDS = 60
@@ -40,7 +40,7 @@ class Surroundings(NamedTuple):
 
     @staticmethod
     def current() -> Surroundings:
-        return Surroundings(dict(os.environ), process.working_directory_id())
+        return Surroundings(dict(os.environ), working_directory_id())
 
 
 class Worker:

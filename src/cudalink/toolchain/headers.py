@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cudalink.arch import Release
 from cudalink.errors import ToolchainError
 from cudalink.toolchain import libraries, loader, wheels
+from cudalink.toolchain.directory import user_cache_dir
 
 LANDMARKS = {"CUDA": "cuda_fp16.h", "CCCL": "cuda/std/type_traits", "CRT": "crt/host_defines.h"}
 _INSIDE_A_TOOLKIT = ("", "targets/x86_64-linux", "targets/sbsa-linux", "Library")
@@ -27,12 +28,6 @@ class HeaderDir(NamedTuple):
 class _Place(NamedTuple):
     folder: str
     found_via: str
-
-
-def user_cache_dir() -> str:
-    import platformdirs
-
-    return platformdirs.user_cache_dir()
 
 
 def toolkit_dirs() -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 import sys
 import threading
 from typing import NamedTuple
@@ -13,6 +12,8 @@ from cudalink.errors import warn
 from cudalink.toolchain import libraries, loader, wheels
 
 OLDEST_USABLE = (12, 3)
+# Each release adds an entry point that carries its number, such as __nvJitLinkCreate_12_9.
+_NUMBERED_ENTRY_POINT = b"__nvJitLinkCreate_"
 
 
 class _Answer(NamedTuple):
@@ -79,7 +80,10 @@ def expected_nvjitlink_version() -> Release | None:
 
 @functools.cache
 def _version_in_file(library: libraries.Library) -> Release | None:
-    # Each release adds an entry point that carries its number, such as __nvJitLinkCreate_12_9.
-    names = b" ".join(loader.exported_names(library.path) or [])
-    releases = [(int(major), int(minor)) for major, minor in re.findall(rb"__nvJitLinkCreate_(\d+)_(\d+)\b", names)]
+    releases = []
+    for name in loader.exported_names(library.path) or ():
+        if name.startswith(_NUMBERED_ENTRY_POINT):
+            major, _, minor = name.removeprefix(_NUMBERED_ENTRY_POINT).partition(b"_")
+            if major.isdigit() and minor.isdigit():
+                releases.append((int(major), int(minor)))
     return max((release for release in releases if release >= OLDEST_USABLE), default=None)

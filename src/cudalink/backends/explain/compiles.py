@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
+from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
-from cudalink.backends.explain import diagnostics, remedies
+from cudalink.backends.explain import diagnostics
 from cudalink.errors import CompileError
 from cudalink.options.extra_flags import name_of
 from cudalink.options.settings import Flag
@@ -31,26 +32,26 @@ _HOST_ONLY = frozenset(
 class Compiler(NamedTuple):
     """What an explanation needs to know of the compiler that failed."""
 
-    library: libraries.Library
-    release: Release | None
+    library: str
+    release: Callable[[], Release | None]
     supported_archs: Callable[[], list[int]]
     error_class: type[CompileError]
 
-    def __str__(self) -> str:
-        release = dotted(self.release) if self.release else "(version unknown)"
-        return f"{wheels.title(self.library.name)} {release} ({self.library})"
-
-
-def explain_loss(failure: WorkerLost, job: Job) -> CompileError:
-    message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
-    return CompileError(message.rstrip(), failure.log)
+    def describe(self) -> str:
+        release = self.release()
+        shown = dotted(release) if release else "(version unknown)"
+        return f"{wheels.title(self.library)} {shown} ({libraries.load(self.library)})"
 
 
 def explain(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str] = ()) -> CompileError:
+    if isinstance(failure, WorkerLost):
+        message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
+        return CompileError(message.rstrip(), failure.log)
+    in_use = compiler.describe()
     advice = _advice(failure, job, compiler, search_dirs)
     lines = [f"Compiling '{job.name}' failed with {failure.name}.", advice, failure.log.rstrip()]
-    if str(compiler) not in advice:
-        lines.append(f"The compiler is {compiler}.")
+    if in_use not in advice:
+        lines.append(f"The compiler is {in_use}.")
     error = compiler.error_class("\n".join(filter(None, lines)), failure.log)
     error.diagnostics = diagnostics.parse(failure.log, job.name)
     vars(error)["status"] = failure.status
@@ -58,14 +59,16 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: S
 
 
 def _advice(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str]) -> str:
-    library = compiler.library.name
+    library = compiler.library
     flag = _refused_flag(failure, job)
     if "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or (flag and flag.field == "arch"):
-        return remedies.arch_refused(library, str(compiler), compiler.release, job.arch, compiler.supported_archs())
+        return remedies.arch_refused(
+            library, compiler.describe(), compiler.release(), job.arch, compiler.supported_archs()
+        )
     if flag:
-        return remedies.option_refused(library, str(compiler), compiler.release, job.settings, flag)
+        return remedies.option_refused(library, compiler.describe(), compiler.release(), job.settings, flag)
     if missing := re.search(_MISSING_HEADER, failure.log):
-        return _missing_header(missing[1], search_dirs, libraries.major_of(compiler.library))
+        return _missing_header(missing[1], search_dirs, libraries.major_of(libraries.load(library)))
     if "VERSION_MISMATCH" in failure.name:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
     return ""

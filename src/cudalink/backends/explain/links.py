@@ -6,23 +6,19 @@ import re
 from typing import NamedTuple
 
 from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
+from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
-from cudalink.backends.explain import diagnostics, remedies
+from cudalink.backends.explain import diagnostics
 from cudalink.errors import LinkError
 from cudalink.formats import NOUNS, blaming
+from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.source import Source, labels_of, parts_of
 from cudalink.toolchain import probe
 
 _UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
 _DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
 _DEVICE_RUNTIME = ("cuda", "__cuda")
-_SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile", "cudaGraph")
 _NAMES_SHOWN = 10
-
-
-def is_supplied_by_driver(name: str) -> bool:
-    """Whether a symbol may stay undefined until the code is loaded."""
-    return name.startswith(_SUPPLIED_BY_DRIVER)
 
 
 class _Failed(NamedTuple):

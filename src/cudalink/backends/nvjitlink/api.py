@@ -6,6 +6,7 @@ input, and they drop the handle whose log says why creating it failed.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import threading
@@ -13,18 +14,22 @@ from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
 
 from cudalink.arch import Release
-from cudalink.backends.base import NativeFailure, Result
+from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
-from cudalink.toolchain import libraries
+from cudalink.options.linker import LinkerOptions
+from cudalink.options.settings import Flag, Settings
+from cudalink.options.table import Effect
+from cudalink.toolchain import libraries, numbers
 
-UNRECOGNIZED_OPTION = 1
+_UNRECOGNIZED_OPTION = 1
 _INVALID_INPUT = 3
 _INPUT_TYPES = {"cubin": 1, "ptx": 2, "ltoir": 3, "fatbin": 4, "object": 5, "library": 6}
 _OUTPUTS = {"cubin": "LinkedCubin", "ptx": "LinkedPtx", "ltoir": "LinkedLTOIR"}
 # Before this release, destroying a handle whose creation failed after -lto was read is a segfault.
 _DESTROYS_FAILED_HANDLES = (12, 8)
+_SIGNS_OF_UNREADABLE_IR = ("parse ", "NO_MODULE", "IR version")
 
 stuck_thread: int | None = None
 """The thread on which nvJitLink rejected a binary. It then keeps a lock for which every other thread waits."""
@@ -111,3 +116,53 @@ class Link:
         if self.handle:
             _function("Destroy")(byref(self.handle))
             self.handle = c_void_p()
+
+
+def would_misread_numbers(job: Job) -> bool:
+    return bool(job.settings.having(Effect.OWN_THREADS)) and numbers.has_decimal_comma()
+
+
+def run(job: Job, release: Release) -> Result:
+    if would_misread_numbers(job):
+        raise ToolchainError(
+            "With split_compile_extended, nvJitLink would read 2.625 as 2 under this process's locale, and no worker "
+            "process can be started. Leave the option out, or call locale.setlocale(locale.LC_NUMERIC, 'C')."
+        )
+    try:
+        return _link(job, release)
+    except NativeFailure as failure:
+        # The log does not always name the flag or the LTO-IR that was at fault, so each is tried alone.
+        if failure.status == _UNRECOGNIZED_OPTION:
+            failure.refused_flag = _find_refused_flag(job, release)
+        elif "NVVM_COMPILE" in failure.name:
+            failure.unreadable = _find_unreadable_ltoir(job, release)
+        raise
+
+
+def _link(job: Job, release: Release) -> Result:
+    with contextlib.closing(Link(release, job.arguments, job.sources)) as link:
+        return link.complete(job.target)
+
+
+def _find_refused_flag(job: Job, release: Release) -> Flag | None:
+    arch, *others = job.flags
+    for flag in others:
+        try:
+            Link(release, [arch.text, flag.text]).close()
+        except NativeFailure as failure:
+            if failure.status == _UNRECOGNIZED_OPTION:
+                return flag
+    return None
+
+
+def _find_unreadable_ltoir(job: Job, release: Release) -> int | None:
+    no_options = Settings.read(None, LinkerOptions)
+    for index, source in enumerate(job.sources):
+        if source.kind != "ltoir":
+            continue
+        try:
+            _link(job._replace(target="ptx", settings=no_options, sources=(source,)), release)
+        except NativeFailure as failure:
+            if any(sign in failure.log for sign in _SIGNS_OF_UNREADABLE_IR):
+                return index
+    return None

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-
-from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, WorkerLost
-from cudalink.backends.explain import compiles
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
 from cudalink.backends.nvrtc import api
 from cudalink.backends.nvrtc.api import supported_archs, version
 from cudalink.errors import CUDAError, NVRTCError
-from cudalink.includes.observe import observe_text
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
-from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
 __all__ = ["Nvrtc", "supported_archs", "version"]
 
 
-@dataclass(frozen=True)
 class Nvrtc(Backend):
     kind = CompilerBackendType.NVRTC
 
@@ -30,8 +24,9 @@ class Nvrtc(Backend):
 
     def flags(self, job: Job) -> list[Flag]:
         flags = job.settings.render(self.kind, arch=job.arch, link_time_optimization=job.lto)
-        prefix = job.settings.row("include_path").spellings[self.kind].flag
-        return flags + [Flag("include_path", prefix + folder) for folder in job.toolkit_dirs]
+        for folder in job.toolkit_dirs:
+            flags.append(Flag("include_path", job.settings.row("include_path").spellings[self.kind].flag + folder))
+        return flags
 
     def records_directory(self, job: Job) -> bool:
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
@@ -39,11 +34,7 @@ class Nvrtc(Backend):
     def run(self, job: Job) -> Result:
         uses_pch = job.settings.having(Effect.USES_PCH)
         if not uses_pch and not job.reads_headers:
-            result = api.compile_job(job)
-            if job.watch:
-                return replace(result, manifest=observe_text(api.texts_of(job)))
-            return result
-        # These need temporary files, and so slow imports.
+            return api.compile_alone(job)
         from cudalink.backends.nvrtc import pch, traced
 
         if uses_pch:
@@ -53,9 +44,9 @@ class Nvrtc(Backend):
         return traced.run(job)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
-        if isinstance(failure, WorkerLost):
-            return compiles.explain_loss(failure, job)
-        compiler = compiles.Compiler(libraries.load("nvrtc"), version(), supported_archs, NVRTCError)
+        from cudalink.backends.explain import compiles
+
+        compiler = compiles.Compiler("nvrtc", version, supported_archs, NVRTCError)
         return compiles.explain(failure, job, compiler, api.search_dirs(job))
 
     def open(self, job: Job) -> Handle:

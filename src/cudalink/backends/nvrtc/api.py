@@ -105,3 +105,13 @@ def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool
         return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status)
     finally:
         destroy(program)
+
+
+def compile_alone(job: Job) -> Result:
+    """Compile a job that reads no header. Its text may still tell the time."""
+    result = compile_job(job)
+    if not job.watch:
+        return result
+    from cudalink.includes.observe import observe_text
+
+    return result._replace(manifest=observe_text(texts_of(job)))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import threading
-from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc import api, traced
@@ -16,7 +15,7 @@ from cudalink.errors import InputError
 from cudalink.includes.manifest import Manifest
 from cudalink.options.table import Effect
 from cudalink.scratch.folders import Folder
-from cudalink.toolchain import process
+from cudalink.toolchain.directory import working_directory, working_directory_id
 
 # A PCH of CUB takes 300 MB, so only a few folders are kept.
 _FOLDERS_KEPT = 4
@@ -44,7 +43,7 @@ _named: dict[str, Manifest] = {}
 
 def run(job: Job) -> Result:
     """Compile a job that has PCH options of the user's own."""
-    job = replace(job, watch=True)
+    job = job._replace(watch=True)
     with _lock:
         if job.settings.having(Effect.NAMES_PCH):
             return _run_named(job)
@@ -58,7 +57,7 @@ def run(job: Job) -> Result:
 
 def _run_named(job: Job) -> Result:
     def path_of(name: str) -> str:
-        return os.path.join(process.working_directory(), job.settings.get("pch_dir") or "", name)
+        return os.path.join(working_directory(), job.settings.get("pch_dir") or "", name)
 
     if used := job.settings.get("use_pch"):
         manifest = _named.get(os.path.normpath(path_of(used)))
@@ -72,7 +71,7 @@ def _run_named(job: Job) -> Result:
 
 def run_shared(job: Job) -> Result:
     """Compile through a PCH that the user did not ask for, and so only where that cannot change the result."""
-    job = replace(job, watch=True)
+    job = job._replace(watch=True)
     if api.version() >= job.settings.row("pch").since:
         with _lock:
             if result := _try_shared(job):
@@ -86,7 +85,7 @@ def _try_shared(job: Job) -> Result | None:
         folder = _folder_for(job)
         if folder.has_warnings or not _may_reuse(folder, job):
             return None
-        result = _run_in(folder, replace(job, settings=job.settings.with_fields(pch=True, pch_messages=False)))
+        result = _run_in(folder, job._replace(settings=job.settings.with_fields(pch=True, pch_messages=False)))
     except (NativeFailure, OSError):
         return None
     if "PCH" in result.log or "precompiled" in result.log:
@@ -95,7 +94,7 @@ def _try_shared(job: Job) -> Result | None:
     # A warning from inside a PCH is not repeated when the PCH is used.
     headers = [*folder.manifest.files, *(source.name for source in job.sources[1:])]
     folder.has_warnings = any(f"{path}(" in result.log for path in headers)
-    return replace(result, pch_status=None)
+    return result._replace(pch_status=None)
 
 
 def _may_reuse(folder: _PchFolder, job: Job) -> bool:
@@ -107,7 +106,7 @@ def _may_reuse(folder: _PchFolder, job: Job) -> bool:
 
 def _folder_for(job: Job) -> _PchFolder:
     main, *headers = job.sources
-    key = (tuple(job.arguments), tuple(headers), os.path.dirname(main.name), process.working_directory_id())
+    key = (tuple(job.arguments), tuple(headers), os.path.dirname(main.name), working_directory_id())
     # Taking a folder out and putting it back keeps the dict in order of use.
     folder = _folders.pop(key, None)
     if folder is None or not folder.is_current():
@@ -124,10 +123,10 @@ def _run_in(folder: _PchFolder, job: Job) -> Result:
     # A compile that fails can still leave a PCH, and gives no manifest for it.
     folder.manifest = manifest._replace(doubt="a compile failed")
     try:
-        result = traced.run(replace(job, settings=job.settings.with_fields(pch_dir=folder.path)), manifest.probes)
+        result = traced.run(job._replace(settings=job.settings.with_fields(pch_dir=folder.path)), manifest.probes)
     except NativeFailure:
         if os.listdir(folder.path) == files:
             folder.manifest = manifest
         raise
     folder.manifest = manifest.merge(result.manifest or folder.manifest)
-    return replace(result, manifest=folder.manifest)
+    return result._replace(manifest=folder.manifest)

@@ -7,7 +7,6 @@ import functools
 import os
 import pathlib
 import tempfile
-from dataclasses import replace
 from typing import NamedTuple
 
 from cudalink.arch import Arch
@@ -22,7 +21,7 @@ from cudalink.includes.observe import Include, observe, parse_listing
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Settings
 from cudalink.scratch import folders
-from cudalink.toolchain import process
+from cudalink.toolchain.directory import working_directory_id
 
 
 class _Attempt(NamedTuple):
@@ -40,7 +39,7 @@ def is_toolkit_header(path: str, job: Job) -> bool:
 def run(job: Job, probes: frozenset[bytes] = frozenset()) -> Result:
     """Compile, refusing headers that NVRTC would misread. `probes` are the ``__has_include`` macros of a PCH."""
     stopwatch = Stopwatch() if job.watch else None
-    directory = process.working_directory_id()
+    directory = working_directory_id()
     outcome, listing = _compile_and_list(job)
     contents = _read_headers(job, listing or [])
     _refuse_misread_headers(job, contents, outcome.log)
@@ -48,12 +47,12 @@ def run(job: Job, probes: frozenset[bytes] = frozenset()) -> Result:
         raise outcome
     if stopwatch is None:
         return outcome
-    if listing is None or not listing_works(job.backend):
-        return replace(outcome, manifest=NO_LIST)
+    if listing is None or not listing_works(type(job.backend)):
+        return outcome._replace(manifest=NO_LIST)
     manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes)
-    if process.working_directory_id() != directory:
+    if working_directory_id() != directory:
         manifest = manifest._replace(doubt="the working directory changed during the compile")
-    return replace(outcome, manifest=manifest)
+    return outcome._replace(manifest=manifest)
 
 
 def _read_headers(job: Job, listing: list[Include]) -> dict[str, bytes]:
@@ -106,7 +105,7 @@ def _compile_and_list(job: Job) -> _Attempt:
 
 
 @functools.cache
-def listing_works(backend: Backend) -> bool:
+def listing_works(backend_class: type[Backend]) -> bool:
     """Try the listing on headers whose right answer is known. One of them is included twice."""
     try:
         with tempfile.TemporaryDirectory(prefix="cudalink-headers-") as folder:
@@ -116,7 +115,7 @@ def listing_works(backend: Backend) -> bool:
             inner.write_bytes(b"#pragma once\n")
             settings = Settings.read({"include_path": folder}, ProgramOptions)
             source = Source("check.cu", "c++", b"#include <outer.h>\n")
-            job = Job(backend, source.name, "ptx", Arch(api.supported_archs()[-1]), settings, (source,))
+            job = Job(backend_class(), source.name, "ptx", Arch(api.supported_archs()[-1]), settings, (source,))
             listing = _compile_and_list(job).listing
     except OSError:
         return False

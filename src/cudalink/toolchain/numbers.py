@@ -1,4 +1,4 @@
-"""The state of the caller's process that the native libraries depend on: locale, stack and working directory."""
+"""The locale's way of writing numbers, with which the native libraries read the literals in PTX."""
 
 from __future__ import annotations
 
@@ -6,13 +6,9 @@ import contextlib
 import ctypes
 import functools
 import locale
-import os
 import sys
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
-
-_this_thread = threading.local()
 
 
 class _Numbers(NamedTuple):
@@ -72,42 +68,4 @@ def _libc() -> ctypes.CDLL:
         function.restype = pointer
     libc.newlocale.argtypes = [ctypes.c_int, ctypes.c_char_p, pointer]
     libc.newlocale.restype = pointer
-    libc.pthread_self.restype = pointer
     return libc
-
-
-def stack_size() -> int:
-    """The size of this thread's stack in bytes, or 0 if the system does not say."""
-    if not hasattr(_this_thread, "stack_size"):
-        _this_thread.stack_size = _ask_stack_size()
-    return int(_this_thread.stack_size)
-
-
-def _ask_stack_size() -> int:
-    if sys.platform != "linux" or not hasattr(_libc(), "pthread_getattr_np"):
-        return 0
-    libc = _libc()
-    attributes = (ctypes.c_uint64 * 32)()
-    if libc.pthread_getattr_np(ctypes.c_void_p(libc.pthread_self()), attributes):
-        return 0
-    size = ctypes.c_size_t()
-    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    libc.pthread_attr_destroy(attributes)
-    return size.value
-
-
-def working_directory() -> str:
-    """The path of the working directory, or "" if it has been removed."""
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
-
-
-def working_directory_id() -> tuple[int, ...]:
-    """A value that tells the working directory from every other, whatever it is called."""
-    try:
-        status = os.stat(".")
-    except OSError:
-        return ()
-    return status.st_dev, status.st_ino

@@ -1,0 +1,28 @@
+"""The working directory, which the native libraries search and record, and the user's cache folder."""
+
+from __future__ import annotations
+
+import os
+
+
+def working_directory() -> str:
+    """The path of the working directory, or "" if it has been removed."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def working_directory_id() -> tuple[int, ...]:
+    """A value that tells the working directory from every other, whatever it is called."""
+    try:
+        status = os.stat(".")
+    except OSError:
+        return ()
+    return status.st_dev, status.st_ino
+
+
+def user_cache_dir() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir()
