@@ -22,6 +22,7 @@ with warnings.catch_warnings(action="ignore"):
 NVRTC = nvrtc.version()
 DRIVER = driver.version()
 HAS_GPU = driver.device_arch() is not None
+HAS_CCCL = any(found.part == "CCCL" for found in headers.find_headers(libraries.load("nvrtc")))
 CAN_LINK = NVJITLINK is not None and NVJITLINK >= NVRTC
 
 
@@ -46,7 +47,8 @@ needs_blackwell = needs(NVRTC >= (12, 8), "a toolkit that knows sm_100")
 needs_no_driver = needs(DRIVER is None, "a machine with no driver")
 needs_nvvm = needs(libraries.locate("nvvm"), "libNVVM")
 needs_nvfatbin = needs(libraries.locate("nvfatbin"), "nvFatbin")
-needs_cccl = needs(any(h.part == "CCCL" for h in headers.find_headers(libraries.load("nvrtc"))), "the CUDA headers")
+needs_cccl = needs(HAS_CCCL, "the CUDA headers")
+needs_cub = needs(HAS_CCCL and NVRTC >= (12, 8), "a CUB that NVRTC can compile")
 needs_nvcc = needs(tool("nvcc") and CAN_LINK and NVRTC >= (13, 0), "an nvcc of the toolchain's major")
 
 KERNEL = 'extern "C" __global__ void store(int *out) { out[threadIdx.x] = 42; }'

@@ -14,7 +14,7 @@ from support import (
     USES_VALUE,
     build,
     ir,
-    needs_cccl,
+    needs_cub,
     needs_link,
     needs_nvfatbin,
     needs_nvvm,
@@ -166,7 +166,7 @@ def test_doctor_with_an_older_driver(driver_of):
     assert "The driver (CUDA 12.2) is older than NVRTC" in report
 
 
-@needs_cccl
+@needs_cub
 def test_long_work_shows_progress_on_a_terminal_only():
     import pty
 

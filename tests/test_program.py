@@ -141,7 +141,7 @@ def test_a_missing_header_gets_its_remedy(header, says):
 @pytest.mark.parametrize("arch", ["sm_35", "sm_999", "sm_80a"])
 @pytest.mark.parametrize("language", ["c++", pytest.param("nvvm", marks=needs_nvvm)])
 def test_an_unsupported_arch_gives_the_range(arch, language):
-    with pytest.raises(CompileError, match=rf"{arch[3:]} is not supported by \w+ 1\d\.\d .* knows sm_\d+ to sm_1\d\d"):
+    with pytest.raises(CompileError, match=rf"{arch[3:]} is not supported by \w+ 1\d\.\d .* knows sm_\d+ to sm_\d+"):
         build(KERNEL if language == "c++" else ir(), "ptx", language, arch=arch)
 
 

@@ -16,7 +16,7 @@ from support import (
     compiling_workers_of,
     is_worker,
     needs,
-    needs_cccl,
+    needs_cub,
     needs_link,
     needs_nvjitlink,
     program,
@@ -102,11 +102,13 @@ def test_wrong_numbers_that_the_first_release_stored_are_not_served(german, firs
     cache = FileStreamProgramCache("cache")
     print(is_right(program(source).compile("cubin", cache=cache)), cache.hits)
     """
+    # The driver's own cache gets the wrong cubin too.
+    german = {**german, "CUDA_CACHE_PATH": os.path.abspath("driver cache")}
     assert python(code, **german, **first_release) == "False 0"
     assert [python(code, **german) for _ in range(2)] == ["True 0", "True 1"]
 
 
-@needs_cccl
+@needs_cub
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_thread_with_a_small_stack(frozen):
     code = rf"""

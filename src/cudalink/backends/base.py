@@ -22,6 +22,7 @@ class Job(NamedTuple):
     `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
     With `watch`, the result lists the files that it depends on.
     With `share_pch`, a worker makes or reuses a PCH, because it has more sources with the same includes to come.
+    With `afresh`, the library is kept from using the driver's cache of earlier builds, if it can be.
     """
 
     backend: Backend
@@ -36,6 +37,7 @@ class Job(NamedTuple):
     toolkit_dirs: tuple[str, ...] = ()
     watch: bool = False
     share_pch: bool = False
+    afresh: bool = False
 
     @property
     def flags(self) -> list[Flag]:
@@ -45,6 +47,12 @@ class Job(NamedTuple):
     @property
     def arguments(self) -> list[str]:
         return [flag.text for flag in self.flags]
+
+    def arguments_for(self, release: Release) -> list[str]:
+        """The arguments for a run on this release. What `afresh` adds cannot change the code, and is in no key."""
+        if self.afresh and release >= self.settings.row("no_cache").since:
+            return self._replace(settings=self.settings.with_fields(no_cache=True)).arguments
+        return self.arguments
 
 
 class Result(NamedTuple):

@@ -49,7 +49,11 @@ class Runner:
     def run(self, job: Job) -> Result:
         """Raises `NativeFailure`, for the job's backend to explain."""
         from cudalink.runners import here
+        from cudalink.toolchain import numbers
 
+        if numbers.has_decimal_comma():
+            # Other programs that ran under this locale may have left wrong numbers in the driver's cache.
+            job = job._replace(afresh=True)
         if job.settings.having(Effect.NAMES_PCH):
             return here.run(job)
         if self._elsewhere is not None:

@@ -140,7 +140,7 @@ def run(job: Job, release: Release) -> Result:
 
 
 def _link(job: Job, release: Release) -> Result:
-    with contextlib.closing(Link(release, job.arguments, job.sources)) as link:
+    with contextlib.closing(Link(release, job.arguments_for(release), job.sources)) as link:
         return link.complete(job.target)
 
 

@@ -84,7 +84,7 @@ def destroy(program: object) -> None:
 
 
 def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool = True) -> Result:
-    arguments = [encode(flag) for flag in (*job.arguments, *more_flags)]
+    arguments = [encode(flag) for flag in (*job.arguments_for(version()), *more_flags)]
     program = create(job)
     try:
         for expression in job.name_expressions:
