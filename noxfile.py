@@ -63,9 +63,12 @@ def tests(session, toolchain):
     packages, expected = TOOLCHAINS[toolchain]
     install(session, *packages, *group("test"))
     env = {"EXPECTED_NVJITLINK": expected}
-    if toolchain == "cu13":  # for the tests that upgrade a wheel, and that give a worker another toolchain
+    if toolchain == "cu13":
+        # Some tests upgrade a wheel, give a worker another toolchain, or need one faulty build.
         env["OLDER_NVRTC"] = str(session.cache_dir.resolve() / "older-nvrtc")
         session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
+        env["NVJITLINK_13_3"] = str(session.cache_dir.resolve() / "nvjitlink-13.3")
+        session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
     session.run("pytest", "-q", "-n", "auto", *session.posargs, env=env)
 
 

@@ -162,6 +162,8 @@ def test_options_that_the_driver_refuses_or_ignores():
         linker(code, backend="driver", ptxas_options="-v")
     with pytest.warns(DeprecationWarning, match="ignores ftz"):
         linker(code, backend="driver", ftz=False, time=False)
+    with pytest.warns(DeprecationWarning, match="ignores no_cache.*CUDA_CACHE_DISABLE=1"):
+        linker(code, backend="driver", no_cache=True)
 
 
 @needs_nvjitlink

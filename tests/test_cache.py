@@ -1,11 +1,15 @@
 """Builds through a cache: what hits, what misses, and that a hit is the same as a miss."""
 
+import contextlib
 import io
 import logging
 import os
 import pathlib
 import shutil
+import sqlite3
+import subprocess
 import tempfile
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +32,7 @@ from support import (
     linker,
     needs,
     needs_cccl,
+    needs_cub,
     needs_link,
     needs_nvjitlink,
     needs_nvvm,
@@ -212,6 +217,84 @@ def test_has_include(cache, test):
     assert [outcome(cache, preamble, include_path="inc") for _ in range(2)] == ["miss", "hit"]
 
 
+PROBES = {
+    "a parameter between brackets": "#define HAS(x) __has_include(<x>)\n#if HAS(opt.h)",
+    "part of the name": "#define HAS(a, stem) (a && __has_include(<stem.h>))\n#if HAS(1, opt)",
+    "variadic": "#define HAS(...) __has_include(<__VA_ARGS__>)\n#if HAS(opt.h)",
+    "from an option": "#if FROM_OPTION(opt.h)",
+    "a macro in the name": "#define other opt\n#define HAS(x) __has_include(x)\n#if HAS(<other.h>)",
+    "pasted": "#define CAT(a, b) a##b\n#if CAT(__has_, include)(<opt.h>)",
+    "pasted in a macro": "#define HAS(x) __has_##include(<x>)\n#if HAS(opt.h)",
+    "pasted at the start": "#define HAS(x) __##has_include(<x>)\n#if HAS(opt.h)",
+    "pasted from many": "#define HAS(x) _##_##h##as_in##clude(x)\n#if HAS(<opt.h>)",
+    "digraphs": "%:define HAS(x) __has_include(<x>)\n%:if HAS(opt.h)",
+    "trigraphs": "#if __has_in??/\nclude(<opt.h>)",
+}
+
+
+def probing(way):
+    """The preamble and the options of a source whose value depends on whether inc/opt.h exists."""
+    options = {"include_path": "inc", "std": "c++14"}
+    if way == "from an option":
+        options["define_macro"] = "FROM_OPTION(x)=__has_include(<x>)"
+    return f"{PROBES[way]}\n#define VALUE 1\n#else\n#define VALUE 2\n#endif", options
+
+
+@pytest.mark.parametrize("way", PROBES)
+def test_a_probe_that_only_the_preprocessor_can_follow_is_never_stale(cache, way):
+    preamble, options = probing(way)
+    write("inc/unrelated.h", "")
+    before = build(f"{preamble}\n{USES_VALUE}", cache=cache, **options)
+    write("inc/opt.h", "")
+    assert build(f"{preamble}\n{USES_VALUE}", **options) != before
+    assert outcome(cache, preamble, **options) == "miss"
+
+
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_stale_entry_of_the_first_release_is_not_served(first_release, in_header):
+    preamble, _ = probing("a parameter between brackets")
+    write("inc/probe.h", preamble)
+    source = f"{'#include <probe.h>' if in_header else preamble}\n{USES_VALUE}"
+    code = "program(sys.argv[1], include_path='inc').compile('cubin', cache=FileStreamProgramCache('cache'))"
+    python(code, source, **first_release)
+    write("inc/opt.h", "")
+    cache = FileStreamProgramCache("cache")
+    assert len(cache) > 0
+    assert build(source, include_path="inc", cache=cache) == build(source, include_path="inc")
+
+
+@pytest.mark.parametrize(
+    "preamble",
+    [
+        '#if defined(__has_warning) && 0\n#if __has_warning("-Wshadow")\n#endif\n#endif',
+        "#define CAT(a, b) a##b\n#if (CAT(1, 2) < 3) // what??? see <a.h>, (<b.h>)\n#endif",
+        "__device__ int __half_way, no_include;",
+    ],
+)
+def test_what_only_looks_like_a_probe_is_cached(cache, preamble):
+    assert [outcome(cache, preamble, define_macro="VALUE=1") for _ in range(2)] == ["miss", "hit"]
+
+
+@pytest.mark.parametrize(
+    ("preamble", "options", "first", "then"),
+    [
+        ("#include <v.h>", {"include_path": ["a ", "b"]}, "b/v.h", "a/v.h"),
+        ("#include <v.h>", {"include_path": " a"}, " a/v.h", " a/v.h"),
+        ("#include <v.h>", {"extra_flags": ["--include-path= a", "-Ib"]}, "b/v.h", " a/v.h"),
+        ('#include "v.h"', {"name": " a/main.cu"}, " a/v.h", " a/v.h"),
+        ('#include " a/v.h"', {}, " a/v.h", " a/v.h"),
+        ("", {"pre_include": " a/v.h"}, " a/v.h", " a/v.h"),
+        ("#inc??/\nlude <v.h>", {"include_path": "b", "std": "c++14"}, "b/v.h", "b/v.h"),
+    ],
+)
+def test_a_path_that_nvrtc_reads_in_its_own_way_is_never_stale(cache, preamble, options, first, then):
+    if first.startswith(" "):
+        define(first.lstrip(), 9)
+    for path, value in ((first, 1), (then, 2)):
+        define(path, value)
+        assert outcome(cache, preamble, **options) == "miss"
+
+
 def test_the_working_directory(cache, monkeypatch, tmp_path):
     seen = []
     for folder, value in (("one", 1), ("two", 2), ("three", 1)):
@@ -355,8 +438,9 @@ def test_nvrtcs_builtins_are_part_of_its_identity(tmp_path):
 
 
 @needs_cccl
-def test_toolkit_headers_can_be_cached(cache):
-    source = f"#include <cuda/std/type_traits>\n#include <cuda_fp16.h>\n{KERNEL}"
+@pytest.mark.parametrize("header", ["cuda/std/type_traits", pytest.param("cub/block/block_scan.cuh", marks=needs_cub)])
+def test_toolkit_headers_can_be_cached(cache, header):
+    source = f"#include <{header}>\n#include <cuda_fp16.h>\n{KERNEL}"
     assert build(source, cache=cache) == build(source, cache=cache)
     assert cache.hits == 1
 
@@ -406,6 +490,35 @@ def test_a_full_disk_warns_once():
             results = [program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache")) for _ in range(2)]
         print(len(caught), results[0] == results[1])
     """)
+
+
+@needs(shutil.which("cc"), "a C compiler")
+def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait():
+    source = pathlib.Path(__file__).parent / "data" / "no_locks.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "no_locks.so", source, "-ldl"], check=True)
+    code = """
+        import time
+        warnings.simplefilter("error")
+        cache, start = FileStreamProgramCache("cache"), time.monotonic()
+        for name in "abcabc":
+            program(KERNEL, name=name).compile("cubin", cache=cache)
+        print(cache.hits, time.monotonic() - start < 5)
+    """
+    assert python(code, LD_PRELOAD=os.path.abspath("no_locks.so")) == "3 True"
+
+
+def test_an_index_that_stays_locked_is_waited_for_once(cache, monkeypatch):
+    monkeypatch.setattr("cudalink.cache.index._BUSY_SECONDS", 2)
+    cache["key"] = b"value"
+    with contextlib.closing(sqlite3.connect(cache._layout.database, isolation_level=None)) as holder:
+        holder.execute("BEGIN IMMEDIATE")
+        with pytest.warns(RuntimeWarning, match="cannot be written"):
+            build(KERNEL, cache=cache)
+        start = time.monotonic()
+        build(NOISY, cache=cache)
+        assert time.monotonic() - start < 2
+    assert build(KERNEL, cache=cache) == build(KERNEL, cache=cache)
+    assert cache.hits == 1
 
 
 def test_processes_that_miss_one_key_compile_it_once():

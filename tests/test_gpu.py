@@ -1,5 +1,7 @@
 """Link through each backend, launch, and check the numbers."""
 
+import io
+import pickle
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -213,3 +215,97 @@ def test_a_decimal_comma_changes_no_number_on_the_gpu(german, how):
         print(float(numpy.from_dlpack(buffer).view(numpy.float32)[0]), locale.str(0.5))
     """
     assert python(code, CUDA_CACHE_DISABLE=1, **german) == "2.625 0,5"
+
+
+@needs_link
+@pytest.mark.parametrize("kind", ["ltoir", "ptx"])
+@pytest.mark.parametrize(
+    "body",
+    ["r = a * a + c;", 'asm("{ .reg .f32 t; mul.f32 t, %1, %1; add.f32 %0, t, %2; }" : "=f"(r) : "f"(a), "f"(c));'],
+)
+def test_fma_false_gives_the_numbers_of_a_direct_compile(launch, kind, body):
+    """(1 + 2^-12)^2 - (1 + 2^-11) is 2^-24 when fused, and 0 when the product is rounded first."""
+    source = f"""extern "C" __global__ void fuse(int *out) {{
+        float a = __int_as_float(0x3F800800 + out[threadIdx.x]), c = __int_as_float(0xBF801000 + out[threadIdx.x]), r;
+        {body}
+        out[threadIdx.x] = r * (1 << 24);
+    }}"""
+    for fma, expected in ((False, 0), (None, 1)):
+        linked = Linker(rdc(source, kind, arch=None, fma=fma)).link("cubin")
+        assert launch(linked, "fuse") == launch(build(source, arch=None, fma=fma), "fuse") == [expected] * 4
+
+
+@needs_nvcc
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_override_of_a_weak_function(launch, nvcc, backend):
+    number = driver.device_arch().number
+    library = """__attribute__((weak)) __device__ int hook() { return 1; }
+    extern "C" __global__ void ask(int *p) { *p = hook(); }"""
+    paths = (
+        nvcc(library, ".o", "-dc", f"-gencode=arch=compute_{number},code=[sm_{number},lto_{number}]"),
+        nvcc("__device__ int hook() { return 2; }", ".o", "-dc", "-arch=native"),
+    )
+    assert launch(Linker(*map(ObjectCode.from_file, paths), backend=backend).link("cubin"), "ask") == [2, 0, 0, 0]
+
+
+@needs_nvcc
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_archive_with_a_member_that_is_not_relocatable(launch, nvcc, backend):
+    members = nvcc(CALLEE, ".o", "-dc", "-arch=native"), nvcc(KERNEL, ".o", "-c", "-arch=native")
+    subprocess.run(["ar", "rcs", "mixed.a", *members], check=True)
+    with pytest.warns(RuntimeWarning, match="'store' is left out"):
+        chosen = Linker(parts()[0], ObjectCode.from_file("mixed.a"), backend=backend)
+    assert launch(chosen.link("cubin"), "caller") == SHIFTED
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_suffix_comes_from_the_inputs(launch, backend):
+    arch = driver.device_arch()
+    if arch.number < 90:
+        pytest.skip("needs sm_90 or newer")
+    assert launch(Linker(*parts("cubin", arch=f"{arch}a"), backend=backend).link("cubin"), "caller") == SHIFTED
+
+
+def test_shared_memory_agrees_with_the_driver(launch):
+    source = 'extern "C" __global__ void k(int *p) { __shared__ int s[99]; s[*p] = 1; __syncthreads(); *p = s[p[1]]; }'
+    code = build(source, arch=None)
+    assert code.info.resources["k"].shared_memory == code.get_kernel("k").attributes.shared_size_bytes == 396
+
+
+def test_a_report_from_ptxas_is_repeated(launch):
+    for _ in range(3):
+        logs = io.StringIO()
+        build(KERNEL, arch=None, ptxas_options="-v", logs=logs)
+        assert "registers" in logs.getvalue()
+
+
+@needs_link
+@pytest.mark.parametrize("kind", ["ptx", "ltoir"])
+def test_a_report_from_a_link_is_repeated(launch, kind):
+    for _ in range(3):
+        chosen = linker(*parts(kind), arch=None, ptxas_options="-v", verbose=True)
+        chosen.link("cubin")
+        assert "ptxas info" in chosen.get_info_log() + chosen.get_error_log()
+
+
+@pytest.mark.parametrize("kind", ["cubin", pytest.param("ptx", marks=DRIVER_IS_NEW_ENOUGH)])
+def test_a_kernel_by_its_plain_name(launch, kind):
+    source = """namespace lib { __global__ void scale(int *p) { *p = 3; } }
+    __global__ void twin(int *p) {} __global__ void twin(float *p) {}"""
+    code = build(source, kind, arch=None, name="k.cu")
+    assert launch(code, "scale") == launch(code, b"lib::scale") == [3, 0, 0, 0]
+    with pytest.raises(InputError, match=r"'k.cu' has 2 kernels called 'twin'.*twin\(float\*\).*twin\(int\*\)"):
+        code.get_kernel("twin")
+    with pytest.raises(InputError, match=r"no kernels called 'typo'.*lib::scale\(int\*\)") as caught:
+        code.get_kernel("typo")
+    with pytest.raises(Exception, match="NOT_FOUND") as theirs:
+        code.to_cuda_core().get_kernel("typo")
+    assert isinstance(pickle.loads(pickle.dumps(caught.value)), theirs.type)
+
+
+@pytest.mark.parametrize("use", [lambda code: code.get_kernel("store"), ObjectCode.get_module])
+def test_a_load_that_fails_names_both_architectures(launch, use):
+    device = driver.device_arch()
+    other = 75 if device.number >= 80 else 80
+    with pytest.raises(InputError, match=f"'k.cu' was built for sm_{other}, which cannot run on this GPU, an {device}"):
+        use(build(KERNEL, arch=other, name="k.cu"))

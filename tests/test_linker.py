@@ -153,8 +153,10 @@ def test_identical_inputs_are_linked_once(kind):
 def test_kernels_used(kind):
     parts = rdc(KERNEL, kind), rdc(OTHER, kind)
     assert link(*parts, kernels_used="s*re").info.kernels == ("store",)
-    with pytest.raises(InputError, match="'typo', which matches no kernel"):
-        link(*parts, kernels_used=["store", "typo"])
+    with pytest.warns(RuntimeWarning, match="'typo', which matches no kernel"):
+        assert link(*parts, kernels_used=["store", "typo"]).info.kernels == ("store",)
+    with pytest.raises(InputError, match="'typo', 'slip', which matches no kernel"):
+        link(*parts, kernels_used=["typo", "slip"])
 
 
 @needs_link
@@ -432,8 +434,6 @@ class TestNvccOutput:
             ObjectCode.from_object(nvcc(source, ".o", "-dc", "-dlto", "-arch=sm_80")) for source in (CALLER, CALLEE)
         ]
         assert b"call" not in link(*parts, target="ptx").code.replace(b"caller", b"")
-        with pytest.raises(ValueError, match="carries LTO-IR"):
-            link(*parts, link_time_optimization=False)
 
     @pytest.mark.parametrize(("suffix", "flag"), [(".o", "-c"), (".fatbin", "-fatbin")])
     def test_whole_program_containers_are_refused(self, nvcc, suffix, flag):

@@ -79,6 +79,9 @@ def test_resources_agree_with_cuobjdump(arch, relocatable):
     theirs = {
         n: (int(r), int(s)) for n, r, s in re.findall(r"Function (first|second):\s+REG:(\d+) .*SHARED:(\d+)", report)
     }
+    # From sm_90, cuobjdump counts the reserved kilobyte too, where ptxas and the driver do not.
+    reserved = 0 if relocatable or arch == "sm_75" else 1024
+    theirs["first"] = (theirs["first"][0], theirs["first"][1] - reserved)
     assert {name: (used.registers, used.shared_memory) for name, used in code.info.resources.items()} == theirs
     assert code.info.relocatable == relocatable
 
@@ -174,13 +177,18 @@ def test_mangled_bytes_raise_only_our_errors(specimens, random):
         b'R"(',
         b"__has_include(<",
         b"(<",
+        b",a",
+        b"{}",
+        b"a",
+        b"__has_include(a) ",
     ],
 )
 def test_hostile_text_takes_linear_time(piece):
     text, start = ptx() + piece * 100_000, time.process_time()
     assert ObjectCode.from_ptx(text).info.kind == "ptx"
     nvvm_ir.kernels(text)
-    scan({"text": text + b"__has_include"}, frozenset())
+    assert ObjectCode.from_ptx(text + b";").info.kind == "ptx"
+    scan({"text": text + b"__has_include", "line": b"#if " + text.replace(b"\n", b" ")}, frozenset())
     assert time.process_time() - start < 10
 
 

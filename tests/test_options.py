@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import inspect
@@ -6,7 +7,7 @@ import pickle
 import typing
 
 import pytest
-from support import KERNEL, build, needs_link, needs_no_driver, rdc
+from support import KERNEL, build, needs_link, needs_no_driver, needs_nvjitlink, ptx, rdc
 
 from cudalink import (
     Diagnostic,
@@ -75,6 +76,8 @@ def test_tuples_and_paths():
         (("A", "B", "C"), ["A", "B", "C"]),
         ((("A", "1"), ("B", "x y")), ["A=1", "B=x y"]),
         ([], []),
+        ({"A": 1, "B": None, "C": True, "D": 0.5, "E": "x y"}, ["A=1", "B", "C=1", "D=0.5", "E=x y"]),
+        (collections.deque(["A", ("B", 2)]), ["A", "B=2"]),
     ],
 )
 def test_macros(value, defined):
@@ -88,6 +91,17 @@ def test_macros(value, defined):
 def test_wrong_types_name_the_field(options):
     with pytest.raises(TypeError, match=next(iter(options))):
         flags(**options)
+
+
+def test_any_sequence_does_for_a_list():
+    assert flags(diag_suppress=range(177, 179)) == ["--diag-suppress=177", "--diag-suppress=178"]
+    assert flags(include_path=collections.UserList("ab")) == flags(include_path=["a", "b"])
+
+
+@needs_nvjitlink
+@pytest.mark.parametrize("field", ["time", "split_compile"])
+def test_true_for_a_ptx_program(field):
+    assert build(ptx(), language="ptx", **{field: True}).info.kernels == ("idle",)
 
 
 def test_extra_flags():

@@ -26,6 +26,8 @@ _INTRODUCED: dict[int, Release] = {
     107: (13, 4),
 }
 EVERY_NUMBER = tuple(sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}))
+# Machine code does not carry over between these and their neighbours.
+_JETSON = (53, 62, 72, 87, 101)
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 
 
@@ -74,6 +76,8 @@ class Arch(NamedTuple):
         if self.suffix == "a":
             return self.number == target.number and target.suffix == "a"
         if self.number > target.number:
+            return False
+        if machine_code and self.number != target.number and (self.number in _JETSON or target.number in _JETSON):
             return False
         if machine_code or self.suffix == "f":
             return self.number // 10 == target.number // 10

@@ -182,7 +182,7 @@ def _collect(
             errors[position] = outcome
         else:
             results[position] = plans[position].wrap(outcome)
-            order.program._note(outcome, logs)
+            order.program._note(plans[position], outcome, logs)
     if not errors:
         return results
     labels = {position: f"'{orders[position].program._name}' (program {position})" for position in errors}

@@ -47,22 +47,9 @@ def _make(plan: Plan, runner: Runner, *, watch: bool) -> Result:
     try:
         result = plan.ready or runner.run(job)
     except NativeFailure as failure:
-        rescued = _try_fallback(plan, runner, failure)
-        if rescued is None:
-            raise job.backend.explain(failure, job) from failure.__cause__
-        result = rescued
+        raise job.backend.explain(failure, job) from failure.__cause__
     plan.check(result)
     return result
-
-
-def _try_fallback(plan: Plan, runner: Runner, failure: NativeFailure) -> Result | None:
-    if plan.fallback is None:
-        return None
-    try:
-        result = runner.run(plan.fallback)
-    except NativeFailure:
-        return None
-    return result._replace(log=f"Linked without LTO, which failed with {failure.name}.\n{result.log}")
 
 
 def open_handle(plan: Plan) -> Handle:

@@ -29,7 +29,8 @@ def make_fatbin(*object_codes: object_code.ObjectCode) -> object_code.ObjectCode
             f"nvFatbin ({libraries.load('nvfatbin')}) refused {what}: {failure.name}. "
             "Check that it is at least as new as the compiler."
         ) from None
-    return object_code.wrap(packed, "fatbin", codes[0].name, object_code.merged_names(codes))
+    origins = tuple(origin for source in sources for origin in source.origins)
+    return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 
 
 def _archs(sources: Sequence[Source]) -> list[Arch]:

@@ -13,12 +13,12 @@ from cudalink import object_code
 from cudalink.build import build
 from cudalink.cache.base import CacheArgument
 from cudalink.cache.defaults import resolve_store
-from cudalink.errors import ClosedError, CUDAError, InputError
+from cudalink.errors import ClosedError, CUDAError, InputError, warn
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
-from cudalink.plans import Plan
-from cudalink.plans.link import plan_link
-from cudalink.plans.request import LinkRequest, make_request, warn_about_request
+from cudalink.plans import Plan, read_target
+from cudalink.plans.link import for_target, plan_link
+from cudalink.plans.request import LinkRequest, make_request
 from cudalink.plans.route import Linkers, Override, Route, choose_backend, choose_route
 from cudalink.reusable import Reusable
 from cudalink.runners import Runner
@@ -78,7 +78,8 @@ class Linker(Reusable):
         self._info_log = ""
         self._error_log = ""
         self._guess_first(functools.partial(self._choose, request))
-        warn_about_request(request)
+        for message in request.warnings:
+            warn(message)
 
     def _guess_first(self, decide: Callable[[Linkers], _Decision]) -> _Decision:
         """Decide without loading nvJitLink, which a cache hit does not need. A refusal always rests on the probe."""
@@ -104,10 +105,11 @@ class Linker(Reusable):
         return request
 
     def _plan(self, target_type: object) -> Plan:
-        request = self._open_request()
+        target = read_target(target_type, ("cubin", "ptx", "ltoir"), "a link")
+        request = for_target(self._open_request(), target)
 
         def plan_with(linkers: Linkers) -> Plan:
-            plan = plan_link(request, self._choose(request, linkers), linkers.nvjitlink, target_type)
+            plan = plan_link(request, self._choose(request, linkers), linkers.nvjitlink, target)
             if linkers.guessed:
                 return replace(plan, confirm=lambda: plan_with(find_linkers(self._override)))
             return plan

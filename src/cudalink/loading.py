@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 from cudalink import formats
@@ -9,13 +12,16 @@ from cudalink.arch import Arch, Release, dotted
 from cudalink.backends.base import Backend, Job, NativeFailure
 from cudalink.backends.culink import CuLink
 from cudalink.backends.nvjitlink import NvJitLink
-from cudalink.errors import ToolchainError, also
+from cudalink.errors import CUDAError, InputError, ToolchainError, also
+from cudalink.formats import names
 from cudalink.formats.image import Image
 from cudalink.formats.source import Source
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.runners import Runner
 from cudalink.toolchain import driver, numbers, probe, wheels
+
+_KERNELS_SHOWN = 20
 
 
 def convert(code: bytes | str, kind: str, name: str, symbol_mapping: dict[Any, Any]) -> Any:
@@ -30,15 +36,83 @@ def convert(code: bytes | str, kind: str, name: str, symbol_mapping: dict[Any, A
     return getattr(ObjectCode, f"from_{kind}")(code, name=name, symbol_mapping=symbol_mapping)
 
 
-def loadable(source: Source) -> Source:
+class Loaded:
+    """Code in the hands of cuda.core, which loads it on first use. Its failures are explained, and keep their class."""
+
+    def __init__(self, source: Source, symbol_mapping: dict[Any, Any]) -> None:
+        # The driver goes by the content, whatever kind it is told.
+        kind = formats.sniff_binary(source.data) or source.kind
+        with formats.blaming(source.label):
+            data, units = formats.read(source.data, kind)
+        self._source = source._replace(kind=kind, data=data, units=units)
+        ready = _loadable(self._source)
+        self._code = convert(ready.data, ready.kind, source.name, symbol_mapping)
+
+    def get_kernel(self, name: str | bytes) -> Any:
+        with self._explaining():
+            try:
+                return self._code.get_kernel(name)
+            except Exception as error:
+                if "CUDA_ERROR_NOT_FOUND" not in str(error):
+                    raise
+                return self._code.get_kernel(self._by_plain_name(os.fsdecode(name), error))
+
+    def get_module(self) -> Any:
+        with self._explaining():
+            return self._code.get_module()
+
+    @property
+    def handle(self) -> Any:
+        with self._explaining():
+            return self._code.handle
+
+    def _images(self) -> list[Image]:
+        return [image for unit in self._source.units for image in unit.images]
+
+    def _by_plain_name(self, name: str, cause: Exception) -> str:
+        with formats.blaming(self._source.label):
+            kernels = sorted({kernel for image in self._images() if image.symbols for kernel in image.symbols.kernels})
+        fitting = [kernel for kernel in kernels if names.plain_name(kernel) == name]
+        fitting = fitting or [kernel for kernel in kernels if names.is_called(kernel, name)]
+        if len(fitting) == 1:
+            return fitting[0]
+        problem = f"{self._source.label} has {len(fitting) or 'no'} kernels called '{name}'"
+        listed = ", ".join(map(names.quoted, (fitting or kernels)[:_KERNELS_SHOWN]))
+        remedy = f"Ask for one of: {listed}." if listed else "A template is compiled only if name_expressions lists it."
+        raise _in_place_of(cause, f"{problem} (CUDA_ERROR_NOT_FOUND). {remedy}") from None
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except CUDAError:
+            raise
+        except Exception as cause:
+            archs = sorted({image.arch for image in self._images() if image.arch}, key=Arch.order)
+            device = driver.device_arch()
+            if (
+                not archs
+                or device is None
+                or any(image.serves(device._replace(suffix="a")) for image in self._images())
+            ):
+                raise
+            raise _in_place_of(
+                cause,
+                f"{self._source.label} was built for {', '.join(map(str, archs))}, which cannot run on this GPU, an "
+                f"{device}. Build it with arch='{device}', or leave arch unset.\n{cause}",
+            ) from None
+
+
+def _in_place_of(cause: Exception, message: str) -> InputError:
+    return also(InputError(message), f"{type(cause).__module__}:{type(cause).__name__}")
+
+
+def _loadable(source: Source) -> Source:
     """The same code, with its PTX assembled first if the driver would refuse that PTX or misread it."""
-    # The driver goes by the content, whatever kind it is told.
-    kind = formats.sniff_binary(source.data) or source.kind
+    units = source.units
     with formats.blaming(source.label):
-        data, units = formats.read(source.data, kind)
-        source = source._replace(kind=kind, data=data, units=units)
         installed = driver.version()
-        if installed is None or kind not in ("ptx", "fatbin") or len(units) != 1:
+        if installed is None or source.kind not in ("ptx", "fatbin") or len(units) != 1:
             return source
         if not any(_needs_assembling(image, installed) for image in units[0].images):
             return source

@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from cudalink import formats
+from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, also
 from cudalink.formats import files
-from cudalink.formats.source import Source
+from cudalink.formats.source import Origin, Source, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 _load_lock = threading.Lock()
 
 
@@ -32,12 +33,13 @@ class ObjectCode:
     `symbol_mapping` maps the names that `get_kernel` is asked for to the names in the code.
     """
 
-    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_name", "_names")
+    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_name", "_names", "_origins")
     _code: bytes | str
     _kind: str
     _name: str
     _names: dict[Any, Any]
     _kernels: tuple[str, ...] | None
+    _origins: tuple[Origin, ...]
     _loaded: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -83,6 +85,8 @@ class ObjectCode:
             raise InputError(f"'{path}' is empty. Build or copy it again.")
         data = files.read_file(path, _limit(formats.sniff_binary(start) or "ptx"))
         kind = formats.sniff(data)
+        if formats.is_bitcode(data):
+            raise InputError(f"'{path}' {formats.BITCODE_ADVICE}.")
         if kind is None:
             raise InputError(
                 f"'{path}' is not PTX, a cubin, LTO-IR, a fatbin, a host object or an archive. "
@@ -117,7 +121,7 @@ class ObjectCode:
         """What can be read from the code with no GPU."""
         from cudalink.formats.info import summarise
 
-        info = summarise(content(self), self._kind)
+        info = summarise(content(self), self._kind, self._origins)
         if self._kernels is None:
             return info
         return replace(info, kernels=self._kernels)
@@ -129,7 +133,10 @@ class ObjectCode:
         return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
-        """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression."""
+        """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression.
+
+        A C++ kernel is also found by its plain name, if no other kernel has that.
+        """
         other_spelling = name.encode() if isinstance(name, str) else name.decode()
         lowered = self._names.get(name) or self._names.get(other_spelling) or name
         return self._load().get_kernel(lowered)
@@ -149,8 +156,7 @@ class ObjectCode:
         with _load_lock:
             if self._loaded is None:
                 label = f"'{_name_or_path(self) or self._kind}'"
-                source = loading.loadable(Source(self._name, self._kind, content(self), label))
-                self._loaded = loading.convert(source.data, source.kind, self._name, self.symbol_mapping)
+                self._loaded = loading.Loaded(Source(self._name, self._kind, content(self), label), self.symbol_mapping)
             return self._loaded
 
     def __eq__(self, other: object) -> bool:
@@ -171,14 +177,19 @@ class ObjectCode:
         return f"<ObjectCode {self._kind} name={self._name!r} {where}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_PICKLE_VERSION, self._code, self._kind, self._name, self._names, self._kernels)
+        origins = [(origin.kind, str(origin.arch), origin.options) for origin in self._origins]
+        return _unpickle, (_PICKLE_VERSION, self._code, self._kind, self._name, self._names, self._kernels, origins)
 
 
 def _unpickle(version: int, *state: Any) -> ObjectCode:
     # Stored pickles name this function: it has to keep its name and its module.
-    if version != _PICKLE_VERSION:
+    if version > _PICKLE_VERSION:
         raise InputError(f"This ObjectCode was pickled in format {version} by a newer cudalink. Upgrade cudalink.")
-    return make(*state)
+    if version == 1:
+        return make(*state)
+    code, kind, name, names, kernels, stored_origins = state
+    origins = tuple(Origin(built, parse_arch(arch), options) for built, arch, options in stored_origins)
+    return make(code, kind, name, names, kernels, origins)
 
 
 def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
@@ -195,7 +206,12 @@ def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) 
 
 
 def make(
-    code: bytes | str, kind: str, name: str, names: dict[Any, Any], kernels: tuple[str, ...] | None = None
+    code: bytes | str,
+    kind: str,
+    name: str,
+    names: dict[Any, Any],
+    kernels: tuple[str, ...] | None = None,
+    origins: tuple[Origin, ...] = (),
 ) -> ObjectCode:
     """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
     made = ObjectCode.__new__(ObjectCode)
@@ -204,6 +220,7 @@ def make(
     made._name = name
     made._names = names
     made._kernels = kernels
+    made._origins = origins
     made._loaded = None
     return made
 
@@ -242,7 +259,9 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
             label = f"'{name}'"
         with formats.blaming(label):
             data, units = formats.read(content(code), code.code_type)
-        sources.setdefault(data, Source(name, code.code_type, data, label, units, code._kernels))
+        restore_suffixes(units, code._origins)
+        first = sources.setdefault(data, Source(name, code.code_type, data, label, units, code._kernels))
+        sources[data] = first._replace(origins=first.origins + code._origins)
     return tuple(sources.values())
 
 

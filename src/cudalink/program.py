@@ -22,7 +22,7 @@ from cudalink.plans.compile import CompileFacts, CompileRequest, may_read_header
 from cudalink.plans.sources import read_companions, read_source
 from cudalink.reusable import Reusable
 from cudalink.runners import Runner
-from cudalink.toolchain import driver, libraries
+from cudalink.toolchain import driver, libraries, wheels
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 __all__ = ["Program", "ProgramOptions"]
@@ -68,7 +68,7 @@ class Program(Reusable):
 
     def _plan(self, target_type: object, name_expressions: object = ()) -> Plan:
         if self._linker is not None and not self._linker.is_closed:
-            return self._linker._plan(read_target(target_type, ("cubin", "ptx"), "PTX"))
+            return self._linker._plan(read_target(target_type, ("cubin",), "PTX"))
         request = self._request
         if request is None:
             raise ClosedError("This Program has been closed.")
@@ -93,11 +93,18 @@ class Program(Reusable):
         self._pch_status = None
         plan = self._plan(target_type, name_expressions)
         result = build(plan, resolve_store(cache), Runner())
-        self._note(result, logs)
+        self._note(plan, result, logs)
         return plan.wrap(result)
 
-    def _note(self, result: Result, logs: Any = None) -> None:
+    def _note(self, plan: Plan, result: Result, logs: Any = None) -> None:
+        """Tell the user what a compile had to say."""
         self._pch_status = result.pch_status
+        # PTX has a warning of its own, and a linker was chosen to suit the driver.
+        if self._linker is None and plan.job.target != "ptx" and not driver.can_run(wheels.MAJORS[0]):
+            from cudalink.toolchain.fit import warn_if_too_new
+
+            if compiler := plan.job.backend.identity().library:
+                warn_if_too_new(compiler)
         if logs is not None and result.log.strip():
             logs.write(result.log)
 

@@ -164,6 +164,10 @@ class Backend(abc.ABC):
         """Whether the job may harm the caller's process, or be led astray by it."""
         return False
 
+    def harms_thread(self, job: Job) -> bool:
+        """Whether the job leaves its thread unfit for later ones."""
+        return False
+
     def distrusts(self, job: Job, result: Result) -> bool:
         """Whether a result from the caller's process has to be made again in a clean one."""
         return False

@@ -62,13 +62,16 @@ class CuLink(Backend):
     def warn_about_options(self, settings: Settings) -> None:
         if ignored := fields_that_are(OnDriver.IGNORED, settings):
             message = f"The driver's linker ignores {', '.join(ignored)}. It is in use because {self.reason}."
+            if "no_cache" in ignored:
+                message += " To turn the driver's cache off, set CUDA_CACHE_DISABLE=1 before the process starts."
             warn(message, DeprecationWarning)
 
     def flags(self, job: Job) -> list[Flag]:
         """The driver takes numbers, not text. These stand for them in the cache key."""
         flags = [Flag("arch", f"arch={job.arch}")]
         for field in _asked(job.settings):
-            if isinstance(job.settings.row(field).driver, int):
+            # no_cache changes nothing here, but the keys of the first release have it.
+            if isinstance(job.settings.row(field).driver, int) or field == "no_cache":
                 flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
         return flags
 
@@ -125,7 +128,7 @@ def _jit_options(job: Job) -> dict[int, int]:
     for field in _asked(job.settings):
         number = job.settings.row(field).driver
         if isinstance(number, int):
-            options[number] = 0 if field == "no_cache" else int(job.settings.get(field))
+            options[number] = int(job.settings.get(field))
     return options
 
 

@@ -2,11 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from cudalink.arch import Arch, Release, dotted
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import wheels
+
+# nvJitLink 13.3 has the functions, but they fail in its first build.
+LTOIR_OUTPUT_WORKS = (13, 4)
+_INSTRUCTION = r"(?:Instruction|Feature|Modifier) '([^'\n]+)'[^\n]* (?:not supported on|requires) \.target"
+# The instructions that one family of GPUs has, and no later one.
+_ARCH_OF_INSTRUCTION = {"wgmma": Arch(90, "a"), "tcgen05": Arch(100, "a")}
+
+
+def instruction_refused(log: str, arch: Arch) -> str | None:
+    """The remedy for a PTX instruction that `arch` lacks, if the log tells of one."""
+    match = re.search(_INSTRUCTION, log)
+    if match is None:
+        return None
+    problem = f"'{match[1]}' is not available on {arch}."
+    home = _ARCH_OF_INSTRUCTION.get(match[1].lstrip(".").partition(".")[0])
+    if home and home.number // 10 != arch.number // 10:
+        return f"{problem} It needs arch='{home}', and a GPU of that kind."
+    if arch.number >= 90 and arch.suffix != "a" and match[0].endswith("on .target"):
+        specific = arch._replace(suffix="a")
+        return f"{problem} Instructions that are specific to one GPU need a suffix: use arch='{specific}'."
+    return f"{problem} Set arch to a GPU that has it."
 
 
 def upgrade(library: str, installed: Release | None, needed: Release) -> str:

@@ -127,4 +127,6 @@ class FileStreamProgramCache(ProgramCacheResource):
 
     def _exclusive(self, key: bytes) -> contextlib.AbstractContextManager[object] | None:
         layout.make_private(self._layout.staging)
+        if not staging.locks_work(self._layout.staging):
+            return None
         return staging.locked(os.path.join(self._layout.staging, f"{key.hex()}.lock"))

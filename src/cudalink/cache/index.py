@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pathlib
 import sqlite3
 import time
 from collections.abc import Callable
 
-from cudalink.cache.layout import Layout
+from cudalink.cache import staging
+from cudalink.cache.layout import Layout, make_private
 
 _SCHEMA = (
     "CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL) WITHOUT ROWID",
@@ -21,7 +23,9 @@ _SCHEMA = (
     "CREATE TABLE total (size INTEGER, copy INTEGER, CHECK (size IS copy))",
     "PRAGMA user_version = 1",
 )
-_BUSY_TIMEOUT = 20
+# A change takes milliseconds, so a longer wait means that the lock is broken or its holder is stopped.
+_BUSY_SECONDS = 5
+_stuck: set[str] = set()
 _NOT_DAMAGE = tuple(f"SQLITE_{name}" for name in ("BUSY", "CANTOPEN", "FULL", "IOERR", "NOMEM", "PERM", "READONLY"))
 
 
@@ -79,19 +83,34 @@ class Index:
     def _transact(self, change: Callable[[sqlite3.Connection], None], *, may_rebuild: bool = True) -> None:
         path = self._layout.database
         try:
-            with contextlib.closing(sqlite3.connect(path, timeout=_BUSY_TIMEOUT, isolation_level=None)) as db:
+            with contextlib.closing(self._connect()) as db:
                 db.execute("PRAGMA synchronous = OFF")
                 db.execute("BEGIN IMMEDIATE")
                 if not db.execute("PRAGMA user_version").fetchone()[0]:
                     self._build(db)
                 change(db)
+            _stuck.discard(path)
         except sqlite3.Error as error:
-            is_damaged = not getattr(error, "sqlite_errorname", "").startswith(_NOT_DAMAGE)
+            name = getattr(error, "sqlite_errorname", "")
+            if name.startswith("SQLITE_BUSY"):
+                _stuck.add(path)
+            is_damaged = not name.startswith(_NOT_DAMAGE)
             if not (is_damaged and may_rebuild):
                 raise OSError(f"{path}: {error}") from error
             _unlink(f"{path}-journal")
             _unlink(path)
             self._transact(change, may_rebuild=False)
+
+    def _connect(self) -> sqlite3.Connection:
+        """Where the file system has no locks, writers that meet may damage the index, which is then rebuilt."""
+        path = self._layout.database
+        make_private(self._layout.staging)
+        address = pathlib.Path(path).as_uri()
+        if not staging.locks_work(self._layout.staging):
+            address += "?nolock=1"
+        # A process waits for a stuck index once. After that it only tries.
+        seconds = 0 if path in _stuck else _BUSY_SECONDS
+        return sqlite3.connect(address, uri=True, timeout=seconds, isolation_level=None)
 
     def _build(self, db: sqlite3.Connection) -> None:
         for statement in _SCHEMA:

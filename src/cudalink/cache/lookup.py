@@ -12,6 +12,7 @@ from cudalink.cache.base import BuildKey, ProgramCacheResource, Store
 from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.cache.key import key_of
 from cudalink.errors import warn
+from cudalink.includes.manifest import Manifest
 from cudalink.plans import Plan
 
 _MANIFESTS_KEPT = 32
@@ -29,29 +30,32 @@ class Lookup:
     def find(self) -> Result | None:
         """The stored result, if its headers are unchanged. It counts as a hit."""
         found = self._read(self._key)
-        if found is not None and found.result is None:
-            found = self._follow(found.manifests)
-        if found is None or not self._can_trust(found):
+        if found is None:
             return None
-        self._count(hit=True)
-        return found.result
+        result = self._trusted(found, None) or self._follow(found.manifests)
+        if result is not None:
+            self._count(hit=True)
+        return result
 
-    def _follow(self, manifests: Sequence[bytes]) -> entry.Entry | None:
+    def _follow(self, manifests: Sequence[bytes]) -> Result | None:
         digests: dict[str, bytes] = {}
         for packed in manifests:
-            if entry.unpack_manifest(packed).first_change(digests) is None:
-                found = self._read(self._result_key(packed))
-                if found is not None and found.result is not None:
-                    return found
+            manifest = entry.unpack_manifest(packed)
+            if manifest.first_change(digests) is not None:
+                continue
+            found = self._read(self._result_key(packed))
+            if found is not None and (result := self._trusted(found, manifest)):
+                return result
         return None
 
-    def _can_trust(self, found: entry.Entry) -> bool:
-        """Under a decimal-comma locale, the writer of version 1 assembled wrong numbers."""
-        if found.version > 1 or self._plan.job.target != "cubin":
-            return True
-        from cudalink.toolchain import numbers
+    def _trusted(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
+        if found.result is None or found.version > 1:
+            return found.result
+        from cudalink.cache.first_release import can_trust
 
-        return not numbers.has_decimal_comma()
+        if can_trust(self._plan.job, found.result, manifest):
+            return found.result
+        return None
 
     def count_miss(self) -> None:
         self._count(hit=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -32,6 +33,22 @@ def sweep(folder: str) -> None:
             with contextlib.suppress(OSError):
                 if file.name.endswith((".part", ".lock")) and file.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                     os.unlink(file.path)
+
+
+@functools.cache
+def locks_work(folder: str) -> bool:
+    """Whether a lock that nobody holds can be taken. On some network file systems it cannot."""
+    from filelock import FileLock
+
+    path = os.path.join(folder, f"{os.urandom(12).hex()}.lock")
+    try:
+        with FileLock(path, timeout=0, mode=0o600):
+            return True
+    except (OSError, NotImplementedError):
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
 
 
 @contextlib.contextmanager

@@ -5,8 +5,9 @@ from __future__ import annotations
 from cudalink import formats
 from cudalink.backends.base import Job
 from cudalink.errors import InputError, LinkError, warn
-from cudalink.formats.image import Symbols
-from cudalink.formats.source import labels_of, parts_of
+from cudalink.formats.cubin import Cubin
+from cudalink.formats.image import Image, Symbols
+from cudalink.formats.source import Part, labels_of, parts_of
 
 _NAMES_SHOWN = 10
 
@@ -16,10 +17,19 @@ def check_output(code: bytes, job: Job) -> None:
     if not code.strip(b"\0"):
         raise LinkError(f"Linking {labels} reported success, and gave no {job.target}.")
     with formats.blaming(f"The result of linking {labels}"):
-        output = formats.read_image(code, job.target).symbols
+        image = formats.read_image(code, job.target)
+        output = image.symbols
     if output is None:
         return
     _check_kernels(output, job)
+    _check_archs(job)
+    _check_registers(image, job)
+    for name in sorted(output.namesakes):
+        owners = ", ".join(part.label for part in parts_of(job.sources) if _has_kernel(part, name, job))
+        warn(
+            f"More than one kernel is called '{name}' (in {owners or labels}), so a launch by that name could get "
+            "either. Rename one."
+        )
     if not output.kernels and job.lto and job.settings.is_on("variables_used"):
         raise LinkError(f"variables_used made LTO remove every kernel of {labels}. List those to keep in kernels_used.")
     if not output.kernels and not output.defined:
@@ -30,15 +40,18 @@ def _check_kernels(output: Symbols, job: Job) -> None:
     expected = _expected_kernels(job)
     patterns = [pattern for listed in job.settings.texts("kernels_used") for pattern in listed.split(",")]
     known = output.kernels | expected.keys()
-    for pattern in patterns:
-        if not any(_matches(pattern, name) for name in known):
-            message = (
-                f"kernels_used names '{pattern}', which matches no kernel in {labels_of(job.sources)}. "
-                "It is matched against mangled names."
-            )
-            if expected:
-                message += f" The kernels include: {', '.join(sorted(expected)[:_NAMES_SHOWN])}."
+    unmatched = [pattern for pattern in patterns if not any(_matches(pattern, name) for name in known)]
+    if unmatched:
+        listed = ", ".join(f"'{pattern}'" for pattern in unmatched)
+        message = (
+            f"kernels_used names {listed}, which matches no kernel in {labels_of(job.sources)}. "
+            "It is matched against mangled names."
+        )
+        if expected:
+            message += f" The kernels include: {', '.join(sorted(expected)[:_NAMES_SHOWN])}."
+        if len(unmatched) == len(patterns):
             raise InputError(message)
+        warn(message)
     for name in sorted(expected.keys() - output.kernels):
         if not patterns or any(_matches(pattern, name) for pattern in patterns):
             raise LinkError(
@@ -46,6 +59,36 @@ def _check_kernels(output: Symbols, job: Job) -> None:
                 "reported success. Compile that input as relocatable code for this architecture, with a toolkit no "
                 "newer than the linker; with variables_used, list the kernel in kernels_used too."
             )
+
+
+def _has_kernel(part: Part, name: str, job: Job) -> bool:
+    symbols = part.symbols(job.arch)
+    return symbols is not None and name in symbols.kernels
+
+
+def _check_archs(job: Job) -> None:
+    """Some linkers take machine code for a neighbouring architecture, and only change its label."""
+    for part in parts_of(job.sources):
+        if part.source.kind == "library" or any(image.kind != "cubin" for image in part.unit.images):
+            continue
+        if problem := part.wrong_arch(job.arch):
+            warn(f"The link succeeded, but its result may not run. {problem}")
+
+
+def _check_registers(image: Image, job: Job) -> None:
+    cap = job.settings.get("max_register_count")
+    if not cap or not isinstance(image, Cubin):
+        return
+    from cudalink.formats.resources import read_resources
+
+    for name, used in read_resources(image).items():
+        if used.registers is not None and used.registers > cap:
+            warn(
+                f"max_register_count={cap} did not hold: the kernel '{name}' uses {used.registers} registers. A link "
+                "cannot change a cubin, so set the option where its source is compiled. Launch bounds override it, and "
+                "the assembler has a minimum."
+            )
+            return
 
 
 def _matches(pattern: str, kernel: str) -> bool:
@@ -64,7 +107,7 @@ def _expected_kernels(job: Job) -> dict[str, str]:
     expected: dict[str, str] = {}
     for part in parts_of(job.sources):
         # A linker may leave out library code, and a host object's static or template kernels, if nothing uses them.
-        if part.source.kind == "library":
+        if part.source.kind == "library" or part.unit.whole_program:
             continue
         symbols = part.symbols(job.arch)
         if symbols is None:

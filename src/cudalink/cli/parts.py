@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib import metadata
+from importlib import import_module, metadata
 
 from cudalink.arch import Release, dotted
 from cudalink.backends import nvfatbin, nvrtc, nvvm
@@ -74,6 +74,17 @@ def _package(name: str) -> Part:
     return Part(package.version, str(package.locate_file("cuda")), "on sys.path")
 
 
+def _cuda_core() -> Part:
+    """Installed is not enough: a cuda-core that is too new for the bindings fails at import."""
+    part = _package("cuda-core")
+    if part.found:
+        try:
+            import_module("cuda.core")
+        except Exception as error:
+            return replace(part, error=f"{type(error).__name__}: {error}")
+    return part
+
+
 def _headers(part: str) -> Part:
     compiler = libraries.try_load("nvrtc")
     if compiler is None:
@@ -103,7 +114,8 @@ def examine_parts() -> dict[str, Part]:
         "nvfatbin": _examine("nvFatbin", _library, "nvfatbin", nvfatbin.version),
         "bindings": _examine("cuda-bindings", _package, "cuda-bindings"),
         "pathfinder": _examine("cuda-pathfinder", _package, "cuda-pathfinder"),
-        "cuda_core": _examine("cuda-core", _package, "cuda-core"),
+        "cuda_core": _examine("cuda-core", _cuda_core),
         "headers": _examine("CUDA headers", _headers, "CUDA"),
         "cccl": _examine("CCCL headers", _headers, "CCCL"),
+        "crt": _examine("CRT headers", _headers, "CRT"),
     }

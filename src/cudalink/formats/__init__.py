@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cudalink.errors import InputError
-from cudalink.formats import cubin, elf, ltoir, text
+from cudalink.formats import cubin, elf, files, ltoir, text
 from cudalink.formats.image import Damaged, Image, Unit
 
 NOUNS = {
@@ -16,6 +16,7 @@ NOUNS = {
     "object": "a host object",
     "library": "an archive",
 }
+BITCODE_ADVICE = "is LLVM bitcode, which no linker takes; compile it first with Program(code, 'nvvm').compile('ltoir')"
 _MAGICS = {
     ltoir.MAGIC: "ltoir",
     b"\x50\xed\x55\xba": "fatbin",
@@ -56,7 +57,7 @@ def sniff(data: bytes) -> str | None:
         return kind
     from cudalink.formats import ptx
 
-    if ptx.is_ptx(text.decode(data, errors="replace").replace("\r", "\n").encode()):
+    if ptx.is_ptx(text.to_utf8(data, errors="replace")):
         return "ptx"
     return None
 
@@ -67,13 +68,17 @@ def read(data: bytes, kind: str) -> Contents:
         raise Damaged("is empty")
     if len(data) < _SHORTEST or (data.startswith(elf.MAGIC) and len(data) < _SHORTEST_ELF):
         raise Damaged(f"is truncated: it has only {len(data)} bytes")
+    if kind == "ptx" and is_bitcode(data):
+        raise Damaged(BITCODE_ADVICE)
     found = sniff_binary(data) if kind == "ptx" else sniff(data)
     if found is not None and found != kind:
         raise Damaged(f"was given as {NOUNS[kind]}, but holds {NOUNS[found]}; use ObjectCode.from_{found}")
     if kind == "ptx":
         return _read_ptx(data)
     if found in ("fatbin", "object", "library"):
-        return Contents(data, tuple(_read_container(data, kind)))
+        units = tuple(_read_container(data, kind))
+        _check_unpacked_size(units)
+        return Contents(data, units)
     image = Image()
     if found == "ltoir":
         image = ltoir.LtoIr(data)
@@ -97,6 +102,16 @@ def _read_container(data: bytes, kind: str) -> list[Unit]:
     if kind == "object":
         return fatbin.read_object(data)
     return fatbin.read_fatbins(data)
+
+
+def _check_unpacked_size(units: tuple[Unit, ...]) -> None:
+    images = [image for unit in units for image in unit.images]
+    of_ptx = sum(image.unpacked_size() for image in images if image.kind == "ptx")
+    of_all = sum(image.unpacked_size() for image in images)
+    for size, limit in ((of_ptx, files.SOURCE_LIMIT), (of_all, files.BINARY_LIMIT)):
+        if size > limit:
+            allowed = files.LIMITS_IN_WORDS[limit]
+            raise Damaged(f"unpacks to {size} bytes, over the limit of {allowed}; split it into smaller parts")
 
 
 def read_image(data: bytes, kind: str) -> Image:

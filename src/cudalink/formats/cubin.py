@@ -6,7 +6,7 @@ import functools
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import elf
-from cudalink.formats.image import Image, Symbols
+from cudalink.formats.image import Image, Symbols, Variable
 from cudalink.formats.text import release_in
 
 _MACHINE = b"\xbe\0"
@@ -18,7 +18,8 @@ _SUFFIX_A = 0x800
 _LOCAL, _GLOBAL = 0, 1
 _FUNCTION = 2
 _UNDEFINED, _COMMON = 0, 0xFFF2
-_ENTRY, _SHARED, _SPACE_MASK = 0x10, 0x40, 0xE0
+_ENTRY, _SPACE_MASK = 0x10, 0xE0
+_SPACES = {0x20: "global", 0x40: "shared", 0x80: "const"}
 _ASSEMBLERS_OWN = ("__nv_reservedSMEM", ".nv.")
 
 # The fields of a section.
@@ -57,9 +58,10 @@ class Cubin(Image):
             return None
         number = flags >> 8 & 0xFF
         # The suffix is recorded in the command lines of the tools that built it.
-        after_number = self.elf.section(".note.nv.tkinfo").partition(b"-arch sm_%d" % number)[2]
-        if after_number.startswith((b"a", b"f")):
-            return Arch(number, after_number[:1].decode())
+        tools = self.elf.section(".note.nv.tkinfo")
+        for suffix in ("a", "f"):
+            if f"-arch sm_{number}{suffix}".encode() in tools:
+                return Arch(number, suffix)
         return Arch(number)
 
     @property
@@ -83,21 +85,37 @@ class Cubin(Image):
     def symbols(self) -> Symbols | None:
         if self.arch is None:
             return None
-        kernels, strong, weak, undefined = set(), set(), set(), set()
+        kernels: set[str] = set()
+        namesakes, strong, weak, undefined = set(), set(), set(), set()
+        variables = {}
         for symbol in self.elf.symbols():
-            if symbol.name.startswith(_ASSEMBLERS_OWN):
-                continue
+            name = symbol.name
+            space = _SPACES.get(symbol.other & _SPACE_MASK)
             if is_kernel(symbol):
-                kernels.add(symbol.name)
+                if name in kernels:
+                    namesakes.add(name)
+                kernels.add(name)
+            if symbol.binding == _LOCAL or name.startswith(_ASSEMBLERS_OWN):
+                continue
             if symbol.section == _UNDEFINED:
-                # Nobody defines dynamic shared memory.
-                if symbol.binding == _GLOBAL and symbol.other & _SPACE_MASK != _SHARED:
-                    undefined.add(symbol.name)
+                # Nobody defines dynamic shared memory, and a weak symbol may stay undefined.
+                if space == "shared" or symbol.binding != _GLOBAL:
+                    continue
+                undefined.add(name)
             elif symbol.binding == _GLOBAL and symbol.section != _COMMON:
-                strong.add(symbol.name)
-            elif symbol.binding != _LOCAL:
-                weak.add(symbol.name)
-        return Symbols(frozenset(kernels), frozenset(strong), frozenset(weak), frozenset(undefined))
+                strong.add(name)
+            else:
+                weak.add(name)
+            if space and symbol.type != _FUNCTION:
+                variables[name] = Variable(space, symbol.size)
+        return Symbols(
+            frozenset(kernels),
+            frozenset(strong),
+            frozenset(weak),
+            frozenset(undefined),
+            variables,
+            frozenset(namesakes),
+        )
 
     def is_irregular(self) -> bool:
         table = self.elf.symbol_table

@@ -92,6 +92,11 @@ class Packed(Image):
     def text(self) -> bytes | None:
         return self._inner.text()
 
+    def unpacked_size(self) -> int:
+        if self._entry.flags & (_LZ4 | _ZSTD):
+            return self._entry.unpacked_size
+        return 0
+
     def is_irregular(self) -> bool:
         return self._inner.is_irregular()
 

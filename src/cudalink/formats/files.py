@@ -9,13 +9,13 @@ from cudalink.errors import InputError, also
 
 SOURCE_LIMIT = 256 << 20
 BINARY_LIMIT = 2 << 30
-_LIMITS_IN_WORDS = {SOURCE_LIMIT: "256 MiB for source text", BINARY_LIMIT: "2 GiB for a binary input"}
+LIMITS_IN_WORDS = {SOURCE_LIMIT: "256 MiB for source text", BINARY_LIMIT: "2 GiB for a binary input"}
 _LOOKS_LIKE_CODE = "A str is taken as a path, and this one looks like code. Pass code as bytes."
 
 
 def check_size(size: int, limit: int, label: str) -> None:
     if size > limit:
-        allowed = _LIMITS_IN_WORDS[limit]
+        allowed = LIMITS_IN_WORDS[limit]
         raise InputError(f"{label} has {size} bytes, over the limit of {allowed}. Split it into smaller parts.")
 
 

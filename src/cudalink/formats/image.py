@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from importlib import import_module
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 
-_SUPPLIED_BY_DRIVER = ("vprintf", "malloc", "free", "__assertfail", "__cuda_syscall", "cnp", "__profile", "cudaGraph")
+# The driver supplies these functions, the names that are reserved for it, and the device runtime's entry points.
+_SUPPLIED_BY_DRIVER = r"vprintf|malloc|free|__assertfail|__cuda_syscall\w*|__profile\w*|(?:cnp|cnpv2|cudaGraph)[A-Z]\w*"
 
 
 def is_supplied_by_driver(name: str) -> bool:
     """Whether a symbol may stay undefined until the code is loaded."""
-    return name.startswith(_SUPPLIED_BY_DRIVER)
+    return re.fullmatch(_SUPPLIED_BY_DRIVER, name) is not None
 
 
 class Damaged(Exception):
@@ -22,13 +25,26 @@ class Damaged(Exception):
     """
 
 
+class Variable(NamedTuple):
+    """`space` is "global", "const" or "shared". `size` is in bytes, and 0 if it is not given."""
+
+    space: str
+    size: int
+
+
 class Symbols(NamedTuple):
-    """The names in one image. `strong` and `weak` are those that other inputs can see."""
+    """The names in one image. `strong` and `weak` are those that other inputs can see.
+
+    `variables` describes those of the strong, weak and undefined names that are not functions.
+    `namesakes` are the names that more than one kernel has.
+    """
 
     kernels: frozenset[str]
     strong: frozenset[str]
     weak: frozenset[str]
     undefined: frozenset[str]
+    variables: Mapping[str, Variable]
+    namesakes: frozenset[str] = frozenset()
 
     @property
     def defined(self) -> frozenset[str]:
@@ -62,6 +78,10 @@ class Image:
     def text(self) -> bytes | None:
         """The text of a PTX image."""
         return None
+
+    def unpacked_size(self) -> int:
+        """The bytes that unpacking it would take."""
+        return 0
 
     def is_irregular(self) -> bool:
         """Whether its tables point where those of no known toolkit do. A linker may crash on such an image."""
@@ -115,7 +135,7 @@ class Unit(NamedTuple):
     def has_plain_code(self, target: Arch) -> bool:
         """Whether it can be linked for `target` without LTO."""
         image = self.pick(target, lto=False)
-        return image is not None and image.kind != "ltoir"
+        return image is not None and image.kind != "ltoir" and image.relocatable is not False
 
 
 def __getattr__(name: str) -> object:

@@ -10,6 +10,7 @@ from cudalink.arch import Arch
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Damaged, Image, Unit
 from cudalink.formats.resources import KernelResources, read_resources
+from cudalink.formats.source import Origin, restore_suffixes
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,11 @@ class CodeInfo:
     resources: dict[str, KernelResources] | None = None
 
 
-def summarise(data: bytes, kind: str) -> CodeInfo:
+def summarise(data: bytes, kind: str, origins: Sequence[Origin]) -> CodeInfo:
     try:
-        return _summarise(formats.read(data, kind).units, kind)
+        units = formats.read(data, kind).units
+        restore_suffixes(units, origins)
+        return _summarise(units, kind)
     except Damaged:
         return CodeInfo(kind)
 

@@ -1,29 +1,37 @@
-"""PTX text. Every pattern here runs in linear time, whatever the input."""
+"""PTX text. It is read in place, in linear time, whatever the input."""
 
 from __future__ import annotations
 
 import functools
+import io
+import math
 import re
+from collections.abc import Iterator
 
 from cudalink.arch import Arch, Release
-from cudalink.formats.image import Damaged, Image, Symbols
+from cudalink.formats.image import Damaged, Image, Symbols, Variable
 from cudalink.formats.text import release_in
 
-_COMMENT = rb"//[^\n]*+|/\*.*?(?:\*/|\Z)"
-# This is an atomic group, because Python before 3.11.5 gets the equivalent (...)*+ wrong.
-_GAP = rb"(?>(?:\s++|" + _COMMENT + rb")*)"
+_COMMENT = rb"//[^\r\n]*+|(?s:/\*.*?(?:\*/|\Z))"
+_NOISE = rb'"[^"\n]*+"?|' + _COMMENT
 _NOT_ASCII = rb"[\x80-\xff]"
-_NOISE = re.compile(rb'"[^"\n]*+"?|' + _COMMENT, re.DOTALL)
-_HEAD = re.compile(
-    _GAP + rb"\.version\s++(\d{1,4})\.(\d{1,4})(?:" + _GAP + rb"\.target\s++(?:sm|compute)_(\d{2,4})([af]?)\b)?",
-    re.DOTALL,
-)
-_DECLARATION = re.compile(
-    rb"\.(?:(visible|weak|common|extern)\s++\.)?(?:entry|func)\b([^{;]*+)([{;]?)"
-    rb"|\.(visible|weak|common|extern)\s++\.(global|const|shared)\b([^;=\[]*+)"
-)
-_PARENTHESES = re.compile(rb"\([^()]*+\)")
-_NAME = re.compile(rb"(?<![.\w$%:])[A-Za-z_$%][\w$]*+")
+# A repeated group takes memory for each round, so these match a bounded stretch and are applied again and again.
+_GAP = re.compile(rb"(?:\s++|%s){1,256}" % _COMMENT)
+_UP_TO_BRACE = re.compile(rb'(?:[^{}"/]++|%s|/){1,256}' % _NOISE)
+_PIECE = re.compile(rb'(?P<noise>%s)|(?P<mark>[{};])|[^{};"/]++|/' % _NOISE)
+
+_VERSION = re.compile(rb"\.version\s++(\d{1,4})\.(\d{1,4})")
+_TARGET = re.compile(rb"\.target\s++(?:sm|compute)_(\d{2,4})([af]?)\b")
+_BANNER_SIZE = 4096
+
+_NAME = rb"[A-Za-z_$%][\w$]*+"
+_PARENTHESES = rb"\([^()]*+(?:\([^()]*+\)[^()]*+){0,8}\)"
+_KEYWORD = re.compile(rb"\.(entry|func|global|const|shared|alias|section)\b")
+_LINKAGE = re.compile(rb"\.(visible|weak|common|extern)\b")
+_FUNCTION_NAME = re.compile(rb"(?:\s++|\.attribute|%s){0,16}(%s)" % (_PARENTHESES, _NAME))
+_QUALIFIERS = re.compile(rb"(?:\s++|\.align\s*+\w++|\.\w++|%s){0,32}" % _PARENTHESES)
+_DECLARATOR = re.compile(rb"\s*+(?P<name>%s)\s*+(?:<(?P<count>\d{1,2})>)?(?P<shape>[^=,]*+)[^,]*+,?" % _NAME)
+_CONTRACTIBLE = rb"\bmul(?:\.ftz|\.sat){0,2}\.b?f\d\d"
 
 # ISA x.y came with CUDA (x + 4).y, except for these.
 _IRREGULAR_ISA = {(8, 6): (12, 7), (8, 7): (12, 8), (8, 8): (12, 9)}
@@ -37,21 +45,44 @@ def release_of_isa(isa: tuple[int, int]) -> Release | None:
     return _IRREGULAR_ISA.get(isa, (major + 4, minor))
 
 
+def _skip(pattern: re.Pattern[bytes], text: bytes, at: int) -> int:
+    while match := pattern.match(text, at):
+        at = match.end()
+    return at
+
+
+def _version_of(text: bytes) -> re.Match[bytes] | None:
+    return _VERSION.match(text, _skip(_GAP, text, 0))
+
+
 def is_ptx(text: bytes) -> bool:
-    return _HEAD.match(text) is not None
+    return _version_of(text) is not None
+
+
+def could_be_fused(text: bytes) -> bool:
+    """Whether it multiplies with no rounding mode, which lets the assembler fuse that with an addition."""
+    return re.search(_CONTRACTIBLE, text) is not None
 
 
 def to_ascii(text: bytes) -> bytes:
     """Blank non-ASCII bytes in comments and escape them in strings: some assemblers refuse them anywhere."""
-
-    def mend(match: re.Match[bytes]) -> bytes:
-        if match[0].startswith(b'"'):
-            return re.sub(_NOT_ASCII, lambda byte: b"\\%o" % ord(byte[0]), match[0])
-        return re.sub(_NOT_ASCII, b" ", match[0])
-
     if text.isascii():
         return text
-    return _NOISE.sub(mend, text)
+    mended = io.BytesIO()
+    view = memoryview(text)
+    copied = 0
+    for match in re.finditer(_NOISE, text):
+        noise = match[0]
+        if noise.isascii():
+            continue
+        mended.write(view[copied : match.start()])
+        if noise.startswith(b'"'):
+            mended.write(re.sub(_NOT_ASCII, lambda byte: b"\\%o" % ord(byte[0]), noise))
+        else:
+            mended.write(noise.translate(bytes(range(128)) + b" " * 128))
+        copied = match.end()
+    mended.write(view[copied:])
+    return mended.getvalue()
 
 
 class Ptx(Image):
@@ -61,11 +92,11 @@ class Ptx(Image):
         self._text = text
         self._isa: tuple[int, int] | None = None
         self._banner = b""
-        if head := _HEAD.match(text):
-            self._isa = (int(head[1]), int(head[2]))
-            self._banner = head[0]
-            if head[3]:
-                self.arch = Arch(int(head[3]), head[4].decode())
+        if version := _version_of(text):
+            self._isa = (int(version[1]), int(version[2]))
+            self._banner = text[: min(version.start(), _BANNER_SIZE)]
+            if target := _TARGET.match(text, _skip(_GAP, text, version.end())):
+                self.arch = Arch(int(target[1]), target[2].decode())
 
     @property
     def relocatable(self) -> bool:
@@ -88,23 +119,130 @@ class Ptx(Image):
     def symbols(self) -> Symbols | None:
         if self._isa is None:
             return None
-        code = _NOISE.sub(b" ", self._text)
-        if code.count(b"{") > code.count(b"}"):
+        table = _SymbolTable()
+        for statement in _statements(self._text):
+            table.read(statement)
+        return table.symbols()
+
+
+def _end_of_block(text: bytes, at: int) -> int:
+    """The offset after the brace that closes the one before `at`."""
+    depth = 1
+    while depth:
+        at = _skip(_UP_TO_BRACE, text, at)
+        if at == len(text):
             raise Damaged("is truncated: a '{' is never closed")
-        kernels: set[str] = set()
-        by_linkage: dict[bytes | None, set[str]] = {k: set() for k in (b"visible", b"weak", b"common", b"extern", None)}
-        for found in _DECLARATION.finditer(code):
-            linkage, signature, end, variable_linkage, space, declarator = found.groups()
-            name = _NAME.search(_PARENTHESES.sub(b" ", signature or declarator or b""))
-            if name is None:
-                continue
-            if space is not None:
-                if (variable_linkage, space) != (b"extern", b"shared"):  # dynamic shared memory: nobody defines it
-                    by_linkage[variable_linkage].add(name[0].decode())
-            elif end == b"{" or linkage == b"extern":
-                by_linkage[linkage].add(name[0].decode())
-                if end == b"{" and code.endswith(b"entry", 0, found.start(2)):
-                    kernels.add(name[0].decode())
-        strong, weak = by_linkage[b"visible"], by_linkage[b"weak"] | by_linkage[b"common"]
-        undefined = by_linkage[b"extern"] - strong - weak - by_linkage[None]
-        return Symbols(frozenset(kernels), frozenset(strong), frozenset(weak), frozenset(undefined))
+        depth += 1 if text.startswith(b"{", at) else -1
+        at += 1
+    return at
+
+
+def _statements(text: bytes) -> Iterator[bytearray]:
+    """The statements outside functions, without comments, strings or anything in braces.
+
+    One that has a body ends in "{". Directives that need no semicolon stay at the start of the next one.
+    """
+    view = memoryview(text)
+    statement = bytearray()
+    has_initialiser = False
+    ends_in_pragma = False
+    at = 0
+    while piece := _PIECE.match(text, at):
+        start, at = piece.span()
+        mark = piece["mark"]
+        if mark is None and piece.lastgroup == "noise":
+            statement += b" "
+        elif mark is None:
+            statement += view[start:at]
+            has_initialiser = has_initialiser or text.find(b"=", start, at) >= 0
+            ends_in_pragma = ends_in_pragma or text.find(b".pragma", start, at) >= 0
+        elif mark == b";" and ends_in_pragma:
+            # A pragma may stand between a kernel's parameters and its body.
+            ends_in_pragma = False
+        elif mark == b"{" and has_initialiser:
+            at = _end_of_block(text, at)
+        else:
+            if mark == b"{":
+                at = _end_of_block(text, at)
+                statement += mark
+            yield statement
+            statement = bytearray()
+            has_initialiser = False
+
+
+class _SymbolTable:
+    def __init__(self) -> None:
+        self._kernels: set[str] = set()
+        # The linkage of each name that is defined, and of each function that is only declared.
+        self._defined: dict[str, bytes] = {}
+        self._declared: dict[str, bytes] = {}
+        self._variables: dict[str, Variable] = {}
+
+    def read(self, statement: bytearray) -> None:
+        keyword = _KEYWORD.search(statement)
+        if keyword is None:
+            return
+        found = _LINKAGE.search(statement, 0, keyword.start())
+        linkage = bytes(found[1]) if found else b""
+        word = keyword[1].decode()
+        if word in ("global", "const", "shared"):
+            self._read_variables(statement, keyword.end(), word, linkage)
+        elif word != "section" and (match := _FUNCTION_NAME.match(statement, keyword.end())):
+            self._note_function(match[1].decode(), word, linkage, has_body=statement.endswith(b"{"))
+
+    def _note_function(self, name: str, word: str, linkage: bytes, *, has_body: bool) -> None:
+        if word == "alias":
+            self._defined[name] = self._declared.get(name, b"")
+        elif has_body:
+            self._defined[name] = linkage
+            if word == "entry":
+                self._kernels.add(name)
+        else:
+            self._declared[name] = linkage
+
+    def _read_variables(self, statement: bytearray, at: int, space: str, linkage: bytes) -> None:
+        qualifiers = _QUALIFIERS.match(statement, at)
+        # Nobody defines dynamic shared memory.
+        if qualifiers is None or (space == "shared" and linkage == b"extern"):
+            return
+        element_size = _element_size(qualifiers[0])
+        at = qualifiers.end()
+        while declarator := _DECLARATOR.match(statement, at):
+            at = declarator.end()
+            stem = declarator["name"].decode()
+            names = [stem]
+            if declarator["count"]:
+                names = [f"{stem}{number}" for number in range(int(declarator["count"]))]
+            for name in names:
+                if linkage == b"extern":
+                    self._declared[name] = linkage
+                else:
+                    self._defined[name] = linkage
+                if linkage:
+                    self._variables[name] = Variable(space, element_size * _element_count(declarator["shape"]))
+
+    def symbols(self) -> Symbols:
+        strong = frozenset(name for name, linkage in self._defined.items() if linkage == b"visible")
+        weak = frozenset(name for name, linkage in self._defined.items() if linkage in (b"weak", b"common"))
+        external = frozenset(name for name, linkage in self._declared.items() if linkage == b"extern")
+        return Symbols(frozenset(self._kernels), strong, weak, external.difference(self._defined), self._variables)
+
+
+def _element_size(qualifiers: bytes) -> int:
+    """The bytes of one element, or 0 for an opaque type."""
+    scalar = re.search(rb"\.(?:[bsuf]|bf)(\d{1,3})(x2)?\b", qualifiers)
+    if scalar is None:
+        return 0
+    size = int(scalar[1]) // 8
+    if scalar[2]:
+        size *= 2
+    if vector := re.search(rb"\.v(\d)\b", qualifiers):
+        size *= int(vector[1])
+    return size
+
+
+def _element_count(shape: bytes) -> int:
+    """The product of an array's bounds, or 0 if one is left out or is not in plain decimal."""
+    if not re.fullmatch(rb"\s*+(?:\[\s*+[1-9]\d{0,18}\s*+\]\s*+){0,8}", shape):
+        return 0
+    return math.prod(map(int, re.findall(rb"\d+", shape)))

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from cudalink.formats.cubin import Cubin, is_kernel
 
 _SIZED_ATTRIBUTE, _REGISTER_COUNT = 4, 0x2F
+# From sm_90, the section of a finished kernel starts with these bytes, which ptxas and the driver do not count.
+_RESERVED_SHARED_MEMORY = 1024
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,14 @@ class KernelResources:
 def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     registers = _register_counts(cubin.elf.section(".nv.info"))
     sections = cubin.elf.sections_by_name()
+    reserves_shared_memory = cubin.arch is not None and cubin.arch.number >= 90 and not cubin.relocatable
     resources = {}
     for symbol in filter(is_kernel, cubin.elf.symbols()):
         shared = sections.get(f".nv.shared.{symbol.name}")
-        resources[symbol.name] = KernelResources(registers.get(symbol.number), shared.size if shared else 0)
+        size = shared.size if shared else 0
+        if reserves_shared_memory and size >= _RESERVED_SHARED_MEMORY:
+            size -= _RESERVED_SHARED_MEMORY
+        resources[symbol.name] = KernelResources(registers.get(symbol.number), size)
     return resources
 
 

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blaming
 from cudalink.formats.image import Symbols, Unit
 
 
+class Origin(NamedTuple):
+    """How one image was built: its exact architecture, and the options that travel to a link."""
+
+    kind: str
+    arch: Arch
+    options: dict[str, Any]
+
+
 class Source(NamedTuple):
     """`kind` is an ObjectCode format, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
 
     The input of a link also has a `label`, which is how messages name it, and its translation `units`.
-    `kernels` is what its compiler knew of code whose symbols cannot be read back.
+    `kernels` is what its compiler knew of code whose symbols cannot be read back, and `origins` is what it
+    remembers of its build.
     """
 
     name: str
@@ -23,6 +32,7 @@ class Source(NamedTuple):
     label: str = ""
     units: tuple[Unit, ...] = ()
     kernels: tuple[str, ...] | None = None
+    origins: tuple[Origin, ...] = ()
 
 
 class Part(NamedTuple):
@@ -40,6 +50,28 @@ class Part(NamedTuple):
     def symbols(self, arch: Arch) -> Symbols | None:
         with blaming(self.label):
             return self.unit.symbols(arch)
+
+    def kind_linked(self, arch: Arch, *, lto: bool) -> str | None:
+        """Which kind of image the linker takes from it, if that is known."""
+        if self.source.kind in ("cubin", "ptx", "ltoir"):
+            return self.source.kind
+        image = self.unit.pick(arch, lto=lto)
+        return image.kind if image else None
+
+    def origins(self, kind: str | None, arch: Arch) -> list[Origin]:
+        """What is remembered of the image of this kind that serves `arch`."""
+        origins = [origin for origin in self.source.origins if origin.kind == kind]
+        if len(self.unit.images) > 1 and (image := self.unit.pick(arch, lto=kind == "ltoir")) and image.arch:
+            return [origin for origin in origins if origin.arch.number == image.arch.number]
+        return origins
+
+    def is_dropped(self, arch: Arch, *, lto: bool) -> bool:
+        """Whether the linker leaves it out, because it is not relocatable."""
+        if self.unit.whole_program:
+            return True
+        image = self.unit.pick(arch, lto=lto)
+        with blaming(self.label):
+            return image is not None and image.relocatable is False
 
     def wrong_arch(self, arch: Arch) -> str | None:
         """What to tell the user if none of its images can be linked for `arch`."""
@@ -61,3 +93,12 @@ def parts_of(sources: Sequence[Source]) -> Iterator[Part]:
 
 def labels_of(sources: Sequence[Source]) -> str:
     return ", ".join(source.label for source in sources)
+
+
+def restore_suffixes(units: Sequence[Unit], origins: Sequence[Origin]) -> None:
+    """The header of LTO-IR does not record the suffix "f", so it is taken from what the code remembers."""
+    for origin in origins:
+        if origin.kind == "ltoir" and origin.arch.suffix == "f":
+            for image in (image for unit in units for image in unit.images):
+                if image.kind == "ltoir" and image.arch == Arch(origin.arch.number):
+                    image.arch = origin.arch.as_real()

@@ -19,12 +19,16 @@ def _encoding_of(data: bytes) -> str:
     return detect_encoding(data)
 
 
-def decode(data: bytes, errors: str = "surrogateescape") -> str:
-    return data.decode(_encoding_of(data), errors)
+def to_utf8(data: bytes, errors: str = "surrogateescape") -> bytes:
+    encoding = _encoding_of(data)
+    # A large text is not worth copying twice to no effect.
+    if encoding == "utf-8":
+        return data
+    return encode(data.decode(encoding, errors))
 
 
 def encode(text: str) -> bytes:
-    """The bytes that a native library gets. This restores what `decode` or the file system could not read."""
+    """The bytes that a native library gets. This restores what a decoder could not read."""
     return text.encode("utf-8", "surrogateescape")
 
 
@@ -32,11 +36,14 @@ def clean(source: str | bytes) -> bytes:
     """Normalise a source. Raises `Damaged` for one that a compiler would misread."""
     try:
         if isinstance(source, bytes):
-            source = decode(source)
-        data = encode(source.removeprefix("\ufeff"))
+            data = to_utf8(source)
+        else:
+            data = encode(source.removeprefix("\ufeff"))
     except UnicodeError as error:
         raise Damaged(f"is not valid text ({error}); save it as UTF-8") from None
-    data = data.rstrip(b"\0").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data = data.rstrip(b"\0")
+    data = data.replace(b"\r\n", b"\n")
+    data = data.replace(b"\r", b"\n")
     if fault := _nul_fault(data):
         raise Damaged(fault)
     return data

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.includes.clock import Stopwatch
@@ -50,11 +50,12 @@ def observe(
     dirs: Sequence[str],
     stopwatch: Stopwatch,
     probes: frozenset[bytes],
+    toolkit: Container[str],
 ) -> Manifest:
     """`contents` are the listed files as read after the compile. `texts` is all that came from memory, main first."""
     main_dir = os.path.dirname(next(iter(texts)))
     in_memory = {f"{name} (in memory)": text for name, text in texts.items()}
-    findings = scan(in_memory | contents, probes)
+    findings = scan(in_memory | contents, probes, toolkit)
 
     local_dirs = {main_dir, *(os.path.dirname(include.path) for include in listing)}
     candidates = [*_each_in(dirs, findings.angled | findings.quoted), *_each_in(local_dirs, findings.quoted)]
@@ -68,11 +69,19 @@ def observe(
     emptied = {os.path.dirname(path) or "." for path, state in probed.items() if state == ABSENT}
     unsettled = [*lost, *filter(stopwatch.changed, present), *filter(stopwatch.folder_changed, emptied)]
 
-    doubt = findings.doubt
+    doubt = findings.doubt or doubt_about_paths([main_dir, *dirs])
     if unsettled and not doubt:
         doubt = f"'{unsettled[0]}' changed during the compile"
     files = {path: digest(data) for path, data in contents.items()}
     return Manifest(files, places, doubt, frozenset(findings.probes))
+
+
+def doubt_about_paths(paths: Iterable[str]) -> str | None:
+    """NVRTC's list is indented with spaces, and has one path on each line."""
+    for path in paths:
+        if path.startswith(" ") or "\n" in path or "\r" in path:
+            return f"the path {path!r} cannot be told from others in NVRTC's list of headers"
+    return None
 
 
 def _each_in(folders: Iterable[str], names: set[bytes]) -> list[_Candidate]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 _OPERATORS = frozenset((b"__has_include", b"__has_include_next"))
@@ -16,9 +17,15 @@ _LITERAL_OR_COMMENT = rb"""(?sx)
     | \( [ \t]*+ <[^<>\s]*+> )
     | //[^\n]*+ | /\* .*? (?: \*/ | \Z )"""
 _EMBED = rb"#[ \t]*+embed\b"
-_ARGUMENT = rb'\b(?:[ \t]*+\([ \t]*+(?:<(?P<angled>[^<>\n]++)>|"(?P<quoted>[^"\n]++)"|(?P<word>\w++)[ \t]*+\)))?'
-_WRAPPER = rb"#[ \t]*+define[ \t]++(?P<macro>\w++)\([ \t]*+(?P<parameter>\w++)[ \t]*+\)[ \t]*+\Z"
+_HEADER_NAME = rb'[ \t]*+\([ \t]*+(?:<(?P<angled>[^<>\n]++)>|"(?P<quoted>[^"\n]++)"|(?P<word>\w++)[ \t]*+\))'
+_DEFINITION = rb"[ \t]*+#[ \t]*+define[ \t]++(?P<macro>\w++)(?:\((?P<parameters>[^()\n]*+)\))?[ \t]*+"
 _NOT_A_USE = rb"(?:\bdefined[ \t(]*+|#[ \t]*+(?:ifn?def|undef|define)[ \t]++)\Z"
+_CONDITION = rb"(?m)^[ \t]*+#[ \t]*+(?:el)?if\b[^\n]*+"
+# A string that starts with a dash is a flag for __has_warning.
+_ARGUMENT_START = rb'(?P<before>\w++|[^\w\s])[ \t]*+\([ \t]*+["<](?!-)|,[ \t]*+["<](?!-)|\w++'
+# NVRTC's list loses the spaces that a relative path starts with.
+_INDENTED_NAME = rb'#[ \t]*+include\w*+[ \t]*+" '
+_TRIGRAPHS = (b"??/", b"??=", b"??'")
 _LOOK_BACK = 200
 
 
@@ -36,9 +43,12 @@ def _without_comments(text: bytes) -> bytes:
     return re.sub(_LITERAL_OR_COMMENT, lambda match: match[1] or b" ", text)
 
 
-def scan(texts: dict[str, bytes], probes: frozenset[bytes]) -> Findings:
-    """`probes` are the macros that are already known to stand for ``__has_include``."""
-    texts = {name: text.replace(b"\\\r\n", b"").replace(b"\\\n", b"") for name, text in texts.items()}
+def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[str] = ()) -> Findings:
+    """`probes` are the macros that are already known to stand for ``__has_include``.
+
+    The texts named in `toolkit` are NVIDIA's, and are spared the slower searches for tricks that they do not use.
+    """
+    texts = {name: _spliced(text) for name, text in texts.items()}
     findings = Findings(probes=set(probes))
     for name, text in texts.items():
         if word := _untraceable_in(text):
@@ -50,8 +60,15 @@ def scan(texts: dict[str, bytes], probes: frozenset[bytes]) -> Findings:
             for name, text in texts.items():
                 if operator in text:
                     _note_uses(operator, name, _without_comments(text), findings)
+    users_texts = {name: text for name, text in texts.items() if name not in toolkit}
+    findings.doubt = findings.doubt or _find_tricks(users_texts, findings)
     findings.probes -= _OPERATORS
     return findings
+
+
+def _spliced(text: bytes) -> bytes:
+    """Join the lines that a backslash continues, and write the digraph %: as #."""
+    return text.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"%:", b"#")
 
 
 def _untraceable_in(text: bytes) -> str | None:
@@ -71,13 +88,70 @@ def _first_untraceable(text: bytes) -> str | None:
 
 
 def _note_uses(operator: bytes, name: str, code: bytes, findings: Findings) -> None:
-    for use in re.finditer(rb"\b" + operator + _ARGUMENT, code):
-        before = code[max(0, use.start() - _LOOK_BACK) : use.start()]
-        if use["angled"]:
-            findings.angled.add(use["angled"])
-        elif use["quoted"]:
-            findings.quoted.add(use["quoted"])
-        elif (wrapper := re.search(_WRAPPER, before)) and wrapper["parameter"] == use["word"]:
-            findings.probes.add(wrapper["macro"])
-        elif not re.search(_NOT_A_USE, before):
-            findings.doubt = f"'{name}' uses {operator.decode()} on a name that only the preprocessor can work out"
+    use_pattern = re.compile(rb"\b%s\b(?:%s)?" % (operator, _HEADER_NAME))
+    for line in (line for line in code.split(b"\n") if operator in line):
+        definition = re.match(_DEFINITION, line)
+        for use in use_pattern.finditer(line):
+            if not _note_use(use, definition, findings):
+                findings.doubt = f"'{name}' uses {operator.decode()} on a name that only the preprocessor can work out"
+
+
+def _note_use(use: re.Match[bytes], definition: re.Match[bytes] | None, findings: Findings) -> bool:
+    """Returns False if what it looks for cannot be known. `definition` is the start of its line, if that is one."""
+    parameters = b""
+    if definition is not None:
+        parameters = (definition["parameters"] or b"").strip()
+    if use["quoted"]:
+        findings.quoted.add(use["quoted"])
+        return True
+    if use["angled"]:
+        findings.angled.add(use["angled"])
+        # Between angle brackets in a macro's body, its parameters are replaced.
+        if len(parameters) > _LOOK_BACK or b"#" in use["angled"]:
+            return False
+        replaced = {b"__VA_ARGS__", *re.findall(rb"\w+", parameters)}
+        return replaced.isdisjoint(re.findall(rb"\w+", use["angled"]))
+    if definition is not None and use.start() == definition.end() and use["word"] == parameters:
+        findings.probes.add(definition["macro"])
+        return True
+    before = use.string[max(0, use.start() - _LOOK_BACK) : use.start()]
+    return re.search(_NOT_A_USE, before) is not None
+
+
+def _find_tricks(texts: dict[str, bytes], findings: Findings) -> str | None:
+    """A reason to think that the preprocessor saw other directives than a search of the text does."""
+    words_probed = {word for name in findings.angled for word in re.findall(rb"\w+", name)}
+    for name, text in texts.items():
+        if any(trigraph in text for trigraph in _TRIGRAPHS):
+            return f"'{name}' has a trigraph"
+        if re.search(_INDENTED_NAME, text):
+            return f"'{name}' includes a name that starts with a space"
+        # A name in angle brackets that goes through a macro has its own macros expanded.
+        if macros := words_probed.intersection(re.findall(rb"#[ \t]*+define[ \t]++(\w++)(?!\()", text)):
+            return f"'{name}' defines {min(macros).decode()}, which is also in a name that __has_include looks for"
+        if _may_paste_a_probe(text, findings):
+            return f"'{name}' may build __has_include or a time macro by pasting"
+    return None
+
+
+def _may_paste_a_probe(text: bytes, findings: Findings) -> bool:
+    """Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign."""
+    conditions = b"\n".join(re.findall(_CONDITION, text))
+    if not _has_piece(text) and not re.search(rb'["<]', conditions):
+        return False
+    code = _without_comments(text)
+    for condition in re.findall(_CONDITION, code):
+        for match in re.finditer(_ARGUMENT_START, condition):
+            is_header_name = match[0].endswith((b'"', b"<"))
+            if is_header_name and match["before"] not in _OPERATORS | findings.probes:
+                return True
+    return _has_piece(code)
+
+
+def _has_piece(text: bytes) -> bool:
+    """Whether a word is the first or the last part of a name that matters here."""
+    whole_names = (*_OPERATORS, *_UNTRACEABLE)
+    for word in set(re.findall(rb"__(?:ha|TI|DA)\w*+", text)).difference(whole_names):
+        if any(name.startswith(word) for name in whole_names):
+            return True
+    return re.search(rb"_include(?:(?<=\W_include)|(?<=\Whas_include)|(?<=\W_has_include))\b", text) is not None

@@ -71,7 +71,7 @@ def _read_one(word: str, rest: Iterator[str], options_class: Any) -> ExtraFlag:
     if not text and (following := next(rest, None)) is not None:
         words += (following,)
         text = following
-    value = parse(text.removeprefix("=").lstrip())
+    value = parse(text.lstrip().removeprefix("="))
     if is_joined and value is None:
         return unknown._replace(words=words)
     return ExtraFlag(words, name, field, value)

@@ -8,7 +8,7 @@ from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, warn
 from cudalink.options.settings import Flag, Settings, as_bytes
 from cudalink.options.table import Effect, OnDriver, Spelling, describe, option
-from cudalink.options.values import ARCH, BOOLEAN, NUMBER, SWITCH, TEXT, TEXTS, ArchLike, Text, Texts
+from cudalink.options.values import ARCH, BOOLEAN, NUMBER, SWITCH, TEXT, TEXTS, THREADS, ArchLike, Text, Texts
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
 
@@ -26,27 +26,29 @@ class LinkerOptions:
 
     name: Text | None = option(TEXT, driver=OnDriver.HONOURED, default=DEFAULT_NAME)
     arch: ArchLike | None = option(ARCH, nvjitlink="-arch=", driver=OnDriver.HONOURED, field_only=True)
-    max_register_count: int | None = option(NUMBER, nvjitlink="-maxrregcount=", driver=0)
+    max_register_count: int | None = option(NUMBER, nvjitlink="-maxrregcount=", driver=0, strictest=min)
     time: bool | None = option(SWITCH, Effect.SIDE_EFFECT, nvjitlink="-time")
-    verbose: bool | None = option(SWITCH, nvjitlink="-verbose", driver=12)
+    verbose: bool | None = option(SWITCH, Effect.REPORTS, nvjitlink="-verbose", driver=12)
     link_time_optimization: bool | None = option(SWITCH, nvjitlink="-lto", field_only=True)
     ptx: bool | None = option(SWITCH, nvjitlink="-ptx", field_only=True)
     optimization_level: int | None = option(NUMBER, nvjitlink="-O", driver=7)
     debug: bool | None = option(SWITCH, nvjitlink="-g", driver=11)
     lineinfo: bool | None = option(SWITCH, nvjitlink="-lineinfo", driver=13)
-    ftz: bool | None = option(BOOLEAN, nvjitlink="-ftz=", driver=OnDriver.IGNORED)
-    prec_div: bool | None = option(BOOLEAN, nvjitlink="-prec-div=", driver=OnDriver.IGNORED)
-    prec_sqrt: bool | None = option(BOOLEAN, nvjitlink="-prec-sqrt=", driver=OnDriver.IGNORED)
-    fma: bool | None = option(BOOLEAN, nvjitlink="-fma=", driver=OnDriver.IGNORED)
+    ftz: bool | None = option(BOOLEAN, nvjitlink="-ftz=", driver=OnDriver.IGNORED, strictest=min, usual=False)
+    prec_div: bool | None = option(BOOLEAN, nvjitlink="-prec-div=", driver=OnDriver.IGNORED, strictest=max, usual=True)
+    prec_sqrt: bool | None = option(
+        BOOLEAN, nvjitlink="-prec-sqrt=", driver=OnDriver.IGNORED, strictest=max, usual=True
+    )
+    fma: bool | None = option(BOOLEAN, nvjitlink="-fma=", driver=OnDriver.IGNORED, strictest=min, usual=True)
     kernels_used: Texts | None = option(TEXTS, nvjitlink="-kernels-used=", driver=OnDriver.IGNORED)
     variables_used: Texts | None = option(TEXTS, nvjitlink="-variables-used=", driver=OnDriver.IGNORED)
     optimize_unused_variables: bool | None = option(
         SWITCH, nvjitlink="-optimize-unused-variables", driver=OnDriver.IGNORED
     )
-    ptxas_options: Texts | None = option(TEXTS, nvjitlink="-Xptxas=")
-    split_compile: int | None = option(NUMBER, nvjitlink="-split-compile=")
-    split_compile_extended: int | None = option(NUMBER, Effect.OWN_THREADS, nvjitlink="-split-compile-extended=")
-    no_cache: bool | None = option(SWITCH, nvjitlink="-no-cache", driver=14, since=(12, 5))
+    ptxas_options: Texts | None = option(TEXTS, Effect.REPORTS, nvjitlink="-Xptxas=")
+    split_compile: int | None = option(THREADS, nvjitlink="-split-compile=")
+    split_compile_extended: int | None = option(THREADS, Effect.OWN_THREADS, nvjitlink="-split-compile-extended=")
+    no_cache: bool | None = option(SWITCH, nvjitlink="-no-cache", driver=OnDriver.IGNORED, since=(12, 5))
     numba_debug: bool | None = option(SWITCH, driver=OnDriver.HONOURED)
     incremental: bool | None = option(
         SWITCH, nvjitlink=Spelling("-r", follows="link_time_optimization"), since=(13, 2), field_only=True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from cudalink.arch import Arch, parse_arch
@@ -16,12 +16,15 @@ from cudalink.options.values import (
     MACROS,
     MODULES,
     NUMBER,
+    REPORT_FILE,
     SWITCH,
     TEXT,
     TEXTS,
+    THREADS,
     ArchLike,
     Kind,
     Macro,
+    MacroValue,
     Text,
     Texts,
     read_truth,
@@ -61,19 +64,25 @@ class ProgramOptions:
         SWITCH, Effect.RECORDS_DIRECTORY, nvrtc=Spelling("--generate-line-info", "-lineinfo"), for_ptx=True
     )
     device_code_optimize: bool | None = option(SWITCH, nvrtc="--dopt=on", nvvm=Spelling("-opt=", truth=("0", "3")))
-    ptxas_options: Texts | None = option(TEXTS, nvrtc=Spelling("--ptxas-options=", "-Xptxas"), for_ptx=True)
+    ptxas_options: Texts | None = option(
+        TEXTS, Effect.REPORTS, nvrtc=Spelling("--ptxas-options=", "-Xptxas"), for_ptx=True
+    )
     max_register_count: int | None = option(NUMBER, nvrtc="--maxrregcount=", for_ptx=True)
     ftz: bool | None = option(BOOLEAN, nvrtc="--ftz=", nvvm="-ftz=", for_ptx=True)
     prec_sqrt: bool | None = option(BOOLEAN, nvrtc="--prec-sqrt=", nvvm="-prec-sqrt=", for_ptx=True)
     prec_div: bool | None = option(BOOLEAN, nvrtc="--prec-div=", nvvm="-prec-div=", for_ptx=True)
     fma: bool | None = option(BOOLEAN, nvrtc="--fmad=", nvvm="-fma=", for_ptx=True)
-    use_fast_math: bool | None = option(SWITCH, nvrtc="--use_fast_math")
+    use_fast_math: bool | None = option(
+        SWITCH, nvrtc="--use_fast_math", implies={"ftz": True, "prec_div": False, "prec_sqrt": False, "fma": True}
+    )
     extra_device_vectorization: bool | None = option(SWITCH, nvrtc="--extra-device-vectorization")
     link_time_optimization: bool | None = option(
         SWITCH, nvrtc=Spelling("--dlink-time-opt", "-dlto"), nvvm="-gen-lto", field_only=True, for_ptx=True
     )
     gen_opt_lto: bool | None = option(SWITCH, nvrtc="--gen-opt-lto")
-    define_macro: Macro | Sequence[Macro] | None = option(MACROS, nvrtc=Spelling("--define-macro=", "-D"))
+    define_macro: Macro | Sequence[Macro] | Mapping[str, MacroValue | None] | None = option(
+        MACROS, nvrtc=Spelling("--define-macro=", "-D")
+    )
     undefine_macro: Texts | None = option(TEXTS, nvrtc=Spelling("--undefine-macro=", "-U"))
     include_path: Texts | None = option(TEXTS, Effect.READS_HEADERS, nvrtc=Spelling("--include-path=", "-I"))
     use_bundled_headers: bool | None = option(
@@ -90,7 +99,7 @@ class ProgramOptions:
         SWITCH, nvrtc=Spelling("--device-as-default-execution-space", "-default-device")
     )
     device_int128: bool | None = option(SWITCH, nvrtc="--device-int128")
-    optimization_info: str | None = option(TEXT, nvrtc=Spelling("--optimization-info=", "-opt-info"))
+    optimization_info: str | None = option(TEXT, Effect.REPORTS, nvrtc=Spelling("--optimization-info=", "-opt-info"))
     no_display_error_number: bool | None = option(SWITCH, nvrtc=Spelling("--no-display-error-number", "-no-err-no"))
     diag_error: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-error=")
     diag_suppress: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-suppress=")
@@ -98,8 +107,8 @@ class ProgramOptions:
     brief_diagnostics: bool | None = option(
         BOOLEAN, nvrtc=Spelling("--brief-diagnostics=", "-brief-diag"), since=(12, 1)
     )
-    time: Text | None = option(TEXT, Effect.SIDE_EFFECT, nvrtc="--time=", since=(12, 1), for_ptx=True)
-    split_compile: int | None = option(NUMBER, nvrtc="--split-compile=", for_ptx=True)
+    time: Text | bool | None = option(REPORT_FILE, Effect.SIDE_EFFECT, nvrtc="--time=", since=(12, 1), for_ptx=True)
+    split_compile: int | None = option(THREADS, nvrtc="--split-compile=", for_ptx=True)
     fdevice_syntax_only: bool | None = option(SWITCH, nvrtc="--fdevice-syntax-only", since=(12, 4))
     minimal: bool | None = option(SWITCH, nvrtc="--minimal", since=(12, 4))
     no_cache: bool | None = option(SWITCH, nvrtc="--no-cache", since=(12, 9), for_ptx=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from cudalink.arch import Release
@@ -26,6 +26,8 @@ class Effect(enum.StrEnum):
     """The build writes a file or reports times, which a cached result would not."""
     RECORDS_DIRECTORY = enum.auto()
     """NVRTC's output records the working directory."""
+    REPORTS = enum.auto()
+    """It can ask for a report, which a result from the driver's own cache would lack."""
     OWN_THREADS = enum.auto()
     """The library parses PTX on threads of its own, which follow the locale of the process."""
 
@@ -60,6 +62,9 @@ class Option(NamedTuple):
     effects: frozenset[Effect]
     field_only: bool
     for_ptx: bool
+    strictest: Callable[[Any], Any] | None
+    usual: object
+    implies: Mapping[str, object]
 
 
 def option(
@@ -72,6 +77,9 @@ def option(
     since: Release = (12, 0),
     field_only: bool = False,
     for_ptx: bool = False,
+    strictest: Callable[[Any], Any] | None = None,
+    usual: object = None,
+    implies: Mapping[str, object] | None = None,
     default: str | None = None,
 ) -> Any:
     """A dataclass field that carries its row.
@@ -79,6 +87,9 @@ def option(
     `driver` is the option's number in CUjit_option, if it has one. `since` is the first release that takes it.
     `field_only` bars its flag from `extra_flags`. `for_ptx` passes it on to the linker that
     assembles a PTX program.
+
+    A linker option with `strictest` travels from the compile: that function picks among the values of inputs that
+    disagree, and `usual` is its value when it is not set. `implies` gives the options that this one stands for.
     """
     columns = {
         CompilerBackendType.NVRTC: nvrtc,
@@ -91,7 +102,9 @@ def option(
             spellings[backend] = Spelling(spelling)
         elif spelling is not None:
             spellings[backend] = spelling
-    row = Option(kind, spellings, driver, since, frozenset(effects), field_only, for_ptx)
+    row = Option(
+        kind, spellings, driver, since, frozenset(effects), field_only, for_ptx, strictest, usual, implies or {}
+    )
     return dataclasses.field(default=default, metadata={"option": row})
 
 

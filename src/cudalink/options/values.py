@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.arch import Arch, parse_arch
@@ -16,7 +16,8 @@ from cudalink.errors import InputError, InputTypeError
 ArchLike = str | int | tuple[int, int] | tuple[int, int, str]
 Text = str | os.PathLike[str]
 Texts = Text | Sequence[Text]
-Macro = str | tuple[str, str | int]
+MacroValue = str | int | float
+Macro = str | tuple[str, MacroValue]
 
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
@@ -51,7 +52,7 @@ def is_cuda_core(instance: object, class_name: str) -> bool:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple)
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
 
 
 def read_truth(field: str, value: object) -> bool:
@@ -76,6 +77,20 @@ def _read_number(field: str, value: Any) -> int | None:
     return operator.index(value)
 
 
+def _read_threads(field: str, value: object) -> int | None:
+    """True asks for every core, which the libraries spell as 0."""
+    if value is True:
+        return 0
+    return _read_number(field, value)
+
+
+def _read_report_file(field: str, value: object) -> str | None:
+    """True asks for the standard output, which NVRTC spells as "-"."""
+    if value is True:
+        return "-"
+    return _read_text(field, value)
+
+
 def _read_text(field: str, value: object) -> str | None:
     if value is False:
         return None
@@ -95,7 +110,20 @@ def _is_pair(item: Any) -> bool:
     return _is_list(item) and len(item) == 2 and "=" not in str(item[0]) and not any(map(_is_list, item))
 
 
+def _define(field: str, name: object, body: object) -> str:
+    """None defines the name alone, and True and False are 1 and 0."""
+    if body is None:
+        return string(field, name)
+    if isinstance(body, float):
+        body = repr(float(body))
+    elif hasattr(body, "__index__"):
+        body = int(operator.index(body))
+    return f"{string(field, name)}={string(field, body)}"
+
+
 def _read_macros(field: str, value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, Mapping):
+        return tuple(_define(field, name, body) for name, body in value.items()) or None
     if not _is_list(value):
         return _read_texts(field, value)
     if isinstance(value, tuple) and _is_pair(value):
@@ -103,7 +131,7 @@ def _read_macros(field: str, value: Any) -> tuple[str, ...] | None:
     macros = []
     for item in value:
         if _is_pair(item):
-            item = "=".join(string(field, part) for part in item)
+            item = _define(field, *item)
         macros.append(item)
     return _read_texts(field, macros)
 
@@ -137,6 +165,8 @@ def _parse_arch(text: str) -> Arch | None:
 SWITCH = Kind(read_truth, None)
 BOOLEAN = Kind(read_truth, _TRUTH.get)
 NUMBER = Kind(_read_number, _parse_number)
+THREADS = Kind(_read_threads, _parse_number)
+REPORT_FILE = Kind(_read_report_file, str)
 TEXT = Kind(_read_text, str)
 TEXTS = Kind(_read_texts, lambda text: (text,), repeats=True)
 MACROS = Kind(_read_macros, lambda text: (text,), repeats=True)

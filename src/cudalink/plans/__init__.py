@@ -26,14 +26,13 @@ class DebugSource(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Plan(abc.ABC):
-    """`fallback` is tried if `job` fails, and `ready` is a result that needs no job at all.
+    """`ready` is a result that needs no job at all.
 
     `key_notes` are what else the result depends on. A plan with `confirm` rests on a guess about the toolchain, and
     may serve a cache lookup only: that function asks the toolchain, and gives the plan to run.
     """
 
     job: Job
-    fallback: Job | None = None
     ready: Result | None = None
     debug_source: DebugSource | None = None
     key_notes: tuple[str, ...] = ()

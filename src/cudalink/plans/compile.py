@@ -18,6 +18,7 @@ from cudalink.formats.source import Source
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
 from cudalink.plans import DebugSource, Plan, read_target, require_real_arch
+from cudalink.plans.inherit import origin_of
 from cudalink.plans.sources import as_bytes, read_expressions
 
 
@@ -52,7 +53,8 @@ def may_read_headers(main: Source, settings: Settings) -> bool:
         return True
     if "include" in " ".join(settings.fields.get("extra_flags", ()) + settings.fields.get("define_macro", ())):
         return True
-    code = main.data.replace(b"\\\n", b"")
+    # In the older dialects, the trigraph ??/ is a backslash.
+    code = main.data.replace(b"??/\n", b"").replace(b"\\\n", b"")
     return code.find(b"include") >= 0 or code.find(b"import") >= 0
 
 
@@ -77,7 +79,8 @@ class CompilePlan(Plan):
 
     def wrap(self, result: Result) -> object_code.ObjectCode:
         names = dict(zip(self.expressions, result.lowered, strict=True))
-        return object_code.make(result.code, self.job.target, self.job.name, names, result.kernels)
+        job = self.job
+        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),))
 
 
 def plan_compile(request: CompileRequest, facts: CompileFacts, target_type: object, expressions: object) -> CompilePlan:

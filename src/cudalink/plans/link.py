@@ -9,25 +9,33 @@ from cudalink import object_code
 from cudalink.arch import Release
 from cudalink.backends.base import Job, Result
 from cudalink.checks.outputs import check_output
-from cudalink.errors import InputError
+from cudalink.errors import InputError, warn
 from cudalink.formats.source import parts_of
 from cudalink.options.linker import DEFAULT_NAME
-from cudalink.plans import Plan, read_target, require_real_arch
+from cudalink.plans import Plan, require_real_arch
+from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.request import LinkRequest
 from cudalink.plans.route import Route
+from cudalink.typing import CompilerBackendType
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LinkPlan(Plan):
-    """`names` is the symbol mapping of the result."""
+    """`names` is the symbol mapping of the result, and `warnings` are about its options."""
 
     names: dict[Any, Any]
+    warnings: list[str]
 
     def check(self, result: Result) -> None:
+        for message in self.warnings:
+            warn(message)
         check_output(result.code, self.job)
 
     def wrap(self, result: Result) -> object_code.ObjectCode:
-        return object_code.make(result.code, self.job.target, self.job.name, self.names, self._hidden_kernels())
+        job = self.job
+        origin = origin_of_link(job)
+        origins = () if origin is None else (origin,)
+        return object_code.make(result.code, job.target, job.name, self.names, self._hidden_kernels(), origins)
 
     def _hidden_kernels(self) -> tuple[str, ...] | None:
         """The kernels in a result of LTO-IR, if those of every input are known."""
@@ -42,40 +50,40 @@ class LinkPlan(Plan):
         return tuple(sorted(kernels))
 
 
-def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, target_type: object) -> LinkPlan:
-    """`nvjitlink` is the release that the route rests on."""
-    target = read_target(target_type, ("cubin", "ptx", "ltoir"), "a link")
-    _check_target(request, target)
-    name = request.settings.fields.get("name", DEFAULT_NAME)
-    job = Job(route.backend, name, target, request.arch, request.settings, request.sources, request.lto)
-    route.backend.check(job)
-    fallback = job._replace(lto=False) if _is_lto_optional(request, target) else None
-    return LinkPlan(
-        job,
-        fallback=fallback,
-        ready=Result(request.sources[0].data) if request.finished else None,
-        key_notes=(f"probed {nvjitlink}", "LTO optional" if fallback else ""),
-        names=request.names,
-    )
-
-
-def _check_target(request: LinkRequest, target: str) -> None:
-    ptx = request.settings.fields.get("ptx")
-    if ptx is not None and ptx != (target == "ptx"):
-        raise InputError(f"The target '{target}' contradicts ptx={ptx}. Leave the option unset.")
+def for_target(request: LinkRequest, target: str) -> LinkRequest:
+    """Check the target. PTX and LTO-IR come only from LTO, so the request for them asks for it."""
+    fields = request.settings.fields
+    if fields.get("ptx", target == "ptx") != (target == "ptx"):
+        raise InputError(f"The target '{target}' contradicts ptx={fields['ptx']}. Leave the option unset.")
     require_real_arch(request.arch, target)
     if target == "cubin":
-        return
+        return request
     for part in parts_of(request.sources):
-        if not request.lto or part.unit.has_ltoir(request.arch) is False:
+        has_ltoir = part.unit.has_ltoir(request.arch)
+        if has_ltoir is False or (has_ltoir is None and not request.lto):
             raise InputError(
                 f"Linking to '{target}' needs LTO-IR in every input, and {part.label} has none. "
-                "Compile it to 'ltoir', or link to 'cubin'."
+                "Link to 'cubin', or compile that input's C++ or NVVM IR source to 'ltoir'."
             )
+    if fields.get("link_time_optimization") is False:
+        raise InputError(f"The target '{target}' contradicts link_time_optimization=False. Leave the option unset.")
+    if request.lto:
+        return request
+    return request._replace(settings=request.settings.with_fields(link_time_optimization=True), lto=True)
 
 
-def _is_lto_optional(request: LinkRequest, target: str) -> bool:
-    """Whether nobody asked for LTO, and every input could be linked without it."""
-    if not request.lto or target != "cubin" or "link_time_optimization" in request.settings.fields:
-        return False
-    return all(part.unit.has_plain_code(request.arch) for part in parts_of(request.sources))
+def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, target: str) -> LinkPlan:
+    """`request` has been through `for_target`, and `nvjitlink` is the release that the route rests on."""
+    on_driver = route.backend.kind is CompilerBackendType.DRIVER
+    settings, warnings = inherit(request.settings, request.sources, request.arch, lto=request.lto, on_driver=on_driver)
+    name = settings.fields.get("name", DEFAULT_NAME)
+    job = Job(route.backend, name, target, request.arch, settings, request.sources, request.lto)
+    route.backend.check(job)
+    return LinkPlan(
+        job,
+        ready=Result(request.sources[0].data) if request.finished else None,
+        # Stored keys have a second note, which is now always empty.
+        key_notes=(f"probed {nvjitlink}", ""),
+        names=request.names,
+        warnings=warnings,
+    )

@@ -92,7 +92,7 @@ def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_re
     """The linker for `request`, or with none, for a link in general. Raises a ToolchainError if neither can do it."""
     with_ltoir: tuple[str, ...] = ()
     if request is not None:
-        with_ltoir = request.with_ltoir
+        with_ltoir = request.only_ltoir
         lto_requested = bool(request.settings.fields.get("link_time_optimization"))
     if linkers.override is not None:
         return _overridden(linkers, linkers.override, with_ltoir, lto_requested)
@@ -104,7 +104,7 @@ def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_re
         raise ToolchainError(f"{error}\nThe LTO-IR is in {', '.join(with_ltoir)}.") from None
     if kind is CompilerBackendType.DRIVER or linkers.nvjitlink is None:
         return _to_driver(str(why_not_nvjitlink(linkers.driver_major, linkers.nvjitlink)))
-    if request is not None and _driver_can_rescue(request, linkers.nvjitlink, linkers.driver):
+    if request is not None and not request.lto and _driver_can_rescue(request, linkers.nvjitlink, linkers.driver):
         return _to_driver("nvJitLink is too old for this link")
     return Route(NvJitLink(linkers.nvjitlink), "nvJitLink is 12.3 or newer, and no older driver is in its way")
 
@@ -132,7 +132,7 @@ def _driver_can_rescue(request: LinkRequest, nvjitlink: Release, driver: Release
     """Whether nvJitLink is too old for an input or for the architecture, and the driver is not."""
     if driver is None or driver <= nvjitlink:
         return False
-    if request.lto or fields_that_are(OnDriver.REFUSED, request.settings):
+    if fields_that_are(OnDriver.REFUSED, request.settings):
         return False
     driver_needs = nvjitlink_needs = request.arch.introduced
     for part in parts_of(request.sources):

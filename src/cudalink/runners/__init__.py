@@ -51,8 +51,8 @@ class Runner:
         from cudalink.runners import here
         from cudalink.toolchain import numbers
 
-        if numbers.has_decimal_comma():
-            # Other programs that ran under this locale may have left wrong numbers in the driver's cache.
+        # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
+        if job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma():
             job = job._replace(afresh=True)
         if job.settings.having(Effect.NAMES_PCH):
             return here.run(job)

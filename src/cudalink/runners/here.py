@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cudalink.backends.base import Handle, Job, Result
-from cudalink.runners.stack import call_with_enough_stack
+from cudalink.runners.stack import call_on_new_thread, call_with_enough_stack
 from cudalink.toolchain import numbers
 
 _Value = TypeVar("_Value")
@@ -28,4 +28,6 @@ def _call(method: Callable[[Job], _Value], job: Job) -> _Value:
     # A job for the driver needs the context that is current on the caller's thread.
     if job.backend.needs_gpu:
         return work()
+    if job.backend.harms_thread(job):
+        return call_on_new_thread(work)
     return call_with_enough_stack(work)

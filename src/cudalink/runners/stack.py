@@ -1,7 +1,8 @@
-"""Stacks that are deep enough for a compiler."""
+"""Threads whose stacks are deep enough for a compiler."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import sys
 import threading
@@ -22,7 +23,7 @@ def call_with_enough_stack(work: Callable[[], _Value]) -> _Value:
         _this_thread.stack_size = _stack_size()
     if _this_thread.stack_size >= _ENOUGH:
         return work()
-    return _call_on_deep_stack(work)
+    return call_on_new_thread(work)
 
 
 def _stack_size() -> int:
@@ -42,7 +43,8 @@ def _stack_size() -> int:
     return size.value
 
 
-def _call_on_deep_stack(work: Callable[[], _Value]) -> _Value:
+def call_on_new_thread(work: Callable[[], _Value]) -> _Value:
+    """The thread has a deep stack, and ends with the call."""
     values: list[_Value] = []
     errors: list[BaseException] = []
 
@@ -57,9 +59,13 @@ def _call_on_deep_stack(work: Callable[[], _Value]) -> _Value:
     with _size_lock:
         callers_size = threading.stack_size(_DEEP)
         try:
-            thread.start()
+            # No thread can start while the interpreter shuts down.
+            with contextlib.suppress(RuntimeError):
+                thread.start()
         finally:
             threading.stack_size(callers_size)
+    if thread.ident is None:
+        return work()
     thread.join()
     if errors:
         raise errors.pop()

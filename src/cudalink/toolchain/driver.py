@@ -35,6 +35,17 @@ def version() -> Release | None:
     return number.value // 1000, number.value % 1000 // 10
 
 
+def can_run(major: int) -> bool:
+    """Whether code from this CUDA major suits the machine.
+
+    It does if there is no driver, or if CUDALINK_BACKEND names nvJitLink, which is how one builds for another machine.
+    """
+    installed = version()
+    if installed is None or major <= installed[0]:
+        return True
+    return os.environ.get("CUDALINK_BACKEND", "").strip().lower() == "nvjitlink"
+
+
 @functools.cache
 def identity() -> loader.LoadedFile:
     """The path and the build of the driver's library. Both are empty when there is none."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import libraries, loader, wheels
+from cudalink.toolchain import libraries, loader, toolkits, wheels
 from cudalink.toolchain.directory import user_cache_dir
 
 LANDMARKS = {"CUDA": "cuda_fp16.h", "CCCL": "cuda/std/type_traits", "CRT": "crt/host_defines.h"}
@@ -26,8 +26,11 @@ class HeaderDir(NamedTuple):
 
 
 class _Place(NamedTuple):
-    folder: str
+    """Folders that were installed together. `release` is None if they do not say."""
+
+    folders: list[str]
     found_via: str
+    release: Release | None
 
 
 def toolkit_dirs() -> tuple[str, ...]:
@@ -37,39 +40,43 @@ def toolkit_dirs() -> tuple[str, ...]:
 
 @functools.cache
 def find_headers(nvrtc: libraries.Library) -> tuple[HeaderDir, ...]:
-    """Each part of the headers, from the first place that has it for NVRTC's own major."""
+    """Each part of the headers, from the first place that has it. Places of NVRTC's own release come first."""
     found: dict[str, HeaderDir] = {}
-    for folder, found_via in _places(nvrtc):
-        for part, landmark in LANDMARKS.items():
-            for candidate in (folder, os.path.join(folder, "cccl")):
-                if part not in found and os.path.isfile(os.path.join(candidate, landmark)):
-                    found[part] = HeaderDir(part, candidate, found_via)
+    for place in _best_first(_places(nvrtc), libraries.release_of_nvrtc(nvrtc)):
+        for folder in place.folders:
+            for part, landmark in LANDMARKS.items():
+                for candidate in (folder, os.path.join(folder, "cccl")):
+                    if part not in found and os.path.isfile(os.path.join(candidate, landmark)):
+                        found[part] = HeaderDir(part, candidate, place.found_via)
         if len(found) == len(LANDMARKS):
             break
     return tuple(found.values())
 
 
+def _best_first(places: Iterator[_Place], own: Release | None) -> Iterator[_Place]:
+    others = []
+    for place in places:
+        if own is None or place.release in (own, None):
+            yield place
+        else:
+            others.append(place)
+    yield from others
+
+
 def _places(nvrtc: libraries.Library) -> Iterator[_Place]:
+    """Every place with headers of NVRTC's major. Looking costs more at each step."""
     major = libraries.major_of(nvrtc)
-    for folder in wheels.include_dirs(major):
-        yield _Place(folder, libraries.FROM_WHEEL)
+    in_wheels = wheels.include_dirs(major)
+    yield _Place(in_wheels, libraries.FROM_WHEEL, next(filter(None, map(release_of, in_wheels)), None))
     if bundled := _unpack_bundled(nvrtc):
-        yield _Place(bundled, "bundled with NVRTC")
-    roots = {
-        "beside NVRTC": os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path))),
-        "from CONDA_PREFIX": os.environ.get("CONDA_PREFIX"),
-        "from CUDA_PATH": os.environ.get("CUDA_PATH"),
-        "from CUDA_HOME": os.environ.get("CUDA_HOME"),
-        "from the default toolkit": "/usr/local/cuda",
-    }
-    for found_via, root in roots.items():
-        if not root:
-            continue
+        yield _Place([bundled], "bundled with NVRTC", None)
+    beside = os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path)))
+    for found_via, root in {"beside NVRTC": beside, **toolkits.roots()}.items():
         for inner in _INSIDE_A_TOOLKIT:
             folder = os.path.join(root, inner, "include")
             release = release_of(folder)
             if release and release[0] == major:
-                yield _Place(os.path.abspath(folder), found_via)
+                yield _Place([os.path.abspath(folder)], found_via, release)
 
 
 def release_of(folder: str) -> Release | None:

@@ -2,19 +2,22 @@
 
 A library that is already loaded settles the question. Otherwise a wheel is chosen here and later loaded by its full
 path, which cuda-pathfinder and the bindings then keep. That is what lets a cache hit name the library without loading
-it. A library from anywhere else is left to cuda-pathfinder, and has to be loaded to be known.
+it. An installed toolkit takes the wheel's place only if the driver can run its code and not the wheel's. Anything else
+is left to cuda-pathfinder, and has to be loaded to be known.
 """
 
 from __future__ import annotations
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import loader, wheels
+from cudalink.toolchain import driver, loader, wheels
 
 FROM_WHEEL = "from a wheel"
 _ALREADY_LOADED = "already loaded when cudalink looked"
@@ -29,6 +32,11 @@ class Library(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.path}, {self.found_via}"
+
+
+class _File(NamedTuple):
+    path: str | None
+    found_via: str
 
 
 class _Loaded(NamedTuple):
@@ -51,6 +59,7 @@ class _Merits(NamedTuple):
     """What speaks for a CUDA major, the weightiest first."""
 
     libraries_loaded: int
+    compiles_for_driver: bool
     can_compile_and_link: bool
     owns_loaded_nvvm: bool
     matches_bindings: bool
@@ -74,11 +83,11 @@ def locate(name: str) -> Library | None:
         anything_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
-        path = _in_wheel(name)
-        if path is None:
+        file = _in_older_toolkit(name) or _File(_in_wheel(name), FROM_WHEEL)
+        if file.path is None:
             return _search(name)
-        stamp = _stamp(path)
-        library = _describe(name, path, loader.build_of(path), FROM_WHEEL)
+        stamp = _stamp(file.path)
+        library = _describe(name, file.path, loader.build_of(file.path), file.found_via)
         _chosen[name] = _Chosen(library, stamp, anything_loaded)
         return library
 
@@ -133,7 +142,20 @@ def major_of(library: Library) -> int:
     for major in wheels.MAJORS:
         if f".so.{major}" in file or f"_{major}0_" in file:
             return major
+    # libNVVM has the same name in both majors, but its wheels have different folders.
+    for major in wheels.MAJORS:
+        if library.path == wheels.find_library(library.name, major, wheels.roots()):
+            return major
     return preferred_major()
+
+
+def release_of_nvrtc(library: Library) -> Release | None:
+    """Read from the name of its builtins library, such as libnvrtc-builtins.so.12.9, so that nothing is loaded."""
+    for path in _companions("nvrtc", library.path):
+        match = re.search(r"builtins(?:\.so\.|64_)(\d\d)\.?(\d+)", os.path.basename(path))
+        if match and int(match[1]) == major_of(library):
+            return int(match[1]), int(match[2])
+    return None
 
 
 def preferred_major() -> int:
@@ -149,6 +171,7 @@ def _merits(major: int) -> _Merits:
     nvvm = _in_process("nvvm")
     return _Merits(
         libraries_loaded=len(loaded),
+        compiles_for_driver=bool(paths["nvrtc"]) and driver.can_run(major),
         can_compile_and_link=all(name in loaded or paths[name] for name in ("nvrtc", "nvJitLink")),
         owns_loaded_nvvm=nvvm is not None and loader.identify(nvvm).path == paths["nvvm"],
         matches_bindings=major == wheels.bindings_major(),
@@ -169,6 +192,28 @@ def _in_wheel(name: str) -> str | None:
     if len(found) > 1:
         return found[preferred_major()]
     return next(iter(found.values()), None)
+
+
+def _in_older_toolkit(name: str) -> _File | None:
+    if not _wheels_outrun_driver():
+        return None
+    from cudalink.toolchain import toolkits
+
+    for found_via, root in toolkits.roots().items():
+        if path := toolkits.find_library(root, name, min(wheels.MAJORS)):
+            return _File(path, found_via)
+    return None
+
+
+def _wheels_outrun_driver() -> bool:
+    """Whether NVRTC would come from a wheel that is too new for the driver, so that an older toolkit is better."""
+    newest = max(wheels.MAJORS)
+    if driver.can_run(newest) or not driver.can_run(min(wheels.MAJORS)):
+        return False
+    if any(loader.already_loaded(wheels.loader_name(name, newest)) for name in ("nvrtc", "nvJitLink")):
+        return False
+    path = _in_wheel("nvrtc")
+    return path is not None and path == wheels.find_library("nvrtc", newest, wheels.roots())
 
 
 def _stamp(path: str) -> tuple[int, ...]:

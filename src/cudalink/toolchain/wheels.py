@@ -77,6 +77,11 @@ def install_command(library: str, major: int, at_least: Release | None = None) -
     return f'pip install "{package(library, at_least[0])}>={dotted(at_least)}"'
 
 
+def install_headers_command(release: Release) -> str:
+    parts = "cudart,cccl,nvcc" if release[0] == 12 else "cudart,cccl,crt"
+    return f'pip install "cuda-toolkit[{parts}]=={dotted(release)}.*"'
+
+
 def loader_name(library: str, major: int) -> str:
     """The name by which the system's loader knows a library."""
     if WINDOWS:

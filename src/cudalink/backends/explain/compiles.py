@@ -11,12 +11,14 @@ from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
 from cudalink.backends.explain import diagnostics
 from cudalink.errors import CompileError
-from cudalink.options.extra_flags import name_of
+from cudalink.options import extra_flags
 from cudalink.options.settings import Flag
-from cudalink.toolchain import libraries, wheels
+from cudalink.toolchain import headers, libraries, wheels
 
 _MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 _UNKNOWN_OPTION = r"unrecognized option (\S+) found|error ?: (\S+) is an unsupported option"
+_OPAQUE_POINTER = rb"(?<![\w%@.$])ptr(?![\w.:])"
+_FLAG_IN_ADVICE = r"""(?<=[\s"'])(--?[a-z][\w+=-]+)["']? (?:flag|option)\b"""
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
 _HOST_TWINS = frozenset((
     "algorithm", "array", "atomic", "barrier", "bit", "bitset", "cassert", "cfloat", "chrono", "climits", "cmath",
@@ -71,7 +73,54 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: S
         return _missing_header(missing[1], search_dirs, libraries.major_of(libraries.load(library)))
     if "VERSION_MISMATCH" in failure.name:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
-    return ""
+    if library == "nvvm":
+        return _newer_dialect(failure, job)
+    advice = [remedies.instruction_refused(failure.log, job.arch), *_options_in_log(failure.log, job)]
+    if "Unresolved extern" in failure.log:
+        advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
+    advice.append(_foreign_headers(failure.log, job, compiler))
+    return "\n".join(filter(None, advice))
+
+
+def _newer_dialect(failure: NativeFailure, job: Job) -> str:
+    """Below sm_100, libNVVM reads the IR of LLVM 7."""
+    if job.arch.number >= 100 or "parse" not in failure.log:
+        return ""
+    has_opaque_pointers = any(
+        re.search(_OPAQUE_POINTER, source.data) for source in job.sources if source.kind == "nvvm"
+    )
+    if not has_opaque_pointers and "Producer: 'LLVM" not in failure.log:
+        return ""
+    return (
+        "Below sm_100, libNVVM reads only the IR of LLVM 7, which has no opaque pointers (ptr). "
+        "Emit typed pointers such as i32*, as text, or use arch='sm_100' or newer."
+    )
+
+
+def _options_in_log(log: str, job: Job) -> list[str]:
+    """NVRTC's advice names its flags, where our users set fields."""
+    advice = []
+    for flag in dict.fromkeys(re.findall(_FLAG_IN_ADVICE, log)):
+        (named,) = extra_flags.read([flag], job.settings.options_class)
+        if named.field is not None:
+            value = "..." if named.value is None else repr(named.value)
+            advice.append(f"For {flag}, set {named.field}={value} in ProgramOptions.")
+    return advice
+
+
+def _foreign_headers(log: str, job: Job, compiler: Compiler) -> str | None:
+    """The toolkit's headers are written for the compiler of their own release."""
+    release = compiler.release()
+    if release is None or not any(folder in log for folder in job.toolkit_dirs):
+        return None
+    for folder in job.toolkit_dirs:
+        found = headers.release_of(folder)
+        if found and found != release:
+            return (
+                f"The headers in {folder} are from CUDA {dotted(found)}, but NVRTC is {dotted(release)}. "
+                f"Install its own with: {wheels.install_headers_command(release)}"
+            )
+    return None
 
 
 def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
@@ -80,7 +129,7 @@ def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
         return None
     named = match[1] or match[2]
     for flag in job.flags:
-        if name_of(flag.text) == name_of(named):
+        if extra_flags.name_of(flag.text) == extra_flags.name_of(named):
             return flag
     return Flag("extra_flags", named)
 

@@ -8,17 +8,16 @@ from typing import NamedTuple
 from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
-from cudalink.backends.explain import diagnostics
-from cudalink.errors import LinkError
-from cudalink.formats import NOUNS, blaming
+from cudalink.backends.explain import diagnostics, undefined
+from cudalink.backends.remedies import LTOIR_OUTPUT_WORKS
+from cudalink.errors import LinkError, also
+from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.source import Source, labels_of, parts_of
 from cudalink.toolchain import probe
 
 _UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
 _DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
-_DEVICE_RUNTIME = ("cuda", "__cuda")
-_NAMES_SHOWN = 10
 
 
 class _Failed(NamedTuple):
@@ -48,12 +47,26 @@ def explain(failure: NativeFailure, job: Job, release: Release, in_use: str) -> 
     only_input = failed.suspects[0].name if len(failed.suspects) == 1 else None
     error.diagnostics = diagnostics.parse(failure.log, only_input)
     vars(error)["status"] = failure.status
+    if undefined.NOT_RELOCATABLE in advice:
+        # Programs catch an input that is not relocatable as an InputError.
+        return also(error, "cudalink.errors:InputError")
     return error
 
 
 def _advice(failed: _Failed) -> str:
     labels = labels_of(failed.suspects)
-    causes = (_option, _arch, _logged_undefined, _too_new, _other_arch, _defined_twice, _unreadable, _undefined)
+    causes = (
+        _option,
+        _arch,
+        _ltoir_output,
+        _instruction,
+        _logged_undefined,
+        _too_new,
+        _other_arch,
+        _defined_twice,
+        _unreadable,
+        _undefined,
+    )
     # Looking closer can unpack images that the link did not use, and find those damaged.
     with blaming(labels):
         for cause in causes:
@@ -79,6 +92,17 @@ def _arch(failed: _Failed) -> str | None:
     return remedies.arch_refused(failed.job.backend.kind, failed.in_use, failed.release, arch, known_to(failed.release))
 
 
+def _ltoir_output(failed: _Failed) -> str | None:
+    if failed.job.target != "ltoir" or failed.release >= LTOIR_OUTPUT_WORKS or "INTERNAL" not in failed.failure.name:
+        return None
+    upgrade = remedies.upgrade("nvJitLink", failed.release, LTOIR_OUTPUT_WORKS)
+    return f"LTO-IR output is broken in {failed.in_use}. Link to 'cubin' or 'ptx', or: {upgrade}"
+
+
+def _instruction(failed: _Failed) -> str | None:
+    return remedies.instruction_refused(failed.failure.log, failed.job.arch)
+
+
 def _too_new(failed: _Failed) -> str | None:
     for part in parts_of(failed.suspects):
         image = part.unit.pick(failed.job.arch, lto=failed.job.lto)
@@ -101,7 +125,7 @@ def _too_new(failed: _Failed) -> str | None:
 
 def _other_arch(failed: _Failed) -> str | None:
     for part in parts_of(failed.suspects):
-        if problem := part.wrong_arch(failed.job.arch):
+        if not part.unit.whole_program and (problem := part.wrong_arch(failed.job.arch)):
             return problem
     return None
 
@@ -117,6 +141,8 @@ def _unreadable(failed: _Failed) -> str | None:
     source = _find_unreadable(failed)
     if source is None:
         return None
+    if is_bitcode(source.data):
+        return f"{source.label} {BITCODE_ADVICE}."
     return (
         f"{source.label} cannot be read as {NOUNS[source.kind]}: it is truncated, damaged or of another kind. "
         "Build or copy it again."
@@ -137,7 +163,7 @@ def _find_unreadable(failed: _Failed) -> Source | None:
 
 def _logged_undefined(failed: _Failed) -> str | None:
     names = re.findall(_UNDEFINED, failed.failure.log)
-    return _name_undefined(failed.job, list(dict.fromkeys(names)))
+    return undefined.explain(failed.job, list(dict.fromkeys(names)))
 
 
 def _undefined(failed: _Failed) -> str | None:
@@ -148,38 +174,12 @@ def _undefined(failed: _Failed) -> str | None:
     wanted: set[str] = set()
     defined: set[str] = set()
     for part in parts_of(job.sources):
+        if part.is_dropped(job.arch, lto=job.lto):
+            continue
         symbols = part.symbols(job.arch)
         if symbols is None:
             labels = labels_of(job.sources)
             return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
         wanted |= symbols.undefined
         defined |= symbols.defined
-    return _name_undefined(job, sorted(name for name in wanted - defined if not is_supplied_by_driver(name)))
-
-
-def _name_undefined(job: Job, names: list[str]) -> str | None:
-    if not names:
-        return None
-    lines = [f"'{name}' is undefined, and {_users_of(name, job)} uses it." for name in names[:_NAMES_SHOWN]]
-    if any(name.startswith(_DEVICE_RUNTIME) for name in names):
-        lines.append("For the device runtime, add ObjectCode.from_library() of the toolkit's libcudadevrt.a.")
-    lines.append(
-        "Add the input that defines it, compiled with relocatable_device_code=True, and check that both sides agree "
-        'on extern "C".'
-    )
-    if job.lto and any(source.kind != "ltoir" for source in job.sources):
-        lines.append("LTO can remove a function that only PTX or a cubin calls: compile the caller to LTO-IR too.")
-    return "\n".join(lines)
-
-
-def _users_of(name: str, job: Job) -> str:
-    """The inputs that are known to use a symbol, or else those whose symbols cannot be read."""
-    known = []
-    opaque = []
-    for part in parts_of(job.sources):
-        symbols = part.symbols(job.arch)
-        if symbols is None:
-            opaque.append(part.source.label)
-        elif name in symbols.undefined:
-            known.append(part.label)
-    return ", ".join(known) or " or ".join(opaque) or "an input"
+    return undefined.explain(job, sorted(name for name in wanted - defined if not is_supplied_by_driver(name)))

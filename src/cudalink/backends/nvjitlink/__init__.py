@@ -31,8 +31,8 @@ class NvJitLink(Backend):
         job.settings.check_extra_flags()
         if job.settings.is_on("incremental"):
             self._require(job.settings.row("incremental").since, "The option incremental")
-        if job.target == "ltoir":
-            self._require(_LTOIR_OUTPUT_SINCE, "LTO-IR output")
+        if job.target == "ltoir" and self.release < _LTOIR_OUTPUT_SINCE:
+            self._require(remedies.LTOIR_OUTPUT_WORKS, "LTO-IR output")
 
     def _require(self, needed: Release, what: str) -> None:
         if self.release < needed:
@@ -48,6 +48,11 @@ class NvJitLink(Backend):
         from cudalink.backends.nvjitlink import risks
 
         return risks.is_risky(job, self.release)
+
+    def harms_thread(self, job: Job) -> bool:
+        from cudalink.backends.nvjitlink import risks
+
+        return risks.harms_thread(job)
 
     def distrusts(self, job: Job, result: Result) -> bool:
         from cudalink.backends.nvjitlink import risks

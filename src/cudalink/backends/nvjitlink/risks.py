@@ -34,6 +34,14 @@ def _may_reject(part: Part, job: Job, release: Release) -> bool:
         return image.needs is None or image.needs > release or image.is_irregular()
 
 
+def harms_thread(job: Job) -> bool:
+    """After an LTO link, a mismatched prototype or variable in another link on that thread is a segfault.
+
+    A thread that holds nvJitLink's lock has to be used all the same.
+    """
+    return job.lto and api.stuck_thread is None
+
+
 def shows_damage(job: Job, result: Result) -> bool:
     """A finished cubin with an undefined symbol is the sign of a process that someone else has damaged."""
     if job.target != "cubin" or job.settings.is_on("incremental"):

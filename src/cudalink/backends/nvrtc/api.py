@@ -60,7 +60,11 @@ def texts_of(job: Job) -> dict[str, bytes]:
     pieces: dict[str, list[bytes]] = {}
     for source in job.sources:
         pieces.setdefault(source.name, []).append(source.data)
-    pieces.setdefault("<options>", []).extend([*map(encode, job.arguments), *job.name_expressions])
+    options = pieces.setdefault("<options>", [])
+    options += [encode(flag.text) for flag in job.flags if flag.field not in ("define_macro", "extra_flags")]
+    options += [encode(" ".join(flag.words)) for flag in job.settings.extra if flag.field != "define_macro"]
+    options += [encode(f"#define {macro.replace('=', ' ', 1)}") for macro in job.settings.texts("define_macro")]
+    options += job.name_expressions
     return {name: b"\n".join(texts) for name, texts in pieces.items()}
 
 
@@ -69,7 +73,14 @@ def search_dirs(job: Job) -> list[str]:
     folders = []
     if bundle := job.settings.get("use_bundled_headers"):
         folders += [bundle, os.path.join(bundle, "cccl")]
-    return [*folders, *job.settings.texts("include_path"), *job.toolkit_dirs]
+    folders += [*job.settings.texts("include_path"), *job.toolkit_dirs]
+    # NVRTC trims the end of every flag.
+    return [folder.rstrip(" \t\n\r\v\f") for folder in folders]
+
+
+def is_toolkit_header(path: str, job: Job) -> bool:
+    nvidias = filter(None, (*job.toolkit_dirs, job.settings.get("use_bundled_headers")))
+    return any(path.startswith(folder + os.sep) for folder in nvidias)
 
 
 def create(job: Job) -> Any:

@@ -101,7 +101,7 @@ def _may_reuse(folder: _PchFolder, job: Job) -> bool:
     """A definition in a user's header puts the name of the PCH's creator into internal symbols."""
     if job.sources[0].name == folder.creator:
         return True
-    return len(job.sources) == 1 and all(traced.is_toolkit_header(path, job) for path in folder.manifest.files)
+    return len(job.sources) == 1 and all(api.is_toolkit_header(path, job) for path in folder.manifest.files)
 
 
 def _folder_for(job: Job) -> _PchFolder:

@@ -17,7 +17,7 @@ from cudalink.formats.source import Source
 from cudalink.formats.text import fault_on_disk
 from cudalink.includes.clock import Stopwatch
 from cudalink.includes.manifest import NO_LIST
-from cudalink.includes.observe import Include, observe, parse_listing
+from cudalink.includes.observe import Include, doubt_about_paths, observe, parse_listing
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Settings
 from cudalink.scratch import folders
@@ -29,11 +29,6 @@ class _Attempt(NamedTuple):
 
     outcome: Result | NativeFailure
     listing: list[Include] | None = None
-
-
-def is_toolkit_header(path: str, job: Job) -> bool:
-    nvidias = filter(None, (*job.toolkit_dirs, job.settings.get("use_bundled_headers")))
-    return any(path.startswith(folder + os.sep) for folder in nvidias)
 
 
 def run(job: Job, probes: frozenset[bytes] = frozenset()) -> Result:
@@ -49,7 +44,10 @@ def run(job: Job, probes: frozenset[bytes] = frozenset()) -> Result:
         return outcome
     if listing is None or not listing_works(type(job.backend)):
         return outcome._replace(manifest=NO_LIST)
-    manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes)
+    toolkit = {path for path in contents if api.is_toolkit_header(path, job)}
+    manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes, toolkit)
+    if doubt := doubt_about_paths(job.settings.texts("pre_include")):
+        manifest = manifest._replace(doubt=doubt)
     if working_directory_id() != directory:
         manifest = manifest._replace(doubt="the working directory changed during the compile")
     return outcome._replace(manifest=manifest)
@@ -59,7 +57,7 @@ def _read_headers(job: Job, listing: list[Include]) -> dict[str, bytes]:
     """The contents of the listed files. The toolkit's are read only for a manifest."""
     contents = {}
     for path in dict.fromkeys(include.path for include in listing):
-        if job.watch or not is_toolkit_header(path, job):
+        if job.watch or not api.is_toolkit_header(path, job):
             with contextlib.suppress(OSError), open(path, "rb") as file:
                 contents[path] = file.read()
     return contents
@@ -68,7 +66,7 @@ def _read_headers(job: Job, listing: list[Include]) -> dict[str, bytes]:
 def _refuse_misread_headers(job: Job, contents: dict[str, bytes], log: str) -> None:
     in_memory = {source.name for source in job.sources[1:]}
     for path, data in contents.items():
-        if path in in_memory or is_toolkit_header(path, job):
+        if path in in_memory or api.is_toolkit_header(path, job):
             continue
         if fault := fault_on_disk(data):
             raise InputError(f"The header '{path}', included by '{job.name}', {fault}.", log)

@@ -1,0 +1,54 @@
+"""C++ names as the Itanium ABI mangles them, which device code does on every platform."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+
+
+def plain_name(symbol: str) -> str:
+    """The name as the source has it, with its namespaces, and without template arguments or parameters.
+
+    A name that is not mangled, or that this cannot read, is returned as it is.
+    """
+    start = re.match(r"_Z(N[KVr]*)?", symbol)
+    if start is None:
+        return symbol
+    parts: list[str] = []
+    at = start.end()
+    # Each part is its length and its text, after an L if it is static. Only a nested name has several.
+    while (start[1] or not parts) and (length := re.compile(r"L?(\d{1,4})").match(symbol, at)):
+        at = length.end() + int(length[1])
+        parts.append(symbol[length.end() : at])
+    named = [part for part in parts if not part.startswith(("_GLOBAL__N_", "_INTERNAL_"))]
+    return "::".join(named) or symbol
+
+
+def is_called(symbol: str, name: str) -> bool:
+    """Whether `name` is the symbol's plain name, with or without its outer namespaces."""
+    return f"::{plain_name(symbol)}".endswith(f"::{name}")
+
+
+def demangle(symbol: str) -> str:
+    """The full signature. Where the system has no C++ library to work that out, the plain name."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    try:
+        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
+        return plain_name(symbol)
+    function.restype = ctypes.c_void_p
+    address = function(symbol.encode(), None, None, None)
+    if not address:
+        return plain_name(symbol)
+    signature = ctypes.string_at(address).decode("utf-8", "replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return signature
+
+
+def quoted(symbol: str) -> str:
+    """A symbol for a message, followed by its signature if it is mangled."""
+    signature = demangle(symbol)
+    if signature == symbol:
+        return f"'{symbol}'"
+    return f"'{symbol}' ({signature})"

@@ -1,0 +1,160 @@
+"""The options that travel from a compile to the link.
+
+LTO generates code at the link, with the link's options, and PTX is assembled there. So an ObjectCode remembers the
+options that shape its code, and a link takes them wherever its own are unset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cudalink.arch import Arch
+from cudalink.backends.base import Job
+from cudalink.formats.source import Origin, Part, Source, parts_of
+from cudalink.options.linker import LinkerOptions
+from cudalink.options.settings import Settings
+from cudalink.options.table import rows_of
+
+_TRAVELLING = {field: row for field, row in rows_of(LinkerOptions).items() if row.strictest}
+_REGISTER_CAP = "max_register_count"
+# The assembler fuses inline assembly unless it is told about fma=False too, so LTO-IR remembers that it may have some.
+_HAS_ASSEMBLY = "inline_assembly"
+
+
+class Inherited(NamedTuple):
+    settings: Settings
+    warnings: list[str]
+
+
+def origin_of(job: Job) -> Origin:
+    """What code that was built by this job remembers: the travelling options that are not as usual."""
+    settings = job.settings
+    values = settings.values
+    if values.get("use_fast_math"):
+        # An option that is set overrides what this implies, whatever the order of the flags.
+        values = {**settings.row("use_fast_math").implies, **values}
+    options = {}
+    for field, value in values.items():
+        if field in _TRAVELLING and value != _TRAVELLING[field].usual:
+            options[field] = value
+    if options.get("fma") is False and _may_have_assembly(job):
+        options[_HAS_ASSEMBLY] = True
+    return Origin(job.target, job.arch, options)
+
+
+def _may_have_assembly(job: Job) -> bool:
+    """Headers count, because half-precision arithmetic is written in assembly."""
+    for source in job.sources:
+        if any(_HAS_ASSEMBLY in origin.options for origin in source.origins):
+            return True
+        if source.kind in ("c++", "nvvm") and b"asm" in source.data:
+            return True
+    return job.reads_headers
+
+
+def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: bool, on_driver: bool) -> Inherited:
+    """The link's settings, with what its inputs remember in place of those that are unset."""
+    by_kind: dict[str | None, list[_Input]] = {"ltoir": [], "ptx": []}
+    for part in parts_of(sources):
+        kind = part.kind_linked(arch, lto=lto)
+        by_kind.setdefault(kind, []).extend(_inputs_of(part, kind, arch))
+    through_lto = by_kind.pop("ltoir")
+    plain = [item for items in by_kind.values() for item in items]
+
+    warnings: list[str] = []
+    inherited = {}
+    for field in _TRAVELLING:
+        reached = through_lto
+        if field == _REGISTER_CAP:
+            reached = through_lto + by_kind["ptx"]
+        if settings.get(field) is None:
+            value = _settle(field, reached, warnings)
+            if value != _TRAVELLING[field].usual:
+                inherited[field] = value
+        elif field != _REGISTER_CAP and not on_driver:
+            _warn_if_too_late(field, settings.get(field), plain, warnings, is_idle=not through_lto)
+    if not settings.get("fma") and (fusible := _fusible(through_lto, by_kind["ptx"])):
+        if on_driver:
+            warnings.append(f"The driver's linker ignores fma=False for the inline assembly of {fusible.label}.")
+        else:
+            inherited["ptxas_options"] = (*settings.fields.get("ptxas_options", ()), "--fmad=false")
+    if inherited:
+        settings = settings.with_fields(**inherited)
+    return Inherited(settings, warnings)
+
+
+class _Input(NamedTuple):
+    """`options` is None for code that was not compiled here, or that came through a file."""
+
+    part: Part
+    options: dict[str, Any] | None
+
+    def value_of(self, field: str) -> Any:
+        return (self.options or {}).get(field, _TRAVELLING[field].usual)
+
+
+def _inputs_of(part: Part, kind: str | None, arch: Arch) -> list[_Input]:
+    """The same bytes may have been given twice, with different options."""
+    return [_Input(part, origin.options) for origin in part.origins(kind, arch)] or [_Input(part, None)]
+
+
+def _settle(field: str, inputs: list[_Input], warnings: list[str]) -> Any:
+    """The strictest value that any of the inputs was compiled with."""
+    row = _TRAVELLING[field]
+    assert row.strictest is not None
+    values = {item.value_of(field) for item in inputs}
+    if len(values) <= 1:
+        return next(iter(values), row.usual)
+    chosen = row.strictest(values - {None})
+    overruled = [item for item in inputs if item.options is not None and item.value_of(field) != chosen]
+    if overruled:
+        strict = next(item for item in inputs if item.value_of(field) == chosen)
+        warnings.append(
+            f"The inputs disagree on {field}: {_describe(field, overruled[0])}, and {_describe(field, strict)}. "
+            f"The link uses {field}={chosen} for all of them. To choose, set {field} in LinkerOptions."
+        )
+    return chosen
+
+
+def _describe(field: str, item: _Input) -> str:
+    if item.options is None:
+        return f"{item.part.label} does not record it"
+    return f"{item.part.label} was compiled with {field}={item.value_of(field)}"
+
+
+def _warn_if_too_late(field: str, value: object, plain: list[_Input], warnings: list[str], *, is_idle: bool) -> None:
+    """A rule for floating point reaches LTO-IR alone. With `is_idle` there is none, so any input may be meant."""
+    for item in plain:
+        if item.value_of(field) != value and (is_idle or item.options is not None):
+            warnings.append(
+                f"{field}={value} has no effect on {item.part.label}, because a link applies it to LTO-IR only. "
+                "Set it in the ProgramOptions that compile that input."
+            )
+            return
+
+
+def _fusible(through_lto: list[_Input], ptx_inputs: list[_Input]) -> Part | None:
+    """An input that was compiled with fma=False, and whose inline assembly the assembler would fuse all the same."""
+    for item in through_lto:
+        if _HAS_ASSEMBLY in (item.options or {}):
+            return item.part
+    for item in ptx_inputs:
+        if item.value_of("fma"):
+            continue
+        from cudalink.formats.ptx import could_be_fused
+
+        if any(could_be_fused(image.text() or b"") for image in item.part.unit.images):
+            return item.part
+    return None
+
+
+def origin_of_link(job: Job) -> Origin | None:
+    """What the result of a link remembers. Without LTO, that is what all of its inputs do."""
+    if job.lto:
+        return origin_of(job)
+    if not all(source.origins for source in job.sources):
+        return None
+    first, *others = (origin.options for source in job.sources for origin in source.origins)
+    shared = {field: value for field, value in first.items() if all(other.get(field) == value for other in others)}
+    return Origin(job.target, job.arch, shared)
