@@ -239,7 +239,7 @@ def test_fma_false_gives_the_numbers_of_a_direct_compile(launch, kind, body):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_an_override_of_a_weak_function(launch, nvcc, backend):
     number = driver.device_arch().number
-    library = """__attribute__((weak)) __device__ int hook() { return 1; }
+    library = """__attribute__((nv_weak)) __device__ int hook() { return 1; }
     extern "C" __global__ void ask(int *p) { *p = hook(); }"""
     paths = (
         nvcc(library, ".o", "-dc", f"-gencode=arch=compute_{number},code=[sm_{number},lto_{number}]"),

@@ -16,7 +16,7 @@ pytestmark = [needs_nvcc, pytest.mark.filterwarnings("error")]
 PLAIN = ("-dc", "-arch=sm_80")
 DUAL = ("-dc", "-gencode=arch=compute_80,code=[sm_80,lto_80]")
 WHOLE = ("-c", "-arch=sm_80")
-WITH_HOOK = """__attribute__((weak)) __device__ int hook() { return 0x11111111; }
+WITH_HOOK = """__attribute__((nv_weak)) __device__ int hook() { return 0x11111111; }
 extern "C" __global__ void ask(int *p) { *p = hook(); }"""
 OVERRIDE = "__device__ int hook() { return 0x22222222; }"
 

@@ -65,6 +65,18 @@ def test_a_mismatch_after_an_lto_link_leaves_the_process_alive():
     """)
 
 
+@needs_link
+def test_a_clash_that_only_the_linker_sees_does_not_hang_later_links():
+    """nvJitLink 12.4 refuses it, and then keeps its lock."""
+    assert "('idle',)" == python("""
+        import contextlib, signal
+        signal.alarm(60)
+        with contextlib.suppress(LinkError):
+            Linker(program(KERNEL).compile("ltoir"), program(KERNEL).compile("ptx")).link("cubin")
+        print(Linker(ptx()).link("cubin").info.kernels)
+    """)
+
+
 @needs_nvjitlink
 def test_two_kernels_of_one_name():
     private = ptx().replace(b".visible ", b"")
@@ -76,7 +88,7 @@ def test_two_kernels_of_one_name():
 @needs_nvvm
 def test_a_kernel_in_ltoir_hides_its_namesake():
     with pytest.warns(RuntimeWarning, match="'from_ir' from 'a.ll' is used, and the definition in 'b.ptx' does not"):
-        link(build(ir(), "ltoir", "nvvm", name="a.ll"), ObjectCode.from_ptx(ptx(name="from_ir"), name="b.ptx"))
+        linker(build(ir(), "ltoir", "nvvm", name="a.ll"), ObjectCode.from_ptx(ptx(name="from_ir"), name="b.ptx"))
 
 
 @needs_nvjitlink

@@ -32,7 +32,7 @@ _DESTROYS_FAILED_HANDLES = (12, 8)
 _SIGNS_OF_UNREADABLE_IR = ("parse ", "NO_MODULE", "IR version")
 
 stuck_thread: int | None = None
-"""The thread on which nvJitLink rejected a binary. It then keeps a lock for which every other thread waits."""
+"""The thread on which nvJitLink rejected machine code, given or generated. It then keeps a lock for which every other thread waits."""
 
 
 @functools.cache
@@ -79,17 +79,17 @@ class Link:
             raise
 
     def _add(self, index: int) -> None:
-        global stuck_thread
         source = self._sources[index]
         # PTX must end in a NUL, and a bytes object has one just past its length.
         size = c_size_t(len(source.data))
         status = _function("AddData")(self.handle, _INPUT_TYPES[source.kind], source.data, size, self._names[index])
-        if status == _INVALID_INPUT and source.kind not in ("ptx", "ltoir"):
-            stuck_thread = threading.get_native_id()
         if status:
             raise self._failure(status, index)
 
     def _failure(self, status: int, culprit: int | None = None) -> NativeFailure:
+        global stuck_thread
+        if status == _INVALID_INPUT:
+            stuck_thread = threading.get_native_id()
         log = self._log("ErrorLog") if self.handle else ""
         return NativeFailure(status, _status_name(status), log, culprit)
 
