@@ -31,6 +31,10 @@ TOOLCHAINS = {
     ),
 }
 
+# These tests depend on NVRTC, so they run once for each of its releases, and not for each linker beside it.
+ONE_FOR_EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
+TESTS_OF_NVRTC = [f"tests/test_{name}.py" for name in ("batch", "cache", "runner", "stores")]
+
 
 def install(session, *packages):
     """The project's own CUDA dependencies are skipped, so that `packages` alone decide the toolchain."""
@@ -69,7 +73,8 @@ def tests(session, toolchain):
         session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
         env["NVJITLINK_13_3"] = str(session.cache_dir.resolve() / "nvjitlink-13.3")
         session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
-    session.run("pytest", "-q", "-n", "auto", *session.posargs, env=env)
+    ignored = [] if toolchain in ONE_FOR_EACH_NVRTC else [f"--ignore={path}" for path in TESTS_OF_NVRTC]
+    session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
 
 
 @nox.session

@@ -28,7 +28,7 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, Linker, LinkError, ObjectCode, ToolchainError
-from cudalink.backends.nvjitlink import NvJitLink
+from cudalink.runners import Runner
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
@@ -161,8 +161,8 @@ def test_kernels_used(kind):
 
 @needs_link
 def test_a_kernel_that_does_not_come_out(mocker):
-    run = NvJitLink.run
-    mocker.patch.object(NvJitLink, "run", lambda self, job: run(self, job._replace(sources=job.sources[:1])))
+    run = Runner.run
+    mocker.patch.object(Runner, "run", lambda self, job: run(self, job._replace(sources=job.sources[:1])))
     with pytest.raises(LinkError, match="'other' of 'second' is missing"):
         link(rdc(KERNEL), rdc(OTHER, name="second"))
 
@@ -313,7 +313,9 @@ def test_a_cubin_whose_tables_point_outside_it_leaves_the_process_alive(tmp_path
 @needs_link
 @pytest.mark.parametrize("arch", [80, 90, pytest.param(100, marks=needs_blackwell)])
 @pytest.mark.parametrize("options", [{}, {"debug": True}, {"lineinfo": True}])
-def test_sound_inputs_are_linked_in_this_process(arch, options):
+def test_sound_inputs_are_linked_in_this_process(arch, options, monkeypatch):
+    # An earlier test may have left every link of this process risky. This one runs none.
+    monkeypatch.setattr("cudalink.backends.nvjitlink.api.stuck_thread", None)
     source = f"""{CALLEE} __constant__ int c[2]; __device__ int zeros[99999]; extern __shared__ int pool[];
     __global__ void k(int *p) {{
         __shared__ int s[9999]; s[*p] = 1; printf("%d", s[1] + c[*p] + zeros[*p] + *pool);

@@ -192,6 +192,17 @@ def test_with_no_worker_a_link_that_would_hang_is_refused():
     assert (same_thread, "restart the program" in other_thread) == ("('idle',)", True)
 
 
+@needs_nvjitlink
+def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
+    assert "('idle',)" == python("""
+        sys.frozen = True
+        try:
+            Linker(ObjectCode.from_ltoir(b"not device code " * 20), options=LinkerOptions(arch=80)).link("cubin")
+        except LinkError:
+            print(Linker(ptx()).link("cubin").info.kernels)
+    """)
+
+
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
     with Runner(workers=True, timeout=3) as runner:
         with pytest.raises(CompileError, match="'slow.cu' crashed or was lost: it gave no answer in 3 seconds"):

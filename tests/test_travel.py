@@ -22,7 +22,7 @@ from support import (
     rdc,
 )
 
-from cudalink import Linker, ObjectCode, compile_many, formats, make_fatbin
+from cudalink import Linker, LinkError, ObjectCode, compile_many, formats, make_fatbin
 from cudalink.utils import InMemoryProgramCache
 
 pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
@@ -181,7 +181,14 @@ def test_an_incremental_cubin_remembers_how_it_was_built():
 @pytest.mark.parametrize("kind", ["ltoir", "ptx", "cubin"])
 def test_the_suffix_f_is_kept(kind):
     code = pickle.loads(pickle.dumps(rdc(FENCE, kind, arch="sm_100f")))
-    assert (code.info.arch, Linker(code).link("cubin").info.kernels) == ("sm_100f", ("fence",))
+    assert code.info.arch == "sm_100f"
+    if kind == "ltoir" and NVJITLINK < (13, 0):
+        # LTO in nvJitLink 12.9 drops the suffix itself.
+        with pytest.raises(LinkError, match="not available on sm_100f.*use arch='sm_100a'"):
+            Linker(code).link("cubin")
+        assert link(code, arch="sm_100a").info.kernels == ("fence",)
+    else:
+        assert Linker(code).link("cubin").info.kernels == ("fence",)
 
 
 @needs(NVRTC >= (12, 9), "sm_100f")

@@ -32,7 +32,7 @@ _DESTROYS_FAILED_HANDLES = (12, 8)
 _SIGNS_OF_UNREADABLE_IR = ("parse ", "NO_MODULE", "IR version")
 
 stuck_thread: int | None = None
-"""The thread on which nvJitLink rejected machine code, given or generated. It then keeps a lock for which every other thread waits."""
+"""The thread on which nvJitLink rejected machine code. It then keeps a lock for which every other thread waits."""
 
 
 @functools.cache
@@ -88,9 +88,10 @@ class Link:
 
     def _failure(self, status: int, culprit: int | None = None) -> NativeFailure:
         global stuck_thread
-        if status == _INVALID_INPUT:
-            stuck_thread = threading.get_native_id()
         log = self._log("ErrorLog") if self.handle else ""
+        # An input of the wrong type is refused before the lock is taken.
+        if status == _INVALID_INPUT and "does not match type" not in log:
+            stuck_thread = threading.get_native_id()
         return NativeFailure(status, _status_name(status), log, culprit)
 
     def _read(self, what: str, *, required: bool) -> bytes:
