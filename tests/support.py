@@ -14,12 +14,12 @@ import warnings
 import pytest
 
 from cudalink import Linker, LinkerOptions, Program, ProgramOptions
-from cudalink.backends import nvrtc
+from cudalink.backends.nvrtc import api
 from cudalink.toolchain import driver, headers, libraries, probe, wheels
 
 with warnings.catch_warnings(action="ignore"):
     NVJITLINK = probe.nvjitlink_version()
-NVRTC = nvrtc.version()
+NVRTC = api.version()
 DRIVER = driver.version()
 HAS_GPU = driver.device_arch() is not None
 HAS_CCCL = any(found.part == "CCCL" for found in headers.find_headers(libraries.load("nvrtc")))

@@ -9,6 +9,7 @@ from support import (
     CALLER,
     KERNEL,
     NVJITLINK,
+    NVRTC,
     TEMPLATE,
     ir,
     needs,
@@ -61,7 +62,7 @@ def test_enums(name):
 
 def test_compiler_flags():
     fields = [field for field in dataclasses.fields(core.ProgramOptions)[2:] if field.name != "extra_sources"]
-    if cudalink.backends.nvrtc.version() < (13, 3):
+    if NVRTC < (13, 3):
         fields = [field for field in fields if field.name != "use_bundled_headers"]
     cases = [{field.name: value} for field in fields for value in samples(field)]
     cases += [{field.name: False} for field in fields if samples(field) == [True]]

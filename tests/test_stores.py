@@ -15,6 +15,7 @@ from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
 from cudalink.cache.key import key_of
+from cudalink.cache.manifests import unpack_manifest
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -146,7 +147,7 @@ class TestFormatOne:
         store = FileStreamProgramCache(".")
         assert entry.decode(b"result", store["result"]) == entry.Entry(1, self.RESULT)
         manifests = entry.decode(b"manifests", store["manifests"]).manifests
-        assert list(map(entry.unpack_manifest, manifests)) == [self.MANIFEST]
+        assert list(map(unpack_manifest, manifests)) == [self.MANIFEST]
 
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))

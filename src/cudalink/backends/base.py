@@ -5,15 +5,17 @@ from __future__ import annotations
 import abc
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.errors import CUDAError
 from cudalink.formats.source import Source
-from cudalink.includes.manifest import Manifest
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
+
+if TYPE_CHECKING:
+    from cudalink.includes.manifest import Manifest
 
 
 class Job(NamedTuple):

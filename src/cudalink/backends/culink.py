@@ -12,8 +12,7 @@ from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.settings import Flag, Settings
-from cudalink.options.table import OnDriver, rows_of
-from cudalink.options.values import SWITCH
+from cudalink.options.table import OnDriver
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
 
@@ -22,19 +21,6 @@ _INPUT_TYPES = {"cubin": 0, "ptx": 1, "fatbin": 2, "object": 3, "library": 4}
 _INFO_LOG, _ERROR_LOG, _TARGET = 3, 5, 9
 _TARGET_BASE = {"": 0, "a": 0x10000, "f": 0x20000}
 _LOG_SIZE = 1 << 18
-
-
-def _asked(settings: Settings) -> list[str]:
-    """The fields that ask for something, in the table's order. A switch that is off does not."""
-    asked = []
-    for field, row in rows_of(settings.options_class).items():
-        if field in settings.fields and (settings.fields[field] or row.kind is not SWITCH):
-            asked.append(field)
-    return asked
-
-
-def fields_that_are(treatment: OnDriver, settings: Settings) -> list[str]:
-    return [field for field in _asked(settings) if settings.row(field).driver is treatment]
 
 
 class CuLink(Backend):
@@ -53,14 +39,14 @@ class CuLink(Backend):
         self.check_options(job.settings)
 
     def check_options(self, settings: Settings) -> None:
-        if refused := fields_that_are(OnDriver.REFUSED, settings):
+        if refused := settings.treated_by_driver(OnDriver.REFUSED):
             raise InputError(
                 f"The option {', '.join(refused)} is not supported by the driver's linker, in use because "
                 f"{self.reason}. Leave it out, or link with nvJitLink."
             )
 
     def warn_about_options(self, settings: Settings) -> None:
-        if ignored := fields_that_are(OnDriver.IGNORED, settings):
+        if ignored := settings.treated_by_driver(OnDriver.IGNORED):
             message = f"The driver's linker ignores {', '.join(ignored)}. It is in use because {self.reason}."
             if "no_cache" in ignored:
                 message += " To turn the driver's cache off, set CUDA_CACHE_DISABLE=1 before the process starts."
@@ -69,7 +55,7 @@ class CuLink(Backend):
     def flags(self, job: Job) -> list[Flag]:
         """The driver takes numbers, not text. These stand for them in the cache key."""
         flags = [Flag("arch", f"arch={job.arch}")]
-        for field in _asked(job.settings):
+        for field in job.settings.asked():
             # no_cache changes nothing here, but the keys of the first release have it.
             if isinstance(job.settings.row(field).driver, int) or field == "no_cache":
                 flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
@@ -125,7 +111,7 @@ def _context() -> Iterator[None]:
 
 def _jit_options(job: Job) -> dict[int, int]:
     options = {_TARGET: _TARGET_BASE[job.arch.suffix] + job.arch.number}
-    for field in _asked(job.settings):
+    for field in job.settings.asked():
         number = job.settings.row(field).driver
         if isinstance(number, int):
             options[number] = int(job.settings.get(field))

@@ -9,8 +9,6 @@ from cudalink.arch import Arch, Release, dotted
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import wheels
 
-# nvJitLink 13.3 has the functions, but they fail in its first build.
-LTOIR_OUTPUT_WORKS = (13, 4)
 _INSTRUCTION = r"(?:Instruction|Feature|Modifier) '([^'\n]+)'[^\n]* (?:not supported on|requires) \.target"
 # The instructions that one family of GPUs has, and no later one.
 _ARCH_OF_INSTRUCTION = {"wgmma": Arch(90, "a"), "tcgen05": Arch(100, "a")}

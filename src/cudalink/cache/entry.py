@@ -1,15 +1,11 @@
 """What a build keeps in a store: a result, or the manifests that lead to results. docs/cache.md has the layout."""
 
-from __future__ import annotations
-
-import os
 import struct
 from binascii import crc32
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.includes.manifest import Manifest
 
 # Both versions have one layout. Version 2 tells that the writer had guards which the first release lacked.
 VERSION = 2
@@ -28,12 +24,12 @@ class Entry(NamedTuple):
     manifests: Sequence[bytes] = ()
 
 
-def _pack(items: Sequence[bytes]) -> bytes:
+def pack_list(items: Sequence[bytes]) -> bytes:
     sizes = struct.pack(f"<Q{len(items)}Q", len(items), *map(len, items))
     return b"".join([sizes, *items])
 
 
-def _unpack(data: bytes) -> list[bytes]:
+def unpack_list(data: bytes) -> list[bytes]:
     count = int.from_bytes(data[:8], "little")
     at = 8 + 8 * count
     items = []
@@ -43,35 +39,13 @@ def _unpack(data: bytes) -> list[bytes]:
     return items
 
 
-def _pack_paths(states: dict[str, bytes]) -> bytes:
-    items = []
-    for path, state in states.items():
-        items += [os.fsencode(path), state]
-    return _pack(items)
-
-
-def _unpack_paths(data: bytes) -> dict[str, bytes]:
-    items = _unpack(data)
-    paths = map(os.fsdecode, items[::2])
-    return dict(zip(paths, items[1::2], strict=True))
-
-
-def pack_manifest(manifest: Manifest) -> bytes:
-    return _pack([_pack_paths(manifest.files), _pack_paths(manifest.places)])
-
-
-def unpack_manifest(data: bytes) -> Manifest:
-    files, places = _unpack(data)
-    return Manifest(_unpack_paths(files), _unpack_paths(places))
-
-
 def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
     checksum = crc32(body, crc32(key + kind))
     return _FRAME.pack(_MAGIC, version, kind, checksum)
 
 
 def encode_manifests(key: bytes, manifests: Sequence[bytes]) -> bytes:
-    body = _pack(manifests)
+    body = pack_list(manifests)
     return _frame(key, VERSION, _MANIFESTS, body) + body
 
 
@@ -80,10 +54,10 @@ def encode_result(key: bytes, result: Result) -> bytes:
     body = _RESULT_HEAD.pack(major, minor, len(result.code)) + result.code
     kernels = b""
     if result.kernels is not None:
-        kernels = _pack([name.encode() for name in result.kernels])
+        kernels = pack_list([name.encode() for name in result.kernels])
     details = [result.log.encode(), result.error_log.encode(), kernels, *result.lowered]
     if any(details):
-        body += _pack(details)
+        body += pack_list(details)
     return _frame(key, VERSION, _RESULT, body) + body
 
 
@@ -96,7 +70,7 @@ def decode(key: bytes, data: bytes) -> Entry | None:
     if version not in _READABLE_VERSIONS or not data.startswith(_frame(key, version, kind, body)):
         return None
     if kind == _MANIFESTS:
-        return Entry(version, manifests=_unpack(body))
+        return Entry(version, manifests=unpack_list(body))
     return Entry(version, result=_decode_result(body))
 
 
@@ -107,8 +81,8 @@ def _decode_result(body: bytes) -> Result:
     code = body[_RESULT_HEAD.size : end]
     if end == len(body):
         return Result(code, release=release)
-    log, error_log, packed_kernels, *lowered = _unpack(body[end:])
+    log, error_log, packed_kernels, *lowered = unpack_list(body[end:])
     kernels = None
     if packed_kernels:
-        kernels = tuple(name.decode() for name in _unpack(packed_kernels))
+        kernels = tuple(name.decode() for name in unpack_list(packed_kernels))
     return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release)

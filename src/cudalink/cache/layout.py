@@ -1,7 +1,5 @@
 """Where the files of a cache directory are. docs/cache.md describes the layout."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Result
 from cudalink.cache import entry
@@ -12,8 +13,10 @@ from cudalink.cache.base import BuildKey, ProgramCacheResource, Store
 from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.cache.key import key_of
 from cudalink.errors import warn
-from cudalink.includes.manifest import Manifest
 from cudalink.plans import Plan
+
+if TYPE_CHECKING:
+    from cudalink.includes.manifest import Manifest
 
 _MANIFESTS_KEPT = 32
 # Holding each store keeps its address, which is part of its name here, from being reused.
@@ -38,9 +41,11 @@ class Lookup:
         return result
 
     def _follow(self, manifests: Sequence[bytes]) -> Result | None:
+        from cudalink.cache.manifests import unpack_manifest
+
         digests: dict[str, bytes] = {}
         for packed in manifests:
-            manifest = entry.unpack_manifest(packed)
+            manifest = unpack_manifest(packed)
             if manifest.first_change(digests) is not None:
                 continue
             found = self._read(self._result_key(packed))
@@ -91,7 +96,9 @@ class Lookup:
         if manifest is None or not (manifest.files or manifest.places):
             self._store[self._for_store(self._key)] = entry.encode_result(self._key, result)
             return
-        packed = entry.pack_manifest(manifest)
+        from cudalink.cache.manifests import pack_manifest
+
+        packed = pack_manifest(manifest)
         result_key = self._result_key(packed)
         self._store[self._for_store(result_key)] = entry.encode_result(result_key, result)
         manifests = [packed]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from importlib import import_module, metadata
 
 from cudalink.arch import Release, dotted
-from cudalink.backends import nvfatbin, nvrtc, nvvm
+from cudalink.backends import nvfatbin, nvvm
+from cudalink.backends.nvrtc import api as nvrtc
 from cudalink.toolchain import driver, headers, libraries, probe
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.arch import dotted
-from cudalink.backends import nvrtc, remedies
+from cudalink.backends import remedies
+from cudalink.backends.nvrtc import api as nvrtc
 from cudalink.cli import commands
 from cudalink.cli.parts import Part
 from cudalink.plans.route import Linkers, why_not_nvjitlink

@@ -1,7 +1,5 @@
 """Readers of bytes. NVIDIA publishes few of these formats, so what is not recognised is unknown and never a fault."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cudalink.errors import InputError

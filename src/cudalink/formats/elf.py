@@ -1,7 +1,5 @@
 """The parts of 64-bit little-endian ELF that cubins, host objects and shared libraries have in common."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """What the readers return. None always means "could not be read", never "absent"."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from importlib import import_module

@@ -1,7 +1,5 @@
 """One input of a build, and questions about the inputs of a link."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 

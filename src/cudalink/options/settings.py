@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cudalink.errors import InputError, InputTypeError
 from cudalink.formats import text
-from cudalink.options import extra_flags
-from cudalink.options.table import Effect, Option, flag_order, rows_of
-from cudalink.options.values import is_cuda_core
+from cudalink.options.table import Effect, OnDriver, Option, flag_order, rows_of
+from cudalink.options.values import SWITCH, is_cuda_core
 from cudalink.typing import CompilerBackendType
+
+if TYPE_CHECKING:
+    from cudalink.options.extra_flags import ExtraFlag
 
 # How each library spells False and True.
 _TRUTH = {
@@ -37,7 +39,7 @@ class Settings(NamedTuple):
 
     options_class: type
     fields: Mapping[str, Any]
-    extra: tuple[extra_flags.ExtraFlag, ...]
+    extra: tuple[ExtraFlag, ...]
     values: Mapping[str, Any]
 
     @staticmethod
@@ -63,6 +65,8 @@ class Settings(NamedTuple):
         """Make settings from values that have been checked already."""
         if "extra_flags" not in fields:
             return Settings(options_class, fields, (), fields)
+        from cudalink.options import extra_flags
+
         extra = extra_flags.read(fields["extra_flags"], options_class)
         values = dict(fields)
         for flag in extra:
@@ -100,12 +104,25 @@ class Settings(NamedTuple):
                 found.append(field)
         return found
 
+    def asked(self) -> list[str]:
+        """The fields that ask for something, in the table's order. A switch that is off does not."""
+        asked = []
+        for field, row in rows_of(self.options_class).items():
+            if field in self.fields and (self.fields[field] or row.kind is not SWITCH):
+                asked.append(field)
+        return asked
+
+    def treated_by_driver(self, treatment: OnDriver) -> list[str]:
+        return [field for field in self.asked() if self.row(field).driver is treatment]
+
     def untraceable(self) -> str | None:
         """An option or a flag that does something for which a cached result cannot stand in."""
         if fields := self.having(Effect.SIDE_EFFECT, Effect.USES_PCH):
             return fields[0]
         if "extra_flags" not in self.values and "ptxas_options" not in self.values:
             return None
+        from cudalink.options import extra_flags
+
         flags = [flag.words[0] for flag in self.extra if flag.field is None]
         for value in self.texts("ptxas_options"):
             flags += value.replace(",", " ").split()

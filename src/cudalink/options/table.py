@@ -1,7 +1,5 @@
 """What a row of the option table can say. The rows are the fields of `ProgramOptions` and `LinkerOptions`."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

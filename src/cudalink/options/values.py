@@ -3,8 +3,6 @@
 A reader returns None for a value that asks for nothing.
 """
 
-from __future__ import annotations
-
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Plans for NVRTC and libNVVM."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from dataclasses import dataclass

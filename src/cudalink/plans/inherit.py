@@ -4,8 +4,6 @@ LTO generates code at the link, with the link's options, and PTX is assembled th
 options that shape its code, and a link takes them wherever its own are unset.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

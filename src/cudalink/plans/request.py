@@ -1,7 +1,5 @@
 """A link whose inputs have been read and checked, before a backend or a target is chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,12 +1,9 @@
 """Which linker does a link, and why. The link, its cache key and `doctor` all ask `choose_route`."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend
-from cudalink.backends.culink import CuLink, fields_that_are
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import parts_of
@@ -110,6 +107,8 @@ def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_re
 
 
 def _to_driver(reason: str) -> Route:
+    from cudalink.backends.culink import CuLink
+
     return Route(CuLink(reason), reason)
 
 
@@ -132,7 +131,7 @@ def _driver_can_rescue(request: LinkRequest, nvjitlink: Release, driver: Release
     """Whether nvJitLink is too old for an input or for the architecture, and the driver is not."""
     if driver is None or driver <= nvjitlink:
         return False
-    if fields_that_are(OnDriver.REFUSED, request.settings):
+    if request.settings.treated_by_driver(OnDriver.REFUSED):
         return False
     driver_needs = nvjitlink_needs = request.arch.introduced
     for part in parts_of(request.sources):

@@ -6,8 +6,6 @@ it. An installed toolkit takes the wheel's place only if the driver can run its 
 is left to cuda-pathfinder, and has to be loaded to be known.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re
@@ -34,11 +32,6 @@ class Library(NamedTuple):
         return f"{self.path}, {self.found_via}"
 
 
-class _File(NamedTuple):
-    path: str | None
-    found_via: str
-
-
 class _Loaded(NamedTuple):
     library: Library
     handle: ctypes.CDLL
@@ -53,17 +46,6 @@ class _Chosen(NamedTuple):
 
     def holds(self) -> bool:
         return not self.anything_loaded() and _stamp(self.library.path) == self.stamp
-
-
-class _Merits(NamedTuple):
-    """What speaks for a CUDA major, the weightiest first."""
-
-    libraries_loaded: int
-    compiles_for_driver: bool
-    can_compile_and_link: bool
-    owns_loaded_nvvm: bool
-    matches_bindings: bool
-    wheels_installed: int
 
 
 _lock = threading.RLock()
@@ -83,11 +65,17 @@ def locate(name: str) -> Library | None:
         anything_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
-        file = _in_older_toolkit(name) or _File(_in_wheel(name), FROM_WHEEL)
-        if file.path is None:
+        path = _in_wheel(name)
+        found_via = FROM_WHEEL
+        if not driver.can_run(max(wheels.MAJORS)):
+            from cudalink.toolchain import majors
+
+            if older := majors.in_older_toolkit(name, _in_wheel("nvrtc")):
+                path, found_via = older
+        if path is None:
             return _search(name)
-        stamp = _stamp(file.path)
-        library = _describe(name, file.path, loader.build_of(file.path), file.found_via)
+        stamp = _stamp(path)
+        library = _describe(name, path, loader.build_of(path), found_via)
         _chosen[name] = _Chosen(library, stamp, anything_loaded)
         return library
 
@@ -160,23 +148,9 @@ def release_of_nvrtc(library: Library) -> Release | None:
 
 def preferred_major() -> int:
     """The CUDA major to take wheels from."""
-    return max(wheels.MAJORS, key=_merits)
+    from cudalink.toolchain import majors
 
-
-def _merits(major: int) -> _Merits:
-    within = wheels.roots()
-    paths = {name: wheels.find_library(name, major, within) for name in ("nvrtc", "nvJitLink", "nvvm")}
-    loaded = [name for name in ("nvrtc", "nvJitLink") if loader.already_loaded(wheels.loader_name(name, major))]
-    # libNVVM has the same name in both majors, so a loaded one is told by its path.
-    nvvm = _in_process("nvvm")
-    return _Merits(
-        libraries_loaded=len(loaded),
-        compiles_for_driver=bool(paths["nvrtc"]) and driver.can_run(major),
-        can_compile_and_link=all(name in loaded or paths[name] for name in ("nvrtc", "nvJitLink")),
-        owns_loaded_nvvm=nvvm is not None and loader.identify(nvvm).path == paths["nvvm"],
-        matches_bindings=major == wheels.bindings_major(),
-        wheels_installed=sum(path is not None for path in paths.values()),
-    )
+    return majors.preferred(_in_process("nvvm"))
 
 
 def _in_process(name: str) -> ctypes.CDLL | None:
@@ -192,28 +166,6 @@ def _in_wheel(name: str) -> str | None:
     if len(found) > 1:
         return found[preferred_major()]
     return next(iter(found.values()), None)
-
-
-def _in_older_toolkit(name: str) -> _File | None:
-    if not _wheels_outrun_driver():
-        return None
-    from cudalink.toolchain import toolkits
-
-    for found_via, root in toolkits.roots().items():
-        if path := toolkits.find_library(root, name, min(wheels.MAJORS)):
-            return _File(path, found_via)
-    return None
-
-
-def _wheels_outrun_driver() -> bool:
-    """Whether NVRTC would come from a wheel that is too new for the driver, so that an older toolkit is better."""
-    newest = max(wheels.MAJORS)
-    if driver.can_run(newest) or not driver.can_run(min(wheels.MAJORS)):
-        return False
-    if any(loader.already_loaded(wheels.loader_name(name, newest)) for name in ("nvrtc", "nvJitLink")):
-        return False
-    path = _in_wheel("nvrtc")
-    return path is not None and path == wheels.find_library("nvrtc", newest, wheels.roots())
 
 
 def _stamp(path: str) -> tuple[int, ...]:

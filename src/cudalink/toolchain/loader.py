@@ -1,7 +1,5 @@
 """Questions for the system's loader and for library files: is it loaded, which build is it, what does it export."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Whether nvJitLink is usable, and its version."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import threading

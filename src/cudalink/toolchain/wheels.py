@@ -1,7 +1,5 @@
 """Where NVIDIA's wheels keep their files, found without importing or loading anything."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -9,7 +9,7 @@ from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
 from cudalink.backends.explain import diagnostics, undefined
-from cudalink.backends.remedies import LTOIR_OUTPUT_WORKS
+from cudalink.backends.nvjitlink import LTOIR_OUTPUT_WORKS
 from cudalink.errors import LinkError, also
 from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver

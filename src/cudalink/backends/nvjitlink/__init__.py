@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from cudalink.arch import Release, dotted
-from cudalink.backends import remedies
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
 from cudalink.errors import CUDAError, ToolchainError, also
 from cudalink.options.linker import nvjitlink_flags
@@ -12,6 +11,8 @@ from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
 _LTOIR_OUTPUT_SINCE = (13, 3)
+# 13.3 has the functions, but they fail in its first build.
+LTOIR_OUTPUT_WORKS = (13, 4)
 
 
 class NvJitLink(Backend):
@@ -32,10 +33,12 @@ class NvJitLink(Backend):
         if job.settings.is_on("incremental"):
             self._require(job.settings.row("incremental").since, "The option incremental")
         if job.target == "ltoir" and self.release < _LTOIR_OUTPUT_SINCE:
-            self._require(remedies.LTOIR_OUTPUT_WORKS, "LTO-IR output")
+            self._require(LTOIR_OUTPUT_WORKS, "LTO-IR output")
 
     def _require(self, needed: Release, what: str) -> None:
         if self.release < needed:
+            from cudalink.backends import remedies
+
             raise ToolchainError(
                 f"{what} needs nvJitLink {dotted(needed)} or newer, but this is {self.describe()}. "
                 f"{remedies.upgrade('nvJitLink', self.release, needed)}"

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
-from cudalink.backends.nvrtc import api
-from cudalink.backends.nvrtc.api import supported_archs, version
 from cudalink.errors import CUDAError, NVRTCError
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
 from cudalink.typing import CompilerBackendType
-
-__all__ = ["Nvrtc", "supported_archs", "version"]
 
 
 class Nvrtc(Backend):
@@ -32,6 +28,8 @@ class Nvrtc(Backend):
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
     def run(self, job: Job) -> Result:
+        from cudalink.backends.nvrtc import api
+
         uses_pch = job.settings.having(Effect.USES_PCH)
         if not uses_pch and not job.reads_headers:
             return api.compile_alone(job)
@@ -45,10 +43,13 @@ class Nvrtc(Backend):
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles
+        from cudalink.backends.nvrtc import api
 
-        compiler = compiles.Compiler("nvrtc", version, supported_archs, NVRTCError)
+        compiler = compiles.Compiler("nvrtc", api.version, api.supported_archs, NVRTCError)
         return compiles.explain(failure, job, compiler, api.search_dirs(job))
 
     def open(self, job: Job) -> Handle:
+        from cudalink.backends.nvrtc import api
+
         program = api.create(job)
         return Handle(program, lambda: api.destroy(program))
