@@ -59,8 +59,9 @@ def test_a_mismatch_after_an_lto_link_leaves_the_process_alive():
         other = 'extern "C" __device__ long shift(long a, long b) { return a + b; }'
         parts = [program(source, relocatable_device_code=True).compile("cubin") for source in (CALLER, other)]
         Linker(program(KERNEL).compile("ltoir")).link("cubin")
-        with contextlib.suppress(LinkError):
-            Linker(*parts).link("cubin")
+        for inputs in ([program(CALLER).compile("ltoir"), parts[1]], parts):
+            with contextlib.suppress(LinkError):
+                Linker(*inputs).link("cubin")
         print("alive")
     """)
 

@@ -166,8 +166,8 @@ class Backend(abc.ABC):
         """Whether the job may harm the caller's process, or be led astray by it."""
         return False
 
-    def harms_thread(self, job: Job) -> bool:
-        """Whether the job leaves its thread unfit for later ones."""
+    def needs_new_thread(self, job: Job) -> bool:
+        """Whether an earlier job has left this thread unfit for this one."""
         return False
 
     def distrusts(self, job: Job, result: Result) -> bool:

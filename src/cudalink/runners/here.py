@@ -28,6 +28,6 @@ def _call(method: Callable[[Job], _Value], job: Job) -> _Value:
     # A job for the driver needs the context that is current on the caller's thread.
     if job.backend.needs_gpu:
         return work()
-    if job.backend.harms_thread(job):
+    if job.backend.needs_new_thread(job):
         return call_on_new_thread(work)
     return call_with_enough_stack(work)

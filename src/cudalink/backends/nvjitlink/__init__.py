@@ -52,10 +52,10 @@ class NvJitLink(Backend):
 
         return risks.is_risky(job, self.release)
 
-    def harms_thread(self, job: Job) -> bool:
+    def needs_new_thread(self, job: Job) -> bool:
         from cudalink.backends.nvjitlink import risks
 
-        return risks.harms_thread(job)
+        return risks.needs_new_thread(job)
 
     def distrusts(self, job: Job, result: Result) -> bool:
         from cudalink.backends.nvjitlink import risks

@@ -31,6 +31,7 @@ _OUTPUTS = {"cubin": "LinkedCubin", "ptx": "LinkedPtx", "ltoir": "LinkedLTOIR"}
 _DESTROYS_FAILED_HANDLES = (12, 8)
 _SIGNS_OF_UNREADABLE_IR = ("parse ", "NO_MODULE", "IR version")
 
+this_thread = threading.local()
 stuck_thread: int | None = None
 """The thread on which nvJitLink rejected machine code. It then keeps a lock for which every other thread waits."""
 
@@ -141,6 +142,8 @@ def run(job: Job, release: Release) -> Result:
 
 
 def _link(job: Job, release: Release) -> Result:
+    if job.lto:
+        this_thread.has_run_lto = True
     with contextlib.closing(Link(release, job.arguments_for(release), job.sources)) as link:
         return link.complete(job.target)
 

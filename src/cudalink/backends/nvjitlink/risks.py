@@ -34,12 +34,12 @@ def _may_reject(part: Part, job: Job, release: Release) -> bool:
         return image.needs is None or image.needs > release or image.is_irregular()
 
 
-def harms_thread(job: Job) -> bool:
-    """After an LTO link, a mismatched prototype or variable in another link on that thread is a segfault.
+def needs_new_thread(job: Job) -> bool:
+    """After an LTO link, a mismatched prototype or variable in a plain link on that thread is a segfault.
 
     A thread that holds nvJitLink's lock has to be used all the same.
     """
-    return job.lto and api.stuck_thread is None
+    return not job.lto and hasattr(api.this_thread, "has_run_lto") and api.stuck_thread is None
 
 
 def shows_damage(job: Job, result: Result) -> bool:
