@@ -33,7 +33,10 @@ TOOLCHAINS = {
 
 # These tests depend on NVRTC, so they run once for each of its releases, and not for each linker beside it.
 ONE_FOR_EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
-TESTS_OF_NVRTC = [f"tests/test_{name}.py" for name in ("batch", "cache", "runner", "stores")]
+TESTS_OF_NVRTC = [
+    f"tests/test_{name}.py"
+    for name in ("batch", "cache", "real_sources", "runner", "standard_headers", "stores", "tile")
+]
 
 
 def install(session, *packages):
@@ -73,6 +76,15 @@ def tests(session, toolchain):
         session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
         env["NVJITLINK_13_3"] = str(session.cache_dir.resolve() / "nvjitlink-13.3")
         session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
+    if toolchain in ("cu13", "cu12.9"):
+        env["CURAND_WHEELS"] = str(session.cache_dir.resolve() / "curand")
+        session.install("--target", f"{env['CURAND_WHEELS']}/12", "nvidia-curand-cu12")
+        session.install("--target", f"{env['CURAND_WHEELS']}/13", "nvidia-curand")
+    if toolchain == "cu12.9":
+        # This CUTLASS does not compile with the newest CCCL.
+        cutlass = session.cache_dir.resolve() / "cutlass"
+        session.install("--no-deps", "--target", str(cutlass), "nvidia-cutlass==4.2.0.0")
+        env["CUTLASS_INCLUDE"] = str(cutlass / "cutlass_library/source/include")
     ignored = [] if toolchain in ONE_FOR_EACH_NVRTC else [f"--ignore={path}" for path in TESTS_OF_NVRTC]
     session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
 
@@ -82,6 +94,12 @@ def numba(session):
     """numba-cuda's own tests: stock, then through cudalink with the cache off, cold and warm. Needs a GPU."""
     install(session, *CUDA_13, *group("test"), *group("neighbours"), "cffi", "filecheck")
     session.run("python", "tests/numba_suite.py", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def headers(session):
+    """Write the headers that forward to libcu++ again, from every release of it. Needs g++, and takes a while."""
+    session.run("python", "tools/forward_headers.py", str(session.cache_dir / "releases"))
 
 
 @nox.session(reuse_venv=False)

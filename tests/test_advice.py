@@ -135,7 +135,6 @@ def test_ptx_to_ptx_is_not_sent_in_a_circle():
 @pytest.mark.parametrize(
     ("source", "field"),
     [
-        ("int one() { return 1; } __global__ void k(int *p) { *p = one(); }", "device_as_default_execution_space"),
         ("__global__ void k(__int128 *p) { *p = 1; }", "device_int128"),
         (CALLER, "relocatable_device_code"),
     ],

@@ -50,7 +50,8 @@ def test_methods_and_parameters(name):
 @pytest.mark.parametrize("name", ["ProgramOptions", "LinkerOptions"])
 def test_fields(name):
     theirs, ours = ([(f.name, f.default) for f in dataclasses.fields(getattr(m, name))] for m in (core, cudalink))
-    assert ours == [*theirs, ("extra_flags", None)]
+    assert ours[: len(theirs) + 1] == [*theirs, ("extra_flags", None)]
+    assert all(default is None for _, default in ours[len(theirs) :])
     assert list(inspect.signature(getattr(cudalink, name)).parameters) == [field for field, _ in ours]
 
 

@@ -124,18 +124,9 @@ def test_a_compile_error_has_diagnostics_and_pickles_whole():
     assert libraries.load("nvrtc").path in str(error)
 
 
-@pytest.mark.parametrize(
-    ("header", "says"),
-    [
-        ("cstdint", "<cuda/std/cstdint>"),
-        ("stdint.h", "<cuda/std/cstdint>"),
-        ("vector", "host header"),
-        ("mine.h", "include_path"),
-    ],
-)
-def test_a_missing_header_gets_its_remedy(header, says):
-    with pytest.raises(NVRTCError, match=says):
-        build(f"#include <{header}>\n{KERNEL}")
+def test_a_missing_header_gets_its_remedy():
+    with pytest.raises(NVRTCError, match="include_path"):
+        build(f"#include <mine.h>\n{KERNEL}")
 
 
 @pytest.mark.parametrize("arch", ["sm_35", "sm_999", "sm_80a"])

@@ -14,7 +14,7 @@ from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
-from cudalink.cache.key import key_of
+from cudalink.cache.key import first_key_of
 from cudalink.cache.manifests import unpack_manifest
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
@@ -151,4 +151,4 @@ class TestFormatOne:
 
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))
-        assert key_of(program("source", name="name")._plan("cubin", ["a<1>"])) == stored["key"]
+        assert first_key_of(program("source", name="name")._plan("cubin", ["a<1>"])) == stored["key"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudalink.cache.key import digest_of, key_of
+from cudalink.cache.key import digest_of, first_key_of
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import Effect
@@ -35,7 +35,7 @@ def make_program_cache_key(
         _check_options(program, has_digest=extra_digest is not None)
         expressions = sorted(read_expressions(name_expressions), key=repr)
     plan = program._plan(target_type, expressions)
-    contents = [key_of(plan)]
+    contents = [first_key_of(plan)]
     if extra_digest is not None:
         contents.append(bytes(extra_digest))
     return digest_of(f"cudalink manual 1 {plan.job.name!r} {expressions!r}", contents)

@@ -15,7 +15,7 @@ from cudalink.formats import files
 from cudalink.formats.source import Source
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
-from cudalink.options.program import DEFAULT_NAME, ProgramOptions
+from cudalink.options.program import DEFAULT_NAME, ProgramOptions, read_settings
 from cudalink.options.settings import Settings
 from cudalink.plans import Plan, read_target
 from cudalink.plans.compile import CompileFacts, CompileRequest, may_read_headers, plan_compile
@@ -48,7 +48,7 @@ class Program(Reusable):
         if self._kind not in ("c++", "ptx", "nvvm"):
             error = InputError(f"Unsupported code_type={code_type!r}. Choose from: c++, ptx, nvvm.")
             raise also(error, "builtins:RuntimeError")
-        self._settings = Settings.read(options, ProgramOptions)
+        self._settings = read_settings(options)
         self._name: str = self._settings.fields.get("name", DEFAULT_NAME)
         main = read_source(code, self._name, self._kind)
         companions: tuple[Source, ...] = ()
@@ -173,4 +173,6 @@ def _assembler(source: Source, settings: Settings) -> Linker:
     shared = {field: value for field, value in settings.fields.items() if settings.row(field).for_ptx}
     # The compiler's `time` names a file, and the linker's is a switch.
     shared["time"] = "time" in shared
+    if settings.is_on("warnings_as_errors"):
+        shared["ptxas_options"] = (*shared.get("ptxas_options", ()), "--warning-as-error")
     return Linker(object_code.wrap(source.data, "ptx", source.name), options=LinkerOptions(**shared))

@@ -58,7 +58,10 @@ class Job(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`lowered` answers the job's name expressions, `release` is NVRTC's, and `manifest` lists what it read."""
+    """`lowered` answers the job's name expressions, `release` is NVRTC's, and `manifest` lists what it read.
+
+    `tile_ir` is what NVRTC made of tile code, until that has been assembled.
+    """
 
     code: bytes
     log: str = ""
@@ -68,6 +71,7 @@ class Result(NamedTuple):
     release: Release | None = None
     pch_status: str | None = None
     manifest: Manifest | None = None
+    tile_ir: bytes = b""
 
 
 class NativeFailure(Exception):

@@ -16,6 +16,9 @@ _ASKS_FOR_A_REPORT = {"-v", "--verbose"}
 
 
 def can_trust(job: Job, result: Result, manifest: Manifest | None) -> bool:
+    # It left tile kernels out.
+    if job.settings.is_on("tile"):
+        return False
     if job.target == "cubin" and numbers.has_decimal_comma():
         return False
     if job.target == "cubin" and not result.log and _wants_report(job):

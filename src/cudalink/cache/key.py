@@ -12,6 +12,11 @@ from cudalink.toolchain.directory import working_directory
 
 def key_of(plan: Plan) -> bytes:
     """The digest of what is asked, of the library that would answer, and of what else the result depends on."""
+    return digest_of(" ".join(["cudalink build 2", *plan.job.settings.unspoken()]), [first_key_of(plan)])
+
+
+def first_key_of(plan: Plan) -> bytes:
+    """The key that the first release gave the plan."""
     job = plan.job
     notes = plan.key_notes
     if job.backend.records_directory(job):

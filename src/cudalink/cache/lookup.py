@@ -11,7 +11,7 @@ from cudalink.backends.base import Result
 from cudalink.cache import entry
 from cudalink.cache.base import BuildKey, ProgramCacheResource, Store
 from cudalink.cache.disk import FileStreamProgramCache
-from cudalink.cache.key import key_of
+from cudalink.cache.key import first_key_of, key_of
 from cudalink.errors import warn
 from cudalink.plans import Plan
 
@@ -32,15 +32,18 @@ class Lookup:
 
     def find(self) -> Result | None:
         """The stored result, if its headers are unchanged. It counts as a hit."""
-        found = self._read(self._key)
-        if found is None:
-            return None
-        result = self._trusted(found, None) or self._follow(found.manifests)
+        result = self._find_under(self._key) or self._find_under(first_key_of(self._plan))
         if result is not None:
             self._count(hit=True)
         return result
 
-    def _follow(self, manifests: Sequence[bytes]) -> Result | None:
+    def _find_under(self, key: bytes) -> Result | None:
+        found = self._read(key)
+        if found is None:
+            return None
+        return self._trusted(found, None) or self._follow(key, found.manifests)
+
+    def _follow(self, key: bytes, manifests: Sequence[bytes]) -> Result | None:
         from cudalink.cache.manifests import unpack_manifest
 
         digests: dict[str, bytes] = {}
@@ -48,7 +51,7 @@ class Lookup:
             manifest = unpack_manifest(packed)
             if manifest.first_change(digests) is not None:
                 continue
-            found = self._read(self._result_key(packed))
+            found = self._read(_result_key(key, packed))
             if found is not None and (result := self._trusted(found, manifest)):
                 return result
         return None
@@ -99,15 +102,12 @@ class Lookup:
         from cudalink.cache.manifests import pack_manifest
 
         packed = pack_manifest(manifest)
-        result_key = self._result_key(packed)
+        result_key = _result_key(self._key, packed)
         self._store[self._for_store(result_key)] = entry.encode_result(result_key, result)
         manifests = [packed]
         if earlier := self._read(self._key):
             manifests += [other for other in earlier.manifests if other != packed]
         self._store[self._for_store(self._key)] = entry.encode_manifests(self._key, manifests[:_MANIFESTS_KEPT])
-
-    def _result_key(self, packed_manifest: bytes) -> bytes:
-        return hashlib.sha256(self._key + packed_manifest).digest()
 
     def _for_store(self, key: bytes) -> bytes:
         """Our own stores are told not to count this key, because one build may look up several."""
@@ -135,6 +135,10 @@ class Lookup:
             warn(
                 f"The cache {name} cannot be {action} ({error}). Builds go on, and are not cached until that is fixed."
             )
+
+
+def _result_key(key: bytes, packed_manifest: bytes) -> bytes:
+    return hashlib.sha256(key + packed_manifest).digest()
 
 
 def log_not_cached(plan: Plan, reason: str) -> None:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
-from cudalink.errors import CompileError, warn
+from cudalink.errors import CompileError, NVRTCError, warn
+
+_MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
+_NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
 
 
 def check_compile(result: Result, job: Job, driver: Release | None) -> None:
@@ -20,6 +23,34 @@ def check_compile(result: Result, job: Job, driver: Release | None) -> None:
             f"{dotted(result.release)}), so the driver cannot load this PTX as it is. Compile to a cubin, "
             "or load it with get_kernel(), which assembles it first."
         )
+    if result.log and job.settings.is_on("warnings_as_errors"):
+        _refuse_warnings(result, job)
+    if job.settings.is_on("tile"):
+        _check_tile_options(result, job)
+    elif "Tile constructs is not enabled" in result.log:
+        warn(f"'{job.name}' has Tile C++, whose kernels are left out of the result. Set tile=True in ProgramOptions.")
     main = job.sources[0]
     if main.kind == "c++" and not job.reads_headers and not main.data.lstrip():
         warn(f"The source of '{job.name}' is empty, and so is the result.")
+
+
+def _refuse_warnings(result: Result, job: Job) -> None:
+    """NVRTC has a flag for this only in its newest releases. Reading the log covers all, and ptxas and libNVVM too."""
+    from cudalink.backends.explain import diagnostics
+
+    found = diagnostics.parse(result.log, job.name)
+    if not any(diagnostic.severity == "warning" for diagnostic in found):
+        return
+    error_class = NVRTCError if job.sources[0].kind == "c++" else CompileError
+    error = error_class(f"'{job.name}' has warnings, and warnings_as_errors=True.\n{result.log.rstrip()}", result.log)
+    error.diagnostics = found
+    raise error
+
+
+def _check_tile_options(result: Result, job: Job) -> None:
+    if _MARK_OF_TILE_CODE not in result.code:
+        return
+    for field in filter(job.settings.is_on, _NOT_FOR_TILE_CODE):
+        warn(f"{field} has no effect on the tile kernels of '{job.name}'.")
+    if job.arch.suffix == "f":
+        warn(f"The tile kernels of '{job.name}' run on sm_{job.arch.number} alone, and not on the rest of its family.")

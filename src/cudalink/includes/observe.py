@@ -12,6 +12,7 @@ from cudalink.includes.scan import scan
 
 _SEPARATORS = (os.sep, os.altsep or os.sep)
 _BUILT_IN = ("__nv_nvrtc_builtin_header.h", "__nv_name_map")
+_BUILT_IN_UNLESS_ON_DISK = "cuda_tile.h"
 
 
 class Include(NamedTuple):
@@ -63,7 +64,8 @@ def observe(
     places = _states(_rivals(listing, main_dir, dirs)) | probed
     places = {path: state for path, state in sorted(places.items()) if path not in contents}
 
-    lost = [include.path for include in listing if include.path not in contents and include.path not in texts]
+    known = {*contents, *texts, _BUILT_IN_UNLESS_ON_DISK}
+    lost = [include.path for include in listing if include.path not in known]
     present = [*contents, *(path for path, state in places.items() if state != ABSENT)]
     # A probed file that is absent now may have been there when the compiler looked.
     emptied = {os.path.dirname(path) or "." for path, state in probed.items() if state == ABSENT}

@@ -43,6 +43,17 @@ def _without_comments(text: bytes) -> bytes:
     return re.sub(_LITERAL_OR_COMMENT, lambda match: match[1] or b" ", text)
 
 
+def blanked(text: bytes) -> bytes:
+    """The code alone: literals and comments become spaces, so that every line and column stays where it is."""
+    return re.sub(_LITERAL_OR_COMMENT, _blank, text)
+
+
+def _blank(match: re.Match[bytes]) -> bytes:
+    if match[0][:1].isdigit() or match[0].startswith(b"("):
+        return match[0]
+    return re.sub(rb"[^\n]", b" ", match[0])
+
+
 def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[str] = ()) -> Findings:
     """`probes` are the macros that are already known to stand for ``__has_include``.
 

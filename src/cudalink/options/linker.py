@@ -21,7 +21,7 @@ _CACHES_INCREMENTAL_LTO = (13, 6)
 class LinkerOptions:
     """How to link. A field left at None leaves the choice to the linker.
 
-    The fields are cuda.core's, followed by `extra_flags`, which reach nvJitLink as written.
+    The fields are cuda.core's, followed by `extra_flags`, which reach nvJitLink as written, and our own.
     """
 
     name: Text | None = option(TEXT, driver=OnDriver.HONOURED, default=DEFAULT_NAME)
@@ -54,6 +54,7 @@ class LinkerOptions:
         SWITCH, nvjitlink=Spelling("-r", follows="link_time_optimization"), since=(13, 2), field_only=True
     )
     extra_flags: Texts | None = option(TEXTS)
+    ofast_compile: str | None = option(TEXT, nvjitlink=Spelling("-Ofc=", "--Ofast-compile"), since=(12, 6))
 
     def __post_init__(self) -> None:
         if self.name is None:

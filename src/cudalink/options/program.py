@@ -47,7 +47,7 @@ def _read_bundle_dir(field: str, value: object) -> str | None:
 class ProgramOptions:
     """How to compile a `Program`. A field left at None leaves the choice to the compiler.
 
-    The fields are cuda.core's, followed by `extra_flags`, which reach the compiler as written.
+    The fields are cuda.core's, followed by `extra_flags`, which reach the compiler as written, and our own.
     `as_bytes` shows the flags that they become.
     """
 
@@ -96,7 +96,7 @@ class ProgramOptions:
     disable_warnings: bool | None = option(SWITCH, nvrtc=Spelling("--disable-warnings", "-w"))
     restrict: bool | None = option(SWITCH, nvrtc="--restrict")
     device_as_default_execution_space: bool | None = option(
-        SWITCH, nvrtc=Spelling("--device-as-default-execution-space", "-default-device")
+        SWITCH, Effect.NO_FLAG, nvrtc=Spelling("--device-as-default-execution-space", "-default-device")
     )
     device_int128: bool | None = option(SWITCH, nvrtc="--device-int128")
     optimization_info: str | None = option(TEXT, Effect.REPORTS, nvrtc=Spelling("--optimization-info=", "-opt-info"))
@@ -141,6 +141,9 @@ class ProgramOptions:
         SWITCH, nvrtc="--numba-debug", nvvm=Spelling("-numba-debug", follows="debug"), since=(13, 2)
     )
     extra_flags: Texts | None = option(TEXTS, for_ptx=True)
+    fallbacks: bool | None = option(SWITCH, Effect.NO_FLAG)
+    tile: bool | None = option(SWITCH, nvrtc=Spelling("--enable-tile", "--tile-only"), since=(13, 3))
+    warnings_as_errors: bool | None = option(SWITCH, Effect.NO_FLAG, Effect.REPORTS)
 
     def __post_init__(self) -> None:
         if self.name is None:
@@ -160,13 +163,23 @@ class ProgramOptions:
         which = str(backend).lower()
         if which not in ("nvrtc", "nvvm"):
             raise InputError(f"Unknown backend {backend!r}; it is 'nvrtc' or 'nvvm'.")
-        settings = Settings.read(self, ProgramOptions)
+        settings = read_settings(self)
         settings.check_extra_flags()
         arch = driver.resolve_arch(settings.get("arch"))
         if which == "nvrtc":
             return as_bytes(settings.render(CompilerBackendType.NVRTC, arch=arch))
         check_for_nvvm(settings)
         return as_bytes(nvvm_flags(settings, arch, lto=str(target_type).lower() == "ltoir"))
+
+
+def read_settings(options: object) -> Settings:
+    """A checked copy of a Program's options, with what they and the environment imply."""
+    settings = Settings.read(options, ProgramOptions)
+    if settings.fields.get("tile") and "std" not in settings.values:
+        settings = settings.with_fields(std="c++20")
+    if os.environ.get("CUDALINK_FALLBACKS") == "0" and "fallbacks" not in settings.fields:
+        settings = settings.with_fields(fallbacks=False)
+    return settings
 
 
 def check_for_nvvm(settings: Settings) -> None:

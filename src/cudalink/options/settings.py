@@ -104,6 +104,13 @@ class Settings(NamedTuple):
                 found.append(field)
         return found
 
+    def unspoken(self) -> list[str]:
+        """The values that can change the outcome although no flag shows them."""
+        rows = rows_of(self.options_class)
+        return sorted(
+            f"{field}={value}" for field, value in self.values.items() if Effect.NO_FLAG in rows[field].effects
+        )
+
     def asked(self) -> list[str]:
         """The fields that ask for something, in the table's order. A switch that is off does not."""
         asked = []

@@ -26,6 +26,8 @@ class Effect(enum.StrEnum):
     """NVRTC's output records the working directory."""
     REPORTS = enum.auto()
     """It can ask for a report, which a result from the driver's own cache would lack."""
+    NO_FLAG = enum.auto()
+    """It has a value that no flag shows, and that can change the outcome. So the cache key has the value itself."""
     OWN_THREADS = enum.auto()
     """The library parses PTX on threads of its own, which follow the locale of the process."""
 

@@ -126,7 +126,7 @@ def _plan_nvrtc(
         debug_source = DebugSource(os.path.join(facts.debug_folder, file_name), main.data)
         main = _as_if_read_from(debug_source.path, main, reads_headers=request.reads_headers)
     job = Job(
-        backend=Nvrtc(),
+        backend=_compiler_for(request.settings),
         name=request.main.name,
         target=target,
         arch=request.arch,
@@ -138,6 +138,14 @@ def _plan_nvrtc(
         toolkit_dirs=facts.toolkit_dirs,
     )
     return CompilePlan(job, debug_source=debug_source, expressions=expressions, driver=facts.driver)
+
+
+def _compiler_for(settings: Settings) -> Nvrtc:
+    if not settings.is_on("tile"):
+        return Nvrtc()
+    from cudalink.backends.tile import Tile
+
+    return Tile()
 
 
 def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Source:

@@ -45,7 +45,7 @@ class _Chosen(NamedTuple):
     anything_loaded: Callable[[], bool]
 
     def holds(self) -> bool:
-        return not self.anything_loaded() and _stamp(self.library.path) == self.stamp
+        return not self.anything_loaded() and loader.stamp_of(self.library.path) == self.stamp
 
 
 _lock = threading.RLock()
@@ -74,7 +74,7 @@ def locate(name: str) -> Library | None:
                 path, found_via = older
         if path is None:
             return _search(name)
-        stamp = _stamp(path)
+        stamp = loader.stamp_of(path)
         library = _describe(name, path, loader.build_of(path), found_via)
         _chosen[name] = _Chosen(library, stamp, anything_loaded)
         return library
@@ -166,15 +166,6 @@ def _in_wheel(name: str) -> str | None:
     if len(found) > 1:
         return found[preferred_major()]
     return next(iter(found.values()), None)
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    """A value that changes when the file is replaced."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _search(name: str) -> Library | None:

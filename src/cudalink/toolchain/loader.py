@@ -102,6 +102,15 @@ def identify(library: ctypes.CDLL) -> LoadedFile:
     return LoadedFile(path, in_memory)
 
 
+def stamp_of(path: str) -> tuple[int, ...]:
+    """A value that changes when the file is replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 def build_of(path: str) -> str:
     """Name a library's exact build, the same on every machine: its build ID or else a digest, and its size."""
     try:

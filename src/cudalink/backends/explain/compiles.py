@@ -3,32 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, WorkerLost
-from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain import diagnostics, sources
 from cudalink.errors import CompileError
 from cudalink.options import extra_flags
 from cudalink.options.settings import Flag
 from cudalink.toolchain import headers, libraries, wheels
 
-_MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 _UNKNOWN_OPTION = r"unrecognized option (\S+) found|error ?: (\S+) is an unsupported option"
 _OPAQUE_POINTER = rb"(?<![\w%@.$])ptr(?![\w.:])"
 _FLAG_IN_ADVICE = r"""(?<=[\s"'])(--?[a-z][\w+=-]+)["']? (?:flag|option)\b"""
-_TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
-_HOST_TWINS = frozenset((
-    "algorithm", "array", "atomic", "barrier", "bit", "bitset", "cassert", "cfloat", "chrono", "climits", "cmath",
-    "complex", "concepts", "cstddef", "cstdint", "cstdlib", "cstring", "ctime", "expected", "functional",
-    "initializer_list", "iterator", "latch", "limits", "mdspan", "memory", "numbers", "numeric", "optional", "ranges",
-    "ratio", "semaphore", "span", "string_view", "tuple", "type_traits", "utility", "variant", "version",
-))  # fmt: skip
-_HOST_ONLY = frozenset(
-    ("fstream", "iostream", "list", "map", "mutex", "set", "sstream", "string", "unordered_map", "vector")
-)
 
 
 class Compiler(NamedTuple):
@@ -45,22 +34,28 @@ class Compiler(NamedTuple):
         return f"{wheels.title(self.library)} {shown} ({libraries.load(self.library)})"
 
 
-def explain(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str] = ()) -> CompileError:
+def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileError:
     if isinstance(failure, WorkerLost):
         message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
         return CompileError(message.rstrip(), failure.log)
-    in_use = compiler.describe()
-    advice = _advice(failure, job, compiler, search_dirs)
-    lines = [f"Compiling '{job.name}' failed with {failure.name}.", advice, failure.log.rstrip()]
-    if in_use not in advice:
-        lines.append(f"The compiler is {in_use}.")
-    error = compiler.error_class("\n".join(filter(None, lines)), failure.log)
+    error = compiler.error_class(_message(failure, job, compiler), failure.log)
     error.diagnostics = diagnostics.parse(failure.log, job.name)
     vars(error)["status"] = failure.status
     return error
 
 
-def _advice(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: Sequence[str]) -> str:
+def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
+    if compiler.library == "nvrtc" and (about_host_code := sources.host_code_message(job, failure.log)):
+        return about_host_code
+    in_use = compiler.describe()
+    advice = _advice(failure, job, compiler)
+    lines = [f"Compiling '{job.name}' failed with {failure.name}.", advice, diagnostics.shorten(failure.log)]
+    if in_use not in advice:
+        lines.append(f"The compiler is {in_use}.")
+    return "\n".join(filter(None, lines))
+
+
+def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     library = compiler.library
     flag = _refused_flag(failure, job)
     if "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or (flag and flag.field == "arch"):
@@ -69,15 +64,16 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler, search_dirs: S
         )
     if flag:
         return remedies.option_refused(library, compiler.describe(), compiler.release(), job.settings, flag)
-    if missing := re.search(_MISSING_HEADER, failure.log):
-        return _missing_header(missing[1], search_dirs, libraries.major_of(libraries.load(library)))
     if "VERSION_MISMATCH" in failure.name:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
     if library == "nvvm":
         return _newer_dialect(failure, job)
+    if about_source := sources.advice(job, failure.log):
+        return about_source
     advice = [remedies.instruction_refused(failure.log, job.arch), *_options_in_log(failure.log, job)]
     if "Unresolved extern" in failure.log:
         advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
+    advice.append(sources.missing_from_std(failure.log))
     advice.append(_foreign_headers(failure.log, job, compiler))
     return "\n".join(filter(None, advice))
 
@@ -132,20 +128,3 @@ def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
         if extra_flags.name_of(flag.text) == extra_flags.name_of(named):
             return flag
     return Flag("extra_flags", named)
-
-
-def _missing_header(header: str, search_dirs: Sequence[str], major: int) -> str:
-    twin = header
-    if header.endswith(".h"):
-        twin = f"c{header.removesuffix('.h')}"
-    host_header = f"<{header}> is a host header, which NVRTC does not have."
-    if twin in _HOST_TWINS:
-        return f"{host_header} Include <cuda/std/{twin}> instead."
-    if twin == "cstdio":
-        return f"{host_header} Remove the include. printf needs no header."
-    if twin in _HOST_ONLY:
-        return f"{host_header} Remove the include. See <cuda/std/...> for what device code can use."
-    searched = f"Searched: {', '.join(search_dirs) or 'no include path'}."
-    if re.match(_TOOLKIT_HEADER, header):
-        return f'<{header}> was not found. Install the CUDA headers with: pip install "cudalink[cu{major}]". {searched}'
-    return f"'{header}' was not found. Add its folder to include_path, or pass its text in headers=. {searched}"

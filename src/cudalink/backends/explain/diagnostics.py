@@ -13,6 +13,8 @@ _FORMS = (
     r"(?P<file>\S.*?) \((?P<line>\d++), \d++\): ",
     r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
 )
+_LINES_SHOWN_WHOLE = 40
+_ERRORS_SHOWN = 3
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:
@@ -33,3 +35,23 @@ def _parse_line(text: str, main: str | None) -> Diagnostic | None:
             return Diagnostic(None, None, severity, message)
         return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
     return None
+
+
+def shorten(log: str) -> str:
+    """The log as an error's message shows it: a long one is cut down to its first errors."""
+    lines = log.rstrip().splitlines()
+    if len(lines) <= _LINES_SHOWN_WHOLE:
+        return "\n".join(lines)
+    shown = []
+    errors = 0
+    is_shown = False
+    for line in lines:
+        if diagnostic := _parse_line(line, None):
+            errors += diagnostic.severity == "error"
+            is_shown = diagnostic.severity == "error" and errors <= _ERRORS_SHOWN
+        if is_shown:
+            shown.append(line)
+    if not errors:
+        return "\n".join(lines)
+    rest = f"{errors - _ERRORS_SHOWN} more errors" if errors > _ERRORS_SHOWN else "The warnings"
+    return "\n".join(shown).rstrip() + f"\n({rest} are in the exception's log.)"

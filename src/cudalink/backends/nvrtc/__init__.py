@@ -28,28 +28,38 @@ class Nvrtc(Backend):
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
     def run(self, job: Job) -> Result:
-        from cudalink.backends.nvrtc import api
+        try:
+            return _compile_once(job)
+        except NativeFailure as failure:
+            first = failure
+        from cudalink.backends.nvrtc import fallbacks
 
-        uses_pch = job.settings.having(Effect.USES_PCH)
-        if not uses_pch and not job.reads_headers:
-            return api.compile_alone(job)
-        from cudalink.backends.nvrtc import pch, traced
-
-        if uses_pch:
-            return pch.run(job)
-        if job.share_pch:
-            return pch.run_shared(job)
-        return traced.run(job)
+        return fallbacks.retry(job, first, _compile_once)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles
         from cudalink.backends.nvrtc import api
 
         compiler = compiles.Compiler("nvrtc", api.version, api.supported_archs, NVRTCError)
-        return compiles.explain(failure, job, compiler, api.search_dirs(job))
+        return compiles.explain(failure, job, compiler)
 
     def open(self, job: Job) -> Handle:
         from cudalink.backends.nvrtc import api
 
         program = api.create(job)
         return Handle(program, lambda: api.destroy(program))
+
+
+def _compile_once(job: Job) -> Result:
+    from cudalink.backends.nvrtc import api
+
+    uses_pch = job.settings.having(Effect.USES_PCH)
+    if not uses_pch and not job.reads_headers:
+        return api.compile_alone(job)
+    from cudalink.backends.nvrtc import pch, traced
+
+    if uses_pch:
+        return pch.run(job)
+    if job.share_pch:
+        return pch.run_shared(job)
+    return traced.run(job)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 from collections.abc import Sequence
@@ -37,6 +38,20 @@ def _fetch(program: object, what: str) -> bytes:
     if buffer:
         _call(f"Get{what}", program, buffer)
     return bytes(buffer)
+
+
+def _fetch_tile_ir(program: Any) -> bytes:
+    """The bindings may be older than the library, and lack these two functions."""
+    library = libraries.native("nvrtc")
+    handle = ctypes.c_void_p(int(program))
+    size = ctypes.c_size_t()
+    status = library.nvrtcGetTileIRSize(handle, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    if size.value:
+        status = library.nvrtcGetTileIR(handle, buffer)
+    if status:
+        raise NativeFailure(status, f"status {status} from nvrtcGetTileIR")
+    return buffer.raw
 
 
 @functools.cache
@@ -113,7 +128,8 @@ def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool
             pch_status = _PCH_STATUSES.get(int(status), PCHStatusType.FAILED)
         lowered = tuple(_call("GetLoweredName", program, expression) for expression in job.name_expressions)
         code = _fetch(program, job.target.upper())
-        return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status)
+        tile_ir = _fetch_tile_ir(program) if job.settings.is_on("tile") else b""
+        return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status, tile_ir=tile_ir)
     finally:
         destroy(program)
 

@@ -1,0 +1,87 @@
+"""Why a C++ source that nvcc would take fails under NVRTC, even with the fallbacks."""
+
+from __future__ import annotations
+
+import re
+
+from cudalink.backends.base import Job
+from cudalink.backends.nvrtc import api, fallbacks, host_code
+from cudalink.includes import standard
+from cudalink.toolchain import header_wheels, headers, libraries, tileiras
+
+_TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
+_NO_TWIN = r"<(\w+)> forwards to <cuda/std/\w+>, which was not found"
+_HOST_ONLY = frozenset((
+    "any", "cctype", "cerrno", "cfenv", "clocale", "condition_variable", "csetjmp", "csignal", "ctype.h", "cwchar",
+    "deque", "dirent.h", "dlfcn.h", "errno.h", "exception", "fcntl.h", "fenv.h", "filesystem", "format", "forward_list",
+    "fstream", "future", "iomanip", "ios", "iosfwd", "iostream", "istream", "list", "locale", "map", "mpi.h", "mutex",
+    "omp.h", "ostream", "pthread.h", "queue", "regex", "set", "shared_mutex", "signal.h", "sstream", "stack",
+    "stdexcept", "streambuf", "string", "sys/mman.h", "sys/stat.h", "sys/time.h", "system_error", "thread", "typeindex",
+    "typeinfo", "unistd.h", "unordered_map", "unordered_set", "valarray", "vector", "wchar.h", "windows.h",
+))  # fmt: skip
+_HIDE_IT = "put it between #ifndef __CUDACC_RTC__ and #endif"
+
+
+def host_code_message(job: Job, log: str) -> str | None:
+    """The whole of the error for a source with host code. The log would only list what follows from it."""
+    place = host_code.reported(job, log)
+    header = _missing_header(log)
+    also = ""
+    if place is None and header in _HOST_ONLY:
+        place = host_code.in_text(job)
+        also = f" The same goes for <{header}>, which is a host header."
+    if place is None:
+        return None
+    return (
+        f"'{job.name}' has host code, and NVRTC compiles only device code: {place.file}({place.line}) {place.what}.\n"
+        f"Move the host code to another file, or {_HIDE_IT}.{also}"
+    )
+
+
+def advice(job: Job, log: str) -> str | None:
+    if header := _missing_header(log):
+        return _about_header(job, header)
+    if twin := re.search(_NO_TWIN, log):
+        if any(found.part == "CCCL" for found in headers.find_headers(libraries.require("nvrtc"))):
+            return f"<{twin[1]}> forwards to libcu++, and this release's has no such header. Upgrade CUDA's wheels."
+        return f"<{twin[1]}> forwards to libcu++, which was not found. {_install_headers()}"
+    needs_tile_dialect = "cuda_tile.h" in log and not job.settings.is_on("tile")
+    if needs_tile_dialect or fallbacks.has_unparsed_tile_code(job, log):
+        return "This is Tile C++: set tile=True in ProgramOptions."
+    return None
+
+
+def missing_from_std(log: str) -> str | None:
+    if missing := re.search(fallbacks.MISSING_FROM_STD, log):
+        return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
+    return None
+
+
+def _missing_header(log: str) -> str | None:
+    missing = re.search(fallbacks.MISSING_HEADER, log)
+    return missing[1] if missing else None
+
+
+def _major() -> int:
+    return libraries.major_of(libraries.require("nvrtc"))
+
+
+def _install_headers() -> str:
+    return f'Install the CUDA headers with: pip install "cudalink[cu{_major()}]".'
+
+
+def _about_header(job: Job, header: str) -> str:
+    if header in _HOST_ONLY:
+        return f"<{header}> is a host header, which makes no sense on a device. Remove the include, or {_HIDE_IT}."
+    folder = header_wheels.folder_of(header, _major())
+    if job.settings.get("fallbacks") is False and (folder or standard.has(header)):
+        where = f"in {folder}" if folder else "among cudalink's standard headers"
+        return f"<{header}> is {where}, but fallbacks=False or CUDALINK_FALLBACKS=0 keeps it from being found."
+    searched = f"Searched: {', '.join(api.search_dirs(job)) or 'no include path'}."
+    if package := header_wheels.package_of(header, _major()):
+        return f"<{header}> was not found. Install it with: pip install {package}, or set include_path. {searched}"
+    if header == "cuda_tile.h":
+        return f"<{header}> was not found. Tile C++ needs CUDA 13.3 or newer: {tileiras.INSTALL_COMMAND}. {searched}"
+    if re.match(_TOOLKIT_HEADER, header):
+        return f"<{header}> was not found. {_install_headers()} {searched}"
+    return f"'{header}' was not found. Add its folder to include_path, or pass its text in headers=. {searched}"

@@ -1,0 +1,117 @@
+"""What is tried when a source fails because it was written for nvcc.
+
+Each fallback answers one kind of error, and is used only after NVRTC has reported that. So a source that compiles as it
+is never sees any of them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.nvrtc import host_code
+from cudalink.includes import STANDARD_FOLDER, standard
+from cudalink.toolchain import header_wheels, headers, libraries
+
+MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
+MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
+_UNDEFINED = r'identifier "(\w+)" is undefined'
+_NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
+_AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function template) "(?:std::)?(?:move|forward)"'
+# libcu++ defines these two again, with the same values, and does not look whether they exist.
+_HARMLESS_REDEFINITION = r'(?m)^.*: warning.* macro "(?:INFINITY|NAN)" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
+
+
+def retry(job: Job, failure: NativeFailure, compile_once: Callable[[Job], Result]) -> Result:
+    """Go on from a failed compile, until it succeeds or no fallback is left. Raises the last failure."""
+    while (helped := next_attempt(job, failure.log)) is not None:
+        job = helped
+        try:
+            result = compile_once(job)
+        except NativeFailure as later:
+            failure = later
+        else:
+            return result._replace(log=_without_noise(result.log))
+    failure.log = _without_noise(failure.log)
+    raise failure
+
+
+def next_attempt(job: Job, log: str) -> Job | None:
+    """The job with every fallback that this log calls for, or None if there is no new one."""
+    if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
+        return None
+    helped = job
+    for fallback in (_add_folder, _default_to_device, _include_first, _use_one_move):
+        helped = fallback(helped, log)
+    if helped is job:
+        return None
+    return helped
+
+
+def _add_folder(job: Job, log: str) -> Job:
+    missing = re.search(MISSING_HEADER, log)
+    if missing is None:
+        return job
+    if standard.has(missing[1]):
+        return _searching(job, STANDARD_FOLDER)
+    if folder := header_wheels.folder_of(missing[1], libraries.major_of(libraries.require("nvrtc"))):
+        return _searching(job, folder)
+    return job
+
+
+def _searching(job: Job, folder: str) -> Job:
+    if folder in job.toolkit_dirs:
+        return job
+    folders = job.toolkit_dirs
+    if not job.reads_headers and not job.settings.is_on("use_bundled_headers"):
+        folders = headers.toolkit_dirs()
+    return job._replace(reads_headers=True, toolkit_dirs=(*folders, folder))
+
+
+def _default_to_device(job: Job, log: str) -> Job:
+    if "Consider using -default-device" not in log or job.settings.get("device_as_default_execution_space") is not None:
+        return job
+    # Without its option a tile kernel looks like a plain function, which this would turn into dead code.
+    if has_unparsed_tile_code(job, log):
+        return job
+    return job._replace(settings=job.settings.with_fields(device_as_default_execution_space=True))
+
+
+def has_unparsed_tile_code(job: Job, log: str) -> bool:
+    if job.settings.is_on("tile"):
+        return False
+    return "Tile constructs is not enabled" in log or "__tile_global__" in log
+
+
+def _include_first(job: Job, log: str) -> Job:
+    """nvcc includes much of the standard library before every source, so people use it without an include."""
+    global_names = standard.homes_of_global_names()
+    in_std = standard.homes_of_names_in_std()
+    wanted = {global_names.get(name) for name in re.findall(_UNDEFINED, log)}
+    wanted |= {in_std.get(name) for name in re.findall(MISSING_FROM_STD, log)}
+    for name in re.findall(_UNDEFINED, log) + re.findall(_NO_FITTING_OVERLOAD, log):
+        if in_std.get(name) == "cmath":
+            wanted.add("cmath")
+    included = job.settings.fields.get("pre_include", ())
+    paths = [path for path in sorted(map(standard.path_of, filter(None, wanted))) if path not in included]
+    if not paths:
+        return job
+    job = _searching(job, STANDARD_FOLDER)
+    return job._replace(settings=job.settings.with_fields(pre_include=(*paths, *included)))
+
+
+def _use_one_move(job: Job, log: str) -> Job:
+    """Under "using namespace std", NVRTC's own std::move is ambiguous with the one that libcu++'s types bring along."""
+    if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
+        return job
+    job = _searching(job, STANDARD_FOLDER)
+    included = (standard.path_of("utility"), *job.settings.fields.get("pre_include", ()))
+    return job._replace(settings=job.settings.with_fields(builtin_move_forward=False, pre_include=included))
+
+
+def _without_noise(log: str) -> str:
+    log = re.sub(_HARMLESS_REDEFINITION % re.escape(STANDARD_FOLDER), "", log)
+    if re.fullmatch(r"Remark: The warnings can be suppressed.*\s*", log):
+        return ""
+    return log

@@ -1,0 +1,52 @@
+"""The standard headers that cudalink has for device code. They are the files in the folder std."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pathlib
+import re
+
+from cudalink.includes import STANDARD_FOLDER
+
+# Where several headers have a name, the first of these is the one to include.
+_C_HEADERS = ("cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath")
+# nvcc includes these before every source, through its runtime's header.
+_IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
+_GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
+_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::)?(\w+);|^// Not forwarded: (.*)"
+
+
+def has(header: str) -> bool:
+    return header == "sys/types.h" or (header != "cudalink" and header in os.listdir(STANDARD_FOLDER))
+
+
+def path_of(header: str) -> str:
+    return os.path.join(STANDARD_FOLDER, *header.split("/"))
+
+
+def _text_of(header: str) -> str:
+    """A header, with what is added to it by hand."""
+    paths = (pathlib.Path(path_of(header)), pathlib.Path(path_of(f"cudalink/{header}.h")))
+    return "".join(path.read_text(encoding="utf-8") for path in paths if path.exists())
+
+
+@functools.cache
+def homes_of_global_names() -> dict[str, str]:
+    """The header for each macro and global name of the C library."""
+    homes: dict[str, str] = {}
+    for header in _C_HEADERS:
+        for name in re.findall(_GLOBAL_NAME, _text_of(header)):
+            homes.setdefault(name, header)
+    return homes
+
+
+@functools.cache
+def homes_of_names_in_std() -> dict[str, str]:
+    """The header for each name in std that a source written for nvcc may use without including it."""
+    homes: dict[str, str] = {}
+    for header in (*_C_HEADERS, *_IMPLICIT_CXX_HEADERS):
+        for forwarded, written_by_hand in re.findall(_NAME_IN_STD, _text_of(header)):
+            for name in (forwarded or written_by_hand).split():
+                homes.setdefault(name, header)
+    return homes

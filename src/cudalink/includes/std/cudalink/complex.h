@@ -1,0 +1,39 @@
+#include "../cmath"
+
+// Using-declarations would also bring the overloads for real numbers, which would be ambiguous with NVRTC's.
+// These take complex numbers alone, and yield where argument-dependent lookup finds those of libcu++ too.
+namespace __cudalink {
+template <class T> __device__ void take_complex(const ::cuda::std::complex<T> &);
+}
+
+namespace std {
+#define __CUDALINK_COMPLEX(name)                                                     \
+  template <class Z, class = decltype(__cudalink::take_complex(declval<Z>()))>       \
+  __device__ inline auto name(const Z &z) -> decltype(::cuda::std::name(z)) {        \
+    return ::cuda::std::name(z);                                                     \
+  }
+__CUDALINK_COMPLEX(abs)
+__CUDALINK_COMPLEX(acos)
+__CUDALINK_COMPLEX(acosh)
+__CUDALINK_COMPLEX(asin)
+__CUDALINK_COMPLEX(asinh)
+__CUDALINK_COMPLEX(atan)
+__CUDALINK_COMPLEX(atanh)
+__CUDALINK_COMPLEX(cos)
+__CUDALINK_COMPLEX(cosh)
+__CUDALINK_COMPLEX(exp)
+__CUDALINK_COMPLEX(log)
+__CUDALINK_COMPLEX(log10)
+__CUDALINK_COMPLEX(sin)
+__CUDALINK_COMPLEX(sinh)
+__CUDALINK_COMPLEX(sqrt)
+__CUDALINK_COMPLEX(tan)
+__CUDALINK_COMPLEX(tanh)
+#undef __CUDALINK_COMPLEX
+
+template <class X, class Y, class Z = decltype(::cuda::std::pow(declval<X>(), declval<Y>())),
+          class = decltype(__cudalink::take_complex(declval<Z>()))>
+__device__ inline Z pow(const X &x, const Y &y) {
+  return ::cuda::std::pow(x, y);
+}
+}

@@ -1,0 +1,1 @@
+#pragma nv_diagnostic pop

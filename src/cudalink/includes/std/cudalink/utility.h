@@ -1,0 +1,17 @@
+// Not forwarded: move forward tuple_size tuple_element tuple_size_v tuple_element_t
+namespace std {
+#if !__NV_BUILTIN_MOVE_FORWARD
+using ::cuda::std::forward;
+using ::cuda::std::move;
+#endif
+
+// Where there are structured bindings, libcu++ declares these two in std itself.
+#if __cplusplus < 201703L && _LIBCUDACXX_CUDA_API_VERSION < 3000000
+using ::cuda::std::tuple_element;
+using ::cuda::std::tuple_size;
+#endif
+template <size_t I, class T> using tuple_element_t = typename tuple_element<I, T>::type;
+#if __cplusplus >= 201402L
+template <class T> constexpr size_t tuple_size_v = tuple_size<T>::value;
+#endif
+}

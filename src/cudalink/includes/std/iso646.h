@@ -1,0 +1,1 @@
+// In C++ these are keywords.

@@ -1,0 +1,51 @@
+"""The headers that come in NVIDIA's other wheels, such as cuRAND's."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import sys
+
+from cudalink.toolchain import wheels
+
+# Each pattern of header names has its package for CUDA 13, and its package for CUDA 12.
+_PACKAGES = {
+    r"(cublasdx|cufftdx|curanddx|cusolverdx)[./]": ("nvidia-mathdx", "nvidia-mathdx"),
+    r"curand": ("nvidia-curand", "nvidia-curand-cu12"),
+    r"cublas": ("nvidia-cublas", "nvidia-cublas-cu12"),
+    r"cufft": ("nvidia-cufft", "nvidia-cufft-cu12"),
+    r"cusolver": ("nvidia-cusolver", "nvidia-cusolver-cu12"),
+    r"cusparse": ("nvidia-cusparse", "nvidia-cusparse-cu12"),
+    r"cudnn": ("nvidia-cudnn-cu13", "nvidia-cudnn-cu12"),
+    r"nccl": ("nvidia-nccl-cu13", "nvidia-nccl-cu12"),
+    r"nvshmem": ("nvidia-nvshmem-cu13", "nvidia-nvshmem-cu12"),
+    r"nvtx3/|nvToolsExt": ("nvidia-nvtx", "nvidia-nvtx-cu12"),
+    r"npp\w*\.h": ("nvidia-npp", "nvidia-npp-cu12"),
+    r"cuda_profiler_api\.h": ("nvidia-cuda-profiler-api", "nvidia-cuda-profiler-api-cu12"),
+    r"cute/|cutlass/": ("nvidia-cutlass", "nvidia-cutlass"),
+}
+# These hold the headers of the compiler itself, which must not be taken from another major.
+_OF_A_COMPILER = r"cu\d+|cuda_runtime|cuda_cccl|cuda_nvcc"
+
+
+def package_of(header: str, major: int) -> str | None:
+    for pattern, (for_13, for_12) in _PACKAGES.items():
+        if re.match(pattern, header):
+            return for_12 if major == 12 else for_13
+    return None
+
+
+def folder_of(header: str, major: int) -> str | None:
+    """The include folder of an installed wheel that has this header. Those of NVRTC's own major come first."""
+    folders = wheels.include_dirs(major)
+    others = [path for root in wheels.roots() for path in sorted(glob.glob(f"{glob.escape(root)}/*/include"))]
+    shared = [path for path in others if re.fullmatch(_OF_A_COMPILER, os.path.basename(os.path.dirname(path)))]
+    folders += [path for path in others if path not in shared]
+    if package_of(header, major):
+        folders += shared
+        folders += [os.path.join(entry, "cutlass_library", "source", "include") for entry in filter(None, sys.path)]
+    for folder in folders:
+        if not os.path.isabs(header) and os.path.isfile(os.path.join(folder, header)):
+            return os.path.abspath(folder)
+    return None

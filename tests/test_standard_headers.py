@@ -1,0 +1,220 @@
+"""The headers that stand in for the C and C++ libraries."""
+
+import io
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import time
+
+import pytest
+from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, program
+
+from cudalink import NVRTCError
+from cudalink.includes import STANDARD_FOLDER, standard
+from cudalink.toolchain import headers
+
+C_HEADERS = [
+    "assert",
+    "float",
+    "inttypes",
+    "limits",
+    "math",
+    "stdalign",
+    "stdarg",
+    "stdbool",
+    "stddef",
+    "stdint",
+    "stdio",
+    "stdlib",
+    "string",
+    "time",
+]
+C_SPELLINGS = [spelling for name in C_HEADERS for spelling in (f"{name}.h", f"c{name}")]
+TEXTS = {path.name: path.read_text() for path in pathlib.Path(STANDARD_FOLDER).iterdir() if path.is_file()}
+FORWARDERS = sorted(name for name, text in TEXTS.items() if "forward_headers" in text)
+
+
+def includes(names):
+    return "".join(f"#include <{name}>\n" for name in names)
+
+
+def compiles_cleanly(names, body, before="", **options):
+    logs = io.StringIO()
+    source = f'{includes(names)}{before}\nextern "C" __global__ void use(float *p) {{ {body} }}'
+    code = build(source, logs=logs, **{"device_as_default_execution_space": False, **options})
+    assert logs.getvalue() == ""
+    return code.info.kernels == ("use",)
+
+
+def has_twin(name):
+    return any(os.path.exists(f"{folder}/cuda/std/{name}") for folder in headers.toolkit_dirs())
+
+
+@pytest.mark.parametrize("std", ["c++11", "c++17", "c++20"])
+def test_the_c_headers_in_both_spellings(std):
+    if std == "c++11" and NVRTC >= (12, 8):
+        pytest.skip("this libcu++ needs a newer dialect")
+    body = """
+        static_assert(sizeof(std::uint64_t) == 8 && sizeof(int16_t) == 2 && sizeof(ushort) == 2, "");
+        struct Pair { char a; double b; };
+        static_assert(offsetof(Pair, b) == 8, "");
+        constexpr float low = -INFINITY;
+        assert(p != NULL);
+        std::memcpy(p, p + 4, 4);
+        std::printf("%" PRId64 " %f", INT64_C(1), std::sqrt(2) + pow(p[0], 2.0) + fmax(p[1], 0.5) + M_PI);
+        p[0] = low + FLT_MAX + std::abs(p[1]) + std::isnan(p[2]) + std::ceil(3) + isnormal(p[3]) + (true || EOF);
+    """
+    in_a_condition = "#if UINT64_C(1) << 40 < SIZE_MAX && INT32_MAX == 0x7fffffff\n#else\n#error\n#endif"
+    assert compiles_cleanly(C_SPELLINGS, body, in_a_condition, std=std)
+
+
+@pytest.mark.parametrize("name", [*C_SPELLINGS[::2], "sys/types.h", "new", "initializer_list"])
+def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
+    plan = program(f"#include <{name}>")._plan("ptx")
+    read = plan.job.backend.run(plan.job._replace(watch=True)).manifest
+    assert standard.path_of(name) in read.files
+    assert read.doubt is None
+    assert NVRTC < (12, 5) or not [path for path in read.files if path.endswith(("/type_traits", "std/limits"))]
+
+
+def test_the_c_headers_add_under_a_tenth_of_a_second():
+    def seconds(source):
+        start = time.process_time()
+        build(source)
+        return time.process_time() - start
+
+    kernel = "__global__ void k(float *p) { *p = sqrtf(*p); }"
+    plain, with_math = (min(seconds(start + kernel) for _ in range(5)) for start in ("", "#include <math.h>\n"))
+    assert with_math - plain < 0.1
+
+
+@needs(shutil.which("g++"), "g++")
+def test_every_constant_has_the_value_and_the_type_of_the_hosts(tmp_path):
+    texts = [TEXTS[f"c{name}"] for name in C_HEADERS]
+    macros = re.findall(r"(?m)^#define ([A-Z]\w+)(\()?", "".join(texts))
+    # The widths of the fast types, and the length modifier of int64_t, follow libcu++. They are checked below.
+    names = sorted({name + "(1)" * bool(call) for name, call in macros if not re.match(r"PRI|U?INT_FAST", name)})
+    describe = """
+        template <class T> struct Kind { enum { value = 4 * sizeof(T) + 2 * (T(-1) < T(1)) + (T(0.5) != T(0)) }; };
+    """
+    show = r"""
+        void show(const char *name, int kind, long double x) { printf("%s %d %La %.0Lf\n", name, kind, x, x); }
+    """
+    calls = "".join(f'show("{name}", Kind<decltype({name})>::value, {name});' for name in names)
+    (tmp_path / "host.cc").write_text(f"{includes(C_SPELLINGS[::2])}{describe}{show}int main() {{ {calls} }}")
+    subprocess.run(["g++", "-std=c++17", "host.cc", "-o", "host"], check=True)
+    checks = []
+    for line in subprocess.check_output(["./host"], text=True).splitlines():
+        name, kind, exact, whole = line.split()
+        if int(kind) % 2 == 0:
+            same = f"{name} + 1 == {int(whole) + 1}LL" if whole.startswith("-") else f"{name} == {whole}ULL"
+        elif exact == "nan":
+            same = f"{name} != {name}"
+        else:
+            same = f"{name} > DBL_MAX" if exact == "inf" else f"{name} == {float.fromhex(exact).hex()}"
+        checks.append(f'static_assert({same} && Kind<decltype({name})>::value == {kind}, "{name}");')
+    for bits in (8, 16, 32, 64):
+        checks.append(f"static_assert(UINT_FAST{bits}_MAX == uint_fast{bits}_t(-1));")
+        checks.append(f"static_assert(INT_FAST{bits}_MAX == uint_fast{bits}_t(-1) / 2);")
+        checks.append(f"static_assert(INT_FAST{bits}_MIN == -INT_FAST{bits}_MAX - 1);")
+    assert len(checks) > 130
+    source = includes(C_SPELLINGS) + describe + "\n".join(checks) + "\n__device__ float quiet = NAN;"
+    assert b"0f7FC00000" in build(source, "ptx").code
+
+
+def test_assert_follows_ndebug_as_it_stands_at_the_include():
+    kernel = "#include <assert.h>\n__global__ void k(int *p) { assert(*p); }"
+    assert b"__assertfail" in build(kernel, "ptx").code
+    assert b"__assertfail" not in build(f"#define NDEBUG\n{kernel}", "ptx").code
+
+
+def test_the_c_headers_need_no_libcudacxx_and_the_others_say_that_they_do(monkeypatch):
+    monkeypatch.setattr(headers, "find_headers", lambda nvrtc: ())
+    assert compiles_cleanly(C_SPELLINGS, "p[0] = uint_fast8_t(M_PI) + SIZE_MAX % 2 + INT_FAST16_MAX;")
+    with pytest.raises(NVRTCError, match=r"forwards to libcu\+\+, which was not found. .*pip install"):
+        build("#include <tuple>")
+
+
+@needs_cccl
+@pytest.mark.parametrize("std", ["c++14", "c++17", "c++20"][NVRTC >= (12, 8) :])
+def test_every_forwarder_that_has_a_twin(std):
+    names = [name for name in FORWARDERS if has_twin(name) or name == "algorithm"]
+    assert len(names) > 15
+    assert compiles_cleanly(names, "p[0] = std::min(p[1], p[2]);", std=std)
+
+
+CXX = ("cmath", "cstdint", "cstring", "algorithm", "array", "complex", "functional", "limits", "tuple", "type_traits")
+USES_CXX = """
+    std::array<float, 3> values{p[0], p[1], p[2]};
+    auto pair = std::make_pair(1, 2.f);
+    auto [count, scale] = std::make_tuple(2, p[3]);
+    static_assert(std::is_same_v<std::tuple<int>, cuda::std::tuple<int>>);
+    static_assert(std::tuple_size_v<decltype(values)> == 3 && std::is_floating_point_v<std::common_type_t<int, float>>);
+    std::swap(values[0], values[1]);
+    std::complex<float> z(p[4], p[5]);
+    p[0] = std::get<1>(values) + std::get<0>(pair) + count * scale + std::abs(std::exp(z) + std::pow(z, 2.f));
+    p[1] = std::max({p[1], p[2], std::numeric_limits<float>::lowest()}) + std::plus<float>()(INFINITY, std::sqrt(p[2]));
+"""
+
+
+@needs_cccl
+def test_the_cxx_headers_are_libcudacxxs_own():
+    assert compiles_cleanly(CXX, USES_CXX)
+
+
+@needs_cub
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_beside_cub_thrust_and_cuda_std_under_using_namespace_std(ours_first):
+    theirs = ("cub/block/block_reduce.cuh", "thrust/pair.h", "cuda/std/cmath", "cuda/std/tuple", "cuda_fp16.h")
+    body = """
+        using Reduce = cub::BlockReduce<float, 32>;
+        __shared__ Reduce::TempStorage storage;
+        p[2] = Reduce(storage).Sum(sqrt(p[0]) + pow(p[1], 2) + abs(p[2]) + max(p[3], p[4]) + log2(8) + abs(sqrt(z)));
+        p[3] = thrust::make_pair(1, 2).first + cuda::std::sqrt(p[3]) + numeric_limits<size_t>::digits + isnan(p[0]);
+        turn(values.begin(), values.end(), p);
+    """
+    before = """
+        using namespace std;
+        __device__ void turn(float *from, float *to, float *out) { reverse(from, to); std::move(from, to, out); }
+    """
+    assert compiles_cleanly(CXX + theirs if ours_first else theirs + CXX, USES_CXX + body, before, diag_suppress=1444)
+
+
+@needs_cccl
+def test_an_unqualified_move_of_a_libcudacxx_type():
+    body = "pair<float, int> a(p[0], 1); auto b = move(a); p[1] = forward<pair<float, int>>(b).first;"
+    assert compiles_cleanly(["utility"], body, "using namespace std;")
+
+
+@needs_cccl
+def test_the_traits_that_programs_specialise():
+    before = """
+        struct Fixed { int bits; };
+        namespace std {
+        template <> struct numeric_limits<Fixed> { static constexpr int digits = 7; };
+        template <> struct is_floating_point<Fixed> : true_type {};
+        }
+        static_assert(std::numeric_limits<const Fixed>::digits == 7 && std::is_floating_point_v<Fixed>);
+    """
+    assert compiles_cleanly(["limits", "type_traits"], "p[0] = std::numeric_limits<float>::max();", before)
+
+
+@needs_cccl
+def test_what_libcudacxx_lacks_is_said():
+    with pytest.raises(NVRTCError, match="std::stable_sort .* only what libcu"):
+        build("#include <algorithm>\n__global__ void k(int *p) { std::stable_sort(p, p + 2); }")
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "M_PI + INT_MAX + (ushort)p[1] + (uint)p[2] + -INFINITY",
+        "sqrt(2) + pow(p[1], 2.5)",
+        "std::exp(p[1])",
+        pytest.param("std::is_same<int, int>::value + std::max(1, 2)", marks=needs(HAS_CCCL, "libcu++")),
+    ],
+)
+def test_what_nvcc_includes_by_itself_needs_no_include(use):
+    assert compiles_cleanly([], f"p[0] = {use};")
