@@ -141,5 +141,5 @@ def test_ptx_to_ptx_is_not_sent_in_a_circle():
 )
 def test_a_remedy_names_the_field_and_not_the_flag(source, field):
     with pytest.raises(CompileError, match=f"{field}=True"):
-        build(source)
+        build(source, **{field: False})
     assert build(source, **{field: True}).info.kernels

@@ -1,6 +1,7 @@
 """Link through each backend, launch, and check the numbers."""
 
 import io
+import os
 import pickle
 import re
 import subprocess
@@ -31,7 +32,7 @@ from support import (
 )
 
 from cudalink import InputError, Linker, LinkError, ObjectCode, Program, ToolchainError, compile_many, make_fatbin
-from cudalink.toolchain import driver
+from cudalink.toolchain import driver, header_wheels, tileiras
 from cudalink.utils import InMemoryProgramCache
 
 pytestmark = pytest.mark.gpu
@@ -48,11 +49,11 @@ def launch():
     device = core.Device()
     device.set_current()
 
-    def run(code, name):
+    def run(code, name, block=4):
         buffer = core.LegacyPinnedMemoryResource().allocate(16)
         values = numpy.from_dlpack(buffer).view(numpy.int32)
         values[:] = 0
-        core.launch(device.default_stream, core.LaunchConfig(grid=1, block=4), code.get_kernel(name), buffer)
+        core.launch(device.default_stream, core.LaunchConfig(grid=1, block=block), code.get_kernel(name), buffer)
         device.sync()
         return values.tolist()
 
@@ -164,7 +165,7 @@ def test_culink_leaves_the_thread_as_it_found_it(launch):
         cubin, after = pool.submit(link_and_look).result()
     assert (after, link_and_look()[1], launch(cubin, "caller")) == (0, context, SHIFTED)
     assert "('idle',) 0" == python("""
-        from cuda.bindings import driver
+        from cuda.bindings import driver, header_wheels, tileiras
         print(Linker(ptx(), backend="driver").link("cubin").info.kernels, driver.cuDevicePrimaryCtxGetState(0)[2])
     """)
 
@@ -309,3 +310,59 @@ def test_a_load_that_fails_names_both_architectures(launch, use):
     other = 75 if device.number >= 80 else 80
     with pytest.raises(InputError, match=f"'k.cu' was built for sm_{other}, which cannot run on this GPU, an {device}"):
         use(build(KERNEL, arch=other, name="k.cu"))
+
+
+TILE_IOTA = """#include <cuda_tile.h>
+extern "C" __tile_global__ void count(int *out) {
+    auto i = cuda::tiles::iota<cuda::tiles::tile<int, cuda::tiles::shape<4>>>();
+    cuda::tiles::store(out + i, i + 10);
+}"""
+WRITTEN_FOR_NVCC = """#include <algorithm>
+#include <array>
+#include <complex>
+#include <math.h>
+#include <stdint.h>
+using namespace std;
+int32_t nearest(double x) { return lround(x); }
+extern "C" __global__ void mixed(int32_t *out) {
+    complex<float> z(3, 4);
+    array<int32_t, 4> values{nearest(100 * M_PI), nearest(abs(z)), isinf(-INFINITY), nearest(sqrt(81))};
+    out[threadIdx.x] = max(values[threadIdx.x], INT8_MIN);
+}"""
+
+
+def test_standard_headers(launch):
+    assert launch(build(WRITTEN_FOR_NVCC, arch=None), "mixed") == [314, 5, 1, 9]
+
+
+@needs(os.environ.get("CUTLASS_INCLUDE"), "CUTLASS")
+def test_cute(launch):
+    source = """#include <cute/tensor.hpp>
+    extern "C" __global__ void transposed(int *out) {
+        auto layout = cute::make_layout(cute::make_shape(cute::_2{}, cute::_2{}), cute::LayoutRight{});
+        cute::make_tensor(cute::make_gmem_ptr(out), layout)(threadIdx.x) = 10 + threadIdx.x;
+    }"""
+    assert launch(build(source, arch=None, include_path=os.environ["CUTLASS_INCLUDE"]), "transposed") == [
+        10,
+        12,
+        11,
+        13,
+    ]
+
+
+@needs(header_wheels.folder_of("curand_kernel.h", NVRTC[0]), "the cuRAND wheel")
+def test_curand(launch):
+    source = """#include <curand_kernel.h>
+    extern "C" __global__ void roll(unsigned *out) {
+        curandStatePhilox4_32_10_t state;
+        curand_init(0, 0, threadIdx.x, &state);
+        out[threadIdx.x] = curand(&state);
+    }"""
+    # This is the published answer of Philox4x32-10 for a key and a counter of zero.
+    expected = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert [value % 2**32 for value in launch(build(source, arch=None), "roll")] == expected
+
+
+@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+def test_a_tile_kernel(launch):
+    assert launch(build(TILE_IOTA, arch=None, tile=True), "count", block=1) == SHIFTED

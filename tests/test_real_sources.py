@@ -63,9 +63,9 @@ def test_the_users_own_header_wins_over_ours_also_after_a_hit(tmp_path):
     assert b"7070" in build(source, "ptx", cache=store, include_path=tmp_path).code
 
 
-def test_functions_and_variables_with_no_device_mark():
+def test_functions_and_variables_with_no_device_mark_and_128_bit_integers():
     assert build(UNMARKED).code == build(UNMARKED, device_as_default_execution_space=True).code
-    assert build("int g = 2;\n__global__ void k(int *p) { *p = g; }").info.kernels
+    assert build("__int128 g = 2;\n__global__ void k(int *p) { *p = g; }").info.kernels
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,11 @@ extern "C" __global__ void roll(float *p) {
 @pytest.mark.parametrize("layout", ["12", "13"])
 def test_curand_is_found_in_both_layouts(layout, monkeypatch):
     monkeypatch.syspath_prepend(os.path.join(os.environ["CURAND_WHEELS"], layout))
-    assert build(ROLL).info.kernels == ("roll",)
+    if int(layout) <= NVRTC[0]:
+        assert build(ROLL).info.kernels == ("roll",)
+    else:
+        with pytest.raises(NVRTCError, match="pip install nvidia-curand-cu12"):
+            build(ROLL)
 
 
 @pytest.mark.parametrize(("header", "package"), [("curand_kernel.h", "nvidia-curand"), ("nccl.h", "nvidia-nccl-cu")])

@@ -213,6 +213,7 @@ def test_what_libcudacxx_lacks_is_said():
         "M_PI + INT_MAX + (ushort)p[1] + (uint)p[2] + -INFINITY",
         "sqrt(2) + pow(p[1], 2.5)",
         "std::exp(p[1])",
+        pytest.param("std::pair<int, int>().first + sizeof(std::tuple<int>)", marks=needs(NVRTC >= (13, 0), "CUDA 13")),
         pytest.param("std::is_same<int, int>::value + std::max(1, 2)", marks=needs(HAS_CCCL, "libcu++")),
     ],
 )

@@ -98,7 +98,7 @@ class ProgramOptions:
     device_as_default_execution_space: bool | None = option(
         SWITCH, Effect.NO_FLAG, nvrtc=Spelling("--device-as-default-execution-space", "-default-device")
     )
-    device_int128: bool | None = option(SWITCH, nvrtc="--device-int128")
+    device_int128: bool | None = option(SWITCH, Effect.NO_FLAG, nvrtc="--device-int128")
     optimization_info: str | None = option(TEXT, Effect.REPORTS, nvrtc=Spelling("--optimization-info=", "-opt-info"))
     no_display_error_number: bool | None = option(SWITCH, nvrtc=Spelling("--no-display-error-number", "-no-err-no"))
     diag_error: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-error=")

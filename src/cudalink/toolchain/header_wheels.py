@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import sys
@@ -39,12 +38,10 @@ def package_of(header: str, major: int) -> str | None:
 def folder_of(header: str, major: int) -> str | None:
     """The include folder of an installed wheel that has this header. Those of NVRTC's own major come first."""
     folders = wheels.include_dirs(major)
-    others = [path for root in wheels.roots() for path in sorted(glob.glob(f"{glob.escape(root)}/*/include"))]
-    shared = [path for path in others if re.fullmatch(_OF_A_COMPILER, os.path.basename(os.path.dirname(path)))]
-    folders += [path for path in others if path not in shared]
-    if package_of(header, major):
-        folders += shared
-        folders += [os.path.join(entry, "cutlass_library", "source", "include") for entry in filter(None, sys.path)]
+    for root in wheels.roots():
+        names = sorted(name for name in os.listdir(root) if not re.fullmatch(_OF_A_COMPILER, name))
+        folders += [os.path.join(root, name, "include") for name in names]
+    folders += [os.path.join(entry, "cutlass_library", "source", "include") for entry in filter(None, sys.path)]
     for folder in folders:
         if not os.path.isabs(header) and os.path.isfile(os.path.join(folder, header)):
             return os.path.abspath(folder)

@@ -17,6 +17,7 @@ from cudalink.toolchain import header_wheels, headers, libraries
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 _UNDEFINED = r'identifier "(\w+)" is undefined'
+_ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
 _AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function template) "(?:std::)?(?:move|forward)"'
 # libcu++ defines these two again, with the same values, and does not look whether they exist.
@@ -32,8 +33,8 @@ def retry(job: Job, failure: NativeFailure, compile_once: Callable[[Job], Result
         except NativeFailure as later:
             failure = later
         else:
-            return result._replace(log=_without_noise(result.log))
-    failure.log = _without_noise(failure.log)
+            return result._replace(log=without_noise(result.log))
+    failure.log = without_noise(failure.log)
     raise failure
 
 
@@ -42,7 +43,7 @@ def next_attempt(job: Job, log: str) -> Job | None:
     if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
         return None
     helped = job
-    for fallback in (_add_folder, _default_to_device, _include_first, _use_one_move):
+    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_first, _use_one_move):
         helped = fallback(helped, log)
     if helped is job:
         return None
@@ -84,12 +85,19 @@ def has_unparsed_tile_code(job: Job, log: str) -> bool:
     return "Tile constructs is not enabled" in log or "__tile_global__" in log
 
 
+def _allow_int128(job: Job, log: str) -> Job:
+    if '"--device-int128" flag' not in log or job.settings.get("device_int128") is not None:
+        return job
+    return job._replace(settings=job.settings.with_fields(device_int128=True))
+
+
 def _include_first(job: Job, log: str) -> Job:
     """nvcc includes much of the standard library before every source, so people use it without an include."""
     global_names = standard.homes_of_global_names()
     in_std = standard.homes_of_names_in_std()
     wanted = {global_names.get(name) for name in re.findall(_UNDEFINED, log)}
     wanted |= {in_std.get(name) for name in re.findall(MISSING_FROM_STD, log)}
+    wanted.update(re.findall(_ONLY_DECLARED, log))
     for name in re.findall(_UNDEFINED, log) + re.findall(_NO_FITTING_OVERLOAD, log):
         if in_std.get(name) == "cmath":
             wanted.add("cmath")
@@ -106,12 +114,11 @@ def _use_one_move(job: Job, log: str) -> Job:
     if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
         return job
     job = _searching(job, STANDARD_FOLDER)
-    included = (standard.path_of("utility"), *job.settings.fields.get("pre_include", ()))
+    included = (standard.path_of("cudalink/move.h"), *job.settings.fields.get("pre_include", ()))
     return job._replace(settings=job.settings.with_fields(builtin_move_forward=False, pre_include=included))
 
 
-def _without_noise(log: str) -> str:
+def without_noise(log: str) -> str:
+    """NVRTC's remark on how to suppress warnings goes too, because it follows whichever warning came first."""
     log = re.sub(_HARMLESS_REDEFINITION % re.escape(STANDARD_FOLDER), "", log)
-    if re.fullmatch(r"Remark: The warnings can be suppressed.*\s*", log):
-        return ""
-    return log
+    return re.sub(r"(?m)^Remark: The warnings can be suppressed.*\n*", "", log)

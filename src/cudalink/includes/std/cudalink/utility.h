@@ -1,10 +1,7 @@
 // Not forwarded: move forward tuple_size tuple_element tuple_size_v tuple_element_t
-namespace std {
-#if !__NV_BUILTIN_MOVE_FORWARD
-using ::cuda::std::forward;
-using ::cuda::std::move;
-#endif
+#include "move.h"
 
+namespace std {
 // Where there are structured bindings, libcu++ declares these two in std itself.
 #if __cplusplus < 201703L && _LIBCUDACXX_CUDA_API_VERSION < 3000000
 using ::cuda::std::tuple_element;
