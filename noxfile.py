@@ -35,7 +35,7 @@ TOOLCHAINS = {
 ONE_FOR_EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 TESTS_OF_NVRTC = [
     f"tests/test_{name}.py"
-    for name in ("batch", "cache", "real_sources", "runner", "standard_headers", "stores", "tile")
+    for name in ("batch", "cache", "pch", "real_sources", "runner", "standard_headers", "stores", "tile")
 ]
 
 
@@ -107,4 +107,7 @@ def benchmarks(session):
     """cudalink and cuda.core side by side. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
     session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
+    if "cute" in session.posargs:
+        session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
+        session.install("--no-deps", "nvidia-cutlass==4.2.0.0")
     session.run("python", "benchmarks/run.py", *session.posargs)

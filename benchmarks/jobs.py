@@ -1,11 +1,14 @@
 """The work that is timed, written once for both libraries. Run as a script, it is one whole timed process.
 
-Usage: jobs.py JOB LIBRARY [CACHE_DIR]. It prints a checksum of the output and its peak memory in KiB.
+Usage: jobs.py JOB LIBRARY [CACHE_DIR]. The variable EDIT stands for an edit of the kernel's body.
+It prints a checksum of the output and its peak memory in KiB.
 Imports stay inside the functions, because they are part of what is measured.
 """
 
+import os
 import sys
 
+EDIT = int(os.environ.get("EDIT", 0))
 ARCH = "sm_90"
 SMALL = (
     "__device__ float scale(float); "
@@ -55,18 +58,47 @@ def small(name, cache=None):
     return result
 
 
-def cub_program(name, number, **options):
+def with_headers(name, source, folders=(), **options):
     m = library(name)
     if name == "cuda.core":
         from cuda.pathfinder import find_nvidia_header_directory
 
-        options["include_path"] = [find_nvidia_header_directory(part) for part in ("cudart", "cccl")]
-    return m.Program(cub_source(number), "c++", m.ProgramOptions(arch=ARCH, **options))
+        folders = [*folders, *(find_nvidia_header_directory(part) for part in ("cudart", "cccl"))]
+    return m.Program(source, "c++", m.ProgramOptions(arch=ARCH, include_path=list(folders) or None, **options))
+
+
+def cub_program(name, number, **options):
+    return with_headers(name, cub_source(number), **options)
 
 
 def cub(name, cache=None):
     """One CUB kernel. cuda.core's cache refuses include paths."""
-    return cub_program(name, 0).compile("cubin", cache=cache if name == "cudalink" else None)
+    return cub_program(name, 32 * EDIT).compile("cubin", cache=cache if name == "cudalink" else None)
+
+
+def cute(name, cache=None, default_device=None):
+    """One CuTe kernel. Only cuda.core needs to be told the default execution space."""
+    from importlib.util import find_spec
+
+    source = f"""#include <cute/tensor.hpp>
+extern "C" __global__ void place(float *p) {{
+    using namespace cute;
+    make_tensor(make_gmem_ptr(p), make_layout(make_shape(_8{{}}, _4{{}})))(threadIdx.x, 1) = {EDIT};
+}}"""
+    folder = os.path.join(os.path.dirname(find_spec("cutlass_library").origin), "source", "include")
+    default_device = True if name == "cuda.core" else default_device
+    program = with_headers(name, source, [folder], device_as_default_execution_space=default_device)
+    return program.compile("cubin", cache=cache if name == "cudalink" else None)
+
+
+def variants(name, cache=None):
+    """Sixteen settings of one CUB kernel's macros."""
+    source = cub_source(0).replace("32>", "WIDTH>").replace("+ 0", "+ BIAS")
+    macros = [[f"WIDTH={32 * width}", f"BIAS={bias}"] for width in range(1, 5) for bias in range(4)]
+    programs = [with_headers(name, source, define_macro=one, no_cache=True) for one in macros]
+    if name == "cudalink":
+        return library(name).compile_many(programs, "cubin", cache=cache)
+    return [program.compile("cubin") for program in programs]
 
 
 def many(name, count, **options):
@@ -101,6 +133,67 @@ def launch(name, cache=None):
     return numpy.from_dlpack(buffer).tobytes()
 
 
+def launch_cub(name, cache=None):
+    import numpy
+    from cuda import core
+
+    device = core.Device()
+    device.set_current()
+    buffer = core.LegacyPinnedMemoryResource().allocate(128)
+    values = numpy.from_dlpack(buffer).view(numpy.int32)
+    values[:] = 1
+    kernel = cub(name, cache).get_kernel(f"sum{32 * EDIT}")
+    core.launch(device.default_stream, core.LaunchConfig(grid=1, block=32), kernel, buffer)
+    device.sync()
+    return values[:1].tobytes()
+
+
+def launch_cub_lean(name, cache=None):
+    """We launch through cuda-bindings alone, as examples/bindings_launch.py does."""
+    if name == "cuda.core":
+        return launch_cub(name)
+    import ctypes
+
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+    _, module = driver.cuModuleLoadData(cub(name, cache).code)
+    _, kernel = driver.cuModuleGetFunction(module, b"sum%d" % (32 * EDIT))
+    _, memory = driver.cuMemAlloc(128)
+    driver.cuMemsetD32(memory, 1, 32)
+    driver.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, 0, ((int(memory),), (ctypes.c_void_p,)), 0)
+    result = bytearray(4)
+    driver.cuMemcpyDtoH(result, memory, 4)
+    return bytes(result)
+
+
+def numba_twenty(name, cache=None):
+    """Twenty kernels with much arithmetic. "cuda.core" stands for numba-cuda as it comes."""
+    import math
+
+    import numpy
+    from numba import cuda
+
+    if name == "cudalink":
+        library(name).set_default_cache(cache)
+        library("cudalink.integrations.numba").install()
+
+    def kernel_for(number):
+        @cuda.jit
+        def apply(values):
+            x = values[cuda.grid(1)] + number
+            waves = math.sin(x) * math.cos(x) + math.tan(x) + math.atan2(x, 2.0)
+            values[cuda.grid(1)] = math.erf(waves) + math.lgamma(x * x + 1) ** 0.3 + math.log1p(math.exp(-x * x))
+
+        return apply
+
+    values = cuda.to_device(numpy.arange(8.0))
+    for number in range(20):
+        kernel_for(number)[1, 8](values)
+    return values.copy_to_host().tobytes()
+
+
 def numba(name, cache=None):
     """A kernel with a linked .cu source. "cuda.core" stands for numba-cuda as it comes."""
     import numpy
@@ -126,7 +219,13 @@ def numba(name, cache=None):
 JOBS = {
     "small": small,
     "cub": cub,
+    "cute": cute,
+    "cute-told": lambda name, cache: cute(name, cache, default_device=True),
+    "variants": variants,
     "launch": launch,
+    "launch-cub": launch_cub,
+    "launch-cub-lean": launch_cub_lean,
+    "numba-twenty": numba_twenty,
     "numba": numba,
     "many16": lambda name, cache: many(name, 16),
     "many16-pch": lambda name, cache: many_with_pch(name, 16),

@@ -1,6 +1,7 @@
 """cudalink and cuda.core side by side: interleaved, byte-compiled, medians, and with their outputs compared.
 
-Usage: run.py [NAME ...]. With no name it runs all but "gpu", and "many64" only on 16 cores. Linux only.
+Usage: run.py [NAME ...]. With no name it runs all but "gpu" and "cute", and "many64" only on 16 cores.
+Linux only.
 """
 
 import compileall
@@ -42,15 +43,21 @@ def compare(title, work, rounds, goal=None, warm_up=True, calls=1):
     )
 
 
-def process(job, *, cache=None, cores=None):
-    """`cache` is "warm" or "cold". When cold, the driver's own cache starts empty too, but stays on."""
-    root, fresh = tempfile.mkdtemp(dir="."), itertools.count()
+def process(job, *, cache=None, cores=None, edit=False):
+    """`cache` is "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay on.
+
+    With `edit`, each run has another body than the one before.
+    """
+    root = tempfile.mkdtemp(dir=".")
+    runs = {name: itertools.count() for name in LIBRARIES}
 
     def work(name):
-        folder = os.path.abspath(f"{root}/{name}-{next(fresh) if cache == 'cold' else ''}")
+        run = next(runs[name])
+        folder = os.path.abspath(f"{root}/{name}-{run if cache == 'cold' else ''}")
+        environment = {"CUDA_CACHE_PATH": f"{folder}-driver", "XDG_CACHE_HOME": f"{folder}-home"}
         done = subprocess.run(
             [sys.executable, jobs.__file__, job, name, *[folder] * bool(cache)],
-            env=os.environ | {"CUDA_CACHE_PATH": f"{folder}-driver", "PYTHONWARNINGS": "ignore"},
+            env=os.environ | environment | {"EDIT": str(run * edit), "PYTHONWARNINGS": "ignore"},
             preexec_fn=cores and (lambda: os.sched_setaffinity(0, CORES[:cores])),
             stdout=subprocess.PIPE,
             check=True,
@@ -59,6 +66,29 @@ def process(job, *, cache=None, cores=None):
         return checksum, int(peak)
 
     return work
+
+
+def editing(job):
+    """The second run makes the PCH, so one is done here, before the usual warm-up."""
+    work = process(job, cache="warm", edit=True)
+    for name in LIBRARIES:
+        work(name)
+    return work
+
+
+def edit_loop():
+    compare("New process, after editing a CUB kernel's body", editing("cub"), 9, 3)
+    compare("The very first compile of it, empty cache", process("cub", cache="cold"), 7, 0.85)
+
+
+def cute():
+    compare("New process, after editing a CuTe kernel's body", editing("cute"), 9, 3)
+    compare("The very first compile of it, empty cache", process("cute-told", cache="cold"), 5, 0.85)
+    compare("The same, where cudalink is not told the execution space", process("cute", cache="cold"), 5)
+
+
+def variants():
+    compare("16 variants of a CUB kernel on 2 cores, against a loop", process("variants", cores=2), 3, 3, warm_up=False)
 
 
 def start_up():
@@ -136,16 +166,21 @@ def many64():
 
 
 def gpu():
+    for job, title in (("launch-cub", "cuda.core launch"), ("launch-cub-lean", "our launch through cuda-bindings")):
+        compare(f"First result of a CUB kernel, unchanged: {title}", process(job, cache="warm"), 5)
+        compare(f"First result of a CUB kernel, after an edit: {title}", editing(job), 5)
+    compare("First results of twenty numba kernels, warm", process("numba-twenty", cache="warm"), 3)
     for job, title in (("launch", "cuda.core launch"), ("numba", "numba-cuda kernel")):
         for cache in ("cold", "warm"):
             compare(f"Process start to first result, {cache}: {title}", process(job, cache=cache), 5)
 
 
 def main(names):
-    benchmarks = {run.__name__: run for run in (start_up, running, links, sources, full_cache, many16, many64, gpu)}
+    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64, gpu)
+    benchmarks = {run.__name__: run for run in runs}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = {"many64": len(CORES) < 16, "gpu": True}
+    cannot = {"many64": len(CORES) < 16, "gpu": True, "cute": True}
     for module in (*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock"):
         compileall.compile_dir(pathlib.Path(jobs.library(module).__file__).parent, quiet=2)
     print("| Work | cuda.core (ms) | cudalink (ms) | Ratio | Goal | Peak MiB |\n|---|---|---|---|---|---|")

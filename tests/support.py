@@ -4,6 +4,7 @@ import glob
 import importlib.util
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -120,7 +121,7 @@ def read_process(pid, what):
 
 def is_worker(pid):
     """Whether the process is a worker, and is alive: one that has ended has no command line."""
-    return "cudalink.runners.serve" in read_process(pid, "cmdline")
+    return re.search("cudalink.runners.serve", read_process(pid, "cmdline")) is not None
 
 
 def workers_of(parent):

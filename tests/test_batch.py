@@ -1,16 +1,17 @@
+import itertools
 import os
 import pathlib
 import pickle
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import (
     KERNEL,
     NOISY,
-    NVRTC,
     SLOW,
     TEMPLATE,
     USES_VALUE,
@@ -19,7 +20,6 @@ from support import (
     finish,
     installed,
     needs,
-    needs_cccl,
     needs_nvjitlink,
     program,
     ptx,
@@ -29,7 +29,7 @@ from support import (
     workers_of,
 )
 
-from cudalink import BatchError, NVRTCError, ToolchainError, compile_many
+from cudalink import BatchError, InputError, NVRTCError, ToolchainError, compile_each, compile_many
 from cudalink.runners.worker import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -110,28 +110,7 @@ def test_a_script_with_no_main_guard_runs_once():
     assert finish(start_python("os.execv(sys.executable, [sys.executable, 'script.py'])")).split() == ["top", "2"]
 
 
-@needs(NVRTC >= (12, 8), "PCH")
-@needs_cccl
-@pytest.mark.parametrize(
-    "header", ["", "__device__ int helper(int x) { return x; }", "static __device__ void noisy() { int unused; }"]
-)
-def test_a_shared_pch_changes_nothing(header, mocker):
-    pathlib.Path("mine.h").write_text(header)
-    opening = "#include <cuda/std/iterator>\n" + ('#include "mine.h"\n' if header else "")
-    programs = [program(opening + KERNEL.replace("42", str(n)), name=f"p{n % 2}.cu") for n in range(3)]
-    cache, runs = InMemoryProgramCache(), mocker.spy(Worker, "run")
-    assert compile_many(programs, "cubin", max_workers=1, cache=cache) == [one.compile("cubin") for one in programs]
-    assert [call.args[1].job.share_pch for call in runs.call_args_list] == [True] * 3
-    cached, fresh = mocker.Mock(), mocker.Mock()
-    assert programs[2].compile("cubin", logs=cached, cache=cache) == programs[2].compile("cubin", logs=fresh)
-    assert (cache.hits, cached.mock_calls) == (1, fresh.mock_calls)
-    pathlib.Path("mine.h").write_text("// edited")
-    programs[2].compile("cubin", cache=cache)
-    assert cache.hits == (1 if header else 2)
-
-
 def test_sources_that_share_an_include_compile_on_any_nvrtc():
-    """They are enough for a PCH, which NVRTC has only from 12.8."""
     pathlib.Path("v.h").write_text("#define VALUE 1")
     programs = [program(f'#include "v.h"\n{USES_VALUE}', name=f"p{n}.cu") for n in range(4)]
     assert compile_many(programs, "cubin", max_workers=1) == [one.compile("cubin") for one in programs]
@@ -225,3 +204,53 @@ class TestOnDask:
         with pytest.raises(BatchError, match="another toolchain") as caught:
             compile_many([program(KERNEL)], "cubin", executor=client.get_executor())
         assert isinstance(caught.value.errors[0], ToolchainError)
+
+
+def test_outcomes_come_as_they_finish_and_a_late_one_fails_alone():
+    variants = [program(SLOW, define_macro={"TILE": 8}), program(NOISY), program("nonsense", define_macro=["A=1", "B"])]
+    start = time.monotonic()
+    noisy, broken, late = compile_each(variants, "cubin", max_workers=2, timeout=3)
+    assert time.monotonic() - start < 10
+    assert (noisy.index, noisy.code, noisy.error) == (1, build(NOISY), None)
+    assert "never referenced" in noisy.log
+    assert (broken.index, broken.code, type(broken.error), broken.log) == (2, None, NVRTCError, broken.error.log)
+    assert "A=1, B" in str(broken.error)
+    assert (late.index, late.code) == (0, None)
+    assert isinstance(pickle.loads(pickle.dumps(late.error)), TimeoutError)
+    assert "3 seconds" in str(late.error)
+    assert "TILE=8" in str(late.error)
+
+
+@pytest.mark.parametrize("on_an_executor", [False, True])
+def test_compile_many_takes_a_timeout_that_does_not_count_the_wait(on_an_executor):
+    with ThreadPoolExecutor(1) as pool:
+        where = {"executor": pool} if on_an_executor else {"max_workers": 1}
+        with pytest.raises(BatchError) as caught:
+            compile_many([program(SLOW), program(KERNEL)], "cubin", timeout=2, **where)
+    assert caught.value.results == [None, build(KERNEL)]
+    assert isinstance(caught.value.errors[0], TimeoutError)
+    assert not compiling_workers_of(os.getpid())
+
+
+def test_an_endless_iterable_is_read_lazily_and_leaving_the_loop_stops_the_work():
+    taken = itertools.count()
+    sources = itertools.chain([KERNEL], itertools.repeat(SLOW))
+    for outcome in compile_each((program(s, name=f"p{next(taken)}") for s in sources), "cubin", max_workers=2):
+        assert outcome.index == 0
+        assert wait_for(lambda: compiling_workers_of(os.getpid()))
+        break
+    assert next(taken) < 10
+    assert not compiling_workers_of(os.getpid())
+
+
+@pytest.mark.parametrize("timeout", [0, -1, "5", float("nan")])
+def test_a_bad_timeout_is_refused_at_the_call(timeout):
+    with pytest.raises(InputError, match="timeout"):
+        compile_each([], "cubin", timeout=timeout)
+
+
+def test_progress(capsys):
+    compile_many([program(KERNEL), program(KERNEL), program(NOISY)], "cubin", progress=True)
+    assert "3/3" in capsys.readouterr().err
+    compile_many([program(KERNEL)], "cubin")
+    assert capsys.readouterr().err == ""

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CAN_LINK, HAS_GPU, installed, needs, needs_link
+from support import CAN_LINK, HAS_CCCL, HAS_GPU, NVRTC, installed, needs, needs_link
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
@@ -45,3 +45,15 @@ def test_cupy_launch():
 @needs(installed("numba_cuda"), "numba-cuda")
 def test_numba_linked():
     assert run("numba_linked.py") == "[0, 1, 8, 27] {'nvrtc': 1, 'nvvm': 2, 'link': 1}\n"
+
+
+@needs(HAS_CCCL and NVRTC >= (13, 0), "the CUB of CUDA 13")
+def test_tune_cub():
+    output = run("tune_cub.py")
+    assert (output.count("kept"), output.count("pruned")) == (4, 2)
+    assert ("The fastest is" in output) == HAS_GPU
+
+
+@pytest.mark.gpu
+def test_bindings_launch():
+    assert run("bindings_launch.py") == "[0, 1, 4, 9]\ncalls: 4\n"

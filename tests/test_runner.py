@@ -45,9 +45,9 @@ DECIMALS = r"""
 RISKY = """
     from unittest import mock
     mock.patch("cudalink.formats.ptx.Ptx.needs", None).start()
-    from cudalink.runners.pool import pool_for_risky_jobs
+    from cudalink.runners.pool import pool_of_this_process
     def idle_workers():
-        return [worker._process.pid for worker in pool_for_risky_jobs()._idle]
+        return [worker._process.pid for worker in pool_of_this_process()._idle]
     def link_in_worker():
         assert Linker(ptx()).link("cubin").info.kernels == ("idle",)
         (pid,) = idle_workers()
@@ -167,7 +167,7 @@ def test_an_idle_worker_ends_by_itself(tmp_path):
     code = f"""{RISKY}
     import time
     from cudalink.runners import worker
-    worker._START = worker._START.replace("s.main()", "s.IDLE_SECONDS = 1; s.main()")
+    worker._START = worker._START.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
     first = link_in_worker()
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
     print(os.listdir(), link_in_worker() != first)
@@ -205,7 +205,7 @@ def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
 
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
     with Runner(workers=True, timeout=3) as runner:
-        with pytest.raises(CompileError, match="'slow.cu' crashed or was lost: it gave no answer in 3 seconds"):
+        with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
             build_plan(program(SLOW, name="slow.cu")._plan("cubin"), None, runner)
         assert compiling_workers_of(os.getpid()) == []
         assert build_plan(program(KERNEL)._plan("cubin"), None, runner).code == build(KERNEL).code

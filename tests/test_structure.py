@@ -10,9 +10,9 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends", "runners",
-    "loading", "object_code", "checks", "plans", "cache", "build", "reusable", "linker", "program", "fatbin",
-    "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
+    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends",
+    "precompiled", "runners", "loading", "object_code", "checks", "plans", "cache", "build", "reusable", "linker",
+    "program", "fatbin", "cache_key", "dispatch", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 
 

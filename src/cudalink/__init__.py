@@ -19,16 +19,16 @@ from cudalink.program import Program, ProgramOptions
 from cudalink.utils import set_default_cache
 
 if TYPE_CHECKING:
-    from cudalink.batch import compile_many
+    from cudalink.batch import Outcome, compile_each, compile_many
 else:
 
     def __getattr__(name):
         """Import the batch machinery when it is first used, which keeps it out of a warm start."""
-        if name != "compile_many":
+        if name not in ("Outcome", "compile_each", "compile_many"):
             raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
-        from cudalink.batch import compile_many
+        import cudalink.batch
 
-        return compile_many
+        return getattr(cudalink.batch, name)
 
 
 __version__ = "0.1.0"
@@ -43,9 +43,11 @@ __all__ = [
     "LinkerOptions",
     "NVRTCError",
     "ObjectCode",
+    "Outcome",
     "Program",
     "ProgramOptions",
     "ToolchainError",
+    "compile_each",
     "compile_many",
     "make_fatbin",
     "set_default_cache",

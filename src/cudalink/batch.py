@@ -1,32 +1,37 @@
-"""compile_many: many programs at once, in worker processes."""
+"""compile_many and compile_each: many programs at once, in worker processes."""
 
 from __future__ import annotations
 
-import collections
-import re
-import threading
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.build import build
 from cudalink.cache.base import CacheArgument, Store
 from cudalink.cache.defaults import resolve_store
 from cudalink.cache.key import key_of
-from cudalink.errors import BatchError, CUDAError, InputError, InputTypeError
+from cudalink.dispatch import Limits, dispatch
+from cudalink.errors import BatchError, CUDAError, InputTypeError
 from cudalink.object_code import ObjectCode
 from cudalink.plans import Plan
 from cudalink.program import Program
-from cudalink.runners import Executor, Runner
+from cudalink.runners import Executor
 from cudalink.typing import ObjectCodeFormatType
 
+Programs = Iterable[Program | tuple[Program, Sequence[str | bytes]]]
+
 _FAILURES_SHOWN = 5
-_IN_FLIGHT = 256
-# A PCH costs each worker most of a compile to make, and saves about 70% of each later one.
-_SOURCES_PER_PCH = 3
-_OPENING = rb"(?s)(?:\s++|//[^\n]*+|/\*.*?\*/|#(?:[^\n\\]++|\\.)*)*"
-_DIRECTIVE = rb"(?m)^[ \t]*+#.*"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of the program at `index`. Exactly one of `code` and `error` is None. `log` is the compiler's."""
+
+    index: int
+    code: ObjectCode | None
+    error: Exception | None
+    log: str
 
 
 class Order(NamedTuple):
@@ -35,161 +40,139 @@ class Order(NamedTuple):
     name_expressions: object = ()
 
 
-class _Work(NamedTuple):
-    """One plan, and the positions of the orders that it serves."""
+class _Ticket(NamedTuple):
+    """An order with its position, and its plan or the reason why it has none."""
 
-    plan: Plan
-    positions: list[int]
+    position: int
+    program: Program
+    plan: Plan | CUDAError
 
 
-def compile_many(
-    programs: Iterable[Program | tuple[Program, Sequence[str | bytes]]],
+def compile_each(
+    programs: Programs,
     target_type: ObjectCodeFormatType | str,
     *,
     cache: CacheArgument = None,
     max_workers: int | None = None,
     executor: Executor | None = None,
+    timeout: float | None = None,
+) -> Iterator[Outcome]:
+    """Compile each program, or each (program, name_expressions) pair, and yield the outcomes as they finish.
+
+    `programs` is read only a little ahead of the work, so it may be endless. Leaving the loop stops the work.
+    A program that takes more than `timeout` seconds is killed, and its error is also a TimeoutError.
+    """
+    limits = Limits.checked(max_workers, executor, timeout)
+    return _each(_orders(programs, target_type), resolve_store(cache), limits)
+
+
+def compile_many(
+    programs: Programs,
+    target_type: ObjectCodeFormatType | str,
+    *,
+    cache: CacheArgument = None,
+    max_workers: int | None = None,
+    executor: Executor | None = None,
+    timeout: float | None = None,
+    progress: bool = False,
 ) -> list[ObjectCode]:
     """Compile each program, or each (program, name_expressions) pair, and return the results in order.
 
     The work goes to `max_workers` new processes (default: one per core), or to `executor`, which is left running.
-    If any program fails, the rest still finish, and a `BatchError` carries their results.
+    If any program fails, or takes more than `timeout` seconds, the rest still finish, and a `BatchError` carries their
+    results. `progress` shows a bar, in a terminal or a notebook.
     """
+    orders = list(_orders(programs, target_type))
+    limits = Limits.checked(max_workers, executor, timeout)
+    if not progress:
+        return build_all(orders, resolve_store(cache), limits)
+    from tqdm.auto import tqdm
+
+    with tqdm(total=len(orders), desc="compiling", unit="program") as bar:
+        return build_all(orders, resolve_store(cache), limits, on_done=bar.update)
+
+
+def _orders(programs: Programs, target_type: str) -> Iterator[Order]:
     if isinstance(programs, Program):
         raise InputTypeError("programs must be a list of Programs, not one Program.")
-    orders = []
-    for index, item in enumerate(programs):
-        match item:
-            case Program():
-                orders.append(Order(item, target_type))
-            case (Program() as program, expressions):
-                orders.append(Order(program, target_type, expressions))
-            case _:
-                raise InputTypeError(f"Item {index} is {item!r}, not a Program or a (Program, name_expressions) pair.")
-    return build_all(orders, resolve_store(cache), max_workers, executor)
+    return (_order(index, item, target_type) for index, item in enumerate(programs))
+
+
+def _order(index: int, item: object, target_type: str) -> Order:
+    match item:
+        case Program():
+            return Order(item, target_type)
+        case (Program() as program, expressions):
+            return Order(program, target_type, expressions)
+    raise InputTypeError(f"Item {index} is {item!r}, not a Program or a (Program, name_expressions) pair.")
+
+
+def _ticket(position: int, order: Order) -> _Ticket:
+    try:
+        return _Ticket(position, order.program, order.program._plan(order.target_type, order.name_expressions))
+    except CUDAError as error:
+        return _Ticket(position, order.program, error)
+
+
+def _each(orders: Iterable[Order], store: Store | None, limits: Limits) -> Iterator[Outcome]:
+    tickets = (_ticket(position, order) for position, order in enumerate(orders))
+    with contextlib.closing(dispatch(tickets, lambda ticket: ticket.plan, store, limits)) as finished:
+        for ticket, built in finished:
+            yield _outcome(ticket, _naming_macros(built, ticket.program))
 
 
 def build_all(
     orders: Sequence[Order],
     store: Store | None,
-    max_workers: int | None,
-    executor: Executor | None = None,
+    limits: Limits,
     *,
     logs: Any = None,
-    on_done: Callable[[int], None] = lambda count: None,
+    on_done: Callable[[int], object] = lambda count: None,
 ) -> list[ObjectCode]:
-    """`on_done` is told, from any thread, how many more orders have been settled."""
-    if max_workers is not None and (not isinstance(max_workers, int) or max_workers < 1):
-        raise InputError(f"max_workers must be a positive int or None, not {max_workers!r}.")
-    if executor is not None and not hasattr(executor, "submit"):
-        raise InputTypeError(f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}.")
-    plans: dict[int, Plan] = {}
-    outcomes: dict[int, Result | Exception] = {}
-    distinct: dict[object, _Work] = {}
+    """Equal orders are built once. `on_done` is told how many more orders have been settled."""
+    groups: dict[object, list[_Ticket]] = {}
     for position, order in enumerate(orders):
-        try:
-            plan = plans[position] = order.program._plan(order.target_type, order.name_expressions)
-            identity = position if plan.why_uncacheable() else key_of(plan)
-            distinct.setdefault(identity, _Work(plan, [])).positions.append(position)
-        except CUDAError as error:
-            outcomes[position] = error
-
-    def settle(work: _Work) -> None:
-        outcome: Result | Exception
-        try:
-            outcome = build(work.plan, store, runner)
-        except Exception as error:
-            outcome = error
-        outcomes.update(dict.fromkeys(work.positions, outcome))
-        on_done(len(work.positions))
-
-    at_once = min(len(distinct), max_workers or _default_width(executor))
-    with Runner(workers=True, executor=executor) as runner:
-        _drain(_schedule(distinct.values(), at_once), at_once, settle)
-    return _collect(orders, plans, outcomes, logs)
+        ticket = _ticket(position, order)
+        identity: object = position
+        if isinstance(ticket.plan, Plan) and not ticket.plan.why_uncacheable():
+            identity = key_of(ticket.plan)
+        groups.setdefault(identity, []).append(ticket)
+    outcomes = []
+    with contextlib.closing(dispatch(groups.values(), lambda group: group[0].plan, store, limits)) as finished:
+        for group, built in finished:
+            built = _naming_macros(built, group[0].program)
+            outcomes += [_outcome(ticket, built) for ticket in group]
+            on_done(len(group))
+    outcomes.sort(key=lambda outcome: outcome.index)
+    if logs is not None:
+        logs.write("".join(outcome.log for outcome in outcomes if outcome.code and outcome.log.strip()))
+    if any(outcome.error for outcome in outcomes):
+        raise _batch_error(orders, outcomes)
+    return [outcome.code for outcome in outcomes if outcome.code]
 
 
-def _default_width(executor: Executor | None) -> int:
-    if executor is not None:
-        return _IN_FLIGHT
-    # Unlike os.cpu_count, this heeds the CPU quota of a container.
-    from loky import cpu_count
-
-    return int(cpu_count())
+def _naming_macros(built: Result | Exception, program: Program) -> Result | Exception:
+    """Variants often differ in nothing else."""
+    if isinstance(built, CUDAError) and (macros := program._settings.texts("define_macro")):
+        built.args = (f"{built}\nThe macros are: {', '.join(macros)}",)
+    return built
 
 
-def _schedule(works: Iterable[_Work], workers: int) -> collections.deque[_Work]:
-    """Put the sources that can share a PCH next to each other, and ask for one where it would pay."""
-    groups: dict[object, list[_Work]] = {}
-    for work in works:
-        groups.setdefault(_pch_group(work.plan), []).append(work)
-    queue: collections.deque[_Work] = collections.deque()
-    for key, group in groups.items():
-        if key is not None and len(group) >= _SOURCES_PER_PCH * workers:
-            queue.extend(map(_sharing_pch, group))
-        else:
-            queue.extend(group)
-    return queue
+def _outcome(ticket: _Ticket, built: Result | Exception) -> Outcome:
+    if isinstance(built, Exception):
+        return Outcome(ticket.position, None, built, getattr(built, "log", ""))
+    assert isinstance(ticket.plan, Plan)
+    ticket.program._note(ticket.plan, built)
+    return Outcome(ticket.position, ticket.plan.wrap(built), None, built.log)
 
 
-def _sharing_pch(work: _Work) -> _Work:
-    job = work.plan.job._replace(share_pch=True)
-    return work._replace(plan=replace(work.plan, job=job))
-
-
-def _pch_group(plan: Plan) -> object:
-    """Equal for plans that can share a PCH: the same flags and the same opening directives. None if it has no use."""
-    job = plan.job
-    if not job.reads_headers or plan.why_uncacheable():
-        return None
-    main, *headers = job.sources
-    opening = re.match(_OPENING, main.data)
-    directives = re.findall(_DIRECTIVE, opening[0]) if opening else []
-    if not any(b"include" in directive for directive in directives):
-        return None
-    return tuple(job.arguments), tuple(headers), tuple(directives)
-
-
-def _drain(queue: collections.deque[_Work], at_once: int, settle: Callable[[_Work], None]) -> None:
-    def take_until_empty() -> None:
-        while True:
-            try:
-                work = queue.popleft()
-            except IndexError:
-                return
-            settle(work)
-
-    threads = [threading.Thread(target=take_until_empty, daemon=True) for _ in range(at_once)]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            # On Windows, Ctrl-C does not interrupt an endless wait.
-            while thread.is_alive():
-                thread.join(0.2)
-    finally:
-        queue.clear()
-
-
-def _collect(
-    orders: Sequence[Order], plans: dict[int, Plan], outcomes: dict[int, Result | Exception], logs: Any
-) -> list[ObjectCode]:
-    results: list[Any] = [None] * len(orders)
-    errors: dict[int, Exception] = {}
-    for position, order in enumerate(orders):
-        outcome = outcomes[position]
-        if isinstance(outcome, Exception):
-            errors[position] = outcome
-        else:
-            results[position] = plans[position].wrap(outcome)
-            order.program._note(plans[position], outcome, logs)
-    if not errors:
-        return results
+def _batch_error(orders: Sequence[Order], outcomes: list[Outcome]) -> BatchError:
+    errors = {outcome.index: outcome.error for outcome in outcomes if outcome.error}
     labels = {position: f"'{orders[position].program._name}' (program {position})" for position in errors}
     summary = f"{len(errors)} of {len(orders)} programs failed: {', '.join(labels.values())}."
     details = [f"{labels[position]}: {error}" for position, error in errors.items()]
-    log = "".join(getattr(error, "log", "") for error in errors.values())
+    log = "".join(outcome.log for outcome in outcomes if outcome.error)
     failure = BatchError("\n\n".join([summary, *details[:_FAILURES_SHOWN]]), log)
-    failure.results = results
+    failure.results = [outcome.code for outcome in outcomes]
     failure.errors = errors
-    raise failure
+    return failure

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from cudalink.backends.base import Handle, NativeFailure, Result
+from cudalink.backends.base import Handle, NativeFailure, Result, TimedOut
 from cudalink.cache.base import Store
-from cudalink.cache.lookup import Lookup, log_not_cached
-from cudalink.errors import LinkError
+from cudalink.cache.lookup import Lookup, is_on_disk, log_not_cached
+from cudalink.errors import LinkError, also
 from cudalink.plans import Plan
 from cudalink.runners import Runner
 
@@ -24,13 +24,16 @@ def build(plan: Plan, store: Store | None, runner: Runner) -> Result:
         return build(plan.confirm(), store, runner)
     if lookup is None:
         return _make(plan, runner, watch=False)
+    keep_pch = is_on_disk(store)
+    if keep_pch:
+        runner.expect(plan.job)
     with lookup.exclusive():
         # Whoever held the lock may have built it.
         if result := lookup.find():
             plan.check(result)
             return result
         lookup.count_miss()
-        result = _make(plan, runner, watch=True)
+        result = _make(plan, runner, watch=True, keep_pch=keep_pch)
         lookup.save(result)
         return result
 
@@ -42,10 +45,12 @@ def _write_debug_source(plan: Plan) -> None:
         debug_sources.write(plan.debug_source.path, plan.debug_source.text)
 
 
-def _make(plan: Plan, runner: Runner, *, watch: bool) -> Result:
-    job = plan.job._replace(watch=watch)
+def _make(plan: Plan, runner: Runner, *, watch: bool, keep_pch: bool = False) -> Result:
+    job = plan.job._replace(watch=watch, keep_pch=keep_pch)
     try:
         result = plan.ready or runner.run(job)
+    except TimedOut as failure:
+        raise also(job.backend.explain(failure, job), "builtins:TimeoutError") from None
     except NativeFailure as failure:
         raise job.backend.explain(failure, job) from failure.__cause__
     plan.check(result)

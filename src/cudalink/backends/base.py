@@ -23,7 +23,8 @@ class Job(NamedTuple):
 
     `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
     With `watch`, the result lists the files that it depends on.
-    With `share_pch`, a worker makes or reuses a PCH, because it has more sources with the same includes to come.
+    With `keep_pch`, heavy includes go through a PCH that outlives the process. With `share_pch`, one that lasts for
+    the batch is worth making, because more sources with the same includes are to come.
     With `afresh`, the library is kept from using the driver's cache of earlier builds, if it can be.
     """
 
@@ -38,6 +39,7 @@ class Job(NamedTuple):
     reads_headers: bool = False
     toolkit_dirs: tuple[str, ...] = ()
     watch: bool = False
+    keep_pch: bool = False
     share_pch: bool = False
     afresh: bool = False
 
@@ -77,11 +79,13 @@ class Result(NamedTuple):
 class NativeFailure(Exception):
     """A status other than success. `culprit` is the index of the source being added, if it failed there.
 
-    A backend may add what it found out afterwards: the `refused_flag`, or the index of an `unreadable` source.
+    A backend may add what it found out afterwards: the `refused_flag`, the index of an `unreadable` source, or the
+    `manifest` of what it read.
     """
 
     refused_flag: Flag | None = None
     unreadable: int | None = None
+    manifest: Manifest | None = None
 
     def __init__(self, status: int, name: str, log: str = "", culprit: int | None = None) -> None:
         super().__init__(status, name, log, culprit)
@@ -94,10 +98,14 @@ class NativeFailure(Exception):
 class WorkerLost(NativeFailure):
     """The process that had the job gave no answer. `name` says what became of it, and `log` is what it printed."""
 
-    @staticmethod
-    def because(cause: str, printed: str = "") -> WorkerLost:
+    @classmethod
+    def because(cls, cause: str, printed: str = "") -> WorkerLost:
         # The bindings' exception for a failed link needs a status, and nvJitLink's "internal error" fits best.
-        return WorkerLost(6, cause, printed)
+        return cls(6, cause, printed)
+
+
+class TimedOut(WorkerLost):
+    """The job took longer than it was allowed, and its process was killed."""
 
 
 class Identity(NamedTuple):

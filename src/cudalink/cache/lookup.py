@@ -137,6 +137,11 @@ class Lookup:
             )
 
 
+def is_on_disk(store: Store | None) -> bool:
+    """cuda.core's store of that name counts too."""
+    return any(cls.__name__ == "FileStreamProgramCache" for cls in type(store).__mro__)
+
+
 def _result_key(key: bytes, packed_manifest: bytes) -> bytes:
     return hashlib.sha256(key + packed_manifest).digest()
 

@@ -15,6 +15,7 @@ from cudalink.batch import Order, build_all
 from cudalink.cache import defaults
 from cudalink.cache.base import Store
 from cudalink.cli.output import Misuse, progress, require_file, write_whole
+from cudalink.dispatch import Limits
 from cudalink.errors import BatchError, InputError
 from cudalink.fatbin import make_fatbin
 from cudalink.formats import files
@@ -201,7 +202,7 @@ def _compile(orders: list[Order], store: Store | None, jobs: int | None) -> list
     try:
         with progress("compiling", len(orders)) as count:
             if len(orders) > 1 and jobs != 1:
-                return build_all(orders, store, jobs, logs=logs, on_done=count)
+                return build_all(orders, store, Limits(jobs), logs=logs, on_done=count)
             results = []
             for order in orders:
                 results.append(order.program.compile(order.target_type, logs=logs, cache=store))

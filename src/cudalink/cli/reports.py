@@ -12,6 +12,7 @@ from cudalink.cache import defaults, disk, layout
 from cudalink.cli.output import require_file
 from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode
+from cudalink.precompiled.store import PchStore, default_folder
 
 
 def _show(value: object) -> str:
@@ -32,7 +33,8 @@ def _print_names(title: str, names: tuple[str, ...] | None, resources: dict[str,
     _print_row(title, len(names) if names else names)
     for name in names or ():
         if used := resources.get(name):
-            print(f"  {name}  {_show(used.registers)} registers, {used.shared_memory} bytes shared")
+            memory = f"{used.shared_memory} bytes shared, {_show(used.stack_frame)} bytes of stack"
+            print(f"  {name}  {_show(used.registers)} registers, {memory}")
         else:
             print(f"  {name}")
 
@@ -62,10 +64,21 @@ def cache(arguments: argparse.Namespace) -> None:
     # Opening a store creates its folder, which this command must not do.
     if arguments.action == "clear" and os.path.isdir(root):
         defaults.directory(path).clear()
+    precompiled = PchStore(default_folder())
+    headers = precompiled.usage()
+    if arguments.action == "clear":
+        precompiled.clear()
     if arguments.json:
-        print(json.dumps({"path": path, "enabled": bool(configured), "entries": len(sizes), "bytes": sum(sizes)}))
-    elif arguments.action == "clear":
+        summary = {"path": path, "enabled": bool(configured), "entries": len(sizes), "bytes": sum(sizes)}
+        print(
+            json.dumps(summary | {"pch": {"path": precompiled.folder, "files": headers.files, "bytes": headers.size}})
+        )
+        return
+    about_pch = f"{headers.files} precompiled headers ({headers.size} bytes)"
+    if arguments.action == "clear":
         print(f"Removed {len(sizes)} entries ({sum(sizes)} bytes) from {path}")
+        print(f"Removed {about_pch} from {precompiled.folder}")
     else:
         state = f"on, in {configured}" if configured else "off (set CUDALINK_CACHE_DIR to turn it on)"
         print(f"path:     {path}\nentries:  {len(sizes)}\nbytes:    {sum(sizes)}\ndefault:  {state}")
+        print(f"pch:      {about_pch} in {precompiled.folder}")

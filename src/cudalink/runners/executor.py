@@ -26,7 +26,7 @@ class OnExecutor:
 
     def run(self, job: Job, timeout: float | None) -> Result:
         # The manifest is what shows whether the worker read the same headers as this process would.
-        task = Task.of(job._replace(watch=True, share_pch=False))
+        task = Task.of(job._replace(watch=True, keep_pch=False))
         try:
             result = self._wait_for(task, timeout)
         except (CUDAError, NativeFailure):
@@ -41,10 +41,10 @@ class OnExecutor:
             if self._closed:
                 raise CUDAError("The build was interrupted.")
             # Dask would look inside a task that is not opaque bytes, and reuse the result of an equal call.
-            future: Future[Result] = self._executor.submit(run_task, pickle.dumps(task), os.urandom(16))
+            future: Future[Result] = self._executor.submit(run_task, pickle.dumps(task), timeout, os.urandom(16))
             self._futures.add(future)
         try:
-            return future.result(timeout)
+            return future.result()
         finally:
             with self._lock:
                 self._futures.remove(future)
@@ -69,10 +69,11 @@ def _check_headers(job: Job, result: Result) -> None:
         )
 
 
-def run_task(pickled_task: bytes, nonce: bytes) -> Result:
-    """The executor's side. It uses its own libraries, and has a runner of its own for risky links."""
+def run_task(pickled_task: bytes, timeout: float | None, nonce: bytes) -> Result:
+    """The executor's side. It uses its own libraries, and a runner of its own, which can kill a late job."""
     task: Task = pickle.loads(pickled_task)
     if task.identity.library is not None:
         libraries.load(task.identity.library.name)
     task.check_this_process()
-    return Runner().run(task.job)
+    with Runner(workers=timeout is not None, timeout=timeout) as runner:
+        return runner.run(task.job)

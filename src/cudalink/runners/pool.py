@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+from collections.abc import Callable
+from typing import TypeVar
 
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CUDAError
@@ -12,11 +14,14 @@ from cudalink.runners import here
 from cudalink.runners.task import Task
 from cudalink.runners.worker import NotTaken, Surroundings, Worker
 
+_Value = TypeVar("_Value")
+
 
 class Pool:
     """As many workers as there are threads that call `run` at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Callable[[], Worker] = Worker) -> None:
+        self._start = start
         self._owner = os.getpid()
         self._changed = threading.Condition()
         self._idle: list[Worker] = []
@@ -25,23 +30,30 @@ class Pool:
         self._start_hangs = False
 
     def run(self, job: Job, timeout: float | None) -> Result:
+        task = Task.of(job)
+
+        def ask(worker: Worker) -> Result | Exception:
+            outcome: Result | Exception = worker.run(task, timeout)
+            worker.is_sound = isinstance(outcome, Result) or not job.backend.failure_harms_process
+            return outcome
+
         try:
-            outcome = self._ask_a_worker(Task.of(job), timeout)
+            outcome = self.lend(ask)
         except NotTaken:
-            # Sharing a PCH would change NVRTC's heap for the rest of the caller's life.
-            return here.run(job._replace(share_pch=False))
+            return here.run(job)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def _ask_a_worker(self, task: Task, timeout: float | None) -> Result | Exception:
+    def lend(self, use: Callable[[Worker], _Value]) -> _Value:
+        """Call `use` with a worker. Raises `NotTaken` if none can start."""
         while True:
             worker = self._take()
             is_sound = False
             try:
-                outcome = worker.run(task, timeout)
-                is_sound = isinstance(outcome, Result) or not task.job.backend.failure_harms_process
-                return outcome
+                value = use(worker)
+                is_sound = worker.is_sound
+                return value
             except NotTaken:
                 # An old worker may have ended for lack of work, and closing the pool kills new ones too.
                 if worker.is_new and not self._closed:
@@ -63,7 +75,7 @@ class Pool:
             else:
                 if self._start_hangs:
                     raise NotTaken
-                worker = Worker()
+                worker = self._start()
             self._busy.add(worker)
             return worker
 
@@ -90,14 +102,15 @@ class Pool:
             self._changed.wait_for(lambda: not self._busy, timeout=10)
 
 
-_pools_by_process: dict[int, Pool] = {}
+_pools: dict[tuple[int, object], Pool] = {}
 
 
-def pool_for_risky_jobs() -> Pool:
+def pool_of_this_process(start: Callable[[], Worker] = Worker) -> Pool:
     """The pool that this process keeps until it exits. Its workers end by themselves when they are idle."""
-    return _pools_by_process.setdefault(os.getpid(), Pool())
+    return _pools.setdefault((os.getpid(), start), Pool(start))
 
 
 @atexit.register
 def _close_at_exit() -> None:
-    pool_for_risky_jobs().close()
+    for pool in list(_pools.values()):
+        pool.close()

@@ -15,12 +15,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
-from cudalink.backends.base import Result, WorkerLost
+from cudalink.backends.base import Result, TimedOut, WorkerLost
 from cudalink.formats.text import decode_log
-from cudalink.runners.serve import TAKEN
-from cudalink.runners.task import Task
+from cudalink.runners.lifetime import TAKEN
 from cudalink.scratch.folders import Folder
 from cudalink.toolchain.directory import working_directory_id
 
@@ -52,48 +51,62 @@ class Worker:
         self.surroundings = Surroundings.current()
         self.timed_out = False
         self.is_new = True
+        self.is_sound = True
         self._folder: Folder | None = None
         self._printed: IO[bytes] | None = None
-        # A worker can do without a temporary directory.
-        with contextlib.suppress(OSError):
-            self._folder = Folder("worker")
-            self._printed = tempfile.TemporaryFile("a+b", buffering=0, dir=self._folder.path)  # noqa: SIM115
-        folder = [self._folder.path] if self._folder else []
+        self._make_files()
         try:
-            # In a session of its own it gets no signal that is meant for the caller, and so can clean up after it.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, *folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._printed or subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._process = self._start(self._folder.path if self._folder else "")
         except OSError:
             self._remove_files()
             raise NotTaken from None
         self._tasks = cast(IO[bytes], self._process.stdin)
         self._answers = cast(IO[bytes], self._process.stdout)
 
-    def run(self, task: Task, timeout: float | None) -> Result | Exception:
-        """The result, or the exception that the job raised. Raises `NotTaken` or `WorkerLost`."""
+    def _make_files(self) -> None:
+        # A worker can do without a temporary directory.
+        with contextlib.suppress(OSError):
+            self._folder = Folder("worker")
+            self._printed = tempfile.TemporaryFile("a+b", buffering=0, dir=self._folder.path)  # noqa: SIM115
+
+    def _start(self, folder: str) -> subprocess.Popen[bytes]:
+        return self._spawn("-c", _START, folder)
+
+    def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
+        # In a session of its own it gets no signal that is meant for the caller, and so can clean up after it.
+        return subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._printed or subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def _greet(self) -> None:
+        """Send what the worker needs before its first task."""
+        pickle.dump(sys.path, self._tasks)
+
+    def run(self, task: object, timeout: float | None) -> Any:
+        """The answer to a task. That of a `Task` is its result or its exception. Raises `NotTaken` or `WorkerLost`."""
         with self._killed_after(START_SECONDS):
             self._hand_over(task)
         self.is_new = False
         try:
             with self._killed_after(timeout):
-                outcome: Result | Exception = pickle.load(self._answers)
+                outcome = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
-            raise WorkerLost.because(self._cause_of_death(timeout), self._take_printed()) from None
+            lost = TimedOut if self.timed_out else WorkerLost
+            raise lost.because(self._cause_of_death(timeout), self._take_printed()) from None
         printed = self._take_printed()
         # nvJitLink reports some faults of a link that succeeds on stderr alone.
         if printed and isinstance(outcome, Result) and sys.stderr is not None:
             sys.stderr.write(printed)
         return outcome
 
-    def _hand_over(self, task: Task) -> None:
+    def _hand_over(self, task: object) -> None:
         try:
             if self.is_new:
-                pickle.dump(sys.path, self._tasks)
+                self._greet()
             pickle.dump(task, self._tasks)
             self._tasks.flush()
             # Whatever the interpreter printed as it started comes first.
@@ -127,7 +140,7 @@ class Worker:
             self._process.wait(1)
         status = self._process.returncode
         if self.timed_out:
-            return f"it gave no answer in {timeout} seconds, and was stopped"
+            return f"it gave no answer in {timeout:g} seconds, and was stopped"
         if status is None:
             return "its answer could not be read"
         if status < 0:

@@ -22,10 +22,15 @@ def user_id() -> int:
     return os.getuid() if hasattr(os, "getuid") else 0
 
 
-def _lock_of(folder: str) -> Any:
+def lock_at(path: str) -> Any:
+    """A lock that the system releases if its holder dies. By default it is not waited for."""
     from filelock import FileLock
 
-    return FileLock(os.path.join(folder, _LOCK), timeout=0, thread_local=False)
+    return FileLock(path, timeout=0, thread_local=False)
+
+
+def _lock_of(folder: str) -> Any:
+    return lock_at(os.path.join(folder, _LOCK))
 
 
 class Folder:

@@ -190,6 +190,11 @@ def _describe(name: str, path: str, build: str, found_via: str) -> Library:
     return Library(name, path, found_via, "+".join(builds))
 
 
+def files_of(library: Library) -> list[str]:
+    """The files to load, in order."""
+    return [*_companions(library.name, library.path), library.path]
+
+
 def _companions(name: str, path: str) -> list[str]:
     """The other files that make up a library. NVRTC keeps its built-in headers in one."""
     folder = os.path.dirname(path)

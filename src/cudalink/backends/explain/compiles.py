@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
-from cudalink.backends.base import Job, NativeFailure, WorkerLost
+from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.backends.explain import diagnostics, sources
 from cudalink.errors import CompileError
 from cudalink.options import extra_flags
@@ -35,6 +35,8 @@ class Compiler(NamedTuple):
 
 
 def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileError:
+    if isinstance(failure, TimedOut):
+        return CompileError(f"Compiling '{job.name}' took too long: {failure.name}. Raise timeout to allow it.")
     if isinstance(failure, WorkerLost):
         message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
         return CompileError(message.rstrip(), failure.log)

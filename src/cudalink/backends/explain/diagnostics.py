@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from cudalink.errors import Diagnostic
 
@@ -15,6 +16,11 @@ _FORMS = (
 )
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
+
+
+class Block(NamedTuple):
+    diagnostic: Diagnostic
+    text: str
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:
@@ -37,21 +43,22 @@ def _parse_line(text: str, main: str | None) -> Diagnostic | None:
     return None
 
 
+def blocks(log: str) -> list[Block]:
+    """Each diagnostic, with the lines that follow it."""
+    found: list[tuple[Diagnostic, list[str]]] = []
+    for line in log.splitlines(keepends=True):
+        if diagnostic := _parse_line(line.rstrip("\n"), None):
+            found.append((diagnostic, []))
+        if found:
+            found[-1][1].append(line)
+    return [Block(diagnostic, "".join(lines)) for diagnostic, lines in found]
+
+
 def shorten(log: str) -> str:
     """The log as an error's message shows it: a long one is cut down to its first errors."""
-    lines = log.rstrip().splitlines()
-    if len(lines) <= _LINES_SHOWN_WHOLE:
-        return "\n".join(lines)
-    shown = []
-    errors = 0
-    is_shown = False
-    for line in lines:
-        if diagnostic := _parse_line(line, None):
-            errors += diagnostic.severity == "error"
-            is_shown = diagnostic.severity == "error" and errors <= _ERRORS_SHOWN
-        if is_shown:
-            shown.append(line)
-    if not errors:
-        return "\n".join(lines)
-    rest = f"{errors - _ERRORS_SHOWN} more errors" if errors > _ERRORS_SHOWN else "The warnings"
-    return "\n".join(shown).rstrip() + f"\n({rest} are in the exception's log.)"
+    errors = [block.text for block in blocks(log) if block.diagnostic.severity == "error"]
+    if not errors or log.count("\n") <= _LINES_SHOWN_WHOLE:
+        return log.rstrip()
+    left_out = len(errors) - _ERRORS_SHOWN
+    rest = f"{left_out} more errors are" if left_out > 0 else "The rest is"
+    return "".join(errors[:_ERRORS_SHOWN]).rstrip() + f"\n({rest} in the exception's log.)"

@@ -60,6 +60,4 @@ def _compile_once(job: Job) -> Result:
 
     if uses_pch:
         return pch.run(job)
-    if job.share_pch:
-        return pch.run_shared(job)
     return traced.run(job)

@@ -1,4 +1,4 @@
-"""Precompiled headers that notice edits.
+"""The precompiled headers that the user asks for with options, made to notice edits.
 
 NVRTC reuses a PCH whatever has happened to its headers. So each set of options gets a folder of its own, with a
 manifest of what went into the PCH files there, and the folder is dropped when the manifest no longer holds.
@@ -20,17 +20,13 @@ from cudalink.toolchain.directory import working_directory, working_directory_id
 # A PCH of CUB takes 300 MB, so only a few folders are kept.
 _FOLDERS_KEPT = 4
 # The heap is address space. Memory is taken only as it is used.
-_WORKER_HEAP = 1 << 30
+_HEAP = 1 << 30
 
 
 class _PchFolder(Folder):
-    """`creator` names the first source that was compiled here."""
-
-    def __init__(self, parent: str | None, creator: str) -> None:
+    def __init__(self, parent: str | None) -> None:
         super().__init__("pch", parent)
-        self.creator = creator
         self.manifest = Manifest({}, {})
-        self.has_warnings = False
 
     def is_current(self) -> bool:
         return os.path.isdir(self.path) and not self.manifest.doubt and not self.manifest.first_change()
@@ -45,6 +41,8 @@ def run(job: Job) -> Result:
     """Compile a job that has PCH options of the user's own."""
     job = job._replace(watch=True)
     with _lock:
+        if api.version() >= job.settings.row("pch").since:
+            api.reserve_pch_heap(_HEAP)
         if job.settings.having(Effect.NAMES_PCH):
             return _run_named(job)
         try:
@@ -69,48 +67,13 @@ def _run_named(job: Job) -> Result:
     return result
 
 
-def run_shared(job: Job) -> Result:
-    """Compile through a PCH that the user did not ask for, and so only where that cannot change the result."""
-    job = job._replace(watch=True)
-    if api.version() >= job.settings.row("pch").since:
-        with _lock:
-            if result := _try_shared(job):
-                return result
-    return traced.run(job)
-
-
-def _try_shared(job: Job) -> Result | None:
-    try:
-        api.reserve_pch_heap(_WORKER_HEAP)
-        folder = _folder_for(job)
-        if folder.has_warnings or not _may_reuse(folder, job):
-            return None
-        result = _run_in(folder, job._replace(settings=job.settings.with_fields(pch=True, pch_messages=False)))
-    except (NativeFailure, OSError):
-        return None
-    if "PCH" in result.log or "precompiled" in result.log:
-        folder.has_warnings = True
-        return None
-    # A warning from inside a PCH is not repeated when the PCH is used.
-    headers = [*folder.manifest.files, *(source.name for source in job.sources[1:])]
-    folder.has_warnings = any(f"{path}(" in result.log for path in headers)
-    return result._replace(pch_status=None)
-
-
-def _may_reuse(folder: _PchFolder, job: Job) -> bool:
-    """A definition in a user's header puts the name of the PCH's creator into internal symbols."""
-    if job.sources[0].name == folder.creator:
-        return True
-    return len(job.sources) == 1 and all(api.is_toolkit_header(path, job) for path in folder.manifest.files)
-
-
 def _folder_for(job: Job) -> _PchFolder:
     main, *headers = job.sources
     key = (tuple(job.arguments), tuple(headers), os.path.dirname(main.name), working_directory_id())
     # Taking a folder out and putting it back keeps the dict in order of use.
     folder = _folders.pop(key, None)
     if folder is None or not folder.is_current():
-        folder = _PchFolder(job.settings.get("pch_dir"), main.name)
+        folder = _PchFolder(job.settings.get("pch_dir"))
     _folders[key] = folder
     if len(_folders) > _FOLDERS_KEPT:
         del _folders[next(iter(_folders))]

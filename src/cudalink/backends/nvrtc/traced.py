@@ -7,6 +7,7 @@ import functools
 import os
 import pathlib
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cudalink.arch import Arch
@@ -23,6 +24,9 @@ from cudalink.options.settings import Settings
 from cudalink.scratch import folders
 from cudalink.toolchain.directory import working_directory_id
 
+Compile = Callable[[Job, tuple[str, ...]], Result | NativeFailure]
+"""Compiles a job with some more flags, here or in another process."""
+
 
 class _Attempt(NamedTuple):
     """`listing` is None if NVRTC gave no complete list."""
@@ -33,24 +37,35 @@ class _Attempt(NamedTuple):
 
 def run(job: Job, probes: frozenset[bytes] = frozenset()) -> Result:
     """Compile, refusing headers that NVRTC would misread. `probes` are the ``__has_include`` macros of a PCH."""
-    stopwatch = Stopwatch() if job.watch else None
-    directory = working_directory_id()
-    outcome, listing = _compile_and_list(job)
-    contents = _read_headers(job, listing or [])
-    _refuse_misread_headers(job, contents, outcome.log)
+    outcome = attempt(job, _compile, probes, failure_too=False)
     if isinstance(outcome, NativeFailure):
         raise outcome
-    if stopwatch is None:
+    return outcome
+
+
+def attempt(
+    job: Job, compile_job: Compile, probes: frozenset[bytes], *, failure_too: bool = True, trusts_listing: bool = False
+) -> Result | NativeFailure:
+    """With `failure_too`, a failure gets a manifest. `trusts_listing` says that this NVRTC's list has been tried."""
+    stopwatch = Stopwatch() if job.watch else None
+    directory = working_directory_id()
+    outcome, listing = _compile_and_list(job, compile_job)
+    contents = _read_headers(job, listing or [])
+    _refuse_misread_headers(job, contents, outcome.log)
+    if stopwatch is None or (isinstance(outcome, NativeFailure) and not failure_too):
         return outcome
-    if listing is None or not listing_works(type(job.backend)):
-        return outcome._replace(manifest=NO_LIST)
-    toolkit = {path for path in contents if api.is_toolkit_header(path, job)}
-    manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes, toolkit)
-    if doubt := doubt_about_paths(job.settings.texts("pre_include")):
-        manifest = manifest._replace(doubt=doubt)
-    if working_directory_id() != directory:
-        manifest = manifest._replace(doubt="the working directory changed during the compile")
-    return outcome._replace(manifest=manifest)
+    manifest = NO_LIST
+    if listing is not None and (trusts_listing or listing_works(type(job.backend))):
+        toolkit = {path for path in contents if api.is_toolkit_header(path, job)}
+        manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes, toolkit)
+        if doubt := doubt_about_paths(job.settings.texts("pre_include")):
+            manifest = manifest._replace(doubt=doubt)
+        if working_directory_id() != directory:
+            manifest = manifest._replace(doubt="the working directory changed during the compile")
+    if isinstance(outcome, Result):
+        return outcome._replace(manifest=manifest)
+    outcome.manifest = manifest
+    return outcome
 
 
 def _read_headers(job: Job, listing: list[Include]) -> dict[str, bytes]:
@@ -72,30 +87,30 @@ def _refuse_misread_headers(job: Job, contents: dict[str, bytes], log: str) -> N
             raise InputError(f"The header '{path}', included by '{job.name}', {fault}.", log)
 
 
-def _compile(job: Job, *more_flags: str) -> Result | NativeFailure:
+def _compile(job: Job, more_flags: tuple[str, ...]) -> Result | NativeFailure:
     try:
         return api.compile_job(job, more_flags)
     except NativeFailure as failure:
         return failure
 
 
-def _compile_and_list(job: Job) -> _Attempt:
+def _compile_and_list(job: Job, compile_job: Compile) -> _Attempt:
     # The user's own flags for the front end could redirect the list.
     if any(flag.name == "Xcudafe" for flag in job.settings.extra):
-        return _Attempt(_compile(job))
+        return _Attempt(compile_job(job, ()))
     with contextlib.ExitStack() as stack:
         try:
             path = stack.enter_context(folders.header_list())
         except OSError:
-            return _Attempt(_compile(job))
-        outcome = _compile(job, "-Xcudafe=-H", f"-Xcudafe=--error_output={path}")
+            return _Attempt(compile_job(job, ()))
+        outcome = compile_job(job, ("-Xcudafe=-H", f"-Xcudafe=--error_output={path}"))
         listing = b""
         with contextlib.suppress(OSError):
             listing = pathlib.Path(path).read_bytes()
     if isinstance(outcome, NativeFailure):
         if not listing:
             # The fault may be in the flags that were added here.
-            return _Attempt(_compile(job))
+            return _Attempt(compile_job(job, ()))
     elif not listing.rstrip().endswith(b"__nv_name_map"):
         # NVRTC includes its table of names last. A list without it was cut short, by a full disk for instance.
         return _Attempt(outcome)
@@ -114,7 +129,7 @@ def listing_works(backend_class: type[Backend]) -> bool:
             settings = Settings.read({"include_path": folder}, ProgramOptions)
             source = Source("check.cu", "c++", b"#include <outer.h>\n")
             job = Job(backend_class(), source.name, "ptx", Arch(api.supported_archs()[-1]), settings, (source,))
-            listing = _compile_and_list(job).listing
+            listing = _compile_and_list(job, _compile).listing
     except OSError:
         return False
     found = [Include(include.depth, os.path.normpath(include.path)) for include in listing or ()]

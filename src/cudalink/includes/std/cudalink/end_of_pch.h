@@ -1,0 +1,1 @@
+// NVRTC's list of headers shows this file where a PCH ends.

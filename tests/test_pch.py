@@ -1,0 +1,380 @@
+"""Precompiled headers that nobody asked for. Whatever happens, the outcome is a plain compile's."""
+
+import io
+import json
+import logging
+import os
+import pathlib
+import stat
+import tempfile
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from support import KERNEL, NVRTC, SLOW, build, needs, needs_cub, program, python, read_process, workers_of
+
+from cudalink import CUDAError, compile_each, compile_many
+from cudalink.cli import main
+from cudalink.precompiled import store
+from cudalink.runners import addresses, pool, precompiled
+from cudalink.runners.worker import Worker
+from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
+
+pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")
+needs_fixed_addresses = needs(addresses.can_be_fixed(), "a system that lets a process turn off address randomisation")
+
+# This makes a header count as heavy, and takes no time to compile.
+BULK = f"// {'x' * 100}\n" * 11000
+OPENING = '// A comment.\n#include "heavy.h"\n'
+BODY = 'extern "C" __global__ void store(int *out) { *out = VALUE + GAIN + __LINE__ + counter++; }\n'
+
+
+def write_heavy(text="#define VALUE 1\n", path="heavy.h"):
+    pathlib.Path(path).write_text(f"#pragma once\nstatic __device__ int counter;\n{text}{BULK}")
+
+
+def pch_files():
+    return sorted(pathlib.Path(store.default_folder()).glob("*.pch"))
+
+
+def outcome_of(source, cache, target="cubin", **options):
+    logs = io.StringIO()
+    try:
+        return build(source, target, cache=cache, logs=logs, **options).code, logs.getvalue()
+    except CUDAError as error:
+        return str(error), error.log
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    caplog.set_level(logging.DEBUG, "cudalink.pch")
+    write_heavy()
+    yield
+    pool._close_at_exit()
+    pool._pools.clear()
+    store.PchStore(store.default_folder()).clear()
+
+
+@pytest.fixture
+def miss(tmp_path, caplog):
+    """Compile on a miss, check the outcome against a plain compile, and say what was done about a PCH."""
+
+    def run(source=OPENING + BODY, **options):
+        options.setdefault("define_macro", {"GAIN": 2})
+        caplog.clear()
+        cache = FileStreamProgramCache(tempfile.mkdtemp(dir=tmp_path.parent))
+        assert outcome_of(source, cache, **options) == outcome_of(source, False, **options)
+        return " ".join(record.getMessage() for record in caplog.records if record.name == "cudalink.pch")
+
+    return run
+
+
+def warm(miss, *arguments, **options):
+    assert "includes are new" in miss(*arguments, **options)
+    assert "made a PCH" in miss(*arguments, **options)
+
+
+@needs_fixed_addresses
+class TestOnDisk:
+    @needs_cub
+    def test_another_process_reuses_it_for_variants_of_a_cub_kernel(self):
+        source = """#include <cub/block/block_reduce.cuh>
+            #define ITEMS 4
+            template <int N> __global__ void sum(int *x) {
+                using Reduce = cub::BlockReduce<int, WIDTH>;
+                __shared__ typename Reduce::TempStorage storage;
+                x[0] = Reduce(storage).Sum(x[threadIdx.x] * ITEMS + N);
+            }"""
+        script = """
+            import logging
+            logging.basicConfig(stream=sys.stdout, format="%(message)s")
+            logging.getLogger("cudalink.pch").setLevel("DEBUG")
+            variant = program(sys.argv[1], define_macro=["WIDTH=" + sys.argv[2]], name=sys.argv[2], frandom_seed="1")
+            print(variant.compile("cubin", ["sum<1>"]).code.hex())
+        """
+        for width, says in ((32, "includes are new"), (64, "made a PCH"), (96, "reused a PCH")):
+            edited = source.replace("ITEMS 4", f"ITEMS {width}")
+            told, code = python(script, edited, width, CUDALINK_CACHE_DIR="cache").splitlines()
+            assert says in told
+        plain = build(edited, names=["sum<1>"], define_macro=["WIDTH=96"], name="96", frandom_seed="1")
+        assert code == plain.code.hex()
+        assert len(pch_files()) == 1
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"lineinfo": True},
+            {"lineinfo": True, "name": "k.cu"},
+            {"target": "ltoir"},
+            {"target": "ptx"},
+            {"relocatable_device_code": True},
+            {"headers": {"extra.h": "#define EXTRA 1"}, "pre_include": "extra.h"},
+        ],
+        ids=str,
+    )
+    def test_every_kind_of_output(self, miss, options):
+        if NVRTC < (13, 0) and "lineinfo" in options:
+            pytest.skip("CUDA 12 gives other line information in every process")
+        warm(miss, **options)
+        assert "reused" in miss(OPENING + "\n\n" + BODY, **options)
+
+    @pytest.mark.parametrize("fault", ["int unused;", "nonsense;", "static_assert(GAIN == 0);", "check<GAIN>();"])
+    def test_warnings_and_errors_keep_their_lines(self, miss, fault):
+        write_heavy("#define VALUE 1\ntemplate <int N> __device__ void check() { int idle; }\n")
+        warm(miss)
+        assert "reused" in miss(f"{OPENING}{BODY}\n__global__ void other() {{\n{fault}\n}}")
+
+    @pytest.mark.parametrize("text", ["#warning careful\n", "__device__ void noisy() { int unused; }\n"])
+    def test_headers_that_warn_are_not_kept(self, miss, text):
+        write_heavy(f"#define VALUE 1\n{text}")
+        miss()
+        assert "its headers give warnings" in miss()
+        assert pch_files() == []
+
+    def test_edits_and_shadowing_are_seen_also_by_the_cached_result(self, miss, tmp_path):
+        for folder in ("a", "b"):
+            os.mkdir(folder)
+        write_heavy("#include <value.h>\n")
+        pathlib.Path("b/value.h").write_text("#define VALUE 1")
+        warm(miss, include_path=["a", "b"])
+        options = {"include_path": ["a", "b"], "define_macro": {"GAIN": 2}}
+        cache = FileStreamProgramCache("cache")
+        for path, value in (("b/value.h", 2), ("a/value.h", 3)):
+            build(OPENING + BODY, cache=cache, **options)
+            pathlib.Path(path).write_text(f"#define VALUE {value}")
+            assert outcome_of(OPENING + BODY, cache, **options) == outcome_of(OPENING + BODY, False, **options)
+            assert "reused" in miss(**options)
+        assert len(pch_files()) == 1
+
+    def test_a_small_header_after_the_heavy_one_may_be_edited(self, miss):
+        pathlib.Path("mine.h").write_text(BODY)
+        warm(miss, f'{OPENING}#include "mine.h"\n')
+        pathlib.Path("mine.h").write_text(BODY.replace("+", "*"))
+        assert "reused" in miss(f'{OPENING}#include "mine.h"\n')
+
+    @pytest.mark.parametrize(
+        "header",
+        [
+            "constexpr int VALUE = GAIN;",
+            "#if GAIN == 2\n#define VALUE 1\n#else\n#define VALUE 50\n#endif",
+            "#define GLUE(a, b) a##b\nconstexpr int VALUE = GLUE(GA, IN);",
+            "#define G(a, b) a##b\n#define Q(x) #x\n#define S(x) Q(x)\nconstexpr int VALUE = S(G(GA, IN))[0];",
+            "#define HAS(x) defined(GA##x)\n#if HAS(IN)\n#define VALUE 1\n#else\n#define VALUE 50\n#endif",
+            "constexpr int VALUE = 1 + GA\\\nIN;",
+            '#define NEXT "next.h"\n#include NEXT',
+        ],
+    )
+    def test_a_macro_that_a_header_can_see_is_never_shared(self, miss, header):
+        pathlib.Path("next.h").write_text("#ifdef GAIN\n#define VALUE 1\n#else\n#define VALUE 50\n#endif")
+        write_heavy(f"{header}\n")
+        warm(miss)
+        assert "reused" in miss()
+        assert "reused" not in miss(define_macro={"GAIN": 3})
+        assert "reused" not in miss(OPENING + BODY.replace("GAIN", "0"), define_macro={})
+
+    def test_hidden_macros_of_any_form_and_new_names_share_one_file(self, miss):
+        warm(miss)
+        for macros in (["GAIN"], ["GAIN=(1, 2)"], ['GAIN=sizeof("a b")']):
+            assert "reused" in miss(define_macro=macros)
+        assert "made" in miss(define_macro=["GAIN=STEP(1)", "STEP(x)=x + 1"])
+        assert "reused" in miss(define_macro=["GAIN=7"])
+        assert len(pch_files()) == 1
+        assert "defined again" in miss(f"{OPENING}#define GAIN 9\n{BODY}")
+
+    def test_a_macro_that_a_visible_one_asks_about_is_visible(self, miss):
+        write_heavy("#if ASK\n#define VALUE 1\n#else\n#define VALUE 50\n#endif\n")
+        warm(miss, define_macro=["ASK=defined(FAST)", "FAST", "GAIN"])
+        assert "reused" not in miss(define_macro=["ASK=defined(FAST)", "GAIN"])
+
+    def test_ndebug_reaches_nvrtcs_own_header(self, miss):
+        source = OPENING + "__global__ void k(int *p) { assert(*p); }"
+        warm(miss, source, define_macro=["NDEBUG"])
+        assert "reused" not in miss(source, define_macro=[])
+
+    def test_one_with_the_users_definitions_serves_one_name(self, miss):
+        warm(miss, name="one.cu")
+        assert "reused" not in miss(name="two.cu")
+
+    def test_the_fallbacks_that_the_headers_need_are_remembered(self, miss, mocker):
+        write_heavy("#include <stdint.h>\nint32_t one() { return 1; }\n#define VALUE one()\n")
+        warm(miss)
+        runs = mocker.spy(Worker, "run")
+        assert "reused" in miss()
+        assert runs.call_count == 1
+        miss(f"{OPENING}{BODY}int main() {{}}")
+        miss(device_as_default_execution_space=False)
+
+    def test_a_fallback_that_only_the_body_needs_is_not_passed_on(self, miss):
+        with_helper = f"{OPENING}int helper() {{ return 1; }}\n{BODY}"
+        for _ in range(3):
+            miss(with_helper)
+        assert miss(with_helper).count("reused") == 2
+        assert miss().count("reused") == 1
+
+    @pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "record"])
+    def test_damage_is_noticed(self, miss, damage):
+        warm(miss)
+        (path,) = pch_files()
+        before = path.stat()
+        if damage == "flip":
+            path.write_bytes(path.read_bytes().replace(b"counter", b"cuonter"))
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        elif damage == "truncate":
+            os.truncate(path, before.st_size // 2)
+        elif damage == "remove":
+            path.unlink()
+        else:
+            path.with_suffix(".json").write_text("[1")
+        assert "reused" not in miss()
+        assert "reused" in miss()
+
+    def test_one_for_other_addresses_falls_back(self, miss, monkeypatch):
+        monkeypatch.setattr(precompiled, "_made_here", type("Forgets", (set,), {"add": lambda *_: None})())
+        warm(miss)
+        pool._close_at_exit()
+        pool._pools.clear()
+        monkeypatch.setattr(addresses, "call_with_fixed", lambda start: start())
+        assert "without a PCH" in miss()
+        assert pch_files() == []
+
+    def test_addresses_are_fixed_in_the_worker_alone(self, miss):
+        warm(miss)
+        (worker,) = [pid for pid in workers_of(os.getpid()) if "bare" in read_process(pid, "cmdline")]
+        assert int(read_process(worker, "personality"), 16) & 0x40000
+        assert not int(read_process("thread-self", "personality"), 16) & 0x40000
+
+    def test_the_files_are_private_and_a_folder_that_is_not_is_left_alone(self, miss):
+        warm(miss)
+        (path,) = pch_files()
+        assert (stat.S_IMODE(path.stat().st_mode), stat.S_IMODE(path.parent.stat().st_mode)) == (0o600, 0o700)
+        path.parent.chmod(0o777)
+        assert "open to other users" in miss()
+
+    def test_the_cap_drops_the_least_recently_used(self, miss, monkeypatch):
+        warm(miss)
+        (first,) = pch_files()
+        monkeypatch.setenv("CUDALINK_PCH_MAX_BYTES", str(first.stat().st_size * 5 // 2))
+        warm(miss, std="c++20")
+        assert "reused" in miss()
+        warm(miss, ftz=True)
+        assert len(pch_files()) == 2
+        assert first in pch_files()
+        monkeypatch.setenv("CUDALINK_PCH_MAX_BYTES", "1000")
+        miss(fma=False)
+        assert "over the cap" in miss(fma=False)
+
+    def test_ones_that_are_never_used_are_made_less_and_less_often(self, miss):
+        told = []
+        for value in range(8):
+            write_heavy(f"#define VALUE {value}\n")
+            told.append("made a PCH" in miss())
+        assert told == [False, True, True, False, True, False, False, False]
+
+    def test_the_cache_commands_cover_them(self, miss, capsys):
+        warm(miss)
+        main(["cache", "info", "--json"])
+        about = json.loads(capsys.readouterr().out)["pch"]
+        assert (about["files"], about["bytes"]) == (1, pch_files()[0].stat().st_size)
+        main(["cache", "clear"])
+        assert os.listdir(store.default_folder()) == []
+
+    def test_a_batch_makes_it_once_for_all_its_workers(self, caplog):
+        variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(12)]
+        assert compile_many(variants, "cubin", max_workers=2) == [one.compile("cubin") for one in variants]
+        assert caplog.text.count("made a PCH") == 1
+        assert caplog.text.count("reused a PCH") >= 6
+        assert pch_files() == []
+
+
+def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog):
+    monkeypatch.setattr(addresses, "can_be_fixed", lambda: False)
+    assert [miss(), miss(), pch_files()] == ["", "", []]
+    variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(4)]
+    assert compile_many(variants, "cubin", max_workers=1) == [one.compile("cubin") for one in variants]
+    assert caplog.text.count("reused a PCH") == 3
+
+
+def test_a_late_variant_with_a_pch_is_killed():
+    variants = [program(OPENING + text, define_macro={"GAIN": 1}) for text in (BODY, SLOW, KERNEL)]
+    first, late, last = compile_each(variants, "cubin", max_workers=1, timeout=3)
+    assert (first.error, last.error) == (None, None)
+    assert isinstance(late.error, TimeoutError)
+
+
+def test_who_starts_no_worker(miss, monkeypatch, mocker):
+    starts = mocker.spy(Worker, "__init__")
+    for _ in range(3):
+        miss(f"#include <cuda_fp16.h>\n#include <cuda_runtime.h>\n#include <cmath>\n#include <stdint.h>\n{KERNEL}")
+        build(OPENING + KERNEL, cache=InMemoryProgramCache())
+    monkeypatch.setenv("CUDALINK_PCH", "0")
+    for _ in range(3):
+        miss()
+    assert starts.call_count == 0
+
+
+@needs_cub
+def test_pch_true_compiles_once():
+    assert "1 created" == python("""
+        from unittest import mock
+        from cudalink.backends.nvrtc import api
+        with mock.patch.object(api, "compile_job", wraps=api.compile_job) as compiles:
+            heavy = program("#include <cub/block/block_reduce.cuh>\\n#include <cub/block/block_scan.cuh>\\n;", pch=True)
+            heavy.compile("cubin")
+        print(sum(call.args[0].name == "default_program" for call in compiles.call_args_list), heavy.pch_status)
+    """)
+
+
+class EditsAcrossProcesses(RuleBasedStateMachine):
+    """The cache's own state machine, with a heavy header in front, and a new process for each check."""
+
+    HEADERS = st.sampled_from([f"{folder}/{name}" for folder in ("src", "a", "b") for name in ("x.h", "opt.h")])
+    CONTENTS = st.sampled_from([f"#undef VALUE\n#define VALUE {value}\n" for value in (1, 2, "GAIN")])
+
+    def __init__(self):
+        super().__init__()
+        self.root = pathlib.Path(tempfile.mkdtemp(dir="."))
+        for folder in ("src", "a", "b"):
+            (self.root / folder).mkdir()
+        (self.root / "b/x.h").write_text("#define VALUE 4\n")
+        write_heavy('#include "x.h"\n#if __has_include(<opt.h>)\n#include <opt.h>\n#endif\n', self.root / "src/heavy.h")
+        self.gain = 0
+
+    @rule(path=HEADERS, text=CONTENTS | st.none())
+    def edit(self, path, text):
+        if text is None:
+            (self.root / path).unlink(missing_ok=True)
+        else:
+            (self.root / path).write_text(text)
+            os.utime(self.root / path, (1e9, 1e9))
+        self.check()
+
+    @rule(gain=st.integers(0, 50))
+    def vary(self, gain):
+        self.gain = gain
+        self.check()
+
+    def check(self):
+        options = {
+            "name": f"{self.root}/src/main.cu",
+            "include_path": [f"{self.root}/a", f"{self.root}/b"],
+            "define_macro": {"GAIN": self.gain},
+        }
+        script = """
+            import json, logging
+            logging.basicConfig(filename="told", level="DEBUG")
+            try:
+                print(program(sys.argv[1], **json.loads(sys.argv[2])).compile("cubin").code.hex())
+            except CUDAError as error:
+                print(error)
+        """
+        plain, _ = outcome_of(OPENING + BODY, False, **options)
+        found = python(script, OPENING + BODY, json.dumps(options), CUDALINK_CACHE_DIR="cache")
+        assert found == (plain.hex() if isinstance(plain, bytes) else plain)
+
+
+@needs_fixed_addresses
+def test_edits_at_random_across_processes():
+    run_state_machine_as_test(EditsAcrossProcesses, settings=settings(max_examples=4, stateful_step_count=12))
+    assert "reused a PCH" in pathlib.Path("told").read_text()
