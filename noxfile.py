@@ -35,7 +35,18 @@ TOOLCHAINS = {
 ONE_FOR_EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 TESTS_OF_NVRTC = [
     f"tests/test_{name}.py"
-    for name in ("batch", "cache", "pch", "real_sources", "runner", "standard_headers", "stores", "tile")
+    for name in (
+        "batch",
+        "cache",
+        "moving",
+        "pch",
+        "redis",
+        "real_sources",
+        "runner",
+        "standard_headers",
+        "stores",
+        "tile",
+    )
 ]
 
 

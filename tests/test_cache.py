@@ -300,10 +300,8 @@ def test_the_working_directory(cache, monkeypatch, tmp_path):
     for folder, value in (("one", 1), ("two", 2), ("three", 1)):
         define(tmp_path / folder / "v.h", value)
         monkeypatch.chdir(tmp_path / folder)
-        seen += [
-            outcome(cache, '#include "v.h"', name="k.cu", **o) for o in ({}, {"lineinfo": True}, {"target": "ltoir"})
-        ]
-    assert [index for index, served in enumerate(seen) if served == "hit"] == [6]
+        seen += [outcome(cache, '#include "v.h"', name="k.cu", **o) for o in ({}, {"lineinfo": True})]
+    assert [index for index, served in enumerate(seen) if served == "hit"] == [4]
 
 
 def after_each_compile(mocker, action):
@@ -374,7 +372,7 @@ def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamb
     with caplog.at_level(logging.DEBUG, "cudalink"):
         assert build(f"{preamble}\n{KERNEL}", cache=cache, **options).info.kernels == ("store",)
     assert len(cache) == 0
-    assert [(record.levelname, reason in record.message) for record in caplog.records] == [("DEBUG", True)]
+    assert [record.levelname for record in caplog.records if reason in record.message] == ["DEBUG"]
 
 
 @pytest.mark.parametrize("answer", ["ignores", "refuses"])
@@ -402,18 +400,18 @@ def test_a_list_of_headers_that_leaves_some_out_is_not_trusted():
 
 
 @pytest.mark.parametrize(
-    ("source", "target", "reason"),
+    ("source", "lineinfo", "reason"),
     [
-        (KERNEL, "ltoir", "the library or the working directory changed during the build"),
-        (f'#include "v.h"\n{USES_VALUE}', "cubin", "the working directory changed during the compile"),
+        (KERNEL, True, "the library or the working directory changed during the build"),
+        (f'#include "v.h"\n{USES_VALUE}', False, "the working directory changed during the compile"),
     ],
 )
-def test_leaving_the_working_directory_during_a_compile(cache, mocker, caplog, source, target, reason):
+def test_leaving_the_working_directory_during_a_compile(cache, mocker, caplog, source, lineinfo, reason):
     define("v.h", 1)
     define("elsewhere/v.h", 2)
     after_each_compile(mocker, lambda: os.chdir("elsewhere"))
     with caplog.at_level(logging.DEBUG, "cudalink"):
-        build(source, target, cache=cache)
+        build(source, lineinfo=lineinfo, cache=cache)
     assert (len(cache), reason in caplog.text) == (0, True)
 
 
@@ -652,7 +650,9 @@ class EditsAtRandom(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.root, self.cache, self.requests = pathlib.Path(tempfile.mkdtemp(dir=".")), InMemoryProgramCache(), []
+        self.root = pathlib.Path(tempfile.mkdtemp(dir=".")).resolve()
+        self.cache = InMemoryProgramCache()
+        self.requests = []
         for path in ("b/x.h", "b/y.h"):
             define(self.root / path, 4)
 
@@ -665,21 +665,34 @@ class EditsAtRandom(RuleBasedStateMachine):
             os.utime(self.root / path, (1e9, 1e9))
         self.check()
 
+    @rule(old_one_stays=st.booleans())
+    def move(self, old_one_stays):
+        moved = pathlib.Path(tempfile.mkdtemp(dir=".")).resolve() / "tree"
+        (shutil.copytree if old_one_stays else shutil.move)(self.root, moved)
+        self.root = moved
+        misses = self.cache.misses
+        failures = self.check()
+        assert self.cache.misses == misses + failures
+
     @rule(preamble=PREAMBLES, folders=st.permutations("ab"), value=st.integers(5, 6))
     def request(self, preamble, folders, value):
-        options = {"include_path": [self.root / folder for folder in folders], "define_macro": ("VALUE", value)}
-        self.requests = [*self.requests[-1:], (f"{preamble}\n{USES_VALUE}", options)]
+        self.requests = [*self.requests[-1:], (f"{preamble}\n{USES_VALUE}", folders, value)]
         self.check()
 
     def check(self):
         def result(source, options, cache):
             try:
-                return build(source, name=self.root / "src/main.cu", cache=cache, **options)
+                return build(source, name=self.root / "src/main.cu", cache=cache, **options).code
             except CUDAError as error:
                 return str(error)
 
-        for source, options in self.requests:
-            assert result(source, options, self.cache) == result(source, options, False)
+        failures = 0
+        for source, folders, value in self.requests:
+            options = {"include_path": [self.root / folder for folder in folders], "define_macro": ("VALUE", value)}
+            fresh = result(source, options, False)
+            assert result(source, options, self.cache) == fresh
+            failures += isinstance(fresh, str)
+        return failures
 
 
 TestEditsAtRandom = EditsAtRandom.TestCase

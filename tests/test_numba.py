@@ -71,8 +71,8 @@ def test_errors_are_ours_and_still_numbas():
     from cuda.core._utils.cuda_utils import NVRTCError as TheirError
 
     integration.install()
-    with pytest.raises(TheirError, match="cuda/std/cstdint") as caught:
-        nvrtc.compile("#include <cstdint>", "host.cu", (8, 0), ltoir=True)
+    with pytest.raises(TheirError, match="host header") as caught:
+        nvrtc.compile("#include <vector>", "host.cu", (8, 0), ltoir=True)
     assert isinstance(caught.value, NVRTCError)
     with pytest.raises(nvvm.nvvmError):
         nvvm.compile_ir("nonsense")

@@ -10,8 +10,8 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends",
-    "precompiled", "runners", "loading", "object_code", "checks", "plans", "cache", "build", "reusable", "linker",
+    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends", "precompiled",
+    "runners", "loading", "object_code", "checks", "plans", "cache", "bundling", "build", "reusable", "linker",
     "program", "fatbin", "cache_key", "dispatch", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 

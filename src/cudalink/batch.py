@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.cache.base import CacheArgument, Store
-from cudalink.cache.defaults import resolve_store
-from cudalink.cache.key import key_of
+from cudalink.cache.defaults import CacheArgument, resolve_tiers
+from cudalink.cache.key import exact_key_of
+from cudalink.cache.tiers import Tiers
 from cudalink.dispatch import Limits, dispatch
 from cudalink.errors import BatchError, CUDAError, InputTypeError
 from cudalink.object_code import ObjectCode
@@ -63,7 +63,7 @@ def compile_each(
     A program that takes more than `timeout` seconds is killed, and its error is also a TimeoutError.
     """
     limits = Limits.checked(max_workers, executor, timeout)
-    return _each(_orders(programs, target_type), resolve_store(cache), limits)
+    return _each(_orders(programs, target_type), resolve_tiers(cache), limits)
 
 
 def compile_many(
@@ -85,11 +85,11 @@ def compile_many(
     orders = list(_orders(programs, target_type))
     limits = Limits.checked(max_workers, executor, timeout)
     if not progress:
-        return build_all(orders, resolve_store(cache), limits)
+        return build_all(orders, resolve_tiers(cache), limits)
     from tqdm.auto import tqdm
 
     with tqdm(total=len(orders), desc="compiling", unit="program") as bar:
-        return build_all(orders, resolve_store(cache), limits, on_done=bar.update)
+        return build_all(orders, resolve_tiers(cache), limits, on_done=bar.update)
 
 
 def _orders(programs: Programs, target_type: str) -> Iterator[Order]:
@@ -107,23 +107,24 @@ def _order(index: int, item: object, target_type: str) -> Order:
     raise InputTypeError(f"Item {index} is {item!r}, not a Program or a (Program, name_expressions) pair.")
 
 
-def _ticket(position: int, order: Order) -> _Ticket:
+def _ticket(position: int, order: Order, tiers: Tiers) -> _Ticket:
     try:
-        return _Ticket(position, order.program, order.program._plan(order.target_type, order.name_expressions))
+        plan = order.program._choose_plan(order.target_type, order.name_expressions, tiers)
+        return _Ticket(position, order.program, plan)
     except CUDAError as error:
         return _Ticket(position, order.program, error)
 
 
-def _each(orders: Iterable[Order], store: Store | None, limits: Limits) -> Iterator[Outcome]:
-    tickets = (_ticket(position, order) for position, order in enumerate(orders))
-    with contextlib.closing(dispatch(tickets, lambda ticket: ticket.plan, store, limits)) as finished:
+def _each(orders: Iterable[Order], tiers: Tiers, limits: Limits) -> Iterator[Outcome]:
+    tickets = (_ticket(position, order, tiers) for position, order in enumerate(orders))
+    with contextlib.closing(dispatch(tickets, lambda ticket: ticket.plan, tiers, limits)) as finished:
         for ticket, built in finished:
             yield _outcome(ticket, _naming_macros(built, ticket.program))
 
 
 def build_all(
     orders: Sequence[Order],
-    store: Store | None,
+    tiers: Tiers,
     limits: Limits,
     *,
     logs: Any = None,
@@ -132,13 +133,13 @@ def build_all(
     """Equal orders are built once. `on_done` is told how many more orders have been settled."""
     groups: dict[object, list[_Ticket]] = {}
     for position, order in enumerate(orders):
-        ticket = _ticket(position, order)
+        ticket = _ticket(position, order, tiers)
         identity: object = position
         if isinstance(ticket.plan, Plan) and not ticket.plan.why_uncacheable():
-            identity = key_of(ticket.plan)
+            identity = exact_key_of(ticket.plan)
         groups.setdefault(identity, []).append(ticket)
     outcomes = []
-    with contextlib.closing(dispatch(groups.values(), lambda group: group[0].plan, store, limits)) as finished:
+    with contextlib.closing(dispatch(groups.values(), lambda group: group[0].plan, tiers, limits)) as finished:
         for group, built in finished:
             built = _naming_macros(built, group[0].program)
             outcomes += [_outcome(ticket, built) for ticket in group]

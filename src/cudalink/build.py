@@ -2,40 +2,79 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
 from cudalink.backends.base import Handle, NativeFailure, Result, TimedOut
-from cudalink.cache.base import Store
-from cudalink.cache.lookup import Lookup, is_on_disk, log_not_cached
+from cudalink.cache import defaults
+from cudalink.cache.lookup import Lookup
+from cudalink.cache.tiers import Tiers
 from cudalink.errors import LinkError, also
 from cudalink.plans import Plan
 from cudalink.runners import Runner
 
 
-def build(plan: Plan, store: Store | None, runner: Runner) -> Result:
-    """A checked result for the plan, from the store if it is there."""
-    if store is not None and (reason := plan.why_uncacheable()):
-        log_not_cached(plan, reason)
-        store = None
+def choose_plan(make: Callable[[bool], Plan], tiers: Tiers) -> Plan:
+    """`make(True)` plans without looking at the toolchain, which is how a bundle is asked."""
+    if not tiers.bundles and not defaults.active_spools():
+        return make(False)
+    from cudalink import bundling
+
+    return bundling.choose_plan(make(True), lambda: make(False), tiers.bundles)
+
+
+def build(plan: Plan, tiers: Tiers, runner: Runner, *, watch: bool = False) -> Result:
+    """A checked result for the plan, from the tiers if it is there. With `watch`, it lists the headers that it read."""
+    if plan.portable is None:
+        return _find_or_make(plan, tiers, runner, watch)
+    from cudalink import bundling
+
+    with bundling.saying_what_differed(plan.job.name, plan.bundle_miss):
+        result = _find_or_make(plan, tiers, runner, watch or bool(defaults.active_spools()))
+    return bundling.record(plan, result)
+
+
+def _find_or_make(plan: Plan, tiers: Tiers, runner: Runner, watch: bool) -> Result:
+    if plan.ready is not None:
+        return _make(plan, runner, watch=False)
+    uncacheable = plan.why_uncacheable() if tiers.stores else None
     _write_debug_source(plan)
-    lookup = None if store is None else Lookup(plan, store)
+    lookup = Lookup(plan, tiers) if tiers.stores and not uncacheable else None
     if lookup and (result := lookup.find()):
         plan.check(result)
         return result
     if plan.confirm is not None:
-        return build(plan.confirm(), store, runner)
-    if lookup is None:
-        return _make(plan, runner, watch=False)
-    keep_pch = is_on_disk(store)
+        return _find_or_make(replace(plan.confirm(), bundle_miss=plan.bundle_miss), tiers, runner, watch)
+    if lookup is not None:
+        return _make_and_save(plan, tiers, lookup, runner)
+    if tiers.stores or tiers.bundles:
+        _report_miss(plan, lambda: uncacheable or "")
+    elif os.environ.get("CUDALINK_ON_MISS"):
+        _report_miss(plan, lambda: "no cache is on")
+    return _make(plan, runner, watch=watch)
+
+
+def _make_and_save(plan: Plan, tiers: Tiers, lookup: Lookup, runner: Runner) -> Result:
+    keep_pch = tiers.has_disk()
     if keep_pch:
         runner.expect(plan.job)
-    with lookup.exclusive():
+    with tiers.exclusive(lookup.key):
         # Whoever held the lock may have built it.
         if result := lookup.find():
             plan.check(result)
             return result
         lookup.count_miss()
+        _report_miss(plan, lookup.explain_miss)
         result = _make(plan, runner, watch=True, keep_pch=keep_pch)
         lookup.save(result)
         return result
+
+
+def _report_miss(plan: Plan, explain: Callable[[], str]) -> None:
+    from cudalink.cache import misses
+
+    misses.report(plan.job.name, lambda: "; ".join(filter(None, [plan.bundle_miss, explain()])))
 
 
 def _write_debug_source(plan: Plan) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cudalink.backends.base import Result
 from cudalink.build import build
-from cudalink.cache.base import Store
+from cudalink.cache.tiers import Tiers
 from cudalink.errors import CUDAError, InputError, InputTypeError
 from cudalink.plans import Plan
 from cudalink.precompiled.opening import cuts_of
@@ -62,7 +62,7 @@ class _Waiting(NamedTuple):
 
 
 def dispatch(
-    items: Iterable[_Item], plan_of: Callable[[_Item], Plan | CUDAError], store: Store | None, limits: Limits
+    items: Iterable[_Item], plan_of: Callable[[_Item], Plan | CUDAError], tiers: Tiers, limits: Limits
 ) -> Generator[tuple[_Item, Result | Exception], None, None]:
     """Yield each item with its result or its error, as they finish. Closing the generator ends the work."""
     width = limits.width()
@@ -73,7 +73,7 @@ def dispatch(
 
     def settle(item: _Item, plan: Plan | CUDAError) -> None:
         try:
-            finished.put((item, build(plan, store, runner) if isinstance(plan, Plan) else plan))
+            finished.put((item, build(plan, tiers, runner) if isinstance(plan, Plan) else plan))
         except Exception as error:
             finished.put((item, error))
 

@@ -7,30 +7,41 @@ from collections.abc import Sequence
 from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import NativeFailure
+from cudalink.cache.defaults import CacheArgument, resolve_tiers
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
 from cudalink.formats.source import Source
 from cudalink.toolchain import libraries
 
 
-def make_fatbin(*object_codes: object_code.ObjectCode) -> object_code.ObjectCode:
-    """Pack cubins, PTX and LTO-IR of one program, built for several architectures, into a fatbin. Needs no GPU."""
-    from cudalink.backends import nvfatbin
+def make_fatbin(*object_codes: object_code.ObjectCode, cache: CacheArgument = None) -> object_code.ObjectCode:
+    """Pack cubins, PTX and LTO-IR of one program, built for several architectures, into a fatbin. Needs no GPU.
+
+    `cache` is as for `Program.compile`, but only its bundles are asked.
+    """
+    from cudalink import bundling
 
     if not object_codes:
         raise InputError("At least one ObjectCode must be given to make_fatbin.")
     codes = [object_code.coerce(code) for code in object_codes]
     sources = object_code.read_sources(codes)
+    archs = _archs(sources)
+    packed = bundling.pack_fatbin(sources, resolve_tiers(cache).bundles, lambda: _pack(sources, archs))
+    origins = tuple(origin for source in sources for origin in source.origins)
+    return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
+
+
+def _pack(sources: Sequence[Source], archs: list[Arch]) -> bytes:
+    from cudalink.backends import nvfatbin
+
     try:
-        packed = nvfatbin.pack(sources, _archs(sources))
+        return nvfatbin.pack(sources, archs)
     except NativeFailure as failure:
         what = "the inputs" if failure.culprit is None else sources[failure.culprit].label
         raise LinkError(
             f"nvFatbin ({libraries.load('nvfatbin')}) refused {what}: {failure.name}. "
             "Check that it is at least as new as the compiler."
         ) from None
-    origins = tuple(origin for source in sources for origin in source.origins)
-    return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 
 
 def _archs(sources: Sequence[Source]) -> list[Arch]:

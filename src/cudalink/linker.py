@@ -10,14 +10,13 @@ from dataclasses import replace
 from typing import TypeVar
 
 from cudalink import object_code
-from cudalink.build import build
-from cudalink.cache.base import CacheArgument
-from cudalink.cache.defaults import resolve_store
+from cudalink.build import build, choose_plan
+from cudalink.cache.defaults import CacheArgument, may_meet_a_bundle, resolve_tiers
 from cudalink.errors import ClosedError, CUDAError, InputError, warn
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import Plan, read_target
-from cudalink.plans.link import for_target, plan_link
+from cudalink.plans.link import for_target, plan_link, plan_portable_link
 from cudalink.plans.request import LinkRequest, make_request
 from cudalink.plans.route import Linkers, Override, Route, choose_backend, choose_route
 from cudalink.reusable import Reusable
@@ -77,7 +76,9 @@ class Linker(Reusable):
         self._backend: CompilerBackendType | None = None
         self._info_log = ""
         self._error_log = ""
-        self._guess_first(functools.partial(self._choose, request))
+        # This refuses what no linker here can do. Where a bundle may answer, that has to wait for its miss.
+        if not may_meet_a_bundle():
+            self._guess_first(functools.partial(self._choose, request))
         for message in request.warnings:
             warn(message)
 
@@ -104,9 +105,11 @@ class Linker(Reusable):
             raise ClosedError("This Linker has been closed.")
         return request
 
-    def _plan(self, target_type: object) -> Plan:
+    def _plan(self, target_type: object, portable: bool = False) -> Plan:
         target = read_target(target_type, ("cubin", "ptx", "ltoir"), "a link")
         request = for_target(self._open_request(), target)
+        if portable:
+            return plan_portable_link(request, target)
 
         def plan_with(linkers: Linkers) -> Plan:
             plan = plan_link(request, self._choose(request, linkers), linkers.nvjitlink, target)
@@ -128,18 +131,17 @@ class Linker(Reusable):
         """The backend that this linker uses."""
         if request := self._request:
             self._choose(request, find_linkers(self._override))
-        assert self._backend is not None
-        return self._backend
+        return self._backend or CompilerBackendType.NVJITLINK
 
     def link(self, target_type: ObjectCodeFormatType | str, *, cache: CacheArgument = None) -> object_code.ObjectCode:
         """Link to "cubin", or to "ptx" or "ltoir" when every input carries LTO-IR.
 
-        `cache` is a store, False for none, or None for the default.
+        `cache` is as for `Program.compile`.
         """
-        plan = self._plan(target_type)
-        store = resolve_store(cache)
+        tiers = resolve_tiers(cache)
+        plan = choose_plan(lambda portable: self._plan(target_type, portable), tiers)
         try:
-            result = build(plan, store, Runner())
+            result = build(plan, tiers, Runner())
         except CUDAError as error:
             self._info_log = ""
             self._error_log = error.log

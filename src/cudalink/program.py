@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cudalink import object_code
 from cudalink.backends.base import Result
-from cudalink.build import build
-from cudalink.cache.base import CacheArgument
-from cudalink.cache.defaults import resolve_store
+from cudalink.build import build, choose_plan
+from cudalink.cache.defaults import CacheArgument, resolve_tiers
+from cudalink.cache.tiers import Tiers
 from cudalink.errors import ClosedError, InputError, InputTypeError, also, warn
 from cudalink.formats import files
 from cudalink.formats.source import Source
@@ -66,13 +66,20 @@ class Program(Reusable):
             )
         self._pch_status: str | None = None
 
-    def _plan(self, target_type: object, name_expressions: object = ()) -> Plan:
+    def _plan(self, target_type: object, name_expressions: object = (), portable: bool = False) -> Plan:
+        """A `portable` plan rests on nothing that is installed."""
         if self._linker is not None and not self._linker.is_closed:
-            return self._linker._plan(read_target(target_type, ("cubin",), "PTX"))
+            return self._linker._plan(read_target(target_type, ("cubin",), "PTX"), portable)
         request = self._request
         if request is None:
             raise ClosedError("This Program has been closed.")
-        return plan_compile(request, _find_facts(request), target_type, name_expressions)
+        facts = CompileFacts(driver.version()) if portable else _find_facts(request)
+        return plan_compile(request, facts, target_type, name_expressions)
+
+    def _choose_plan(self, target_type: object, name_expressions: Any, tiers: Tiers) -> Plan:
+        if isinstance(name_expressions, Iterator):
+            name_expressions = list(name_expressions)
+        return choose_plan(lambda portable: self._plan(target_type, name_expressions, portable), tiers)
 
     def compile(
         self,
@@ -86,21 +93,23 @@ class Program(Reusable):
 
         `name_expressions` are C++ names, such as ``"scale<float>"``, to instantiate and to find in the result.
         `logs` has a ``write`` method, which is called only if the compiler said something.
-        `cache` is a store, False for none, or None for the default.
+        `cache` is a store, a Bundle, a directory, a Redis URL or a list of those; False for none; None for the default.
         """
         if logs is not None and not hasattr(logs, "write"):
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
-        plan = self._plan(target_type, name_expressions)
-        result = build(plan, resolve_store(cache), Runner())
+        tiers = resolve_tiers(cache)
+        plan = self._choose_plan(target_type, name_expressions, tiers)
+        result = build(plan, tiers, Runner())
         self._note(plan, result, logs)
         return plan.wrap(result)
 
     def _note(self, plan: Plan, result: Result, logs: Any = None) -> None:
         """Tell the user what a compile had to say."""
         self._pch_status = result.pch_status
-        # PTX has a warning of its own, and a linker was chosen to suit the driver.
-        if self._linker is None and plan.job.target != "ptx" and not driver.can_run(wheels.MAJORS[0]):
+        # PTX has a warning of its own, and a linker or a bundle's answer was chosen to suit the driver.
+        is_checked = self._linker is not None or plan.job.target == "ptx" or plan.from_bundle
+        if not is_checked and not driver.can_run(wheels.MAJORS[0]):
             from cudalink.toolchain.fit import warn_if_too_new
 
             if compiler := plan.job.backend.identity().library:

@@ -1,15 +1,36 @@
 """The cache names, where cuda.core has them."""
 
-from cudalink.cache.base import ProgramCacheResource
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from cudalink.cache.base import ProgramCacheResource, Store
 from cudalink.cache.defaults import set_default_cache
 from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.cache.memory import InMemoryProgramCache
 from cudalink.cache_key import make_program_cache_key
 
+if TYPE_CHECKING:
+    from cudalink.cache.bundle import Bundle
+    from cudalink.cache.recording import record_bundle
+    from cudalink.cache.redis import RedisProgramCache
+else:
+    _HOMES = {"Bundle": "bundle", "record_bundle": "recording", "RedisProgramCache": "redis"}
+
+    def __getattr__(name):
+        """Import these when they are first used, which keeps them out of a warm start."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'cudalink.utils' has no attribute {name!r}")
+        return getattr(import_module(f"cudalink.cache.{_HOMES[name]}"), name)
+
+
 __all__ = [
+    "Bundle",
     "FileStreamProgramCache",
     "InMemoryProgramCache",
     "ProgramCacheResource",
+    "RedisProgramCache",
+    "Store",
     "make_program_cache_key",
+    "record_bundle",
     "set_default_cache",
 ]

@@ -6,7 +6,7 @@ import abc
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Protocol, Self
 
 from cudalink import object_code
 from cudalink.errors import InputError, InputTypeError
@@ -16,13 +16,11 @@ Value = bytes | bytearray | memoryview | object_code.ObjectCode
 
 
 class Store(Protocol):
-    """All that a build needs of a store."""
+    """All that a build needs of a store. `key` is 32 bytes, and `value` is bytes."""
 
     def get(self, key: Any, /) -> bytes | None: ...
     def __setitem__(self, key: Any, value: Any, /) -> None: ...
 
-
-CacheArgument = Store | Literal[False] | None
 
 _counter_lock = threading.Lock()
 
@@ -40,6 +38,9 @@ class ProgramCacheResource(abc.ABC):
 
     hits: int = 0
     misses: int = 0
+    _is_read_only = False
+    _limits_its_own_waits = False
+    _repr_names_a_place = False
 
     @abc.abstractmethod
     def __getitem__(self, key: bytes | str) -> bytes:
@@ -75,7 +76,7 @@ class ProgramCacheResource(abc.ABC):
             self[key] = value
 
     def close(self) -> None:  # noqa: B027
-        """Release what the store holds open. The stores in this package hold nothing."""
+        """Release what the store holds open. It can be used again afterwards."""
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +101,13 @@ class ProgramCacheResource(abc.ABC):
     def _exclusive(self, key: bytes) -> AbstractContextManager[object] | None:
         """A lock that keeps other processes from building the same key, if the store can offer one."""
         return None
+
+    def _read_notes(self, shelf: str) -> bytes:
+        """Notes explain misses. They are not entries, and a store need not keep them."""
+        return b""
+
+    def _write_notes(self, shelf: str, notes: bytes) -> None:  # noqa: B027
+        """Replace the notes on one of 256 shelves."""
 
 
 def key_bytes(key: object) -> bytes:

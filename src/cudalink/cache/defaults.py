@@ -1,59 +1,132 @@
-"""Which store a call uses."""
+"""Which tiers a call uses, and which bundles are being recorded."""
 
 from __future__ import annotations
 
 import functools
 import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Union
 
-from cudalink.cache.base import CacheArgument, Store
-from cudalink.cache.disk import FileStreamProgramCache
+from cudalink.cache.base import Store
+from cudalink.cache.disk import FileStreamProgramCache, is_shared_by_default
+from cudalink.cache.tiers import Tiers
 from cudalink.errors import InputError, InputTypeError
+from cudalink.toolchain import probe
+
+if TYPE_CHECKING:
+    from cudalink.cache.bundle import Bundle
+
+TierArgument = Union[Store, "Bundle", str, os.PathLike[str]]
+CacheArgument = Union[TierArgument, Sequence[TierArgument], Tiers, Literal[False], None]  # noqa: UP007
 
 _DEFAULT_CAP = 4 << 30
-_default: CacheArgument = None
+_NO_TIERS = Tiers()
+_default: Tiers | None = None
+_has_met_a_bundle = False
+_open_bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
+spools: list[str] = []
+"""The folders that `record_bundle` is recording into."""
 
 
-def set_default_cache(cache: CacheArgument | str | os.PathLike[str]) -> None:
-    """Cache every compile and link that passes no ``cache=``, in this store or directory.
+def set_default_cache(cache: CacheArgument) -> None:
+    """Cache every compile and link that passes no ``cache=``. This takes all that ``cache=`` does.
 
-    None goes back to what ``CUDALINK_CACHE_DIR`` says, and False turns the default off whatever it says.
+    None goes back to what the environment says, and False turns the default off whatever it says.
     """
     global _default
-    if isinstance(cache, str | os.PathLike):
-        cache = directory(cache)
-    _check(cache)
-    _default = cache
+    _default = None if cache is None else resolve_tiers(cache)
 
 
-def resolve_store(cache: CacheArgument) -> Store | None:
-    _check(cache)
+def resolve_tiers(cache: CacheArgument) -> Tiers:
     if cache is None:
-        cache = _default
-    if cache is None and (path := os.environ.get("CUDALINK_CACHE_DIR")):
-        return directory(path)
+        return _default or from_environment()
     if cache is False:
-        return None
-    return cache
+        return _NO_TIERS
+    if isinstance(cache, Tiers):
+        return cache
+    stores = []
+    bundles = []
+    for item in cache if isinstance(cache, list | tuple) else [cache]:
+        tier: Any = item if hasattr(item, "get") else _named(item)
+        if hasattr(tier, "get") and hasattr(tier, "__setitem__"):
+            stores.append(tier)
+        elif hasattr(tier, "_find"):
+            bundles.append(tier)
+        else:
+            raise InputTypeError(
+                "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, False or None, "
+                f"not {type(item).__name__}."
+            )
+    return Tiers(stores, bundles)
 
 
-def _check(cache: CacheArgument) -> None:
-    if cache is None or cache is False:
-        return
-    if not (hasattr(cache, "get") and hasattr(cache, "__setitem__")):
-        raise InputTypeError(
-            f"cache must be a store such as FileStreamProgramCache(path), False or None, not {cache!r}."
-        )
+def from_environment(folder: str | None = None) -> Tiers:
+    """`folder` takes the place of CUDALINK_CACHE_DIR."""
+    stores: list[Store] = []
+    if folder := folder or os.environ.get("CUDALINK_CACHE_DIR"):
+        stores.append(directory(folder))
+    if url := os.environ.get("CUDALINK_CACHE_URL"):
+        stores.append(_server(url))
+    paths = os.environ.get("CUDALINK_BUNDLE", "").split(os.pathsep)
+    return Tiers(stores, [_bundle(os.path.abspath(os.path.expanduser(path))) for path in paths if path])
+
+
+def _named(item: object) -> object:
+    if isinstance(item, str) and "://" in item:
+        return _server(item)
+    if not isinstance(item, str | os.PathLike):
+        return item
+    return directory(item)
+
+
+@functools.cache
+def _server(url: str) -> Store:
+    from cudalink.cache.redis import RedisProgramCache
+
+    return RedisProgramCache(url)
+
+
+@functools.cache
+def _bundle(path: str) -> Bundle:
+    from cudalink.cache.bundle import Bundle
+
+    return Bundle(path)
+
+
+def note_bundle(bundle: Bundle) -> None:
+    global _has_met_a_bundle
+    _has_met_a_bundle = True
+    _open_bundles.add(bundle)
+
+
+def may_meet_a_bundle() -> bool:
+    """Whether a link may be answered with no linker. Its ``cache=`` is not known when the Linker is made.
+
+    A Bundle that is made for each call is gone by then, and counts until some link has needed a linker after all.
+    """
+    if _open_bundles or os.environ.get("CUDALINK_BUNDLE"):
+        return True
+    return _has_met_a_bundle and not probe.has_been_asked()
+
+
+def active_spools() -> list[str]:
+    """`cudalink bundle record` names one in the environment, for its command and all that it starts."""
+    if inherited := os.environ.get("CUDALINK_RECORD_INTO"):
+        return [*spools, inherited]
+    return spools
 
 
 def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
     """The process's store for a directory that was given by name, with the default size cap."""
-    return _directory(os.path.abspath(os.path.expanduser(path)), os.environ.get("CUDALINK_CACHE_MAX_BYTES"))
+    cap = os.environ.get("CUDALINK_CACHE_MAX_BYTES")
+    return _directory(os.path.abspath(os.path.expanduser(path)), cap, is_shared_by_default())
 
 
 @functools.cache
-def _directory(path: str, cap: str | None) -> FileStreamProgramCache:
+def _directory(path: str, cap: str | None, shared: bool) -> FileStreamProgramCache:
     if not cap:
-        return FileStreamProgramCache(path, max_size_bytes=_DEFAULT_CAP)
+        return FileStreamProgramCache(path, max_size_bytes=_DEFAULT_CAP, shared=shared)
     if not (cap.isascii() and cap.isdigit() and int(cap)):
         raise InputError(f"CUDALINK_CACHE_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
-    return FileStreamProgramCache(path, max_size_bytes=int(cap))
+    return FileStreamProgramCache(path, max_size_bytes=int(cap), shared=shared)

@@ -27,6 +27,10 @@ def default_directory() -> str:
     return os.path.join(user_cache_dir(), "cudalink", "programs")
 
 
+def is_shared_by_default() -> bool:
+    return os.environ.get("CUDALINK_CACHE_SHARED") == "1"
+
+
 def _name_of(key: bytes | str) -> str:
     data = key_bytes(key)
     if len(data) == 32:
@@ -52,25 +56,37 @@ class FileStreamProgramCache(ProgramCacheResource):
     """Keeps entries under `path`, for any number of processes at once.
 
     The least recently used are dropped once the values exceed `max_size_bytes`. A damaged entry reads as absent.
+    New files are private to the user. With `shared`, or ``CUDALINK_CACHE_SHARED=1``, they follow the umask instead.
     """
 
-    def __init__(self, path: str | os.PathLike[str] | None = None, *, max_size_bytes: int | None = None) -> None:
+    _limits_its_own_waits = True
+    _repr_names_a_place = True
+    _shared = False
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        max_size_bytes: int | None = None,
+        shared: bool | None = None,
+    ) -> None:
         if path is None:
             path = default_directory()
         # Stored pickles hold these three attributes, and name this module.
         self._cap = check_cap(max_size_bytes)
         self._path = os.path.abspath(os.path.expanduser(string("path", path)))
         self._root = os.path.join(self._path, layout.FOLDER)
+        self._shared = is_shared_by_default() if shared is None else shared
         # The first write reports a failure. Reading may still work.
         with contextlib.suppress(OSError):
-            layout.make_private(self._root)
+            self._layout.make_folder(self._root)
 
     def __repr__(self) -> str:
         return f"FileStreamProgramCache({self._path!r})"
 
     @functools.cached_property
     def _layout(self) -> layout.Layout:
-        return layout.Layout(self._root)
+        return layout.Layout(self._root, self._shared)
 
     @property
     def _index(self) -> Index:
@@ -107,9 +123,9 @@ class FileStreamProgramCache(ProgramCacheResource):
         if self._cap is not None and len(data) > self._cap:
             self._index.remove([name])
             return
-        layout.make_private(os.path.dirname(self._layout.file(name)))
-        layout.make_private(self._layout.staging)
-        with staging.written(self._layout.staging, _header(name, data), data) as temporary:
+        self._layout.make_folder(os.path.dirname(self._layout.file(name)))
+        self._layout.make_folder(self._layout.staging)
+        with staging.written(self._layout, _header(name, data), data) as temporary:
             self._index.add(name, len(data), temporary)
 
     def __delitem__(self, key: bytes | str) -> None:
@@ -124,9 +140,31 @@ class FileStreamProgramCache(ProgramCacheResource):
     def clear(self) -> None:
         self._index.remove(list(self._layout.names()))
         staging.sweep(self._layout.staging)
+        for shelf in range(256):
+            with contextlib.suppress(OSError):
+                os.unlink(self._layout.notes(f"{shelf:02x}"))
 
     def _exclusive(self, key: bytes) -> contextlib.AbstractContextManager[object] | None:
-        layout.make_private(self._layout.staging)
-        if not staging.locks_work(self._layout.staging):
+        folder = self._layout.staging
+        try:
+            self._layout.make_folder(folder)
+            # A folder was made under the umask, which is otherwise hard to ask for.
+            mode = os.stat(folder).st_mode & self._layout.file_mode
+        except OSError:
             return None
-        return staging.locked(os.path.join(self._layout.staging, f"{key.hex()}.lock"))
+        if not staging.locks_work(folder):
+            return None
+        return staging.locked(os.path.join(folder, f"{key.hex()}.lock"), mode)
+
+    def _read_notes(self, shelf: str) -> bytes:
+        try:
+            with open(self._layout.notes(shelf), "rb") as file:
+                return file.read()
+        except OSError:
+            return b""
+
+    def _write_notes(self, shelf: str, notes: bytes) -> None:
+        path = self._layout.notes(shelf)
+        with contextlib.suppress(OSError), staging.written(self._layout, notes) as temporary:
+            self._layout.make_folder(os.path.dirname(path))
+            os.replace(temporary, path)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Result
 
-# Both versions have one layout. Version 2 tells that the writer had guards which the first release lacked.
-VERSION = 2
-_READABLE_VERSIONS = (1, 2)
+# All versions have one layout. From 2, the writer had guards that the first release lacked. From 3, paths have roles.
+VERSION = 3
+_READABLE_VERSIONS = (1, 2, 3)
 _MAGIC = b"CLKE"
 _RESULT, _MANIFESTS = b"R", b"M"
 _FRAME = struct.Struct("<4sHcxI")

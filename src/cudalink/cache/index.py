@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 
 from cudalink.cache import staging
-from cudalink.cache.layout import Layout, make_private
+from cudalink.cache.layout import Layout
 
 _SCHEMA = (
     "CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL) WITHOUT ROWID",
@@ -104,7 +104,10 @@ class Index:
     def _connect(self) -> sqlite3.Connection:
         """Where the file system has no locks, writers that meet may damage the index, which is then rebuilt."""
         path = self._layout.database
-        make_private(self._layout.staging)
+        self._layout.make_folder(self._layout.staging)
+        if self._layout.shared and not os.path.exists(path):
+            # SQLite would make it writable by its owner alone.
+            os.close(os.open(path, os.O_CREAT, self._layout.file_mode))
         address = pathlib.Path(path).as_uri()
         if not staging.locks_work(self._layout.staging):
             address += "?nolock=1"

@@ -20,7 +20,26 @@ class EntryStatus(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """In a `shared` directory, new files and folders follow the umask. In another they are private."""
+
     root: str
+    shared: bool = False
+
+    @property
+    def file_mode(self) -> int:
+        return 0o666 if self.shared else 0o600
+
+    def make_folder(self, folder: str) -> None:
+        """Like ``mkdir -p``, except that every new level gets the same mode."""
+        if os.path.isdir(folder):
+            return
+        parent = os.path.dirname(folder)
+        if parent != folder:
+            self.make_folder(parent)
+        os.makedirs(folder, 0o777 if self.shared else 0o700, exist_ok=True)
+
+    def notes(self, shelf: str) -> str:
+        return os.path.join(self.root, "notes", shelf)
 
     @property
     def database(self) -> str:
@@ -54,13 +73,3 @@ def _listing(folder: str) -> list[str]:
         return os.listdir(folder)
     except OSError:
         return []
-
-
-def make_private(folder: str) -> None:
-    """Like ``mkdir -p``, with every new level open to its owner alone."""
-    if os.path.isdir(folder):
-        return
-    parent = os.path.dirname(folder)
-    if parent != folder:
-        make_private(parent)
-    os.makedirs(folder, 0o700, exist_ok=True)

@@ -14,6 +14,7 @@ class InMemoryProgramCache(ProgramCacheResource):
     def __init__(self, *, max_size_bytes: int | None = None) -> None:
         self._cap = check_cap(max_size_bytes)
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()
+        self._notes: dict[str, bytes] = {}
         self._size = 0
         self._lock = threading.Lock()
 
@@ -46,4 +47,11 @@ class InMemoryProgramCache(ProgramCacheResource):
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()
+            self._notes.clear()
             self._size = 0
+
+    def _read_notes(self, shelf: str) -> bytes:
+        return self._notes.get(shelf, b"")
+
+    def _write_notes(self, shelf: str, notes: bytes) -> None:
+        self._notes[shelf] = notes

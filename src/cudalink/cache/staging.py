@@ -8,18 +8,20 @@ import os
 import time
 from collections.abc import Iterator
 
+from cudalink.cache.layout import Layout
+
 _ABANDONED_AFTER = 3600
 # A dead process loses its lock at once. This limit is for one that is stopped.
 _LONGEST_WAIT = 600
 
 
 @contextlib.contextmanager
-def written(folder: str, *parts: bytes) -> Iterator[str]:
-    """A new private file with these contents. It is removed on exit, unless it was moved."""
-    sweep(folder)
-    path = os.path.join(folder, f"{os.urandom(12).hex()}.part")
+def written(layout: Layout, *parts: bytes) -> Iterator[str]:
+    """A new file with these contents. It is removed on exit, unless it was moved."""
+    sweep(layout.staging)
+    path = os.path.join(layout.staging, f"{os.urandom(12).hex()}.part")
     try:
-        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, layout.file_mode)) as file:
             file.writelines(parts)
         yield path
     finally:
@@ -52,11 +54,11 @@ def locks_work(folder: str) -> bool:
 
 
 @contextlib.contextmanager
-def locked(path: str) -> Iterator[None]:
+def locked(path: str, mode: int = 0o600) -> Iterator[None]:
     """Hold a lock that the system releases if the process dies. It only saves work, so failing to get it is fine."""
     from filelock import FileLock
 
-    lock = FileLock(path, mode=0o600)
+    lock = FileLock(path, mode=mode)
     # filelock's Timeout is an OSError.
     with contextlib.suppress(OSError, NotImplementedError):
         lock.acquire(timeout=_LONGEST_WAIT, poll_interval=0.01)

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 import cudalink
-from cudalink.cli import build, doctor, reports
+from cudalink.cli import build, bundles, doctor, reports
 from cudalink.cli.output import Misuse
 
 
@@ -28,6 +28,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run, command=name)
+    bundles.add_arguments(commands.add_parser("bundle", help="record builds into a bundle, or list one"))
     for name in ("compile", "link"):
         build.add_arguments(parsers[name])
     parsers["inspect"].add_argument("file", metavar="FILE")

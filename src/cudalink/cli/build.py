@@ -13,7 +13,7 @@ from cudalink import formats
 from cudalink.arch import Arch, parse_arch
 from cudalink.batch import Order, build_all
 from cudalink.cache import defaults
-from cudalink.cache.base import Store
+from cudalink.cache.tiers import Tiers
 from cudalink.cli.output import Misuse, progress, require_file, write_whole
 from cudalink.dispatch import Limits
 from cudalink.errors import BatchError, InputError
@@ -89,9 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
     kind = _check_paths(arguments)
     inputs = _read_inputs(arguments)
     goals = [_goal(arguments, inputs, kind, arch) for arch in _archs(arguments, kind, needed=bool(inputs.sources))]
-    store = defaults.directory(arguments.cache_dir) if arguments.cache_dir else defaults.resolve_store(None)
+    tiers = defaults.from_environment(arguments.cache_dir)
     orders = [_order(arguments, source, goal) for goal in goals for source in inputs.sources]
-    compiled = iter(_compile(orders, store, arguments.jobs or None))
+    compiled = iter(_compile(orders, tiers, arguments.jobs or None))
     results = []
     with progress("linking", len(goals)) as count:
         for goal in goals:
@@ -99,9 +99,9 @@ def run(arguments: argparse.Namespace) -> None:
             if goal.direct:
                 results.append(parts[0])
             else:
-                results.append(_link(arguments, parts, goal, store))
+                results.append(_link(arguments, parts, goal, tiers))
             count(1)
-    data = content(make_fatbin(*results) if kind == "fatbin" else results[0])
+    data = content(make_fatbin(*results, cache=tiers) if kind == "fatbin" else results[0])
     if kind == "ptx":
         data = data.rstrip(b"\0")
     write_whole(arguments.output, data)
@@ -197,15 +197,15 @@ def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _G
     return "cubin" if source.language == "c++" else "ptx"
 
 
-def _compile(orders: list[Order], store: Store | None, jobs: int | None) -> list[ObjectCode]:
+def _compile(orders: list[Order], tiers: Tiers, jobs: int | None) -> list[ObjectCode]:
     logs = io.StringIO()
     try:
         with progress("compiling", len(orders)) as count:
             if len(orders) > 1 and jobs != 1:
-                return build_all(orders, store, Limits(jobs), logs=logs, on_done=count)
+                return build_all(orders, tiers, Limits(jobs), logs=logs, on_done=count)
             results = []
             for order in orders:
-                results.append(order.program.compile(order.target_type, logs=logs, cache=store))
+                results.append(order.program.compile(order.target_type, logs=logs, cache=tiers))
                 count(1)
             return results
     except BatchError as failure:
@@ -215,7 +215,7 @@ def _compile(orders: list[Order], store: Store | None, jobs: int | None) -> list
         sys.stderr.write(logs.getvalue())
 
 
-def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, store: Store | None) -> ObjectCode:
+def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, tiers: Tiers) -> ObjectCode:
     options = LinkerOptions(
         name=arguments.output,
         arch=str(goal.arch) if goal.arch else None,
@@ -227,6 +227,6 @@ def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, s
     if arguments.use_fast_math and parts[0].code_type == "ltoir":
         options = dataclasses.replace(options, ftz=True, fma=True, prec_div=False, prec_sqrt=False)
     linker = Linker(*parts, options=options)
-    result = linker.link(goal.target, cache=store)
+    result = linker.link(goal.target, cache=tiers)
     sys.stderr.write(linker.get_info_log() + linker.get_error_log())
     return result

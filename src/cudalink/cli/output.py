@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from cudalink.scratch import whole_files
+
 
 class Misuse(Exception):
     """The command line itself is wrong."""
@@ -48,15 +50,8 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def write_whole(path: str, data: bytes) -> None:
-    """Replace a file in one step, so that a failure leaves the old one."""
-    path = os.path.realpath(path)
-    temporary = os.path.join(os.path.dirname(path), f".cudalink-{os.urandom(6).hex()}")
     try:
-        with open(temporary, "xb") as file:
+        with whole_files.replacing(path) as file:
             file.write(data)
-        os.replace(temporary, path)
     except OSError as error:
         raise OSError(f"'{path}' cannot be written: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(temporary)

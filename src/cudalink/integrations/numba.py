@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
 from cudalink.backends.nvvm import Nvvm
-from cudalink.build import build
-from cudalink.cache.defaults import resolve_store
+from cudalink.build import build, choose_plan
+from cudalink.cache.defaults import resolve_tiers
 from cudalink.errors import NVRTCError, also, warn
 from cudalink.formats.source import Source
 from cudalink.linker import Linker
@@ -170,8 +170,9 @@ def _compilation_unit(nvvm: Any) -> type:
 
         def compile(self) -> bytes:
             _counts["nvvm"] += 1
-            plan = CompilePlan(_nvvm_job(list(self.options), self._sources))
-            result = build(plan, resolve_store(None), Runner())
+            job = _nvvm_job(list(self.options), self._sources)
+            tiers = resolve_tiers(None)
+            result = build(choose_plan(lambda portable: CompilePlan(job), tiers), tiers, Runner())
             self.log = result.log
             if result.log:
                 warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)

@@ -30,6 +30,9 @@ class Plan(abc.ABC):
 
     `key_notes` are what else the result depends on. A plan with `confirm` rests on a guess about the toolchain, and
     may serve a cache lookup only: that function asks the toolchain, and gives the plan to run.
+
+    Where bundles are read or recorded, `portable` is the job as it would be with no toolchain, and `bundle_miss` says
+    why no bundle had it. `from_bundle` marks a `ready` result that one did have.
     """
 
     job: Job
@@ -37,6 +40,9 @@ class Plan(abc.ABC):
     debug_source: DebugSource | None = None
     key_notes: tuple[str, ...] = ()
     confirm: Callable[[], Plan] | None = None
+    portable: Job | None = None
+    bundle_miss: str = ""
+    from_bundle: bool = False
 
     @abc.abstractmethod
     def check(self, result: Result) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from cudalink import object_code
 from cudalink.arch import Release
 from cudalink.backends.base import Job, Result
+from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.checks.outputs import check_output
 from cudalink.errors import InputError, warn
 from cudalink.formats.source import parts_of
@@ -17,6 +18,9 @@ from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.request import LinkRequest
 from cudalink.plans.route import Route
 from cudalink.typing import CompilerBackendType
+
+# The flags of this release are in the keys of stored bundles, so it must never change.
+_RELEASE_IN_BUNDLES = (13, 5)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -70,6 +74,11 @@ def for_target(request: LinkRequest, target: str) -> LinkRequest:
     if request.lto:
         return request
     return request._replace(settings=request.settings.with_fields(link_time_optimization=True), lto=True)
+
+
+def plan_portable_link(request: LinkRequest, target: str) -> LinkPlan:
+    """The link as a bundle knows it, whichever linker made it."""
+    return plan_link(request, Route(NvJitLink(_RELEASE_IN_BUNDLES), "a bundle is asked"), None, target)
 
 
 def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, target: str) -> LinkPlan:

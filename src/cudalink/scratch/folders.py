@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Literal
 
-_OURS = re.compile(r"cudalink-(?:headers|pch|tile|worker)-[a-z0-9_]{8}")
+_OURS = re.compile(r"cudalink-(?:headers|pch|spool|tile|worker)-[a-z0-9_]{8}")
 _LOCK, _LOCK_TAKEN = "owner.lock", "owned"
 _ABANDONED_AFTER = 24 * 3600
 
@@ -39,7 +39,7 @@ class Folder:
     Its owner holds a lock in it, which the system releases if the owner is killed. That tells a sweep to remove it.
     """
 
-    def __init__(self, purpose: Literal["pch", "tile", "worker"], parent: str | None = None) -> None:
+    def __init__(self, purpose: Literal["pch", "spool", "tile", "worker"], parent: str | None = None) -> None:
         sweep_once(parent or tempfile.gettempdir())
         self.path = tempfile.mkdtemp(prefix=f"cudalink-{purpose}-", dir=parent)
         lock = _lock_of(self.path)

@@ -35,14 +35,24 @@ def package_of(header: str, major: int) -> str | None:
     return None
 
 
-def folder_of(header: str, major: int) -> str | None:
-    """The include folder of an installed wheel that has this header. Those of NVRTC's own major come first."""
-    folders = wheels.include_dirs(major)
+def folders(major: int) -> dict[str, str]:
+    """The include folder of each wheel that NVRTC of this major may use, by its name, with the major's own first."""
+    paths = wheels.include_dirs(major)
     for root in wheels.roots():
         names = sorted(name for name in os.listdir(root) if not re.fullmatch(_OF_A_COMPILER, name))
-        folders += [os.path.join(root, name, "include") for name in names]
-    folders += [os.path.join(entry, "cutlass_library", "source", "include") for entry in filter(None, sys.path)]
-    for folder in folders:
+        paths += [os.path.join(root, name, "include") for name in names]
+    named = [(os.path.basename(os.path.dirname(path)), path) for path in paths]
+    named += [("cutlass", os.path.join(entry, "cutlass_library", "source", "include")) for entry in sys.path if entry]
+    found: dict[str, str] = {}
+    for name, path in named:
+        if os.path.isdir(path):
+            # The folder for CUDA 13 is shared, so it can be in several places.
+            found[name if name not in found else f"{name} {len(found)}"] = os.path.abspath(path)
+    return found
+
+
+def folder_of(header: str, major: int) -> str | None:
+    for folder in folders(major).values():
         if not os.path.isabs(header) and os.path.isfile(os.path.join(folder, header)):
-            return os.path.abspath(folder)
+            return folder
     return None

@@ -1,0 +1,96 @@
+"""Short notes on what was built, from which a later miss can tell what changed.
+
+A store keeps them apart from its entries, on a fixed number of shelves. Losing them loses nothing but explanations.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from cudalink.cache.key import Asked, asked_of, digest_of, exact_key_of, is_tied_to_paths, portable_name, toolchain_of
+from cudalink.cache.tiers import Tier
+from cudalink.plans import Plan
+
+_KEPT_ON_A_SHELF = 32
+_LONGEST_NOTE = 8192
+NEVER_BUILT = "nothing was built from this source or these inputs, so they are new or have been edited"
+
+
+class Note(NamedTuple):
+    """`family` is equal for builds of one source, or of one set of inputs. `facts` is all else that was asked."""
+
+    family: str
+    kind: str
+    target: str
+    names: list[str]
+    facts: list[str]
+    toolchain: list[str]
+    paths: str = ""
+
+    def as_json(self) -> str:
+        return json.dumps(self._asdict(), sort_keys=True)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Note | None:
+        try:
+            fields: Any = json.loads(text)
+            return Note(**fields)
+        except (ValueError, TypeError):
+            return None
+
+
+def note_of(asked: Asked, toolchain: list[str]) -> Note:
+    mains = [source for source in asked.sources if source.kind not in ("header", "lazy")]
+    facts = [f"the option {flag}" for flag in asked.flags]
+    facts += [f"the name expression {text.decode('utf-8', 'replace')}" for text in asked.expressions]
+    for source in asked.sources:
+        if source.kind in ("header", "lazy"):
+            facts.append(f"the text of '{source.name}' ({digest_of('', [source.data]).hex()[:8]})")
+    family = digest_of("family", sorted(source.data for source in mains)).hex()[:16]
+    return Note(family, str(asked.kind), asked.target, list(map(portable_name, mains)), facts, toolchain)
+
+
+def _note_of_plan(plan: Plan) -> Note:
+    paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
+    return note_of(asked_of(plan.job), toolchain_of(plan))._replace(paths=paths)
+
+
+def add(tier: Tier, plan: Plan) -> None:
+    note = _note_of_plan(plan)
+    line = note.as_json().encode()
+    if len(line) <= _LONGEST_NOTE:
+        lines = dict.fromkeys([line, *tier.read_notes(note.family[:2]).splitlines()])
+        tier.write_notes(note.family[:2], b"\n".join(list(lines)[:_KEPT_ON_A_SHELF]))
+
+
+def explain(tiers: Iterable[Tier], plan: Plan) -> str:
+    wanted = _note_of_plan(plan)
+    lines = [line for tier in tiers for line in tier.read_notes(wanted.family[:2]).splitlines()]
+    return difference(wanted, filter(None, map(Note.from_json, lines)))
+
+
+def difference(wanted: Note, known: Iterable[Note]) -> str:
+    """What tells a build from the nearest one that is known."""
+    candidates = [_differences(wanted, note) for note in known if note.family == wanted.family]
+    if not candidates:
+        return NEVER_BUILT
+    nearest = min(candidates, key=len)
+    return "; ".join(nearest) or "its entry was evicted or damaged, or its inputs were reordered"
+
+
+def _differences(now: Note, then: Note) -> list[str]:
+    found = [f"{fact} is new" for fact in now.facts if fact not in then.facts]
+    found += [f"{fact} is gone" for fact in then.facts if fact not in now.facts]
+    if not found and now.facts != then.facts:
+        found.append("the options are in another order")
+    if now.target != then.target:
+        found.append(f"the target was {then.target}")
+    if sorted(now.names) != sorted(then.names):
+        found.append(f"the name was {', '.join(map(repr, then.names))}")
+    if now.toolchain and (now.kind, now.toolchain) != (then.kind, then.toolchain):
+        found.append(f"the library changed: this {now.kind} is not the build of {then.kind} that made the entry")
+    if not found and now.paths != then.paths:
+        found.append("a path or the working directory changed, and debug information records those")
+    return found

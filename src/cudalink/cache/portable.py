@@ -1,0 +1,179 @@
+"""Absolute paths as a role and a rest, so that an entry holds wherever the packages and the application sit.
+
+A *root* is a folder that plays a role in a compile, such as the second of `include_path`. A stored path under one is
+NUL, the role, NUL and the rest. At a lookup, each role stands for the folder that has it then.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from cudalink.backends.base import Job
+from cudalink.cache.key import PATH_FIELDS
+from cudalink.includes import STANDARD_FOLDER
+from cudalink.includes.manifest import Manifest
+
+_SEPARATORS = os.sep + (os.altsep or "")
+_USERS_ROLES = ("\0include_path", "\0pre_include", "\0source")
+_ROLE = "\0([^\0]*)\0"
+
+
+def users_roots(job: Job) -> dict[str, str]:
+    settings = job.settings
+    folders = {f"include_path {n}": path.rstrip() for n, path in enumerate(settings.texts("include_path"))}
+    folders |= {f"pre_include {n}": os.path.dirname(path) for n, path in enumerate(settings.texts("pre_include"))}
+    if job.sources[0].kind == "c++":
+        folders["source"] = os.path.dirname(job.sources[0].name)
+    return {role: folder.rstrip(_SEPARATORS) for role, folder in folders.items() if os.path.isabs(folder)}
+
+
+def flags_of(job: Job) -> list[str]:
+    """The job's flags, with each path as its role."""
+    settings = job.settings
+    others = [word for flag in settings.extra if flag.field not in PATH_FIELDS for word in flag.words]
+    job = job._replace(settings=settings.with_fields(extra_flags=tuple(others)) if settings.extra else settings)
+    flags = [flag.text for flag in job.flags if flag.field not in PATH_FIELDS]
+    for path in settings.texts("include_path"):
+        flags.append(f"include_path={'...' if os.path.isabs(path) else path}")
+    for path in settings.texts("pre_include"):
+        flags.append(f"pre_include={'.../' + os.path.basename(path) if os.path.isabs(path) else path}")
+    if settings.get("use_bundled_headers"):
+        flags.append("use_bundled_headers=True")
+    return flags + _nesting(users_roots(job._replace(settings=settings)))
+
+
+def _nesting(roots: dict[str, str]) -> list[str]:
+    """A file under two roots is stored under one of them, which is right only while they lie the same way.
+
+    Installed packages are left out: nobody reaches into them from outside, and they do move by themselves.
+    """
+    relations = []
+    for inner, folder in roots.items():
+        for outer, parent in roots.items():
+            rest = _rest_of(folder, parent)
+            if inner != outer and rest is not None and "-packages" not in rest:
+                relations.append(f"{inner}={outer}{rest}")
+    return relations
+
+
+def _rest_of(path: str, folder: str) -> str | None:
+    if path.startswith(folder) and path[len(folder) : len(folder) + 1] in _SEPARATORS:
+        return path[len(folder) :]
+    return None
+
+
+def _toolchain_roots(job: Job) -> dict[str, str]:
+    roots = {f"toolkit {n}": folder for n, folder in enumerate(job.toolkit_dirs)}
+    if bundled := job.settings.get("use_bundled_headers"):
+        roots["bundled headers"] = bundled
+    return roots | {"standard headers": STANDARD_FOLDER}
+
+
+def _fallback_roots(job: Job) -> dict[str, str]:
+    """The folders that a fallback may have added. Finding them takes a little while."""
+    from cudalink.toolchain import header_wheels, headers, libraries
+
+    major = libraries.major_of(libraries.require("nvrtc"))
+    roots = {f"wheel {name}": folder for name, folder in header_wheels.folders(major).items()}
+    if not job.reads_headers:
+        roots |= {f"toolkit {n}": folder for n, folder in enumerate(headers.toolkit_dirs())}
+    return roots
+
+
+class Roots:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._known = users_roots(job) | _toolchain_roots(job)
+        self._is_complete = job.sources[0].kind != "c++"
+
+    def _complete(self) -> dict[str, str]:
+        if not self._is_complete:
+            self._known |= _fallback_roots(self._job)
+            self._is_complete = True
+        return self._known
+
+    def _deepest_first(self, *, with_fallbacks: bool) -> list[tuple[str, str]]:
+        roots = self._complete() if with_fallbacks else self._known
+        return sorted(roots.items(), key=lambda root: -len(root[1]))
+
+    def shorten(self, manifest: Manifest, *, users_only: bool = False) -> Manifest:
+        """With `users_only`, the toolchain's own headers are left out."""
+        roots = self._deepest_first(with_fallbacks=self._has_strays(manifest))
+        spelled_out = self._spelled_out(manifest, roots)
+
+        def shortened(states: dict[str, bytes]) -> dict[str, bytes]:
+            result = {}
+            for path, state in states.items():
+                short = _shorten(path, roots)
+                if users_only and self._is_toolchains(path, short):
+                    continue
+                result[short] = state
+                if spelled_out and any(_rest_of(path, folder) is not None for folder in spelled_out):
+                    result[path] = state
+            return result
+
+        return Manifest(shortened(manifest.files), shortened(manifest.places))
+
+    def _has_strays(self, manifest: Manifest) -> bool:
+        """Whether a fallback may have brought in folders. The source's own folder can have the packages in it."""
+        folders = tuple(folder for role, folder in self._known.items() if role != "source")
+        return any(os.path.isabs(path) and not path.startswith(folders) for path in (*manifest.files, *manifest.places))
+
+    def _is_toolchains(self, path: str, short: str) -> bool:
+        if short.startswith("\0") and not short.startswith(_USERS_ROLES):
+            return True
+        return any(_rest_of(path, folder) is not None for folder in self._job.toolkit_dirs)
+
+    def _spelled_out(self, manifest: Manifest, roots: list[tuple[str, str]]) -> list[str]:
+        """The roots that the text names in full. An include of such a name does not move with the root."""
+        texts = [source.data for source in self._job.sources]
+        for path in manifest.files:
+            if not self._is_toolchains(path, _shorten(path, roots)):
+                with open(path, "rb") as file:
+                    texts.append(file.read())
+        macros = " ".join(self._job.settings.texts("define_macro"))
+        return [folder for _, folder in roots if (folder and folder in macros) or _is_quoted_in(folder, texts)]
+
+    def expand(self, manifest: Manifest) -> Manifest:
+        def expanded(states: dict[str, bytes]) -> dict[str, bytes]:
+            result: dict[str, bytes] = {}
+            for short, state in states.items():
+                path = self._expand(short)
+                # Where two stored paths turn out to be one, and disagree, no state of the disk can match.
+                result[path] = state if result.get(path, state) == state else b"!"
+            return result
+
+        return Manifest(expanded(manifest.files), expanded(manifest.places))
+
+    def _expand(self, short: str) -> str:
+        if not short.startswith("\0"):
+            return short
+        _, role, rest = short.split("\0")
+        folder = self._known.get(role)
+        if folder is None:
+            folder = self._complete().get(role, f"\0<{role}>")
+        return folder + rest or os.sep
+
+    def shorten_log(self, log: str) -> str:
+        for role, folder in self._deepest_first(with_fallbacks=False):
+            if folder:
+                log = re.sub(rf"(?<![\w./\0-]){re.escape(folder)}(?=[/\\])", f"\0{role}\0", log)
+        return log
+
+    def expand_log(self, log: str) -> str:
+        return re.sub(_ROLE, lambda role: self._known.get(role[1], f"<{role[1]}>"), log)
+
+
+def _shorten(path: str, roots: list[tuple[str, str]]) -> str:
+    if os.path.isabs(path):
+        for role, folder in roots:
+            if (rest := _rest_of(path, folder)) is not None:
+                return f"\0{role}\0{rest}"
+    return path
+
+
+def _is_quoted_in(folder: str, texts: Iterable[bytes]) -> bool:
+    starts = [bracket + os.fsencode(folder) for bracket in (b'"', b"<")]
+    return any(start in text for text in texts for start in starts)
