@@ -58,11 +58,14 @@ def install(session, *packages):
 
 @nox.session
 def lint(session):
-    """ruff on all code, and strict mypy on the source."""
+    """ruff on all code, strict mypy on the source, and mypy and pyright on a user's script."""
     session.install(*group("lint"), *PURE_PYTHON_NEEDS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
+    # The script imports the package as its users do.
+    session.run("mypy", "tests/typed_usage.py", env={"MYPYPATH": "src"})
+    session.run("pyright", env={"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"})
 
 
 @nox.session(reuse_venv=False)

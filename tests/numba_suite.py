@@ -1,20 +1,37 @@
 """Runs numba-cuda's own tests stock, then through cudalink with the cache off, cold and warm. Needs a GPU.
 
 Fails if a test that passes stock does not pass through cudalink, or if the counters say that the work went elsewhere.
-Arguments name other test modules, such as cudapy.test_math.
+Warnings are errors, as in numba-cuda's own runs.
+Arguments name test modules, such as cudapy.test_math; the default is all.
 """
 
 import collections
+import importlib.util
 import json
+import logging
 import os
+import pathlib
 import subprocess
 import sys
 import tempfile
 import unittest
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
-MODULES = [f"cudadrv.test_{name}" for name in ("linker", "nvjitlink", "nvrtc", "module_callbacks", "linkable_code")]
-MODULES += [f"cudapy.test_{name}" for name in ("compiler", "device_func", "cffi", "caching")]
+
+def all_modules():
+    root = pathlib.Path(importlib.util.find_spec("numba_cuda").origin).parent / "numba/cuda/tests"
+    paths = sorted(root.rglob("test_*.py"), key=lambda path: -path.stat().st_size)
+    return [".".join(path.relative_to(root).with_suffix("").parts) for path in paths]
+
+
+class Misses(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.reasons = collections.Counter()
+
+    def emit(self, record):
+        self.reasons[record.getMessage()[:150]] += 1
 
 
 class Recorder(unittest.TestResult):
@@ -35,24 +52,35 @@ def run_module(mode, module, cache_dir, report):
     set_default_cache(cache if mode in ("cold", "warm") else False)
     if mode != "stock" and not numba.install():
         sys.exit("the integration did not install")
-    unittest.defaultTestLoader.loadTestsFromName(f"numba.cuda.tests.{module}").run(result)
+    tests = unittest.defaultTestLoader.loadTestsFromName(f"numba.cuda.tests.{module}")
+    log = logging.getLogger("cudalink.cache")
+    log.addHandler(misses := Misses())
+    log.setLevel(logging.DEBUG)
+    warnings.simplefilter("error")
+    # Most of its tests launch tiny grids on host arrays, which numba warns about.
+    warnings.simplefilter("ignore", sys.modules["numba.cuda.core.errors"].NumbaPerformanceWarning)
+    tests.run(result)
     failed = {test.id(): trace for test, trace in result.errors + result.failures}
     counts = {"skipped": len(result.skipped), **numba.counters(), "hits": cache.hits, "misses": cache.misses}
     with open(report, "w") as file:
-        json.dump({"passed": result.passed, "failed": failed, "counts": counts}, file)
+        json.dump({"passed": result.passed, "failed": failed, "counts": counts, "misses": misses.reasons}, file)
 
 
 def run_mode(mode, modules, folder):
     def start(module):
         report = os.path.join(folder, f"{mode}-{module}.json")
         command = [sys.executable, __file__, "--one", mode, module, os.path.join(folder, module), report]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"PYTHONWARNINGS": "ignore"})
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not os.path.exists(report):
+            return {"passed": [], "failed": {module: done.stderr}, "counts": {}, "misses": {}}
         with open(report) as file:
             return json.load(file)
 
     passed, failed, counts = set(), {}, collections.Counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for report in pool.map(start, modules):
+        for module, report in zip(modules, pool.map(start, modules), strict=True):
+            if mode == "warm" and report["misses"]:
+                print(f"  {module} missed: {report['misses']}")
             passed.update(report["passed"])
             failed.update(report["failed"])
             counts.update(report["counts"])
@@ -77,4 +105,4 @@ def main(modules):
 
 
 if __name__ == "__main__":
-    sys.exit(run_module(*sys.argv[2:]) if sys.argv[1:2] == ["--one"] else main(sys.argv[1:] or MODULES))
+    sys.exit(run_module(*sys.argv[2:]) if sys.argv[1:2] == ["--one"] else main(sys.argv[1:] or all_modules()))

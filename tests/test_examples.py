@@ -57,3 +57,9 @@ def test_tune_cub():
 @pytest.mark.gpu
 def test_bindings_launch():
     assert run("bindings_launch.py") == "[0, 1, 4, 9]\ncalls: 4\n"
+
+
+@pytest.mark.gpu
+@needs(installed("torch"), "PyTorch")
+def test_torch_launch():
+    assert run("torch_launch.py") == "[1.0, 3.0, 5.0, 7.0]\n"

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import CALLEE, CALLER, ir, ptx
+from support import CALLEE, CALLER, IR_HEAD, ir, ptx, python
 
 from cudalink import LinkError, NVRTCError, set_default_cache
 from cudalink.integrations import numba as integration
@@ -89,3 +89,42 @@ def test_an_unknown_version_is_left_alone(monkeypatch):
     with pytest.warns(RuntimeWarning, match="not patched.*9.0.0"):
         assert not integration.install()
     assert bindings() == stock
+
+
+@pytest.mark.parametrize("options", ["lto=True", "lto=False", "lto=False, nvvm_options={'g': None}"])
+def test_every_process_after_the_first_hits_whatever_order_its_sets_have(options):
+    script = f"""
+        import cudalink.integrations.numba
+        from numba import cuda
+        from numba.cuda.codegen import CUDACodeLibrary
+        cudalink.integrations.numba.install()
+        set_default_cache(cache := FileStreamProgramCache("cache"))
+
+        class Module(str):
+            functions = ()
+
+        def library(name, text):
+            made = CUDACodeLibrary(None, name, {options})
+            made._module = Module(text)
+            return made
+
+        kernel = library("kernel", sys.argv[1])
+        for number in range(5):
+            function = f"define void @f{{number}}() {{{{ ret void }}}}"
+            kernel.add_linking_library(library(str(number), sys.argv[2] + function))
+            kernel.add_linking_file(cuda.CUSource(KERNEL.replace("store", f"store{{number}}"), f"{{number}}.cu"))
+            open(f"file{{number}}.cu", "w").write(KERNEL.replace("store", f"filed{{number}}"))
+            kernel.add_linking_file(f"file{{number}}.cu")
+        print(len(ObjectCode.from_cubin(kernel.get_cubin((8, 0)).code).info.kernels), cache.misses)
+    """
+    seen = [python(script, ir(used=True), IR_HEAD, PYTHONHASHSEED=seed).split() for seed in range(3)]
+    assert int(seen[0][1]) > 10
+    assert seen[1:] == [["11", "0"]] * 2
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_lone_device_function_gives_no_warning():
+    integration.install()
+    linker = driver._Linker(cc=(8, 0), lto=True)
+    linker.add_cu(CALLEE, "callee.cu")
+    assert linker.complete().code

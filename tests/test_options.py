@@ -4,6 +4,10 @@ import dataclasses
 import inspect
 import pathlib
 import pickle
+import pydoc
+import re
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -209,3 +213,13 @@ def test_a_linker_takes_the_arch_of_its_inputs():
 def test_numba_debug_does_not_vanish_from_a_link():
     with pytest.warns(DeprecationWarning, match="numba_debug"):
         LinkerOptions(numba_debug=True)
+
+
+def test_every_field_is_documented_in_help_and_on_the_page():
+    root = pathlib.Path(__file__).parents[1]
+    page = subprocess.check_output([sys.executable, root / "tools/option_docs.py"], text=True)
+    assert page == (root / "docs/options.md").read_text()
+    for options_class in (ProgramOptions, LinkerOptions):
+        shown = pydoc.render_doc(options_class)
+        for field in dataclasses.fields(options_class):
+            assert re.search(rf"  {field.name}: [A-Z].{{10,}}\.\n", shown), field.name

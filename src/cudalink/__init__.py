@@ -31,7 +31,7 @@ else:
         return getattr(cudalink.batch, name)
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BatchError",
     "CUDAError",

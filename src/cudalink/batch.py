@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudalink.backends.base import Result
 from cudalink.cache.defaults import CacheArgument, resolve_tiers
@@ -17,7 +17,7 @@ from cudalink.object_code import ObjectCode
 from cudalink.plans import Plan
 from cudalink.program import Program
 from cudalink.runners import Executor
-from cudalink.typing import ObjectCodeFormatType
+from cudalink.typing import Log, ObjectCodeFormatType
 
 Programs = Iterable[Program | tuple[Program, Sequence[str | bytes]]]
 
@@ -35,9 +35,12 @@ class Outcome:
 
 
 class Order(NamedTuple):
+    """With `watch`, its result lists the headers that it read."""
+
     program: Program
     target_type: str
     name_expressions: object = ()
+    watch: bool = False
 
 
 class _Ticket(NamedTuple):
@@ -110,6 +113,7 @@ def _order(index: int, item: object, target_type: str) -> Order:
 def _ticket(position: int, order: Order, tiers: Tiers) -> _Ticket:
     try:
         plan = order.program._choose_plan(order.target_type, order.name_expressions, tiers)
+        plan.job = plan.job._replace(watch=order.watch)
         return _Ticket(position, order.program, plan)
     except CUDAError as error:
         return _Ticket(position, order.program, error)
@@ -127,8 +131,9 @@ def build_all(
     tiers: Tiers,
     limits: Limits,
     *,
-    logs: Any = None,
+    logs: Log | None = None,
     on_done: Callable[[int], object] = lambda count: None,
+    on_result: Callable[[Result], object] = lambda result: None,
 ) -> list[ObjectCode]:
     """Equal orders are built once. `on_done` is told how many more orders have been settled."""
     groups: dict[object, list[_Ticket]] = {}
@@ -144,6 +149,8 @@ def build_all(
             built = _naming_macros(built, group[0].program)
             outcomes += [_outcome(ticket, built) for ticket in group]
             on_done(len(group))
+            if isinstance(built, Result):
+                on_result(built)
     outcomes.sort(key=lambda outcome: outcome.index)
     if logs is not None:
         logs.write("".join(outcome.log for outcome in outcomes if outcome.code and outcome.log.strip()))

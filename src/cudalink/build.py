@@ -24,8 +24,9 @@ def choose_plan(make: Callable[[bool], Plan], tiers: Tiers) -> Plan:
     return bundling.choose_plan(make(True), lambda: make(False), tiers.bundles)
 
 
-def build(plan: Plan, tiers: Tiers, runner: Runner, *, watch: bool = False) -> Result:
-    """A checked result for the plan, from the tiers if it is there. With `watch`, it lists the headers that it read."""
+def build(plan: Plan, tiers: Tiers, runner: Runner) -> Result:
+    """A checked result for the plan, from the tiers if it is there."""
+    watch = plan.job.watch
     if plan.portable is None:
         return _find_or_make(plan, tiers, runner, watch)
     from cudalink import bundling

@@ -26,9 +26,12 @@ _Item = TypeVar("_Item")
 
 
 class Limits(NamedTuple):
+    """With `in_process`, the plans are built one by one, with no worker of their own."""
+
     max_workers: int | None = None
     executor: Executor | None = None
     timeout: float | None = None
+    in_process: bool = False
 
     @staticmethod
     def checked(max_workers: Any, executor: Any, timeout: Any) -> Limits:
@@ -43,13 +46,18 @@ class Limits(NamedTuple):
         return Limits(max_workers, executor, timeout)
 
     def width(self) -> int:
+        if self.in_process:
+            return 1
         if self.max_workers is not None:
             return self.max_workers
         if self.executor is not None:
             return _IN_FLIGHT
-        # Unlike os.cpu_count, this heeds the CPU quota of a container.
-        from loky import cpu_count
-
+        try:
+            # Unlike os.cpu_count, this heeds the CPU quota of a container.
+            from loky import cpu_count
+        except ImportError:
+            # An install that only serves bundles has no dependencies.
+            return 1
         return int(cpu_count())
 
 
@@ -87,7 +95,7 @@ def dispatch(
             threading.Thread(target=settle, args=(first.item, _sharing(first, waiting, width)), daemon=True).start()
             under_way += 1
 
-    with Runner(workers=True, executor=limits.executor, timeout=limits.timeout) as runner:
+    with Runner(workers=not limits.in_process, executor=limits.executor, timeout=limits.timeout) as runner:
         fill()
         while under_way:
             done = _next_of(finished)

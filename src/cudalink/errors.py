@@ -8,7 +8,10 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from cudalink.object_code import ObjectCode
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class BatchError(CUDAError):
     `results` has one item per program, None where it failed; `errors` maps those positions to their exceptions.
     """
 
-    results: list[Any]
+    results: list[ObjectCode | None]
     errors: dict[int, Exception]
 
 
@@ -82,6 +85,8 @@ _Error = TypeVar("_Error", bound=CUDAError)
 
 def also(error: _Error, foreign: str) -> _Error:
     """Copy `error` so that it can also be caught as another package's exception, named as ``module:Class``."""
+    if foreign in error._foreign:
+        return error
     copy: _Error = _restore(_own_class(error), (*error._foreign, foreign), error.args)
     vars(copy).update(vars(error))
     return copy

@@ -57,6 +57,8 @@ class Linker(Reusable):
     the automatic choice, as does ``CUDALINK_BACKEND``. A Linker can link many times, and from several threads.
     """
 
+    _expects_a_kernel = True
+
     def __init__(
         self,
         *object_codes: object_code.ObjectCode,
@@ -109,10 +111,10 @@ class Linker(Reusable):
         target = read_target(target_type, ("cubin", "ptx", "ltoir"), "a link")
         request = for_target(self._open_request(), target)
         if portable:
-            return plan_portable_link(request, target)
+            return plan_portable_link(request, target, self._expects_a_kernel)
 
         def plan_with(linkers: Linkers) -> Plan:
-            plan = plan_link(request, self._choose(request, linkers), linkers.nvjitlink, target)
+            plan = plan_link(request, self._choose(request, linkers), linkers.nvjitlink, target, self._expects_a_kernel)
             if linkers.guessed:
                 return replace(plan, confirm=lambda: plan_with(find_linkers(self._override)))
             return plan

@@ -97,8 +97,8 @@ class ObjectCode:
         return wrap(data, kind, name or path, symbol_mapping)
 
     @property
-    def code(self) -> bytes | str:
-        """The bytes, or the path that was given in their place."""
+    def code(self) -> bytes | Any:
+        """The bytes. Only if a ``from_*`` method was given a path in their place is this that path, as a str."""
         return self._code
 
     @property

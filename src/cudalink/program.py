@@ -23,7 +23,7 @@ from cudalink.plans.sources import read_companions, read_source
 from cudalink.reusable import Reusable
 from cudalink.runners import Runner
 from cudalink.toolchain import driver, libraries, wheels
-from cudalink.typing import CompilerBackendType, ObjectCodeFormatType, PCHStatusType, SourceCodeType
+from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 __all__ = ["Program", "ProgramOptions"]
 
@@ -85,7 +85,7 @@ class Program(Reusable):
         self,
         target_type: ObjectCodeFormatType | str,
         name_expressions: Sequence[str | bytes] = (),
-        logs: Any = None,
+        logs: Log | None = None,
         *,
         cache: CacheArgument = None,
     ) -> object_code.ObjectCode:
@@ -104,7 +104,7 @@ class Program(Reusable):
         self._note(plan, result, logs)
         return plan.wrap(result)
 
-    def _note(self, plan: Plan, result: Result, logs: Any = None) -> None:
+    def _note(self, plan: Plan, result: Result, logs: Log | None = None) -> None:
         """Tell the user what a compile had to say."""
         self._pch_status = result.pch_status
         # PTX has a warning of its own, and a linker or a bundle's answer was chosen to suit the driver.

@@ -1,8 +1,15 @@
-"""The enumerations of the public API. Each member equals its string, and cuda.core's member of that name."""
+"""Types of the public API. Each member of an enumeration equals its string, and cuda.core's member of that name."""
 
 from enum import StrEnum
+from typing import Protocol
 
 __all__ = ["CompilerBackendType", "ObjectCodeFormatType", "PCHStatusType", "SourceCodeType"]
+
+
+class Log(Protocol):
+    """Where a compiler's messages go, such as `sys.stderr` or an `io.StringIO`."""
+
+    def write(self, text: str, /) -> object: ...
 
 
 class SourceCodeType(StrEnum):

@@ -22,6 +22,10 @@ class Store(Protocol):
     def __setitem__(self, key: Any, value: Any, /) -> None: ...
 
 
+class ReadOnlyTier:
+    """The base of `Bundle`. It lets a call take one without importing all that reads it."""
+
+
 _counter_lock = threading.Lock()
 
 

@@ -12,6 +12,7 @@ from cudalink import formats
 from cudalink.arch import dotted
 from cudalink.backends.base import Result
 from cudalink.cache import bundle_file, defaults, entry
+from cudalink.cache.base import ReadOnlyTier
 from cudalink.cache.bundle_file import Index, Row
 from cudalink.cache.key import Asked
 from cudalink.cache.manifests import unpack_manifest
@@ -49,7 +50,7 @@ def key_of_input(code: bytes) -> bytes:
     return hashlib.sha256(b"cudalink input " + code.rstrip(b"\0")).digest()
 
 
-class Bundle:
+class Bundle(ReadOnlyTier):
     """A file made by `record_bundle`, as a read-only cache tier. `path` may be a package resource.
 
     It answers whatever toolchain is installed, and loads none. `hits` and `misses` count its lookups.

@@ -6,9 +6,9 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, Union
+from typing import TYPE_CHECKING, Any, Literal
 
-from cudalink.cache.base import Store
+from cudalink.cache.base import ReadOnlyTier, Store
 from cudalink.cache.disk import FileStreamProgramCache, is_shared_by_default
 from cudalink.cache.tiers import Tiers
 from cudalink.errors import InputError, InputTypeError
@@ -17,8 +17,8 @@ from cudalink.toolchain import probe
 if TYPE_CHECKING:
     from cudalink.cache.bundle import Bundle
 
-TierArgument = Union[Store, "Bundle", str, os.PathLike[str]]
-CacheArgument = Union[TierArgument, Sequence[TierArgument], Tiers, Literal[False], None]  # noqa: UP007
+TierArgument = Store | ReadOnlyTier | str | os.PathLike[str]
+CacheArgument = TierArgument | Sequence[TierArgument] | Tiers | Literal[False] | None
 
 _DEFAULT_CAP = 4 << 30
 _NO_TIERS = Tiers()
@@ -46,12 +46,12 @@ def resolve_tiers(cache: CacheArgument) -> Tiers:
     if isinstance(cache, Tiers):
         return cache
     stores = []
-    bundles = []
+    bundles: list[Any] = []
     for item in cache if isinstance(cache, list | tuple) else [cache]:
         tier: Any = item if hasattr(item, "get") else _named(item)
         if hasattr(tier, "get") and hasattr(tier, "__setitem__"):
             stores.append(tier)
-        elif hasattr(tier, "_find"):
+        elif isinstance(tier, ReadOnlyTier):
             bundles.append(tier)
         else:
             raise InputTypeError(

@@ -12,7 +12,7 @@ from cudalink.formats.source import Part, labels_of, parts_of
 _NAMES_SHOWN = 10
 
 
-def check_output(code: bytes, job: Job) -> None:
+def check_output(code: bytes, job: Job, *, expects_a_kernel: bool = True) -> None:
     labels = labels_of(job.sources)
     if not code.strip(b"\0"):
         raise LinkError(f"Linking {labels} reported success, and gave no {job.target}.")
@@ -32,7 +32,7 @@ def check_output(code: bytes, job: Job) -> None:
         )
     if not output.kernels and job.lto and job.settings.is_on("variables_used"):
         raise LinkError(f"variables_used made LTO remove every kernel of {labels}. List those to keep in kernels_used.")
-    if not output.kernels and not output.defined:
+    if expects_a_kernel and not output.kernels and not output.defined:
         warn(f"Linking {labels} left no kernel, function or variable: a link keeps only what some kernel uses.")
 
 

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Sequence
 
 import cudalink
-from cudalink.cli import build, bundles, doctor, reports
+from cudalink.cli import build, bundles, doctor, nvcc_flags, reports
+from cudalink.cli.arguments import add_arguments
 from cudalink.cli.output import Misuse
 
 
@@ -30,7 +31,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         parsers[name].set_defaults(run=run, command=name)
     bundles.add_arguments(commands.add_parser("bundle", help="record builds into a bundle, or list one"))
     for name in ("compile", "link"):
-        build.add_arguments(parsers[name])
+        add_arguments(parsers[name])
     parsers["inspect"].add_argument("file", metavar="FILE")
     parsers["cache"].add_argument("action", choices=("info", "clear"))
     for name in ("compile", "link", "cache"):
@@ -40,18 +41,21 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return top, parsers
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    top, parsers = _parsers()
+    if words[:1] in (["compile"], ["link"]):
+        return parsers[words[0]].parse_intermixed_args(nvcc_flags.respell(words[1:]))
+    return top.parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    top, parsers = _parsers()
-    if words and words[0] in parsers:
-        arguments = parsers[words[0]].parse_intermixed_args(build.respell(words[1:]))
-    else:
-        arguments = top.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"cudalink: warning: {message}", file=sys.stderr)
+            arguments = _parse(words)
             arguments.run(arguments)
             sys.stdout.flush()
     except KeyboardInterrupt:

@@ -3,34 +3,41 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import io
+import json
 import os
 import sys
 from typing import Any, NamedTuple
 
 from cudalink import formats
-from cudalink.arch import Arch, parse_arch
+from cudalink.arch import Arch
+from cudalink.backends.base import Result
 from cudalink.batch import Order, build_all
 from cudalink.cache import defaults
 from cudalink.cache.tiers import Tiers
+from cudalink.cli import archs, depfile
+from cudalink.cli.arguments import OUTPUTS
 from cudalink.cli.output import Misuse, progress, require_file, write_whole
 from cudalink.dispatch import Limits
-from cudalink.errors import BatchError, InputError
+from cudalink.errors import BatchError
 from cudalink.fatbin import make_fatbin
 from cudalink.formats import files
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode, content
 from cudalink.program import Program, ProgramOptions
-from cudalink.toolchain import driver
 
-_OUTPUTS = ("cubin", "ptx", "ltoir", "fatbin")
 _LANGUAGES = {
     **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
     **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
 }
+_FLOAT_FIELDS = ("fma", "ftz", "prec_div", "prec_sqrt")
 _SHARED_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
-_CXX_FIELDS = ("include_path", "define_macro", "undefine_macro", "pre_include", "std", "use_fast_math")
+_NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
+_CXX_FIELDS = (
+    *_SHARED_FIELDS, *_NVVM_FIELDS, "define_macro", "undefine_macro", "pre_include", "std", "use_fast_math", "restrict",
+    "extra_device_vectorization", "tile", "disable_warnings", "diag_suppress", "extra_flags",
+)  # fmt: skip
+_FAST_MATH = {"ftz": True, "fma": True, "prec_div": False, "prec_sqrt": False}
 
 
 class _SourceFile(NamedTuple):
@@ -48,116 +55,100 @@ class _Goal(NamedTuple):
     """What to build for one architecture. With `direct`, the one source compiles to it, and there is no link."""
 
     arch: Arch | None
+    source_arch: Arch | None
     target: str
     direct: bool
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help=".cu, .ll, .bc or .ptx; link also takes binaries")
-    add("-o", "--output-file", dest="output", required=True, metavar="OUT", help=".cubin, .ptx, .ltoir or .fatbin")
-    add("--arch", "-arch", "--gpu-architecture", action="append", help="such as sm_90; repeat it for a .fatbin")
-    add("-I", "--include-path", dest="include_path", action="append", metavar="DIR", help="search DIR for headers")
-    add("-D", "--define-macro", dest="define_macro", action="append", metavar="NAME[=VALUE]", help="define a macro")
-    add("-U", "--undefine-macro", dest="undefine_macro", action="append", metavar="NAME", help="undefine a macro")
-    add("-include", "--pre-include", dest="pre_include", action="append", metavar="FILE", help="include FILE first")
-    add("-std", "--std", metavar="c++NN", help="the C++ dialect")
-    add("-rdc", "--relocatable-device-code", dest="rdc", choices=("true", "false"), help="-rdc alone means true")
-    add("-dlto", "--dlink-time-opt", dest="lto", action="store_true", help="link-time optimisation")
-    add("-G", "--device-debug", dest="debug", action="store_true", help="debug information")
-    add("-lineinfo", "--generate-line-info", dest="lineinfo", action="store_true", help="line information")
-    add("-use_fast_math", "--use_fast_math", action="store_true", help="faster, less exact arithmetic")
-    add("-maxrregcount", "--maxrregcount", dest="max_register_count", type=int, metavar="N", help="register limit")
-    add("-Xptxas", "--ptxas-options", dest="ptxas_options", action="append", metavar="OPTION", help="pass to ptxas")
-    add("-j", "--jobs", type=int, metavar="N", help="compile N files at once (default, or 0: one per core)")
-
-
-def respell(words: list[str]) -> list[str]:
-    """Rewrite the nvcc spellings that argparse would misread."""
-    result: list[str] = []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        if result and result[-1] in ("-Xptxas", "--ptxas-options"):
-            result[-1] += f"={word}"
-        elif word in ("-rdc", "--relocatable-device-code") and following not in ("true", "false"):
-            result.append("-rdc=true")
-        else:
-            result.append(word)
-    return result
-
-
 def run(arguments: argparse.Namespace) -> None:
-    kind = _check_paths(arguments)
+    kind = _settle_output(arguments)
+    _check_paths(arguments)
     inputs = _read_inputs(arguments)
-    goals = [_goal(arguments, inputs, kind, arch) for arch in _archs(arguments, kind, needed=bool(inputs.sources))]
+    goals = _goals(arguments, inputs, kind)
     tiers = defaults.from_environment(arguments.cache_dir)
     orders = [_order(arguments, source, goal) for goal in goals for source in inputs.sources]
-    compiled = iter(_compile(orders, tiers, arguments.jobs or None))
+    compile_results: list[Result] = []
+    compiled = iter(_compile(orders, tiers, arguments.jobs or None, compile_results))
     results = []
     with progress("linking", len(goals)) as count:
         for goal in goals:
             parts = [next(compiled) for _ in inputs.sources] + inputs.binaries
-            if goal.direct:
-                results.append(parts[0])
-            else:
-                results.append(_link(arguments, parts, goal, tiers))
+            results.append(parts[0] if goal.direct else _link(arguments, parts, goal, tiers))
             count(1)
-    data = content(make_fatbin(*results, cache=tiers) if kind == "fatbin" else results[0])
-    if kind == "ptx":
-        data = data.rstrip(b"\0")
-    write_whole(arguments.output, data)
+    output = make_fatbin(*results, cache=tiers) if kind == "fatbin" else results[0]
+    # The output comes last, so that a build system never sees a new one beside an old list of its dependencies.
+    if depfile.is_wanted(arguments):
+        depfile.write(arguments, compile_results)
+    _write_lowered_names(arguments, output)
+    write_whole(arguments.output, content(output).rstrip(b"\0") if kind == "ptx" else content(output))
 
 
-def _check_paths(arguments: argparse.Namespace) -> str:
-    """Returns the kind of output."""
-    output: str = arguments.output
-    kind = os.path.splitext(output)[1][1:].lower()
-    if kind not in _OUTPUTS:
-        raise Misuse(f"The output '{output}' must end in .cubin, .ptx, .ltoir or .fatbin, which says what to build.")
-    if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
-        raise Misuse(f"The output '{output}' must be a file in a folder that exists.")
+def _settle_output(arguments: argparse.Namespace) -> str:
+    """Returns the kind of output. Its path is filled in if it was left out."""
+    kinds = set(arguments.kinds or ())
+    if arguments.output is None and not kinds:
+        raise Misuse("Name the output with -o, or its kind with -cubin, -ptx, -ltoir or -fatbin.")
+    if arguments.output is None:
+        arguments.output = f"{os.path.splitext(os.path.basename(arguments.files[0]))[0]}.{min(kinds)}"
+    kinds |= {os.path.splitext(arguments.output)[1][1:].lower()}.intersection(OUTPUTS)
+    if not kinds:
+        raise Misuse(
+            f"The output '{arguments.output}' must end in .cubin, .ptx, .ltoir or .fatbin, which says what to build. "
+            "cudalink makes no host objects or programs."
+        )
+    if len(kinds) > 1:
+        raise Misuse(f"The output cannot be both {' and '.join(sorted(kinds))}.")
+    return str(kinds.pop())
+
+
+def _check_paths(arguments: argparse.Namespace) -> None:
     if arguments.jobs is not None and arguments.jobs < 0:
         raise Misuse("-j takes the number of files to compile at once.")
     for path in arguments.files:
         require_file(path)
-        if os.path.exists(output) and os.path.samefile(path, output):
+    outputs = [arguments.output, arguments.lowered_names]
+    if depfile.is_wanted(arguments):
+        outputs.append(depfile.path_of(arguments))
+    for output in filter(None, outputs):
+        if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
+            raise Misuse(f"The output '{output}' must be a file in a folder that exists.")
+        if os.path.exists(output) and any(os.path.samefile(path, output) for path in arguments.files):
             raise Misuse(f"The output '{output}' is also an input.")
-    return kind
 
 
 def _read_inputs(arguments: argparse.Namespace) -> _Inputs:
     inputs = _Inputs([], [])
     for path in arguments.files:
-        if language := _LANGUAGES.get(os.path.splitext(path)[1].lower()):
+        if language := "c++" if arguments.language else _LANGUAGES.get(os.path.splitext(path)[1].lower()):
             inputs.sources.append(_SourceFile(path, language, files.read_file(path, files.SOURCE_LIMIT)))
             continue
         binary = ObjectCode.from_file(path)
         if arguments.command == "compile" and binary.code_type != "ptx":
             raise Misuse(f"'{path}' is {formats.NOUNS[binary.code_type]}, not a source. Use: cudalink link")
         inputs.binaries.append(binary)
+    if arguments.expressions and [source.language for source in inputs.sources].count("c++") != 1:
+        raise Misuse("--name-expression needs exactly one C++ source. Compile that one by itself, with -rdc.")
     return inputs
 
 
-def _archs(arguments: argparse.Namespace, kind: str, *, needed: bool) -> list[Arch | None]:
-    """[None] leaves the architecture to the binaries."""
-    try:
-        names = [name for given in arguments.arch or () for name in given.split(",")]
-        archs: list[Arch | None] = [*dict.fromkeys(parse_arch(name, "--arch") for name in names)]
-        archs = archs or [driver.default_arch()]
-    except InputError as error:
-        raise Misuse(str(error)) from None
-    if archs == [None] and needed:
+def _goals(arguments: argparse.Namespace, inputs: _Inputs, kind: str) -> list[_Goal]:
+    wanted = archs.read(arguments, kind)
+    if not wanted and inputs.sources:
         raise Misuse("There is no GPU to take the architecture from. Pass --arch, for example --arch sm_90.")
-    if len(archs) > 1 and kind != "fatbin":
-        raise Misuse("Several architectures need an output that ends in .fatbin.")
-    return archs
-
-
-def _goal(arguments: argparse.Namespace, inputs: _Inputs, kind: str, arch: Arch | None) -> _Goal:
-    target = _target(arguments, kind, arch)
+    if not wanted:
+        return [_Goal(None, None, _target(arguments, kind, None), direct=False)]
     is_alone = arguments.command == "compile" and len(inputs.sources) == 1 and not inputs.binaries
-    # One source needs no link, unless it is NVVM IR that has to be assembled.
-    direct = is_alone and (inputs.sources[0].language == "c++" or target != "cubin")
-    return _Goal(arch, target, direct)
+    goals = []
+    for one in wanted:
+        target = "ltoir" if one.lto and kind == "fatbin" else _target(arguments, kind, one.arch)
+        # One source needs no link, unless its PTX has to be assembled.
+        is_assembled_apart = target == "cubin" and (one.source_arch != one.arch or inputs.sources[:1] != _cxx(inputs))
+        goals.append(_Goal(one.arch, one.source_arch, target, direct=is_alone and not is_assembled_apart))
+    return goals
+
+
+def _cxx(inputs: _Inputs) -> list[_SourceFile]:
+    return [source for source in inputs.sources if source.language == "c++"]
 
 
 def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
@@ -174,19 +165,21 @@ def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
 
 
 def _fields(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name))}
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def _order(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> Order:
     if source.language == "nvvm":
-        fields = _fields(arguments, ("debug",))
+        fields = _fields(arguments, _NVVM_FIELDS)
         fields["use_libdevice"] = b"__nv_" in source.data
     else:
-        fields = _fields(arguments, _SHARED_FIELDS + _CXX_FIELDS)
+        fields = _fields(arguments, _CXX_FIELDS)
+        fields["include_path"] = [*(arguments.include_path or ()), *(arguments.system_include or ())]
         if arguments.rdc == "true" or not goal.direct:
             fields["relocatable_device_code"] = True
-    options = ProgramOptions(name=source.path, arch=str(goal.arch), **fields)
-    return Order(Program(source.data, source.language, options), _compile_target(arguments, source, goal))
+    program = Program(source.data, source.language, ProgramOptions(source.path, str(goal.source_arch), **fields))
+    expressions = arguments.expressions if source.language == "c++" else ()
+    return Order(program, _compile_target(arguments, source, goal), expressions, depfile.is_wanted(arguments))
 
 
 def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> str:
@@ -194,20 +187,15 @@ def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _G
         return goal.target
     if arguments.lto or goal.target != "cubin":
         return "ltoir"
-    return "cubin" if source.language == "c++" else "ptx"
+    return "cubin" if source.language == "c++" and goal.source_arch == goal.arch else "ptx"
 
 
-def _compile(orders: list[Order], tiers: Tiers, jobs: int | None) -> list[ObjectCode]:
+def _compile(orders: list[Order], tiers: Tiers, jobs: int | None, results: list[Result]) -> list[ObjectCode]:
     logs = io.StringIO()
+    limits = Limits(jobs, in_process=len(orders) == 1 or jobs == 1)
     try:
         with progress("compiling", len(orders)) as count:
-            if len(orders) > 1 and jobs != 1:
-                return build_all(orders, tiers, Limits(jobs), logs=logs, on_done=count)
-            results = []
-            for order in orders:
-                results.append(order.program.compile(order.target_type, logs=logs, cache=tiers))
-                count(1)
-            return results
+            return build_all(orders, tiers, limits, logs=logs, on_done=count, on_result=results.append)
     except BatchError as failure:
         # The same fault tends to come once per architecture.
         raise BatchError("\n".join(dict.fromkeys(map(str, failure.errors.values())))) from None
@@ -216,17 +204,28 @@ def _compile(orders: list[Order], tiers: Tiers, jobs: int | None) -> list[Object
 
 
 def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, tiers: Tiers) -> ObjectCode:
+    fields = _fields(arguments, _SHARED_FIELDS)
+    # LTO generates the code, and an input from a file does not remember how it was compiled.
+    if any(part.code_type == "ltoir" for part in parts):
+        fields |= (_FAST_MATH if arguments.use_fast_math else {}) | _fields(arguments, _FLOAT_FIELDS)
+    elif any(part.code_type == "ptx" and part.name in arguments.files for part in parts):
+        fields |= _fields(arguments, _FLOAT_FIELDS)
     options = LinkerOptions(
         name=arguments.output,
         arch=str(goal.arch) if goal.arch else None,
-        link_time_optimization=arguments.lto or None,
+        link_time_optimization=arguments.lto,
         incremental=arguments.command == "compile" and arguments.rdc == "true" and goal.target == "cubin",
-        **_fields(arguments, _SHARED_FIELDS),
+        **fields,
     )
-    # LTO generates the code, so it must be told too.
-    if arguments.use_fast_math and parts[0].code_type == "ltoir":
-        options = dataclasses.replace(options, ftz=True, fma=True, prec_div=False, prec_sqrt=False)
     linker = Linker(*parts, options=options)
     result = linker.link(goal.target, cache=tiers)
     sys.stderr.write(linker.get_info_log() + linker.get_error_log())
     return result
+
+
+def _write_lowered_names(arguments: argparse.Namespace, output: ObjectCode) -> None:
+    text = json.dumps({name: os.fsdecode(symbol) for name, symbol in output.symbol_mapping.items()}, indent=2)
+    if arguments.lowered_names:
+        write_whole(arguments.lowered_names, f"{text}\n".encode())
+    elif arguments.expressions:
+        print(text)

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import collections
-import sys
-import threading
 import warnings
+from collections.abc import Iterator
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
 from cudalink.backends.nvvm import Nvvm
 from cudalink.build import build, choose_plan
 from cudalink.cache.defaults import resolve_tiers
-from cudalink.errors import NVRTCError, also, warn
 from cudalink.formats.source import Source
+from cudalink.integrations import stand_ins
+from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.linker import Linker
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Flag, Settings
 from cudalink.plans.compile import CompilePlan
-from cudalink.program import Program
 from cudalink.runners import Runner
 from cudalink.toolchain import libraries
 
@@ -28,23 +26,20 @@ __all__ = ["counters", "install", "uninstall"]
 
 _KNOWN_SERIES = "0.30."
 _NVVM = "numba.cuda.cudadrv.nvvm"
-_PATCHED = {
+_HOMES = {
     "Linker": "numba.cuda.cudadrv.driver",
     "_have_nvjitlink": "numba.cuda.cudadrv.driver",
     "Program": "numba.cuda.cudadrv.nvrtc",
     "CompilationUnit": _NVVM,
+    "CUDACodeLibrary": "numba.cuda.codegen",
 }
 
 
-class _Swap(NamedTuple):
-    name: str
-    theirs: Any
-    ours: Any
+def _is_numbas(module: str) -> bool:
+    return module.startswith("numba.cuda.") and ".tests." not in module
 
 
-_lock = threading.Lock()
-_swaps: list[_Swap] = []
-_counts = collections.Counter({"nvrtc": 0, "nvvm": 0, "link": 0})
+_patch = Patch("numba-cuda", _is_numbas, ("nvrtc", "nvvm", "link"))
 
 
 def install() -> bool:
@@ -52,83 +47,71 @@ def install() -> bool:
 
     If numba-cuda is missing, or of a version not known here, this warns, changes nothing and returns False.
     """
-    with _lock:
-        if _swaps:
-            return True
-        if problem := _obstacle():
-            warn(f"numba-cuda was not patched, and compiles on its own: {problem}.")
-            return False
-        # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
-        for library in ("nvrtc", "nvvm"):
-            libraries.try_load(library)
-        ours = {
-            "Linker": _Linker,
-            "_have_nvjitlink": _lto_is_available,
-            "Program": _Program,
-            "CompilationUnit": _compilation_unit(import_module(_NVVM)),
-        }
-        for name, module in _PATCHED.items():
-            swap = _Swap(name, getattr(import_module(module), name), ours[name])
-            _swaps.append(swap)
-            _rebind(name, swap.theirs, swap.ours)
-        return True
+    return _patch.install(_swaps)
 
 
 def uninstall() -> None:
     """Undo `install`. Kernels that are already compiled stay as they are."""
-    with _lock:
-        while _swaps:
-            swap = _swaps.pop()
-            _rebind(swap.name, swap.ours, swap.theirs)
+    _patch.uninstall()
 
 
 def counters() -> dict[str, int]:
     """How many "nvrtc", "nvvm" and "link" steps have come through, cache hits included."""
-    return dict(_counts)
+    return _patch.counters()
 
 
-def _obstacle() -> str | None:
-    try:
-        version = import_module("numba_cuda").__version__
-        if not version.startswith(_KNOWN_SERIES):
-            return f"cudalink can patch numba-cuda {_KNOWN_SERIES}x, and this is {version}"
-        missing = [name for name, module in _PATCHED.items() if not hasattr(import_module(module), name)]
-    except ImportError as error:
-        return f"it cannot be imported ({error})"
-    if missing:
-        return f"numba-cuda {version} has no {', '.join(missing)} to patch (is the simulator on?)"
-    return None
-
-
-def _rebind(name: str, old: object, new: object) -> None:
-    """Several of numba's modules import these by name, so each one that holds the old object gets the new."""
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("numba.cuda.") and ".tests." not in module_name and vars(module).get(name) is old:
-            setattr(module, name, new)
+def _swaps() -> list[Swap]:
+    version = import_module("numba_cuda").__version__
+    if not version.startswith(_KNOWN_SERIES):
+        raise Obstacle(f"cudalink can patch numba-cuda {_KNOWN_SERIES}x, and this is {version}")
+    theirs = {name: getattr(import_module(module), name, None) for name, module in _HOMES.items()}
+    if missing := [name for name, found in theirs.items() if found is None]:
+        raise Obstacle(f"numba-cuda {version} has no {', '.join(missing)} to patch (is the simulator on?)")
+    # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
+    for library in ("nvrtc", "nvvm"):
+        libraries.try_load(library)
+    ours = stand_ins.make(_patch.count)
+    return [
+        Swap(theirs["Linker"], ours.linker),
+        Swap(theirs["Program"], ours.program),
+        Swap(theirs["_have_nvjitlink"], _lto_is_available),
+        Swap(theirs["CompilationUnit"], _compilation_unit(import_module(_NVVM))),
+        *_in_a_fixed_order(theirs["CUDACodeLibrary"]),
+    ]
 
 
 def _lto_is_available() -> bool:
     return Linker.which_backend() == "nvJitLink"
 
 
-# numba hands these results to its users' callbacks and pickles them, so they are cuda.core's own objects.
-class _Linker(Linker):
-    def link(self, *arguments: Any, **keywords: Any) -> Any:
-        _counts["link"] += 1
-        return super().link(*arguments, **keywords).to_cuda_core()
+class _SortedFiles(set[Any]):
+    """Paths, and numba's LinkableCode objects."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=_what_it_links))
 
 
-class _Program(Program):
-    def __init__(self, code: str, *arguments: Any, **keywords: Any) -> None:
-        # An empty source is how numba's users attach module callbacks, and deserves no warning.
-        super().__init__(code if code.strip() else "//", *arguments, **keywords)
+def _what_it_links(file: Any) -> str:
+    return repr((file.name, file.data) if hasattr(file, "data") else file)
 
-    def compile(self, *arguments: Any, **keywords: Any) -> Any:
-        _counts["nvrtc"] += 1
-        try:
-            return super().compile(*arguments, **keywords).to_cuda_core()
-        except NVRTCError as error:
-            raise also(error, "cuda.core._utils.cuda_utils:NVRTCError") from None
+
+def _in_a_fixed_order(library: Any) -> list[Swap]:
+    """numba keeps a kernel's device functions and files in sets, whose order changes from one process to the next.
+
+    Only those sets are sorted, so the link gets an order that it could have had anyway.
+    """
+    their_modules = vars(library)["llvm_strs"]
+    their_link = vars(library)["_link_all"]
+
+    def llvm_strs(self: Any) -> list[str]:
+        own, *others = their_modules.fget(self)
+        return [own, *sorted(others)]
+
+    def link_all(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._linking_files = _SortedFiles(self._linking_files)
+        return their_link(self, *arguments, **keywords)
+
+    return [Swap(their_modules, property(llvm_strs), library), Swap(their_link, link_all, library)]
 
 
 class _NumbasNvvm(Nvvm):
@@ -169,7 +152,7 @@ def _compilation_unit(nvvm: Any) -> type:
             return str(getattr(self, "log", ""))
 
         def compile(self) -> bytes:
-            _counts["nvvm"] += 1
+            _patch.count("nvvm")
             job = _nvvm_job(list(self.options), self._sources)
             tiers = resolve_tiers(None)
             result = build(choose_plan(lambda portable: CompilePlan(job), tiers), tiers, Runner())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, warn
 from cudalink.options.settings import Flag, Settings, as_bytes
-from cudalink.options.table import Effect, OnDriver, Spelling, describe, option
+from cudalink.options.table import Effect, OnDriver, Spelling, describe, documented, option
 from cudalink.options.values import ARCH, BOOLEAN, NUMBER, SWITCH, TEXT, TEXTS, THREADS, ArchLike, Text, Texts
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
@@ -17,6 +17,7 @@ DEFAULT_NAME = "<default linker>"
 _CACHES_INCREMENTAL_LTO = (13, 6)
 
 
+@documented
 @dataclass(repr=False)
 class LinkerOptions:
     """How to link. A field left at None leaves the choice to the linker.
@@ -24,37 +25,129 @@ class LinkerOptions:
     The fields are cuda.core's, followed by `extra_flags`, which reach nvJitLink as written, and our own.
     """
 
-    name: Text | None = option(TEXT, driver=OnDriver.HONOURED, default=DEFAULT_NAME)
-    arch: ArchLike | None = option(ARCH, nvjitlink="-arch=", driver=OnDriver.HONOURED, field_only=True)
-    max_register_count: int | None = option(NUMBER, nvjitlink="-maxrregcount=", driver=0, strictest=min)
-    time: bool | None = option(SWITCH, Effect.SIDE_EFFECT, nvjitlink="-time")
-    verbose: bool | None = option(SWITCH, Effect.REPORTS, nvjitlink="-verbose", driver=12)
-    link_time_optimization: bool | None = option(SWITCH, nvjitlink="-lto", field_only=True)
-    ptx: bool | None = option(SWITCH, nvjitlink="-ptx", field_only=True)
-    optimization_level: int | None = option(NUMBER, nvjitlink="-O", driver=7)
-    debug: bool | None = option(SWITCH, nvjitlink="-g", driver=11)
-    lineinfo: bool | None = option(SWITCH, nvjitlink="-lineinfo", driver=13)
-    ftz: bool | None = option(BOOLEAN, nvjitlink="-ftz=", driver=OnDriver.IGNORED, strictest=min, usual=False)
-    prec_div: bool | None = option(BOOLEAN, nvjitlink="-prec-div=", driver=OnDriver.IGNORED, strictest=max, usual=True)
+    name: Text | None = option("What messages call the result.", TEXT, driver=OnDriver.HONOURED, default=DEFAULT_NAME)
+    arch: ArchLike | None = option(
+        "The GPU to link for. The default is CUDALINK_ARCH, the current device, or the newest among the inputs.",
+        ARCH,
+        nvjitlink="-arch=",
+        driver=OnDriver.HONOURED,
+        field_only=True,
+    )
+    max_register_count: int | None = option(
+        "The most registers that a thread may use, in code that the link generates.",
+        NUMBER,
+        nvjitlink="-maxrregcount=",
+        driver=0,
+        strictest=min,
+    )
+    time: bool | None = option(
+        "Put the time of each phase in the info log.", SWITCH, Effect.SIDE_EFFECT, nvjitlink="-time"
+    )
+    verbose: bool | None = option(
+        "Put the linker's report, with each kernel's resources, in the info log.",
+        SWITCH,
+        Effect.REPORTS,
+        nvjitlink="-verbose",
+        driver=12,
+    )
+    link_time_optimization: bool | None = option(
+        "Optimise across the inputs. Unset, that is done if an input has only LTO-IR.",
+        SWITCH,
+        nvjitlink="-lto",
+        field_only=True,
+    )
+    ptx: bool | None = option("Stop at PTX. The target 'ptx' implies it.", SWITCH, nvjitlink="-ptx", field_only=True)
+    optimization_level: int | None = option(
+        "From 0 to 3, for code that the link generates.", NUMBER, nvjitlink="-O", driver=7
+    )
+    debug: bool | None = option("Keep and generate debug information.", SWITCH, nvjitlink="-g", driver=11)
+    lineinfo: bool | None = option("Keep and generate line numbers.", SWITCH, nvjitlink="-lineinfo", driver=13)
+    ftz: bool | None = option(
+        "Under LTO, flush single-precision denormals to zero. The default comes from the inputs.",
+        BOOLEAN,
+        nvjitlink="-ftz=",
+        driver=OnDriver.IGNORED,
+        strictest=min,
+        usual=False,
+    )
+    prec_div: bool | None = option(
+        "Under LTO, round single-precision division correctly. The default comes from the inputs.",
+        BOOLEAN,
+        nvjitlink="-prec-div=",
+        driver=OnDriver.IGNORED,
+        strictest=max,
+        usual=True,
+    )
     prec_sqrt: bool | None = option(
-        BOOLEAN, nvjitlink="-prec-sqrt=", driver=OnDriver.IGNORED, strictest=max, usual=True
+        "Under LTO, round single-precision square roots correctly. The default comes from the inputs.",
+        BOOLEAN,
+        nvjitlink="-prec-sqrt=",
+        driver=OnDriver.IGNORED,
+        strictest=max,
+        usual=True,
     )
-    fma: bool | None = option(BOOLEAN, nvjitlink="-fma=", driver=OnDriver.IGNORED, strictest=min, usual=True)
-    kernels_used: Texts | None = option(TEXTS, nvjitlink="-kernels-used=", driver=OnDriver.IGNORED)
-    variables_used: Texts | None = option(TEXTS, nvjitlink="-variables-used=", driver=OnDriver.IGNORED)
+    fma: bool | None = option(
+        "Under LTO, fuse a multiplication and an addition. The default comes from the inputs.",
+        BOOLEAN,
+        nvjitlink="-fma=",
+        driver=OnDriver.IGNORED,
+        strictest=min,
+        usual=True,
+    )
+    kernels_used: Texts | None = option(
+        "The kernels to keep, as parts of mangled names or as name expressions.",
+        TEXTS,
+        nvjitlink="-kernels-used=",
+        driver=OnDriver.IGNORED,
+    )
+    variables_used: Texts | None = option(
+        "The variables to keep. Give kernels_used with it.",
+        TEXTS,
+        nvjitlink="-variables-used=",
+        driver=OnDriver.IGNORED,
+    )
     optimize_unused_variables: bool | None = option(
-        SWITCH, nvjitlink="-optimize-unused-variables", driver=OnDriver.IGNORED
+        "Remove the variables that no device code uses, even if the host does.",
+        SWITCH,
+        nvjitlink="-optimize-unused-variables",
+        driver=OnDriver.IGNORED,
     )
-    ptxas_options: Texts | None = option(TEXTS, Effect.REPORTS, nvjitlink="-Xptxas=")
-    split_compile: int | None = option(THREADS, nvjitlink="-split-compile=")
-    split_compile_extended: int | None = option(THREADS, Effect.OWN_THREADS, nvjitlink="-split-compile-extended=")
-    no_cache: bool | None = option(SWITCH, nvjitlink="-no-cache", driver=OnDriver.IGNORED, since=(12, 5))
-    numba_debug: bool | None = option(SWITCH, driver=OnDriver.HONOURED)
+    ptxas_options: Texts | None = option("Flags for the assembler.", TEXTS, Effect.REPORTS, nvjitlink="-Xptxas=")
+    split_compile: int | None = option(
+        "How many threads may optimise at once under LTO. True or 0 means one per core.",
+        THREADS,
+        nvjitlink="-split-compile=",
+    )
+    split_compile_extended: int | None = option(
+        "As split_compile, but the assembler is split too, which can cost some speed of the code.",
+        THREADS,
+        Effect.OWN_THREADS,
+        nvjitlink="-split-compile-extended=",
+    )
+    no_cache: bool | None = option(
+        "Bypass the driver's own cache of links. It has no effect on cudalink's.",
+        SWITCH,
+        nvjitlink="-no-cache",
+        driver=OnDriver.IGNORED,
+        since=(12, 5),
+    )
+    numba_debug: bool | None = option(
+        "Ignored, with a warning: it belongs in ProgramOptions.", SWITCH, driver=OnDriver.HONOURED
+    )
     incremental: bool | None = option(
-        SWITCH, nvjitlink=Spelling("-r", follows="link_time_optimization"), since=(13, 2), field_only=True
+        "Give a result that can be linked again, and may have undefined symbols.",
+        SWITCH,
+        nvjitlink=Spelling("-r", follows="link_time_optimization"),
+        since=(13, 2),
+        field_only=True,
     )
-    extra_flags: Texts | None = option(TEXTS)
-    ofast_compile: str | None = option(TEXT, nvjitlink=Spelling("-Ofc=", "--Ofast-compile"), since=(12, 6))
+    extra_flags: Texts | None = option("Flags that reach nvJitLink as written.", TEXTS)
+    ofast_compile: str | None = option(
+        "Link sooner and optimise less: 'min', 'mid' or 'max'.",
+        TEXT,
+        nvjitlink=Spelling("-Ofc=", "--Ofast-compile"),
+        since=(12, 6),
+    )
 
     def __post_init__(self) -> None:
         if self.name is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError
 from cudalink.options.settings import Flag, Settings, as_bytes
-from cudalink.options.table import Effect, Spelling, describe, option
+from cudalink.options.table import Effect, Spelling, describe, documented, option
 from cudalink.options.values import (
     ARCH,
     BOOLEAN,
@@ -43,6 +43,7 @@ def _read_bundle_dir(field: str, value: object) -> str | None:
     return os.path.join(user_cache_dir(), "cuda-python", "nvrtc-bundled-headers")
 
 
+@documented
 @dataclass(repr=False)
 class ProgramOptions:
     """How to compile a `Program`. A field left at None leaves the choice to the compiler.
@@ -51,75 +52,240 @@ class ProgramOptions:
     `as_bytes` shows the flags that they become.
     """
 
-    name: Text | None = option(TEXT, default=DEFAULT_NAME, for_ptx=True)
-    arch: ArchLike | None = option(
-        ARCH, nvrtc=Spelling("-arch=", "--gpu-architecture"), nvvm="-arch=", field_only=True, for_ptx=True
+    name: Text | None = option(
+        "What messages and debug information call the source. Its folder is searched for quoted includes.",
+        TEXT,
+        default=DEFAULT_NAME,
+        for_ptx=True,
     )
-    relocatable_device_code: bool | None = option(BOOLEAN, nvrtc=Spelling("--relocatable-device-code=", "-rdc"))
-    extensible_whole_program: bool | None = option(SWITCH, nvrtc=Spelling("--extensible-whole-program", "-ewp"))
+    arch: ArchLike | None = option(
+        "The GPU to compile for, such as 'sm_90'. The default is CUDALINK_ARCH, or else the current device.",
+        ARCH,
+        nvrtc=Spelling("-arch=", "--gpu-architecture"),
+        nvvm="-arch=",
+        field_only=True,
+        for_ptx=True,
+    )
+    relocatable_device_code: bool | None = option(
+        "Make code that can be linked with more, and may call what it does not define.",
+        BOOLEAN,
+        nvrtc=Spelling("--relocatable-device-code=", "-rdc"),
+    )
+    extensible_whole_program: bool | None = option(
+        "Optimise as a whole program, but allow calls into the device runtime.",
+        SWITCH,
+        nvrtc=Spelling("--extensible-whole-program", "-ewp"),
+    )
     debug: bool | None = option(
-        SWITCH, Effect.RECORDS_DIRECTORY, nvrtc=Spelling("--device-debug", "-G"), nvvm="-g", for_ptx=True
+        "Full debug information. It turns optimisation off, unless device_code_optimize is set.",
+        SWITCH,
+        Effect.RECORDS_DIRECTORY,
+        nvrtc=Spelling("--device-debug", "-G"),
+        nvvm="-g",
+        for_ptx=True,
     )
     lineinfo: bool | None = option(
-        SWITCH, Effect.RECORDS_DIRECTORY, nvrtc=Spelling("--generate-line-info", "-lineinfo"), for_ptx=True
+        "Line numbers for profilers, with optimisation left on.",
+        SWITCH,
+        Effect.RECORDS_DIRECTORY,
+        nvrtc=Spelling("--generate-line-info", "-lineinfo"),
+        for_ptx=True,
     )
-    device_code_optimize: bool | None = option(SWITCH, nvrtc="--dopt=on", nvvm=Spelling("-opt=", truth=("0", "3")))
+    device_code_optimize: bool | None = option(
+        "Optimise even with debug. For NVVM IR, False turns optimisation off.",
+        SWITCH,
+        nvrtc="--dopt=on",
+        nvvm=Spelling("-opt=", truth=("0", "3")),
+    )
     ptxas_options: Texts | None = option(
-        TEXTS, Effect.REPORTS, nvrtc=Spelling("--ptxas-options=", "-Xptxas"), for_ptx=True
+        "Flags for the assembler, such as '-v' for a report on registers.",
+        TEXTS,
+        Effect.REPORTS,
+        nvrtc=Spelling("--ptxas-options=", "-Xptxas"),
+        for_ptx=True,
     )
-    max_register_count: int | None = option(NUMBER, nvrtc="--maxrregcount=", for_ptx=True)
-    ftz: bool | None = option(BOOLEAN, nvrtc="--ftz=", nvvm="-ftz=", for_ptx=True)
-    prec_sqrt: bool | None = option(BOOLEAN, nvrtc="--prec-sqrt=", nvvm="-prec-sqrt=", for_ptx=True)
-    prec_div: bool | None = option(BOOLEAN, nvrtc="--prec-div=", nvvm="-prec-div=", for_ptx=True)
-    fma: bool | None = option(BOOLEAN, nvrtc="--fmad=", nvvm="-fma=", for_ptx=True)
+    max_register_count: int | None = option(
+        "The most registers that a thread may use.", NUMBER, nvrtc="--maxrregcount=", for_ptx=True
+    )
+    ftz: bool | None = option(
+        "Flush single-precision denormals to zero. Off by default.", BOOLEAN, nvrtc="--ftz=", nvvm="-ftz=", for_ptx=True
+    )
+    prec_sqrt: bool | None = option(
+        "Round single-precision square roots correctly. On by default; False is faster.",
+        BOOLEAN,
+        nvrtc="--prec-sqrt=",
+        nvvm="-prec-sqrt=",
+        for_ptx=True,
+    )
+    prec_div: bool | None = option(
+        "Round single-precision division correctly. On by default; False is faster.",
+        BOOLEAN,
+        nvrtc="--prec-div=",
+        nvvm="-prec-div=",
+        for_ptx=True,
+    )
+    fma: bool | None = option(
+        "Fuse a multiplication and an addition into one rounding. On by default.",
+        BOOLEAN,
+        nvrtc="--fmad=",
+        nvvm="-fma=",
+        for_ptx=True,
+    )
     use_fast_math: bool | None = option(
-        SWITCH, nvrtc="--use_fast_math", implies={"ftz": True, "prec_div": False, "prec_sqrt": False, "fma": True}
+        "Faster and less exact: ftz, fma, approximate division, roots and transcendental functions.",
+        SWITCH,
+        nvrtc="--use_fast_math",
+        implies={"ftz": True, "prec_div": False, "prec_sqrt": False, "fma": True},
     )
-    extra_device_vectorization: bool | None = option(SWITCH, nvrtc="--extra-device-vectorization")
+    extra_device_vectorization: bool | None = option(
+        "Try harder to merge loads and stores into vectors.", SWITCH, nvrtc="--extra-device-vectorization"
+    )
     link_time_optimization: bool | None = option(
-        SWITCH, nvrtc=Spelling("--dlink-time-opt", "-dlto"), nvvm="-gen-lto", field_only=True, for_ptx=True
+        "Compile to LTO-IR. The target 'ltoir' implies it.",
+        SWITCH,
+        nvrtc=Spelling("--dlink-time-opt", "-dlto"),
+        nvvm="-gen-lto",
+        field_only=True,
+        for_ptx=True,
     )
-    gen_opt_lto: bool | None = option(SWITCH, nvrtc="--gen-opt-lto")
+    gen_opt_lto: bool | None = option(
+        "Optimise before making LTO-IR, and not only at the link.", SWITCH, nvrtc="--gen-opt-lto"
+    )
     define_macro: Macro | Sequence[Macro] | Mapping[str, MacroValue | None] | None = option(
-        MACROS, nvrtc=Spelling("--define-macro=", "-D")
+        "Macros: 'A', 'A=1', ('A', '1'), a list of those, or a dict.", MACROS, nvrtc=Spelling("--define-macro=", "-D")
     )
-    undefine_macro: Texts | None = option(TEXTS, nvrtc=Spelling("--undefine-macro=", "-U"))
-    include_path: Texts | None = option(TEXTS, Effect.READS_HEADERS, nvrtc=Spelling("--include-path=", "-I"))
+    undefine_macro: Texts | None = option(
+        "Macros to remove before the source is read.", TEXTS, nvrtc=Spelling("--undefine-macro=", "-U")
+    )
+    include_path: Texts | None = option(
+        "Folders to search for headers, before the toolkit's.",
+        TEXTS,
+        Effect.READS_HEADERS,
+        nvrtc=Spelling("--include-path=", "-I"),
+    )
     use_bundled_headers: bool | None = option(
-        Kind(_read_bundle_dir, str), nvrtc=Spelling("--use-bundled-headers=", follows="undefine_macro"), since=(13, 3)
+        "Use the CUDA headers inside NVRTC, in place of installed ones.",
+        Kind(_read_bundle_dir, str),
+        nvrtc=Spelling("--use-bundled-headers=", follows="undefine_macro"),
+        since=(13, 3),
     )
-    pre_include: Texts | None = option(TEXTS, Effect.READS_HEADERS, nvrtc=Spelling("--pre-include=", "-include"))
-    no_source_include: bool | None = option(SWITCH, nvrtc="--no-source-include")
-    std: str | None = option(TEXT, nvrtc="--std=")
-    builtin_move_forward: bool | None = option(BOOLEAN, nvrtc="--builtin-move-forward=")
-    builtin_initializer_list: bool | None = option(BOOLEAN, nvrtc="--builtin-initializer-list=")
-    disable_warnings: bool | None = option(SWITCH, nvrtc=Spelling("--disable-warnings", "-w"))
-    restrict: bool | None = option(SWITCH, nvrtc="--restrict")
+    pre_include: Texts | None = option(
+        "Headers to include before the first line.",
+        TEXTS,
+        Effect.READS_HEADERS,
+        nvrtc=Spelling("--pre-include=", "-include"),
+    )
+    no_source_include: bool | None = option(
+        "Do not look beside the including file for a quoted include.", SWITCH, nvrtc="--no-source-include"
+    )
+    std: str | None = option("The dialect, such as 'c++20'. The default is 'c++17'.", TEXT, nvrtc="--std=")
+    builtin_move_forward: bool | None = option(
+        "Have std::move and std::forward without an include. On by default.", BOOLEAN, nvrtc="--builtin-move-forward="
+    )
+    builtin_initializer_list: bool | None = option(
+        "Have std::initializer_list without an include. On by default.", BOOLEAN, nvrtc="--builtin-initializer-list="
+    )
+    disable_warnings: bool | None = option("Give no warnings.", SWITCH, nvrtc=Spelling("--disable-warnings", "-w"))
+    restrict: bool | None = option(
+        "Promise that no two pointer parameters of a kernel overlap.", SWITCH, nvrtc="--restrict"
+    )
     device_as_default_execution_space: bool | None = option(
-        SWITCH, Effect.NO_FLAG, nvrtc=Spelling("--device-as-default-execution-space", "-default-device")
+        "Treat what has no __device__ as if it had. Unset, that is done if the source needs it.",
+        SWITCH,
+        Effect.NO_FLAG,
+        nvrtc=Spelling("--device-as-default-execution-space", "-default-device"),
     )
-    device_int128: bool | None = option(SWITCH, Effect.NO_FLAG, nvrtc="--device-int128")
-    optimization_info: str | None = option(TEXT, Effect.REPORTS, nvrtc=Spelling("--optimization-info=", "-opt-info"))
-    no_display_error_number: bool | None = option(SWITCH, nvrtc=Spelling("--no-display-error-number", "-no-err-no"))
-    diag_error: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-error=")
-    diag_suppress: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-suppress=")
-    diag_warn: int | Sequence[int] | None = option(TEXTS, nvrtc="--diag-warn=")
+    device_int128: bool | None = option(
+        "Allow __int128. Unset, it is allowed if the source needs it.", SWITCH, Effect.NO_FLAG, nvrtc="--device-int128"
+    )
+    optimization_info: str | None = option(
+        "Report on one kind of optimisation in the log: 'inline'.",
+        TEXT,
+        Effect.REPORTS,
+        nvrtc=Spelling("--optimization-info=", "-opt-info"),
+    )
+    no_display_error_number: bool | None = option(
+        "Leave the numbers of diagnostics out of the log.",
+        SWITCH,
+        nvrtc=Spelling("--no-display-error-number", "-no-err-no"),
+    )
+    diag_error: int | Sequence[int] | None = option(
+        "Numbers of diagnostics to treat as errors.", TEXTS, nvrtc="--diag-error="
+    )
+    diag_suppress: int | Sequence[int] | None = option(
+        "Numbers of diagnostics to drop.", TEXTS, nvrtc="--diag-suppress="
+    )
+    diag_warn: int | Sequence[int] | None = option(
+        "Numbers of diagnostics to treat as warnings.", TEXTS, nvrtc="--diag-warn="
+    )
     brief_diagnostics: bool | None = option(
-        BOOLEAN, nvrtc=Spelling("--brief-diagnostics=", "-brief-diag"), since=(12, 1)
+        "Leave the source line and its marker out of each diagnostic.",
+        BOOLEAN,
+        nvrtc=Spelling("--brief-diagnostics=", "-brief-diag"),
+        since=(12, 1),
     )
-    time: Text | bool | None = option(REPORT_FILE, Effect.SIDE_EFFECT, nvrtc="--time=", since=(12, 1), for_ptx=True)
-    split_compile: int | None = option(THREADS, nvrtc="--split-compile=", for_ptx=True)
-    fdevice_syntax_only: bool | None = option(SWITCH, nvrtc="--fdevice-syntax-only", since=(12, 4))
-    minimal: bool | None = option(SWITCH, nvrtc="--minimal", since=(12, 4))
-    no_cache: bool | None = option(SWITCH, nvrtc="--no-cache", since=(12, 9), for_ptx=True)
-    fdevice_time_trace: Text | None = option(TEXT, Effect.SIDE_EFFECT, nvrtc="--fdevice-time-trace=", since=(12, 5))
+    time: Text | bool | None = option(
+        "A CSV file to add the time of each phase to, or True for the standard output.",
+        REPORT_FILE,
+        Effect.SIDE_EFFECT,
+        nvrtc="--time=",
+        since=(12, 1),
+        for_ptx=True,
+    )
+    split_compile: int | None = option(
+        "How many threads may optimise at once. True or 0 means one per core.",
+        THREADS,
+        nvrtc="--split-compile=",
+        for_ptx=True,
+    )
+    fdevice_syntax_only: bool | None = option(
+        "Only check the source. The result cannot be run.", SWITCH, nvrtc="--fdevice-syntax-only", since=(12, 4)
+    )
+    minimal: bool | None = option(
+        "Compile sooner, without textures, surfaces and the device runtime.", SWITCH, nvrtc="--minimal", since=(12, 4)
+    )
+    no_cache: bool | None = option(
+        "Bypass the driver's own cache of compiles. It has no effect on cudalink's.",
+        SWITCH,
+        nvrtc="--no-cache",
+        since=(12, 9),
+        for_ptx=True,
+    )
+    fdevice_time_trace: Text | None = option(
+        "A file to write a trace of the compile to, for a flame graph.",
+        TEXT,
+        Effect.SIDE_EFFECT,
+        nvrtc="--fdevice-time-trace=",
+        since=(12, 5),
+    )
     device_float128: bool | None = option(
-        SWITCH, nvrtc=Spelling("--device-float128", follows="device_int128"), since=(12, 6)
+        "Allow __float128 and _Float128, from sm_100.",
+        SWITCH,
+        nvrtc=Spelling("--device-float128", follows="device_int128"),
+        since=(12, 6),
     )
-    frandom_seed: str | None = option(TEXT, nvrtc="--frandom-seed=", since=(12, 9))
-    ofast_compile: str | None = option(TEXT, nvrtc=Spelling("--Ofast-compile=", "-Ofc"), since=(12, 5))
-    pch: bool | None = option(SWITCH, Effect.USES_PCH, nvrtc="--pch", since=(12, 8), field_only=True)
+    frandom_seed: str | None = option(
+        "A seed that makes the names of internal symbols the same in every process.",
+        TEXT,
+        nvrtc="--frandom-seed=",
+        since=(12, 9),
+    )
+    ofast_compile: str | None = option(
+        "Compile sooner and optimise less: 'min', 'mid', 'max', or '0' for off.",
+        TEXT,
+        nvrtc=Spelling("--Ofast-compile=", "-Ofc"),
+        since=(12, 5),
+    )
+    pch: bool | None = option(
+        "Make and reuse precompiled headers within this process. A disk cache needs no such option.",
+        SWITCH,
+        Effect.USES_PCH,
+        nvrtc="--pch",
+        since=(12, 8),
+        field_only=True,
+    )
     create_pch: Text | None = option(
+        "A file to write a precompiled header to.",
         TEXT,
         Effect.USES_PCH,
         Effect.NAMES_PCH,
@@ -129,21 +295,60 @@ class ProgramOptions:
         field_only=True,
     )
     use_pch: Text | None = option(
-        TEXT, Effect.USES_PCH, Effect.NAMES_PCH, nvrtc="--use-pch=", since=(12, 8), field_only=True
+        "A precompiled header that this process made with create_pch.",
+        TEXT,
+        Effect.USES_PCH,
+        Effect.NAMES_PCH,
+        nvrtc="--use-pch=",
+        since=(12, 8),
+        field_only=True,
     )
-    pch_dir: Text | None = option(TEXT, Effect.READS_HEADERS, nvrtc="--pch-dir=", since=(12, 8), field_only=True)
-    pch_verbose: bool | None = option(BOOLEAN, nvrtc="--pch-verbose=", since=(12, 8))
-    pch_messages: bool | None = option(BOOLEAN, nvrtc="--pch-messages=", since=(12, 8))
-    instantiate_templates_in_pch: bool | None = option(BOOLEAN, nvrtc="--instantiate-templates-in-pch=", since=(12, 8))
-    extra_sources: Sequence[tuple[str, str | bytes | bytearray]] | None = option(MODULES)
-    use_libdevice: bool | None = option(SWITCH)
+    pch_dir: Text | None = option(
+        "The folder for the files of pch, create_pch and use_pch.",
+        TEXT,
+        Effect.READS_HEADERS,
+        nvrtc="--pch-dir=",
+        since=(12, 8),
+        field_only=True,
+    )
+    pch_verbose: bool | None = option(
+        "Say in the log why a precompiled header was passed over.", BOOLEAN, nvrtc="--pch-verbose=", since=(12, 8)
+    )
+    pch_messages: bool | None = option(
+        "Say in the log when a precompiled header is made or used. On by default.",
+        BOOLEAN,
+        nvrtc="--pch-messages=",
+        since=(12, 8),
+    )
+    instantiate_templates_in_pch: bool | None = option(
+        "Instantiate templates before a precompiled header is written. On by default.",
+        BOOLEAN,
+        nvrtc="--instantiate-templates-in-pch=",
+        since=(12, 8),
+    )
+    extra_sources: Sequence[tuple[str, str | bytes | bytearray]] | None = option(
+        "More modules of NVVM IR to compile with the first, as (name, source) pairs.", MODULES
+    )
+    use_libdevice: bool | None = option("Link NVVM IR with libdevice, which defines the __nv_ functions.", SWITCH)
     numba_debug: bool | None = option(
-        SWITCH, nvrtc="--numba-debug", nvvm=Spelling("-numba-debug", follows="debug"), since=(13, 2)
+        "Debug information in the form that numba's front end needs.",
+        SWITCH,
+        nvrtc="--numba-debug",
+        nvvm=Spelling("-numba-debug", follows="debug"),
+        since=(13, 2),
     )
-    extra_flags: Texts | None = option(TEXTS, for_ptx=True)
-    fallbacks: bool | None = option(SWITCH, Effect.NO_FLAG)
-    tile: bool | None = option(SWITCH, nvrtc=Spelling("--enable-tile", "--tile-only"), since=(13, 3))
-    warnings_as_errors: bool | None = option(SWITCH, Effect.NO_FLAG, Effect.REPORTS)
+    extra_flags: Texts | None = option("Flags that reach the compiler as written.", TEXTS, for_ptx=True)
+    fallbacks: bool | None = option(
+        "False compiles the source only as it is: no standard headers, no other wheels, no second try.",
+        SWITCH,
+        Effect.NO_FLAG,
+    )
+    tile: bool | None = option(
+        "Compile Tile C++ kernels, to a cubin.", SWITCH, nvrtc=Spelling("--enable-tile", "--tile-only"), since=(13, 3)
+    )
+    warnings_as_errors: bool | None = option(
+        "Fail if the compiler or the assembler gives a warning.", SWITCH, Effect.NO_FLAG, Effect.REPORTS
+    )
 
     def __post_init__(self) -> None:
         if self.name is None:

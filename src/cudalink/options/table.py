@@ -4,11 +4,13 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cudalink.arch import Release
 from cudalink.options.values import Kind
 from cudalink.typing import CompilerBackendType
+
+_Class = TypeVar("_Class", bound=type)
 
 
 class Effect(enum.StrEnum):
@@ -55,6 +57,7 @@ class Spelling(NamedTuple):
 
 
 class Option(NamedTuple):
+    doc: str
     kind: Kind
     spellings: Mapping[CompilerBackendType, Spelling]
     driver: int | OnDriver
@@ -68,6 +71,7 @@ class Option(NamedTuple):
 
 
 def option(
+    doc: str,
     kind: Kind,
     *effects: Effect,
     nvrtc: str | Spelling | None = None,
@@ -82,7 +86,7 @@ def option(
     implies: Mapping[str, object] | None = None,
     default: str | None = None,
 ) -> Any:
-    """A dataclass field that carries its row.
+    """A dataclass field that carries its row. `doc` is its line in `help()` and in docs/options.md.
 
     `driver` is the option's number in CUjit_option, if it has one. `since` is the first release that takes it.
     `field_only` bars its flag from `extra_flags`. `for_ptx` passes it on to the linker that
@@ -103,7 +107,7 @@ def option(
         elif spelling is not None:
             spellings[backend] = spelling
     row = Option(
-        kind, spellings, driver, since, frozenset(effects), field_only, for_ptx, strictest, usual, implies or {}
+        doc, kind, spellings, driver, since, frozenset(effects), field_only, for_ptx, strictest, usual, implies or {}
     )
     return dataclasses.field(default=default, metadata={"option": row})
 
@@ -122,6 +126,13 @@ def flag_order(options_class: Any, backend: CompilerBackendType) -> dict[str, in
         if spelling and spelling.follows:
             order.insert(order.index(spelling.follows) + 1, field)
     return {field: place for place, field in enumerate(order)}
+
+
+def documented(options_class: _Class) -> _Class:
+    """Add each field's line to the docstring of the class."""
+    lines = [f"    {field}: {row.doc}" for field, row in rows_of(options_class).items()]
+    options_class.__doc__ = "\n".join([options_class.__doc__ or "", *lines])
+    return options_class
 
 
 def describe(options: Any) -> str:

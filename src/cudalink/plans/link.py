@@ -29,11 +29,12 @@ class LinkPlan(Plan):
 
     names: dict[Any, Any]
     warnings: list[str]
+    expects_a_kernel: bool
 
     def check(self, result: Result) -> None:
         for message in self.warnings:
             warn(message)
-        check_output(result.code, self.job)
+        check_output(result.code, self.job, expects_a_kernel=self.expects_a_kernel)
 
     def wrap(self, result: Result) -> object_code.ObjectCode:
         job = self.job
@@ -76,12 +77,16 @@ def for_target(request: LinkRequest, target: str) -> LinkRequest:
     return request._replace(settings=request.settings.with_fields(link_time_optimization=True), lto=True)
 
 
-def plan_portable_link(request: LinkRequest, target: str) -> LinkPlan:
+def plan_portable_link(request: LinkRequest, target: str, expects_a_kernel: bool) -> LinkPlan:
     """The link as a bundle knows it, whichever linker made it."""
-    return plan_link(request, Route(NvJitLink(_RELEASE_IN_BUNDLES), "a bundle is asked"), None, target)
+    return plan_link(
+        request, Route(NvJitLink(_RELEASE_IN_BUNDLES), "a bundle is asked"), None, target, expects_a_kernel
+    )
 
 
-def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, target: str) -> LinkPlan:
+def plan_link(
+    request: LinkRequest, route: Route, nvjitlink: Release | None, target: str, expects_a_kernel: bool = True
+) -> LinkPlan:
     """`request` has been through `for_target`, and `nvjitlink` is the release that the route rests on."""
     on_driver = route.backend.kind is CompilerBackendType.DRIVER
     settings, warnings = inherit(request.settings, request.sources, request.arch, lto=request.lto, on_driver=on_driver)
@@ -95,4 +100,5 @@ def plan_link(request: LinkRequest, route: Route, nvjitlink: Release | None, tar
         key_notes=(f"probed {nvjitlink}", ""),
         names=request.names,
         warnings=warnings,
+        expects_a_kernel=expects_a_kernel,
     )

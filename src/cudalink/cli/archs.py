@@ -1,0 +1,82 @@
+"""Which architectures a command line asks for: --arch, with nvcc's words for several, and -gencode."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import NamedTuple
+
+from cudalink.arch import Arch, parse_arch
+from cudalink.backends.nvrtc import api
+from cudalink.cli.output import Misuse
+from cudalink.errors import InputError
+from cudalink.toolchain import driver
+
+
+class Wanted(NamedTuple):
+    """One image. The sources are compiled as for `source_arch`, which can be older. `arch` is virtual for PTX."""
+
+    arch: Arch
+    source_arch: Arch
+    lto: bool = False
+
+
+def read(arguments: argparse.Namespace, kind: str) -> list[Wanted]:
+    """An empty list leaves the architecture to the binaries."""
+    try:
+        wanted = _asked_for(arguments)
+    except InputError as error:
+        raise Misuse(str(error)) from None
+    if kind != "fatbin" and (arguments.gencode or arguments.code):
+        wanted = _fitting(wanted, kind)
+    if len(wanted) > 1 and kind != "fatbin":
+        raise Misuse("Several architectures need an output that ends in .fatbin.")
+    return wanted
+
+
+def _asked_for(arguments: argparse.Namespace) -> list[Wanted]:
+    archs = [arch for given in arguments.arch or () for name in given.split(",") for arch in _named(name)]
+    wanted = [Wanted(arch, arch) for arch in archs]
+    if arguments.code:
+        if len(archs) != 1:
+            raise Misuse("-code needs exactly one -arch.")
+        wanted = _codes(archs[0], ",".join(arguments.code))
+    for given in arguments.gencode or ():
+        parts = re.fullmatch(r"arch=(\w+),code=(.+)", given)
+        if parts is None:
+            raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
+        wanted += _codes(parse_arch(parts[1], "-gencode"), parts[2])
+    if not wanted and (default := driver.default_arch()):
+        wanted = [Wanted(default, default)]
+    return list({(one.arch, one.lto): one for one in wanted}.values())
+
+
+def _named(name: str) -> list[Arch]:
+    if name == "native":
+        if (arch := driver.device_arch()) is None:
+            raise Misuse("-arch=native needs a GPU, and there is none. Name the architecture, such as sm_90.")
+        return [arch]
+    if name not in ("all", "all-major"):
+        return [parse_arch(name, "--arch")]
+    numbers = api.supported_archs()
+    majors = [number for number in numbers if number % 10 == 0 or number == numbers[0]]
+    return [*map(Arch, numbers if name == "all" else majors), Arch(majors[-1], virtual=True)]
+
+
+def _codes(source_arch: Arch, listed: str) -> list[Wanted]:
+    wanted = []
+    for name in re.findall(r"\w+", listed):
+        is_lto = name.startswith("lto_")
+        arch = parse_arch(name.removeprefix("lto_"), "code")
+        if not source_arch.serves(arch, machine_code=False):
+            raise Misuse(f"Code for {source_arch} cannot be made into {name}.")
+        wanted.append(Wanted(arch, source_arch if arch.virtual else source_arch.as_real(), is_lto))
+    return wanted
+
+
+def _fitting(wanted: list[Wanted], kind: str) -> list[Wanted]:
+    """Build systems list every kind of code, whichever one output they ask for."""
+    if kind == "cubin":
+        return [one for one in wanted if not one.arch.virtual] or wanted
+    archs = dict.fromkeys(one.source_arch.as_real() for one in wanted)
+    return [Wanted(arch, arch) for arch in archs]

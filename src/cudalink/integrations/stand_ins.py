@@ -1,0 +1,110 @@
+"""A Program and a Linker that are cudalink's inside, and give cuda.core's objects, enumerations and exceptions."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from cudalink.errors import CUDAError, InputError, LinkError, NVRTCError, also
+from cudalink.linker import Linker as OurLinker
+from cudalink.program import Program as OurProgram
+
+_THEIR_ERRORS = "cuda.core._utils.cuda_utils"
+_STEP_OF_LANGUAGE = {"c++": "nvrtc", "nvvm": "nvvm", "ptx": "link"}
+
+
+class StandIns(NamedTuple):
+    program: type
+    linker: type
+
+
+class _AlsoTheirs(abc.ABCMeta):
+    """An object that cuda.core made before the patch is still an instance of the name that it was made by."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return super().__instancecheck__(instance) or isinstance(instance, vars(cls).get("_original", ()))
+
+
+def _their_member(enumeration: str, value: Any) -> Any:
+    """Releases of cuda.core from before its enumerations have plain strings."""
+    if value is None:
+        return None
+    return getattr(import_module("cuda.core.typing"), enumeration, str)(str(value))
+
+
+@contextlib.contextmanager
+def _catchable(*, is_link: bool) -> Iterator[None]:
+    try:
+        yield
+    except CUDAError as error:
+        blend = also(error, f"{_THEIR_ERRORS}:{'NVRTCError' if isinstance(error, NVRTCError) else 'CUDAError'}")
+        # What our checks refuse, cuda.core leaves to nvJitLink.
+        if is_link and isinstance(error, InputError | LinkError):
+            blend = also(blend, "cuda.bindings.nvjitlink:nvJitLinkError")
+        raise blend from None
+
+
+def _original(name: str) -> Any:
+    """cuda.core's own class, even if an integration has replaced it."""
+    current = getattr(import_module("cuda.core"), name)
+    return getattr(current, "_original", current)
+
+
+def make(count: Callable[[str], None]) -> StandIns:
+    """`count` is told of each "nvrtc", "nvvm" and "link" step."""
+    their_program = _original("Program")
+    their_linker = _original("Linker")
+
+    class Program(OurProgram, their_program, metaclass=_AlsoTheirs):  # type: ignore[misc, valid-type]
+        __doc__ = OurProgram.__doc__
+        _original = their_program
+
+        def __init__(self, code: Any, code_type: Any, options: Any = None, **keywords: Any) -> None:
+            # An empty source is how numba's users attach module callbacks, and deserves no warning.
+            if str(code_type).lower() == "c++" and isinstance(code, str) and not code.strip():
+                code = "//"
+            with _catchable(is_link=str(code_type).lower() == "ptx"):
+                OurProgram.__init__(self, code, code_type, options, **keywords)
+            if self._linker is not None:
+                self._linker._expects_a_kernel = False
+
+        def compile(self, *arguments: Any, **keywords: Any) -> Any:
+            count(_STEP_OF_LANGUAGE[self._kind])
+            with _catchable(is_link=self._kind == "ptx"):
+                return super().compile(*arguments, **keywords).to_cuda_core()
+
+        @property
+        def backend(self) -> Any:
+            return _their_member("CompilerBackendType", super().backend)
+
+        @property
+        def pch_status(self) -> Any:
+            return _their_member("PCHStatusType", super().pch_status)
+
+    class Linker(OurLinker, their_linker, metaclass=_AlsoTheirs):  # type: ignore[misc, valid-type]
+        __doc__ = OurLinker.__doc__
+        _original = their_linker
+        # Front ends link a lone device function to inspect it, and never launch the result.
+        _expects_a_kernel = False
+
+        def __init__(self, *object_codes: Any, **keywords: Any) -> None:
+            with _catchable(is_link=True):
+                OurLinker.__init__(self, *object_codes, **keywords)
+
+        def link(self, *arguments: Any, **keywords: Any) -> Any:
+            count("link")
+            with _catchable(is_link=True):
+                return super().link(*arguments, **keywords).to_cuda_core()
+
+        @classmethod
+        def which_backend(cls) -> Any:
+            return _their_member("CompilerBackendType", super().which_backend())
+
+        @property
+        def backend(self) -> Any:
+            return _their_member("CompilerBackendType", super().backend)
+
+    return StandIns(Program, Linker)
