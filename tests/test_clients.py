@@ -66,12 +66,11 @@ def test_modules_imported_before_and_after_get_the_cache_and_the_same_bytes(monk
 def test_types_and_enumerations_are_cuda_cores():
     from cuda.core.typing import CompilerBackendType, PCHStatusType
 
-    original = core.Program
-    older = original(KERNEL, "c++", options())
+    older = core.Program(KERNEL, "c++", options())
     integration.install()
     program = core.Program(KERNEL, "c++", options(pch=NVRTC >= (12, 8) or None))
     linker = core.Linker(program.compile("ptx"), options=core.LinkerOptions(arch="sm_80"))
-    assert all(isinstance(made, kind) for made in (older, program) for kind in (original, core.Program))
+    assert all(isinstance(made, core.Program) for made in (older, program))
     assert isinstance(linker, core.Linker)
     assert not isinstance(linker, core.Program)
     assert program.backend is CompilerBackendType.NVRTC

@@ -25,8 +25,10 @@ store: Store = Mine()
 options = ProgramOptions(arch="sm_90", define_macro={"N": 4}, include_path=[pathlib.Path("include")])
 program = Program("__global__ void k() {}", "c++", options)
 part = program.compile("ltoir", ["k"], logs=io.StringIO(), cache=store)
-tiers = [Bundle(resources.files("mine") / "kernels.bundle"), FileStreamProgramCache(), "redis://cache"]
-cubin = Linker(part, options=LinkerOptions(arch=90)).link("cubin", cache=tiers)
+bundle = Bundle(resources.files("mine") / "kernels.bundle")
+cubin = Linker(part, options=LinkerOptions(arch=90)).link(
+    "cubin", cache=[bundle, FileStreamProgramCache(), "redis://cache"]
+)
 pathlib.Path("k.cubin").write_bytes(cubin.code)
 with open("k.ptx", "wb") as file, record_bundle("kernels.bundle"):
     file.write(program.compile("ptx", logs=sys.stderr).code)

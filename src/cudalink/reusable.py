@@ -14,7 +14,7 @@ from cudalink.typing import CompilerBackendType
 
 class Reusable(abc.ABC):
     def __init__(self) -> None:
-        self._lent: Handle | None = None
+        self._handle: Handle | None = None
         self._lock = threading.Lock()
 
     @property
@@ -41,14 +41,14 @@ class Reusable(abc.ABC):
         with self._lock:
             if self.is_closed:
                 return 0
-            if self._lent is None:
-                self._lent = open_handle(self._plan_for_handle())
-            return self._lent.value
+            if self._handle is None:
+                self._handle = open_handle(self._plan_for_handle())
+            return self._handle.value
 
     def close(self) -> None:
         """Let go of the inputs. A build that is under way finishes, and logs stay readable."""
         with self._lock:
-            self._lent = None
+            self._handle = None
             self._drop_inputs()
 
     def __enter__(self) -> Self:

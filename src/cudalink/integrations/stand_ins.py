@@ -47,7 +47,7 @@ def _catchable(*, is_link: bool) -> Iterator[None]:
         raise blend from None
 
 
-def _original(name: str) -> Any:
+def _class_of_cuda_core(name: str) -> Any:
     """cuda.core's own class, even if an integration has replaced it."""
     current = getattr(import_module("cuda.core"), name)
     return getattr(current, "_original", current)
@@ -55,19 +55,17 @@ def _original(name: str) -> Any:
 
 def make(count: Callable[[str], None]) -> StandIns:
     """`count` is told of each "nvrtc", "nvvm" and "link" step."""
-    their_program = _original("Program")
-    their_linker = _original("Linker")
 
-    class Program(OurProgram, their_program, metaclass=_AlsoTheirs):  # type: ignore[misc, valid-type]
+    class Program(OurProgram, metaclass=_AlsoTheirs):
         __doc__ = OurProgram.__doc__
-        _original = their_program
+        _original = _class_of_cuda_core("Program")
 
         def __init__(self, code: Any, code_type: Any, options: Any = None, **keywords: Any) -> None:
             # An empty source is how numba's users attach module callbacks, and deserves no warning.
             if str(code_type).lower() == "c++" and isinstance(code, str) and not code.strip():
                 code = "//"
             with _catchable(is_link=str(code_type).lower() == "ptx"):
-                OurProgram.__init__(self, code, code_type, options, **keywords)
+                super().__init__(code, code_type, options, **keywords)
             if self._linker is not None:
                 self._linker._expects_a_kernel = False
 
@@ -84,15 +82,15 @@ def make(count: Callable[[str], None]) -> StandIns:
         def pch_status(self) -> Any:
             return _their_member("PCHStatusType", super().pch_status)
 
-    class Linker(OurLinker, their_linker, metaclass=_AlsoTheirs):  # type: ignore[misc, valid-type]
+    class Linker(OurLinker, metaclass=_AlsoTheirs):
         __doc__ = OurLinker.__doc__
-        _original = their_linker
+        _original = _class_of_cuda_core("Linker")
         # Front ends link a lone device function to inspect it, and never launch the result.
         _expects_a_kernel = False
 
         def __init__(self, *object_codes: Any, **keywords: Any) -> None:
             with _catchable(is_link=True):
-                OurLinker.__init__(self, *object_codes, **keywords)
+                super().__init__(*object_codes, **keywords)
 
         def link(self, *arguments: Any, **keywords: Any) -> Any:
             count("link")
