@@ -14,11 +14,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 FIRST_RELEASE = "56495d9"
+POSIX_FIXTURES = {"driver_of", "first_release", "german"}
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if os.name != "posix" and (item.get_closest_marker("posix") or POSIX_FIXTURES.intersection(item.fixturenames)):
+        pytest.skip("needs POSIX")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -45,6 +45,7 @@ def test_the_whole_table(driver):
         assert driver is None or f"CUDA {driver}" in str(caught.value)
 
 
+@pytest.mark.posix
 def test_the_probe_runs_once_and_warns_once_across_threads():
     answers, warned, calls = json.loads(
         python("""

@@ -34,6 +34,7 @@ from cudalink.runners.worker import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("target", ["cubin", "ltoir"])
 def test_results_are_in_order_and_identical(target):
     orders = [(program(TEMPLATE, name=f"p{n}"), [f"fill<{n}>"]) for n in range(3)] + [(program(NOISY), ())]
@@ -73,6 +74,7 @@ def test_failures_are_named_and_the_rest_is_kept():
     assert error.errors[0].diagnostics[0].file == "bad.cu"
 
 
+@pytest.mark.posix
 def test_a_crash_is_pinned_on_its_program():
     def kill_the_worker():
         os.kill(wait_for(lambda: compiling_workers_of(os.getpid()))[0], signal.SIGKILL)
@@ -85,6 +87,7 @@ def test_a_crash_is_pinned_on_its_program():
     assert caught.value.results == [None, build(KERNEL)]
 
 
+@pytest.mark.posix
 def test_ctrl_c_leaves_no_worker_and_no_files(tmp_path):
     code = """
         import signal
@@ -102,6 +105,7 @@ def test_ctrl_c_leaves_no_worker_and_no_files(tmp_path):
     assert [pid for pid in workers if os.path.exists(f"/proc/{pid}")] == os.listdir(tmp_path / "tmp") == []
 
 
+@pytest.mark.posix
 def test_a_script_with_no_main_guard_runs_once():
     pathlib.Path("script.py").write_text(
         "from cudalink import *\nprint('top')\n"
@@ -138,6 +142,7 @@ def test_a_batch_works_wherever_a_loop_does(setting):
     assert python(code, os.getcwd()).split() == ["True", "True"]
 
 
+@pytest.mark.posix
 def test_a_batch_inside_a_pool_of_multiprocessing():
     assert "[('store',), ('store',)]" == python("""
         import multiprocessing
@@ -221,6 +226,7 @@ def test_outcomes_come_as_they_finish_and_a_late_one_fails_alone():
     assert "TILE=8" in str(late.error)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("on_an_executor", [False, True])
 def test_compile_many_takes_a_timeout_that_does_not_count_the_wait(on_an_executor):
     with ThreadPoolExecutor(1) as pool:
@@ -232,6 +238,7 @@ def test_compile_many_takes_a_timeout_that_does_not_count_the_wait(on_an_executo
     assert not compiling_workers_of(os.getpid())
 
 
+@pytest.mark.posix
 def test_an_endless_iterable_is_read_lazily_and_leaving_the_loop_stops_the_work():
     taken = itertools.count()
     sources = itertools.chain([KERNEL], itertools.repeat(SLOW))

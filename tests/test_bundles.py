@@ -83,6 +83,7 @@ def in_process(source=KERNEL, **options):
     return code, Bundle("app.bundle")
 
 
+@pytest.mark.posix
 @needs_link
 @needs_cccl
 @needs_nvvm
@@ -97,6 +98,7 @@ def test_an_application_runs_elsewhere_with_no_toolchain(tmp_path, capfd, monkey
     built = capfd.readouterr().out.splitlines()
     app = APP.replace('"ltoir")\nlinked', '"ltoir", max_workers=1)\nlinked')
     served = {"cwd": tmp_path / "server", "CUDALINK_BUNDLE": str(tmp_path / "app.bundle"), "CUDALINK_ON_MISS": "error"}
+    monkeypatch.setenv("CUDALINK_ARCH", "sm_80")
     for arch, expected in zip(("sm_80", "sm_90"), built, strict=True):
         done = bare_python("-c", app, CUDALINK_ARCH=arch, **served)
         assert (done.stderr, done.stdout.strip()) == ("", expected)
@@ -129,8 +131,8 @@ def test_a_bundle_given_to_each_call_and_a_front_end_that_asks_for_the_backend(t
         parts = [Program(s, "c++", ProgramOptions(arch=80)).compile(target, cache=cache()) for s in {CALLER, CALLEE}]
         print(Linker(*parts).link("cubin", cache=cache()).info.kernels)
     """)
-    assert main(["bundle", "record", "-o", "app.bundle", "--", sys.executable, "-c", script]) == 0
-    done = bare_python("-c", script, cwd=tmp_path, CUDALINK_BACKEND="nvJitLink")
+    assert main(["bundle", "record", "-o", "app.bundle", "--arch", "80", "--", sys.executable, "-c", script]) == 0
+    done = bare_python("-c", script, cwd=tmp_path, CUDALINK_BACKEND="nvJitLink", CUDALINK_ARCH="sm_80")
     assert (done.stderr, done.stdout) == ("", "('caller',)\n")
 
 
@@ -291,6 +293,7 @@ def test_the_first_format_still_answers():
     assert python(script, pathlib.Path(__file__).parent / "data/format-1.bundle") == "('store',) 2"
 
 
+@pytest.mark.posix
 @needs_link
 @needs_cccl
 @needs(installed("hatchling"), "hatchling")

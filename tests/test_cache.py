@@ -331,6 +331,7 @@ def swap_folders():
     os.rename("spare", "real")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     "change",
     [
@@ -415,6 +416,7 @@ def test_leaving_the_working_directory_during_a_compile(cache, mocker, caplog, s
     assert (len(cache), reason in caplog.text) == (0, True)
 
 
+@pytest.mark.posix
 def test_nvrtcs_builtins_are_part_of_its_identity(tmp_path):
     original = pathlib.Path(libraries.load("nvrtc").path)
     if libraries.load("nvrtc").found_via != libraries.FROM_WHEEL:
@@ -480,6 +482,7 @@ def test_a_directory_that_cannot_be_written_warns_once(tmp_path):
     assert (results, len(caught)) == ({build(KERNEL)}, 1)
 
 
+@pytest.mark.posix
 def test_a_full_disk_warns_once():
     assert "1 True" == python("""
         import resource
@@ -490,6 +493,7 @@ def test_a_full_disk_warns_once():
     """)
 
 
+@pytest.mark.posix
 @needs(shutil.which("cc"), "a C compiler")
 def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait():
     source = pathlib.Path(__file__).parent / "data" / "no_locks.c"
@@ -539,6 +543,7 @@ def test_threads_that_miss_one_key_compile_it_once():
     assert (cache.hits, cache.misses) == (3, 1)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("moment", ["os.utime", "os.replace", "cudalink.cache.index._forget"])
 def test_a_kill_during_a_write_leaves_nothing_in_the_way(moment):
     killed = start_python(f"""
@@ -581,6 +586,7 @@ UPGRADED = """
 """
 
 
+@pytest.mark.posix
 @needs(os.environ.get("OLDER_NVRTC"), "a second NVRTC wheel, in the folder that OLDER_NVRTC names")
 def test_upgrading_a_wheel_between_two_runs(tmp_path):
     older = pathlib.Path(os.environ["OLDER_NVRTC"])

@@ -152,6 +152,7 @@ def test_doctor(cli):
     assert report["nvrtc"]["path"] in cli("doctor")
 
 
+@pytest.mark.posix
 def test_doctor_with_nothing_installed():
     command = [sys.executable, "-S", "-m", "cudalink", "doctor"]
     package = pathlib.Path(sys.modules["cudalink"].__file__).parent
@@ -166,6 +167,7 @@ def test_doctor_with_an_older_driver(driver_of):
     assert "The driver (CUDA 12.2) is older than NVRTC" in report
 
 
+@pytest.mark.posix
 @needs_cub
 def test_long_work_shows_progress_on_a_terminal_only():
     import pty

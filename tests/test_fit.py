@@ -53,6 +53,7 @@ def test_the_major_that_the_driver_can_run_is_preferred(driver_of, driver, chose
     assert python(as_if_bindings_13 + COUNT_WARNINGS, **driver_of(driver, 9)) == f"{chosen} 0"
 
 
+@pytest.mark.posix
 @needs_both
 def test_an_installed_toolkit_is_preferred_to_wheels_that_are_too_new(driver_of, tmp_path):
     (tmp_path / "toolkit/lib64").mkdir(parents=True)
@@ -121,6 +122,7 @@ def test_headers_of_another_release_are_named(older_headers):
     assert command in fix_for(doctor(older_headers), releases)
 
 
+@pytest.mark.posix
 @needs_cccl
 @needs(NVRTC[1] > 0, "an NVRTC that is not the first of its major")
 def test_headers_of_nvrtcs_own_release_are_preferred(older_headers, tmp_path):

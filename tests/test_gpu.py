@@ -165,7 +165,7 @@ def test_culink_leaves_the_thread_as_it_found_it(launch):
         cubin, after = pool.submit(link_and_look).result()
     assert (after, link_and_look()[1], launch(cubin, "caller")) == (0, context, SHIFTED)
     assert "('idle',) 0" == python("""
-        from cuda.bindings import driver, header_wheels, tileiras
+        from cuda.bindings import driver
         print(Linker(ptx(), backend="driver").link("cubin").info.kernels, driver.cuDevicePrimaryCtxGetState(0)[2])
     """)
 
@@ -366,3 +366,19 @@ def test_curand(launch):
 @needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
 def test_a_tile_kernel(launch):
     assert launch(build(TILE_IOTA, arch=None, tile=True), "count", block=1) == SHIFTED
+
+
+@needs(NVRTC >= (12, 9), "an NVRTC that uses the driver's cache")
+@pytest.mark.parametrize("option", [{"prec_div": False}, {"prec_sqrt": False}, {"ftz": True}], ids=str)
+def test_the_drivers_cache_never_answers_with_other_float_rules(option):
+    script = f"""
+        def source(number): return "__global__ void k(float *p) {{ *p = p[%d] / sqrtf(*p); }}" % number
+        def code(number, cache=None, **options):
+            return program(source(number), **options).compile("cubin", cache=cache).code
+        assert code(1, **{option}) != code(1) == code(1, no_cache=True)
+        assert code(2) != code(2, **{option}) == code(2, no_cache=True, **{option})
+        from cuda import core
+        core.Program(source(3), "c++", core.ProgramOptions(arch="sm_80", **{option})).compile("cubin")
+        print(code(3, cache={{}}) == code(3, no_cache=True))
+    """
+    assert python(script, CUDA_CACHE_PATH=os.getcwd()) == "True"

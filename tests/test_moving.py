@@ -104,6 +104,7 @@ def test_debug_builds_stay_tied_to_their_paths(tmp_path, option):
     assert store.hits == 0
 
 
+@pytest.mark.posix
 @needs_link
 @needs_cccl
 @needs(libraries.require("nvrtc").found_via == libraries.FROM_WHEEL, "NVRTC from a wheel")
@@ -131,6 +132,7 @@ def test_moved_packages_hit_and_the_toolkits_headers_are_still_checked(tmp_path)
     assert seen[2] != "2 True"
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("how", "bits"), [("private", 0o000), ("argument", 0o075), ("variable", 0o075)])
 def test_a_shared_directory_follows_the_umask(how, bits, monkeypatch):
     monkeypatch.setenv("CUDALINK_CACHE_SHARED", str(int(how == "variable")))
@@ -144,7 +146,8 @@ def test_a_shared_directory_follows_the_umask(how, bits, monkeypatch):
             assert stat.S_IMODE(path.stat().st_mode) & 0o077 == bits & (0o077 if path.is_dir() else 0o066), path
 
 
-@needs(os.getuid() == 0, "root, to be another user")
+@pytest.mark.posix
+@needs(os.name == "posix" and os.getuid() == 0, "root, to be another user")
 def test_another_user_gets_hits_from_a_directory_that_they_cannot_write():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)

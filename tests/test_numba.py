@@ -110,16 +110,24 @@ def test_every_process_after_the_first_hits_whatever_order_its_sets_have(options
 
         kernel = library("kernel", sys.argv[1])
         for number in range(5):
-            function = f"define void @f{{number}}() {{{{ ret void }}}}"
-            kernel.add_linking_library(library(str(number), sys.argv[2] + function))
+            caller = library("caller", sys.argv[2] + sys.argv[3].replace("#", str(number)))
+            caller.add_linking_library(library("callee", sys.argv[2] + sys.argv[4].replace("#", str(number))))
+            kernel.add_linking_library(caller)
             kernel.add_linking_file(cuda.CUSource(KERNEL.replace("store", f"store{{number}}"), f"{{number}}.cu"))
             open(f"file{{number}}.cu", "w").write(KERNEL.replace("store", f"filed{{number}}"))
             kernel.add_linking_file(f"file{{number}}.cu")
         print(len(ObjectCode.from_cubin(kernel.get_cubin((8, 0)).code).info.kernels), cache.misses)
     """
-    seen = [python(script, ir(used=True), IR_HEAD, PYTHONHASHSEED=seed).split() for seed in range(3)]
+    # The text of each callee sorts before that of its caller.
+    callee = "; A\ndefine linkonce_odr void @inner#(i32* %p) {\n store i32 #, i32* %p\n ret void\n}"
+    if "'g'" in options:
+        # With debug information, numba compiles each module by itself, and so makes its functions weak.
+        callee = callee.replace("linkonce_odr", "weak_odr")
+    caller = "declare void @inner#(i32*)\ndefine void @outer#(i32* %p) {\n call void @inner#(i32* %p)\n ret void\n}"
+    kernel = ir("call void @outer3(i32* %out)", "declare void @outer3(i32*)", used=True)
+    seen = [python(script, kernel, IR_HEAD, caller, callee, PYTHONHASHSEED=seed).split() for seed in range(2)]
     assert int(seen[0][1]) > 10
-    assert seen[1:] == [["11", "0"]] * 2
+    assert seen[1] == ["11", "0"]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -180,6 +180,7 @@ class TestOnDisk:
             assert "reused" in miss(define_macro=macros)
         assert "made" in miss(define_macro=["GAIN=STEP(1)", "STEP(x)=x + 1"])
         assert "reused" in miss(define_macro=["GAIN=7"])
+        assert "reused" in miss(f"{OPENING}#define TWICE (2 * GAIN)\n#if GAIN\n#endif\n{BODY}")
         assert len(pch_files()) == 1
         assert "defined again" in miss(f"{OPENING}#define GAIN 9\n{BODY}")
 
@@ -187,6 +188,11 @@ class TestOnDisk:
         write_heavy("#if ASK\n#define VALUE 1\n#else\n#define VALUE 50\n#endif\n")
         warm(miss, define_macro=["ASK=defined(FAST)", "FAST", "GAIN"])
         assert "reused" not in miss(define_macro=["ASK=defined(FAST)", "GAIN"])
+
+    def test_includes_that_end_inside_a_declaration(self, miss):
+        pathlib.Path("heavy.h").write_text(f"{BULK}template <int N>\n")
+        for _ in range(3):
+            assert "reused" not in miss(f"{OPENING}__global__ void k() {{}}\ntemplate __global__ void k<1>();")
 
     def test_ndebug_reaches_nvrtcs_own_header(self, miss):
         source = OPENING + "__global__ void k(int *p) { assert(*p); }"

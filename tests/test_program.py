@@ -104,7 +104,7 @@ def test_bad_arguments():
         (TypeError, lambda: program(12)),
         (TypeError, lambda: Program(KERNEL, "c++", 3)),
         (TypeError, lambda: build(KERNEL, names=[3])),
-        (TypeError, lambda: build(KERNEL, cache="folder")),
+        (TypeError, lambda: build(KERNEL, cache=3)),
         (ValueError, lambda: program(" \n", "nvvm")),
         (ValueError, lambda: program(build(KERNEL).code)),
         (ValueError, lambda: program(KERNEL, extra_sources=[("a", "b")])),

@@ -27,6 +27,7 @@ from support import (
 
 from cudalink import CompileError
 from cudalink.build import build as build_plan
+from cudalink.cache.tiers import Tiers
 from cudalink.runners import Runner, worker
 
 DECIMALS = r"""
@@ -45,7 +46,8 @@ DECIMALS = r"""
 RISKY = """
     from unittest import mock
     mock.patch("cudalink.formats.ptx.Ptx.needs", None).start()
-    from cudalink.runners.pool import pool_of_this_process
+    from cudalink.cache.tiers import Tiers
+from cudalink.runners.pool import pool_of_this_process
     def idle_workers():
         return [worker._process.pid for worker in pool_of_this_process()._idle]
     def link_in_worker():
@@ -131,6 +133,7 @@ def test_a_thread_with_a_small_stack(frozen):
     assert python(code).split() == ["True", str(256 << 10)]
 
 
+@pytest.mark.posix
 @needs_nvjitlink
 def test_the_worker_for_risky_links_is_reused_while_it_is_sound():
     code = f"""{RISKY}
@@ -151,6 +154,7 @@ def test_the_worker_for_risky_links_is_reused_while_it_is_sound():
     assert python(code) == "[0, 0, 2, 3, 4, 5]"
 
 
+@pytest.mark.posix
 @needs_nvjitlink
 def test_a_forked_child_leaves_its_parents_worker_alone(tmp_path):
     code = f"""{RISKY}
@@ -166,7 +170,8 @@ def test_a_forked_child_leaves_its_parents_worker_alone(tmp_path):
 def test_an_idle_worker_ends_by_itself(tmp_path):
     code = f"""{RISKY}
     import time
-    from cudalink.runners import worker
+    from cudalink.cache.tiers import Tiers
+from cudalink.runners import worker
     worker._START = worker._START.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
     first = link_in_worker()
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
@@ -203,14 +208,16 @@ def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
     """)
 
 
+@pytest.mark.posix
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
     with Runner(workers=True, timeout=3) as runner:
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
-            build_plan(program(SLOW, name="slow.cu")._plan("cubin"), None, runner)
+            build_plan(program(SLOW, name="slow.cu")._plan("cubin"), Tiers(), runner)
         assert compiling_workers_of(os.getpid()) == []
-        assert build_plan(program(KERNEL)._plan("cubin"), None, runner).code == build(KERNEL).code
+        assert build_plan(program(KERNEL)._plan("cubin"), Tiers(), runner).code == build(KERNEL).code
 
 
+@pytest.mark.posix
 def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     silent = pathlib.Path("silent").absolute()
     silent.write_text("#!/bin/sh\necho >> starts\nsleep 600\n")
@@ -223,6 +230,7 @@ def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     assert pathlib.Path("starts").read_text() == "\n"
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("fork", [False, True])
 def test_workers_do_not_outlive_a_killed_caller(tmp_path, fork):
     """A forked child of the caller keeps the workers' pipes open."""
@@ -294,6 +302,7 @@ def test_debug_sources_are_swept_a_week_after_their_last_use(tmp_path):
     assert paths["//used again"].stat().st_mtime > time.time() - 3600
 
 
+@pytest.mark.posix
 def test_debug_sources_are_not_written_through_a_planted_link(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "elsewhere").mkdir()

@@ -80,6 +80,7 @@ def test_damage_everywhere_is_survived(damage):
     assert (len(store), store["e"]) == (2, bytes(100))
 
 
+@pytest.mark.posix
 def test_new_folders_are_private_and_clear_spares_other_files(tmp_path):
     store = FileStreamProgramCache(tmp_path / "new" / "cache")
     store["key"] = b"value"

@@ -43,6 +43,7 @@ def test_every_room_is_listed():
     assert {path.stem for path in ROOT.iterdir()} - {"__pycache__", "py"} == set(ROOMS)
 
 
+@pytest.mark.posix
 def test_importing_and_plain_objects_touch_no_cuda():
     assert "[] False" == python("""
         import pickle

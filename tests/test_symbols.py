@@ -66,6 +66,7 @@ def test_a_mismatch_after_an_lto_link_leaves_the_process_alive():
     """)
 
 
+@pytest.mark.posix
 @needs_link
 def test_a_clash_that_only_the_linker_sees_does_not_hang_later_links():
     """nvJitLink 12.4 refuses it, and then keeps its lock."""

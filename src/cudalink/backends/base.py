@@ -174,6 +174,10 @@ class Backend(abc.ABC):
         """Whether the output holds the path of the working directory."""
         return False
 
+    def distrusts_driver_cache(self, job: Job) -> bool:
+        """Whether the driver's cache of earlier builds could answer this job with another's code."""
+        return False
+
     def is_risky(self, job: Job) -> bool:
         """Whether the job may harm the caller's process, or be led astray by it."""
         return False

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from cudalink.cache import staging
 from cudalink.cache.layout import Layout
+from cudalink.scratch.whole_files import patiently
 
 _SCHEMA = (
     "CREATE TABLE entries (name TEXT PRIMARY KEY, size INTEGER NOT NULL, used INTEGER NOT NULL) WITHOUT ROWID",
@@ -49,7 +50,7 @@ class Index:
             db.execute("UPDATE total SET size = size + :n, copy = copy + :n", {"n": size})
             # The row is committed before the move, so a kill can leave a row with no file, but no file without a row.
             db.execute("COMMIT")
-            os.replace(temporary, self._layout.file(name))
+            _unless_in_use(os.replace, temporary, self._layout.file(name))
             # Another writer may have evicted the row in between.
             if not _has(db, name):
                 _unlink(self._layout.file(name))
@@ -124,7 +125,16 @@ class Index:
 
 def _unlink(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+        _unless_in_use(os.unlink, path)
+
+
+def _unless_in_use(change: Callable[..., None], *paths: str) -> None:
+    """On Windows, an entry that somebody keeps open stays as it is."""
+    try:
+        patiently(change, *paths)
+    except PermissionError:
+        if os.name != "nt" or not os.path.exists(paths[-1]):
+            raise
 
 
 def _has(db: sqlite3.Connection, name: str) -> bool:

@@ -103,9 +103,17 @@ def _in_a_fixed_order(library: Any) -> list[Swap]:
     their_modules = vars(library)["llvm_strs"]
     their_link = vars(library)["_link_all"]
 
+    def texts_of(node: Any) -> list[str]:
+        """libNVVM drops an inline function that no earlier module calls, so each library stays before its own."""
+        if not isinstance(node, library):
+            return list(map(str, node.modules))
+        callees = sorted(map(texts_of, node._linking_libraries))
+        return [str(node._module), *(text for callee in callees for text in callee)]
+
     def llvm_strs(self: Any) -> list[str]:
-        own, *others = their_modules.fget(self)
-        return [own, *sorted(others)]
+        if self._llvm_strs is None:
+            self._llvm_strs = texts_of(self)
+        return list(self._llvm_strs)
 
     def link_all(self: Any, *arguments: Any, **keywords: Any) -> Any:
         self._linking_files = _SortedFiles(self._linking_files)

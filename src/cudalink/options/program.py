@@ -108,11 +108,17 @@ class ProgramOptions:
         "The most registers that a thread may use.", NUMBER, nvrtc="--maxrregcount=", for_ptx=True
     )
     ftz: bool | None = option(
-        "Flush single-precision denormals to zero. Off by default.", BOOLEAN, nvrtc="--ftz=", nvvm="-ftz=", for_ptx=True
+        "Flush single-precision denormals to zero. Off by default.",
+        BOOLEAN,
+        Effect.UNSEEN_BY_DRIVER_CACHE,
+        nvrtc="--ftz=",
+        nvvm="-ftz=",
+        for_ptx=True,
     )
     prec_sqrt: bool | None = option(
         "Round single-precision square roots correctly. On by default; False is faster.",
         BOOLEAN,
+        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--prec-sqrt=",
         nvvm="-prec-sqrt=",
         for_ptx=True,
@@ -120,6 +126,7 @@ class ProgramOptions:
     prec_div: bool | None = option(
         "Round single-precision division correctly. On by default; False is faster.",
         BOOLEAN,
+        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--prec-div=",
         nvvm="-prec-div=",
         for_ptx=True,
@@ -149,7 +156,10 @@ class ProgramOptions:
         for_ptx=True,
     )
     gen_opt_lto: bool | None = option(
-        "Optimise before making LTO-IR, and not only at the link.", SWITCH, nvrtc="--gen-opt-lto"
+        "Optimise before making LTO-IR, and not only at the link.",
+        SWITCH,
+        Effect.UNSEEN_BY_DRIVER_CACHE,
+        nvrtc="--gen-opt-lto",
     )
     define_macro: Macro | Sequence[Macro] | Mapping[str, MacroValue | None] | None = option(
         "Macros: 'A', 'A=1', ('A', '1'), a list of those, or a dict.", MACROS, nvrtc=Spelling("--define-macro=", "-D")

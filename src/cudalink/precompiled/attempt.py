@@ -20,8 +20,6 @@ from cudalink.precompiled.store import PchStore, Record
 from cudalink.scratch.folders import lock_at
 from cudalink.toolchain.directory import working_directory
 
-# NVRTC warns about the #line that follows the end of the PCH, although it does no harm there.
-_QUIETLY = ("--pch-messages=false", "--diag-suppress=20283")
 _ABOUT_THE_PCH = r"\bPCH\b|(?i:precompiled header|out of memory|internal error)|end_of_pch"
 _MARKER = standard.path_of("cudalink/end_of_pch.h")
 _TRY_AGAIN_EVERY = 16
@@ -159,13 +157,15 @@ class Attempt:
                     macros.TRAP in outcome.log or not self._are_unnamed(hidden, _inside_pch(outcome.manifest))
                 ):
                     hidden = []
-                elif isinstance(outcome, Result) or os.path.exists(path):
+                elif os.path.exists(path):
                     break
+                elif isinstance(outcome, Result):
+                    raise Unusable("NVRTC made none, perhaps because the includes end inside a declaration")
                 else:
                     logs.append(self._errors_before(cut, outcome.log))
                     self._help(logs[-1])
                 pathlib.Path(path).unlink(missing_ok=True)
-            if os.path.exists(path) and (manifest := _inside_pch(outcome.manifest)):
+            if manifest := _inside_pch(outcome.manifest):
                 self._keep(path, cut, Record(hidden, [], None, logs, manifest), outcome.log, earlier)
         finally:
             pathlib.Path(path).unlink(missing_ok=True)
@@ -217,7 +217,9 @@ class Attempt:
         marker = None if is_use else _MARKER
 
         def compile_job(job: Job, more_flags: tuple[str, ...]) -> Result | NativeFailure:
-            return self._compile(macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, *_QUIETLY))
+            return self._compile(
+                macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, "--pch-messages=false")
+            )
 
         outcome = traced.attempt(self.job._replace(watch=True), compile_job, probes, trusts_listing=is_use)
         if re.search(_ABOUT_THE_PCH, outcome.log):
@@ -228,6 +230,8 @@ class Attempt:
         """Such a warning says where the first definition is, and a hidden macro's has moved."""
         if "redefinition of macro" in fallbacks.without_noise(log):
             raise Unusable("a macro is defined again")
+        if macros.TRAP in log:
+            raise Unusable("a hidden macro was expanded")
 
     def _is_after(self, cut: Cut, file: str | None, line: int | None) -> bool:
         return file == self._name_after(cut) and (line or 0) > cut.lines

@@ -84,7 +84,8 @@ def around_pch(job: Job, cut: Cut, hidden: list[str], marker: str | None) -> Job
 
     `marker` is an empty header to include there.
     """
-    lines = ["#pragma nv_hdrstop", *(f"#undef {name}" for name in hidden)]
+    # NVRTC first skims the leading directives, and expands the macros in them. A declaration ends that.
+    lines = ["#pragma nv_hdrstop", 'static_assert(true, "");', *(f"#undef {name}" for name in hidden)]
     if marker is not None:
         lines.append(f'#include "{marker}"')
     for definition in definitions_of(job):

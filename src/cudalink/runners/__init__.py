@@ -66,7 +66,11 @@ class Runner:
         from cudalink.toolchain import numbers
 
         # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
-        if job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma():
+        if (
+            job.settings.having(Effect.REPORTS)
+            or numbers.has_decimal_comma()
+            or job.backend.distrusts_driver_cache(job)
+        ):
             job = job._replace(afresh=True)
         if job.settings.having(Effect.NAMES_PCH):
             return here.run(job)

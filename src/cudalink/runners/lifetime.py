@@ -25,7 +25,8 @@ def serve(answer: Callable[[Any], object], folder: str) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_tasks, args=(tasks, folder), daemon=True).start()
-    threading.Thread(target=_watch_parent, args=(os.getppid(), folder), daemon=True).start()
+    if hasattr(os, "fork"):
+        threading.Thread(target=_watch_parent, args=(os.getppid(), folder), daemon=True).start()
     try:
         _answer_each(tasks, answer)
     except queue.Empty:

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import IO
+
+_PAUSES = (0.002, 0.01, 0.03, 0.1, 0.2) if os.name == "nt" else ()
+
+
+def patiently(change: Callable[..., None], *paths: str) -> None:
+    """Windows lets nobody replace or remove a file that is open, and most are open only for a moment."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return change(*paths)
+        time.sleep(pause)
+    return change(*paths)
 
 
 @contextlib.contextmanager
@@ -16,7 +28,7 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
     try:
         with open(temporary, "xb") as file:
             yield file
-        os.replace(temporary, path)
+        patiently(os.replace, temporary, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(temporary)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import libraries, loader, toolkits, wheels
+from cudalink.toolchain import libraries, loader, paths, toolkits, wheels
 from cudalink.toolchain.directory import user_cache_dir
 
 LANDMARKS = {"CUDA": "cuda_fp16.h", "CCCL": "cuda/std/type_traits", "CRT": "crt/host_defines.h"}
@@ -105,7 +105,7 @@ def _unpack_bundled(nvrtc: libraries.Library) -> str | None:
     install = getattr(libraries.native("nvrtc"), "nvrtcInstallBundledHeaders", None)
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
-        if install is None or install(os.fsencode(folder), 0, ctypes.byref(ctypes.c_char_p())):
+        if install is None or install(paths.to_native(folder), 0, ctypes.byref(ctypes.c_char_p())):
             return None
         open(marker, "wb").close()
     except OSError:

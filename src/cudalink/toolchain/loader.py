@@ -18,6 +18,9 @@ _NOTE = struct.Struct("<III")
 _PT_NOTE = 4
 _GNU_BUILD_ID = 3
 _RTLD_DI_LINKMAP = 2
+_PE_HEADER_OFFSET_AT, _PE_FILE_HEADER_SIZE = 0x3C, 24
+_PE_HEADER = struct.Struct("<6xH12xH2x112xII")
+_PE_SECTION = struct.Struct("<8xII4xI16x")
 
 
 class LoadedFile(NamedTuple):
@@ -162,8 +165,23 @@ def exported_names(path: str) -> list[bytes] | None:
     """The dynamic symbol names of a library, read without loading it. None when that cannot be done."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            if data[:2] == b"MZ":
+                return _exports_of_dll(data).split(b"\0")
             if not elf.is_elf64(data):
                 return None
             return elf.Elf(data).section(".dynstr").split(b"\0")
-    except (OSError, ValueError, Damaged):
+    except (OSError, ValueError, struct.error, Damaged):
         return None
+
+
+def _exports_of_dll(data: mmap.mmap) -> bytes:
+    """The export directory of a 64-bit Windows library, which ends with the names."""
+    (header_at,) = struct.unpack_from("<I", data, _PE_HEADER_OFFSET_AT)
+    section_count, optional_size, address, size = _PE_HEADER.unpack_from(data, header_at)
+    for number in range(section_count):
+        at = header_at + _PE_FILE_HEADER_SIZE + optional_size + number * _PE_SECTION.size
+        section_size, section_address, offset = _PE_SECTION.unpack_from(data, at)
+        if 0 <= address - section_address < section_size:
+            start = offset + address - section_address
+            return data[start : start + size]
+    raise Damaged("has no exports")

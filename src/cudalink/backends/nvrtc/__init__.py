@@ -27,6 +27,11 @@ class Nvrtc(Backend):
     def records_directory(self, job: Job) -> bool:
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
+    def distrusts_driver_cache(self, job: Job) -> bool:
+        """Other programs may have left such code there, and a result that is watched is about to be kept."""
+        effects = (job.settings.row(field).effects for field in job.settings.values)
+        return job.watch or any(Effect.UNSEEN_BY_DRIVER_CACHE in of_field for of_field in effects)
+
     def run(self, job: Job) -> Result:
         try:
             return _compile_once(job)

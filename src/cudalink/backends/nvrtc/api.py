@@ -5,15 +5,17 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from cudalink.arch import Release
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.formats.text import decode_log, encode
-from cudalink.toolchain import libraries
+from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 
+_BEFORE_A_PATH = r"-I[ =]?|(?:-Xcudafe=)?--?[\w-]*(?:include|path|pch|dir|headers|output|time|trace)[ =]"
 _PCH_HEAP_EXHAUSTED = 14
 _PCH_STATUSES = {0: PCHStatusType.CREATED, 13: PCHStatusType.NOT_ATTEMPTED}
 
@@ -102,21 +104,31 @@ def create(job: Job) -> Any:
     main, *headers = job.sources
     texts = [header.data for header in headers]
     names = [encode(header.name) for header in headers]
-    return _call("CreateProgram", main.data, encode(main.name), len(headers), texts, names)
+    return _call("CreateProgram", main.data, paths.to_native(main.name), len(headers), texts, names)
 
 
 def destroy(program: object) -> None:
     _call("DestroyProgram", program)
 
 
+def _native(flag: str) -> bytes:
+    """A word that follows its flag is taken for a path if there is such a file."""
+    named = None if flag.isascii() else re.match(_BEFORE_A_PATH, flag)
+    if named is not None:
+        return encode(named[0]) + paths.to_native(flag[named.end() :])
+    if not flag.startswith("-") and os.path.exists(flag):
+        return paths.to_native(flag)
+    return encode(flag)
+
+
 def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool = True) -> Result:
-    arguments = [encode(flag) for flag in (*job.arguments_for(version()), *more_flags)]
+    arguments = [_native(flag) for flag in (*job.arguments_for(version()), *more_flags)]
     program = create(job)
     try:
         for expression in job.name_expressions:
             _call("AddNameExpression", program, expression)
         (status,) = _bindings().nvrtcCompileProgram(program, len(arguments), arguments)
-        log = decode_log(_fetch(program, "ProgramLog"))
+        log = decode_log(paths.to_utf8(_fetch(program, "ProgramLog")))
         if status:
             raise NativeFailure(int(status), status.name, log)
         pch_status = None

@@ -22,6 +22,7 @@ from cudalink.includes.observe import Include, doubt_about_paths, observe, parse
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Settings
 from cudalink.scratch import folders
+from cudalink.toolchain import paths
 from cudalink.toolchain.directory import working_directory_id
 
 Compile = Callable[[Job, tuple[str, ...]], Result | NativeFailure]
@@ -114,7 +115,7 @@ def _compile_and_list(job: Job, compile_job: Compile) -> _Attempt:
     elif not listing.rstrip().endswith(b"__nv_name_map"):
         # NVRTC includes its table of names last. A list without it was cut short, by a full disk for instance.
         return _Attempt(outcome)
-    return _Attempt(outcome, parse_listing(listing))
+    return _Attempt(outcome, parse_listing(paths.to_utf8(listing)))
 
 
 @functools.cache
