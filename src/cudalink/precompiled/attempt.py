@@ -20,6 +20,8 @@ from cudalink.precompiled.store import PchStore, Record
 from cudalink.scratch.folders import lock_at
 from cudalink.toolchain.directory import working_directory
 
+# NVRTC warns about the #line that follows the end of the PCH, although it does no harm there.
+_QUIETLY = ("--pch-messages=false", "--diag-suppress=20283")
 _ABOUT_THE_PCH = r"\bPCH\b|(?i:precompiled header|out of memory|internal error)|end_of_pch"
 _MARKER = standard.path_of("cudalink/end_of_pch.h")
 _TRY_AGAIN_EVERY = 16
@@ -218,7 +220,7 @@ class Attempt:
 
         def compile_job(job: Job, more_flags: tuple[str, ...]) -> Result | NativeFailure:
             return self._compile(
-                macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, "--pch-messages=false")
+                macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, *_QUIETLY)
             )
 
         outcome = traced.attempt(self.job._replace(watch=True), compile_job, probes, trusts_listing=is_use)
