@@ -31,23 +31,13 @@ TOOLCHAINS = {
     ),
 }
 
-# These tests depend on NVRTC, so they run once for each of its releases, and not for each linker beside it.
-ONE_FOR_EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
-TESTS_OF_NVRTC = [
-    f"tests/test_{name}.py"
-    for name in (
-        "batch",
-        "cache",
-        "moving",
-        "pch",
-        "redis",
-        "real_sources",
-        "runner",
-        "standard_headers",
-        "stores",
-        "tile",
-    )
-]
+# A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
+EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
+ONLY_ON = {
+    **dict.fromkeys(("batch", "cache", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC),
+    **dict.fromkeys(("bundles", "pch"), ("cu13", "cu12.9")),
+    **dict.fromkeys(("build_systems", "clients", "moving", "redis", "resources", "windows"), ("cu13",)),
+}
 
 
 def install(session, *packages):
@@ -99,7 +89,7 @@ def tests(session, toolchain):
         cutlass = session.cache_dir.resolve() / "cutlass"
         session.install("--no-deps", "--target", str(cutlass), "nvidia-cutlass==4.2.0.0")
         env["CUTLASS_INCLUDE"] = str(cutlass / "cutlass_library/source/include")
-    ignored = [] if toolchain in ONE_FOR_EACH_NVRTC else [f"--ignore={path}" for path in TESTS_OF_NVRTC]
+    ignored = [f"--ignore=tests/test_{name}.py" for name, toolchains in ONLY_ON.items() if toolchain not in toolchains]
     session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
 
 

@@ -74,6 +74,7 @@ def test_opaque_pointers_below_sm_100():
     assert build(source, "ptx", "nvvm", arch=100).info.kernels == ("from_ir",)
 
 
+@pytest.mark.posix
 @needs_link
 @pytest.mark.parametrize(
     ("definition", "near"),

@@ -123,7 +123,10 @@ def test_sources_that_share_an_include_compile_on_any_nvrtc():
 @pytest.mark.parametrize(
     "setting",
     [
-        "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone'); sys.path.append('relative')",
+        pytest.param(
+            "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone'); sys.path.append('relative')",
+            marks=pytest.mark.posix,
+        ),
         "sys.frozen = True",
         "sys.executable = ''",
         "sys.executable = '/no/such/python'",

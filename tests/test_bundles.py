@@ -65,7 +65,7 @@ print(hashlib.sha256(linked.code + packed.code).hexdigest(), linked.info.arch, l
 def define(path, value):
     path = pathlib.Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#define VALUE {value}\n")
+    path.write_bytes(b"#define VALUE %d\n" % value)
 
 
 def bare_python(*arguments, cwd, path=(), **environment):

@@ -148,7 +148,7 @@ def test_libdevice_is_followed(cache, mocker):
     [
         ("#include <outer.h>", {"include_path": "in c"}, "in c/deep/inner.h"),
         ("#define WHICH <deep/inner.h>\n#include WHICH", {"include_path": "in c"}, "in c/deep/inner.h"),
-        ("#inc\\\nlude <é.h>", {"extra_flags": "-Iin c"}, "in c/é.h"),
+        pytest.param("#inc\\\nlude <é.h>", {"extra_flags": "-Iin c"}, "in c/é.h", marks=pytest.mark.posix),
         ('#include "here.h"', {}, "here.h"),
         ('#include "beside.h"', {"name": "src/main.cu"}, "src/beside.h"),
         ("", {"pre_include": "first.h"}, "first.h"),

@@ -2,15 +2,18 @@
 
 import dataclasses
 import inspect
+import pathlib
 
 import pytest
 from support import (
     CALLEE,
     CALLER,
+    CAN_LINK,
     KERNEL,
     NVJITLINK,
     NVRTC,
     TEMPLATE,
+    build,
     ir,
     needs,
     needs_link,
@@ -126,6 +129,7 @@ def test_cxx_ptx_output(driver_of):
     assert python(code, **driver_of(99, 0)) == "1"  # cuda.core cannot give PTX without a driver
 
 
+@pytest.mark.posix
 @needs_nvvm
 @pytest.mark.parametrize("target", ["ptx", "ltoir"])
 @pytest.mark.parametrize("options", [{}, {"use_libdevice": True, "ftz": True}])
@@ -188,3 +192,25 @@ def test_without_cuda_core_only_loading_fails():
         except CUDAError as error:
             print(error)
     """)
+
+
+def test_what_the_docs_say_of_half_migrated_code():
+    from cuda.core import typing, utils
+
+    page = (pathlib.Path(__file__).parents[1] / "docs/cuda-core.md").read_text()
+    ours = build(KERNEL)
+    refusals = {
+        "Expected type ObjectCode, but got ObjectCode": lambda: core.Linker(ours, options={"arch": "sm_80"}),
+        "cache values must be bytes-like or ObjectCode": lambda: utils.InMemoryProgramCache().update({"key": ours}),
+        "Argument 'mod' has incorrect type": lambda: core.Kernel.from_handle(1, ours),
+        "The Program options must be provided as": lambda: core.Program(KERNEL, "c++", cudalink.ProgramOptions()),
+    }
+    for message, refused in list(refusals.items())[not CAN_LINK :]:
+        assert message in page
+        with pytest.raises(TypeError, match=message):
+            refused()
+    assert cudalink.typing.SourceCodeType.PTX == typing.SourceCodeType.PTX is not cudalink.typing.SourceCodeType.PTX
+    options = cudalink.ProgramOptions(arch=80)
+    build(KERNEL, cache=(store := {}))
+    key = cudalink.utils.make_program_cache_key(code=KERNEL, code_type="c++", options=options, target_type="cubin")
+    assert key not in store

@@ -34,7 +34,8 @@ def test_every_released_signature_still_holds():
 
 
 def run(*arguments, release=None):
-    environment = os.environ | (release or {})
+    # The driver's own cache can give the first release the code of other options.
+    environment = os.environ | {"CUDA_CACHE_DISABLE": "1"} | (release or {})
     return json.loads(subprocess.check_output([sys.executable, HERE / "released.py", *arguments], env=environment))
 
 

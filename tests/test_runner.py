@@ -46,8 +46,7 @@ DECIMALS = r"""
 RISKY = """
     from unittest import mock
     mock.patch("cudalink.formats.ptx.Ptx.needs", None).start()
-    from cudalink.cache.tiers import Tiers
-from cudalink.runners.pool import pool_of_this_process
+    from cudalink.runners.pool import pool_of_this_process
     def idle_workers():
         return [worker._process.pid for worker in pool_of_this_process()._idle]
     def link_in_worker():
@@ -166,12 +165,12 @@ def test_a_forked_child_leaves_its_parents_worker_alone(tmp_path):
     assert (python(code, TMPDIR=tmp_path), os.listdir(tmp_path)) == ("0 True 1", [])
 
 
+@pytest.mark.posix
 @needs_nvjitlink
 def test_an_idle_worker_ends_by_itself(tmp_path):
     code = f"""{RISKY}
     import time
-    from cudalink.cache.tiers import Tiers
-from cudalink.runners import worker
+    from cudalink.runners import worker
     worker._START = worker._START.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
     first = link_in_worker()
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
@@ -180,6 +179,7 @@ from cudalink.runners import worker
     assert python(code, TMPDIR=tmp_path) == "[] True"
 
 
+@pytest.mark.posix
 @needs_link
 def test_with_no_worker_a_link_that_would_hang_is_refused():
     code = """

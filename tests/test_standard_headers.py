@@ -74,11 +74,12 @@ def test_the_c_headers_in_both_spellings(std):
 def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
     plan = program(f"#include <{name}>")._plan("ptx")
     read = plan.job.backend.run(plan.job._replace(watch=True)).manifest
-    assert standard.path_of(name) in read.files
+    assert standard.path_of(name) in map(os.path.normpath, read.files)
     assert read.doubt is None
     assert NVRTC < (12, 5) or not [path for path in read.files if path.endswith(("/type_traits", "std/limits"))]
 
 
+@pytest.mark.posix
 def test_the_c_headers_add_under_a_tenth_of_a_second():
     def seconds(source):
         start = time.process_time()

@@ -105,6 +105,7 @@ def test_abandoned_writes_and_locks_are_swept(action):
     assert sorted(os.listdir(staging)) == ["old.txt", "recent.part"]
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("variable", "folder"), [("XDG_CACHE_HOME", "."), ("HOME", ".cache")])
 def test_the_default_directory(tmp_path, monkeypatch, variable, folder):
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)

@@ -170,7 +170,7 @@ def _shorten(path: str, roots: list[tuple[str, str]]) -> str:
     if os.path.isabs(path):
         for role, folder in roots:
             if (rest := _rest_of(path, folder)) is not None:
-                return f"\0{role}\0{rest}"
+                return f"\0{role}\0{rest.replace(os.sep, '/')}"
     return path
 
 

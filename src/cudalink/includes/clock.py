@@ -44,6 +44,9 @@ class Stopwatch:
 
     def changed(self, path: str) -> bool:
         """Whether the file was written, or it or anything on the way to it was swapped for another."""
+        if sys.platform == "win32":
+            # There, "a/.." goes by its spelling, and needs no "a".
+            path = os.path.normpath(path)
         while path and path not in self._settled:
             self._settled.add(path)
             try:

@@ -219,9 +219,7 @@ class Attempt:
         marker = None if is_use else _MARKER
 
         def compile_job(job: Job, more_flags: tuple[str, ...]) -> Result | NativeFailure:
-            return self._compile(
-                macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, *_QUIETLY)
-            )
+            return self._compile(macros.around_pch(job, cut, hidden, marker), (*more_flags, flag, *_QUIETLY))
 
         outcome = traced.attempt(self.job._replace(watch=True), compile_job, probes, trusts_listing=is_use)
         if re.search(_ABOUT_THE_PCH, outcome.log):

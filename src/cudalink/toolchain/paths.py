@@ -24,13 +24,30 @@ def to_native(path: str) -> bytes:
     return native
 
 
-def _in_code_page(name: str, folder: str = "") -> bytes:
-    """What the code page cannot spell goes by its short name, if it has one."""
+def name_to_native(name: str) -> bytes:
+    """NVRTC finds a source in memory again only under a name of ASCII, and looks in that name's folder for headers."""
+    if sys.platform != "win32" or name.isascii():
+        return encode(name)
+    folder, file = os.path.split(name)
+    native_folder = (_short_name(folder) or folder).encode("ascii", "replace")
+    native = os.path.join(native_folder, file.encode("ascii", "replace").replace(b"?", b"_"))
+    _spellings[native] = encode(name)
+    if folder and b"?" not in native_folder:
+        _spellings[native_folder] = encode(folder)
+    return native
+
+
+def _short_name(path: str) -> str:
     buffer = ctypes.create_unicode_buffer(32768)
     if sys.platform == "win32":
-        ctypes.WinDLL("kernel32").GetShortPathNameW(os.path.join(folder, name), buffer, len(buffer))
-    short = os.path.basename(buffer.value) if folder else buffer.value
-    for spelling in filter(None, (name, short)):
+        ctypes.WinDLL("kernel32").GetShortPathNameW(path, buffer, len(buffer))
+    return buffer.value
+
+
+def _in_code_page(name: str, folder: str = "") -> bytes:
+    """What the code page cannot spell goes by its short name, if it has one."""
+    short = _short_name(os.path.join(folder, name))
+    for spelling in filter(None, (name, os.path.basename(short) if folder else short)):
         native = spelling.encode("mbcs", "replace")
         if native.decode("mbcs") == spelling:
             return native

@@ -104,7 +104,7 @@ def create(job: Job) -> Any:
     main, *headers = job.sources
     texts = [header.data for header in headers]
     names = [encode(header.name) for header in headers]
-    return _call("CreateProgram", main.data, paths.to_native(main.name), len(headers), texts, names)
+    return _call("CreateProgram", main.data, paths.name_to_native(main.name), len(headers), texts, names)
 
 
 def destroy(program: object) -> None:
