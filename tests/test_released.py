@@ -43,8 +43,8 @@ def test_a_released_cache_still_hits_and_fresh_builds_give_the_same_bytes(first_
     before = run("build", "cache", release=first_release)
     warm = run("build", "cache")
     fresh = run("build", "another cache")
-    # CUDA 12 gives other debug information in every process.
-    for name in ("debug", "lineinfo and a header") if NVRTC < (13, 0) else ():
+    # Up to CUDA 13.0, debug information differs from one process to the next.
+    for name in ("debug", "lineinfo and a header") if NVRTC <= (13, 0) else ():
         fresh["results"][name] = before["results"][name]
     assert fresh == before
     assert warm["manual key"] == before["manual key"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cudalink import object_code
@@ -77,7 +77,7 @@ class Program(Reusable):
         return plan_compile(request, facts, target_type, name_expressions)
 
     def _choose_plan(self, target_type: object, name_expressions: Any, tiers: Tiers) -> Plan:
-        if isinstance(name_expressions, Iterator):
+        if hasattr(name_expressions, "__next__"):
             name_expressions = list(name_expressions)
         return choose_plan(lambda portable: self._plan(target_type, name_expressions, portable), tiers)
 

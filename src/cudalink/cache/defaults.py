@@ -6,7 +6,7 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 from cudalink.cache.base import ReadOnlyTier, Store
 from cudalink.cache.disk import FileStreamProgramCache, is_shared_by_default
@@ -45,11 +45,13 @@ def resolve_tiers(cache: CacheArgument) -> Tiers:
         return _NO_TIERS
     if isinstance(cache, Tiers):
         return cache
+    if _is_store(cache):
+        return Tiers([cache])
     stores = []
     bundles: list[Any] = []
     for item in cache if isinstance(cache, list | tuple) else [cache]:
-        tier: Any = item if hasattr(item, "get") else _named(item)
-        if hasattr(tier, "get") and hasattr(tier, "__setitem__"):
+        tier: Any = _named(item)
+        if _is_store(tier):
             stores.append(tier)
         elif isinstance(tier, ReadOnlyTier):
             bundles.append(tier)
@@ -59,6 +61,10 @@ def resolve_tiers(cache: CacheArgument) -> Tiers:
                 f"not {type(item).__name__}."
             )
     return Tiers(stores, bundles)
+
+
+def _is_store(item: object) -> TypeGuard[Store]:
+    return hasattr(item, "get") and hasattr(item, "__setitem__")
 
 
 def from_environment(folder: str | None = None) -> Tiers:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Result
@@ -46,17 +45,18 @@ class Lookup:
         return None
 
     def _find_in(self, tier: Tier) -> Result | None:
-        for key in self._keys():
-            found = _read(tier, key)
-            if found is not None and (result := self._trusted(found, None) or self._follow(tier, key, found)):
-                return result
-        return None
+        if result := self._find_under(tier, self.key):
+            return result
+        exact = exact_key_of(self._plan) if self._plan.job.reads_headers else self.key
+        if exact != self.key and (result := self._find_under(tier, exact)):
+            return result
+        return self._find_under(tier, first_key_of(self._plan))
 
-    def _keys(self) -> Iterator[bytes]:
-        yield self.key
-        if self._plan.job.reads_headers and (exact := exact_key_of(self._plan)) != self.key:
-            yield exact
-        yield first_key_of(self._plan)
+    def _find_under(self, tier: Tier, key: bytes) -> Result | None:
+        found = _read(tier, key)
+        if found is None:
+            return None
+        return self._trusted(found, None) or self._follow(tier, key, found)
 
     def _follow(self, tier: Tier, key: bytes, listed: entry.Entry) -> Result | None:
         from cudalink.cache.manifests import unpack_manifest

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from cudalink.cache.entry import pack_list, unpack_list
 from cudalink.includes.manifest import Manifest
+
+# These are what os.fsdecode uses. Calling it for each of a thousand paths would slow a hit.
+_ENCODING, _ERRORS = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 
 def _pack_paths(states: dict[str, bytes]) -> bytes:
@@ -17,7 +21,7 @@ def _pack_paths(states: dict[str, bytes]) -> bytes:
 
 def _unpack_paths(data: bytes) -> dict[str, bytes]:
     items = unpack_list(data)
-    paths = map(os.fsdecode, items[::2])
+    paths = (path.decode(_ENCODING, _ERRORS) for path in items[::2])
     return dict(zip(paths, items[1::2], strict=True))
 
 
