@@ -57,7 +57,8 @@ def _find_or_make(plan: Plan, tiers: Tiers, runner: Runner, watch: bool) -> Resu
 
 
 def _make_and_save(plan: Plan, tiers: Tiers, lookup: Lookup, runner: Runner) -> Result:
-    keep_pch = tiers.has_disk()
+    # A PCH brings along the places that other sources looked at, which a bundle's manifest should not have.
+    keep_pch = tiers.has_disk() and not defaults.active_spools()
     if keep_pch:
         runner.expect(plan.job)
     with tiers.exclusive(lookup.key):

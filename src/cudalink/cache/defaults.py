@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import weakref
-from collections.abc import Sequence
+from collections.abc import MutableSet, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 from cudalink.cache.base import ReadOnlyTier, Store
@@ -23,8 +22,8 @@ CacheArgument = TierArgument | Sequence[TierArgument] | Tiers | Literal[False] |
 _DEFAULT_CAP = 4 << 30
 _NO_TIERS = Tiers()
 _default: Tiers | None = None
-_has_met_a_bundle = False
-_open_bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
+# This is None until the process has made a Bundle.
+_open_bundles: MutableSet[Bundle] | None = None
 spools: list[str] = []
 """The folders that `record_bundle` is recording into."""
 
@@ -101,8 +100,11 @@ def _bundle(path: str) -> Bundle:
 
 
 def note_bundle(bundle: Bundle) -> None:
-    global _has_met_a_bundle
-    _has_met_a_bundle = True
+    import weakref
+
+    global _open_bundles
+    if _open_bundles is None:
+        _open_bundles = weakref.WeakSet()
     _open_bundles.add(bundle)
 
 
@@ -113,7 +115,7 @@ def may_meet_a_bundle() -> bool:
     """
     if _open_bundles or os.environ.get("CUDALINK_BUNDLE"):
         return True
-    return _has_met_a_bundle and not probe.has_been_asked()
+    return _open_bundles is not None and not probe.has_been_asked()
 
 
 def active_spools() -> list[str]:

@@ -165,7 +165,7 @@ def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
 
 
 def _fields(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return {name: value for name in names if (value := getattr(arguments, name)) or value is False}
 
 
 def _order(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> Order:
