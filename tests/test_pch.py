@@ -7,12 +7,26 @@ import os
 import pathlib
 import stat
 import tempfile
+import time
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
-from support import KERNEL, NVRTC, SLOW, build, needs, needs_cub, program, python, read_process, workers_of
+from support import (
+    KERNEL,
+    NVRTC,
+    SLOW,
+    build,
+    needs,
+    needs_cub,
+    program,
+    python,
+    read_process,
+    start_python,
+    wait_for,
+    workers_of,
+)
 
 from cudalink import CUDAError, compile_each, compile_many
 from cudalink.cli import main
@@ -307,6 +321,18 @@ def test_a_late_variant_with_a_pch_is_killed():
     first, late, last = compile_each(variants, "cubin", max_workers=1, timeout=3)
     assert (first.error, last.error) == (None, None)
     assert isinstance(late.error, TimeoutError)
+
+
+@pytest.mark.posix
+def test_a_killed_batch_leaves_no_pch(tmp_path):
+    (folder := tmp_path / "tmp").mkdir()
+    script = "compile_many([program(sys.argv[1] + text) for text in sys.argv[2:]], 'cubin', max_workers=1)"
+    caller = start_python(script, OPENING, KERNEL, SLOW, SLOW + " ", TMPDIR=folder)
+    wait_for(lambda: list(folder.glob("*/*.json")) and list(folder.glob("cudalink-headers-*")))
+    time.sleep(0.3)
+    caller.kill()
+    caller.communicate()
+    wait_for(lambda: not os.listdir(folder), seconds=5)
 
 
 def test_who_starts_no_worker(miss, monkeypatch, mocker):

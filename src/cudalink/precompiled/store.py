@@ -68,6 +68,7 @@ class PchStore(NamedTuple):
 
     folder: str
     cap: int | None = None
+    is_temporary: bool = False
 
     def open(self) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)

@@ -18,6 +18,9 @@ TAKEN = b"cudalink took the task\n"
 IDLE_SECONDS = 30
 _WATCH_SECONDS = 0.5
 
+leftovers: list[str] = []
+"""The caller's own files and folders, which are removed if it dies."""
+
 
 def serve(answer: Callable[[Any], object], folder: str) -> NoReturn:
     """`folder` is empty if the worker has none."""
@@ -54,20 +57,23 @@ def _read_tasks(tasks: queue.SimpleQueue[Any], folder: str) -> None:
         while True:
             tasks.put(pickle.load(sys.stdin.buffer))
     finally:
-        _leave(0, folder)
+        _leave(0, folder, *leftovers)
 
 
 def _watch_parent(parent: int, folder: str) -> None:
     """A forked child of the caller can keep the pipe open after the caller's death."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
-    _leave(0, folder)
+    _leave(0, folder, *leftovers)
 
 
-def _leave(status: int, folder: str) -> NoReturn:
+def _leave(status: int, *paths: str) -> NoReturn:
+    import contextlib
     import shutil
 
     # A compile that is still under way may add a file during the first pass.
-    for _ in range(2):
-        shutil.rmtree(folder, ignore_errors=True)
+    for path in paths * 2:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(path)
     os._exit(status)

@@ -27,6 +27,7 @@ from cudalink.toolchain import libraries
 # The bare worker calls NVRTC with --no-cache, which is newer than PCH itself.
 _OLDEST_NVRTC = (12, 9)
 _COMPILATION_FAILED = 6
+_WRITES_A_FILE = ("--create-pch=", "-Xcudafe=--error_output=")
 
 
 class BareWorker(Worker):
@@ -59,7 +60,7 @@ class BatchPlaces:
         with self._lock:
             self._folder = self._folder or Folder("pch")
         # Workers that cannot share need one PCH each, however many they are.
-        return PchStore(self._folder.path, store.configured_cap() if _shared_process() else None)
+        return PchStore(self._folder.path, store.configured_cap() if _shared_process() else None, is_temporary=True)
 
     def close(self) -> None:
         self.pool.close()
@@ -195,6 +196,13 @@ class _Route:
         _log(self._job, attempt.story)
         return outcome
 
+    def _leftovers(self, flags: tuple[str, ...]) -> list[str]:
+        """The files that these flags have NVRTC write, and the whole store if it lasts only for a batch."""
+        paths = [flag.removeprefix(start) for flag in flags for start in _WRITES_A_FILE if flag.startswith(start)]
+        if self._store.is_temporary:
+            paths.append(self._store.folder)
+        return paths
+
     def _compile(self, worker: Worker, job: Job, more_flags: tuple[str, ...]) -> Result | NativeFailure:
         release = libraries.release_of_nvrtc(libraries.require("nvrtc")) or _OLDEST_NVRTC
         # The driver's cache would have the worker start the driver, which takes longer than that cache can save.
@@ -204,6 +212,7 @@ class _Route:
             "flags": list(map(encode, flags)),
             "expressions": list(job.name_expressions),
             "output": job.target.upper(),
+            "leftovers": self._leftovers(more_flags),
         }
         answer = worker.run(task, None if self._deadline is None else max(0, self._deadline - time.monotonic()))
         log = decode_log(answer["log"])

@@ -72,7 +72,13 @@ def main() -> None:
     # NVRTC maps the heap at the first compile that mentions a PCH, even one that is not there.
     _compile(nvrtc, [(b"start", b"")], [b"--use-pch=/dev/null/none", b"--no-cache"], [], "PTX")
     sys.path.insert(0, os.path.dirname(__file__))
-    __import__("lifetime").serve(lambda task: _compile(nvrtc, **task), "")
+    lifetime = __import__("lifetime")
+
+    def answer(task: dict[str, list[object]]) -> object:
+        lifetime.leftovers[:] = task.pop("leftovers")
+        return _compile(nvrtc, **task)  # type: ignore[arg-type]
+
+    lifetime.serve(answer, "")
 
 
 if __name__ == "__main__":
