@@ -75,7 +75,7 @@ def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
     plan = program(f"#include <{name}>")._plan("ptx")
     read = plan.job.backend.run(plan.job._replace(watch=True)).manifest
     assert standard.path_of(name) in map(os.path.normpath, read.files)
-    assert read.doubt is None
+    assert read.why_uncacheable is None
     assert NVRTC < (12, 5) or not [path for path in read.files if path.endswith(("/type_traits", "std/limits"))]
 
 

@@ -7,7 +7,7 @@ import pathlib
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import api
 from cudalink.includes.manifest import Manifest
-from cudalink.includes.observe import doubt_about_paths
+from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
 from cudalink.toolchain import numbers
 from cudalink.typing import CompilerBackendType
@@ -34,7 +34,7 @@ def _wants_report(job: Job) -> bool:
 def _follows_every_header(job: Job, manifest: Manifest | None) -> bool:
     """Whether today's guards would have let the compile be cached. The toolkit's own headers pass them."""
     paths = [*job.settings.texts("include_path"), *job.settings.texts("pre_include"), job.sources[0].name]
-    if job.reads_headers and (doubt_about_paths(paths) or any(path != path.rstrip() for path in paths)):
+    if job.reads_headers and (why_unlistable(paths) or any(path != path.rstrip() for path in paths)):
         return False
     texts = api.texts_of(job)
     try:
@@ -43,4 +43,4 @@ def _follows_every_header(job: Job, manifest: Manifest | None) -> bool:
                 texts[f"{path} (on disk)"] = pathlib.Path(path).read_bytes()
     except OSError:
         return False
-    return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).doubt is None
+    return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).why_uncacheable is None

@@ -52,7 +52,9 @@ def asked_of(job: Job) -> Asked:
         flags = portable.flags_of(job)
     else:
         flags = job.arguments
-    return Asked(job.backend.kind, job.target, flags + job.settings.unspoken(), job.sources, job.name_expressions)
+    return Asked(
+        job.backend.kind, job.target, flags + job.settings.flagless_values(), job.sources, job.name_expressions
+    )
 
 
 def toolchain_of(plan: Plan) -> list[str]:
@@ -73,7 +75,7 @@ def key_of(plan: Plan) -> bytes:
 
 def exact_key_of(plan: Plan) -> bytes:
     """A key with every path in it. Plans that share it give the same result."""
-    return digest_of(" ".join(["cudalink exact 1", *plan.job.settings.unspoken()]), [first_key_of(plan)])
+    return digest_of(" ".join(["cudalink exact 1", *plan.job.settings.flagless_values()]), [first_key_of(plan)])
 
 
 def first_key_of(plan: Plan) -> bytes:

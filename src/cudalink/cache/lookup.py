@@ -95,8 +95,8 @@ class Lookup:
 
     def save(self, result: Result) -> None:
         manifest = result.manifest
-        if manifest is not None and manifest.doubt:
-            _log_not_cached(self._plan, manifest.doubt)
+        if manifest is not None and manifest.why_uncacheable:
+            _log_not_cached(self._plan, manifest.why_uncacheable)
         elif key_of(self._plan) != self.key:
             _log_not_cached(self._plan, "the library or the working directory changed during the build")
         else:
@@ -112,7 +112,7 @@ class Lookup:
             result = result._replace(log=self._roots.shorten_log(result.log))
         manifest = result.manifest
         is_written = False
-        if manifest is None or not (manifest.files or manifest.places):
+        if manifest is None or not (manifest.files or manifest.searched):
             is_written = tier.write(self.key, entry.encode_result(self.key, result))
         else:
             # A header can be gone by now.

@@ -26,9 +26,9 @@ def _unpack_paths(data: bytes) -> dict[str, bytes]:
 
 
 def pack_manifest(manifest: Manifest) -> bytes:
-    return pack_list([_pack_paths(manifest.files), _pack_paths(manifest.places)])
+    return pack_list([_pack_paths(manifest.files), _pack_paths(manifest.searched)])
 
 
 def unpack_manifest(data: bytes) -> Manifest:
-    files, places = unpack_list(data)
-    return Manifest(_unpack_paths(files), _unpack_paths(places))
+    files, searched = unpack_list(data)
+    return Manifest(_unpack_paths(files), _unpack_paths(searched))

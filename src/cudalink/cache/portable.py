@@ -114,12 +114,14 @@ class Roots:
                     result[path] = state
             return result
 
-        return Manifest(shortened(manifest.files), shortened(manifest.places))
+        return Manifest(shortened(manifest.files), shortened(manifest.searched))
 
     def _has_strays(self, manifest: Manifest) -> bool:
         """Whether a fallback may have brought in folders. The source's own folder can have the packages in it."""
         folders = tuple(folder for role, folder in self._known.items() if role != "source")
-        return any(os.path.isabs(path) and not path.startswith(folders) for path in (*manifest.files, *manifest.places))
+        return any(
+            os.path.isabs(path) and not path.startswith(folders) for path in (*manifest.files, *manifest.searched)
+        )
 
     def _is_toolchains(self, path: str, short: str) -> bool:
         if short.startswith("\0") and not short.startswith(_USERS_ROLES):
@@ -145,7 +147,7 @@ class Roots:
                 result[path] = state if result.get(path, state) == state else b"!"
             return result
 
-        return Manifest(expanded(manifest.files), expanded(manifest.places))
+        return Manifest(expanded(manifest.files), expanded(manifest.searched))
 
     def _expand(self, short: str) -> str:
         if not short.startswith("\0"):

@@ -105,8 +105,8 @@ def record(asked: Asked, result: Result, roots: Roots | None, toolchain: list[st
     So the first answer of a toolchain stays the answer.
     """
     manifest = result.manifest or Manifest({}, {})
-    if manifest.doubt:
-        warn_not_recorded(asked.sources[0].name, manifest.doubt)
+    if manifest.why_uncacheable:
+        warn_not_recorded(asked.sources[0].name, manifest.why_uncacheable)
         return result
     key = asked.digest()
     note = notes.note_of(asked, toolchain)

@@ -25,8 +25,8 @@ def path_of(arguments: argparse.Namespace) -> str:
 
 def write(arguments: argparse.Namespace, results: Iterable[Result]) -> None:
     manifests = [result.manifest for result in results if result.manifest is not None]
-    if any(manifest.doubt == NO_LIST.doubt for manifest in manifests):
-        raise InputError(f"No dependency file can be written: {NO_LIST.doubt}. -Xcudafe can cause that.")
+    if any(manifest.why_uncacheable == NO_LIST.why_uncacheable for manifest in manifests):
+        raise InputError(f"No dependency file can be written: {NO_LIST.why_uncacheable}. -Xcudafe can cause that.")
     included = sorted({path for manifest in manifests for path in manifest.files})
     if arguments.dependencies == "users" and included:
         system = tuple(os.path.join(folder, "") for folder in _system_folders(arguments))

@@ -32,15 +32,15 @@ def _content(path: str) -> bytes:
 
 
 class Manifest(NamedTuple):
-    """`files` maps what was read to its digest. `places` maps where else the compiler may have looked to what is there.
+    """`files` maps what was read to its digest. `searched` maps where else the compiler looked to what is there.
 
-    Relative paths stay relative. `doubt` says why this may not be the whole story.
+    Relative paths stay relative. `why_uncacheable` says why this may not be the whole story.
     `probes` are the macros that stand for ``__has_include``.
     """
 
     files: dict[str, bytes]
-    places: dict[str, bytes]
-    doubt: str | None = None
+    searched: dict[str, bytes]
+    why_uncacheable: str | None = None
     probes: frozenset[bytes] = frozenset()
 
     def first_change(self, digests: dict[str, bytes] | None = None) -> str | None:
@@ -50,7 +50,7 @@ class Manifest(NamedTuple):
         """
         if digests is None:
             digests = {}
-        for path, state in self.places.items():
+        for path, state in self.searched.items():
             if presence(path) != state:
                 return path
         for path, state in self.files.items():
@@ -62,12 +62,12 @@ class Manifest(NamedTuple):
 
     def merge(self, other: Manifest) -> Manifest:
         files = self.files | other.files
-        places = self.places | other.places
-        doubt = self.doubt or other.doubt
-        agree = self.files.items() <= files.items() and self.places.items() <= places.items()
-        if not agree and not doubt:
-            doubt = "a header changed during the compile"
-        return Manifest(files, places, doubt, self.probes | other.probes)
+        searched = self.searched | other.searched
+        why_uncacheable = self.why_uncacheable or other.why_uncacheable
+        agree = self.files.items() <= files.items() and self.searched.items() <= searched.items()
+        if not agree and not why_uncacheable:
+            why_uncacheable = "a header changed during the compile"
+        return Manifest(files, searched, why_uncacheable, self.probes | other.probes)
 
 
 NO_LIST = Manifest({}, {}, "this NVRTC did not list the headers that it read")

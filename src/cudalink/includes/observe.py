@@ -41,7 +41,7 @@ def parse_listing(listing: bytes) -> list[Include]:
 
 def observe_text(texts: dict[str, bytes]) -> Manifest:
     """The manifest of a compile that included nothing."""
-    return Manifest({}, {}, scan(texts, frozenset()).doubt)
+    return Manifest({}, {}, scan(texts, frozenset()).why_uncacheable)
 
 
 def observe(
@@ -61,24 +61,24 @@ def observe(
     local_dirs = {main_dir, *(os.path.dirname(include.path) for include in listing)}
     candidates = [*_each_in(dirs, findings.angled | findings.quoted), *_each_in(local_dirs, findings.quoted)]
     probed = _states(candidates)
-    places = _states(_rivals(listing, main_dir, dirs)) | probed
-    places = {path: state for path, state in sorted(places.items()) if path not in contents}
+    searched = _states(_rivals(listing, main_dir, dirs)) | probed
+    searched = {path: state for path, state in sorted(searched.items()) if path not in contents}
 
     known = {*contents, *texts, _BUILT_IN_UNLESS_ON_DISK}
     lost = [include.path for include in listing if include.path not in known]
-    present = [*contents, *(path for path, state in places.items() if state != ABSENT)]
+    present = [*contents, *(path for path, state in searched.items() if state != ABSENT)]
     # A probed file that is absent now may have been there when the compiler looked.
     emptied = {os.path.dirname(path) or "." for path, state in probed.items() if state == ABSENT}
     unsettled = [*lost, *filter(stopwatch.changed, present), *filter(stopwatch.folder_changed, emptied)]
 
-    doubt = findings.doubt or doubt_about_paths([main_dir, *dirs])
-    if unsettled and not doubt:
-        doubt = f"'{unsettled[0]}' changed during the compile"
+    why_uncacheable = findings.why_uncacheable or why_unlistable([main_dir, *dirs])
+    if unsettled and not why_uncacheable:
+        why_uncacheable = f"'{unsettled[0]}' changed during the compile"
     files = {path: digest(data) for path, data in contents.items()}
-    return Manifest(files, places, doubt, frozenset(findings.probes))
+    return Manifest(files, searched, why_uncacheable, frozenset(findings.probes))
 
 
-def doubt_about_paths(paths: Iterable[str]) -> str | None:
+def why_unlistable(paths: Iterable[str]) -> str | None:
     """NVRTC's list is indented with spaces, and has one path on each line."""
     for path in paths:
         if path.startswith(" ") or "\n" in path or "\r" in path:

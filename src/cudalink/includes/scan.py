@@ -36,7 +36,7 @@ class Findings:
     angled: set[bytes] = field(default_factory=set)
     quoted: set[bytes] = field(default_factory=set)
     probes: set[bytes] = field(default_factory=set)
-    doubt: str | None = None
+    why_uncacheable: str | None = None
 
 
 def _without_comments(text: bytes) -> bytes:
@@ -63,7 +63,7 @@ def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[s
     findings = Findings(probes=set(probes))
     for name, text in texts.items():
         if word := _untraceable_in(text):
-            findings.doubt = f"'{name}' uses {word}"
+            findings.why_uncacheable = f"'{name}' uses {word}"
     searched: set[bytes] = set()
     while pending := (_OPERATORS | findings.probes) - searched:
         searched |= pending
@@ -72,7 +72,7 @@ def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[s
                 if operator in text:
                     _note_uses(operator, name, _without_comments(text), findings)
     users_texts = {name: text for name, text in texts.items() if name not in toolkit}
-    findings.doubt = findings.doubt or _find_tricks(users_texts, findings)
+    findings.why_uncacheable = findings.why_uncacheable or _find_tricks(users_texts, findings)
     findings.probes -= _OPERATORS
     return findings
 
@@ -104,7 +104,9 @@ def _note_uses(operator: bytes, name: str, code: bytes, findings: Findings) -> N
         definition = re.match(_DEFINITION, line)
         for use in use_pattern.finditer(line):
             if not _note_use(use, definition, findings):
-                findings.doubt = f"'{name}' uses {operator.decode()} on a name that only the preprocessor can work out"
+                findings.why_uncacheable = (
+                    f"'{name}' uses {operator.decode()} on a name that only the preprocessor can work out"
+                )
 
 
 def _note_use(use: re.Match[bytes], definition: re.Match[bytes] | None, findings: Findings) -> bool:

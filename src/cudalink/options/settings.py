@@ -104,7 +104,7 @@ class Settings(NamedTuple):
                 found.append(field)
         return found
 
-    def unspoken(self) -> list[str]:
+    def flagless_values(self) -> list[str]:
         """The values that can change the outcome although no flag shows them."""
         rows = rows_of(self.options_class)
         return sorted(

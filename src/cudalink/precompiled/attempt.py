@@ -47,7 +47,7 @@ def key_of(job: Job, cut: Cut, process: str) -> str:
         process,
         builds,
         flags,
-        job.settings.unspoken(),
+        job.settings.flagless_values(),
         directory,
         os.path.dirname(main.name),
         headers,
@@ -63,7 +63,7 @@ def _inside_pch(manifest: Manifest | None) -> Manifest | None:
     paths = list(manifest.files)
     end = paths.index(_MARKER)
     files = {path: manifest.files[path] for path in paths[:end]}
-    return manifest._replace(files=files, places=manifest.places | dict.fromkeys(paths[end + 1 :], FILE))
+    return manifest._replace(files=files, searched=manifest.searched | dict.fromkeys(paths[end + 1 :], FILE))
 
 
 class Attempt:
@@ -187,8 +187,8 @@ class Attempt:
     def _keep(self, path: str, cut: Cut, record: Record, log: str, earlier: list[Record]) -> None:
         manifest = record.manifest
         # A warning from inside a PCH is not repeated when the PCH is used.
-        if manifest.doubt or self._has_warnings_before(cut, fallbacks.without_noise(log)):
-            self.story = f"kept no PCH: {manifest.doubt or 'its headers give warnings'}"
+        if manifest.why_uncacheable or self._has_warnings_before(cut, fallbacks.without_noise(log)):
+            self.story = f"kept no PCH: {manifest.why_uncacheable or 'its headers give warnings'}"
             return
         record = record._replace(visible=macros.visible(self.job, record.hidden))
         # A definition in a user's header puts the name of the PCH's creator into internal symbols.

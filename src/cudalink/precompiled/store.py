@@ -172,7 +172,7 @@ def _as_json(record: Record, pch: str) -> dict[str, object]:
         "stamp": loader.stamp_of(pch),
         "terms": [record.hidden, record.visible, record.creator, record.logs],
         "files": {path: digest.hex() for path, digest in manifest.files.items()},
-        "places": {path: state.decode() for path, state in manifest.places.items()},
+        "places": {path: state.decode() for path, state in manifest.searched.items()},
         "probes": sorted(probe.decode() for probe in manifest.probes),
     }
 

@@ -60,8 +60,8 @@ def _check_headers(job: Job, result: Result) -> None:
     manifest = result.manifest
     if manifest is None:
         return
-    if manifest.doubt == NO_LIST.doubt:
-        raise ToolchainError(f"The worker's headers for '{job.name}' cannot be checked: {manifest.doubt}.")
+    if manifest.why_uncacheable == NO_LIST.why_uncacheable:
+        raise ToolchainError(f"The worker's headers for '{job.name}' cannot be checked: {manifest.why_uncacheable}.")
     if path := manifest.first_change():
         raise ToolchainError(
             f"The worker that compiled '{job.name}' has other headers than this process: '{path}' differs. "

@@ -29,7 +29,7 @@ class _PchFolder(Folder):
         self.manifest = Manifest({}, {})
 
     def is_current(self) -> bool:
-        return os.path.isdir(self.path) and not self.manifest.doubt and not self.manifest.first_change()
+        return os.path.isdir(self.path) and not self.manifest.why_uncacheable and not self.manifest.first_change()
 
 
 _lock = threading.Lock()
@@ -84,7 +84,7 @@ def _run_in(folder: _PchFolder, job: Job) -> Result:
     manifest = folder.manifest
     files = os.listdir(folder.path)
     # A compile that fails can still leave a PCH, and gives no manifest for it.
-    folder.manifest = manifest._replace(doubt="a compile failed")
+    folder.manifest = manifest._replace(why_uncacheable="a compile failed")
     try:
         result = traced.run(job._replace(settings=job.settings.with_fields(pch_dir=folder.path)), manifest.probes)
     except NativeFailure:

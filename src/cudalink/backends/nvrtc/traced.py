@@ -18,7 +18,7 @@ from cudalink.formats.source import Source
 from cudalink.formats.text import fault_on_disk
 from cudalink.includes.clock import Stopwatch
 from cudalink.includes.manifest import NO_LIST
-from cudalink.includes.observe import Include, doubt_about_paths, observe, parse_listing
+from cudalink.includes.observe import Include, observe, parse_listing, why_unlistable
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Settings
 from cudalink.scratch import folders
@@ -59,10 +59,10 @@ def attempt(
     if listing is not None and (trusts_listing or listing_works(type(job.backend))):
         toolkit = {path for path in contents if api.is_toolkit_header(path, job)}
         manifest = observe(listing, contents, api.texts_of(job), api.search_dirs(job), stopwatch, probes, toolkit)
-        if doubt := doubt_about_paths(job.settings.texts("pre_include")):
-            manifest = manifest._replace(doubt=doubt)
+        if doubt := why_unlistable(job.settings.texts("pre_include")):
+            manifest = manifest._replace(why_uncacheable=doubt)
         if working_directory_id() != directory:
-            manifest = manifest._replace(doubt="the working directory changed during the compile")
+            manifest = manifest._replace(why_uncacheable="the working directory changed during the compile")
     if isinstance(outcome, Result):
         return outcome._replace(manifest=manifest)
     outcome.manifest = manifest
