@@ -1,0 +1,206 @@
+"""The one C++ lexer. It takes any bytes, never raises, and is linear in time and memory.
+
+It works on the text as it stands, so that offsets are those of the file. That is why its patterns allow for a splice
+(a backslash that ends a line) between any two characters. A literal that is not closed ends with its line, and a comment
+or a raw string that is not closed ends with the text. The `re` module compiles each pattern at its first use.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Token(NamedTuple):
+    """`kind` is word, number, literal, header_name, punctuator or newline. `text` is spliced, and has # for ``%:``.
+
+    A punctuator is one character, or ``##``.
+    """
+
+    kind: str
+    text: bytes
+    start: int
+    end: int
+
+
+class Directive(NamedTuple):
+    """`operand` is the rest of the logical line: spliced, stripped, and with one space for each comment.
+
+    `start` is the offset of the #, and `end` is just past the closing newline. A line marker (``# 7``) has no name.
+    """
+
+    name: bytes
+    operand: bytes
+    start: int
+    end: int
+
+
+def _any_number_of(*choices: bytes) -> bytes:
+    """A repeat that never backtracks. Without the empty choice, Python before 3.11.5 ends it in the wrong place."""
+    return b"(?:%s|)*+" % b"|".join(choices)
+
+
+def _sequence(*parts: bytes) -> bytes:
+    return _any_number_of(_SPLICE).join(parts)
+
+
+def _quoted(quote: bytes) -> bytes:
+    escape = _sequence(rb"\\", rb"[^\n]?")
+    return quote + _any_number_of(rb"[^%s\\\n]++" % quote, _SPLICE, escape) + quote + b"?"
+
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_SPLICE = rb"\\\r?\n"
+_SPACE = rb"[ \t\f\v\r]++|" + _SPLICE
+_HASH = b"(?:#|%s)" % _sequence(b"%", b":")
+
+_LINE_COMMENT = _sequence(b"/", b"/") + _any_number_of(rb"[^\\\n]++", _SPLICE, rb"\\")
+_COMMENT_TEXT = _any_number_of(rb"[^*]++", rb"\*(?!%s)" % _sequence(b"", b"/"))
+_BLOCK_COMMENT = _sequence(b"/", rb"\*") + _COMMENT_TEXT + b"(?:%s)?" % _sequence(rb"\*", b"/")
+
+_LETTER = rb"[\w$\x80-\xff]"
+_WORD = _LETTER + _any_number_of(_LETTER + b"++", _sequence(_SPLICE, _LETTER))
+_NUMBER_PART = b"(?:%s|%s|%s|[.])" % (_sequence(b"[eEpP]", b"[-+]"), _sequence(b"'", rb"\w"), _LETTER)
+_NUMBER = rb"(?:\d|%s)" % _sequence(b"[.]", rb"\d") + _any_number_of(_sequence(b"", _NUMBER_PART))
+
+_ENCODING = b"(?:%s|%s)?" % (_sequence(b"u", b"8", b""), _sequence(b"[uUL]", b""))
+_STRING_OR_CHARACTER = b"%s|%s" % (_quoted(b'"'), _quoted(b"'"))
+_RAW_PREFIX = _ENCODING + _sequence(b"R", b'"')
+_RAW_STRING = _RAW_PREFIX + rb'(?P<delimiter>[^\s()\\]{0,16}+)\((?s:.*?)(?:\)(?P=delimiter)"|\Z)'
+
+_TOKEN = b"|".join((
+    b"(?P<space>%s)" % _SPACE,
+    rb"(?P<newline>\n)",
+    b"(?P<comment>%s|%s)" % (_LINE_COMMENT, _BLOCK_COMMENT),
+    b"(?P<raw_string>%s)" % _RAW_STRING,
+    b"(?P<literal>%s(?:%s))" % (_ENCODING, _STRING_OR_CHARACTER),
+    b"(?P<number>%s)" % _NUMBER,
+    b"(?P<word>%s)" % _WORD,
+    b"(?P<punctuator>%s|%s|.)" % (_sequence(_HASH, _HASH), _HASH),
+))  # fmt: skip
+_HEADER_NAME = b'(?P<header_name><%s>|"%s")' % (
+    _any_number_of(_SPLICE, rb"[^<>\n]"),
+    _any_number_of(_SPLICE, rb'[^"\n]'),
+)
+_BEFORE_HEADER_NAME = frozenset((
+    (b"#", b"include"), (b"#", b"include_next"), (b"#", b"embed"),
+    (b"__has_include", b"("), (b"__has_include_next", b"("), (b"__has_embed", b"("),
+))  # fmt: skip
+_BLANK_KINDS = ("space", "comment")
+
+# These let `directives` pass over most of a text without making tokens.
+_DIRECTIVE_START = _any_number_of(_SPACE, _BLOCK_COMMENT) + b"(?!%s)(?=%s)" % (_sequence(_HASH, _HASH), _HASH)
+_UNTIL_DIRECTIVE_OR_RAW_STRING = _any_number_of(
+    rb"""\n(?!%s)(?:[^"'/\\\n]*+(?=[/\n]))?""" % _DIRECTIVE_START,
+    _LINE_COMMENT,
+    _BLOCK_COMMENT,
+    _STRING_OR_CHARACTER,
+    _NUMBER,
+    b"(?!%s)%s" % (_RAW_PREFIX, _WORD),
+    rb"(?!%s)[^\n]" % _LETTER,
+)
+_PLAIN_DIRECTIVE = (
+    rb"#[ \t]*+(?P<name>[a-z_]++)(?!%s)" % _LETTER
+    + rb"""(?P<operand>[^"'/\\\n<%]*+|[ \t]*+<[^<>\\\n]*+>[ \t\r]*+)(?://[^\\\n]*+)?\n"""
+)
+
+
+def spliced(text: bytes) -> bytes:
+    """Join the lines that a backslash continues. A word that is not in the result is no token of the text."""
+    return re.sub(_SPLICE, b"", text)
+
+
+def tokens(text: bytes) -> Iterator[Token]:
+    """Every token but comments and spaces."""
+    return (token for token in _lex(text, _first_offset(text)) if token.kind not in _BLANK_KINDS)
+
+
+def blanked(text: bytes) -> bytes:
+    """The code alone: literals and comments become spaces, so that every line and column stays where it is."""
+    code = bytearray(text)
+    for token in _lex(text, _first_offset(text)):
+        if token.kind in ("comment", "literal") or token.text.startswith(b'"'):
+            lines = text[token.start : token.end].split(b"\n")
+            code[token.start : token.end] = b"\n".join(b" " * len(line) for line in lines)
+    return bytes(code)
+
+
+def directives(text: bytes) -> Iterator[Directive]:
+    """Every directive, whether or not a condition skips it."""
+    find_start = re.compile(_DIRECTIVE_START).match
+    skip_code = re.compile(_UNTIL_DIRECTIVE_OR_RAW_STRING).match
+    offset = _first_offset(text)
+    while offset < len(text):
+        if start := find_start(text, offset):
+            directive = _read_directive(text, start.end())
+            yield directive
+            offset = directive.end
+            continue
+        while (code := skip_code(text, offset)) and code.end() < len(text):
+            stop = next(_lex(text, code.end()))
+            offset = stop.end
+            if stop.kind == "newline":
+                break
+        else:
+            return
+
+
+def leading_directives(text: bytes) -> Iterator[Directive]:
+    """The directives before the first token that is not in one. The rest of the text is not read."""
+    offset = _first_offset(text)
+    while True:
+        significant = (token for token in _lex(text, offset) if token.kind not in (*_BLANK_KINDS, "newline"))
+        first = next(significant, None)
+        if first is None or first.text != b"#":
+            return
+        directive = _read_directive(text, first.start)
+        yield directive
+        offset = directive.end
+
+
+def _first_offset(text: bytes) -> int:
+    return len(_BYTE_ORDER_MARK) if text.startswith(_BYTE_ORDER_MARK) else 0
+
+
+def _lex(text: bytes, offset: int) -> Iterator[Token]:
+    """Every token from the offset on, with comments and spaces."""
+    match_token = re.compile(_TOKEN).match
+    match_header_name = re.compile(_HEADER_NAME).match
+    last_two = (b"", b"")
+    while match := (last_two in _BEFORE_HEADER_NAME and match_header_name(text, offset)) or match_token(text, offset):
+        kind = match.lastgroup or ""
+        spelling = match[0]
+        if kind == "raw_string":
+            # Between its quotes, a splice is not one.
+            prefix, quote, rest = spelling.partition(b'"')
+            kind = "literal"
+            spelling = spliced(prefix) + quote + rest
+        elif b"\n" in spelling and kind != "newline":
+            spelling = spliced(spelling)
+        if kind == "punctuator":
+            spelling = spelling.replace(b"%:", b"#")
+        if kind not in _BLANK_KINDS:
+            last_two = (last_two[1], spelling)
+        yield Token(kind, spelling, offset, match.end())
+        offset = match.end()
+
+
+def _read_directive(text: bytes, start: int) -> Directive:
+    if plain := re.compile(_PLAIN_DIRECTIVE).match(text, start):
+        return Directive(plain["name"], plain["operand"].strip(), start, plain.end())
+    line = _lex(text, start)
+    end = next(line).end
+    name = b""
+    operand = bytearray()
+    awaits_name = True
+    for token in line:
+        end = token.end
+        if token.kind == "newline":
+            break
+        if awaits_name and token.kind == "word":
+            name = token.text
+        else:
+            operand += b" " if token.kind == "comment" else token.text
+        awaits_name = awaits_name and token.kind in _BLANK_KINDS
+    return Directive(name, bytes(operand.strip()), start, end)
