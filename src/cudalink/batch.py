@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.cache.defaults import CacheArgument, resolve_tiers
-from cudalink.cache.key import exact_key_of
-from cudalink.cache.tiers import Tiers
-from cudalink.dispatch import Limits, dispatch
+from cudalink.build import Built
+from cudalink.build.caches import CacheArgument, Caches, resolve_caches
+from cudalink.build.executor import Executor
+from cudalink.build.stream import Limits, build_each
 from cudalink.errors import BatchError, CUDAError, InputTypeError
 from cudalink.object_code import ObjectCode
-from cudalink.plans import Plan
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import LinkRequest
 from cudalink.program import Program
-from cudalink.runners import Executor
 from cudalink.typing import Log, ObjectCodeFormatType
 
 Programs = Iterable[Program | tuple[Program, Sequence[str | bytes]]]
@@ -35,20 +35,17 @@ class Outcome:
 
 
 class Order(NamedTuple):
-    """With `watch`, its result lists the headers that it read."""
-
     program: Program
     target_type: str
     name_expressions: object = ()
-    watch: bool = False
 
 
 class _Ticket(NamedTuple):
-    """An order with its position, and its plan or the reason why it has none."""
+    """An order with its position, and its request or the reason why it has none."""
 
     position: int
     program: Program
-    plan: Plan | CUDAError
+    request: CompileRequest | LinkRequest | CUDAError
 
 
 def compile_each(
@@ -66,7 +63,7 @@ def compile_each(
     A program that takes more than `timeout` seconds is killed, and its error is also a TimeoutError.
     """
     limits = Limits.checked(max_workers, executor, timeout)
-    return _each(_orders(programs, target_type), resolve_tiers(cache), limits)
+    return _each(_orders(programs, target_type), resolve_caches(cache), limits)
 
 
 def compile_many(
@@ -88,11 +85,11 @@ def compile_many(
     orders = list(_orders(programs, target_type))
     limits = Limits.checked(max_workers, executor, timeout)
     if not progress:
-        return build_all(orders, resolve_tiers(cache), limits)
+        return build_all(orders, resolve_caches(cache), limits)
     from tqdm.auto import tqdm
 
     with tqdm(total=len(orders), desc="compiling", unit="program") as bar:
-        return build_all(orders, resolve_tiers(cache), limits, on_done=bar.update)
+        return build_all(orders, resolve_caches(cache), limits, on_done=bar.update)
 
 
 def _orders(programs: Programs, target_type: str) -> Iterator[Order]:
@@ -110,27 +107,37 @@ def _order(index: int, item: object, target_type: str) -> Order:
     raise InputTypeError(f"Item {index} is {item!r}, not a Program or a (Program, name_expressions) pair.")
 
 
-def _ticket(position: int, order: Order, tiers: Tiers) -> _Ticket:
+def _ticket(position: int, order: Order) -> _Ticket:
     try:
-        plan = order.program._choose_plan(order.target_type, order.name_expressions, tiers)
-        plan.job = plan.job._replace(watch=order.watch)
-        return _Ticket(position, order.program, plan)
+        return _Ticket(position, order.program, order.program._request(order.target_type, order.name_expressions))
     except CUDAError as error:
         return _Ticket(position, order.program, error)
 
 
-def _each(orders: Iterable[Order], tiers: Tiers, limits: Limits) -> Iterator[Outcome]:
-    tickets = (_ticket(position, order, tiers) for position, order in enumerate(orders))
-    with contextlib.closing(dispatch(tickets, lambda ticket: ticket.plan, tiers, limits)) as finished:
+def _identity(ticket: _Ticket) -> object:
+    """A value that is equal for tickets that one build can answer."""
+    request = ticket.request
+    if isinstance(request, CUDAError) or request.inputs.settings.untraceable():
+        return ticket.position
+    inputs = request.inputs
+    sources = tuple((source.name, source.kind, source.data) for source in inputs.sources)
+    expressions = request.expressions if isinstance(request, CompileRequest) else ()
+    return sources, repr(inputs.settings.fields), inputs.arch, request.target, expressions
+
+
+def _each(orders: Iterable[Order], caches: Caches, limits: Limits) -> Iterator[Outcome]:
+    tickets = (_ticket(position, order) for position, order in enumerate(orders))
+    with contextlib.closing(build_each(tickets, caches, limits)) as finished:
         for ticket, built in finished:
             yield _outcome(ticket, _naming_macros(built, ticket.program))
 
 
 def build_all(
     orders: Sequence[Order],
-    tiers: Tiers,
+    caches: Caches,
     limits: Limits,
     *,
+    list_headers: bool = False,
     logs: Log | None = None,
     on_done: Callable[[int], object] = lambda count: None,
     on_result: Callable[[Result], object] = lambda result: None,
@@ -138,19 +145,18 @@ def build_all(
     """Equal orders are built once. `on_done` is told how many more orders have been settled."""
     groups: dict[object, list[_Ticket]] = {}
     for position, order in enumerate(orders):
-        ticket = _ticket(position, order, tiers)
-        identity: object = position
-        if isinstance(ticket.plan, Plan) and not ticket.plan.why_uncacheable():
-            identity = exact_key_of(ticket.plan)
-        groups.setdefault(identity, []).append(ticket)
+        ticket = _ticket(position, order)
+        groups.setdefault(_identity(ticket), []).append(ticket)
     outcomes = []
-    with contextlib.closing(dispatch(groups.values(), lambda group: group[0].plan, tiers, limits)) as finished:
-        for group, built in finished:
-            built = _naming_macros(built, group[0].program)
+    firsts = (group[0] for group in groups.values())
+    with contextlib.closing(build_each(firsts, caches, limits, list_headers=list_headers)) as finished:
+        for first, built in finished:
+            group = groups[_identity(first)]
+            built = _naming_macros(built, first.program)
             outcomes += [_outcome(ticket, built) for ticket in group]
             on_done(len(group))
-            if isinstance(built, Result):
-                on_result(built)
+            if isinstance(built, Built):
+                on_result(built.result)
     outcomes.sort(key=lambda outcome: outcome.index)
     if logs is not None:
         logs.write("".join(outcome.log for outcome in outcomes if outcome.code and outcome.log.strip()))
@@ -159,19 +165,19 @@ def build_all(
     return [outcome.code for outcome in outcomes if outcome.code]
 
 
-def _naming_macros(built: Result | Exception, program: Program) -> Result | Exception:
+def _naming_macros(built: Built | Exception, program: Program) -> Built | Exception:
     """Variants often differ in nothing else."""
     if isinstance(built, CUDAError) and (macros := program._settings.texts("define_macro")):
         built.args = (f"{built}\nThe macros are: {', '.join(macros)}",)
     return built
 
 
-def _outcome(ticket: _Ticket, built: Result | Exception) -> Outcome:
+def _outcome(ticket: _Ticket, built: Built | Exception) -> Outcome:
     if isinstance(built, Exception):
         return Outcome(ticket.position, None, built, getattr(built, "log", ""))
-    assert isinstance(ticket.plan, Plan)
-    ticket.program._note(ticket.plan, built)
-    return Outcome(ticket.position, ticket.plan.wrap(built), None, built.log)
+    assert not isinstance(ticket.request, CUDAError)
+    ticket.program._note(built)
+    return Outcome(ticket.position, ticket.request.wrap(built.plan, built.result), None, built.result.log)
 
 
 def _batch_error(orders: Sequence[Order], outcomes: list[Outcome]) -> BatchError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cudalink.cache.key import digest_of, first_key_of
+from cudalink.build.installed import Installed
+from cudalink.cache.key import digest_of, literal_key_of
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import Effect
@@ -34,8 +35,8 @@ def make_program_cache_key(
     if program._kind == "c++":
         _check_options(program, has_digest=extra_digest is not None)
         expressions = sorted(read_expressions(name_expressions), key=repr)
-    plan = program._plan(target_type, expressions)
-    contents = [first_key_of(plan)]
+    plan = program._request(target_type, expressions).plan(Installed(may_guess=True))
+    contents = [literal_key_of(plan)]
     if extra_digest is not None:
         contents.append(bytes(extra_digest))
     return digest_of(f"cudalink manual 1 {plan.job.name!r} {expressions!r}", contents)

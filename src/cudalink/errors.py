@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 if TYPE_CHECKING:
     from cudalink.object_code import ObjectCode
@@ -34,7 +34,7 @@ class CUDAError(Exception):
         Exception.__init__(self, message)
         self.log = log
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restore, (_own_class(self), self._foreign, self.args), vars(self)
 
 
@@ -70,6 +70,34 @@ class LinkError(CUDAError, RuntimeError):
     diagnostics: Sequence[Diagnostic] = ()
 
 
+class CompileTimeout(CompileError, TimeoutError):
+    """A compile took longer than it was allowed."""
+
+
+class LinkTimeout(LinkError, TimeoutError):
+    """A link took longer than it was allowed."""
+
+
+class NotRelocatable(LinkError, InputError):
+    """A link failed because the linker left out an input."""
+
+
+class MissingFile(InputError, FileNotFoundError):
+    """An input's file does not exist."""
+
+
+class MissingPackage(ToolchainError, ImportError):
+    """An optional package is not installed."""
+
+
+class UnknownLanguage(InputError, RuntimeError):
+    """A Program's code_type is not known. cuda.core raises a RuntimeError for that."""
+
+
+class NotConstructible(InputTypeError, RuntimeError):
+    """ObjectCode was called. cuda.core raises a RuntimeError for that."""
+
+
 class BatchError(CUDAError):
     """Some programs of a `compile_many` call failed.
 
@@ -83,30 +111,30 @@ class BatchError(CUDAError):
 _Error = TypeVar("_Error", bound=CUDAError)
 
 
-def also(error: _Error, foreign: str) -> _Error:
+def catchable_as(error: _Error, foreign: str) -> _Error:
     """Copy `error` so that it can also be caught as another package's exception, named as ``module:Class``."""
     if foreign in error._foreign:
         return error
-    copy: _Error = _restore(_own_class(error), (*error._foreign, foreign), error.args)
+    copy = _restore(_own_class(error), (*error._foreign, foreign), error.args)
     vars(copy).update(vars(error))
     return copy
 
 
-def _own_class(error: CUDAError) -> type[CUDAError]:
+def _own_class(error: _Error) -> type[_Error]:
     if error._foreign:
         return type(error).__bases__[0]
     return type(error)
 
 
-def _restore(cls: Any, foreign: tuple[str, ...], args: tuple[object, ...]) -> Any:
+def _restore(cls: type[_Error], foreign: tuple[str, ...], args: tuple[object, ...]) -> _Error:
     # Stored pickles name this function: it has to keep its name and its module.
     if foreign:
-        cls = _blend(cls, foreign)
+        cls = cast("type[_Error]", _blend(cast("type", cls), foreign))
     return cls(*map(str, args))
 
 
 @functools.cache
-def _blend(cls: type[CUDAError], foreign: tuple[str, ...]) -> type[CUDAError]:
+def _blend(cls: type, foreign: tuple[str, ...]) -> type:
     """A subclass of ours and of the foreign classes. Naming the bindings' classes at import would import CUDA."""
     bases = [cls]
     for path in foreign:

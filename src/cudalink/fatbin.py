@@ -6,8 +6,12 @@ from collections.abc import Sequence
 
 from cudalink import object_code
 from cudalink.arch import Arch
-from cudalink.backends.base import NativeFailure
-from cudalink.cache.defaults import CacheArgument, resolve_tiers
+from cudalink.backends import nvfatbin
+from cudalink.backends.base import NativeFailure, Result
+from cudalink.build.caches import CacheArgument, resolve_caches
+from cudalink.bundles import matching, spools
+from cudalink.bundles.bundle import Bundle, Question
+from cudalink.cache.key import Asked
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
 from cudalink.formats.source import Source
@@ -19,21 +23,36 @@ def make_fatbin(*object_codes: object_code.ObjectCode, cache: CacheArgument = No
 
     `cache` is as for `Program.compile`, but only its bundles are asked.
     """
-    from cudalink import bundling
-
     if not object_codes:
         raise InputError("At least one ObjectCode must be given to make_fatbin.")
     codes = [object_code.coerce(code) for code in object_codes]
     sources = object_code.read_sources(codes)
     archs = _archs(sources)
-    packed = bundling.pack_fatbin(sources, resolve_tiers(cache).bundles, lambda: _pack(sources, archs))
+    packed = _find_or_pack(sources, archs, resolve_caches(cache).bundles)
     origins = tuple(origin for source in sources for origin in source.origins)
     return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 
 
-def _pack(sources: Sequence[Source], archs: list[Arch]) -> bytes:
-    from cudalink.backends import nvfatbin
+def _find_or_pack(sources: Sequence[Source], archs: list[Arch], bundles: Sequence[Bundle]) -> bytes:
+    """A fatbin is quick to make and is never cached, but a machine with a bundle may have no nvFatbin."""
+    from cudalink.bundles import recording
+    from cudalink.cache import misses
 
+    asked = Asked("nvFatbin", "fatbin", [], sources)
+    result = found = matching.ask(bundles, Question(asked))
+    builds = []
+    if isinstance(result, str):
+        if bundles:
+            misses.report(sources[0].name, lambda: str(found))
+        with matching.saying_what_differed(sources[0].name, result):
+            result = Result(_pack(sources, archs))
+        builds = [libraries.require("nvfatbin").build]
+    if spools.active():
+        result = recording.record(asked, None, result, builds)
+    return result.code
+
+
+def _pack(sources: Sequence[Source], archs: list[Arch]) -> bytes:
     try:
         return nvfatbin.pack(sources, archs)
     except NativeFailure as failure:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from cudalink import formats
 from cudalink.arch import parse_arch
-from cudalink.errors import InputError, InputTypeError, also
+from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
 from cudalink.formats.source import Origin, Source, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
+SymbolMapping = dict[Any, Any]
+"""Name expressions and their mangled names. Either may be str or bytes."""
 
 _PICKLE_VERSION = 2
 _load_lock = threading.Lock()
@@ -37,14 +39,13 @@ class ObjectCode:
     _code: bytes | str
     _kind: str
     _name: str
-    _names: dict[Any, Any]
+    _names: SymbolMapping
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
     _loaded: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        error = InputTypeError("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
-        raise also(error, "builtins:RuntimeError")
+        raise NotConstructible("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
 
     @staticmethod
     def from_cubin(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
@@ -112,7 +113,7 @@ class ObjectCode:
         return self._kind
 
     @property
-    def symbol_mapping(self) -> dict[Any, Any]:
+    def symbol_mapping(self) -> SymbolMapping:
         """A copy of the map from name expressions to lowered names."""
         return dict(self._names)
 
@@ -128,7 +129,7 @@ class ObjectCode:
 
     def to_cuda_core(self) -> Any:
         """The same code as a new ``cuda.core.ObjectCode``."""
-        from cudalink import loading
+        from cudalink.build import loading
 
         return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
@@ -151,7 +152,7 @@ class ObjectCode:
         return self._load().handle
 
     def _load(self) -> Any:
-        from cudalink import loading
+        from cudalink.build import loading
 
         with _load_lock:
             if self._loaded is None:
@@ -176,7 +177,7 @@ class ObjectCode:
         where = f"path={self._code!r}" if isinstance(self._code, str) else f"{len(self._code)} bytes"
         return f"<ObjectCode {self._kind} name={self._name!r} {where}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         origins = [(origin.kind, str(origin.arch), origin.options) for origin in self._origins]
         return _unpickle, (_PICKLE_VERSION, self._code, self._kind, self._name, self._names, self._kernels, origins)
 
@@ -209,7 +210,7 @@ def make(
     code: bytes | str,
     kind: str,
     name: str,
-    names: dict[Any, Any],
+    names: SymbolMapping,
     kernels: tuple[str, ...] | None = None,
     origins: tuple[Origin, ...] = (),
 ) -> ObjectCode:
@@ -235,7 +236,7 @@ def coerce(code: Any) -> ObjectCode:
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
 
 
-def merged_names(codes: Iterable[ObjectCode]) -> dict[Any, Any]:
+def merged_names(codes: Iterable[ObjectCode]) -> SymbolMapping:
     return {key: value for code in codes for key, value in code._names.items()}
 
 

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from cudalink import object_code
-from cudalink.backends.base import Result
-from cudalink.build import build, choose_plan
-from cudalink.cache.defaults import CacheArgument, resolve_tiers
-from cudalink.cache.tiers import Tiers
-from cudalink.errors import ClosedError, InputError, InputTypeError, also, warn
-from cudalink.formats import files
+from cudalink.build import Built, build
+from cudalink.build.caches import CacheArgument, resolve_caches
+from cudalink.build.reusable import Reusable
+from cudalink.errors import ClosedError, InputTypeError, UnknownLanguage, warn
 from cudalink.formats.source import Source
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions, read_settings
 from cudalink.options.settings import Settings
-from cudalink.plans import Plan, read_target
-from cudalink.plans.compile import CompileFacts, CompileRequest, may_read_headers, plan_compile
+from cudalink.plans import read_target
+from cudalink.plans.compile import CompileInputs, CompileRequest, may_read_headers, request_for
+from cudalink.plans.link import LinkRequest
 from cudalink.plans.sources import read_companions, read_source
-from cudalink.reusable import Reusable
-from cudalink.runners import Runner
-from cudalink.toolchain import driver, libraries, wheels
+from cudalink.toolchain import driver, wheels
+from cudalink.toolchain.fit import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 __all__ = ["Program", "ProgramOptions"]
@@ -46,8 +43,7 @@ class Program(Reusable):
         super().__init__()
         self._kind = str(code_type).lower()
         if self._kind not in ("c++", "ptx", "nvvm"):
-            error = InputError(f"Unsupported code_type={code_type!r}. Choose from: c++, ptx, nvvm.")
-            raise also(error, "builtins:RuntimeError")
+            raise UnknownLanguage(f"Unsupported code_type={code_type!r}. Choose from: c++, ptx, nvvm.")
         self._settings = read_settings(options)
         self._name: str = self._settings.fields.get("name", DEFAULT_NAME)
         main = read_source(code, self._name, self._kind)
@@ -56,30 +52,22 @@ class Program(Reusable):
             companions = read_companions(self._kind, self._settings, headers or {})
         # PTX goes to a linker, and the other languages to a compiler.
         self._linker: Linker | None = None
-        self._request: CompileRequest | None = None
+        self._inputs: CompileInputs | None = None
         if self._kind == "ptx":
             self._linker = _assembler(main, self._settings)
         else:
             arch = driver.resolve_arch(self._settings.fields.get("arch"))
-            self._request = CompileRequest(
-                main, companions, self._settings, arch, may_read_headers(main, self._settings)
-            )
-        self._pch_status: str | None = None
+            reads_headers = may_read_headers(main, self._settings)
+            self._inputs = CompileInputs((main, *companions), self._settings, arch, reads_headers)
+        self._pch_status: PCHStatusType | None = None
 
-    def _plan(self, target_type: object, name_expressions: object = (), portable: bool = False) -> Plan:
-        """A `portable` plan rests on nothing that is installed."""
+    def _request(self, target_type: object, name_expressions: object = ()) -> CompileRequest | LinkRequest:
         if self._linker is not None and not self._linker.is_closed:
-            return self._linker._plan(read_target(target_type, ("cubin",), "PTX"), portable)
-        request = self._request
-        if request is None:
+            return self._linker._request(read_target(target_type, ("cubin",), "PTX"))
+        inputs = self._inputs
+        if inputs is None:
             raise ClosedError("This Program has been closed.")
-        facts = CompileFacts(driver.version()) if portable else _find_facts(request)
-        return plan_compile(request, facts, target_type, name_expressions)
-
-    def _choose_plan(self, target_type: object, name_expressions: Any, tiers: Tiers) -> Plan:
-        if hasattr(name_expressions, "__next__"):
-            name_expressions = list(name_expressions)
-        return choose_plan(lambda portable: self._plan(target_type, name_expressions, portable), tiers)
+        return request_for(inputs, target_type, name_expressions, driver.version())
 
     def compile(
         self,
@@ -98,31 +86,26 @@ class Program(Reusable):
         if logs is not None and not hasattr(logs, "write"):
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
-        tiers = resolve_tiers(cache)
-        plan = self._choose_plan(target_type, name_expressions, tiers)
-        result = build(plan, tiers, Runner())
-        self._note(plan, result, logs)
-        return plan.wrap(result)
+        request = self._request(target_type, name_expressions)
+        built = build(request, resolve_caches(cache))
+        self._note(built)
+        if logs is not None and built.result.log.strip():
+            logs.write(built.result.log)
+        return request.wrap(built.plan, built.result)
 
-    def _note(self, plan: Plan, result: Result, logs: Log | None = None) -> None:
-        """Tell the user what a compile had to say."""
-        self._pch_status = result.pch_status
+    def _note(self, built: Built) -> None:
+        """Keep the status of a compile, and warn if this machine cannot run what it gave."""
+        self._pch_status = built.result.pch_status
+        job = built.plan.job
         # PTX has a warning of its own, and a linker or a bundle's answer was chosen to suit the driver.
-        is_checked = self._linker is not None or plan.job.target == "ptx" or plan.from_bundle
-        if not is_checked and not driver.can_run(wheels.MAJORS[0]):
-            from cudalink.toolchain.fit import warn_if_too_new
-
-            if compiler := plan.job.backend.identity().library:
-                warn_if_too_new(compiler)
-        if logs is not None and result.log.strip():
-            logs.write(result.log)
+        is_checked = self._linker is not None or job.target == "ptx" or built.from_bundle
+        if not is_checked and not driver.can_run(wheels.MAJORS[0]) and (compiler := job.backend.identity().library):
+            warn_if_too_new(compiler)
 
     @property
     def pch_status(self) -> PCHStatusType | None:
         """Whether the latest compile wrote a precompiled header. None unless `pch` or `create_pch` is set."""
-        if self._pch_status is None:
-            return None
-        return PCHStatusType(self._pch_status)
+        return self._pch_status
 
     @property
     def backend(self) -> CompilerBackendType:
@@ -138,40 +121,22 @@ class Program(Reusable):
         """Whether `close` has been called."""
         if self._linker is not None:
             return self._linker.is_closed
-        return self._request is None
+        return self._inputs is None
 
-    def _plan_for_handle(self) -> Plan:
+    def _request_for_handle(self) -> CompileRequest | LinkRequest:
         if self._linker is not None:
-            return self._plan("cubin")
+            return self._request("cubin")
         if self._settings.is_on("link_time_optimization"):
-            return self._plan("ltoir")
-        return self._plan("ptx")
+            return self._request("ltoir")
+        return self._request("ptx")
 
     def _drop_inputs(self) -> None:
-        self._request = None
+        self._inputs = None
         if self._linker is not None:
             self._linker.close()
 
     def __repr__(self) -> str:
         return f"<Program backend='{self.backend}'>"
-
-
-def _find_facts(request: CompileRequest) -> CompileFacts:
-    facts = CompileFacts(driver=driver.version())
-    if request.wants_toolkit_headers():
-        from cudalink.toolchain.headers import toolkit_dirs
-
-        facts = facts._replace(toolkit_dirs=toolkit_dirs())
-    if request.wants_libdevice():
-        from cudalink.toolchain.headers import find_libdevice
-
-        path = find_libdevice(libraries.require("nvvm"))
-        facts = facts._replace(libdevice=files.read_file(path, files.BINARY_LIMIT))
-    if request.wants_debug_source():
-        from cudalink.scratch import debug_sources
-
-        facts = facts._replace(debug_folder=debug_sources.folder())
-    return facts
 
 
 def _assembler(source: Source, settings: Settings) -> Linker:

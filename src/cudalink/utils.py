@@ -3,24 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cudalink.cache.base import ProgramCacheResource, Store
-from cudalink.cache.defaults import set_default_cache
-from cudalink.cache.disk import FileStreamProgramCache
-from cudalink.cache.memory import InMemoryProgramCache
+from cudalink.build.caches import set_default_cache
+from cudalink.bundles.bundle import Bundle
+from cudalink.cache.stores.base import ProgramCacheResource, Store
+from cudalink.cache.stores.disk import FileStreamProgramCache
+from cudalink.cache.stores.memory import InMemoryProgramCache
 from cudalink.cache_key import make_program_cache_key
 
 if TYPE_CHECKING:
-    from cudalink.cache.bundle import Bundle
-    from cudalink.cache.recording import record_bundle
-    from cudalink.cache.redis import RedisProgramCache
+    from cudalink.bundles.recording import record_bundle
+    from cudalink.cache.stores.redis import RedisProgramCache
 else:
-    _HOMES = {"Bundle": "bundle", "record_bundle": "recording", "RedisProgramCache": "redis"}
+    _HOMES = {"record_bundle": "cudalink.bundles.recording", "RedisProgramCache": "cudalink.cache.stores.redis"}
 
     def __getattr__(name):
         """Import these when they are first used, which keeps them out of a warm start."""
         if name not in _HOMES:
             raise AttributeError(f"module 'cudalink.utils' has no attribute {name!r}")
-        return getattr(import_module(f"cudalink.cache.{_HOMES[name]}"), name)
+        return getattr(import_module(_HOMES[name]), name)
 
 
 __all__ = [

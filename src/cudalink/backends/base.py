@@ -5,27 +5,24 @@ from __future__ import annotations
 import abc
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.errors import CUDAError
 from cudalink.formats.source import Source
+from cudalink.includes.manifest import Include, Manifest
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
-from cudalink.typing import CompilerBackendType
-
-if TYPE_CHECKING:
-    from cudalink.includes.manifest import Manifest
+from cudalink.typing import CompilerBackendType, PCHStatusType
 
 
-class Job(NamedTuple):
-    """Everything that is passed to one native library. `name` is what messages call it.
+@dataclass(frozen=True, eq=False)
+class Job:
+    """What one native library is to build. `name` is what messages call it.
 
     `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
-    With `watch`, the result lists the files that it depends on.
-    With `keep_pch`, heavy includes go through a PCH that outlives the process. With `share_pch`, one that lasts for
-    the batch is worth making, because more sources with the same includes are to come.
-    With `afresh`, the library is kept from using the driver's cache of earlier builds, if it can be.
+    `flags` are for the library and for keys. Decisions are made from the other fields.
     """
 
     backend: Backend
@@ -38,30 +35,45 @@ class Job(NamedTuple):
     name_expressions: tuple[bytes, ...] = ()
     reads_headers: bool = False
     toolkit_dirs: tuple[str, ...] = ()
-    watch: bool = False
-    keep_pch: bool = False
-    share_pch: bool = False
-    afresh: bool = False
+    flags: list[Flag] = field(init=False)
 
-    @property
-    def flags(self) -> list[Flag]:
-        """What the library is given. Decisions are made from the fields above, never from these."""
-        return self.backend.flags(self)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "flags", self.backend.flags(self))
 
     @property
     def arguments(self) -> list[str]:
         return [flag.text for flag in self.flags]
 
-    def arguments_for(self, release: Release) -> list[str]:
-        """The arguments for a run on this release. What `afresh` adds cannot change the code, and is in no key."""
-        if self.afresh and release >= self.settings.row("no_cache").since:
-            return self._replace(settings=self.settings.with_fields(no_cache=True)).arguments
-        return self.arguments
+    def with_options(self, **fields: object) -> Job:
+        return replace(self, settings=self.settings.with_fields(**fields))
+
+
+class RunOptions(NamedTuple):
+    """How a job is run. None of this can change its result, so none of it is in a key.
+
+    With `list_headers`, the result has a manifest. With `keep_pch`, heavy includes go through a PCH that outlives the
+    process. `shared_opening` is how many bytes at the start of the source later jobs of the batch will have too.
+    A worker is killed after `timeout` seconds.
+    """
+
+    list_headers: bool = False
+    keep_pch: bool = False
+    shared_opening: int = 0
+    bypass_driver_cache: bool = False
+    timeout: float | None = None
+
+    def arguments_for(self, job: Job, release: Release) -> list[str]:
+        """The job's arguments for this run, on this release of its library."""
+        no_cache = job.settings.row("no_cache")
+        if self.bypass_driver_cache and release >= no_cache.since and not job.settings.is_on("no_cache"):
+            return [no_cache.spellings[job.backend.kind].flag, *job.arguments]
+        return job.arguments
 
 
 class Result(NamedTuple):
-    """`lowered` answers the job's name expressions, `release` is NVRTC's, and `manifest` lists what it read.
+    """`lowered` answers the job's name expressions, and `release` is NVRTC's.
 
+    `listing` is NVRTC's own list of the headers that it read, and `manifest` is all that the result depends on.
     `tile_ir` is what NVRTC made of tile code, until that has been assembled.
     """
 
@@ -71,7 +83,8 @@ class Result(NamedTuple):
     lowered: tuple[bytes, ...] = ()
     kernels: tuple[str, ...] | None = None
     release: Release | None = None
-    pch_status: str | None = None
+    pch_status: PCHStatusType | None = None
+    listing: tuple[Include, ...] = ()
     manifest: Manifest | None = None
     tile_ir: bytes = b""
 
@@ -79,13 +92,11 @@ class Result(NamedTuple):
 class NativeFailure(Exception):
     """A status other than success. `culprit` is the index of the source being added, if it failed there.
 
-    A backend may add what it found out afterwards: the `refused_flag`, the index of an `unreadable` source, or the
-    `manifest` of what it read.
+    A backend may add what it found out afterwards: the `refused_flag`, or the index of an `unreadable` source.
     """
 
     refused_flag: Flag | None = None
     unreadable: int | None = None
-    manifest: Manifest | None = None
 
     def __init__(self, status: int, name: str, log: str = "", culprit: int | None = None) -> None:
         super().__init__(status, name, log, culprit)
@@ -123,7 +134,7 @@ class Identity(NamedTuple):
 class Handle:
     """A native object as the bindings represent it. It is destroyed with this object."""
 
-    def __init__(self, value: Any, destroy: Callable[[], object]) -> None:
+    def __init__(self, value: object, destroy: Callable[[], object]) -> None:
         self.value = value
         self._destroy = destroy
 
@@ -153,7 +164,7 @@ class Backend(abc.ABC):
         """The job's options, as the library spells them."""
 
     @abc.abstractmethod
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, options: RunOptions) -> Result:
         """Call the library. Raises `NativeFailure`."""
 
     @abc.abstractmethod
@@ -174,7 +185,7 @@ class Backend(abc.ABC):
         """Whether the output holds the path of the working directory."""
         return False
 
-    def distrusts_driver_cache(self, job: Job) -> bool:
+    def distrusts_driver_cache(self, job: Job, options: RunOptions) -> bool:
         """Whether the driver's cache of earlier builds could answer this job with another's code."""
         return False
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 
 from cudalink.arch import Release, dotted
-from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.settings import Flag, Settings
@@ -61,7 +61,7 @@ class CuLink(Backend):
                 flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
         return flags
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, options: RunOptions) -> Result:
         with _context(), contextlib.closing(_Link(job)) as link:
             return link.complete()
 

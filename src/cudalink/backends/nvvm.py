@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from cudalink import formats
 from cudalink.arch import EVERY_NUMBER, Arch, Release
-from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, WorkerLost
-from cudalink.errors import CompileError, CUDAError, also
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.errors import CompileError, CUDAError, catchable_as
 from cudalink.formats import nvvm_ir
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, release_in
@@ -31,14 +32,14 @@ class Nvvm(Backend):
     def flags(self, job: Job) -> list[Flag]:
         return nvvm_flags(job.settings, job.arch, lto=job.lto)
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, options: RunOptions) -> Result:
         """For LTO, kernels that are missing from ``@llvm.used`` are added to it, because the link would drop them."""
         if not job.lto:
             return _compile(job)
         kernels = _find_kernels(job)
         if kernels.unlisted:
             keeper = _keeper(sorted(kernels.unlisted), like=job.sources[0].data)
-            job = job._replace(sources=(*job.sources, keeper))
+            job = replace(job, sources=(*job.sources, keeper))
         names = sorted(name.decode("utf-8", "replace") for name in kernels.exported)
         return _compile(job)._replace(kernels=tuple(names))
 
@@ -48,7 +49,7 @@ class Nvvm(Backend):
         error = compiles.explain(failure, job, compiles.Compiler("nvvm", version, supported_archs, CompileError))
         if isinstance(failure, WorkerLost):
             return error
-        return also(error, "cuda.bindings.nvvm:nvvmError")
+        return catchable_as(error, "cuda.bindings.nvvm:nvvmError")
 
     def open(self, job: Job) -> Handle:
         program = _create(job)
@@ -110,7 +111,7 @@ def _find_kernels(job: Job) -> nvvm_ir.Kernels:
             unlisted |= found.unlisted
     if bitcode:
         # Bitcode has no reader here, so its kernels are learned from a compile to PTX.
-        symbols = formats.read_image(_compile(job._replace(target="ptx", lto=False)).code, "ptx").symbols
+        symbols = formats.read_image(_compile(replace(job, target="ptx", lto=False)).code, "ptx").symbols
         if symbols is not None:
             in_bitcode = {name.encode() for name in symbols.kernels & symbols.defined} - exported
             exported |= in_bitcode

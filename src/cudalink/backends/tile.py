@@ -6,13 +6,13 @@ import os
 import pathlib
 import subprocess
 
-from cudalink.backends.base import Identity, Job, Result
+from cudalink.backends.base import Identity, Job, Result, RunOptions
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.errors import CompileError, InputError, ToolchainError
+from cudalink.files.temporary import Folder
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.text import decode_log
-from cudalink.scratch.folders import Folder
 from cudalink.toolchain import tileiras
 
 _OLDEST_ARCH = 80
@@ -30,11 +30,11 @@ class Tile(Nvrtc):
             return compiler
         return compiler._replace(builds=compiler.builds + assembler.builds)
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, options: RunOptions) -> Result:
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:
             job = _with_both_kinds(job)
-        result = super().run(job)
+        result = super().run(job, options)
         if tile_only:
             result = result._replace(code=b"")
         if not result.tile_ir or _PLACEHOLDER in result.tile_ir:
@@ -54,7 +54,7 @@ class Tile(Nvrtc):
 def _with_both_kinds(job: Job) -> Job:
     """With --tile-only NVRTC answers no name expression, so the ordinary code is compiled too, and left out here."""
     kept = [word for flag in job.settings.extra if flag.name != "tile-only" for word in flag.words]
-    return job._replace(settings=job.settings.with_fields(extra_flags=tuple(kept), tile=True))
+    return job.with_options(extra_flags=tuple(kept), tile=True)
 
 
 def _kernels_of(cubin: bytes) -> str:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from cudalink.backends.base import Result
 
 # All versions have one layout. From 2, the writer had guards that the first release lacked. From 3, paths have roles.
-VERSION = 3
-_READABLE_VERSIONS = (1, 2, 3)
+# From 4, a result that came through a PCH equals a plain compile's.
+VERSION = 4
+_READABLE_VERSIONS = (1, 2, 3, 4)
 _MAGIC = b"CLKE"
 _RESULT, _MANIFESTS = b"R", b"M"
 _FRAME = struct.Struct("<4sHcxI")

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Job
+from cudalink.cache import roots
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.options.table import Effect
 from cudalink.plans import Plan
 from cudalink.toolchain.directory import working_directory
-
-PATH_FIELDS = ("include_path", "pre_include", "use_bundled_headers")
 
 
 class Asked(NamedTuple):
@@ -46,20 +45,23 @@ def portable_name(source: Source) -> str:
 
 
 def asked_of(job: Job) -> Asked:
-    if job.toolkit_dirs or not job.settings.values.keys().isdisjoint(PATH_FIELDS):
-        from cudalink.cache import portable
-
-        flags = portable.flags_of(job)
-    else:
-        flags = job.arguments
-    return Asked(
-        job.backend.kind, job.target, flags + job.settings.flagless_values(), job.sources, job.name_expressions
-    )
+    flags = [*roots.flags_of(job), *job.settings.flagless_values()]
+    return Asked(job.backend.kind, job.target, flags, job.sources, job.name_expressions)
 
 
-def toolchain_of(plan: Plan) -> list[str]:
-    job = plan.job
-    return [*job.backend.identity().builds, *plan.key_notes, f"{len(job.toolkit_dirs)} header folders"]
+class Circumstances(NamedTuple):
+    """What a key takes from the process, and what could therefore change during a build."""
+
+    builds: tuple[str, ...]
+    directory: str
+
+
+def circumstances_of(job: Job) -> Circumstances:
+    return Circumstances(job.backend.identity().builds, working_directory() if is_tied_to_paths(job) else "")
+
+
+def toolchain_of(plan: Plan, builds: Sequence[str]) -> list[str]:
+    return [*builds, *plan.key_notes, f"{len(plan.job.toolkit_dirs)} header folders"]
 
 
 def is_tied_to_paths(job: Job) -> bool:
@@ -67,19 +69,19 @@ def is_tied_to_paths(job: Job) -> bool:
     return bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
 
-def key_of(plan: Plan) -> bytes:
+def key_of(plan: Plan, circumstances: Circumstances) -> bytes:
     if is_tied_to_paths(plan.job):
         return exact_key_of(plan)
-    return asked_of(plan.job).digest(toolchain_of(plan))
+    return asked_of(plan.job).digest(toolchain_of(plan, circumstances.builds))
 
 
 def exact_key_of(plan: Plan) -> bytes:
     """A key with every path in it. Plans that share it give the same result."""
-    return digest_of(" ".join(["cudalink exact 1", *plan.job.settings.flagless_values()]), [first_key_of(plan)])
+    return digest_of(" ".join(["cudalink exact 1", *plan.job.settings.flagless_values()]), [literal_key_of(plan)])
 
 
-def first_key_of(plan: Plan) -> bytes:
-    """The key that the first release gave the plan."""
+def literal_key_of(plan: Plan) -> bytes:
+    """A digest of the flags and names as the library gets them. Exact keys and manual keys are made from it."""
     job = plan.job
     notes = plan.key_notes
     if job.backend.records_directory(job):

@@ -5,156 +5,117 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from cudalink.backends.base import Result
-from cudalink.cache import entry
-from cudalink.cache.key import exact_key_of, first_key_of, key_of
-from cudalink.cache.tiers import Tier, Tiers
+from cudalink.cache import entry, older, tiers
+from cudalink.cache.key import circumstances_of, exact_key_of, key_of
+from cudalink.cache.manifests import pack_manifest, unpack_manifest
+from cudalink.cache.roots import Roots
+from cudalink.cache.stores.base import Tier
+from cudalink.includes.manifest import Manifest
 from cudalink.plans import Plan
-
-if TYPE_CHECKING:
-    from cudalink.cache.portable import Roots
-    from cudalink.includes.manifest import Manifest
 
 _MANIFESTS_KEPT = 32
 
 
 class Lookup:
-    def __init__(self, plan: Plan, tiers: Tiers) -> None:
-        self._plan = plan
-        self._tiers = tiers
-        self.key = key_of(plan)
-        self._changed_header: str | None = None
+    """`changed_header` is one that kept an entry from being served."""
+
+    def __init__(self, plan: Plan, stores: Sequence[Tier]) -> None:
+        self.plan = plan
+        self.stores = stores
+        self.circumstances = circumstances_of(plan.job)
+        self.key = key_of(plan, self.circumstances)
+        self.changed_header: str | None = None
 
     @functools.cached_property
     def _roots(self) -> Roots:
-        from cudalink.cache.portable import Roots
+        return Roots(self.plan.job)
 
-        return Roots(self._plan.job)
-
-    def find(self) -> Result | None:
+    def find(self, *, with_older_keys: bool = True) -> Result | None:
         """The first stored result whose headers are unchanged. It is copied into the tiers above its own."""
-        for level, tier in enumerate(self._tiers.stores):
-            if result := self._find_in(tier):
+        for level, tier in enumerate(self.stores):
+            result = self._find_under(tier, self.key)
+            if result is None and with_older_keys:
+                result = self._find_under(tier, older.first_key_of(self.plan))
+            if result is not None:
                 tier.count(hit=True)
-                for above in self._tiers.stores[:level]:
+                for above in self.stores[:level]:
                     above.count(hit=False)
-                    self._write(above, result)
+                    self.write(above, result)
                 return result
         return None
-
-    def _find_in(self, tier: Tier) -> Result | None:
-        if result := self._find_under(tier, self.key):
-            return result
-        exact = exact_key_of(self._plan) if self._plan.job.reads_headers else self.key
-        if exact != self.key and (result := self._find_under(tier, exact)):
-            return result
-        return self._find_under(tier, first_key_of(self._plan))
 
     def _find_under(self, tier: Tier, key: bytes) -> Result | None:
         found = _read(tier, key)
         if found is None:
             return None
-        return self._trusted(found, None) or self._follow(tier, key, found)
+        if found.result is not None:
+            return self._served(found, None)
+        result = self._follow(tier, key, found.manifests)
+        if result is None and len(found.manifests) == _MANIFESTS_KEPT and key == self.key:
+            exact = exact_key_of(self.plan)
+            crowded_out = _read(tier, exact)
+            return self._follow(tier, exact, crowded_out.manifests if crowded_out else ())
+        return result
 
-    def _follow(self, tier: Tier, key: bytes, listed: entry.Entry) -> Result | None:
-        from cudalink.cache.manifests import unpack_manifest
-
+    def _follow(self, tier: Tier, key: bytes, manifests: Sequence[bytes]) -> Result | None:
         digests: dict[str, bytes] = {}
-        for packed in listed.manifests:
+        for packed in manifests:
             manifest = self._roots.expand(unpack_manifest(packed))
             if (changed := manifest.first_change(digests)) is not None:
-                self._changed_header = self._changed_header or changed
-                continue
-            found = _read(tier, _result_key(key, packed))
-            if found is not None and (result := self._trusted(found, manifest)):
+                self.changed_header = self.changed_header or changed
+            elif (found := _read(tier, _result_key(key, packed))) and (result := self._served(found, manifest)):
                 return result._replace(manifest=manifest)
         return None
 
-    def _trusted(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
+    def _served(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
         result = found.result
-        if result is not None and found.version == 1:
-            from cudalink.cache.first_release import can_trust
-
-            return result if can_trust(self._plan.job, result, manifest) else None
-        if result is not None and "\0" in result.log:
+        if result is None:
+            return None
+        if found.version < entry.VERSION and not older.can_trust(found.version, self.plan.job, result, manifest):
+            return None
+        if "\0" in result.log:
             return result._replace(log=self._roots.expand_log(result.log))
         return result
 
-    def count_miss(self) -> None:
-        for tier in self._tiers.stores:
-            tier.count(hit=False)
-
-    def explain_miss(self) -> str:
-        from cudalink.cache import notes
-
-        if self._changed_header is not None:
-            return f"the header '{self._changed_header}' has changed, or has come or gone"
-        return notes.explain(self._tiers.stores, self._plan)
-
-    def save(self, result: Result) -> None:
-        manifest = result.manifest
-        if manifest is not None and manifest.why_uncacheable:
-            _log_not_cached(self._plan, manifest.why_uncacheable)
-        elif key_of(self._plan) != self.key:
-            _log_not_cached(self._plan, "the library or the working directory changed during the build")
-        else:
-            for tier in self._tiers.stores:
-                self._write(tier, result)
-
-    def _write(self, tier: Tier, result: Result) -> None:
-        from cudalink.cache import notes
-
-        if not tier.takes_writes:
-            return
+    def write(self, tier: Tier, result: Result) -> bool:
+        """Returns whether the result was stored."""
+        if tier.is_read_only:
+            return False
         if result.log:
             result = result._replace(log=self._roots.shorten_log(result.log))
         manifest = result.manifest
-        is_written = False
         if manifest is None or not (manifest.files or manifest.searched):
-            is_written = tier.write(self.key, entry.encode_result(self.key, result))
-        else:
-            # A header can be gone by now.
-            with contextlib.suppress(OSError):
-                is_written = self._write_with_manifest(tier, result, manifest)
-        if is_written:
-            notes.add(tier, self._plan)
-
-    def _write_with_manifest(self, tier: Tier, result: Result, manifest: Manifest) -> bool:
-        from cudalink.cache.manifests import pack_manifest
-
-        packed = pack_manifest(self._roots.shorten(manifest))
-        count = _add_to_list(tier, self.key, packed, result)
-        # Programs that differ only in their folders share a key. Once they crowd it, each gets its own as well.
-        if count > _MANIFESTS_KEPT and (exact := exact_key_of(self._plan)) != self.key:
-            _add_to_list(tier, exact, packed, result)
-        return count > 0
+            return tiers.write(tier, self.key, entry.encode_result(self.key, result))
+        # A header can be gone by now.
+        with contextlib.suppress(OSError):
+            packed = pack_manifest(self._roots.shorten(manifest))
+            count = _add_to_list(tier, self.key, packed, result)
+            # Programs that differ only in their folders share a key. Once they crowd it, each gets its own as well.
+            if count > _MANIFESTS_KEPT and (exact := exact_key_of(self.plan)) != self.key:
+                _add_to_list(tier, exact, packed, result)
+            return count > 0
+        return False
 
 
 def _read(tier: Tier, key: bytes) -> entry.Entry | None:
-    data = tier.read(key)
+    data = tiers.read(tier, key)
     return None if data is None else entry.decode(key, data)
 
 
 def _add_to_list(tier: Tier, key: bytes, packed: bytes, result: Result) -> int:
     """Returns how many manifests the key would have with no limit, or 0 if the store failed."""
     result_key = _result_key(key, packed)
-    if not tier.write(result_key, entry.encode_result(result_key, result)):
+    if not tiers.write(tier, result_key, entry.encode_result(result_key, result)):
         return 0
     manifests = [packed]
     if earlier := _read(tier, key):
         manifests += [other for other in earlier.manifests if other != packed]
-    tier.write(key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
+    tiers.write(tier, key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
     return len(manifests)
 
 
 def _result_key(key: bytes, packed_manifest: bytes) -> bytes:
     return hashlib.sha256(key + packed_manifest).digest()
-
-
-def _log_not_cached(plan: Plan, reason: str) -> None:
-    # A hit never logs, and this import would slow a warm start.
-    import logging
-
-    logging.getLogger("cudalink.cache").debug("'%s' is not cached: %s", plan.job.name, reason)

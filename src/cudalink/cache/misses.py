@@ -1,28 +1,48 @@
-"""Saying why a build is about to run, to the debug log, or as CUDALINK_ON_MISS asks."""
+"""What a miss does with the cache: it says why the build has to run, and stores the result."""
 
 from __future__ import annotations
 
+import logging
 import os
-import sys
 from collections.abc import Callable
 
+from cudalink.backends.base import Result
+from cudalink.cache import notes
+from cudalink.cache.key import circumstances_of
+from cudalink.cache.lookup import Lookup
 from cudalink.errors import CUDAError, InputError, warn
 
+_log = logging.getLogger("cudalink.cache")
 
-def report(name: str, explain: Callable[[], str]) -> None:
-    """`explain` is called only if somebody listens."""
+
+def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -> None:
+    """Tell the debug log, and do as CUDALINK_ON_MISS asks. `explain` is called only if somebody listens."""
     policy = os.environ.get("CUDALINK_ON_MISS", "").strip().lower()
     if policy not in ("", "warn", "error"):
         raise InputError(f"CUDALINK_ON_MISS={policy!r} must be 'warn' or 'error'.")
-    # Nobody can be listening to the log unless logging has been imported, which takes a while.
-    logging = sys.modules.get("logging")
-    logger = logging and logging.getLogger("cudalink.cache")
-    if not policy and not (logging and logger and logger.isEnabledFor(logging.DEBUG)):
+    if not policy and not (is_cache_on and _log.isEnabledFor(logging.DEBUG)):
         return
     message = f"'{name}' is a cache miss: {explain()}."
-    if logger:
-        logger.debug("%s", message)
+    _log.debug("%s", message)
     if policy == "warn":
         warn(message)
     elif policy == "error":
         raise CUDAError(f"{message} CUDALINK_ON_MISS=error forbids building it.")
+
+
+def explain(lookup: Lookup) -> str:
+    if header := lookup.changed_header:
+        return f"the header '{header}' has changed, or has come or gone"
+    return notes.explain(lookup.stores, lookup.plan)
+
+
+def save(lookup: Lookup, result: Result) -> None:
+    reason = result.manifest and result.manifest.why_uncacheable
+    if circumstances_of(lookup.plan.job) != lookup.circumstances:
+        reason = "the library or the working directory changed during the build"
+    if reason:
+        _log.debug("'%s' is not cached: %s", lookup.plan.job.name, reason)
+        return
+    for tier in lookup.stores:
+        if lookup.write(tier, result):
+            notes.add(tier, lookup.plan)

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudalink.cache.key import Asked, asked_of, digest_of, exact_key_of, is_tied_to_paths, portable_name, toolchain_of
-from cudalink.cache.tiers import Tier
+from cudalink.cache.stores.base import Tier
+from cudalink.cache.tiers import guarded
+from cudalink.formats.source import Source
 from cudalink.plans import Plan
 
+_COMPANIONS = ("header", "lazy")
 _KEPT_ON_A_SHELF = 32
 _LONGEST_NOTE = 8192
 NEVER_BUILT = "nothing was built from this source or these inputs, so they are new or have been edited"
@@ -35,39 +38,45 @@ class Note(NamedTuple):
     @staticmethod
     def from_json(text: str | bytes) -> Note | None:
         try:
-            fields: Any = json.loads(text)
-            return Note(**fields)
+            return Note(**json.loads(text))
         except (ValueError, TypeError):
             return None
 
 
+def family_of(sources: Iterable[Source]) -> str:
+    return digest_of("family", sorted(source.data for source in sources if source.kind not in _COMPANIONS)).hex()[:16]
+
+
 def note_of(asked: Asked, toolchain: list[str]) -> Note:
-    mains = [source for source in asked.sources if source.kind not in ("header", "lazy")]
+    names = [portable_name(source) for source in asked.sources if source.kind not in _COMPANIONS]
     facts = [f"the option {flag}" for flag in asked.flags]
     facts += [f"the name expression {text.decode('utf-8', 'replace')}" for text in asked.expressions]
     for source in asked.sources:
-        if source.kind in ("header", "lazy"):
+        if source.kind in _COMPANIONS:
             facts.append(f"the text of '{source.name}' ({digest_of('', [source.data]).hex()[:8]})")
-    family = digest_of("family", sorted(source.data for source in mains)).hex()[:16]
-    return Note(family, str(asked.kind), asked.target, list(map(portable_name, mains)), facts, toolchain)
+    return Note(family_of(asked.sources), str(asked.kind), asked.target, names, facts, toolchain)
 
 
 def _note_of_plan(plan: Plan) -> Note:
     paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
-    return note_of(asked_of(plan.job), toolchain_of(plan))._replace(paths=paths)
+    return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
 
 
 def add(tier: Tier, plan: Plan) -> None:
     note = _note_of_plan(plan)
     line = note.as_json().encode()
     if len(line) <= _LONGEST_NOTE:
-        lines = dict.fromkeys([line, *tier.read_notes(note.family[:2]).splitlines()])
-        tier.write_notes(note.family[:2], b"\n".join(list(lines)[:_KEPT_ON_A_SHELF]))
+        kept = list(dict.fromkeys([line, *_shelf_of(note, tier)]))[:_KEPT_ON_A_SHELF]
+        guarded(tier, "written", lambda: tier.write_notes(note.family[:2], b"\n".join(kept)))
+
+
+def _shelf_of(note: Note, tier: Tier) -> list[bytes]:
+    return (guarded(tier, "read", lambda: tier.read_notes(note.family[:2])) or b"").splitlines()
 
 
 def explain(tiers: Iterable[Tier], plan: Plan) -> str:
     wanted = _note_of_plan(plan)
-    lines = [line for tier in tiers for line in tier.read_notes(wanted.family[:2]).splitlines()]
+    lines = [line for tier in tiers for line in _shelf_of(wanted, tier)]
     return difference(wanted, filter(None, map(Note.from_json, lines)))
 
 

@@ -13,12 +13,11 @@ from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.backends.base import Result
 from cudalink.batch import Order, build_all
-from cudalink.cache import defaults
-from cudalink.cache.tiers import Tiers
+from cudalink.build.caches import Caches, from_environment
+from cudalink.build.stream import Limits
 from cudalink.cli import archs, depfile
 from cudalink.cli.arguments import OUTPUTS
-from cudalink.cli.output import Misuse, progress, require_file, write_whole
-from cudalink.dispatch import Limits
+from cudalink.cli.output import STANDARD_OUTPUT, Misuse, progress, require_file, write_whole
 from cudalink.errors import BatchError
 from cudalink.fatbin import make_fatbin
 from cudalink.formats import files
@@ -65,17 +64,17 @@ def run(arguments: argparse.Namespace) -> None:
     _check_paths(arguments)
     inputs = _read_inputs(arguments)
     goals = _goals(arguments, inputs, kind)
-    tiers = defaults.from_environment(arguments.cache_dir)
+    caches = from_environment(arguments.cache_dir)
     orders = [_order(arguments, source, goal) for goal in goals for source in inputs.sources]
     compile_results: list[Result] = []
-    compiled = iter(_compile(orders, tiers, arguments.jobs or None, compile_results))
+    compiled = iter(_compile(arguments, orders, caches, compile_results))
     results = []
     with progress("linking", len(goals)) as count:
         for goal in goals:
             parts = [next(compiled) for _ in inputs.sources] + inputs.binaries
-            results.append(parts[0] if goal.direct else _link(arguments, parts, goal, tiers))
+            results.append(parts[0] if goal.direct else _link(arguments, parts, goal, caches))
             count(1)
-    output = make_fatbin(*results, cache=tiers) if kind == "fatbin" else results[0]
+    output = make_fatbin(*results, cache=caches) if kind == "fatbin" else results[0]
     # The output comes last, so that a build system never sees a new one beside an old list of its dependencies.
     if depfile.is_wanted(arguments):
         depfile.write(arguments, compile_results)
@@ -94,7 +93,7 @@ def _settle_output(arguments: argparse.Namespace) -> str:
     if not kinds:
         raise Misuse(
             f"The output '{arguments.output}' must end in .cubin, .ptx, .ltoir or .fatbin, which says what to build. "
-            "cudalink makes no host objects or programs."
+            "For any other name, pass -cubin, -ptx, -ltoir or -fatbin. cudalink makes no host objects or programs."
         )
     if len(kinds) > 1:
         raise Misuse(f"The output cannot be both {' and '.join(sorted(kinds))}.")
@@ -106,10 +105,18 @@ def _check_paths(arguments: argparse.Namespace) -> None:
         raise Misuse("-j takes the number of files to compile at once.")
     for path in arguments.files:
         require_file(path)
+    if arguments.output == STANDARD_OUTPUT and arguments.expressions and not arguments.lowered_names:
+        raise Misuse("With -o -, the lowered names need a file of their own: pass --lowered-names FILE.")
+    if arguments.output == STANDARD_OUTPUT and depfile.is_wanted(arguments) and not arguments.depfile:
+        raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
     outputs = [arguments.output, arguments.lowered_names]
     if depfile.is_wanted(arguments):
         outputs.append(depfile.path_of(arguments))
+    if outputs.count(STANDARD_OUTPUT) > 1:
+        raise Misuse("Only one output can be -, which is standard output.")
     for output in filter(None, outputs):
+        if output == STANDARD_OUTPUT:
+            continue
         if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
             raise Misuse(f"The output '{output}' must be a file in a folder that exists.")
         if os.path.exists(output) and any(os.path.samefile(path, output) for path in arguments.files):
@@ -179,7 +186,7 @@ def _order(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> O
             fields["relocatable_device_code"] = True
     program = Program(source.data, source.language, ProgramOptions(source.path, str(goal.source_arch), **fields))
     expressions = arguments.expressions if source.language == "c++" else ()
-    return Order(program, _compile_target(arguments, source, goal), expressions, depfile.is_wanted(arguments))
+    return Order(program, _compile_target(arguments, source, goal), expressions)
 
 
 def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> str:
@@ -190,12 +197,17 @@ def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _G
     return "cubin" if source.language == "c++" and goal.source_arch == goal.arch else "ptx"
 
 
-def _compile(orders: list[Order], tiers: Tiers, jobs: int | None, results: list[Result]) -> list[ObjectCode]:
+def _compile(
+    arguments: argparse.Namespace, orders: list[Order], caches: Caches, results: list[Result]
+) -> list[ObjectCode]:
     logs = io.StringIO()
-    limits = Limits(jobs, in_process=len(orders) == 1 or jobs == 1)
+    limits = Limits(arguments.jobs or None, in_process=len(orders) == 1 or arguments.jobs == 1)
+    list_headers = depfile.is_wanted(arguments)
     try:
         with progress("compiling", len(orders)) as count:
-            return build_all(orders, tiers, limits, logs=logs, on_done=count, on_result=results.append)
+            return build_all(
+                orders, caches, limits, list_headers=list_headers, logs=logs, on_done=count, on_result=results.append
+            )
     except BatchError as failure:
         # The same fault tends to come once per architecture.
         raise BatchError("\n".join(dict.fromkeys(map(str, failure.errors.values())))) from None
@@ -203,7 +215,7 @@ def _compile(orders: list[Order], tiers: Tiers, jobs: int | None, results: list[
         sys.stderr.write(logs.getvalue())
 
 
-def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, tiers: Tiers) -> ObjectCode:
+def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, caches: Caches) -> ObjectCode:
     fields = _fields(arguments, _SHARED_FIELDS)
     # LTO generates the code, and an input from a file does not remember how it was compiled.
     if any(part.code_type == "ltoir" for part in parts):
@@ -218,7 +230,7 @@ def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, t
         **fields,
     )
     linker = Linker(*parts, options=options)
-    result = linker.link(goal.target, cache=tiers)
+    result = linker.link(goal.target, cache=caches)
     sys.stderr.write(linker.get_info_log() + linker.get_error_log())
     return result
 

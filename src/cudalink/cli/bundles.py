@@ -9,11 +9,11 @@ import subprocess
 
 from cudalink import formats, object_code
 from cudalink.arch import dotted, parse_arch
-from cudalink.cache import recording
-from cudalink.cache.bundle import Bundle
-from cudalink.cache.bundle_file import Index
+from cudalink.bundles import recording
+from cudalink.bundles.bundle import Bundle
+from cudalink.bundles.file import Index
 from cudalink.cache.notes import Note
-from cudalink.cli.output import Misuse, require_file
+from cudalink.cli.output import STANDARD_OUTPUT, Misuse, require_file
 from cudalink.errors import CUDAError, InputError
 
 
@@ -35,6 +35,8 @@ def _record(arguments: argparse.Namespace) -> None:
         archs = [str(parse_arch(name, "--arch")) for given in arguments.arch or () for name in given.split(",")]
     except InputError as error:
         raise Misuse(str(error)) from None
+    if arguments.output == STANDARD_OUTPUT:
+        raise Misuse("A bundle cannot go to standard output, which the command writes to. Name a file.")
     inherited = {name: value for name, value in os.environ.items() if name != "CUDALINK_ON_MISS"}
     with recording.spool_for(arguments.output) as spool:
         for setting in [{"CUDALINK_ARCH": arch} for arch in dict.fromkeys(archs)] or [{}]:
@@ -51,7 +53,7 @@ def _entries(path: str) -> list[dict[str, object]]:
     with formats.blaming(f"'{path}'"):
         for row, value in Bundle(path)._values(Index.rows):
             note = Note(**json.loads(value.note))
-            code = value.result(row.key).code
+            code = value.read(row.key).result.code
             info = object_code.make(code, note.target, "", {}).info
             entries.append(
                 {

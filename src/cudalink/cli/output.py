@@ -8,8 +8,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import IO
 
-from cudalink.scratch import whole_files
+from cudalink.files.atomic import replacing
+
+STANDARD_OUTPUT = "-"
 
 
 class Misuse(Exception):
@@ -50,8 +53,25 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def write_whole(path: str, data: bytes) -> None:
+    """A regular file is replaced in one step, through any symbolic link. A pipe or a device is written as it is."""
     try:
-        with whole_files.replacing(path) as file:
+        with _opened(path) as file:
             file.write(data)
+            file.flush()
     except OSError as error:
         raise OSError(f"'{path}' cannot be written: {error.strerror}.") from None
+
+
+def _opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    if path == STANDARD_OUTPUT or _is_standard_output(path):
+        return contextlib.nullcontext(sys.stdout.buffer)
+    if os.path.exists(path) and not os.path.isfile(path):
+        return open(path, "wb")
+    return replacing(os.path.realpath(path))
+
+
+def _is_standard_output(path: str) -> bool:
+    """/dev/stdout can lead to a regular file that the shell has open, which must not be replaced."""
+    with contextlib.suppress(OSError):
+        return os.path.islink(path) and os.path.samestat(os.stat(path), os.fstat(1))
+    return False

@@ -10,7 +10,8 @@ from cudalink.backends import remedies
 from cudalink.backends.nvrtc import api as nvrtc
 from cudalink.cli import commands
 from cudalink.cli.parts import Part
-from cudalink.plans.route import Linkers, why_not_nvjitlink
+from cudalink.plans import Linkers
+from cudalink.plans.route import why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe, wheels
 
 

@@ -8,11 +8,12 @@ import json
 import os
 
 from cudalink.arch import dotted
-from cudalink.cache import defaults, disk, layout
+from cudalink.build import caches
+from cudalink.cache.stores import disk, layout
 from cudalink.cli.output import require_file
 from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode
-from cudalink.precompiled.store import PchStore, default_folder
+from cudalink.pch.store import PchStore, default_folder
 
 
 def _show(value: object) -> str:
@@ -63,7 +64,7 @@ def cache(arguments: argparse.Namespace) -> None:
     sizes = [entry.size for entry in layout.Layout(root).statuses()]
     # Opening a store creates its folder, which this command must not do.
     if arguments.action == "clear" and os.path.isdir(root):
-        defaults.directory(path).clear()
+        caches.directory(path).clear()
     precompiled = PchStore(default_folder())
     headers = precompiled.usage()
     if arguments.action == "clear":

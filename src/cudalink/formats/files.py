@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from cudalink.errors import InputError, also
+from cudalink.errors import InputError, MissingFile
 
 SOURCE_LIMIT = 256 << 20
 BINARY_LIMIT = 2 << 30
@@ -33,7 +33,5 @@ def read_file(path: str, limit: int, *, head: int = -1) -> bytes:
     except (OSError, UnicodeError) as cause:
         if "\n" in path:
             raise InputError(_LOOKS_LIKE_CODE) from None
-        error = InputError(f"'{path}' cannot be read: {getattr(cause, 'strerror', cause)}.")
-        if isinstance(cause, FileNotFoundError):
-            error = also(error, "builtins:FileNotFoundError")
-        raise error from None
+        error_class = MissingFile if isinstance(cause, FileNotFoundError) else InputError
+        raise error_class(f"'{path}' cannot be read: {getattr(cause, 'strerror', cause)}.") from None

@@ -31,6 +31,13 @@ def _content(path: str) -> bytes:
         return UNREADABLE
 
 
+class Include(NamedTuple):
+    """One line of NVRTC's list of headers. The main source's own includes have depth 0."""
+
+    depth: int
+    path: str
+
+
 class Manifest(NamedTuple):
     """`files` maps what was read to its digest. `searched` maps where else the compiler looked to what is there.
 

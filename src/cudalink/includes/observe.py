@@ -7,19 +7,12 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.includes.clock import Stopwatch
-from cudalink.includes.manifest import ABSENT, FOLDER, Manifest, digest, presence
+from cudalink.includes.manifest import ABSENT, FOLDER, Include, Manifest, digest, presence
 from cudalink.includes.scan import scan
 
 _SEPARATORS = (os.sep, os.altsep or os.sep)
 _BUILT_IN = ("__nv_nvrtc_builtin_header.h", "__nv_name_map")
 _BUILT_IN_UNLESS_ON_DISK = "cuda_tile.h"
-
-
-class Include(NamedTuple):
-    """One line of NVRTC's list. The main source's own includes have depth 0."""
-
-    depth: int
-    path: str
 
 
 class _Candidate(NamedTuple):

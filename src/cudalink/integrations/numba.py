@@ -5,21 +5,21 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
-from cudalink.backends.base import Job
+from cudalink.backends.base import Job, Result
 from cudalink.backends.nvvm import Nvvm
-from cudalink.build import build, choose_plan
-from cudalink.cache.defaults import resolve_tiers
+from cudalink.build import build
+from cudalink.build.caches import resolve_caches
+from cudalink.checks.compiles import check_compile
 from cudalink.formats.source import Source
 from cudalink.integrations import stand_ins
 from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.linker import Linker
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Flag, Settings
-from cudalink.plans.compile import CompilePlan
-from cudalink.runners import Runner
+from cudalink.plans import Plan, Toolchain
 from cudalink.toolchain import libraries
 
 __all__ = ["counters", "install", "uninstall"]
@@ -130,6 +130,18 @@ class _NumbasNvvm(Nvvm):
         return [Flag(flag.field or "extra_flags", word) for flag in wanted for word in flag.words]
 
 
+class _NvvmRequest(NamedTuple):
+    """numba brings its own libdevice, so the job is the same with any toolchain."""
+
+    job: Job
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        return Plan(self.job)
+
+    def check(self, plan: Plan, result: Result) -> None:
+        check_compile(result, plan.job, None)
+
+
 def _nvvm_job(flags: list[bytes], sources: list[Source]) -> Job:
     settings = Settings.read({"extra_flags": flags}, ProgramOptions)
     lto = settings.is_on("link_time_optimization")
@@ -161,9 +173,8 @@ def _compilation_unit(nvvm: Any) -> type:
 
         def compile(self) -> bytes:
             _patch.count("nvvm")
-            job = _nvvm_job(list(self.options), self._sources)
-            tiers = resolve_tiers(None)
-            result = build(choose_plan(lambda portable: CompilePlan(job), tiers), tiers, Runner())
+            request = _NvvmRequest(_nvvm_job(list(self.options), self._sources))
+            result = build(request, resolve_caches(None)).result
             self.log = result.log
             if result.log:
                 warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)

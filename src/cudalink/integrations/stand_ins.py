@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from cudalink.errors import CUDAError, InputError, LinkError, NVRTCError, also
+from cudalink.errors import CUDAError, InputError, LinkError, NVRTCError, catchable_as
 from cudalink.linker import Linker as OurLinker
 from cudalink.program import Program as OurProgram
 
@@ -40,10 +40,10 @@ def _catchable(*, is_link: bool) -> Iterator[None]:
     try:
         yield
     except CUDAError as error:
-        blend = also(error, f"{_THEIR_ERRORS}:{'NVRTCError' if isinstance(error, NVRTCError) else 'CUDAError'}")
+        blend = catchable_as(error, f"{_THEIR_ERRORS}:{'NVRTCError' if isinstance(error, NVRTCError) else 'CUDAError'}")
         # What our checks refuse, cuda.core leaves to nvJitLink.
         if is_link and isinstance(error, InputError | LinkError):
-            blend = also(blend, "cuda.bindings.nvjitlink:nvJitLinkError")
+            blend = catchable_as(blend, "cuda.bindings.nvjitlink:nvJitLinkError")
         raise blend from None
 
 

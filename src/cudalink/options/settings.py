@@ -81,6 +81,13 @@ class Settings(NamedTuple):
     def with_fields(self, **changes: object) -> Settings:
         return Settings.of({**self.fields, **changes}, self.options_class)
 
+    def without(self, *names: str) -> Settings:
+        """The settings with these options unset, in the fields and in `extra_flags`."""
+        fields = {field: value for field, value in self.fields.items() if field not in names}
+        if self.extra:
+            fields["extra_flags"] = tuple(word for flag in self.extra if flag.field not in names for word in flag.words)
+        return Settings.of(fields, self.options_class)
+
     def row(self, field: str) -> Option:
         return rows_of(self.options_class)[field]
 

@@ -1,20 +1,61 @@
-"""A plan fixes the job for one build, and judges its result.
+"""A request says what was asked for. With a toolchain it gives a plan, which fixes the job.
 
-Everything here is pure: it writes no file, loads no library and runs no link. What it has to know about the machine is
-handed to it.
+Everything here is pure: it writes no file, loads no library and runs no link. What it has to know about the machine, it
+asks of the toolchain that it is handed.
 """
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
-from cudalink.arch import Arch
+from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.errors import InputError
-from cudalink.object_code import ObjectCode
+from cudalink.typing import CompilerBackendType
+
+# The flags of this release are in the keys of stored bundles, so it must never change.
+_NVJITLINK_IN_BUNDLES = (13, 5)
+
+
+class Override(NamedTuple):
+    """A linker that the user named, and the argument or variable that named it."""
+
+    backend: CompilerBackendType
+    origin: str
+
+
+class Linkers(NamedTuple):
+    """The releases of the two linkers, or None for one that is not there.
+
+    `guessed` marks a release of nvJitLink that was read from its file, and not from the probe.
+    """
+
+    nvjitlink: Release | None
+    driver: Release | None
+    override: Override | None = None
+    guessed: bool = False
+
+    @property
+    def driver_major(self) -> int | None:
+        return self.driver[0] if self.driver else None
+
+
+class Toolchain:
+    """What a plan may ask about the machine. This one has nothing installed: bundles know a request by its plans."""
+
+    def toolkit_dirs(self) -> tuple[str, ...]:
+        return ()
+
+    def libdevice(self) -> bytes | None:
+        return None
+
+    def debug_folder(self) -> str | None:
+        """Where a source that exists only in memory is written, for debuggers to show."""
+        return None
+
+    def linkers(self, override: Override | None) -> Linkers:
+        return Linkers(_NVJITLINK_IN_BUNDLES, None)
 
 
 class DebugSource(NamedTuple):
@@ -24,40 +65,34 @@ class DebugSource(NamedTuple):
     text: bytes
 
 
-@dataclass(eq=False, repr=False)
-class Plan(abc.ABC):
-    """`ready` is a result that needs no job at all.
+class Plan(NamedTuple):
+    """`key_notes` are what the result depends on besides the job, and `warnings` are about its options.
 
-    `key_notes` are what else the result depends on. A plan with `confirm` rests on a guess about the toolchain, and
-    may serve a cache lookup only: that function asks the toolchain, and gives the plan to run.
-
-    Where bundles are read or recorded, `portable` is the job as it would be with no toolchain, and `bundle_miss` says
-    why no bundle had it. `from_bundle` marks a `ready` result that one did have.
+    `finished` is a result that needs no job at all. `guessed_nvjitlink` is set if the plan rests on a release that the
+    probe has not confirmed, which is enough for a cache lookup.
     """
 
     job: Job
-    ready: Result | None = None
-    debug_source: DebugSource | None = None
     key_notes: tuple[str, ...] = ()
-    confirm: Callable[[], Plan] | None = None
-    portable: Job | None = None
-    bundle_miss: str = ""
-    from_bundle: bool = False
-
-    @abc.abstractmethod
-    def check(self, result: Result) -> None:
-        """Refuse a result, fresh or cached, or warn about it."""
-
-    @abc.abstractmethod
-    def wrap(self, result: Result) -> ObjectCode:
-        """The result as the user gets it."""
+    warnings: Sequence[str] = ()
+    debug_source: DebugSource | None = None
+    finished: Result | None = None
+    guessed_nvjitlink: Release | None = None
 
     def why_uncacheable(self) -> str | None:
-        if self.ready is not None:
-            return "a finished cubin needs no link"
         if option := self.job.settings.untraceable():
             return f"{option} reads or writes files, or reports times"
         return None
+
+
+class Request(Protocol):
+    """Sources, settings and a target."""
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        """Raises if the toolchain cannot do it."""
+
+    def check(self, plan: Plan, result: Result) -> None:
+        """Refuse a result, fresh or stored, or warn about it."""
 
 
 def read_target(target_type: object, allowed: Sequence[str], of: str) -> str:

@@ -1,46 +1,58 @@
-"""Plans for NVRTC and libNVVM."""
+"""Requests for NVRTC and libNVVM."""
 
 import hashlib
 import os
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cudalink import object_code
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
+from cudalink.backends.nvvm import Nvvm
 from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
 from cudalink.formats import text
 from cudalink.formats.source import Source
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
-from cudalink.plans import DebugSource, Plan, read_target, require_real_arch
+from cudalink.plans import DebugSource, Plan, Toolchain, read_target, require_real_arch
 from cudalink.plans.inherit import origin_of
 from cudalink.plans.sources import as_bytes, read_expressions
 
 
-class CompileRequest(NamedTuple):
-    """A compile before its target is chosen. The `companions` are headers in memory, or further modules."""
+class CompileInputs(NamedTuple):
+    """A compile before its target is chosen. After the main source come headers in memory, or further modules."""
 
-    main: Source
-    companions: tuple[Source, ...]
+    sources: tuple[Source, ...]
     settings: Settings
     arch: Arch
     reads_headers: bool
 
-    def wants_toolkit_headers(self) -> bool:
-        return self.reads_headers and "use_bundled_headers" not in self.settings.fields
 
-    def wants_debug_source(self) -> bool:
-        """Only the fields ask for this. Doing it for `extra_flags` too would change the keys of stored results."""
-        fields = self.settings.fields
-        if not (fields.get("debug") or fields.get("lineinfo")):
-            return False
-        return self.main.kind == "c++" and self.main.name == DEFAULT_NAME
+class CompileRequest(NamedTuple):
+    """`expressions` are as the user wrote them, and `driver` is the release of the installed driver."""
 
-    def wants_libdevice(self) -> bool:
-        return self.main.kind == "nvvm" and self.settings.is_on("use_libdevice")
+    inputs: CompileInputs
+    target: str
+    expressions: tuple[str | bytes, ...]
+    driver: Release | None
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        if self.inputs.sources[0].kind == "nvvm":
+            plan = _plan_nvvm(self, toolchain)
+        else:
+            plan = _plan_nvrtc(self, toolchain)
+        plan.job.backend.check(plan.job)
+        return plan
+
+    def check(self, plan: Plan, result: Result) -> None:
+        check_compile(result, plan.job, self.driver)
+
+    def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
+        """The result as the user gets it."""
+        names = dict(zip(self.expressions, result.lowered, strict=True))
+        job = plan.job
+        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),))
 
 
 def may_read_headers(main: Source, settings: Settings) -> bool:
@@ -56,88 +68,62 @@ def may_read_headers(main: Source, settings: Settings) -> bool:
     return code.find(b"include") >= 0 or code.find(b"import") >= 0
 
 
-class CompileFacts(NamedTuple):
-    """What a compile plan has to know about the machine. Each is looked up only if the request wants it."""
-
-    driver: Release | None = None
-    toolkit_dirs: tuple[str, ...] = ()
-    debug_folder: str | None = None
-    libdevice: bytes | None = None
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class CompilePlan(Plan):
-    """`expressions` are as the user wrote them, and `driver` is the release of the installed driver."""
-
-    expressions: tuple[str | bytes, ...] = ()
-    driver: Release | None = None
-
-    def check(self, result: Result) -> None:
-        check_compile(result, self.job, self.driver)
-
-    def wrap(self, result: Result) -> object_code.ObjectCode:
-        names = dict(zip(self.expressions, result.lowered, strict=True))
-        job = self.job
-        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),))
-
-
-def plan_compile(request: CompileRequest, facts: CompileFacts, target_type: object, expressions: object) -> CompilePlan:
-    if request.main.kind == "nvvm":
-        plan = _plan_nvvm(request, facts, target_type)
+def request_for(
+    inputs: CompileInputs, target_type: object, expressions: object, driver: Release | None
+) -> CompileRequest:
+    """Check the target against the language and the options."""
+    is_nvvm = inputs.sources[0].kind == "nvvm"
+    if is_nvvm:
+        target = read_target(target_type, ("ptx", "ltoir"), "NVVM IR")
     else:
-        plan = _plan_nvrtc(request, facts, target_type, read_expressions(expressions))
-    plan.job.backend.check(plan.job)
-    return plan
-
-
-def _wants_lto(settings: Settings, target: str) -> bool:
-    if target == "ltoir" and settings.get("link_time_optimization") is False:
+        target = read_target(target_type, ("ptx", "cubin", "ltoir"), "C++")
+    if target == "ltoir" and inputs.settings.get("link_time_optimization") is False:
         raise InputError("The target 'ltoir' contradicts link_time_optimization=False. Leave the option unset.")
-    return target == "ltoir"
-
-
-def _plan_nvvm(request: CompileRequest, facts: CompileFacts, target_type: object) -> CompilePlan:
-    from cudalink.backends.nvvm import Nvvm
-
-    target = read_target(target_type, ("ptx", "ltoir"), "NVVM IR")
-    sources = (request.main, *request.companions)
-    if facts.libdevice is not None:
-        sources += (Source("libdevice", "lazy", facts.libdevice),)
-    lto = _wants_lto(request.settings, target)
-    job = Job(Nvvm(), request.main.name, target, request.arch.as_virtual(), request.settings, sources, lto)
-    return CompilePlan(job, driver=facts.driver)
-
-
-def _plan_nvrtc(
-    request: CompileRequest, facts: CompileFacts, target_type: object, expressions: tuple[str | bytes, ...]
-) -> CompilePlan:
-    target = read_target(target_type, ("ptx", "cubin", "ltoir"), "C++")
-    lto = _wants_lto(request.settings, target)
-    if not lto and request.settings.fields.get("link_time_optimization"):
+    if is_nvvm:
+        return CompileRequest(inputs, target, (), driver)
+    if target != "ltoir" and inputs.settings.fields.get("link_time_optimization"):
         raise InputError(
             f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
             "Compile to 'ltoir' and link that, or leave the option unset."
         )
-    require_real_arch(request.arch, target)
-    main = request.main
+    require_real_arch(inputs.arch, target)
+    return CompileRequest(inputs, target, read_expressions(expressions), driver)
+
+
+def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
+    sources, settings, arch, _ = request.inputs
+    if settings.is_on("use_libdevice") and (libdevice := toolchain.libdevice()) is not None:
+        sources += (Source("libdevice", "lazy", libdevice),)
+    lto = request.target == "ltoir"
+    return Plan(Job(Nvvm(), sources[0].name, request.target, arch.as_virtual(), settings, sources, lto))
+
+
+def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
+    (main, *headers), settings, arch, reads_headers = request.inputs
+    name = main.name
     debug_source = None
-    if facts.debug_folder is not None:
-        file_name = f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"
-        debug_source = DebugSource(os.path.join(facts.debug_folder, file_name), main.data)
-        main = _as_if_read_from(debug_source.path, main, reads_headers=request.reads_headers)
+    if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
+        debug_source = DebugSource(os.path.join(folder, f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"), main.data)
+        main = _as_if_read_from(debug_source.path, main, reads_headers=reads_headers)
+    wants_toolkit = reads_headers and "use_bundled_headers" not in settings.fields
     job = Job(
-        backend=_compiler_for(request.settings),
-        name=request.main.name,
-        target=target,
-        arch=request.arch,
-        settings=request.settings,
-        sources=(main, *request.companions),
-        lto=lto,
-        name_expressions=tuple(map(as_bytes, expressions)),
-        reads_headers=request.reads_headers,
-        toolkit_dirs=facts.toolkit_dirs,
+        backend=_compiler_for(settings),
+        name=name,
+        target=request.target,
+        arch=arch,
+        settings=settings,
+        sources=(main, *headers),
+        lto=request.target == "ltoir",
+        name_expressions=tuple(map(as_bytes, request.expressions)),
+        reads_headers=reads_headers,
+        toolkit_dirs=toolchain.toolkit_dirs() if wants_toolkit else (),
     )
-    return CompilePlan(job, debug_source=debug_source, expressions=expressions, driver=facts.driver)
+    return Plan(job, debug_source=debug_source)
+
+
+def _wants_debug_source(main: Source, settings: Settings) -> bool:
+    """Only the fields ask for this. Doing it for `extra_flags` too would change the keys of stored results."""
+    return main.name == DEFAULT_NAME and bool(settings.fields.get("debug") or settings.fields.get("lineinfo"))
 
 
 def _compiler_for(settings: Settings) -> Nvrtc:

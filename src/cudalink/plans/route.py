@@ -4,39 +4,18 @@ from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend
+from cudalink.backends.culink import CuLink
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import parts_of
 from cudalink.options.table import OnDriver
-from cudalink.plans.request import LinkRequest
+from cudalink.plans import Linkers, Override
+from cudalink.plans.inputs import LinkInputs
 from cudalink.toolchain.probe import OLDEST_USABLE, upgrade_command
 from cudalink.typing import CompilerBackendType
 
 # This release alone also takes the cubins of newer ones.
 _TAKES_NEWER_CUBINS = (12, 9)
-
-
-class Override(NamedTuple):
-    """A linker that the user named, and the argument or variable that named it."""
-
-    backend: CompilerBackendType
-    origin: str
-
-
-class Linkers(NamedTuple):
-    """The releases of the two linkers, or None for one that is not there.
-
-    `guessed` marks a release of nvJitLink that was read from its file, and not from the probe.
-    """
-
-    nvjitlink: Release | None
-    driver: Release | None
-    override: Override | None = None
-    guessed: bool = False
-
-    @property
-    def driver_major(self) -> int | None:
-        return self.driver[0] if self.driver else None
 
 
 class Route(NamedTuple):
@@ -85,12 +64,12 @@ def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
     return f"Install it with: {upgrade_command(13)} (for CUDA 12 wheels: {upgrade_command(12)})"
 
 
-def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_requested: bool = False) -> Route:
-    """The linker for `request`, or with none, for a link in general. Raises a ToolchainError if neither can do it."""
+def choose_route(linkers: Linkers, inputs: LinkInputs | None = None, *, lto_requested: bool = False) -> Route:
+    """The linker for `inputs`, or with none, for a link in general. Raises a ToolchainError if neither can do it."""
     with_ltoir: tuple[str, ...] = ()
-    if request is not None:
-        with_ltoir = request.only_ltoir
-        lto_requested = bool(request.settings.fields.get("link_time_optimization"))
+    if inputs is not None:
+        with_ltoir = inputs.only_ltoir
+        lto_requested = bool(inputs.settings.fields.get("link_time_optimization"))
     if linkers.override is not None:
         return _overridden(linkers, linkers.override, with_ltoir, lto_requested)
     try:
@@ -101,14 +80,12 @@ def choose_route(linkers: Linkers, request: LinkRequest | None = None, *, lto_re
         raise ToolchainError(f"{error}\nThe LTO-IR is in {', '.join(with_ltoir)}.") from None
     if kind is CompilerBackendType.DRIVER or linkers.nvjitlink is None:
         return _to_driver(str(why_not_nvjitlink(linkers.driver_major, linkers.nvjitlink)))
-    if request is not None and not request.lto and _driver_can_rescue(request, linkers.nvjitlink, linkers.driver):
+    if inputs is not None and not inputs.lto and _driver_can_rescue(inputs, linkers.nvjitlink, linkers.driver):
         return _to_driver("nvJitLink is too old for this link")
     return Route(NvJitLink(linkers.nvjitlink), "nvJitLink is 12.3 or newer, and no older driver is in its way")
 
 
 def _to_driver(reason: str) -> Route:
-    from cudalink.backends.culink import CuLink
-
     return Route(CuLink(reason), reason)
 
 
@@ -127,15 +104,15 @@ def _overridden(linkers: Linkers, override: Override, with_ltoir: tuple[str, ...
     return Route(NvJitLink(linkers.nvjitlink), reason)
 
 
-def _driver_can_rescue(request: LinkRequest, nvjitlink: Release, driver: Release | None) -> bool:
+def _driver_can_rescue(inputs: LinkInputs, nvjitlink: Release, driver: Release | None) -> bool:
     """Whether nvJitLink is too old for an input or for the architecture, and the driver is not."""
     if driver is None or driver <= nvjitlink:
         return False
-    if request.settings.treated_by_driver(OnDriver.REFUSED):
+    if inputs.settings.treated_by_driver(OnDriver.REFUSED):
         return False
-    driver_needs = nvjitlink_needs = request.arch.introduced
-    for part in parts_of(request.sources):
-        image = part.unit.pick(request.arch, lto=False)
+    driver_needs = nvjitlink_needs = inputs.arch.introduced
+    for part in parts_of(inputs.sources):
+        image = part.unit.pick(inputs.arch, lto=False)
         if image is None or image.needs is None:
             continue
         driver_needs = max(driver_needs, image.needs)

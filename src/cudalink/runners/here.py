@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from cudalink.backends.base import Handle, Job, Result
+from cudalink.backends.base import Handle, Job, Result, RunOptions
 from cudalink.runners.stack import call_on_new_thread, call_with_enough_stack
 from cudalink.toolchain import numbers
 
 _Value = TypeVar("_Value")
 
 
-def run(job: Job) -> Result:
-    return _call(job.backend.run, job)
+def run(job: Job, options: RunOptions) -> Result:
+    return _call(job, lambda: job.backend.run(job, options))
 
 
 def open_handle(job: Job) -> Handle:
-    return _call(job.backend.open, job)
+    return _call(job, lambda: job.backend.open(job))
 
 
-def _call(method: Callable[[Job], _Value], job: Job) -> _Value:
+def _call(job: Job, native: Callable[[], _Value]) -> _Value:
     def work() -> _Value:
         with numbers.c_numbers():
-            return method(job)
+            return native()
 
     # A job for the driver needs the context that is current on the caller's thread.
     if job.backend.needs_gpu:

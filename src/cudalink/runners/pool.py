@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from cudalink.backends.base import Job, Result
+from cudalink.backends.base import Job, Result, RunOptions
 from cudalink.errors import CUDAError
 from cudalink.runners import here
 from cudalink.runners.task import Task
@@ -29,18 +29,19 @@ class Pool:
         self._closed = False
         self._start_hangs = False
 
-    def run(self, job: Job, timeout: float | None) -> Result:
-        task = Task.of(job)
+    def run(self, job: Job, options: RunOptions) -> Result:
+        """Where no worker can start, the job runs here after all."""
+        task = Task.of(job, options)
 
         def ask(worker: Worker) -> Result | Exception:
-            outcome: Result | Exception = worker.run(task, timeout)
+            outcome: Result | Exception = worker.run(task, options.timeout)
             worker.is_sound = isinstance(outcome, Result) or not job.backend.failure_harms_process
             return outcome
 
         try:
             outcome = self.lend(ask)
         except NotTaken:
-            return here.run(job)
+            return here.run(job, options)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

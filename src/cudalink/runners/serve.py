@@ -24,6 +24,6 @@ def _run(task: Task) -> Result | Exception:
         if task.identity.library is not None:
             libraries.load_file(task.identity.library)
         task.check_this_process()
-        return here.run(task.job)
+        return here.run(task.job, task.options)
     except (NativeFailure, CUDAError) as error:
         return error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cudalink.backends.base import Identity, Job
+from cudalink.backends.base import Identity, Job, RunOptions
 from cudalink.errors import ToolchainError
 from cudalink.toolchain.directory import working_directory
 
@@ -13,12 +13,13 @@ class Task(NamedTuple):
     """A job, with the library and the working directory that the caller would have run it with."""
 
     job: Job
+    options: RunOptions
     identity: Identity
     directory: str
 
     @staticmethod
-    def of(job: Job) -> Task:
-        return Task(job, job.backend.identity(), working_directory())
+    def of(job: Job, options: RunOptions) -> Task:
+        return Task(job, options, job.backend.identity(), working_directory())
 
     def check_this_process(self) -> None:
         """Refuse to run where the result would not be the caller's own."""

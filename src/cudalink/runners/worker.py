@@ -18,9 +18,10 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from cudalink.backends.base import Result, TimedOut, WorkerLost
+from cudalink.files.temporary import Folder
 from cudalink.formats.text import decode_log
+from cudalink.runners import forks
 from cudalink.runners.lifetime import TAKEN
-from cudalink.scratch.folders import Folder
 from cudalink.toolchain.directory import working_directory_id
 
 _START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import cudalink.runners.serve as s; s.main()"
@@ -88,11 +89,11 @@ class Worker:
 
     def run(self, task: object, timeout: float | None) -> Any:
         """The answer to a task. That of a `Task` is its result or its exception. Raises `NotTaken` or `WorkerLost`."""
-        with self._killed_after(START_SECONDS):
+        with self._killed_after(START_SECONDS), forks.allowed():
             self._hand_over(task)
         self.is_new = False
         try:
-            with self._killed_after(timeout):
+            with self._killed_after(timeout), forks.allowed():
                 outcome = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
             lost = TimedOut if self.timed_out else WorkerLost

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 
@@ -23,6 +24,13 @@ def working_directory_id() -> tuple[int, ...]:
 
 
 def user_cache_dir() -> str:
+    """A user with no home, as in many containers, gets a private folder in the temporary directory."""
     import platformdirs
 
-    return platformdirs.user_cache_dir()
+    from cudalink.files.temporary import users_folder
+
+    # Releases of platformdirs differ: with no home, some raise and some leave the "~" in.
+    with contextlib.suppress(RuntimeError):
+        if os.path.isabs(folder := platformdirs.user_cache_dir()):
+            return folder
+    return users_folder("cache")

@@ -98,12 +98,12 @@ def _unpack_bundled(nvrtc: libraries.Library) -> str | None:
     if exported is not None and b"nvrtcInstallBundledHeaders" not in exported:
         return None
     build = hashlib.sha256(nvrtc.build.encode()).hexdigest()[:16]
-    folder = os.path.join(user_cache_dir(), "cudalink", "headers", build)
-    marker = os.path.join(folder, "complete")
-    if os.path.exists(marker):
-        return folder
-    install = getattr(libraries.native("nvrtc"), "nvrtcInstallBundledHeaders", None)
     try:
+        folder = os.path.join(user_cache_dir(), "cudalink", "headers", build)
+        marker = os.path.join(folder, "complete")
+        if os.path.exists(marker):
+            return folder
+        install = getattr(libraries.native("nvrtc"), "nvrtcInstallBundledHeaders", None)
         os.makedirs(folder, 0o700, exist_ok=True)
         if install is None or install(paths.to_native(folder), 0, ctypes.byref(ctypes.c_char_p())):
             return None

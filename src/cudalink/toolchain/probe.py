@@ -38,10 +38,6 @@ def nvjitlink_version() -> Release | None:
         return _answer.version
 
 
-def has_been_asked() -> bool:
-    return _answer is not None
-
-
 def upgrade_command(major: int | None = None) -> str:
     major = major or libraries.preferred_major()
     if major == 12:

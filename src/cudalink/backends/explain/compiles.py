@@ -10,7 +10,7 @@ from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.backends.explain import diagnostics, sources
-from cudalink.errors import CompileError
+from cudalink.errors import CompileError, CompileTimeout
 from cudalink.options import extra_flags
 from cudalink.options.settings import Flag
 from cudalink.toolchain import headers, libraries, wheels
@@ -36,7 +36,7 @@ class Compiler(NamedTuple):
 
 def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileError:
     if isinstance(failure, TimedOut):
-        return CompileError(f"Compiling '{job.name}' took too long: {failure.name}. Raise timeout to allow it.")
+        return CompileTimeout(f"Compiling '{job.name}' took too long: {failure.name}. Raise timeout to allow it.")
     if isinstance(failure, WorkerLost):
         message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
         return CompileError(message.rstrip(), failure.log)

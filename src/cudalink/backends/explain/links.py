@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import remedies
-from cudalink.backends.base import Job, NativeFailure, WorkerLost
+from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.backends.explain import diagnostics, undefined
 from cudalink.backends.nvjitlink import LTOIR_OUTPUT_WORKS
-from cudalink.errors import LinkError, also
+from cudalink.errors import LinkError, LinkTimeout, NotRelocatable
 from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.source import Source, labels_of, parts_of
@@ -43,14 +43,19 @@ def explain(failure: NativeFailure, job: Job, release: Release, in_use: str) -> 
         outcome = f"The worker that ran {linker} crashed or was lost: {failure.name}."
     else:
         outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
-    error = LinkError(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
+    error = _error_class(failure, advice)(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
     only_input = failed.suspects[0].name if len(failed.suspects) == 1 else None
     error.diagnostics = diagnostics.parse(failure.log, only_input)
     vars(error)["status"] = failure.status
-    if undefined.NOT_RELOCATABLE in advice:
-        # Programs catch an input that is not relocatable as an InputError.
-        return also(error, "cudalink.errors:InputError")
     return error
+
+
+def _error_class(failure: NativeFailure, advice: str) -> type[LinkError]:
+    if isinstance(failure, TimedOut):
+        return LinkTimeout
+    if undefined.NOT_RELOCATABLE in advice:
+        return NotRelocatable
+    return LinkError
 
 
 def _advice(failed: _Failed) -> str:

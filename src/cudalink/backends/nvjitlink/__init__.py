@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cudalink.arch import Release, dotted
-from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
-from cudalink.errors import CUDAError, ToolchainError, also
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
+from cudalink.errors import CUDAError, ToolchainError, catchable_as
 from cudalink.options.linker import nvjitlink_flags
 from cudalink.options.settings import Flag
 from cudalink.toolchain import libraries
@@ -62,16 +62,16 @@ class NvJitLink(Backend):
 
         return risks.shows_damage(job, result)
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job, options: RunOptions) -> Result:
         from cudalink.backends.nvjitlink import api
 
-        return api.run(job, self.release)
+        return api.run(job, options, self.release)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import links
 
         error = links.explain(failure, job, self.release, self.describe())
-        return also(error, "cuda.bindings.nvjitlink:nvJitLinkError")
+        return catchable_as(error, "cuda.bindings.nvjitlink:nvJitLinkError")
 
     def open(self, job: Job) -> Handle:
         from cudalink.backends.nvjitlink import api

@@ -12,9 +12,10 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
+from dataclasses import replace
 
 from cudalink.arch import Release
-from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
@@ -124,14 +125,14 @@ def would_misread_numbers(job: Job) -> bool:
     return bool(job.settings.having(Effect.OWN_THREADS)) and numbers.has_decimal_comma()
 
 
-def run(job: Job, release: Release) -> Result:
+def run(job: Job, options: RunOptions, release: Release) -> Result:
     if would_misread_numbers(job):
         raise ToolchainError(
             "With split_compile_extended, nvJitLink would read 2.625 as 2 under this process's locale, and no worker "
             "process can be started. Leave the option out, or call locale.setlocale(locale.LC_NUMERIC, 'C')."
         )
     try:
-        return _link(job, release)
+        return _link(job, options, release)
     except NativeFailure as failure:
         # The log does not always name the flag or the LTO-IR that was at fault, so each is tried alone.
         if failure.status == _UNRECOGNIZED_OPTION:
@@ -141,10 +142,10 @@ def run(job: Job, release: Release) -> Result:
         raise
 
 
-def _link(job: Job, release: Release) -> Result:
+def _link(job: Job, options: RunOptions, release: Release) -> Result:
     if job.lto:
         this_thread.has_run_lto = True
-    with contextlib.closing(Link(release, job.arguments_for(release), job.sources)) as link:
+    with contextlib.closing(Link(release, options.arguments_for(job, release), job.sources)) as link:
         return link.complete(job.target)
 
 
@@ -165,7 +166,7 @@ def _find_unreadable_ltoir(job: Job, release: Release) -> int | None:
         if source.kind != "ltoir":
             continue
         try:
-            _link(job._replace(target="ptx", settings=no_options, sources=(source,)), release)
+            _link(replace(job, target="ptx", settings=no_options, sources=(source,)), RunOptions(), release)
         except NativeFailure as failure:
             if any(sign in failure.log for sign in _SIGNS_OF_UNREADABLE_IR):
                 return index

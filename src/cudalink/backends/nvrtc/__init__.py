@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result
+from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
+from cudalink.backends.nvrtc import api
 from cudalink.errors import CUDAError, NVRTCError
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
@@ -27,42 +28,22 @@ class Nvrtc(Backend):
     def records_directory(self, job: Job) -> bool:
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
-    def distrusts_driver_cache(self, job: Job) -> bool:
-        """Other programs may have left such code there, and a result that is watched is about to be kept."""
+    def distrusts_driver_cache(self, job: Job, options: RunOptions) -> bool:
+        """Other programs may have left such code there, and a result with a manifest is about to be kept."""
         effects = (job.settings.row(field).effects for field in job.settings.values)
-        return job.watch or any(Effect.UNSEEN_BY_DRIVER_CACHE in of_field for of_field in effects)
+        return options.list_headers or any(Effect.UNSEEN_BY_DRIVER_CACHE in of_field for of_field in effects)
 
-    def run(self, job: Job) -> Result:
-        try:
-            return _compile_once(job)
-        except NativeFailure as failure:
-            first = failure
-        from cudalink.backends.nvrtc import fallbacks
+    def run(self, job: Job, options: RunOptions) -> Result:
+        from cudalink.backends.nvrtc import fallbacks, traced
 
-        return fallbacks.retry(job, first, _compile_once)
+        return fallbacks.compile_with(job, lambda attempt: traced.run(attempt, options))
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles
-        from cudalink.backends.nvrtc import api
 
         compiler = compiles.Compiler("nvrtc", api.version, api.supported_archs, NVRTCError)
         return compiles.explain(failure, job, compiler)
 
     def open(self, job: Job) -> Handle:
-        from cudalink.backends.nvrtc import api
-
         program = api.create(job)
         return Handle(program, lambda: api.destroy(program))
-
-
-def _compile_once(job: Job) -> Result:
-    from cudalink.backends.nvrtc import api
-
-    uses_pch = job.settings.having(Effect.USES_PCH)
-    if not uses_pch and not job.reads_headers:
-        return api.compile_alone(job)
-    from cudalink.backends.nvrtc import pch, traced
-
-    if uses_pch:
-        return pch.run(job)
-    return traced.run(job)

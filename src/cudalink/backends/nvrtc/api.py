@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudalink.arch import Release
-from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.formats.text import decode_log, encode
 from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 
 _BEFORE_A_PATH = r"-I[ =]?|(?:-Xcudafe=)?--?[\w-]*(?:include|path|pch|dir|headers|output|time|trace)[ =]"
-_PCH_HEAP_EXHAUSTED = 14
 _PCH_STATUSES = {0: PCHStatusType.CREATED, 13: PCHStatusType.NOT_ATTEMPTED}
 
 
@@ -121,8 +120,8 @@ def _native(flag: str) -> bytes:
     return encode(flag)
 
 
-def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool = True) -> Result:
-    arguments = [_native(flag) for flag in (*job.arguments_for(version()), *more_flags)]
+def compile_job(job: Job, options: RunOptions, more_flags: Sequence[str] = ()) -> Result:
+    arguments = [_native(flag) for flag in (*options.arguments_for(job, version()), *more_flags)]
     program = create(job)
     try:
         for expression in job.name_expressions:
@@ -134,9 +133,6 @@ def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool
         pch_status = None
         if job.settings.is_on("pch") or job.settings.is_on("create_pch"):
             (status,) = _bindings().nvrtcGetPCHCreateStatus(program)
-            if status == _PCH_HEAP_EXHAUSTED and may_grow_heap:
-                reserve_pch_heap(_call("GetPCHHeapSizeRequired", program))
-                return compile_job(job, more_flags, may_grow_heap=False)
             pch_status = _PCH_STATUSES.get(int(status), PCHStatusType.FAILED)
         lowered = tuple(_call("GetLoweredName", program, expression) for expression in job.name_expressions)
         code = _fetch(program, job.target.upper())
@@ -144,13 +140,3 @@ def compile_job(job: Job, more_flags: Sequence[str] = (), *, may_grow_heap: bool
         return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status, tile_ir=tile_ir)
     finally:
         destroy(program)
-
-
-def compile_alone(job: Job) -> Result:
-    """Compile a job that reads no header. Its text may still tell the time."""
-    result = compile_job(job)
-    if not job.watch:
-        return result
-    from cudalink.includes.observe import observe_text
-
-    return result._replace(manifest=observe_text(texts_of(job)))

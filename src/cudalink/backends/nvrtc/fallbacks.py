@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc import host_code
@@ -24,18 +25,19 @@ _AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function te
 _HARMLESS_REDEFINITION = r'(?m)^.*: warning.* macro "(?:INFINITY|NAN)" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
 
 
-def retry(job: Job, failure: NativeFailure, compile_once: Callable[[Job], Result]) -> Result:
-    """Go on from a failed compile, until it succeeds or no fallback is left. Raises the last failure."""
-    while (helped := next_attempt(job, failure.log)) is not None:
-        job = helped
+def compile_with(job: Job, compile_once: Callable[[Job], Result]) -> Result:
+    """Compile until that succeeds or no fallback is left. Raises the last failure."""
+    while True:
         try:
             result = compile_once(job)
-        except NativeFailure as later:
-            failure = later
+        except NativeFailure as failure:
+            helped = next_attempt(job, failure.log)
+            if helped is None:
+                failure.log = without_noise(job, failure.log)
+                raise
+            job = helped
         else:
-            return result._replace(log=without_noise(result.log))
-    failure.log = without_noise(failure.log)
-    raise failure
+            return result._replace(log=without_noise(job, result.log))
 
 
 def next_attempt(job: Job, log: str) -> Job | None:
@@ -67,7 +69,7 @@ def _searching(job: Job, folder: str) -> Job:
     folders = job.toolkit_dirs
     if not job.reads_headers and not job.settings.is_on("use_bundled_headers"):
         folders = headers.toolkit_dirs()
-    return job._replace(reads_headers=True, toolkit_dirs=(*folders, folder))
+    return replace(job, reads_headers=True, toolkit_dirs=(*folders, folder))
 
 
 def _default_to_device(job: Job, log: str) -> Job:
@@ -76,7 +78,7 @@ def _default_to_device(job: Job, log: str) -> Job:
     # Without its option a tile kernel looks like a plain function, which this would turn into dead code.
     if has_unparsed_tile_code(job, log):
         return job
-    return job._replace(settings=job.settings.with_fields(device_as_default_execution_space=True))
+    return job.with_options(device_as_default_execution_space=True)
 
 
 def has_unparsed_tile_code(job: Job, log: str) -> bool:
@@ -88,7 +90,7 @@ def has_unparsed_tile_code(job: Job, log: str) -> bool:
 def _allow_int128(job: Job, log: str) -> Job:
     if '"--device-int128" flag' not in log or job.settings.get("device_int128") is not None:
         return job
-    return job._replace(settings=job.settings.with_fields(device_int128=True))
+    return job.with_options(device_int128=True)
 
 
 def _include_first(job: Job, log: str) -> Job:
@@ -106,7 +108,7 @@ def _include_first(job: Job, log: str) -> Job:
     if not paths:
         return job
     job = _searching(job, STANDARD_FOLDER)
-    return job._replace(settings=job.settings.with_fields(pre_include=(*paths, *included)))
+    return job.with_options(pre_include=(*paths, *included))
 
 
 def _use_one_move(job: Job, log: str) -> Job:
@@ -115,10 +117,13 @@ def _use_one_move(job: Job, log: str) -> Job:
         return job
     job = _searching(job, STANDARD_FOLDER)
     included = (standard.path_of("cudalink/move.h"), *job.settings.fields.get("pre_include", ()))
-    return job._replace(settings=job.settings.with_fields(builtin_move_forward=False, pre_include=included))
+    return job.with_options(builtin_move_forward=False, pre_include=included)
 
 
-def without_noise(log: str) -> str:
-    """NVRTC's remark on how to suppress warnings goes too, because it follows whichever warning came first."""
+def without_noise(job: Job, log: str) -> str:
+    """The log without the warnings that the standard headers cause."""
+    if STANDARD_FOLDER not in job.toolkit_dirs:
+        return log
     log = re.sub(_HARMLESS_REDEFINITION % re.escape(STANDARD_FOLDER), "", log)
+    # This remark follows whichever warning came first.
     return re.sub(r"(?m)^Remark: The warnings can be suppressed.*\n*", "", log)

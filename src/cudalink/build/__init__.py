@@ -1,0 +1,82 @@
+"""The way from a request to its result: bundles, a plan, the cache, a runner, and the checks."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from cudalink.backends.base import Result, RunOptions
+from cudalink.build.caches import Caches
+from cudalink.build.installed import Installed
+from cudalink.bundles import matching, spools
+from cudalink.cache.lookup import Lookup
+from cudalink.plans import Plan, Request
+from cudalink.toolchain import probe
+
+if TYPE_CHECKING:
+    from cudalink.build.runner import Runner
+
+_PLAINLY = RunOptions()
+
+
+class Built(NamedTuple):
+    """A checked result, and the plan that it answers."""
+
+    plan: Plan
+    result: Result
+    from_bundle: bool = False
+
+
+def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
+    """With no `runner`, a job runs on this machine."""
+    if not spools.active():
+        return _answer(request, caches, options, runner, is_recording=False)
+    from cudalink.bundles import recording
+
+    built = _answer(request, caches, options._replace(list_headers=True), runner, is_recording=True)
+    result = recording.record_build(request, built.plan, built.result, from_bundle=built.from_bundle)
+    return built._replace(result=result)
+
+
+def _answer(
+    request: Request, caches: Caches, options: RunOptions, runner: Runner | None, *, is_recording: bool
+) -> Built:
+    if not caches.bundles:
+        return _find_or_make(request, caches, options, runner, why_no_bundle="")
+    plan, result, why_not = matching.find(caches.bundles, request, is_recording=is_recording)
+    if result is not None:
+        request.check(plan, result)
+        return Built(plan, result, from_bundle=True)
+    with matching.saying_what_differed(plan.job.name, why_not):
+        return _find_or_make(request, caches, options, runner, why_not)
+
+
+def _find_or_make(
+    request: Request, caches: Caches, options: RunOptions, runner: Runner | None, why_no_bundle: str
+) -> Built:
+    plan = request.plan(Installed(may_guess=True))
+    lookup = _lookup(plan, caches)
+    write_debug_source(plan)
+    if result := plan.finished or (lookup and lookup.find()):
+        request.check(plan, result)
+        return Built(plan, result)
+
+    # A hit needs nothing below, and importing it would slow a warm start.
+    from cudalink.build import making
+
+    if plan.guessed_nvjitlink and plan.guessed_nvjitlink != probe.nvjitlink_version():
+        plan = request.plan(Installed())
+        lookup = _lookup(plan, caches)
+    return Built(plan, making.make(request, plan, lookup, options, runner, why_no_bundle))
+
+
+def _lookup(plan: Plan, caches: Caches) -> Lookup | None:
+    if not caches.stores or plan.finished or plan.why_uncacheable():
+        return None
+    return Lookup(plan, caches.stores)
+
+
+def write_debug_source(plan: Plan) -> None:
+    if plan.debug_source is not None:
+        from cudalink.files import debug_sources
+
+        debug_sources.write(plan.debug_source.path, plan.debug_source.text)

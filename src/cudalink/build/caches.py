@@ -1,0 +1,106 @@
+"""Which bundles and stores a call uses."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeGuard
+
+from cudalink.bundles.bundle import Bundle
+from cudalink.cache.stores.base import Store, Tier, tier_of
+from cudalink.cache.stores.disk import FileStreamProgramCache, is_shared_by_default
+from cudalink.errors import InputError, InputTypeError
+
+
+class Caches(NamedTuple):
+    """Bundles are asked before the stores, because they answer with no toolchain."""
+
+    stores: Sequence[Tier] = ()
+    bundles: Sequence[Bundle] = ()
+
+
+OneCache = Store | Bundle | str | os.PathLike[str]
+CacheArgument = OneCache | Sequence[OneCache] | Caches | Literal[False] | None
+
+_DEFAULT_CAP = 4 << 30
+_default: Caches | None = None
+
+
+def set_default_cache(cache: CacheArgument) -> None:
+    """Cache every compile and link that passes no ``cache=``. This takes all that ``cache=`` does.
+
+    None goes back to what the environment says, and False turns the default off whatever it says.
+    """
+    global _default
+    _default = None if cache is None else resolve_caches(cache)
+
+
+def resolve_caches(cache: CacheArgument) -> Caches:
+    if cache is None:
+        return _default or from_environment()
+    if cache is False:
+        return Caches()
+    if isinstance(cache, Caches):
+        return cache
+    stores = []
+    bundles = []
+    for item in cache if isinstance(cache, list | tuple) else [cache]:
+        if _is_store(item):
+            stores.append(tier_of(item))
+        elif isinstance(item, Bundle):
+            bundles.append(item)
+        elif isinstance(item, str) and "://" in item:
+            stores.append(tier_of(_server(item)))
+        elif isinstance(item, str | os.PathLike):
+            stores.append(tier_of(directory(item)))
+        else:
+            raise InputTypeError(
+                "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, False or None, "
+                f"not {type(item).__name__}."
+            )
+    return Caches(stores, bundles)
+
+
+def _is_store(item: object) -> TypeGuard[Store]:
+    return hasattr(item, "get") and hasattr(item, "__setitem__")
+
+
+def from_environment(folder: str | None = None) -> Caches:
+    """`folder` takes the place of CUDALINK_CACHE_DIR."""
+    stores = []
+    if folder := folder or os.environ.get("CUDALINK_CACHE_DIR"):
+        stores.append(tier_of(directory(folder)))
+    if url := os.environ.get("CUDALINK_CACHE_URL"):
+        stores.append(tier_of(_server(url)))
+    return Caches(stores, bundles_of_environment())
+
+
+def bundles_of_environment() -> list[Bundle]:
+    paths = os.environ.get("CUDALINK_BUNDLE", "").split(os.pathsep)
+    return [_bundle(os.path.abspath(os.path.expanduser(path))) for path in paths if path]
+
+
+_bundle = functools.cache(Bundle)
+
+
+@functools.cache
+def _server(url: str) -> Store:
+    from cudalink.cache.stores.redis import RedisProgramCache
+
+    return RedisProgramCache(url)
+
+
+def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
+    """The process's store for a directory that was given by name, with the default size cap."""
+    cap = os.environ.get("CUDALINK_CACHE_MAX_BYTES")
+    return _directory(os.path.abspath(os.path.expanduser(path)), cap, is_shared_by_default())
+
+
+@functools.cache
+def _directory(path: str, cap: str | None, shared: bool) -> FileStreamProgramCache:
+    if not cap:
+        return FileStreamProgramCache(path, max_size_bytes=_DEFAULT_CAP, shared=shared)
+    if not (cap.isascii() and cap.isdigit() and int(cap)):
+        raise InputError(f"CUDALINK_CACHE_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
+    return FileStreamProgramCache(path, max_size_bytes=int(cap), shared=shared)

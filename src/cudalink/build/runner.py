@@ -1,0 +1,61 @@
+"""Deciding where a job runs on this machine: in this process, in a worker, or through a PCH."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from cudalink.backends.base import Job, Result, RunOptions
+from cudalink.options.table import Effect
+from cudalink.pch import automatic, named
+from cudalink.runners import here
+from cudalink.runners.pool import Pool, pool_of_this_process
+from cudalink.toolchain import numbers
+
+# A risky link can hang where it does not crash. No sound link comes near this.
+RISKY_JOB_SECONDS = 3600
+
+
+class Runner(Protocol):
+    """It may be used from several threads."""
+
+    def run(self, job: Job, options: RunOptions) -> Result:
+        """Raises `NativeFailure`, for the job's backend to explain."""
+
+    def close(self) -> None:
+        """End the work that is under way, and remove its files."""
+
+
+class LocalRunner:
+    """A job runs here, unless its backend calls it risky: then it goes to a worker that the process keeps for that.
+
+    With `own_workers`, each job goes to a worker of this runner's own.
+    """
+
+    def __init__(self, *, own_workers: bool = False) -> None:
+        self._pool = Pool() if own_workers else None
+        self._pch = automatic.for_batch() if own_workers else automatic.for_this_process()
+
+    def run(self, job: Job, options: RunOptions) -> Result:
+        # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
+        is_in_doubt = job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma()
+        if is_in_doubt or job.backend.distrusts_driver_cache(job, options):
+            options = options._replace(bypass_driver_cache=True)
+        if job.settings.having(Effect.NAMES_PCH):
+            return named.run(job, options)
+        if job.sources[0].kind == "c++":
+            return self._pch.run(job, options, lambda plain: self._run_plainly(plain, options))
+        return self._run_plainly(job, options)
+
+    def _run_plainly(self, job: Job, options: RunOptions) -> Result:
+        if self._pool is not None:
+            return self._pool.run(job, options)
+        if not job.backend.is_risky(job):
+            result = here.run(job, options)
+            if not job.backend.distrusts(job, result):
+                return result
+        return pool_of_this_process().run(job, options._replace(timeout=options.timeout or RISKY_JOB_SECONDS))
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pch.close()

@@ -1,0 +1,209 @@
+"""Absolute paths as a role and a rest, so that an entry holds wherever the packages and the application sit.
+
+A *root* is a folder that plays a role in a compile, such as the second of `include_path`. A stored path under one is
+NUL, the role, NUL and the rest. At a lookup, each role stands for the folder that has it then.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from cudalink.backends.base import Job
+from cudalink.formats import cpp
+from cudalink.includes import STANDARD_FOLDER
+from cudalink.includes.manifest import Manifest
+from cudalink.toolchain import header_wheels, headers, libraries
+
+_PATH_FIELDS = ("include_path", "pre_include", "use_bundled_headers")
+_SEPARATORS = os.sep + (os.altsep or "")
+_USERS_ROLES = ("\0include_path", "\0pre_include", "\0source")
+_ROLE = "\0([^\0]*)\0"
+
+
+def users_roots(job: Job) -> dict[str, str]:
+    settings = job.settings
+    folders = {f"include_path {n}": path.rstrip() for n, path in enumerate(settings.texts("include_path"))}
+    folders |= {f"pre_include {n}": os.path.dirname(path) for n, path in enumerate(settings.texts("pre_include"))}
+    if job.sources[0].kind == "c++":
+        folders["source"] = os.path.dirname(job.sources[0].name)
+    return {role: folder.rstrip(_SEPARATORS) for role, folder in folders.items() if os.path.isabs(folder)}
+
+
+def flags_of(job: Job) -> list[str]:
+    """The job's flags, with each path as its role."""
+    settings = job.settings
+    if not job.toolkit_dirs and settings.values.keys().isdisjoint(_PATH_FIELDS):
+        return job.arguments
+    flags = [flag.text for flag in job.flags if flag.field not in (*_PATH_FIELDS, "extra_flags")]
+    flags += [word for flag in settings.extra if flag.field not in _PATH_FIELDS for word in flag.words]
+    for path in settings.texts("include_path"):
+        flags.append(f"include_path={'...' if os.path.isabs(path) else path}")
+    for path in settings.texts("pre_include"):
+        flags.append(f"pre_include={'.../' + os.path.basename(path) if os.path.isabs(path) else path}")
+    if settings.get("use_bundled_headers"):
+        flags.append("use_bundled_headers=True")
+    return flags + _nesting(users_roots(job))
+
+
+def _nesting(roots: dict[str, str]) -> list[str]:
+    """A file under two roots is stored under one of them, which is right only while they lie the same way.
+
+    Installed packages move by themselves, and are left out. `Roots.shorten` sees to text that reaches into one.
+    """
+    relations = []
+    for inner, folder in roots.items():
+        for outer, parent in roots.items():
+            rest = _rest_of(folder, parent)
+            if inner != outer and rest is not None and "-packages" not in rest:
+                relations.append(f"{inner}={outer}{rest}")
+    return relations
+
+
+def _rest_of(path: str, folder: str) -> str | None:
+    if path.startswith(folder) and path[len(folder) : len(folder) + 1] in _SEPARATORS:
+        return path[len(folder) :]
+    return None
+
+
+def _toolchain_roots(job: Job) -> dict[str, str]:
+    roots = {f"toolkit {n}": folder for n, folder in enumerate(job.toolkit_dirs)}
+    if bundled := job.settings.get("use_bundled_headers"):
+        roots["bundled headers"] = bundled
+    return roots | {"standard headers": STANDARD_FOLDER}
+
+
+def _fallback_roots(job: Job) -> dict[str, str]:
+    """The folders that a fallback may have added. Finding them takes a little while."""
+    major = libraries.major_of(libraries.require("nvrtc"))
+    roots = {f"wheel {name}": folder for name, folder in header_wheels.folders(major).items()}
+    if not job.reads_headers:
+        roots |= {f"toolkit {n}": folder for n, folder in enumerate(headers.toolkit_dirs())}
+    return roots
+
+
+class Roots:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._known = users_roots(job) | _toolchain_roots(job)
+        self._is_complete = job.sources[0].kind != "c++"
+
+    def _complete(self) -> dict[str, str]:
+        if not self._is_complete:
+            self._known |= _fallback_roots(self._job)
+            self._is_complete = True
+        return self._known
+
+    def _deepest_first(self, *, with_fallbacks: bool) -> list[tuple[str, str]]:
+        roots = self._complete() if with_fallbacks else self._known
+        return sorted(roots.items(), key=lambda root: -len(root[1]))
+
+    def shorten(self, manifest: Manifest, *, users_only: bool = False) -> Manifest:
+        """With `users_only`, the toolchain's own headers are left out.
+
+        A path goes under its deepest root. It is also kept by each other way that the text may have taken to it: in
+        full, or from an outer root.
+        """
+        roots = self._deepest_first(with_fallbacks=self._has_strays(manifest))
+        texts = self._users_texts(manifest, roots)
+        spelled_out = [folder for _, folder in roots if self._is_spelled_out(folder, texts)]
+        ways_in = [
+            (inner, (role, outer))
+            for _, inner in roots
+            for role, outer in roots
+            if (rest := _rest_of(inner, outer))
+            and self._names_folder(rest[1:].replace(os.sep, "/").split("/")[0], texts)
+        ]
+
+        def shortened(states: dict[str, bytes]) -> dict[str, bytes]:
+            result = {}
+            for path, state in states.items():
+                short = _shorten(path, roots)
+                if users_only and self._is_toolchains(path, short):
+                    continue
+                result[short] = state
+                if any(_rest_of(path, folder) is not None for folder in spelled_out):
+                    result[path] = state
+                for inner, outer_root in ways_in:
+                    if _rest_of(path, inner) is not None:
+                        result[_shorten(path, [outer_root])] = state
+            return result
+
+        return Manifest(shortened(manifest.files), shortened(manifest.searched))
+
+    def _has_strays(self, manifest: Manifest) -> bool:
+        """Whether a fallback may have brought in folders. The source's own folder can have the packages in it."""
+        folders = tuple(folder for role, folder in self._known.items() if role != "source")
+        return any(
+            os.path.isabs(path) and not path.startswith(folders) for path in (*manifest.files, *manifest.searched)
+        )
+
+    def _is_toolchains(self, path: str, short: str) -> bool:
+        if short.startswith("\0") and not short.startswith(_USERS_ROLES):
+            return True
+        return any(_rest_of(path, folder) is not None for folder in self._job.toolkit_dirs)
+
+    def _users_texts(self, manifest: Manifest, roots: list[tuple[str, str]]) -> list[bytes]:
+        texts = [source.data for source in self._job.sources]
+        for path in manifest.files:
+            if not self._is_toolchains(path, _shorten(path, roots)):
+                with open(path, "rb") as file:
+                    texts.append(file.read())
+        return texts
+
+    def _is_spelled_out(self, folder: str, texts: Iterable[bytes]) -> bool:
+        """An include that names the folder in full does not move with it."""
+        if folder and folder in " ".join(self._job.settings.texts("define_macro")):
+            return True
+        starts = [bracket + os.fsencode(folder) for bracket in (b'"', b"<")]
+        return any(start in text for text in texts for start in starts)
+
+    def _names_folder(self, name: str, texts: Sequence[bytes]) -> bool:
+        settings = self._job.settings
+        relative = [path for path in settings.texts("pre_include") if not os.path.isabs(path)]
+        if any(name in text for text in (*settings.texts("define_macro"), *relative)):
+            return True
+        return is_in_a_directive(os.fsencode(name), texts)
+
+    def expand(self, manifest: Manifest) -> Manifest:
+        def expanded(states: dict[str, bytes]) -> dict[str, bytes]:
+            result: dict[str, bytes] = {}
+            for short, state in states.items():
+                path = self._expand(short)
+                # Where two stored paths turn out to be one, and disagree, no state of the disk can match.
+                result[path] = state if result.get(path, state) == state else b"!"
+            return result
+
+        return Manifest(expanded(manifest.files), expanded(manifest.searched))
+
+    def _expand(self, short: str) -> str:
+        if not short.startswith("\0"):
+            return short
+        _, role, rest = short.split("\0")
+        folder = self._known.get(role)
+        if folder is None:
+            folder = self._complete().get(role, f"\0<{role}>")
+        return folder + rest or os.sep
+
+    def shorten_log(self, log: str) -> str:
+        for role, folder in self._deepest_first(with_fallbacks=False):
+            if folder:
+                log = re.sub(rf"(?<![\w./\0-]){re.escape(folder)}(?=[/\\])", f"\0{role}\0", log)
+        return log
+
+    def expand_log(self, log: str) -> str:
+        return re.sub(_ROLE, lambda role: self._known.get(role[1], f"<{role[1]}>"), log)
+
+
+def _shorten(path: str, roots: list[tuple[str, str]]) -> str:
+    if os.path.isabs(path):
+        for role, folder in roots:
+            if (rest := _rest_of(path, folder)) is not None:
+                return f"\0{role}\0{rest.replace(os.sep, '/')}"
+    return path
+
+
+def is_in_a_directive(word: bytes, texts: Iterable[bytes]) -> bool:
+    suspects = (text for text in texts if word in cpp.spliced(text))
+    return any(word in directive.operand for text in suspects for directive in cpp.directives(text))

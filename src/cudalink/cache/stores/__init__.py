@@ -1,0 +1,1 @@
+"""The stores. Each keeps bytes under keys, and knows nothing of builds."""

@@ -1,0 +1,185 @@
+"""The store that is a directory, one file per entry."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import functools
+import hashlib
+import os
+import time
+from typing import TYPE_CHECKING
+
+from cudalink.cache.stores import layout
+from cudalink.cache.stores.base import (
+    CountingTier,
+    Lock,
+    ProgramCacheResource,
+    Tier,
+    Value,
+    check_cap,
+    key_bytes,
+    value_bytes,
+)
+from cudalink.files.atomic import remove
+from cudalink.files.locks import locked
+from cudalink.options.values import string
+from cudalink.toolchain.directory import user_cache_dir
+
+if TYPE_CHECKING:
+    from cudalink.cache.stores.index import Index
+
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_UTIME_TAKES_DESCRIPTOR = os.utime in os.supports_fd
+_SMALL_FILE = 1 << 16
+
+
+def default_directory() -> str:
+    return os.path.join(user_cache_dir(), "cudalink", "programs")
+
+
+def is_shared_by_default() -> bool:
+    return os.environ.get("CUDALINK_CACHE_SHARED") == "1"
+
+
+def _name_of(key: bytes | str) -> str:
+    data = key_bytes(key)
+    if len(data) == 32:
+        return data.hex()
+    return hashlib.sha256(b"cudalink key " + data).hexdigest()
+
+
+def _header(name: str, value: bytes) -> bytes:
+    checksum = binascii.crc32(value, binascii.crc32(name.encode()))
+    return layout.MAGIC + checksum.to_bytes(4, "little")
+
+
+def _read_all(descriptor: int) -> bytes:
+    """Most entries are small, and take a single system call."""
+    data = os.read(descriptor, _SMALL_FILE)
+    if len(data) < _SMALL_FILE:
+        return data
+    with open(descriptor, "rb", buffering=0, closefd=False) as rest:
+        return data + rest.read()
+
+
+class FileStreamProgramCache(ProgramCacheResource):
+    """Keeps entries under `path`, for any number of processes at once.
+
+    The least recently used are dropped once the values exceed `max_size_bytes`. A damaged entry reads as absent.
+    New files are private to the user. With `shared`, or ``CUDALINK_CACHE_SHARED=1``, they follow the umask instead.
+    """
+
+    # A pickle of the first release has no such attribute.
+    _shared = False
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        max_size_bytes: int | None = None,
+        shared: bool | None = None,
+    ) -> None:
+        if path is None:
+            path = default_directory()
+        # Stored pickles hold these attributes.
+        self._cap = check_cap(max_size_bytes)
+        self._path = os.path.abspath(os.path.expanduser(string("path", path)))
+        self._root = os.path.join(self._path, layout.FOLDER)
+        self._shared = is_shared_by_default() if shared is None else shared
+        # The first write reports a failure. Reading may still work.
+        with contextlib.suppress(OSError):
+            self._layout.make_folder(self._root)
+
+    def __repr__(self) -> str:
+        return f"FileStreamProgramCache({self._path!r})"
+
+    @functools.cached_property
+    def _layout(self) -> layout.Layout:
+        return layout.Layout(self._root, self._shared)
+
+    @property
+    def _index(self) -> Index:
+        # Only a write needs SQLite, which is slow to import.
+        from cudalink.cache.stores.index import Index
+
+        return Index(self._layout, self._cap)
+
+    def __getitem__(self, key: bytes | str) -> bytes:
+        return self._found(key, self._read(_name_of(key)))
+
+    def _read(self, name: str) -> bytes | None:
+        path = self._layout.file(name)
+        value = None
+        try:
+            descriptor = os.open(path, _READ)
+            try:
+                data = _read_all(descriptor)
+                stored = data[layout.HEADER_SIZE :]
+                if data.startswith(_header(name, stored)):
+                    value = stored
+                    # The modification time is the time of last use. If it cannot be set, this is still a hit.
+                    now = time.time_ns()
+                    os.utime(descriptor if _UTIME_TAKES_DESCRIPTOR else path, ns=(now, now))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            pass
+        return value
+
+    def __setitem__(self, key: bytes | str, value: Value) -> None:
+        name = _name_of(key)
+        data = value_bytes(value)
+        if self._cap is not None and len(data) > self._cap:
+            self._index.remove([name])
+            return
+        self._index.add(name, len(data), lambda: self._layout.write(self._layout.file(name), _header(name, data), data))
+
+    def __delitem__(self, key: bytes | str) -> None:
+        name = _name_of(key)
+        if not os.path.exists(self._layout.file(name)):
+            raise KeyError(key)
+        self._index.remove([name])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._layout.names())
+
+    def clear(self) -> None:
+        self._index.remove(list(self._layout.names()))
+        self._layout.sweep()
+        for shelf in range(256):
+            remove(self._layout.notes(f"{shelf:02x}"))
+
+    def _tier(self) -> Tier:
+        return _DiskTier(self)
+
+
+class _DiskTier(CountingTier):
+    store: FileStreamProgramCache
+    is_on_disk = True
+    limits_its_waits = True
+
+    @property
+    def name(self) -> str:
+        return repr(self.store)
+
+    def lock(self, key: bytes) -> Lock | None:
+        files = self.store._layout
+        try:
+            files.make_folder(files.staging)
+            # A folder was made under the umask, which is otherwise hard to ask for.
+            mode = os.stat(files.staging).st_mode & files.file_mode
+        except OSError:
+            return None
+        return locked(os.path.join(files.staging, f"{key.hex()}.lock"), mode=mode)
+
+    def read_notes(self, shelf: str) -> bytes:
+        try:
+            with open(self.store._layout.notes(shelf), "rb") as file:
+                return file.read()
+        except OSError:
+            return b""
+
+    def write_notes(self, shelf: str, notes: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.store._layout.write(self.store._layout.notes(shelf), notes)

@@ -1,1 +1,0 @@
-// NVRTC's list of headers shows this file where a PCH ends.

@@ -1,0 +1,121 @@
+"""Making a PCH from the prefix of a source, and learning from NVRTC what it may be used for."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from cudalink.backends.base import Job, NativeFailure
+from cudalink.backends.nvrtc import api, fallbacks, host_code
+from cudalink.backends.nvrtc.traced import Trace
+from cudalink.files.temporary import report_file
+from cudalink.includes.manifest import Include
+from cudalink.pch import Unusable, macros, seam
+from cudalink.pch.opening import Cut
+from cudalink.pch.store import Record
+from cudalink.pch.worker import BareWorker
+
+
+class Made(NamedTuple):
+    """A PCH, with its headers and NVRTC's line about it."""
+
+    record: Record
+    listing: Sequence[Include]
+    message: str
+
+
+class _Attempt(NamedTuple):
+    """`references` is NVRTC's report of the names that the prefix referred to."""
+
+    log: str
+    trace: Trace
+    references: bytes
+
+
+def helped_by(job: Job, logs: Sequence[str]) -> Job:
+    """The job with the fallbacks that these errors of its includes call for."""
+    for log in logs:
+        # The errors that tell host code and tile code from plain functions are not in these logs.
+        if host_code.in_text(job) or b"__tile" in job.sources[0].data:
+            raise Unusable("its includes need a fallback, which the rest of it may rule out")
+        helped = fallbacks.next_attempt(job, log)
+        if helped is None:
+            raise Unusable("its includes do not compile by themselves")
+        job = helped
+    return job
+
+
+def make(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
+    """Write the PCH to `path`. Raises `Unusable` if a compile through it could differ from a plain one."""
+    logs = []
+    attempt = _compile_prefix(job, cut, path, worker)
+    while not os.path.exists(path):
+        logs.append(attempt.log)
+        job = helped_by(job, logs[-1:])
+        attempt = _compile_prefix(job, cut, path, worker)
+
+    creating = seam.find_message(attempt.log, "creating")
+    listing = attempt.trace.listing or ()
+    if creating is None or Include(0, seam.END_HEADER.name) not in listing:
+        raise Unusable("NVRTC did not list the headers")
+    listing = listing[: listing.index(Include(0, seam.END_HEADER.name))]
+    # A warning from inside a PCH is not repeated when the PCH is used.
+    if fallbacks.without_noise(job, attempt.log[: creating.start()]).strip():
+        raise Unusable("its headers give warnings")
+    manifest = attempt.trace.manifest(_with_text(job, cut.prefix), listing)
+    if manifest.why_uncacheable:
+        raise Unusable(manifest.why_uncacheable)
+    main, *in_memory = job.sources
+    texts = [cut.prefix, *(header.data for header in in_memory), *attempt.trace.contents.values()]
+    if any(map(seam.ends_in_linkage, texts)):
+        raise Unusable('a header ends in extern "C"')
+
+    # A definition in a user's header puts the name of the PCH's creator into internal symbols.
+    serves_any_name = not in_memory and all(api.is_toolkit_header(file, job) for file in manifest.files)
+    record = Record(
+        path=path,
+        process=worker.process_id(),
+        definitions=macros.definitions_of(job),
+        hidden=list(map(macros.form_of, _unused_macros(job, attempt.references, texts, worker))),
+        creator=None if serves_any_name else main.name,
+        logs=logs,
+        manifest=manifest,
+    )
+    return Made(record, listing, creating[0])
+
+
+def _with_text(job: Job, text: bytes) -> Job:
+    main, *headers = job.sources
+    return replace(job, sources=(main._replace(data=text), *headers), name_expressions=())
+
+
+def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Attempt:
+    """The #error that follows the PCH spares NVRTC the generation of code."""
+    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=b"#error\n"), macros.definitions_of(job))
+    trace = Trace(job, for_manifest=True)
+    with report_file() as report:
+        flags = [f"--create-pch={path}", *seam.FLAGS]
+        if macros.movable(job):
+            flags.append(f"-Xcudafe=--xref={report}")
+        try:
+            log = trace.compile(lambda more: worker.compile(prefix, [*flags, *more])).log
+        except NativeFailure as failure:
+            log = failure.log
+        return _Attempt(log, trace, pathlib.Path(report).read_bytes())
+
+
+def _unused_macros(job: Job, references: bytes, texts: Sequence[bytes], worker: BareWorker) -> list[str]:
+    # The report is undocumented, and a full disk can cut it short.
+    if seam.END_MACRO not in references:
+        return []
+    unused = macros.unreferenced(macros.movable(job), references, texts)
+    # The text of NVRTC's built-in header is not at hand, so NVRTC is asked whether that defines any of them.
+    bare = replace(job, settings=job.settings.without("define_macro", "pre_include"))
+    try:
+        worker.compile(_with_text(bare, macros.refusing(unused)))
+    except NativeFailure:
+        return []
+    return unused

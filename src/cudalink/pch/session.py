@@ -1,0 +1,151 @@
+"""One compile through a PCH, which is made first if none fits. It gives a plain compile's result, or none at all."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from typing import NamedTuple
+
+from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.nvrtc import fallbacks
+from cudalink.backends.nvrtc.traced import Trace
+from cudalink.files.atomic import remove
+from cudalink.files.locks import locked
+from cudalink.pch import Light, Unusable, macros, making, seam
+from cudalink.pch.opening import Cut, cuts_of, heavy_cut
+from cudalink.pch.store import PchStore, Record
+from cudalink.pch.worker import BareWorker
+from cudalink.toolchain.directory import working_directory
+
+_TRY_AGAIN_EVERY = 16
+# Waiting for another's PCH pays only if it is nearly done.
+_NEARLY_DONE_AFTER, _LONGEST_WAIT = 1.5, 1.5
+
+
+class Place(NamedTuple):
+    """Where a PCH ends, and where it is kept. One that `is_asked_for` is made however little it saves."""
+
+    cut: Cut
+    store: PchStore
+    is_asked_for: bool = False
+
+
+def key_of(job: Job, cut: Cut) -> str:
+    """What a PCH depends on, apart from macros, files and the process that reads it."""
+    main, *headers = job.sources
+    parts = (
+        job.backend.identity().builds,
+        [flag.text for flag in job.flags if flag.field != "define_macro"],
+        job.settings.flagless_values(),
+        working_directory() if job.backend.records_directory(job) else "",
+        os.path.dirname(main.name),
+        headers,
+        cut.prefix,
+    )
+    return hashlib.sha256(repr(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]
+
+
+class Session:
+    """`made` is the latest PCH that it made, and `message` is NVRTC's line about the one that gave the result."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._store = place.store
+        self.made: making.Made | None = None
+        self.message = ""
+
+    def compile(self, job: Job, worker: BareWorker) -> Result:
+        """Every failure that no fallback answers is raised as `Unusable`, so that a plain compile judges it."""
+        if worker.library.build != job.backend.identity().builds[0]:
+            worker.is_sound = False
+            raise Unusable("the worker has another NVRTC")
+        self._store.open()
+        while True:
+            record = self._find_or_make(job, worker)
+            job = making.helped_by(job, record.logs)
+            try:
+                return self._use(job, record, worker)
+            except NativeFailure as failure:
+                helped = fallbacks.next_attempt(job, failure.log)
+            if helped is None:
+                raise Unusable("it does not compile with one")
+            job = helped
+
+    def _find_or_make(self, job: Job, worker: BareWorker) -> Record:
+        key = key_of(job, self.place.cut)
+        if record := self._find(job, key, worker):
+            return record
+        lock = self._store.lock_path(key, worker.process_id())
+        with locked(lock, wait=_worth_waiting_for(lock)) as is_held:
+            if not is_held:
+                raise Unusable("another compile is making it")
+            return self._find(job, key, worker) or self._make(job, key, worker)
+
+    def _find(self, job: Job, key: str, worker: BareWorker) -> Record | None:
+        digests: dict[str, bytes] = {}
+        for record in self._store.records(key):
+            if not _fits(record, job):
+                continue
+            if record.manifest.first_change(digests):
+                self._store.discard(record.path)
+            elif record.process == worker.process_id():
+                self._store.note_use(key, record)
+                return record
+        return None
+
+    def _make(self, job: Job, key: str, worker: BareWorker) -> Record:
+        cut, _, is_asked_for = self.place
+        misses = self._store.count_miss(key)
+        # Where each PCH is out of date before it is used again, they are made less and less often.
+        if misses.bit_count() > 1 and misses % _TRY_AGAIN_EVERY and not is_asked_for:
+            raise Unusable("the last ones were never used")
+        path = self._store.new_path(key)
+        try:
+            made = making.make(job, cut, path, worker)
+            if not is_asked_for and heavy_cut(job, cuts_of(cut.prefix), made.listing) is None:
+                raise Light("its includes are light")
+            record = self._store.add(made.record)
+        finally:
+            remove(path)
+        self.made = made
+        return record
+
+    def _use(self, job: Job, record: Record, worker: BareWorker) -> Result:
+        directives = macros.redefinitions(record.hidden, macros.moved(job, record.hidden))
+        seamed = seam.with_seam(job, self.place.cut, record.definitions, directives)
+        flags = [f"--use-pch={record.path}", *seam.FLAGS]
+        trace = Trace(job, for_manifest=True)
+        result = trace.compile(lambda more: worker.compile(seamed, [*flags, *more]))
+        using = seam.find_message(result.log, "using")
+        if using is None:
+            self._store.discard(record.path)
+            worker.is_sound = False
+            raise Unusable("NVRTC did not take it")
+        if trace.listing is None:
+            raise Unusable("NVRTC did not list the headers")
+        log = fallbacks.without_noise(job, result.log.replace(using[0], ""))
+        # Such a warning says where the first definition is, and that has moved.
+        if directives and "redefinition of macro" in log:
+            raise Unusable("a macro is defined again")
+        self.message = self.made.message if self.made else using[0]
+        manifest = record.manifest.merge(trace.manifest(job, trace.listing, record.manifest.probes))
+        return result._replace(log=log, listing=trace.listing, manifest=manifest)
+
+
+def _fits(record: Record, job: Job) -> bool:
+    if record.creator not in (None, job.sources[0].name):
+        return False
+    moved = macros.moved(job, record.hidden)
+    needed = [definition for definition in macros.definitions_of(job) if definition not in moved]
+    return needed == [
+        definition for definition in record.definitions if macros.form_of(definition) not in record.hidden
+    ]
+
+
+def _worth_waiting_for(lock: str) -> float:
+    try:
+        is_nearly_done = time.time() - os.path.getmtime(lock) > _NEARLY_DONE_AFTER
+    except OSError:
+        return 0
+    return _LONGEST_WAIT if is_nearly_done else 0

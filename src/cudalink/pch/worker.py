@@ -1,0 +1,85 @@
+"""A bare worker, as its caller sees it. `cudalink.pch.serve` is the other side."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import pathlib
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.formats.text import decode_log, encode
+from cudalink.pch import Unusable, addresses
+from cudalink.runners.worker import Worker
+from cudalink.toolchain import libraries
+
+_BOOT_ID = pathlib.Path("/proc/sys/kernel/random/boot_id")
+_WRITES_A_FILE = ("--create-pch=", "-Xcudafe=--error_output=", "-Xcudafe=--xref=")
+
+
+class BareWorker(Worker):
+    """It is killed at `deadline`, a monotonic time. It removes `temporary_folders` if this process dies."""
+
+    deadline: float | None = None
+    temporary_folders: Sequence[str] = ()
+
+    def _make_files(self) -> None:
+        """It needs none: what it prints as it crashes is of no use, because a plain compile follows."""
+
+    def _start(self, folder: str) -> subprocess.Popen[bytes]:
+        self.library = libraries.require("nvrtc")
+        self.release = libraries.release_of_nvrtc(self.library)
+        self._process_id: str | None = None
+        script = os.path.join(os.path.dirname(__file__), "serve.py")
+        start = functools.partial(self._spawn, "-S", script, *libraries.files_of(self.library))
+        if addresses.can_be_fixed():
+            return addresses.call_with_fixed(start)
+        return start()
+
+    def _greet(self) -> None:
+        """It imports nothing that it would have to find."""
+
+    def _ask(self, task: object) -> Any:
+        timeout = None if self.deadline is None else max(0, self.deadline - time.monotonic())
+        try:
+            return self.run(task, timeout)
+        except WorkerLost as lost:
+            self.is_sound = False
+            raise Unusable(f"the worker was lost: {lost.name}") from None
+
+    def process_id(self) -> str:
+        """A name that is equal for workers that can use each other's PCH files. This waits for the worker to start."""
+        if self._process_id is None:
+            # Some systems accept the request for fixed addresses, and ignore it.
+            address = self._ask(None)
+            place = os.urandom(16)
+            if addresses.can_be_fixed():
+                place = os.fsencode(f"{_BOOT_ID.read_text()} {os.path.realpath(sys.executable)} {address}")
+            self._process_id = hashlib.sha256(place).hexdigest()[:12]
+        return self._process_id
+
+    def compile(self, job: Job, more_flags: Sequence[str] = ()) -> Result:
+        """Raises `NativeFailure` if NVRTC refuses the job, and `Unusable` if the worker gives no answer."""
+        assert self.release is not None
+        # The driver's cache would have the worker start the driver, which takes longer than that cache can save.
+        flags = [*RunOptions(bypass_driver_cache=True).arguments_for(job, self.release), *more_flags]
+        written = [
+            flag.removeprefix(start) for flag in more_flags for start in _WRITES_A_FILE if flag.startswith(start)
+        ]
+        task = {
+            "sources": [(encode(source.name), source.data) for source in job.sources],
+            "flags": list(map(encode, flags)),
+            "expressions": list(job.name_expressions),
+            "output": job.target.upper(),
+            "leftovers": [*written, *self.temporary_folders],
+        }
+        answer = self._ask(task)
+        log = decode_log(answer["log"])
+        if answer["status"] or None in answer["lowered"]:
+            raise NativeFailure(answer["status"], "NVRTC_ERROR", log)
+        return Result(answer["code"], log, lowered=answer["lowered"], release=self.release)
