@@ -1,8 +1,10 @@
 """The one C++ lexer. It takes any bytes, never raises, and is linear in time and memory.
 
 It works on the text as it stands, so that offsets are those of the file. That is why its patterns allow for a splice
-(a backslash that ends a line) between any two characters. A literal that is not closed ends with its line, and a comment
-or a raw string that is not closed ends with the text. The `re` module compiles each pattern at its first use.
+(a backslash that ends a line) between any two characters. The `re` module compiles each of them at its first use.
+
+Lines end with LF or CRLF. A literal that is not closed ends with its line, and a comment or a raw string that is not
+closed ends with the text. Trigraphs are not read.
 """
 
 from __future__ import annotations
@@ -66,7 +68,8 @@ _NUMBER = rb"(?:\d|%s)" % _sequence(b"[.]", rb"\d") + _any_number_of(_sequence(b
 
 _ENCODING = b"(?:%s|%s)?" % (_sequence(b"u", b"8", b""), _sequence(b"[uUL]", b""))
 _STRING_OR_CHARACTER = b"%s|%s" % (_quoted(b'"'), _quoted(b"'"))
-_RAW_PREFIX = _ENCODING + _sequence(b"R", b'"')
+# An R that touches the end of a literal is its suffix.
+_RAW_PREFIX = b"(?<![\"'])" + _ENCODING + _sequence(b"R", b'"')
 _RAW_STRING = _RAW_PREFIX + rb'(?P<delimiter>[^\s()\\]{0,16}+)\((?s:.*?)(?:\)(?P=delimiter)"|\Z)'
 
 _TOKEN = b"|".join((
@@ -93,6 +96,7 @@ _BLANK_KINDS = ("space", "comment")
 _DIRECTIVE_START = _any_number_of(_SPACE, _BLOCK_COMMENT) + b"(?!%s)(?=%s)" % (_sequence(_HASH, _HASH), _HASH)
 _UNTIL_DIRECTIVE_OR_RAW_STRING = _any_number_of(
     rb"""\n(?!%s)(?:[^"'/\\\n]*+(?=[/\n]))?""" % _DIRECTIVE_START,
+    _SPLICE,
     _LINE_COMMENT,
     _BLOCK_COMMENT,
     _STRING_OR_CHARACTER,
