@@ -80,6 +80,27 @@ def test_without_the_option_the_error_names_it(source, options):
         build(source, **options)
 
 
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("__device__ int twice(int x) { return 2 * x; }", "twice"),
+        ("template <class T> __device__ T twice(T x) { return 2 * x; }", "twice<int>"),
+        ("int twice(int x) { return 2 * x; }", "&twice"),
+    ],
+)
+def test_naming_a_device_function_is_not_taken_for_tile_code(source, name):
+    with pytest.raises(NVRTCError, match=f"'{name}' names a function that is not a kernel. Mark it") as caught:
+        build(source, names=[name])
+    assert "Tile" not in str(caught.value)
+
+
+@needs(NVRTC >= (13, 3), "an NVRTC that knows tiles")
+@pytest.mark.parametrize("options", [{}, {"disable_warnings": True}], ids=str)
+def test_naming_a_tile_kernel_without_the_option(options):
+    with pytest.raises(NVRTCError, match="This is Tile C.*tile=True"):
+        build("__tile_global__ void idle() {}", names=["idle"], **options)
+
+
 @needs(NVRTC >= (13, 3), "an NVRTC that knows tiles")
 def test_a_tile_kernel_that_became_a_plain_function_warns():
     with pytest.warns(RuntimeWarning, match="tile=True"):

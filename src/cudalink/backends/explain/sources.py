@@ -11,6 +11,7 @@ from cudalink.toolchain import header_wheels, headers, libraries, tileiras
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
 _NO_TWIN = r"<(\w+)> forwards to <cuda/std/\w+>, which was not found"
+_NOT_A_KERNEL = r"Name expression cannot form address of a non-__global__.*\n *#pragma nv_mangled_name (.+)"
 _HOST_ONLY = frozenset((
     "any", "cctype", "cerrno", "cfenv", "clocale", "condition_variable", "csetjmp", "csignal", "ctype.h", "cwchar",
     "deque", "dirent.h", "dlfcn.h", "errno.h", "exception", "fcntl.h", "fenv.h", "filesystem", "format", "forward_list",
@@ -26,15 +27,15 @@ def host_code_message(job: Job, log: str) -> str | None:
     """The whole of the error for a source with host code. The log would only list what follows from it."""
     place = host_code.reported(job, log)
     header = _missing_header(log)
-    also = ""
+    about_header = ""
     if place is None and header in _HOST_ONLY:
         place = host_code.in_text(job)
-        also = f" The same goes for <{header}>, which is a host header."
+        about_header = f" The same goes for <{header}>, which is a host header."
     if place is None:
         return None
     return (
         f"'{job.name}' has host code, and NVRTC compiles only device code: {place.file}({place.line}) {place.what}.\n"
-        f"Move the host code to another file, or {_HIDE_IT}.{also}"
+        f"Move the host code to another file, or {_HIDE_IT}.{about_header}"
     )
 
 
@@ -48,12 +49,22 @@ def advice(job: Job, log: str) -> str | None:
     needs_tile_dialect = "cuda_tile.h" in log and not job.settings.is_on("tile")
     if needs_tile_dialect or fallbacks.has_unparsed_tile_code(job, log):
         return "This is Tile C++: set tile=True in ProgramOptions."
-    return None
+    return _about_name_expression(log)
 
 
 def missing_from_std(log: str) -> str | None:
     if missing := re.search(fallbacks.MISSING_FROM_STD, log):
         return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
+    return None
+
+
+def _about_name_expression(log: str) -> str | None:
+    if refused := re.search(_NOT_A_KERNEL, log):
+        return (
+            f"The name expression '{refused[1].strip()}' names a function that is not a kernel. "
+            "Mark it __global__, or name a kernel that calls it. To call it from another source, take it out of "
+            'name_expressions, declare it extern "C", and compile with relocatable_device_code=True.'
+        )
     return None
 
 

@@ -84,7 +84,8 @@ def _default_to_device(job: Job, log: str) -> Job:
 def has_unparsed_tile_code(job: Job, log: str) -> bool:
     if job.settings.is_on("tile"):
         return False
-    return "Tile constructs is not enabled" in log or "__tile_global__" in log
+    # The word counts only in a line of the source, which the log indents. NVRTC's own messages have it too.
+    return "Tile constructs is not enabled" in log or re.search(r"(?m)^ .*\b__tile_global__\b", log) is not None
 
 
 def _allow_int128(job: Job, log: str) -> Job:
