@@ -105,6 +105,7 @@ HOST_CODE = {
     "launch": ("void go(int *p)\n{\n  // <<< no\n  store<<<1, 1>>>(p);\n}\nint main() {}", r"\(5\) launches a kernel"),
     "runtime": ("void wait() {\n  cudaDeviceSynchronize();\n}\nint main() {}", r"\(3\) uses cudaDeviceSynchronize"),
     "marked": ("__host__ int f() { return 1; }", r"\(2\) has a __host__ function"),
+    "after a splice": ("// a \\\nb<<<1, 1>>>();\n%:if 0\nint main();\n%:endif\nint main() {}", r"\(7\) has main"),
     "header": ("#include <iostream>\nint main() {}", r"(?s)\(3\) has main.*<iostream>"),
 }
 

@@ -1,32 +1,29 @@
-"""What NVRTC's list of headers leaves out: ``__has_include``, and macros that tell the time."""
+"""What NVRTC's list of headers leaves out: ``__has_include``, and macros that tell the time.
+
+Lexing megabytes of headers would be slow. So each search starts with a hint: a quick test of the spliced text that may
+pass in vain, but never fails where the lexer would find something.
+"""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cudalink.formats import cpp
 
 _OPERATORS = frozenset((b"__has_include", b"__has_include_next"))
-_UNTRACEABLE = (b"__TIME__", b"__DATE__", b"__TIMESTAMP__", b"__has_embed")
-# Literals and numbers are matched only so that a quote or a slash in one does not start something else.
-_LITERAL_OR_COMMENT = rb"""(?sx)
-    ( R"([^\s()\\]{0,16})\( .*? (?: \)\2" | \Z )
-    | "(?: [^"\\\n]++ | \\. )* "?
-    | \b\d[\w.']*+
-    | '(?: [^'\\\n]++ | \\. )* '?
-    | \( [ \t]*+ <[^<>\s]*+> )
-    | //[^\n]*+ | /\* .*? (?: \*/ | \Z )"""
-_EMBED = rb"#[ \t]*+embed\b"
-_HEADER_NAME = rb'[ \t]*+\([ \t]*+(?:<(?P<angled>[^<>\n]++)>|"(?P<quoted>[^"\n]++)"|(?P<word>\w++)[ \t]*+\))'
-_DEFINITION = rb"[ \t]*+#[ \t]*+define[ \t]++(?P<macro>\w++)(?:\((?P<parameters>[^()\n]*+)\))?[ \t]*+"
-_NOT_A_USE = rb"(?:\bdefined[ \t(]*+|#[ \t]*+(?:ifn?def|undef|define)[ \t]++)\Z"
-_CONDITION = rb"(?m)^[ \t]*+#[ \t]*+(?:el)?if\b[^\n]*+"
-# A string that starts with a dash is a flag for __has_warning.
-_ARGUMENT_START = rb'(?P<before>\w++|[^\w\s])[ \t]*+\([ \t]*+["<](?!-)|,[ \t]*+["<](?!-)|\w++'
-# NVRTC's list loses the spaces that a relative path starts with.
-_INDENTED_NAME = rb'#[ \t]*+include\w*+[ \t]*+" '
+_UNTRACEABLE = frozenset((b"__TIME__", b"__DATE__", b"__TIMESTAMP__", b"__has_embed"))
+_FIRST_PIECES = {name[:length] for name in _OPERATORS | _UNTRACEABLE for length in range(4, len(name))} - _OPERATORS
+_PIECES = _FIRST_PIECES | {b"_include", b"has_include", b"_has_include"}
+_TAKE_A_MACRO_NAME = (b"define", b"undef", b"ifdef", b"ifndef", b"elifdef", b"elifndef")
 _TRIGRAPHS = (b"??/", b"??=", b"??'")
-_LOOK_BACK = 200
+# Each macro that probes costs a pass over every text.
+_MOST_PROBES = 100
+
+_Hint = Callable[[bytes], object]
 
 
 @dataclass
@@ -39,132 +36,215 @@ class Findings:
     why_uncacheable: str | None = None
 
 
-def _without_comments(text: bytes) -> bytes:
-    return re.sub(_LITERAL_OR_COMMENT, lambda match: match[1] or b" ", text)
+class _Passage(NamedTuple):
+    """A directive's name and operand, or the code between two directives, which has no name."""
+
+    directive: bytes
+    text: bytes
 
 
-def blanked(text: bytes) -> bytes:
-    """The code alone: literals and comments become spaces, so that every line and column stays where it is."""
-    return re.sub(_LITERAL_OR_COMMENT, _blank, text)
+class _Macro(NamedTuple):
+    """`parameters` is None for a macro that is not like a function."""
+
+    name: bytes
+    parameters: frozenset[bytes] | None
 
 
-def _blank(match: re.Match[bytes]) -> bytes:
-    if match[0][:1].isdigit() or match[0].startswith(b"("):
-        return match[0]
-    return re.sub(rb"[^\n]", b" ", match[0])
+class _File:
+    def __init__(self, name: str, text: bytes) -> None:
+        self.name = name
+        self.text = text
+        self.spliced = cpp.spliced(text)
+
+    @functools.cached_property
+    def _passages(self) -> list[_Passage]:
+        passages = []
+        offset = 0
+        for directive in cpp.directives(self.text):
+            passages.append(_Passage(b"", self.text[offset : directive.start]))
+            passages.append(_Passage(directive.name, directive.operand))
+            offset = directive.end
+        passages.append(_Passage(b"", self.text[offset:]))
+        return passages
+
+    def passages(self, hint: _Hint) -> Iterator[_Passage]:
+        if hint(self.spliced):
+            yield from (passage for passage in self._passages if hint(cpp.spliced(b" ".join(passage))))
+
+    def first_of(self, words: Container[bytes], hint: _Hint) -> bytes | None:
+        tokens = (token for passage in self.passages(hint) for token in cpp.tokens(passage.text))
+        return next((token.text for token in tokens if token.text in words), None)
 
 
 def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[str] = ()) -> Findings:
     """`probes` are the macros that are already known to stand for ``__has_include``.
 
-    The texts named in `toolkit` are NVIDIA's, and are spared the slower searches for tricks that they do not use.
+    The texts named in `toolkit` are NVIDIA's, and are spared the searches for tricks.
     """
-    texts = {name: _spliced(text) for name, text in texts.items()}
-    findings = Findings(probes=set(probes))
-    for name, text in texts.items():
-        if word := _untraceable_in(text):
-            findings.why_uncacheable = f"'{name}' uses {word}"
-    searched: set[bytes] = set()
-    while pending := (_OPERATORS | findings.probes) - searched:
-        searched |= pending
-        for operator in pending:
-            for name, text in texts.items():
-                if operator in text:
-                    _note_uses(operator, name, _without_comments(text), findings)
-    users_texts = {name: text for name, text in texts.items() if name not in toolkit}
-    findings.why_uncacheable = findings.why_uncacheable or _find_tricks(users_texts, findings)
+    files = [_File(name, text) for name, text in texts.items()]
+    findings = Findings(probes=set(_OPERATORS | probes))
+    _follow_probes(files, findings)
+    words_probed = {word for name in findings.angled for word in re.findall(rb"\w+", name)}
+    for file in files:
+        reason = _untraceable_in(file)
+        if reason is None and file.name not in toolkit:
+            reason = _trick_in(file, findings.probes, words_probed)
+        if reason is not None:
+            findings.why_uncacheable = f"'{file.name}' {reason}"
+            break
     findings.probes -= _OPERATORS
     return findings
 
 
-def _spliced(text: bytes) -> bytes:
-    """Join the lines that a backslash continues, and write the digraph %: as #."""
-    return text.replace(b"\\\r\n", b"").replace(b"\\\n", b"").replace(b"%:", b"#")
+def _follow_probes(files: list[_File], findings: Findings) -> None:
+    """Note what ``__has_include`` looks for, and then what each macro that stands for it does."""
+    followed: set[bytes] = set()
+    while pending := findings.probes - followed:
+        if len(findings.probes) > _MOST_PROBES:
+            findings.why_uncacheable = f"more than {_MOST_PROBES} macros stand for __has_include"
+            return
+        probe = min(pending)
+        followed.add(probe)
+        hint = re.compile(re.escape(probe)).search
+        for file in files:
+            for passage in file.passages(hint):
+                if not _note_uses(probe, passage, findings):
+                    findings.why_uncacheable = (
+                        f"'{file.name}' uses {probe.decode(errors='replace')} "
+                        "on a name that only the preprocessor can work out"
+                    )
 
 
-def _untraceable_in(text: bytes) -> str | None:
-    # Removing comments is slow, so it waits until there is a suspect.
-    if _first_untraceable(text) is None:
-        return None
-    return _first_untraceable(_without_comments(text))
-
-
-def _first_untraceable(text: bytes) -> str | None:
-    for word in _UNTRACEABLE:
-        if word in text:
-            return word.decode()
-    if b"embed" in text and re.search(_EMBED, text):
-        return "#embed"
-    return None
-
-
-def _note_uses(operator: bytes, name: str, code: bytes, findings: Findings) -> None:
-    use_pattern = re.compile(rb"\b%s\b(?:%s)?" % (operator, _HEADER_NAME))
-    for line in (line for line in code.split(b"\n") if operator in line):
-        definition = re.match(_DEFINITION, line)
-        for use in use_pattern.finditer(line):
-            if not _note_use(use, definition, findings):
-                findings.why_uncacheable = (
-                    f"'{name}' uses {operator.decode()} on a name that only the preprocessor can work out"
-                )
-
-
-def _note_use(use: re.Match[bytes], definition: re.Match[bytes] | None, findings: Findings) -> bool:
-    """Returns False if what it looks for cannot be known. `definition` is the start of its line, if that is one."""
-    parameters = b""
-    if definition is not None:
-        parameters = (definition["parameters"] or b"").strip()
-    if use["quoted"]:
-        findings.quoted.add(use["quoted"])
-        return True
-    if use["angled"]:
-        findings.angled.add(use["angled"])
-        # Between angle brackets in a macro's body, its parameters are replaced.
-        if len(parameters) > _LOOK_BACK or b"#" in use["angled"]:
+def _note_uses(probe: bytes, passage: _Passage, findings: Findings) -> bool:
+    """Returns False if what one of the uses looks for cannot be known."""
+    tokens = list(cpp.tokens(passage.text))
+    macro = _macro_defined_by(passage)
+    parameters = macro.parameters or frozenset()
+    for index, token in enumerate(tokens):
+        if token.text != probe or _is_only_named(passage, tokens, index):
+            continue
+        argument = _argument_after(passage, tokens, index)
+        if re.fullmatch(rb'"[^"]+"', argument):
+            findings.quoted.add(argument[1:-1])
+        elif re.fullmatch(rb"<[^<>\s#%]+>", argument):
+            findings.angled.add(argument[1:-1])
+            # Between angle brackets in a macro's body, its parameters are replaced.
+            if not parameters.isdisjoint(re.findall(rb"\w+", argument)):
+                return False
+        elif parameters == {argument}:
+            findings.probes.add(macro.name)
+        else:
             return False
-        replaced = {b"__VA_ARGS__", *re.findall(rb"\w+", parameters)}
-        return replaced.isdisjoint(re.findall(rb"\w+", use["angled"]))
-    if definition is not None and use.start() == definition.end() and use["word"] == parameters:
-        findings.probes.add(definition["macro"])
-        return True
-    before = use.string[max(0, use.start() - _LOOK_BACK) : use.start()]
-    return re.search(_NOT_A_USE, before) is not None
+    return True
 
 
-def _find_tricks(texts: dict[str, bytes], findings: Findings) -> str | None:
-    """A reason to think that the preprocessor saw other directives than a search of the text does."""
-    words_probed = {word for name in findings.angled for word in re.findall(rb"\w+", name)}
-    for name, text in texts.items():
-        if any(trigraph in text for trigraph in _TRIGRAPHS):
-            return f"'{name}' has a trigraph"
-        if re.search(_INDENTED_NAME, text):
-            return f"'{name}' includes a name that starts with a space"
-        # A name in angle brackets that goes through a macro has its own macros expanded.
-        if macros := words_probed.intersection(re.findall(rb"#[ \t]*+define[ \t]++(\w++)(?!\()", text)):
-            return f"'{name}' defines {min(macros).decode()}, which is also in a name that __has_include looks for"
-        if _may_paste_a_probe(text, findings):
-            return f"'{name}' may build __has_include or a time macro by pasting"
+def _is_only_named(passage: _Passage, tokens: list[cpp.Token], index: int) -> bool:
+    """Whether the macro at this index is being defined or tested, rather than called."""
+    if index == 0:
+        return passage.directive in _TAKE_A_MACRO_NAME
+    before = [token.text for token in tokens[max(0, index - 2) : index]]
+    return before[-1] == b"defined" or before == [b"defined", b"("]
+
+
+def _argument_after(passage: _Passage, tokens: list[cpp.Token], index: int) -> bytes:
+    """What stands in the parentheses after this token. It is empty if there are none."""
+    if index + 1 == len(tokens) or tokens[index + 1].text != b"(":
+        return b""
+    for later in range(index + 2, len(tokens)):
+        if tokens[later].text == b")":
+            return passage.text[tokens[index + 1].end : tokens[later].start].strip()
+    return b""
+
+
+def _macro_defined_by(passage: _Passage) -> _Macro:
+    """The name is empty if the passage is no definition."""
+    tokens = cpp.tokens(passage.text)
+    name = next(tokens, None)
+    if passage.directive != b"define" or name is None:
+        return _Macro(b"", None)
+    if not passage.text.startswith(b"(", name.end):
+        return _Macro(name.text, None)
+    parameters = set()
+    for token in tokens:
+        if token.text == b")":
+            break
+        if token.kind == "word":
+            parameters.add(token.text)
+        elif token.text == b".":
+            parameters.add(b"__VA_ARGS__")
+    return _Macro(name.text, frozenset(parameters))
+
+
+def _untraceable_in(file: _File) -> str | None:
+    if word := file.first_of(_UNTRACEABLE, lambda text: any(word in text for word in _UNTRACEABLE)):
+        return f"uses {word.decode()}"
+    if any(passage.directive == b"embed" for passage in file.passages(re.compile(rb"embed\b").search)):
+        return "uses #embed"
     return None
 
 
-def _may_paste_a_probe(text: bytes, findings: Findings) -> bool:
-    """Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign."""
-    conditions = b"\n".join(re.findall(_CONDITION, text))
-    if not _has_piece(text) and not re.search(rb'["<]', conditions):
-        return False
-    code = _without_comments(text)
-    for condition in re.findall(_CONDITION, code):
-        for match in re.finditer(_ARGUMENT_START, condition):
-            is_header_name = match[0].endswith((b'"', b"<"))
-            if is_header_name and match["before"] not in _OPERATORS | findings.probes:
-                return True
-    return _has_piece(code)
+def _trick_in(file: _File, probes: set[bytes], words_probed: set[bytes]) -> str | None:
+    """A reason to think that the preprocessor saw other directives than the lexer does."""
+    if any(trigraph in file.spliced for trigraph in _TRIGRAPHS):
+        return "has a trigraph"
+    if _includes_an_indented_name(file):
+        return "includes a name that starts with a space"
+    # A name in angle brackets that goes through a macro has its own macros expanded.
+    if macro := _first_defined(file, words_probed):
+        return f"defines {macro.decode()}, which is also in a name that __has_include looks for"
+    # Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign.
+    if file.first_of(_PIECES, _may_have_a_piece) or _gives_a_header_name_to_a_macro(file, probes):
+        return "may build __has_include or a time macro by pasting"
+    return None
 
 
-def _has_piece(text: bytes) -> bool:
-    """Whether a word is the first or the last part of a name that matters here."""
-    whole_names = (*_OPERATORS, *_UNTRACEABLE)
-    for word in set(re.findall(rb"__(?:ha|TI|DA)\w*+", text)).difference(whole_names):
-        if any(name.startswith(word) for name in whole_names):
+def _includes_an_indented_name(file: _File) -> bool:
+    """NVRTC's list loses the spaces that a relative path starts with."""
+    passages = file.passages(re.compile(rb'include(?:_next)?\s*+(?:" |/\*)').search)
+    return any(passage.directive.startswith(b"include") and passage.text.startswith(b'" ') for passage in passages)
+
+
+def _first_defined(file: _File, names: set[bytes]) -> bytes | None:
+    def may_define_one(text: bytes) -> bool:
+        return any(word in names or word == b"/*" for word in re.findall(rb"define\b\s*+(\w++|/\*)", text))
+
+    macros = map(_macro_defined_by, file.passages(may_define_one))
+    return next((macro.name for macro in macros if macro.name in names and macro.parameters is None), None)
+
+
+def _may_have_a_piece(text: bytes) -> bool:
+    return not _PIECES.isdisjoint(re.findall(rb"__(?:ha|TI|DA)\w*+", text)) or bool(re.search(rb"_include\b", text))
+
+
+def _may_have_a_header_name_in_a_condition(text: bytes) -> bool:
+    conditions = b"\n".join(re.findall(rb"if\b(?<!endif).*+", text))
+    return bool(re.search(rb'"|/\*|[(,]\s*+<', conditions))
+
+
+def _gives_a_header_name_to_a_macro(file: _File, probes: set[bytes]) -> bool:
+    """Whether a condition has a header name as the argument of anything but a known probe."""
+    for passage in file.passages(_may_have_a_header_name_in_a_condition):
+        if passage.directive in (b"if", b"elif") and _has_stray_header_name(passage.text, probes):
             return True
-    return re.search(rb"_include(?:(?<=\W_include)|(?<=\Whas_include)|(?<=\W_has_include))\b", text) is not None
+    return False
+
+
+def _has_stray_header_name(condition: bytes, probes: set[bytes]) -> bool:
+    callee = b""
+    previous = b""
+    in_angle_brackets = False
+    for token in cpp.tokens(condition):
+        starts_argument = previous == b"," or (previous == b"(" and callee not in probes)
+        # A string that starts with a dash is a flag for __has_warning.
+        if starts_argument and re.match(rb'"(?!-)', token.text):
+            return True
+        if in_angle_brackets and token.text == b">":
+            return True
+        if starts_argument and token.text == b"<":
+            in_angle_brackets = True
+        elif token.text == b")":
+            # With no ">" in the same call, the "<" was a comparison, as in COMPILER(GCC, <, 9).
+            in_angle_brackets = False
+        callee = previous
+        previous = token.text
+    return False

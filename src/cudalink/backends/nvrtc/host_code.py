@@ -9,15 +9,13 @@ from typing import NamedTuple
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
 from cudalink.errors import Diagnostic
-from cudalink.includes.scan import blanked
+from cudalink.formats import cpp
 
 _RUNTIME_CALL = (
     r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy|Profiler)\w*"
     r"|cu(?:Init|Mem|Launch|Ctx|Module|Device)\w*"
 )
 _MAIN_OR_LAUNCH = rb"\b(?:int|auto|void)\s+main\s*\(|(?<!operator)<<<"
-_RENAMED = rb'#line 1 "(.*)"\n'
-_DIRECTIVE = rb"[ \t]*+#[ \t]*+(\w+)"
 
 
 class HostCode(NamedTuple):
@@ -90,18 +88,33 @@ def _function_at(main: _Main, line: int) -> bytes:
 
 def _read_main(job: Job) -> _Main:
     name = job.sources[0].name
-    data = job.sources[0].data
-    if renamed := re.match(_RENAMED, data):
-        name = renamed[1].decode("utf-8", "replace")
-        data = data[renamed.end() :]
-    lines = []
+    text = job.sources[0].data
+    first = next(cpp.leading_directives(text), None)
+    if first and first.start == 0 and first.name == b"line" and first.operand.startswith(b'1 "'):
+        name = first.operand.removeprefix(b"1 ").strip(b'"').decode("utf-8", "replace")
+        text = text[first.end :]
+    return _Main(name, _unconditional_code(text).split(b"\n"))
+
+
+def _unconditional_code(text: bytes) -> bytes:
+    """The code that no condition can skip, on the lines where it stands."""
+    parts = []
+    offset = 0
     depth = 0
-    for text in blanked(data).split(b"\n"):
-        directive = re.match(_DIRECTIVE, text)
-        word = directive[1] if directive else b""
-        if word == b"line" or word.isdigit():
+    for directive in cpp.directives(text):
+        if depth == 0:
+            parts.append(cpp.blanked(text[offset : directive.start]))
+            offset = directive.start
+        is_line_marker = not directive.name and directive.operand
+        if directive.name == b"line" or is_line_marker:
             # From here on, the log's lines are not those of the text.
-            break
-        depth += word.startswith(b"if") - (word == b"endif")
-        lines.append(b"" if directive or depth else text)
-    return _Main(name, lines)
+            return b"".join(parts)
+        parts.append(b"\n" * text.count(b"\n", offset, directive.end))
+        offset = directive.end
+        if directive.name.startswith(b"if"):
+            depth += 1
+        elif directive.name == b"endif":
+            depth -= 1
+    if depth == 0:
+        parts.append(cpp.blanked(text[offset:]))
+    return b"".join(parts)
