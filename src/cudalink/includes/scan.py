@@ -1,14 +1,14 @@
 """What NVRTC's list of headers leaves out: ``__has_include``, and macros that tell the time.
 
-Lexing megabytes of headers would be slow. So each search starts with a hint: a quick test of the spliced text that may
-pass in vain, but never fails where the lexer would find something.
+Lexing megabytes of headers would be slow. So each search starts with a hint: a pattern for the spliced text that may
+match in vain, but never fails where the lexer would find something.
 """
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +23,11 @@ _TRIGRAPHS = (b"??/", b"??=", b"??'")
 # Each macro that probes costs a pass over every text.
 _MOST_PROBES = 100
 
-_Hint = Callable[[bytes], object]
+_UNTRACEABLE_HINT = rb"__(?:TIME|DATE|has_embed)"
+_PIECE_HINT = rb"_(?:_TI|_DA|_has?_?\b|_has_[ie]|include\b)"
+_INDENTED_NAME_HINT = rb'include(?:_next)?\s*+(?:" |/\*)'
+# Each attempt ends at the next "if", which keeps the search linear.
+_HEADER_NAME_HINT = rb'if\b(?<!endif)(?:(?!if\b(?<!endif)).)*?(?:"|/\*|[(,]\s*+<(?![,=]))'
 
 
 @dataclass
@@ -67,11 +71,12 @@ class _File:
         passages.append(_Passage(b"", self.text[offset:]))
         return passages
 
-    def passages(self, hint: _Hint) -> Iterator[_Passage]:
-        if hint(self.spliced):
-            yield from (passage for passage in self._passages if hint(cpp.spliced(b" ".join(passage))))
+    def passages(self, hint: bytes) -> Iterator[_Passage]:
+        search = re.compile(hint).search
+        if search(self.spliced):
+            yield from (passage for passage in self._passages if search(cpp.spliced(b" ".join(passage))))
 
-    def first_of(self, words: Container[bytes], hint: _Hint) -> bytes | None:
+    def first_of(self, words: Container[bytes], hint: bytes) -> bytes | None:
         tokens = (token for passage in self.passages(hint) for token in cpp.tokens(passage.text))
         return next((token.text for token in tokens if token.text in words), None)
 
@@ -105,9 +110,8 @@ def _follow_probes(files: list[_File], findings: Findings) -> None:
             return
         probe = min(pending)
         followed.add(probe)
-        hint = re.compile(re.escape(probe)).search
-        for file in files:
-            for passage in file.passages(hint):
+        for file in [file for file in files if probe in file.spliced]:
+            for passage in file.passages(re.escape(probe)):
                 if not _note_uses(probe, passage, findings):
                     findings.why_uncacheable = (
                         f"'{file.name}' uses {probe.decode(errors='replace')} "
@@ -152,7 +156,7 @@ def _argument_after(passage: _Passage, tokens: list[cpp.Token], index: int) -> b
         return b""
     for later in range(index + 2, len(tokens)):
         if tokens[later].text == b")":
-            return passage.text[tokens[index + 1].end : tokens[later].start].strip()
+            return cpp.spliced(passage.text[tokens[index + 1].end : tokens[later].start]).strip()
     return b""
 
 
@@ -176,9 +180,9 @@ def _macro_defined_by(passage: _Passage) -> _Macro:
 
 
 def _untraceable_in(file: _File) -> str | None:
-    if word := file.first_of(_UNTRACEABLE, lambda text: any(word in text for word in _UNTRACEABLE)):
+    if word := file.first_of(_UNTRACEABLE, _UNTRACEABLE_HINT):
         return f"uses {word.decode()}"
-    if any(passage.directive == b"embed" for passage in file.passages(re.compile(rb"embed\b").search)):
+    if any(passage.directive == b"embed" for passage in file.passages(rb"embed\b")):
         return "uses #embed"
     return None
 
@@ -187,64 +191,33 @@ def _trick_in(file: _File, probes: set[bytes], words_probed: set[bytes]) -> str 
     """A reason to think that the preprocessor saw other directives than the lexer does."""
     if any(trigraph in file.spliced for trigraph in _TRIGRAPHS):
         return "has a trigraph"
-    if _includes_an_indented_name(file):
-        return "includes a name that starts with a space"
+    # NVRTC's list loses the spaces that a relative path starts with.
+    for passage in file.passages(_INDENTED_NAME_HINT):
+        if passage.directive.startswith(b"include") and passage.text.startswith(b'" '):
+            return "includes a name that starts with a space"
     # A name in angle brackets that goes through a macro has its own macros expanded.
-    if macro := _first_defined(file, words_probed):
-        return f"defines {macro.decode()}, which is also in a name that __has_include looks for"
+    for passage in file.passages(rb"define\s*+(?:/\*|\b(?:%s)\b)" % b"|".join(sorted(words_probed))):
+        macro = _macro_defined_by(passage)
+        if macro.name in words_probed and macro.parameters is None:
+            return f"defines {macro.name.decode()}, which is also in a name that __has_include looks for"
     # Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign.
-    if file.first_of(_PIECES, _may_have_a_piece) or _gives_a_header_name_to_a_macro(file, probes):
+    has_stray_name = any(_has_stray_header_name(passage, probes) for passage in file.passages(_HEADER_NAME_HINT))
+    if has_stray_name or file.first_of(_PIECES, _PIECE_HINT):
         return "may build __has_include or a time macro by pasting"
     return None
 
 
-def _includes_an_indented_name(file: _File) -> bool:
-    """NVRTC's list loses the spaces that a relative path starts with."""
-    passages = file.passages(re.compile(rb'include(?:_next)?\s*+(?:" |/\*)').search)
-    return any(passage.directive.startswith(b"include") and passage.text.startswith(b'" ') for passage in passages)
-
-
-def _first_defined(file: _File, names: set[bytes]) -> bytes | None:
-    def may_define_one(text: bytes) -> bool:
-        return any(word in names or word == b"/*" for word in re.findall(rb"define\b\s*+(\w++|/\*)", text))
-
-    macros = map(_macro_defined_by, file.passages(may_define_one))
-    return next((macro.name for macro in macros if macro.name in names and macro.parameters is None), None)
-
-
-def _may_have_a_piece(text: bytes) -> bool:
-    return not _PIECES.isdisjoint(re.findall(rb"__(?:ha|TI|DA)\w*+", text)) or bool(re.search(rb"_include\b", text))
-
-
-def _may_have_a_header_name_in_a_condition(text: bytes) -> bool:
-    conditions = b"\n".join(re.findall(rb"if\b(?<!endif).*+", text))
-    return bool(re.search(rb'"|/\*|[(,]\s*+<', conditions))
-
-
-def _gives_a_header_name_to_a_macro(file: _File, probes: set[bytes]) -> bool:
-    """Whether a condition has a header name as the argument of anything but a known probe."""
-    for passage in file.passages(_may_have_a_header_name_in_a_condition):
-        if passage.directive in (b"if", b"elif") and _has_stray_header_name(passage.text, probes):
-            return True
-    return False
-
-
-def _has_stray_header_name(condition: bytes, probes: set[bytes]) -> bool:
-    callee = b""
-    previous = b""
-    in_angle_brackets = False
-    for token in cpp.tokens(condition):
-        starts_argument = previous == b"," or (previous == b"(" and callee not in probes)
+def _has_stray_header_name(passage: _Passage, probes: set[bytes]) -> bool:
+    """Whether this is a condition that gives a header name to anything but a known probe."""
+    if passage.directive not in (b"if", b"elif"):
+        return False
+    words = [token.text for token in cpp.tokens(passage.text)]
+    for callee, opener, first, second in zip(words, words[1:], words[2:], words[3:], strict=False):
+        starts_argument = opener == b"," or (opener == b"(" and callee not in probes)
         # A string that starts with a dash is a flag for __has_warning.
-        if starts_argument and re.match(rb'"(?!-)', token.text):
+        is_quoted = first.startswith(b'"') and not first.startswith(b'"-')
+        # CCCL passes comparisons to its macros, as in COMPILER(GCC, <, 9).
+        is_angled = first == b"<" and second not in (b",", b"=", b")")
+        if starts_argument and (is_quoted or is_angled):
             return True
-        if in_angle_brackets and token.text == b">":
-            return True
-        if starts_argument and token.text == b"<":
-            in_angle_brackets = True
-        elif token.text == b")":
-            # With no ">" in the same call, the "<" was a comparison, as in COMPILER(GCC, <, 9).
-            in_angle_brackets = False
-        callee = previous
-        previous = token.text
     return False
