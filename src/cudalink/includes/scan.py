@@ -135,6 +135,9 @@ def _note_uses(probe: bytes, passage: _Passage, findings: Findings) -> bool:
             # Between angle brackets in a macro's body, its parameters are replaced.
             if not parameters.isdisjoint(re.findall(rb"\w+", argument)):
                 return False
+            # The compiler's own macros, such as __CUDA_ARCH__, are replaced too.
+            if re.search(rb"\b__\w+__\b", argument):
+                return False
         elif parameters == {argument}:
             findings.probes.add(macro.name)
         else:

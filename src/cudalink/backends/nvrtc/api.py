@@ -76,11 +76,13 @@ def texts_of(job: Job) -> dict[str, bytes]:
     pieces: dict[str, list[bytes]] = {}
     for source in job.sources:
         pieces.setdefault(source.name, []).append(source.data)
-    options = pieces.setdefault("<options>", [])
-    options += [encode(flag.text) for flag in job.flags if flag.field not in ("define_macro", "extra_flags")]
+    options = [encode(flag.text) for flag in job.flags if flag.field not in ("define_macro", "extra_flags")]
     options += [encode(" ".join(flag.words)) for flag in job.settings.extra if flag.field != "define_macro"]
     options += [encode(f"#define {macro.replace('=', ' ', 1)}") for macro in job.settings.texts("define_macro")]
     options += job.name_expressions
+    # Each is a text of its own, or else the /* or the last backslash of one would hide the next.
+    for number, option in enumerate(options, 1):
+        pieces.setdefault(f"<option {number}>", []).append(option)
     return {name: b"\n".join(texts) for name, texts in pieces.items()}
 
 
