@@ -14,7 +14,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 FIRST_RELEASE = "56495d9"
-POSIX_FIXTURES = {"driver_of", "first_release", "german"}
+SECOND_RELEASE = "9ecd034"
+POSIX_FIXTURES = {"driver_of", "first_release", "german", "second_release"}
 
 
 def pytest_runtest_setup(item):
@@ -54,16 +55,35 @@ def driver_of(tmp_path_factory):
     return lambda major, minor: {"LD_LIBRARY_PATH": folder, "DRIVER_VERSION": 1000 * major + 10 * minor}
 
 
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    """The environment for a process that imports cudalink 0.1.0, which is taken from the repository's history."""
+def _environment_of(commit, tmp_path_factory):
+    """The environment for a process that imports the cudalink of a commit, taken from the repository's history."""
     repository = os.path.dirname(os.path.dirname(__file__))
     if not os.path.exists(os.path.join(repository, ".git")):
         pytest.skip("needs the repository's history")
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "-C", repository, "archive", FIRST_RELEASE, "src"])
+    archive = subprocess.check_output(["git", "-C", repository, "archive", commit, "src"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder / "src"), os.environ.get("PYTHONPATH")]))}
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """The environment for a process that imports cudalink 0.1.0."""
+    return _environment_of(FIRST_RELEASE, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    """The environment for a process that imports cudalink 0.2.0."""
+    return _environment_of(SECOND_RELEASE, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def can_fix_addresses():
+    """Whether a process may turn off address randomisation, without which no PCH outlives its process."""
+    if not shutil.which("setarch"):
+        return False
+    return subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode == 0
 
 
 @pytest.fixture(scope="session")

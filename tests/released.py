@@ -1,19 +1,33 @@
-"""A user's program that runs unchanged on every release: it uses public names only.
+"""A user's program that runs unchanged on every release: it uses public names only. Each command prints JSON.
 
-`released.py surface` prints the public signatures. `released.py build CACHE` builds through a cache, and
-`released.py pickles` prints what a user could have stored. Each prints JSON.
+    surface               lists the public signatures, and the flags of the command line
+    build TIERS GROUP...  runs groups of builds; TIERS is "off", or folders, Redis URLs and bundles with commas between
+    record FILE GROUP...  records them into a bundle
+    pickles               pickles what a user of 0.1.0 could have stored
+    more-pickles          pickles what 0.2.0 added
+    pickled-redis URL     pickles Redis stores
+
+Names that 0.1.0 lacks are looked up where they are used.
 """
 
 import base64
+import contextlib
+import functools
 import hashlib
 import inspect
+import io
 import json
+import os
 import pathlib
 import pickle
+import re
+import runpy
+import shlex
 import sys
 import warnings
 from importlib import import_module
 
+import cudalink
 from cudalink import (
     CUDAError,
     Linker,
@@ -22,6 +36,7 @@ from cudalink import (
     Program,
     ProgramOptions,
     compile_many,
+    make_fatbin,
     set_default_cache,
 )
 from cudalink.utils import FileStreamProgramCache, make_program_cache_key
@@ -33,11 +48,26 @@ MODULES = [
     "cudalink.utils",
     "cudalink.typing",
     "cudalink.integrations.numba",
+    "cudalink.integrations.cuda_core",
 ]
+COMMANDS = ["", "doctor", "compile", "link", "inspect", "cache", "bundle record", "bundle info"]
 KERNEL = 'extern "C" __global__ void store(float *out) { *out = out[1] * out[2] + 2.5f; }'
 CALLER = '__device__ int shift(int); extern "C" __global__ void caller(int *out) { *out = shift(*out); }'
 CALLEE = "__device__ int shift(int x) { return x + 10; }"
 TEMPLATE = "template <int N> __global__ void fill(int *out) { int unused; *out = N; }"
+USES_V = 'extern "C" __global__ void store(int *out) { *out = V; }'
+# After a PCH of this header, 0.2.0 does not choose the overload in PACKET, and on CUDA 13 it loses the pragma too.
+WIRE = """struct Cell {};
+template <class T> __device__ int weight(T) { return 100; }
+template <class T> __device__ int weigh(T value) { return weight(value); }
+__device__ inline int weigh_one() { return weigh(Cell()); }
+#pragma pack(1)
+"""
+PACKET = """struct Packet { char tag; double value; };
+__device__ int weight(Cell) { return 200; }
+extern "C" __global__ void measure(int *out) { *out = sizeof(Packet) + weigh(Cell()) + EDIT; }"""
+# This makes a header count as heavy, and takes no time to compile.
+BULK = f"// {'x' * 100}\n" * 11000
 PTX = b".version 7.8\n.target sm_80\n.address_size 64\n.visible .entry idle()\n{\n  ret;\n}\n"
 IR = """target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-\
 f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
@@ -61,9 +91,31 @@ def parameters(function):
     return [f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}") for p in found]
 
 
+def command_line(words):
+    """What `python -m cudalink` prints. It runs in this process, to save time."""
+    printed = io.StringIO()
+    arguments = sys.argv
+    sys.argv = ["cudalink", *shlex.split(words)]
+    try:
+        with contextlib.redirect_stdout(printed):
+            runpy.run_module("cudalink", run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise CUDAError(f"'cudalink {words}' ended with status {end.code}.") from None
+    finally:
+        sys.argv = arguments
+    return printed.getvalue()
+
+
+def flags_of(command):
+    text = re.sub(r"\x1b\[[\d;]*m", "", command_line(f"{command} --help"))
+    rows = re.findall(r"(?m)^  (-.*?)(?:  |$)", text)
+    return [spelling.split()[0] for row in rows for spelling in row.split(", ")]
+
+
 def surface():
-    """Each public name, with its parameters if it can be called."""
-    names = {}
+    """Each public name, with its parameters if it can be called, and each flag of each command."""
+    names = {" ".join(["$ cudalink", *command.split(), flag]): [] for command in COMMANDS for flag in flags_of(command)}
     for module in map(import_module, MODULES):
         for name in module.__all__:
             value = getattr(module, name)
@@ -129,28 +181,149 @@ BUILDS = {
 }
 
 
-def build(folder):
-    """What each build gave, for those that this toolchain can do."""
-    header = pathlib.Path("inc/v.h")
-    if not header.exists():
-        header.parent.mkdir()
-        header.write_text("#define V 1\n")
-    cache = FileStreamProgramCache(folder)
-    set_default_cache(cache)
+def write(path, text):
+    """A file that is there stays as it is, because a test may have edited it."""
+    path = pathlib.Path(path)
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return path.absolute()
+
+
+def link_with(kind, **options):
+    """Link a kernel whose compile had these options."""
+    part = program(KERNEL, relocatable_device_code=True, **options).compile(kind)
+    return Linker(part, options=LinkerOptions(arch=80)).link("cubin")
+
+
+def cubin(source, **options):
+    return program(source, **options).compile("cubin")
+
+
+# Since 0.2.0, these hit after the application has moved. Each of the first group reads inc/v.h.
+READERS_OF_V = {
+    "absolute include_path": lambda: cubin(f"#include <v.h>\n{USES_V}", include_path=os.path.abspath("inc")),
+    "absolute -I": lambda: cubin(f"#include <v.h>\n{USES_V}", extra_flags=["-I", os.path.abspath("inc"), "-DA"]),
+    "absolute name": lambda: cubin(f'#include "inc/v.h"\n{USES_V}', name=os.path.abspath("k.cu")),
+    "absolute pre_include": lambda: cubin(USES_V, pre_include=os.path.abspath("inc/v.h")),
+    "small header": lambda: cubin(f'#include "inc/v.h"\n{USES_V}'),
+    "standard header": lambda: cubin(f'#include <stdint.h>\n#include "inc/v.h"\n{USES_V}'),
+}
+MOVABLE = {
+    **READERS_OF_V,
+    "cuda_fp16.h": lambda: cubin(f"#include <cuda_fp16.h>\n{KERNEL}"),
+    "implicit header": lambda: cubin(USES_V, define_macro="V=INT_MAX"),
+    "no __device__": lambda: cubin(f"int one() {{ return 1; }}\n{USES_V}", define_macro="V=one()"),
+    "name expressions": lambda: program(TEMPLATE).compile("cubin", ["fill<3>"]),
+    "options that travel": lambda: link_with("ltoir", fma=False, max_register_count=32),
+}
+
+
+def in_folder(number):
+    header = write(f"variants/{number}/v.h", f"#define V {number}\n")
+    return program(f"#include <v.h>\n{USES_V}", include_path=header.parent).compile("ptx")
+
+
+def packet(opening, edit, **options):
+    return cubin(f"{opening}\n{PACKET.replace('EDIT', str(edit))}", **options)
+
+
+def many_bytes(edit):
+    write("wire.h", BULK + WIRE)
+    return packet('#include "wire.h"', edit)
+
+
+def many_files(edit):
+    for number in range(160):
+        write(f"parts/{number}.h", f"struct Part{number};\n")
+    write("parts.h", "".join(f'#include "parts/{number}.h"\n' for number in range(160)) + WIRE)
+    return packet('#include "parts.h"', edit)
+
+
+def in_memory(edit):
+    return packet("#include <memory.h>", edit, headers={"memory.h": BULK + WIRE})
+
+
+def pre_included(edit):
+    write("bulk.h", BULK)
+    write("small.h", WIRE)
+    return packet('#include "small.h"', edit, pre_include="bulk.h")
+
+
+def never_read(edit):
+    """0.2.0 weighed headers with no regard to #if."""
+    write("bulk.h", BULK)
+    write("optional.h", f'#if 0\n#include "bulk.h"\n#endif\n{WIRE}')
+    return packet('#include "optional.h"', edit)
+
+
+def light():
+    write("small.h", WIRE)
+    return packet('#include "small.h"', 0)
+
+
+def heavy_but_late():
+    write("wire.h", BULK + WIRE)
+    return packet('struct First;\n#include "wire.h"', 0)
+
+
+# 0.2.0 compiled the first edit plainly, made a PCH with the second, and reused it for the third.
+HEAVY = {
+    f"{make.__name__} {edit}": functools.partial(make, edit)
+    for make in (many_bytes, many_files, in_memory, pre_included, never_read)
+    for edit in (1, 2, 3)
+}
+GROUPS = {
+    "first": BUILDS,
+    "movable": MOVABLE,
+    # A key keeps 32 manifests.
+    "folders": {f"folder {number}": functools.partial(in_folder, number) for number in range(34)},
+    "fatbin": {"fatbin": lambda: make_fatbin(cubin(KERNEL, arch=80), cubin(KERNEL, arch=86))},
+    "heavy": HEAVY,
+    "bytes": {name: make for name, make in HEAVY.items() if name.startswith("many_bytes")},
+    "light": {"light": light, "heavy but late": heavy_but_late},
+    # 0.2.0 did not pass these options on to the link.
+    "ptxas": {kind: functools.partial(link_with, kind, ptxas_options="-dlcm=cg") for kind in ("ltoir", "ptx")},
+}
+
+
+def tier(place):
+    if "://" in place:
+        return cudalink.utils.RedisProgramCache(place, timeout=30)
+    if place.endswith(".bundle"):
+        return cudalink.utils.Bundle(place)
+    return FileStreamProgramCache(place)
+
+
+def build(places, *groups):
+    """What each build gave, for those that this toolchain can do, and whether it missed the last tier."""
+    write("inc/v.h", "#define V 1\n")
+    tiers = [] if places == "off" else [tier(place) for place in places.split(",")]
+    # 0.1.0 takes no list.
+    set_default_cache(tiers[0] if len(tiers) == 1 else tiers or False)
+    builds = {name: make for group in groups for name, make in GROUPS[group].items()}
     results = {}
-    for name, make in BUILDS.items():
-        misses = cache.misses
+    for name, make in builds.items():
+        misses = tiers[-1].misses if tiers else 0
         try:
             code = make()
-        except (CUDAError, ImportError):
+        except (CUDAError, ImportError) as error:
+            print(f"{name}: {error}", file=sys.stderr)
             continue
         digest = hashlib.sha256(code.code + repr(code.symbol_mapping).encode()).hexdigest()
-        results[name] = {"digest": digest, "missed": cache.misses > misses}
+        results[name] = {"digest": digest, "missed": not tiers or tiers[-1].misses > misses}
     options = ProgramOptions(arch=80, debug=True, include_path="inc")
     key = make_program_cache_key(
         code=TEMPLATE, code_type="c++", options=options, target_type="ptx", name_expressions=["b"], extra_digest=b"1"
     )
     return {"results": results, "manual key": key.hex()}
+
+
+def record(path, *groups):
+    """The disk cache turns precompiled headers on."""
+    with cudalink.utils.record_bundle(path):
+        built = build("cache of the recording", *groups)
+    return {**built, "info": json.loads(command_line(f"bundle info {path} --json"))}
 
 
 def failure(action):
@@ -175,10 +348,61 @@ def pickles():
         "batch error": failure(lambda: compile_many([program(KERNEL), program("oops")], "cubin")),
         "missing file": failure(lambda: ObjectCode.from_file("absent")),
     }
+    return pickled(values)
+
+
+def more_pickles():
+    store = FileStreamProgramCache("used store", shared=True)
+    with cudalink.utils.record_bundle("used.bundle"):
+        code = program(KERNEL).compile("cubin", cache=store)
+    program(KERNEL).compile("cubin", cache=store)
+    bundle = cudalink.utils.Bundle("used.bundle")
+    program(KERNEL).compile("cubin", cache=bundle)
+    outcomes = cudalink.compile_each([(program(TEMPLATE), ["fill<1>"]), program("oops")], "cubin", max_workers=1)
+    endless = """template <int N> __device__ int f(int x) {
+        if constexpr (N) return f<N - 1>(x * N) ^ f<N - 1>(x + N); else return x;
+    }
+    __global__ void slow(int *p) { *p = f<22>(*p); }"""
+    caller = program(CALLER, relocatable_device_code=True).compile("cubin")
+    values = {
+        "code": code,
+        "info": code.info,
+        "code with origins": program(KERNEL, fma=False, relocatable_device_code=True).compile("ltoir"),
+        "outcomes": sorted(outcomes, key=lambda outcome: outcome.index),
+        "used store": store,
+        "used bundle": bundle,
+        "program options": ProgramOptions(arch=90, define_macro={"A": 1}, fallbacks=False, warnings_as_errors=True),
+        "linker options": LinkerOptions(arch=90, ofast_compile="max"),
+        "enum": import_module("cudalink.typing").ObjectCodeFormatType("cubin"),
+        "timeout": failure(lambda: compile_many([program(endless)], "cubin", timeout=0.1)),
+        "link error": failure(lambda: Linker(caller).link("cubin")),
+        "nvvm error": failure(lambda: program(IR + "oops", "nvvm").compile("ptx")),
+        "wrong type": failure(lambda: Program(5, "c++")),
+        "closed": failure(use_after_close),
+    }
+    return pickled(values)
+
+
+def use_after_close():
+    closed = program(KERNEL)
+    closed.close()
+    closed.compile("cubin")
+
+
+def pickled_redis(url):
+    store = cudalink.utils.RedisProgramCache(url, prefix="mine:", ttl=500, timeout=30)
+    store["key"] = b"value"
+    code = program(KERNEL).compile("cubin", cache=store)
+    reader = cudalink.utils.RedisProgramCache(f"{url}?prefix=mine:&read_only=1&timeout=30")
+    return pickled({"store": store, "reader": reader, "code": code})
+
+
+def pickled(values):
     return {name: base64.b64encode(pickle.dumps(value)).decode() for name, value in values.items()}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    command = {"surface": surface, "build": build, "pickles": pickles}[sys.argv[1]]
+    commands = (surface, build, record, pickles, more_pickles, pickled_redis)
+    command = {function.__name__.replace("_", "-"): function for function in commands}[sys.argv[1]]
     print(json.dumps(command(*sys.argv[2:]), indent=1))

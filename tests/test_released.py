@@ -1,6 +1,6 @@
 """The two promises: programs written against a release keep working, and what it stored keeps opening.
 
-The release itself is taken from the repository's history and run beside the code under test.
+Each release is taken from the repository's history and run beside the code under test.
 """
 
 import base64
@@ -8,21 +8,63 @@ import json
 import os
 import pathlib
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 from unittest.mock import ANY
 
+import pytest
 import released
-from support import CAN_LINK, NVRTC
+from support import CAN_LINK, NVRTC, installed, needs, needs_link, needs_nvfatbin, needs_nvvm, wait_for
 
-from cudalink import BatchError, Diagnostic, InputError, LinkerOptions, NVRTCError, ProgramOptions
+from cudalink import (
+    BatchError,
+    CompileError,
+    CUDAError,
+    Diagnostic,
+    InputError,
+    Linker,
+    LinkerOptions,
+    LinkError,
+    NVRTCError,
+    Outcome,
+    ProgramOptions,
+)
+from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent
+# What does not depend on the toolchain is checked on one, to save time.
+on_one_toolchain = needs(CAN_LINK and NVRTC >= (13, 0), "CUDA 13")
 
 
-def test_every_released_signature_still_holds():
-    """data/surface-0.1.0.json was printed by the first release. Never regenerate it."""
-    pinned = json.loads((HERE / "data" / "surface-0.1.0.json").read_text())
+@pytest.fixture(autouse=True)
+def _own_precompiled_headers(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    yield
+    shutil.rmtree(tmp_path / "home", ignore_errors=True)
+
+
+@pytest.fixture
+def redis_url():
+    if not (shutil.which("redis-server") and installed("redis")):
+        pytest.skip("needs redis-server on PATH, and redis-py")
+    # The path of a socket must be short.
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "socket")
+        command = ["redis-server", "--port", "0", "--unixsocket", path, "--save", "", "--dir", folder]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+            try:
+                wait_for(lambda: os.path.exists(path))
+                yield f"unix://{path}"
+            finally:
+                server.kill()
+
+
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
+def test_every_released_signature_still_holds(version):
+    """Each file was printed by its release. Never regenerate one."""
+    pinned = json.loads((HERE / "data" / f"surface-{version}.json").read_text())
     current = released.surface()
     assert sorted(pinned.keys() - current.keys()) == []
     for name, parameters in pinned.items():
@@ -33,29 +75,170 @@ def test_every_released_signature_still_holds():
         assert all("=" in p or p.startswith("VAR_") for p in added), name
 
 
-def run(*arguments, release=None):
+def run(*arguments, release=None, cwd=None, **variables):
     # The driver's own cache can give the first release the code of other options.
-    environment = os.environ | {"CUDA_CACHE_DISABLE": "1"} | (release or {})
-    return json.loads(subprocess.check_output([sys.executable, HERE / "released.py", *arguments], env=environment))
+    environment = os.environ | {"CUDA_CACHE_DISABLE": "1"} | (release or {}) | variables
+    command = [sys.executable, HERE / "released.py", *arguments]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=cwd))
+
+
+def build(*arguments, **keywords):
+    return run("build", *arguments, **keywords)["results"]
+
+
+def as_hits(results):
+    return {name: {**result, "missed": False} for name, result in results.items()}
+
+
+def digests(results):
+    return {name: result["digest"] for name, result in results.items()}
+
+
+def missed(results):
+    return {name for name, result in results.items() if result["missed"]}
+
+
+def load(*arguments, release):
+    stored = run(*arguments, release=release)
+    return {name: pickle.loads(base64.b64decode(text)) for name, text in stored.items()}
+
+
+def compile_with(cache):
+    return released.program(released.KERNEL).compile("cubin", cache=cache)
 
 
 def test_a_released_cache_still_hits_and_fresh_builds_give_the_same_bytes(first_release):
-    before = run("build", "cache", release=first_release)
-    warm = run("build", "cache")
-    fresh = run("build", "another cache")
+    before = run("build", "cache", "first", release=first_release)
+    warm = run("build", "cache", "first")
+    fresh = run("build", "another cache", "first")
     # Up to CUDA 13.0, debug information differs from one process to the next.
     for name in ("debug", "lineinfo and a header") if NVRTC <= (13, 0) else ():
         fresh["results"][name] = before["results"][name]
     assert fresh == before
     assert warm["manual key"] == before["manual key"]
-    assert warm["results"] == {name: {**result, "missed": False} for name, result in before["results"].items()}
+    assert warm["results"] == as_hits(before["results"])
     assert len(before["results"]) >= (24 if CAN_LINK else 17)
     assert all(result["missed"] for result in before["results"].values())
 
 
-def test_released_pickles_load_whole(first_release):
-    stored = run("pickles", release=first_release)
-    loaded = {name: pickle.loads(base64.b64decode(text)) for name, text in stored.items()}
+def test_a_cache_of_the_second_release_still_hits(second_release):
+    before = run("build", "cache", "first", release=second_release)
+    warm = run("build", "cache", "first")
+    assert warm["manual key"] == before["manual key"]
+    assert warm["results"] == as_hits(before["results"])
+    assert len(missed(before["results"])) >= (24 if CAN_LINK else 17)
+
+
+@needs_link
+def test_it_hits_after_a_move_and_its_headers_are_still_checked(second_release):
+    os.mkdir("old")
+    before = build("cache", "movable", release=second_release, cwd="old")
+    assert missed(before) == set(released.MOVABLE)
+    shutil.copytree("old", "edited")
+    os.rename("old", "new")
+    assert build("cache", "movable", cwd="new") == as_hits(before)
+    assert build("off", "movable", cwd="new") == before
+    pathlib.Path("edited/inc/v.h").write_text("#define V 2\n")
+    assert missed(build("cache", "movable", cwd="edited")) == set(released.READERS_OF_V)
+
+
+@on_one_toolchain
+def test_many_programs_that_differ_only_in_their_folders_still_hit(second_release):
+    build("cache", "folders", release=second_release)
+    # Those that the first run pushed out of their shared key get keys of their own in the second.
+    before = build("cache", "folders", release=second_release)
+    assert len(set(digests(before).values())) == 34
+    assert build("cache", "folders") == as_hits(before)
+
+
+@needs_link
+def test_entries_that_may_have_come_through_a_pch_are_built_again_once(second_release, can_fix_addresses):
+    before = build("cache", "heavy", "light", release=second_release)
+    plain = build("off", "heavy", "light")
+    assert set(plain) == {*released.HEAVY, "light", "heavy but late"}
+    if NVRTC >= (12, 9) and can_fix_addresses:
+        wrong = {name for name in plain if before[name] != plain[name]}
+        assert wrong >= {name for name in released.HEAVY if name.endswith("3")}
+    again = build("cache", "heavy", "light")
+    assert digests(again) == digests(plain)
+    assert missed(again) == (set(released.HEAVY) if NVRTC >= (12, 9) else set())
+    assert build("cache", "heavy", "light") == as_hits(plain)
+
+
+@needs_link
+def test_a_cached_link_that_lost_its_ptxas_options_is_built_again_once(second_release):
+    before = build("cache", "ptxas", release=second_release)
+    plain = build("off", "ptxas")
+    # On CUDA 12.4, the option leaves this kernel as it is.
+    if NVRTC >= (12, 9):
+        assert plain["ltoir"]["digest"] != before["ltoir"]["digest"]
+    again = build("cache", "ptxas")
+    assert digests(again) == digests(plain)
+    assert again["ltoir"]["missed"]
+    assert build("cache", "ptxas") == as_hits(plain)
+
+
+@needs_link
+@needs_nvfatbin
+def test_a_released_bundle_serves_after_a_move_and_takes_more(second_release):
+    os.mkdir("old")
+    before = run("record", "k.bundle", "movable", "fatbin", release=second_release, cwd="old")
+    assert set(before["results"]) == {*released.MOVABLE, "fatbin"}
+    os.rename("old", "new")
+    assert build("k.bundle", "movable", "fatbin", cwd="new", CUDALINK_ON_MISS="error") == as_hits(before["results"])
+    added = run("record", "k.bundle", "light", cwd="new")
+    served = build("k.bundle", "movable", "fatbin", "light", cwd="new", CUDALINK_ON_MISS="error")
+    assert served == as_hits(before["results"] | added["results"])
+    assert len(added["info"]) == len(before["info"]) + 2
+    for entry in before["info"]:
+        assert any(entry.items() <= listed.items() for listed in added["info"]), entry
+
+
+@needs_link
+def test_a_released_bundle_serves_what_a_cache_would_build_again(second_release):
+    """Where a bundle is deployed, there may be no compiler."""
+    before = run("record", "k.bundle", "bytes", "ptxas", release=second_release)["results"]
+    assert len(before) == 5
+    assert build("k.bundle", "bytes", "ptxas", CUDALINK_ON_MISS="error") == as_hits(before)
+
+
+@on_one_toolchain
+def test_a_released_command_line_hits_its_cache_and_its_bundle(second_release):
+    """The flags include some that the help does not list, because they are ignored or respelled."""
+    released.write("inc/v.h", "#define V 1\n")
+    released.write("k.cu", f"#include <v.h>\n{released.USES_V}")
+    cudalink = [sys.executable, "-m", "cudalink"]
+    flags = "-gencode arch=compute_80,code=sm_80 -Iinc -DA --fmad=false -rdc -O3 -g -Xcompiler -fPIC -ccbin g++"
+    command = [*cudalink, "compile", "k.cu", *flags.split(), "--expt-relaxed-constexpr", "-o"]
+    record = [*cudalink, "bundle", "record", "-o", "k.bundle", "--"]
+    subprocess.run([*record, *command, "old.cubin", "--cache-dir=cache"], env=os.environ | second_release, check=True)
+    for variable, place in (("CUDALINK_CACHE_DIR", "cache"), ("CUDALINK_BUNDLE", "k.bundle")):
+        output = pathlib.Path(f"{variable}.cubin")
+        subprocess.run([*command, output], env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
+        assert output.read_bytes() == pathlib.Path("old.cubin").read_bytes()
+
+
+@on_one_toolchain
+def test_released_redis_keys_still_hit(second_release, redis_url):
+    for machine in ("one", "another"):
+        os.mkdir(machine)
+    before = build(redis_url, "movable", release=second_release, cwd="one")
+    assert missed(before) == set(released.MOVABLE)
+    assert build(redis_url, "movable", cwd="another") == as_hits(before)
+
+
+@on_one_toolchain
+def test_redis_entries_that_may_have_come_through_a_pch_are_built_again(second_release, redis_url):
+    build(f"cache,{redis_url}", "bytes", "light", release=second_release)
+    again = build(redis_url, "bytes", "light")
+    assert digests(again) == digests(build("off", "bytes", "light"))
+    assert missed(again) == (set(released.GROUPS["bytes"]) if NVRTC >= (12, 9) else set())
+
+
+@pytest.mark.parametrize("release", ["first_release", "second_release"])
+@pytest.mark.posix
+def test_released_pickles_load_whole(request, release):
+    loaded = load("pickles", release=request.getfixturevalue(release))
     code = loaded["code"]
     assert (code.code, code.name, code.symbol_mapping) == (loaded["bytes"], "fill.cu", {"fill<1>": b"_Z4fillILi1EEvPi"})
     assert loaded["info"] == code.info
@@ -72,3 +255,62 @@ def test_released_pickles_load_whole(first_release):
     store["too big"] = bytes(1001)
     store["other"] = b"new"
     assert (store["key"], store["other"], store.get("too big")) == (b"value", b"new", None)
+
+
+@needs_link
+@needs_nvvm
+def test_pickles_that_the_second_release_added_load_whole(second_release):
+    loaded = load("more-pickles", release=second_release)
+    assert loaded["info"] == loaded["code"].info
+    assert loaded["enum"] is ObjectCodeFormatType("cubin")
+    options = ProgramOptions(arch=90, define_macro={"A": 1}, fallbacks=False, warnings_as_errors=True)
+    assert loaded["program options"] == options
+    assert loaded["linker options"] == LinkerOptions(arch=90, ofast_compile="max")
+
+    linked = Linker(loaded["code with origins"]).link("cubin")
+    assert linked.code == released.link_with("ltoir", fma=False).code
+    assert linked.code != released.link_with("ltoir").code
+
+    built, failed = loaded["outcomes"]
+    assert isinstance(built, Outcome)
+    assert (built.index, built.error, list(built.code.symbol_mapping)) == (0, None, ["fill<1>"])
+    assert "unused" in built.log
+    assert (failed.index, failed.code, failed.log) == (1, None, failed.error.log)
+    assert isinstance(failed.error, NVRTCError)
+
+    for tier in (loaded["used store"], loaded["used bundle"]):
+        hits, misses = tier.hits, tier.misses
+        assert compile_with(tier) == loaded["code"]
+        assert (tier.hits, tier.misses) == (hits + 1, misses)
+        assert released.program(released.CALLEE).compile("ptx", cache=tier).code
+        assert tier.misses == misses + 1
+
+    errors = {**loaded, "timeout": loaded["timeout"].errors[0]}
+    for name, classes, words in (
+        ("timeout", (CUDAError, TimeoutError), "0.1 seconds"),
+        ("link error", (LinkError, RuntimeError), "shift"),
+        ("nvvm error", (CompileError,), "parse"),
+        ("wrong type", (CUDAError, TypeError), "int"),
+        ("closed", (CUDAError, RuntimeError), "closed"),
+    ):
+        for error in (errors[name], pickle.loads(pickle.dumps(errors[name]))):
+            assert all(isinstance(error, cls) for cls in classes), name
+            assert words in str(error), name
+
+
+@on_one_toolchain
+def test_a_pickled_redis_store_keeps_its_entries_and_its_settings(second_release, redis_url):
+    import redis
+
+    loaded = load("pickled-redis", redis_url, release=second_release)
+    with loaded["store"] as store, loaded["reader"] as reader, redis.Redis.from_url(redis_url) as client:
+        assert (store["key"], reader["key"]) == (b"value", b"value")
+        assert compile_with(reader) == loaded["code"]
+        assert (reader.hits, reader.misses) == (2, 0)
+        with pytest.raises(InputError, match="read-only"):
+            reader.clear()
+        names = set(client.keys())
+        store["other"] = b"new"
+        (added,) = set(client.keys()) - names
+        assert added.startswith(b"mine:")
+        assert 400 < client.ttl(added) <= 500
