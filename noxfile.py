@@ -1,5 +1,7 @@
 """`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
 
+import os
+
 import nox
 
 nox.options.default_venv_backend = "uv|virtualenv"
@@ -35,7 +37,7 @@ TOOLCHAINS = {
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ONLY_ON = {
     **dict.fromkeys(("batch", "cache", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC),
-    **dict.fromkeys(("bundles", "pch"), ("cu13", "cu12.9")),
+    **dict.fromkeys(("bundles", "differential", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(("build_systems", "clients", "moving", "redis", "resources", "windows"), ("cu13",)),
 }
 
@@ -94,6 +96,16 @@ def tests(session, toolchain):
 
 
 @nox.session
+@nox.parametrize("toolchain", [nox.param(name, id=name) for name in ONLY_ON["differential"]])
+def differential(session, toolchain):
+    """Every shortcut against a plain compile, on many more seeds than CI has. DIFFERENTIAL_SEEDS=A:B chooses them."""
+    packages, _ = TOOLCHAINS[toolchain]
+    install(session, *packages, *group("test"))
+    env = {"DIFFERENTIAL_SEEDS": os.environ.get("DIFFERENTIAL_SEEDS", "0:200")}
+    session.run("pytest", "-q", "-n", "auto", "tests/test_differential.py", *session.posargs, env=env)
+
+
+@nox.session
 def numba(session):
     """numba-cuda's own tests: stock, then through cudalink with the cache off, cold and warm. Needs a GPU."""
     install(session, *CUDA_13, *group("test"), *group("neighbours"), "cffi", "filecheck")
@@ -108,9 +120,11 @@ def headers(session):
 
 @nox.session(reuse_venv=False)
 def benchmarks(session):
-    """cudalink and cuda.core side by side. Arguments name the benchmarks to run."""
+    """cudalink beside cuda.core and CuPy. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
     session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
+    if "first_result" in session.posargs:
+        session.install("cupy-cuda13x>=14")
     if "cute" in session.posargs:
         session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
         session.install("--no-deps", "nvidia-cutlass==4.2.0.0")

@@ -31,6 +31,10 @@ def library(name):
 
 
 def open_cache(name, folder):
+    if name == "cupy":
+        # CuPy's cache is always on, and has no object to pass around.
+        os.environ["CUPY_CACHE_DIR"] = folder
+        return None
     return (
         __import__(f"{name}.utils", fromlist=["FileStreamProgramCache"]).FileStreamProgramCache(folder)
         if folder
@@ -150,8 +154,6 @@ def launch_cub(name, cache=None):
 
 def launch_cub_lean(name, cache=None):
     """We launch through cuda-bindings alone, as examples/bindings_launch.py does."""
-    if name == "cuda.core":
-        return launch_cub(name)
     import ctypes
 
     from cuda.bindings import driver
@@ -166,6 +168,17 @@ def launch_cub_lean(name, cache=None):
     result = bytearray(4)
     driver.cuMemcpyDtoH(result, memory, 4)
     return bytes(result)
+
+
+def launch_cub_cupy(name, cache=None):
+    """CuPy compiles with its own copy of CUB. The input comes from NumPy, so that CuPy needs no other kernel."""
+    import cupy
+    import numpy
+
+    values = cupy.asarray(numpy.ones(32, dtype=numpy.int32))
+    kernel = cupy.RawKernel(cub_source(32 * EDIT), f"sum{32 * EDIT}", options=("--std=c++17",))
+    kernel((1,), (32,), (values,))
+    return values.get()[:1].tobytes()
 
 
 def numba_twenty(name, cache=None):
@@ -225,6 +238,7 @@ JOBS = {
     "launch": launch,
     "launch-cub": launch_cub,
     "launch-cub-lean": launch_cub_lean,
+    "launch-cub-cupy": launch_cub_cupy,
     "numba-twenty": numba_twenty,
     "numba": numba,
     "many16": lambda name, cache: many(name, 16),

@@ -1,18 +1,20 @@
-"""cudalink and cuda.core side by side: interleaved, byte-compiled, medians, and with their outputs compared.
+"""cudalink beside cuda.core and CuPy: interleaved, byte-compiled, medians, and with their outputs compared.
 
-Usage: run.py [NAME ...]. With no name it runs all but "gpu" and "cute", and "many64" only on 16 cores.
+Usage: run.py [NAME ...]. With no name it runs all but "first_result", "gpu" and "cute", and "many64" only on 16 cores.
 Linux only.
 """
 
+import collections
 import compileall
+import functools
 import itertools
 import os
-import pathlib
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from typing import NamedTuple
 
 import jobs
 
@@ -22,25 +24,60 @@ LIBRARIES = ("cuda.core", "cudalink")
 CORES = sorted(os.sched_getaffinity(0))
 
 
-def compare(title, work, rounds, goal=None, warm_up=True, calls=1):
-    """`work(library)` returns (output, peak KiB or None), and the outputs have to be equal. A round times `calls`."""
-    times, peaks = {name: [] for name in LIBRARIES}, {}
+class Measurement(NamedTuple):
+    seconds: float
+    peak_kib: int | None
+
+
+class Table:
+    """Prints rows of Markdown, and starts another table whenever the columns change."""
+
+    def __init__(self):
+        self.columns = []
+
+    def add(self, row):
+        if list(row) != self.columns:
+            self.columns = list(row)
+            print(f"\n| {' | '.join(row)} |")
+            print("|---" * len(row) + "|")
+        print(f"| {' | '.join(row.values())} |", flush=True)
+
+
+TABLE = Table()
+
+
+def measure(title, works, rounds, warm_up=True, calls=1):
+    """Each of `works` returns (output, peak KiB or None), and the outputs have to be equal. A round times `calls`."""
+    times = {name: [] for name in works}
+    peaks = {}
     for number in range(-warm_up, rounds):
-        outputs = []
-        for name in LIBRARIES[:: 1 if number % 2 else -1]:
+        outputs = set()
+        for name in works if number % 2 else reversed(works):
             start = time.perf_counter()
             for _ in range(calls):
-                output, peaks[name] = work(name)
-            times[name] += [(time.perf_counter() - start) / calls] * (number >= 0)
-            outputs.append(output)
-        if outputs[0] != outputs[1]:
+                output, peaks[name] = works[name]()
+            if number >= 0:
+                times[name].append((time.perf_counter() - start) / calls)
+            outputs.add(output)
+        if len(outputs) > 1:
             sys.exit(f"{title}: the outputs differ")
-    theirs, ours = (statistics.median(times[name]) for name in LIBRARIES)
-    memory = " / ".join(f"{peaks[name] // 1024}" for name in LIBRARIES) if peaks["cudalink"] else ""
-    verdict = f"{goal}x {'met' if theirs / ours >= goal else 'MISSED'}" if goal else ""
-    print(
-        f"| {title} | {1e3 * theirs:.5g} | {1e3 * ours:.5g} | {theirs / ours:.2f}x | {verdict} | {memory} |", flush=True
-    )
+    return {name: Measurement(statistics.median(times[name]), peaks[name]) for name in works}
+
+
+def time_cells(measured):
+    return {f"{name} (ms)": f"{1e3 * one.seconds:.5g}" for name, one in measured.items()}
+
+
+def memory_cell(measured):
+    return " / ".join(str(one.peak_kib // 1024) for one in measured.values() if one.peak_kib)
+
+
+def compare(title, work, rounds, *, warm_up=True, calls=1):
+    """Time `work(library)` for cuda.core and for cudalink, and print a row."""
+    works = {name: functools.partial(work, name) for name in LIBRARIES}
+    measured = measure(title, works, rounds, warm_up, calls)
+    ratio = measured["cuda.core"].seconds / measured["cudalink"].seconds
+    TABLE.add({"Work": title, **time_cells(measured), "Ratio": f"{ratio:.2f}x", "Peak MiB": memory_cell(measured)})
 
 
 def process(job, *, cache=None, cores=None, edit=False):
@@ -49,7 +86,7 @@ def process(job, *, cache=None, cores=None, edit=False):
     With `edit`, each run has another body than the one before.
     """
     root = tempfile.mkdtemp(dir=".")
-    runs = {name: itertools.count() for name in LIBRARIES}
+    runs = collections.defaultdict(itertools.count)
 
     def work(name):
         run = next(runs[name])
@@ -68,33 +105,33 @@ def process(job, *, cache=None, cores=None, edit=False):
     return work
 
 
-def editing(job):
+def editing(job, libraries=LIBRARIES):
     """The second run makes the PCH, so one is done here, before the usual warm-up."""
     work = process(job, cache="warm", edit=True)
-    for name in LIBRARIES:
+    for name in libraries:
         work(name)
     return work
 
 
 def edit_loop():
-    compare("New process, after editing a CUB kernel's body", editing("cub"), 9, 3)
-    compare("The very first compile of it, empty cache", process("cub", cache="cold"), 7, 0.85)
+    compare("New process, after editing a CUB kernel's body", editing("cub"), 9)
+    compare("The very first compile of it, empty cache", process("cub", cache="cold"), 7)
 
 
 def cute():
-    compare("New process, after editing a CuTe kernel's body", editing("cute"), 9, 3)
-    compare("The very first compile of it, empty cache", process("cute-told", cache="cold"), 5, 0.85)
+    compare("New process, after editing a CuTe kernel's body", editing("cute"), 9)
+    compare("The very first compile of it, empty cache", process("cute-told", cache="cold"), 5)
     compare("The same, where cudalink is not told the execution space", process("cute", cache="cold"), 5)
 
 
 def variants():
-    compare("16 variants of a CUB kernel on 2 cores, against a loop", process("variants", cores=2), 3, 3, warm_up=False)
+    compare("16 variants of a CUB kernel on 2 cores, against a loop", process("variants", cores=2), 3, warm_up=False)
 
 
 def start_up():
-    compare("New process, warm cache: the small job", process("small", cache="warm"), 21, 4)
-    compare("New process, warm cache: a CUB kernel", process("cub", cache="warm"), 5, 25)
-    compare("New process, no cache: the small job", process("small"), 21, 1.4)
+    compare("New process, warm cache: the small job", process("small", cache="warm"), 21)
+    compare("New process, warm cache: a CUB kernel", process("cub", cache="warm"), 5)
+    compare("New process, no cache: the small job", process("small"), 21)
     compare("New process, empty cache: the small job", process("small", cache="cold"), 11)
     compare("New process, no cache: a CUB kernel", process("cub"), 5)
 
@@ -108,9 +145,9 @@ def running():
         program = m.Program(jobs.SMALL[1], "c++", m.ProgramOptions(arch=jobs.ARCH))
         return bytes(program.compile("cubin", cache=caches[name]).code), None
 
-    compare("Running process: one disk hit, timed 100 at a time", hit, 101, 1, calls=100)
-    compare("The same, alternating the libraries at every hit", hit, 2001, 1)
-    compare("Running process, no cache: the small job", lambda name: (bytes(jobs.small(name).code), None), 101, 0.95)
+    compare("Running process: one disk hit, timed 100 at a time", hit, 101, calls=100)
+    compare("The same, alternating the libraries at every hit", hit, 2001)
+    compare("Running process, no cache: the small job", lambda name: (bytes(jobs.small(name).code), None), 101)
 
 
 def links():
@@ -157,33 +194,55 @@ def full_cache():
 
 
 def many16():
-    compare("16 CUB kernels on 2 cores, against a loop", process("many16", cores=2), 3, 3, warm_up=False)
+    compare("16 CUB kernels on 2 cores, against a loop", process("many16", cores=2), 3, warm_up=False)
     compare("The same, against a loop with a PCH", process("many16-pch", cores=2), 3, warm_up=False)
 
 
 def many64():
-    compare("64 CUB kernels on 16 cores, against a loop", process("many64", cores=16), 1, 10, warm_up=False)
+    compare("64 CUB kernels on 16 cores, against a loop", process("many64", cores=16), 1, warm_up=False)
+
+
+def first_result():
+    """The README's rows for a CUB kernel. Each library has its disk cache on, where that takes the kernel."""
+    compile_modules("cupy", "cupyx", "cupy_backends")
+
+    def unchanged(job, library):
+        return functools.partial(process(job, cache="warm"), library)
+
+    def edited(job, library):
+        return functools.partial(editing(job, [library]), library)
+
+    for title, work_for in {"A CUB kernel, unchanged": unchanged, "The same, after an edit": edited}.items():
+        works = {
+            "cuda.core": work_for("launch-cub", "cuda.core"),
+            "CuPy": work_for("launch-cub-cupy", "cupy"),
+            "cudalink": work_for("launch-cub", "cudalink"),
+            "cudalink, launching through cuda-bindings": work_for("launch-cub-lean", "cudalink"),
+        }
+        measured = measure(title, works, 7)
+        TABLE.add({"Process start to first result": title, **time_cells(measured), "Peak MiB": memory_cell(measured)})
 
 
 def gpu():
-    for job, title in (("launch-cub", "cuda.core launch"), ("launch-cub-lean", "our launch through cuda-bindings")):
-        compare(f"First result of a CUB kernel, unchanged: {title}", process(job, cache="warm"), 5)
-        compare(f"First result of a CUB kernel, after an edit: {title}", editing(job), 5)
     compare("First results of twenty numba kernels, warm", process("numba-twenty", cache="warm"), 3)
     for job, title in (("launch", "cuda.core launch"), ("numba", "numba-cuda kernel")):
         for cache in ("cold", "warm"):
             compare(f"Process start to first result, {cache}: {title}", process(job, cache=cache), 5)
 
 
+def compile_modules(*modules):
+    for module in modules:
+        for folder in jobs.library(module).__path__:
+            compileall.compile_dir(folder, quiet=2)
+
+
 def main(names):
-    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64, gpu)
-    benchmarks = {run.__name__: run for run in runs}
+    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64)
+    benchmarks = {run.__name__: run for run in (*runs, first_result, gpu)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = {"many64": len(CORES) < 16, "gpu": True, "cute": True}
-    for module in (*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock"):
-        compileall.compile_dir(pathlib.Path(jobs.library(module).__file__).parent, quiet=2)
-    print("| Work | cuda.core (ms) | cudalink (ms) | Ratio | Goal | Peak MiB |\n|---|---|---|---|---|---|")
+    cannot = {"many64": len(CORES) < 16, "first_result": True, "gpu": True, "cute": True}
+    compile_modules(*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for name in names or [name for name in benchmarks if not cannot.get(name)]:
