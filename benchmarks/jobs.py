@@ -1,4 +1,4 @@
-"""The work that is timed, written once for both libraries. Run as a script, it is one whole timed process.
+"""The work that is timed, written once for cudalink and cuda.core. Run as a script, it is one whole timed process.
 
 Usage: jobs.py JOB LIBRARY [CACHE_DIR]. The variable EDIT stands for an edit of the kernel's body.
 It prints a checksum of the output and its peak memory in KiB.

@@ -7,6 +7,7 @@ Linux only.
 import collections
 import compileall
 import functools
+import importlib.util
 import itertools
 import os
 import statistics
@@ -231,8 +232,9 @@ def gpu():
 
 
 def compile_modules(*modules):
-    for module in modules:
-        for folder in jobs.library(module).__path__:
+    """Byte-compile those that are installed."""
+    for spec in filter(None, map(importlib.util.find_spec, modules)):
+        for folder in spec.submodule_search_locations:
             compileall.compile_dir(folder, quiet=2)
 
 
