@@ -150,9 +150,7 @@ def test_every_path_equals_a_plain_compile(seed, tmp_path, monkeypatch, caplog, 
         pytest.fail("\n".join([f"Seed {seed}, in {tmp_path}: {scenario.title}", *trial.differences]), pytrace=False)
 
     # Equal answers prove nothing if every path fell back to a plain compile.
-    paths = ["pch_option", "batch"]
-    if can_fix_addresses:
-        paths += ["disk_cache", "batch_with_cache"]
-    builds = sum(len(stage.builds) for stage in scenario.stages)
-    assert all(trial.reuses[path] for path in paths), trial.reuses
-    assert sum(trial.reuses[path] for path in paths) >= LEAST_SHARE_OF_REUSE * builds * len(paths), trial.reuses
+    automatic = ["disk_cache", "batch", "batch_with_cache"] if can_fix_addresses else ["batch"]
+    assert all(trial.reuses[path] for path in ("pch_option", *automatic)), trial.reuses
+    chances = len(automatic) * sum(len(stage.builds) for stage in scenario.stages)
+    assert sum(trial.reuses[path] for path in automatic) >= LEAST_SHARE_OF_REUSE * chances, trial.reuses
