@@ -13,11 +13,13 @@ from cudalink.formats.source import Origin, Part, Source, parts_of
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.options.table import rows_of
+from cudalink.plans import ptxas
 
 _TRAVELLING = {field: row for field, row in rows_of(LinkerOptions).items() if row.strictest}
 _REGISTER_CAP = "max_register_count"
 # The assembler fuses inline assembly unless it is told about fma=False too, so LTO-IR remembers that it may have some.
 _HAS_ASSEMBLY = "inline_assembly"
+_NO_FUSING = "--fmad=false"
 
 
 class Inherited(NamedTuple):
@@ -36,8 +38,13 @@ def origin_of(job: Job) -> Origin:
     for field, value in values.items():
         if field in _TRAVELLING and value != _TRAVELLING[field].usual:
             options[field] = value
+    assembler_flags = settings.texts("ptxas_options")
     if options.get("fma") is False and _may_have_assembly(job):
         options[_HAS_ASSEMBLY] = True
+        # Each link adds this flag for itself.
+        assembler_flags = tuple(flag for flag in assembler_flags if flag != _NO_FUSING)
+    if assembler_flags and job.target != "cubin":
+        options["ptxas_options"] = assembler_flags
     return Origin(job.target, job.arch, options)
 
 
@@ -59,24 +66,29 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
         by_kind.setdefault(kind, []).extend(_inputs_of(part, kind, arch))
     through_lto = by_kind.pop("ltoir")
     plain = [item for items in by_kind.values() for item in items]
+    assembled = through_lto + by_kind["ptx"]
 
     warnings: list[str] = []
     inherited = {}
     for field in _TRAVELLING:
         reached = through_lto
         if field == _REGISTER_CAP:
-            reached = through_lto + by_kind["ptx"]
+            reached = assembled
         if settings.get(field) is None:
             value = _settle(field, reached, warnings)
             if value != _TRAVELLING[field].usual:
                 inherited[field] = value
         elif field != _REGISTER_CAP and not on_driver:
             _warn_if_too_late(field, settings.get(field), plain, warnings, is_idle=not through_lto)
+    known = [ptxas.Input(item.part.label, item.assembler_flags()) for item in assembled if item.options is not None]
+    assembler_flags = ptxas.merge(known, settings, warnings, on_driver=on_driver)
     if not settings.get("fma") and (fusible := _fusible(through_lto, by_kind["ptx"])):
         if on_driver:
             warnings.append(f"The driver's linker ignores fma=False for the inline assembly of {fusible.label}.")
         else:
-            inherited["ptxas_options"] = (*settings.fields.get("ptxas_options", ()), "--fmad=false")
+            assembler_flags += (_NO_FUSING,)
+    if assembler_flags:
+        inherited["ptxas_options"] = assembler_flags
     if inherited:
         settings = settings.with_fields(**inherited)
     return Inherited(settings, warnings)
@@ -90,6 +102,9 @@ class _Input(NamedTuple):
 
     def value_of(self, field: str) -> Any:
         return (self.options or {}).get(field, _TRAVELLING[field].usual)
+
+    def assembler_flags(self) -> dict[str, ptxas.Flag]:
+        return ptxas.read((self.options or {}).get("ptxas_options", ()))
 
 
 def _inputs_of(part: Part, kind: str | None, arch: Arch) -> list[_Input]:
