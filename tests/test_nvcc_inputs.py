@@ -127,7 +127,7 @@ def relocatable_kernels(path):
     (code,) = read(path)
     for unit in formats.read(code.code, code.code_type).units:
         if not unit.whole_program:
-            yield from unit.symbols(Arch(80)).kernels
+            yield from unit.readable(Arch(80)).symbols.kernels
 
 
 def test_nothing_is_refused_that_nvlink_accepts_and_keeps_whole(nvcc):

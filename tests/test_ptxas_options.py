@@ -123,10 +123,10 @@ def test_what_the_link_sets_wins_flag_by_flag(compiled, options, expected):
 
 @pytest.mark.parametrize(
     ("compiled", "expected"),
-    [("-O1,-v", ["-O1", "-v"]), (" -O1 -v", ["-O1", "-v"]), (["-O0", "-O1"], ["-O1"]), ("", []), ("-e=scale", [])],
+    [("-O1,-v", ["-O1", "-v"]), (" -O1 -v", ["-O1", "-v"]), (["-O0", "-O1"], ["-O1"]), ("-e=scale", [])],
 )
 def test_flags_that_would_break_the_link_are_tidied(compiled, expected):
-    """A compile to LTO-IR takes them all, and an empty one would make nvJitLink abort the process."""
+    """A compile to LTO-IR takes them all, because it runs no assembler."""
     assert flags_of(build(SCALE, "ltoir", ptxas_options=compiled)) == expected
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cudalink.arch import Arch
+from cudalink.checks.calls import check_calls
 from cudalink.errors import InputError, LinkError
 from cudalink.formats.image import Symbols
 from cudalink.formats.source import Part, Source, labels_of, parts_of
@@ -26,6 +27,7 @@ def check_inputs(sources: Sequence[Source], arch: Arch, *, lto: bool) -> list[st
             kept.append((part, symbols))
     owners = _find_owners(kept)
     warnings = _check_variables(kept)
+    warnings += check_calls(kept, arch, lto=lto)
     if dropped:
         elsewhere = {name for _, symbols in kept for name in symbols.defined | symbols.kernels}
         warnings += filter(None, (_check_dropped(part, arch, elsewhere) for part in dropped))

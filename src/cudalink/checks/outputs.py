@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from cudalink import formats
-from cudalink.backends.base import Job
+from cudalink.backends.base import Job, Result
+from cudalink.checks.calls import logged_mismatches
 from cudalink.errors import InputError, LinkError, warn
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Image, Symbols
@@ -12,10 +13,13 @@ from cudalink.formats.source import Part, labels_of, parts_of
 _NAMES_SHOWN = 10
 
 
-def check_output(code: bytes, job: Job, *, expects_a_kernel: bool = True) -> None:
+def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> None:
+    code = result.code
     labels = labels_of(job.sources)
     if not code.strip(b"\0"):
         raise LinkError(f"Linking {labels} reported success, and gave no {job.target}.")
+    for message in logged_mismatches(result.error_log, job.sources, job.arch):
+        warn(message)
     with formats.blaming(f"The result of linking {labels}"):
         image = formats.read_image(code, job.target)
         output = image.symbols

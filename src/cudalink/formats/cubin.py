@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import re
+import struct
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import elf
-from cudalink.formats.image import Image, Symbols, Variable
+from cudalink.formats.image import Image, Prototype, Symbols, Value, Variable
 from cudalink.formats.text import release_in
 
 _MACHINE = b"\xbe\0"
@@ -30,6 +32,11 @@ _TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x700000
 _WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
 _SYMBOL_WORD = 3
 
+# An entry of .nv.prototype is the number of a symbol, and the offset of a string such as "#vib12" among their names.
+_PROTOTYPE_ENTRY = struct.Struct("<II")
+_SCALARS = {"i": Value("scalar", 4), "l": Value("scalar", 8), "f": Value("float", 4), "d": Value("float", 8)}
+_VALUE = r"[ilfd]|b[1-9]\d{0,8}"
+
 
 def is_for_gpu(data: bytes) -> bool:
     """Whether an ELF file is a cubin."""
@@ -38,6 +45,18 @@ def is_for_gpu(data: bytes) -> bool:
 
 def is_kernel(symbol: elf.Symbol) -> bool:
     return symbol.type == _FUNCTION and bool(symbol.other & _ENTRY) and symbol.section != _UNDEFINED
+
+
+def _read_prototype(code: str) -> Prototype | None:
+    """The result comes first, and "v" stands for none. A struct is "b" and its size."""
+    match = re.fullmatch(f"#(v|{_VALUE})((?:{_VALUE})*+)", code)
+    if match is None:
+        return None
+    return Prototype(results=_read_values(match[1]), parameters=_read_values(match[2]))
+
+
+def _read_values(code: str) -> tuple[Value, ...]:
+    return tuple(_SCALARS.get(word) or Value("struct", int(word[1:])) for word in re.findall(_VALUE, code))
 
 
 class Cubin(Image):
@@ -116,6 +135,22 @@ class Cubin(Image):
             variables,
             frozenset(namesakes),
         )
+
+    @functools.cached_property
+    def _prototype_codes(self) -> dict[str, str]:
+        entries = self.elf.section(".nv.prototype")
+        if not entries or len(entries) % _PROTOTYPE_ENTRY.size:
+            return {}
+        offsets = dict(_PROTOTYPE_ENTRY.iter_unpack(entries))
+        strings = self.elf.symbol_names()
+        return {
+            symbol.name: strings[offsets[symbol.number]]
+            for symbol in self.elf.symbols()
+            if symbol.number in offsets and symbol.binding != _LOCAL
+        }
+
+    def prototype(self, name: str) -> Prototype | None:
+        return _read_prototype(self._prototype_codes.get(name, ""))
 
     def is_irregular(self) -> bool:
         table = self.elf.symbol_table

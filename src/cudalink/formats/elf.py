@@ -68,7 +68,7 @@ def read_header(data: bytes | mmap) -> Header:
     return Header(*_HEADER.unpack_from(data))
 
 
-class _Strings:
+class Strings:
     """A string table. Overlapping names could make reading quadratic, so the total read is capped."""
 
     def __init__(self, table: bytes) -> None:
@@ -139,12 +139,16 @@ class Elf:
         return b""
 
     def sections_by_name(self) -> dict[str, Section]:
-        names = _Strings(self._names)
+        names = Strings(self._names)
         return {names[section.name_at]: section for section in self.sections}
 
     @functools.cached_property
     def symbol_table(self) -> Section | None:
         return next((section for section in self.sections if section.type == SYMTAB), None)
+
+    def symbol_names(self) -> Strings:
+        table = self.symbol_table
+        return Strings(self._content_at(table.link) if table else b"")
 
     def symbols(self) -> Iterator[Symbol]:
         """The functions and variables, each with its number in the table."""
@@ -153,7 +157,7 @@ class Elf:
             return
         if table.size % SYMBOL.size:
             raise Damaged("is damaged: its symbol table ends inside an entry")
-        names = _Strings(self._content_at(table.link))
+        names = self.symbol_names()
         for number, (name_at, info, other, section, _, size) in enumerate(SYMBOL.iter_unpack(self.content(table))):
             binding, kind = divmod(info, 16)
             if name_at and kind not in (_SECTION_SYMBOL, _FILE_SYMBOL):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cudalink.arch import Arch, Release
 from cudalink.formats import cubin, elf, ptx
 from cudalink.formats.files import BINARY_LIMIT
-from cudalink.formats.image import Damaged, Image, Symbols, Unit
+from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Unit
 
 MAGIC = b"\x50\xed\x55\xba"
 _HEADER = struct.Struct("<4xHHQ")
@@ -88,6 +88,9 @@ class Packed(Image):
     @property
     def symbols(self) -> Symbols | None:
         return self._inner.symbols
+
+    def prototype(self, name: str) -> Prototype | None:
+        return self._inner.prototype(name)
 
     def text(self) -> bytes | None:
         return self._inner.text()

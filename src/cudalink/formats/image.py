@@ -30,6 +30,23 @@ class Variable(NamedTuple):
     size: int
 
 
+class Value(NamedTuple):
+    """A parameter or a result. `form` is "scalar", "float" or "struct", and `size` is in bytes.
+
+    Compilers pass their floats as plain scalars, and widen what is narrower than 4 bytes.
+    """
+
+    form: str
+    size: int
+
+
+class Prototype(NamedTuple):
+    """What is left of a device function's type once it is compiled. One that returns void has no `results`."""
+
+    results: tuple[Value, ...]
+    parameters: tuple[Value, ...]
+
+
 class Symbols(NamedTuple):
     """The names in one image. `strong` and `weak` are those that other inputs can see.
 
@@ -73,6 +90,10 @@ class Image:
     def symbols(self) -> Symbols | None:
         return None
 
+    def prototype(self, name: str) -> Prototype | None:
+        """That of a device function which the image defines or declares."""
+        return None
+
     def text(self) -> bytes | None:
         """The text of a PTX image."""
         return None
@@ -111,14 +132,13 @@ class Unit(NamedTuple):
                 return by_number[max(by_number)]
         return None
 
-    def symbols(self, target: Arch) -> Symbols | None:
-        """The names in the image for `target`, or failing that in any readable one."""
-        if len(self.images) == 1:
-            return self.images[0].symbols
-        for image in (self.pick(target, lto=False), *self.images):
-            if image is not None and image.symbols is not None:
-                return image.symbols
-        return None
+    def readable(self, target: Arch) -> Image:
+        """The image to read names from: the one for `target`, or failing that any whose names can be read."""
+        if len(self.images) > 1:
+            for image in (self.pick(target, lto=False), *self.images):
+                if image is not None and image.symbols is not None:
+                    return image
+        return self.images[0]
 
     def has_ltoir(self, target: Arch) -> bool | None:
         """None when the unit holds something unknown. In a fatbin, LTO-IR for another architecture does not count."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 from cudalink.arch import Arch, Release
-from cudalink.formats.image import Damaged, Image, Symbols, Variable
+from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Value, Variable
 from cudalink.formats.text import release_in
 
 _COMMENT = rb"//[^\r\n]*+|(?s:/\*.*?(?:\*/|\Z))"
@@ -31,6 +31,10 @@ _LINKAGE = re.compile(rb"\.(visible|weak|common|extern)\b")
 _FUNCTION_NAME = re.compile(rb"(?:\s++|\.attribute|%s){0,16}(%s)" % (_PARENTHESES, _NAME))
 _QUALIFIERS = re.compile(rb"(?:\s++|\.align\s*+\w++|\.\w++|%s){0,32}" % _PARENTHESES)
 _DECLARATOR = re.compile(rb"\s*+(?P<name>%s)\s*+(?:<(?P<count>\d{1,2})>)?(?P<shape>[^=,]*+)[^,]*+,?" % _NAME)
+_HEADING = re.compile(rb"\s*+(?:\((?P<results>[^()]*+)\)\s*+)?%s\s*+(?:\((?P<parameters>[^()]*+)\)|(?!\())" % _NAME)
+_SCALAR = re.compile(rb"\s*+\.(?:param|reg)\s*+\.(?P<type>[bsuf])(?P<bits>32|64)\s++%s\s*+" % _NAME)
+_STRUCT = re.compile(rb"\s*+\.param\s*+(?:\.align\s*+\d++\s*+)?\.b8\s++%s\s*+\[(?P<size>[1-9]\d{0,8})\]\s*+" % _NAME)
+_CALL = rb"\bcall(?:\.uni)?\s*+(?:\([^()]*+\)\s*+,\s*+)?(%s)" % _NAME
 _CONTRACTIBLE = rb"\bmul(?:\.ftz|\.sat){0,2}\.b?f\d\d"
 
 # ISA x.y came with CUDA (x + 4).y, except for these.
@@ -62,6 +66,12 @@ def is_ptx(text: bytes) -> bool:
 def could_be_fused(text: bytes) -> bool:
     """Whether it multiplies with no rounding mode, which lets the assembler fuse that with an addition."""
     return re.search(_CONTRACTIBLE, text) is not None
+
+
+def calls(text: bytes, name: str) -> bool:
+    """Whether some instruction calls this function by its name."""
+    wanted = name.encode()
+    return any(match[1] == wanted for match in re.finditer(_NOISE + b"|" + _CALL, text))
 
 
 def to_ascii(text: bytes) -> bytes:
@@ -116,13 +126,43 @@ class Ptx(Image):
         return self._text
 
     @functools.cached_property
-    def symbols(self) -> Symbols | None:
-        if self._isa is None:
-            return None
+    def _table(self) -> _SymbolTable:
         table = _SymbolTable()
         for statement in _statements(self._text):
             table.read(statement)
-        return table.symbols()
+        return table
+
+    @functools.cached_property
+    def symbols(self) -> Symbols | None:
+        if self._isa is None:
+            return None
+        return self._table.symbols()
+
+    def prototype(self, name: str) -> Prototype | None:
+        heading = _HEADING.match(self._table.headings.get(name, b""))
+        if heading is None:
+            return None
+        results = _read_values(heading["results"])
+        parameters = _read_values(heading["parameters"])
+        if results is None or parameters is None:
+            return None
+        return Prototype(results, parameters)
+
+
+def _read_values(listed: bytes | None) -> tuple[Value, ...] | None:
+    """None unless each is a scalar or a struct, as compilers write them."""
+    if not listed or listed.isspace():
+        return ()
+    values = []
+    for declaration in listed.split(b","):
+        if scalar := _SCALAR.fullmatch(declaration):
+            form = "float" if scalar["type"] == b"f" else "scalar"
+            values.append(Value(form, int(scalar["bits"]) // 8))
+        elif struct := _STRUCT.fullmatch(declaration):
+            values.append(Value("struct", int(struct["size"])))
+        else:
+            return None
+    return tuple(values)
 
 
 def _end_of_block(text: bytes, at: int) -> int:
@@ -177,6 +217,8 @@ class _SymbolTable:
         self._defined: dict[str, bytes] = {}
         self._declared: dict[str, bytes] = {}
         self._variables: dict[str, Variable] = {}
+        # What follows ".func", for each function that is not private.
+        self.headings: dict[str, bytes] = {}
 
     def read(self, statement: bytearray) -> None:
         keyword = _KEYWORD.search(statement)
@@ -188,7 +230,10 @@ class _SymbolTable:
         if word in ("global", "const", "shared"):
             self._read_variables(statement, keyword.end(), word, linkage)
         elif word != "section" and (match := _FUNCTION_NAME.match(statement, keyword.end())):
-            self._note_function(match[1].decode(), word, linkage, has_body=statement.endswith(b"{"))
+            name = match[1].decode()
+            self._note_function(name, word, linkage, has_body=statement.endswith(b"{"))
+            if word == "func" and linkage:
+                self.headings[name] = bytes(statement[keyword.end() :])
 
     def _note_function(self, name: str, word: str, linkage: bytes, *, has_body: bool) -> None:
         if word == "alias":

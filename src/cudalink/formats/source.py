@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blaming
-from cudalink.formats.image import Symbols, Unit
+from cudalink.formats.image import Prototype, Symbols, Unit
 
 
 class Origin(NamedTuple):
@@ -47,7 +47,11 @@ class Part(NamedTuple):
 
     def symbols(self, arch: Arch) -> Symbols | None:
         with blaming(self.label):
-            return self.unit.symbols(arch)
+            return self.unit.readable(arch).symbols
+
+    def prototype(self, name: str, arch: Arch) -> Prototype | None:
+        with blaming(self.label):
+            return self.unit.readable(arch).prototype(name)
 
     def kind_linked(self, arch: Arch, *, lto: bool) -> str | None:
         """Which kind of image the linker takes from it, if that is known."""

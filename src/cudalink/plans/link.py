@@ -46,7 +46,7 @@ class LinkRequest(NamedTuple):
     def check(self, plan: Plan, result: Result) -> None:
         for message in plan.warnings:
             warn(message)
-        check_output(result.code, plan.job, expects_a_kernel=self.expects_a_kernel)
+        check_output(result, plan.job, expects_a_kernel=self.expects_a_kernel)
 
     def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
         """The result as the user gets it."""

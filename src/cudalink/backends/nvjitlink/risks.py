@@ -35,11 +35,12 @@ def _may_reject(part: Part, job: Job, release: Release) -> bool:
 
 
 def needs_new_thread(job: Job) -> bool:
-    """After an LTO link, a mismatched prototype or variable in a plain link on that thread is a segfault.
+    """After an LTO link, a mismatched prototype or variable in plain code, linked on that thread, is a segfault.
 
     A thread that holds nvJitLink's lock has to be used all the same.
     """
-    return not job.lto and hasattr(api.this_thread, "has_run_lto") and api.stuck_thread is None
+    has_plain_code = any(source.kind != "ltoir" for source in job.sources)
+    return has_plain_code and hasattr(api.this_thread, "has_run_lto") and api.stuck_thread is None
 
 
 def shows_damage(job: Job, result: Result) -> bool:
