@@ -112,7 +112,8 @@ def test_objects_of_nvcc_are_refused_unless_lto_takes_them(nvcc, tmp_path):
     # The wheels do not put libNVVM where nvlink looks for it.
     (tmp_path / "lib64").mkdir()
     (tmp_path / "lib64/libnvvm.so").symlink_to(tool("libnvvm.so.4"))
-    subprocess.run([tool("nvlink"), "-arch=sm_80", "-dlto", "-nvvmpath", tmp_path, *paths, "-o", "out"], check=True)
+    with_lto = ["-dlto", "-nvvmpath", tmp_path, tool("libcudadevrt.a")]
+    subprocess.run([tool("nvlink"), "-arch=sm_80", *paths, *with_lto, "-o", "linked.cubin"], check=True)
     assert verdict(*codes, link_time_optimization=True) == "warned"
 
 

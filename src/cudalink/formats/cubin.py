@@ -19,9 +19,10 @@ _SUFFIX_A = 0x800
 # The fields of a symbol.
 _LOCAL, _GLOBAL = 0, 1
 _FUNCTION = 2
-_UNDEFINED, _COMMON = 0, 0xFFF2
+_COMMON = 0xFFF2
 _ENTRY, _SPACE_MASK = 0x10, 0xE0
 _SPACES = {0x20: "global", 0x40: "shared", 0x80: "const"}
+_NAME_AND_SECTION = struct.Struct("<I2xH16x")
 _ASSEMBLERS_OWN = ("__nv_reservedSMEM", ".nv.")
 
 # The fields of a section.
@@ -44,7 +45,7 @@ def is_for_gpu(data: bytes) -> bool:
 
 
 def is_kernel(symbol: elf.Symbol) -> bool:
-    return symbol.type == _FUNCTION and bool(symbol.other & _ENTRY) and symbol.section != _UNDEFINED
+    return symbol.type == _FUNCTION and bool(symbol.other & _ENTRY) and symbol.section != elf.UNDEFINED
 
 
 def _read_prototype(code: str) -> Prototype | None:
@@ -116,9 +117,9 @@ class Cubin(Image):
                 kernels.add(name)
             if symbol.binding == _LOCAL or name.startswith(_ASSEMBLERS_OWN):
                 continue
-            if symbol.section == _UNDEFINED:
-                # Nobody defines dynamic shared memory, and a weak symbol may stay undefined.
-                if space == "shared" or symbol.binding != _GLOBAL:
+            if symbol.section == elf.UNDEFINED:
+                # Nobody defines dynamic shared memory.
+                if space == "shared":
                     continue
                 undefined.add(name)
             elif symbol.binding == _GLOBAL and symbol.section != _COMMON:
@@ -156,25 +157,38 @@ class Cubin(Image):
         table = self.elf.symbol_table
         if table is None or table.entry_size != elf.SYMBOL.size or table.size % elf.SYMBOL.size:
             return True
-        sections = self.elf.sections
-        if table.link >= len(sections):
+        if table.link >= len(self.elf.sections):
             return True
-        for name_at, _, _, section, _, _ in elf.SYMBOL.iter_unpack(self.elf.content(table)):
-            if name_at >= sections[table.link].size or len(sections) <= section < elf.FIRST_RESERVED_INDEX:
-                return True
-        symbol_count = table.size // elf.SYMBOL.size
-        return not all(self._is_regular(section, symbol_count) for section in sections)
+        return self._has_irregular_symbol(table) or self._has_irregular_section(table.size // elf.SYMBOL.size)
 
-    def _is_regular(self, section: elf.Section, symbol_count: int) -> bool:
-        if section.type not in _TYPES_WITHOUT_BYTES and section.offset + section.size > len(self.elf.data):
-            return False
-        if section.flags & _EXECUTABLE:
-            return section.info & _SYMBOL_IN_INFO < symbol_count
-        if words := _WORDS_PER_RELOCATION.get(section.type):
-            if section.size % (4 * words):
-                return False
-            symbols_used = memoryview(self.elf.content(section)).cast("I")[_SYMBOL_WORD::words]
-            if max(symbols_used, default=0) >= symbol_count:
-                return False
-        # This field holds the index of a section or of a symbol, depending on the type.
-        return section.info < len(self.elf.sections) or section.info <= symbol_count
+    def _has_irregular_symbol(self, table: elf.Section) -> bool:
+        names_size = self.elf.sections[table.link].size
+        section_count = len(self.elf.sections)
+        for name_at, section in _NAME_AND_SECTION.iter_unpack(self.elf.content(table)):
+            if name_at >= names_size or section_count <= section < elf.FIRST_RESERVED_INDEX:
+                return True
+        return False
+
+    def _has_irregular_section(self, symbol_count: int) -> bool:
+        file_size = len(self.elf.data)
+        # The field `info` holds the index of a section or of a symbol, depending on the type.
+        highest_index = max(len(self.elf.sections) - 1, symbol_count)
+        for section in self.elf.sections:
+            if section.offset + section.size > file_size and section.type not in _TYPES_WITHOUT_BYTES:
+                return True
+            if section.flags & _EXECUTABLE:
+                if section.info & _SYMBOL_IN_INFO >= symbol_count:
+                    return True
+                continue
+            if section.info > highest_index:
+                return True
+            if section.type in _WORDS_PER_RELOCATION and self._has_irregular_relocation(section, symbol_count):
+                return True
+        return False
+
+    def _has_irregular_relocation(self, section: elf.Section, symbol_count: int) -> bool:
+        words = _WORDS_PER_RELOCATION[section.type]
+        if section.size % (4 * words):
+            return True
+        symbols_used = memoryview(self.elf.content(section)).cast("I")[_SYMBOL_WORD::words]
+        return max(symbols_used, default=0) >= symbol_count

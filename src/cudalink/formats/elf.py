@@ -1,8 +1,8 @@
 """The parts of 64-bit little-endian ELF that cubins, host objects and shared libraries have in common."""
 
-import functools
 import struct
 from collections.abc import Iterator
+from itertools import repeat
 from mmap import mmap
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from cudalink.formats.image import Damaged
 MAGIC = b"\x7fELF"
 SYMTAB, RELA, NOBITS, REL = 2, 4, 8, 9
 FIRST_RESERVED_INDEX = 0xFF00
+UNDEFINED = 0
+_WEAK = 2
 _SECTION_SYMBOL, _FILE_SYMBOL = 3, 4
 SYMBOL = struct.Struct("<IBBHQQ")
 _HEADER = struct.Struct("<16xHHIQQQIHHHHHH")
@@ -103,14 +105,14 @@ class Elf:
             raise Damaged("is damaged: it has no ELF section table")
         self._require(header.segments_at + header.segment_size * header.segment_count)
         self._require(header.sections_at + _SECTION.size)
-        first = Section(*_SECTION.unpack_from(self.data, header.sections_at))
-        count = header.section_count or first.size or 1
+        count = header.section_count or Section(*_SECTION.unpack_from(self.data, header.sections_at)).size or 1
         end = header.sections_at + count * _SECTION.size
         self._require(end)
-        return list(map(Section._make, _SECTION.iter_unpack(self.data[header.sections_at : end])))
+        # This is `Section._make`, without the cost of a call in Python for each row.
+        return list(map(tuple.__new__, repeat(Section), _SECTION.iter_unpack(self.data[header.sections_at : end])))
 
     def _check_sections(self) -> None:
-        self._require(max(s.offset + s.size if s.type in _STORED_IN_FILE else 0 for s in self.sections))
+        self._require(max([s.offset + s.size for s in self.sections if s.type in _STORED_IN_FILE], default=0))
         last_name_end = self._names.rfind(b"\0")
         for section in self.sections:
             if section.name_at > last_name_end:
@@ -142,16 +144,19 @@ class Elf:
         names = Strings(self._names)
         return {names[section.name_at]: section for section in self.sections}
 
-    @functools.cached_property
+    @property
     def symbol_table(self) -> Section | None:
-        return next((section for section in self.sections if section.type == SYMTAB), None)
+        for section in self.sections:
+            if section.type == SYMTAB:
+                return section
+        return None
 
     def symbol_names(self) -> Strings:
         table = self.symbol_table
         return Strings(self._content_at(table.link) if table else b"")
 
     def symbols(self) -> Iterator[Symbol]:
-        """The functions and variables, each with its number in the table."""
+        """The functions and variables that the file defines or needs, each with its number in the table."""
         table = self.symbol_table
         if table is None:
             return
@@ -159,6 +164,9 @@ class Elf:
             raise Damaged("is damaged: its symbol table ends inside an entry")
         names = self.symbol_names()
         for number, (name_at, info, other, section, _, size) in enumerate(SYMBOL.iter_unpack(self.content(table))):
-            binding, kind = divmod(info, 16)
+            binding, kind = info >> 4, info & 0xF
+            # A weak symbol may stay undefined, and the assembler puts several in every cubin.
+            if section == UNDEFINED and binding == _WEAK:
+                continue
             if name_at and kind not in (_SECTION_SYMBOL, _FILE_SYMBOL):
                 yield Symbol(number, names[name_at], binding, kind, other, section, size)

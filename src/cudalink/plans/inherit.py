@@ -60,6 +60,8 @@ def _may_have_assembly(job: Job) -> bool:
 
 def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: bool, on_driver: bool) -> Inherited:
     """The link's settings, with what its inputs remember in place of those that are unset."""
+    if settings.values.keys().isdisjoint(_TRAVELLING) and not _remembers_options(sources):
+        return Inherited(settings, [])
     by_kind: dict[str | None, list[_Input]] = {"ltoir": [], "ptx": []}
     for part in parts_of(sources):
         kind = part.kind_linked(arch, lto=lto)
@@ -92,6 +94,10 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
     if inherited:
         settings = settings.with_fields(**inherited)
     return Inherited(settings, warnings)
+
+
+def _remembers_options(sources: Sequence[Source]) -> bool:
+    return any(origin.options for source in sources for origin in source.origins)
 
 
 class _Input(NamedTuple):
