@@ -261,8 +261,10 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
         with formats.blaming(label):
             data, units = formats.read(content(code), code.code_type)
         restore_suffixes(units, code._origins)
-        first = sources.setdefault(data, Source(name, code.code_type, data, label, units, code._kernels))
-        sources[data] = first._replace(origins=first.origins + code._origins)
+        if first := sources.get(data):
+            sources[data] = first._replace(origins=first.origins + code._origins)
+        else:
+            sources[data] = Source(name, code.code_type, data, label, units, code._kernels, code._origins)
     return tuple(sources.values())
 
 

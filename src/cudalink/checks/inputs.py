@@ -82,6 +82,7 @@ def _check_dropped(part: Part, arch: Arch, elsewhere: set[str]) -> str | None:
 
 def _check_variables(kept: list[tuple[Part, Symbols]]) -> list[str]:
     """Compare each extern declaration with the definition that it will be bound to."""
+    kept = [(part, symbols) for part, symbols in kept if symbols.variables]
     definitions: dict[str, tuple[Part, Symbols]] = {}
     for part, symbols in kept:
         for name in symbols.variables.keys() - symbols.undefined:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from cudalink import formats
+from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result
 from cudalink.checks.calls import logged_mismatches
 from cudalink.errors import InputError, LinkError, warn
@@ -25,11 +26,12 @@ def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> 
         output = image.symbols
     if output is None:
         return
-    _check_kernels(output, job)
-    _check_archs(job)
+    parts = list(parts_of(job.sources))
+    _check_kernels(output, _expected_kernels(parts, job.arch), job)
+    _check_archs(parts, job.arch)
     _check_registers(image, job)
     for name in sorted(output.namesakes):
-        owners = ", ".join(part.label for part in parts_of(job.sources) if _has_kernel(part, name, job))
+        owners = ", ".join(part.label for part in parts if _has_kernel(part, name, job))
         warn(
             f"More than one kernel is called '{name}' (in {owners or labels}), so a launch by that name could get "
             "either. Rename one."
@@ -40,8 +42,7 @@ def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> 
         warn(f"Linking {labels} left no kernel, function or variable: a link keeps only what some kernel uses.")
 
 
-def _check_kernels(output: Symbols, job: Job) -> None:
-    expected = _expected_kernels(job)
+def _check_kernels(output: Symbols, expected: dict[str, Part], job: Job) -> None:
     patterns = [pattern for listed in job.settings.texts("kernels_used") for pattern in listed.split(",")]
     known = output.kernels | expected.keys()
     unmatched = [pattern for pattern in patterns if not any(_matches(pattern, name) for name in known)]
@@ -59,7 +60,7 @@ def _check_kernels(output: Symbols, job: Job) -> None:
     for name in sorted(expected.keys() - output.kernels):
         if not patterns or any(_matches(pattern, name) for pattern in patterns):
             raise LinkError(
-                f"The kernel '{name}' of {expected[name]} is missing from the result, though {job.backend.kind} "
+                f"The kernel '{name}' of {expected[name].label} is missing from the result, though {job.backend.kind} "
                 "reported success. Compile that input as relocatable code for this architecture, with a toolkit no "
                 "newer than the linker; with variables_used, list the kernel in kernels_used too."
             )
@@ -70,12 +71,11 @@ def _has_kernel(part: Part, name: str, job: Job) -> bool:
     return symbols is not None and name in symbols.kernels
 
 
-def _check_archs(job: Job) -> None:
+def _check_archs(parts: list[Part], arch: Arch) -> None:
     """Some linkers take machine code for a neighbouring architecture, and only change its label."""
-    for part in parts_of(job.sources):
-        if part.source.kind == "library" or any(image.kind != "cubin" for image in part.unit.images):
-            continue
-        if problem := part.wrong_arch(job.arch):
+    for part in parts:
+        problem = part.wrong_arch(arch)
+        if problem and part.source.kind != "library" and all(image.kind == "cubin" for image in part.unit.images):
             warn(f"The link succeeded, but its result may not run. {problem}")
 
 
@@ -106,19 +106,20 @@ def _matches(pattern: str, kernel: str) -> bool:
     return True
 
 
-def _expected_kernels(job: Job) -> dict[str, str]:
-    """Each kernel that is known to go in and has to come out, with the label of its input."""
-    expected: dict[str, str] = {}
-    for part in parts_of(job.sources):
+def _expected_kernels(parts: list[Part], arch: Arch) -> dict[str, Part]:
+    """Each kernel that is known to go in and has to come out, with its input."""
+    expected: dict[str, Part] = {}
+    for part in parts:
         # A linker may leave out library code, and a host object's static or template kernels, if nothing uses them.
         if part.source.kind == "library" or part.unit.whole_program:
             continue
-        symbols = part.symbols(job.arch)
+        symbols = part.symbols(arch)
         if symbols is None:
             names = frozenset(part.source.kernels or ())
         elif part.source.kind == "object":
             names = symbols.kernels & symbols.strong
         else:
             names = symbols.kernels
-        expected |= dict.fromkeys(names, part.label)
+        for name in names:
+            expected[name] = part
     return expected

@@ -117,6 +117,12 @@ def read_image(data: bytes, kind: str) -> Image:
     return read(data, kind).units[0].images[0]
 
 
+def blame(label: str, damage: Damaged) -> InputError:
+    has_remedy = ";" in str(damage)
+    remedy = "" if has_remedy else " Build or copy it again."
+    return InputError(f"{label} {damage}.{remedy}")
+
+
 class blaming:
     """Within this context, `Damaged` becomes an InputError that names the input."""
 
@@ -128,6 +134,4 @@ class blaming:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Damaged):
-            has_remedy = ";" in str(error)
-            remedy = "" if has_remedy else " Build or copy it again."
-            raise InputError(f"{self._label} {error}.{remedy}") from None
+            raise blame(self._label, error) from None

@@ -30,6 +30,7 @@ _EXECUTABLE = 0x4
 _SYMBOL_IN_INFO = 0xFFFFFF
 # Global, local and shared memory take no room in the file, and neither does reserved shared memory.
 _TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)
+_TYPE_FLAGS_OFFSET_SIZE_INFO = struct.Struct("<4xIQ8xQQ4xI16x")
 _WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
 _SYMBOL_WORD = 3
 
@@ -157,13 +158,13 @@ class Cubin(Image):
         table = self.elf.symbol_table
         if table is None or table.entry_size != elf.SYMBOL.size or table.size % elf.SYMBOL.size:
             return True
-        if table.link >= len(self.elf.sections):
+        if table.link >= self.elf.section_count:
             return True
         return self._has_irregular_symbol(table) or self._has_irregular_section(table.size // elf.SYMBOL.size)
 
     def _has_irregular_symbol(self, table: elf.Section) -> bool:
-        names_size = self.elf.sections[table.link].size
-        section_count = len(self.elf.sections)
+        names_size = self.elf.section_at(table.link).size
+        section_count = self.elf.section_count
         for name_at, section in _NAME_AND_SECTION.iter_unpack(self.elf.content(table)):
             if name_at >= names_size or section_count <= section < elf.FIRST_RESERVED_INDEX:
                 return True
@@ -172,23 +173,24 @@ class Cubin(Image):
     def _has_irregular_section(self, symbol_count: int) -> bool:
         file_size = len(self.elf.data)
         # The field `info` holds the index of a section or of a symbol, depending on the type.
-        highest_index = max(len(self.elf.sections) - 1, symbol_count)
-        for section in self.elf.sections:
-            if section.offset + section.size > file_size and section.type not in _TYPES_WITHOUT_BYTES:
+        highest_index = max(self.elf.section_count - 1, symbol_count)
+        for kind, flags, offset, size, info in _TYPE_FLAGS_OFFSET_SIZE_INFO.iter_unpack(self.elf.section_table):
+            if offset + size > file_size and kind not in _TYPES_WITHOUT_BYTES:
                 return True
-            if section.flags & _EXECUTABLE:
-                if section.info & _SYMBOL_IN_INFO >= symbol_count:
+            if flags & _EXECUTABLE:
+                if info & _SYMBOL_IN_INFO >= symbol_count:
                     return True
-                continue
-            if section.info > highest_index:
+            elif info > highest_index:
                 return True
-            if section.type in _WORDS_PER_RELOCATION and self._has_irregular_relocation(section, symbol_count):
-                return True
+            if kind in _WORDS_PER_RELOCATION:
+                relocations = self.elf.data[offset : offset + size]
+                if not _are_regular(relocations, _WORDS_PER_RELOCATION[kind], symbol_count):
+                    return True
         return False
 
-    def _has_irregular_relocation(self, section: elf.Section, symbol_count: int) -> bool:
-        words = _WORDS_PER_RELOCATION[section.type]
-        if section.size % (4 * words):
-            return True
-        symbols_used = memoryview(self.elf.content(section)).cast("I")[_SYMBOL_WORD::words]
-        return max(symbols_used, default=0) >= symbol_count
+
+def _are_regular(relocations: bytes, words: int, symbol_count: int) -> bool:
+    if len(relocations) % (4 * words):
+        return False
+    symbols_used = memoryview(relocations).cast("I")[_SYMBOL_WORD::words]
+    return max(symbols_used, default=0) < symbol_count

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Iterator
-from itertools import repeat
 from mmap import mmap
 from typing import NamedTuple
 
@@ -13,10 +12,14 @@ SYMTAB, RELA, NOBITS, REL = 2, 4, 8, 9
 FIRST_RESERVED_INDEX = 0xFF00
 UNDEFINED = 0
 _WEAK = 2
-_SECTION_SYMBOL, _FILE_SYMBOL = 3, 4
+_SECTION_AND_FILE_SYMBOLS = (3, 4)
 SYMBOL = struct.Struct("<IBBHQQ")
 _HEADER = struct.Struct("<16xHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
+# A link has hundreds of sections and symbols, and looks into few. So a walk over a table reads only some fields.
+_NAME_TYPE_OFFSET_SIZE_ALIGNMENT = struct.Struct("<II16xQQ8xQ8x")
+_NAME_OFFSET_SIZE = struct.Struct("<I20xQQ24x")
+_INFO_AND_SECTION = struct.Struct("<4xBxH16x")
 # Sections of other types, CUDA's included, may have a size and no bytes.
 _STORED_IN_FILE = frozenset((1, SYMTAB, 3, RELA, 7, REL))
 # A header field with this value is too small, and the first section holds the number in its place.
@@ -92,14 +95,16 @@ class Elf:
         self.data = data
         self._require(_HEADER.size)
         self.header = read_header(data)
-        self.sections = self._read_sections()
+        self.section_table = self._read_section_table()
+        self.section_count = len(self.section_table) // _SECTION.size
         names_section = self.header.names_section
         if names_section == _IN_FIRST_SECTION:
-            names_section = self.sections[0].link
-        self._names = self._content_at(names_section)
-        self._check_sections()
+            names_section = self.section_at(0).link
+        self._names = self.content(self.section_at(names_section))
+        self.symbol_table: Section | None = None
+        self._scan_sections()
 
-    def _read_sections(self) -> list[Section]:
+    def _read_section_table(self) -> bytes:
         header = self.header
         if header.section_size != _SECTION.size or not header.sections_at:
             raise Damaged("is damaged: it has no ELF section table")
@@ -108,26 +113,31 @@ class Elf:
         count = header.section_count or Section(*_SECTION.unpack_from(self.data, header.sections_at)).size or 1
         end = header.sections_at + count * _SECTION.size
         self._require(end)
-        # This is `Section._make`, without the cost of a call in Python for each row.
-        return list(map(tuple.__new__, repeat(Section), _SECTION.iter_unpack(self.data[header.sections_at : end])))
+        return self.data[header.sections_at : end]
 
-    def _check_sections(self) -> None:
-        self._require(max([s.offset + s.size for s in self.sections if s.type in _STORED_IN_FILE], default=0))
+    def _scan_sections(self) -> None:
+        """Check each section, and find the symbol table."""
+        file_size = len(self.data)
         last_name_end = self._names.rfind(b"\0")
-        for section in self.sections:
-            if section.name_at > last_name_end:
+        rows = _NAME_TYPE_OFFSET_SIZE_ALIGNMENT.iter_unpack(self.section_table)
+        for index, (name_at, kind, offset, size, alignment) in enumerate(rows):
+            if offset + size > file_size and kind in _STORED_IN_FILE:
+                self._require(offset + size)
+            if name_at > last_name_end:
                 raise Damaged("is damaged: the name of a section lies outside its string table")
-            if section.alignment.bit_count() > 1:
+            if alignment.bit_count() > 1:
                 raise Damaged("is damaged: the alignment of a section is not a power of two")
+            if kind == SYMTAB and self.symbol_table is None:
+                self.symbol_table = self.section_at(index)
 
     def _require(self, size: int) -> None:
         if size > len(self.data):
             raise Damaged(f"is truncated: its header describes {size} bytes, and it has {len(self.data)}")
 
-    def _content_at(self, index: int) -> bytes:
-        if index >= len(self.sections):
+    def section_at(self, index: int) -> Section:
+        if index >= self.section_count:
             raise Damaged("is damaged: it refers to a section that it does not have")
-        return self.content(self.sections[index])
+        return Section._make(_SECTION.unpack_from(self.section_table, index * _SECTION.size))
 
     def content(self, section: Section) -> bytes:
         return self.data[section.offset : section.offset + section.size]
@@ -135,25 +145,18 @@ class Elf:
     def section(self, name: str) -> bytes:
         """The bytes of a section. They are empty if there is no such section."""
         wanted = name.encode() + b"\0"
-        for section in self.sections:
-            if self._names.startswith(wanted, section.name_at):
-                return self.content(section)
+        for name_at, offset, size in _NAME_OFFSET_SIZE.iter_unpack(self.section_table):
+            if self._names.startswith(wanted, name_at):
+                return self.data[offset : offset + size]
         return b""
 
     def sections_by_name(self) -> dict[str, Section]:
         names = Strings(self._names)
-        return {names[section.name_at]: section for section in self.sections}
-
-    @property
-    def symbol_table(self) -> Section | None:
-        for section in self.sections:
-            if section.type == SYMTAB:
-                return section
-        return None
+        return {names[section.name_at]: section for section in map(self.section_at, range(self.section_count))}
 
     def symbol_names(self) -> Strings:
         table = self.symbol_table
-        return Strings(self._content_at(table.link) if table else b"")
+        return Strings(self.content(self.section_at(table.link)) if table else b"")
 
     def symbols(self) -> Iterator[Symbol]:
         """The functions and variables that the file defines or needs, each with its number in the table."""
@@ -163,10 +166,12 @@ class Elf:
         if table.size % SYMBOL.size:
             raise Damaged("is damaged: its symbol table ends inside an entry")
         names = self.symbol_names()
-        for number, (name_at, info, other, section, _, size) in enumerate(SYMBOL.iter_unpack(self.content(table))):
-            binding, kind = info >> 4, info & 0xF
+        rows = self.content(table)
+        for number, (info, section) in enumerate(_INFO_AND_SECTION.iter_unpack(rows)):
             # A weak symbol may stay undefined, and the assembler puts several in every cubin.
-            if section == UNDEFINED and binding == _WEAK:
+            if (section == UNDEFINED and info >> 4 == _WEAK) or info & 0xF in _SECTION_AND_FILE_SYMBOLS:
                 continue
-            if name_at and kind not in (_SECTION_SYMBOL, _FILE_SYMBOL):
+            name_at, _, other, _, _, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
+            if name_at:
+                binding, kind = divmod(info, 16)
                 yield Symbol(number, names[name_at], binding, kind, other, section, size)

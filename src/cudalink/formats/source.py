@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
-from cudalink.formats import blaming
-from cudalink.formats.image import Prototype, Symbols, Unit
+from cudalink.formats import blame, blaming
+from cudalink.formats.image import Damaged, Prototype, Symbols, Unit
 
 
 class Origin(NamedTuple):
@@ -46,8 +46,10 @@ class Part(NamedTuple):
         return self.source.label
 
     def symbols(self, arch: Arch) -> Symbols | None:
-        with blaming(self.label):
+        try:
             return self.unit.readable(arch).symbols
+        except Damaged as damage:
+            raise blame(self.label, damage) from None
 
     def prototype(self, name: str, arch: Arch) -> Prototype | None:
         with blaming(self.label):
@@ -72,8 +74,10 @@ class Part(NamedTuple):
         if self.unit.whole_program:
             return True
         image = self.unit.pick(arch, lto=lto)
-        with blaming(self.label):
+        try:
             return image is not None and image.relocatable is False
+        except Damaged as damage:
+            raise blame(self.label, damage) from None
 
     def wrong_arch(self, arch: Arch) -> str | None:
         """What to tell the user if none of its images can be linked for `arch`."""
