@@ -7,8 +7,7 @@ import struct
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.formats import cubin, elf, ptx
-from cudalink.formats.files import BINARY_LIMIT
+from cudalink.formats import cubin, elf, packing, ptx
 from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Unit
 
 MAGIC = b"\x50\xed\x55\xba"
@@ -17,7 +16,6 @@ _ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
 _KINDS = {1: "ptx", 2: "cubin", 8: "ltoir"}
 _LZ4, _ZSTD, _OPAQUE = 0x2000, 0x8000, 0x10000
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
-_LZ4_BEST_RATIO = 256
 
 
 class _Entry(NamedTuple):
@@ -49,7 +47,7 @@ class Packed(Image):
             return None
         if not entry.flags & (_LZ4 | _ZSTD):
             return self._payload
-        unpack = _zstd if entry.flags & _ZSTD else _lz4
+        unpack = packing.unpack_zstd if entry.flags & _ZSTD else packing.unpack_lz4
         try:
             data = unpack(self._payload[: entry.packed_size], entry.unpacked_size)
         except ImportError:
@@ -102,28 +100,6 @@ class Packed(Image):
 
     def is_irregular(self) -> bool:
         return self._inner.is_irregular()
-
-
-def _zstd(payload: bytes, size: int) -> bytes | None:
-    import zstandard
-
-    try:
-        if size > BINARY_LIMIT or zstandard.frame_content_size(payload) not in (size, -1):
-            return None
-        return zstandard.ZstdDecompressor().decompress(payload, max_output_size=size)
-    except zstandard.ZstdError:
-        return None
-
-
-def _lz4(payload: bytes, size: int) -> bytes | None:
-    import lz4.block
-
-    if not 0 < size < min(BINARY_LIMIT, _LZ4_BEST_RATIO * len(payload)):
-        return None
-    try:
-        return bytes(lz4.block.decompress(payload, uncompressed_size=size))
-    except lz4.block.LZ4BlockError:
-        return None
 
 
 def read_fatbins(data: bytes, member: str = "", *, whole_program: bool = False) -> list[Unit]:
