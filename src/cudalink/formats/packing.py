@@ -2,6 +2,8 @@
 
 import sys
 
+from cudalink.formats.files import BINARY_LIMIT
+
 _LZ4_BEST_RATIO = 256
 _LZ4_SHORTEST_MATCH = 4
 _LZ4_MORE = 15
@@ -25,7 +27,7 @@ def unpack_zstd(payload: bytes, size: int) -> bytes | None:
 
 
 def unpack_lz4(payload: bytes, size: int) -> bytes | None:
-    if not 0 < size < _LZ4_BEST_RATIO * len(payload):
+    if not 0 < size < min(BINARY_LIMIT, _LZ4_BEST_RATIO * len(payload)):
         return None
     try:
         import lz4.block
