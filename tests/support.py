@@ -16,6 +16,7 @@ import pytest
 
 from cudalink import Linker, LinkerOptions, Program, ProgramOptions
 from cudalink.backends.nvrtc import api
+from cudalink.build.installed import Installed
 from cudalink.toolchain import driver, headers, libraries, probe, wheels
 
 with warnings.catch_warnings(action="ignore"):
@@ -111,6 +112,11 @@ def link(*codes, target="cubin", cache=None, **options):
     return linker(*codes, **options).link(target, cache=cache)
 
 
+def plan_of(builder, target="cubin", *arguments):
+    """The plan of a Program or a Linker on this machine."""
+    return builder._request(target, *arguments).plan(Installed())
+
+
 def read_process(pid, what):
     """One of a process's files in /proc, or "" if the process is gone."""
     try:
@@ -121,7 +127,7 @@ def read_process(pid, what):
 
 def is_worker(pid):
     """Whether the process is a worker, and is alive: one that has ended has no command line."""
-    return re.search("cudalink.runners.serve", read_process(pid, "cmdline")) is not None
+    return re.search("cudalink.(runners|pch).serve", read_process(pid, "cmdline")) is not None
 
 
 def workers_of(parent):
@@ -148,6 +154,11 @@ from cudalink import *
 from cudalink.utils import *
 KERNEL, CALLER, CALLEE, USES_VALUE = {(KERNEL, CALLER, CALLEE, USES_VALUE)!r}
 def program(source, **options): return Program(source, "c++", ProgramOptions(arch="sm_80", **options))
+def run_unchecked(linker):
+    from cudalink.backends.base import RunOptions
+    from cudalink.build.installed import Installed
+    from cudalink.runners import here
+    here.run(linker._request("cubin").plan(Installed()).job, RunOptions())
 def ptx(isa="7.8"): return ObjectCode.from_ptx({ptx("ISA")!r}.replace(b"ISA", isa.encode()), name="idle.ptx")
 """
     command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]

@@ -38,7 +38,7 @@ from support import (
 import cudalink
 from cudalink import InputError, compile_many
 from cudalink.backends.nvrtc import api
-from cudalink.cache import bundle_file
+from cudalink.bundles import file as bundle_file
 from cudalink.cli import main
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 

@@ -36,6 +36,7 @@ from support import (
     needs_link,
     needs_nvjitlink,
     needs_nvvm,
+    plan_of,
     program,
     ptx,
     python,
@@ -45,7 +46,7 @@ from support import (
 
 from cudalink import CUDAError, InputError, ObjectCode, ProgramOptions, set_default_cache
 from cudalink.backends.nvrtc import Nvrtc, api, traced
-from cudalink.cache.key import key_of
+from cudalink.cache.lookup import Lookup
 from cudalink.toolchain import headers, libraries
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, make_program_cache_key
 
@@ -126,7 +127,7 @@ def test_a_link_input_given_by_path_is_followed(cache):
 def test_driver_keys_ignore_what_the_driver_ignores():
     def key(**options):
         with warnings.catch_warnings(action="ignore"):
-            return key_of(linker(ObjectCode.from_ptx(ptx()), **options)._plan("cubin"))
+            return Lookup(plan_of(linker(ObjectCode.from_ptx(ptx()), **options)), []).key
 
     assert key(backend="driver") == key(backend="driver", ftz=True, fma=False) != key(backend="driver", debug=True)
     assert key(backend="driver") != key() or linker(ObjectCode.from_ptx(ptx())).backend == "driver"
@@ -378,8 +379,8 @@ def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamb
 
 @pytest.mark.parametrize("answer", ["ignores", "refuses"])
 def test_an_nvrtc_that_does_not_list_headers(cache, mocker, answer):
-    def run_without(job, more_flags=(), run=api.compile_job):
-        return run(job, ["-unknown" for _ in more_flags if answer == "refuses"])
+    def run_without(job, options, more_flags=(), run=api.compile_job):
+        return run(job, options, ["-unknown" for _ in more_flags if answer == "refuses"])
 
     define("v.h", 1)
     mocker.patch.object(api, "compile_job", run_without)
@@ -510,7 +511,7 @@ def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait():
 
 
 def test_an_index_that_stays_locked_is_waited_for_once(cache, monkeypatch):
-    monkeypatch.setattr("cudalink.cache.index._BUSY_SECONDS", 2)
+    monkeypatch.setattr("cudalink.cache.stores.index._BUSY_SECONDS", 2)
     cache["key"] = b"value"
     with contextlib.closing(sqlite3.connect(cache._layout.database, isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
@@ -528,7 +529,7 @@ def test_processes_that_miss_one_key_compile_it_once():
         import time
         from cudalink.backends.nvrtc import api
         run = api.compile_job
-        api.compile_job = lambda job: (time.sleep(1.5), run(job))[1]
+        api.compile_job = lambda *given: (time.sleep(1.5), run(*given))[1]
         cache = FileStreamProgramCache("cache")
         print(hash(tuple(program(KERNEL).compile("cubin", cache=cache).code)), cache.misses)
     """
@@ -544,10 +545,10 @@ def test_threads_that_miss_one_key_compile_it_once():
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("moment", ["os.utime", "os.replace", "cudalink.cache.index._forget"])
+@pytest.mark.parametrize("moment", ["os.utime", "os.replace", "cudalink.cache.stores.index._forget"])
 def test_a_kill_during_a_write_leaves_nothing_in_the_way(moment):
     killed = start_python(f"""
-        import cudalink.cache.index, filelock
+        import cudalink.cache.stores.index, filelock
         {moment} = lambda *_, **__: os.kill(os.getpid(), 9)
         program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache"))
     """)

@@ -21,6 +21,7 @@ from support import (
     needs_link,
     needs_nvcc,
     needs_nvjitlink,
+    plan_of,
     ptx,
     python,
     rdc,
@@ -28,7 +29,7 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, Linker, LinkError, ObjectCode, ToolchainError
-from cudalink.runners import Runner
+from cudalink.build.runner import LocalRunner
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
@@ -36,7 +37,7 @@ pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
 WAYS_IN = [
     "bad.link('cubin')",
     "bad.handle",
-    "__import__('importlib').import_module('cudalink.runners.here').run(bad._plan('cubin').job)",
+    "run_unchecked(bad)",
 ]
 OTHER = KERNEL.replace("store", "other")
 UNDEFINED = (
@@ -161,8 +162,8 @@ def test_kernels_used(kind):
 
 @needs_link
 def test_a_kernel_that_does_not_come_out(mocker):
-    run = Runner.run
-    mocker.patch.object(Runner, "run", lambda self, job: run(self, job._replace(sources=job.sources[:1])))
+    run = LocalRunner.run
+    mocker.patch.object(LocalRunner, "run", lambda self, job: run(self, job._replace(sources=job.sources[:1])))
     with pytest.raises(LinkError, match="'other' of 'second' is missing"):
         link(rdc(KERNEL), rdc(OTHER, name="second"))
 
@@ -320,7 +321,7 @@ def test_sound_inputs_are_linked_in_this_process(arch, options, monkeypatch):
     __global__ void k(int *p) {{
         __shared__ int s[9999]; s[*p] = 1; printf("%d", s[1] + c[*p] + zeros[*p] + *pool);
     }}"""
-    job = linker(rdc(CALLER, "ptx", arch=arch), rdc(source, arch=arch, **options), arch=arch)._plan("cubin").job
+    job = plan_of(linker(rdc(CALLER, "ptx", arch=arch), rdc(source, arch=arch, **options), arch=arch)).job
     assert not job.backend.is_risky(job)
 
 

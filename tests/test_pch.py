@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import pathlib
+import re
 import stat
 import tempfile
 import time
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -28,10 +30,12 @@ from support import (
     workers_of,
 )
 
-from cudalink import CUDAError, compile_each, compile_many
+from cudalink import CUDAError, InputError, compile_each, compile_many
+from cudalink.backends.base import WorkerLost
 from cudalink.cli import main
-from cudalink.precompiled import store
-from cudalink.runners import addresses, pool, precompiled
+from cudalink.pch import addresses, automatic, store
+from cudalink.pch.worker import BareWorker
+from cudalink.runners import pool
 from cudalink.runners.worker import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -60,14 +64,19 @@ def outcome_of(source, cache, target="cubin", **options):
         return str(error), error.log
 
 
+def end_workers():
+    pool._close_at_exit()
+    pool._pools.clear()
+    automatic._for_process.cache_clear()
+
+
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     caplog.set_level(logging.DEBUG, "cudalink.pch")
     write_heavy()
     yield
-    pool._close_at_exit()
-    pool._pools.clear()
+    end_workers()
     store.PchStore(store.default_folder()).clear()
 
 
@@ -134,8 +143,14 @@ class TestOnDisk:
         warm(miss, **options)
         assert "reused" in miss(OPENING + "\n\n" + BODY, **options)
 
-    @pytest.mark.parametrize("fault", ["int unused;", "nonsense;", "static_assert(GAIN == 0);", "check<GAIN>();"])
-    def test_warnings_and_errors_keep_their_lines(self, miss, fault):
+    @pytest.mark.parametrize("fault", ["nonsense;", "static_assert(GAIN == 0);"])
+    def test_a_failure_is_judged_by_a_plain_compile(self, miss, fault):
+        warm(miss)
+        assert "does not compile with one" in miss(f"{OPENING}{BODY}\n__global__ void other() {{\n{fault}\n}}")
+        assert "reused" in miss()
+
+    @pytest.mark.parametrize("fault", ["int unused;", "check<GAIN>();"])
+    def test_warnings_keep_their_lines(self, miss, fault):
         write_heavy("#define VALUE 1\ntemplate <int N> __device__ void check() { int idle; }\n")
         warm(miss)
         assert "reused" in miss(f"{OPENING}{BODY}\n__global__ void other() {{\n{fault}\n}}")
@@ -230,8 +245,9 @@ class TestOnDisk:
         with_helper = f"{OPENING}int helper() {{ return 1; }}\n{BODY}"
         for _ in range(3):
             miss(with_helper)
-        assert miss(with_helper).count("reused") == 2
-        assert miss().count("reused") == 1
+        assert "reused" in miss(with_helper)
+        assert "reused" in miss()
+        assert len(pch_files()) == 2
 
     @pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "record"])
     def test_damage_is_noticed(self, miss, damage):
@@ -250,18 +266,97 @@ class TestOnDisk:
         assert "reused" not in miss()
         assert "reused" in miss()
 
-    def test_one_for_other_addresses_falls_back(self, miss, monkeypatch):
-        monkeypatch.setattr(precompiled, "_made_here", type("Forgets", (set,), {"add": lambda *_: None})())
+    def test_one_for_other_addresses_is_passed_over(self, miss, monkeypatch):
         warm(miss)
-        pool._close_at_exit()
-        pool._pools.clear()
+        end_workers()
         monkeypatch.setattr(addresses, "call_with_fixed", lambda start: start())
+        assert "made a PCH" in miss()
+        assert "reused" in miss()
+
+    def test_one_that_nvrtc_does_not_take_is_dropped(self, miss, monkeypatch):
+        monkeypatch.setattr(BareWorker, "process_id", lambda worker: "0" * 12)
+        warm(miss)
+        end_workers()
+        monkeypatch.setattr(addresses, "call_with_fixed", lambda start: start())
+        assert "NVRTC did not take it" in miss()
+        assert pch_files() == []
+
+    @pytest.mark.parametrize(
+        ("ending", "body"),
+        [
+            ("#pragma pack(push, 1)", "struct S { char c; int i; }; __global__ void k(int *p) { *p = sizeof(S); }"),
+            ("#pragma nv_exec_check_disable", "template <class T> __host__ __device__ void f() {}"),
+            ('extern "C" // It belongs to the kernel.\n#define ONE 1', "__global__ void k(int *p) { *p = ONE; }"),
+            ("__global__", "void k() {}"),
+        ],
+    )
+    def test_what_a_header_leaves_open_reaches_the_next_declaration(self, miss, ending, body):
+        pathlib.Path("heavy.h").write_text(f"{BULK}{ending}\n")
+        told = [miss(OPENING + body) for _ in range(3)]
+        assert ("reused" in told[-1]) == ("pack" in ending)
+
+    def test_a_header_that_repeats_a_definition_sees_the_macro(self, miss):
+        write_heavy("#define VALUE 1\n#define GAIN 2\n")
+        warm(miss)
+        assert "reused" not in miss(define_macro={"GAIN": 3})
+
+    def test_so_does_nvrtcs_own_header(self, miss):
+        source = OPENING + "__global__ void k(int *p) { *p = cudaStreamNonBlocking; }"
+        warm(miss, source, define_macro=["cudaStreamNonBlocking=0x01"])
+        assert "reused" not in miss(source, define_macro=["cudaStreamNonBlocking=7"])
+
+    def test_a_name_that_a_header_uses_can_be_hidden_only_with_its_brackets(self, miss):
+        write_heavy("#define TEXT(x) #x\n#define SPELL(x) TEXT(x)\nconstexpr int VALUE = sizeof(SPELL(STEP));\n")
+        warm(miss, define_macro=["GAIN=1", "STEP(x)=x"])
+        assert "reused" not in miss(define_macro=["GAIN=1", "STEP=OTHER"])
+
+    @pytest.mark.parametrize("macros", [["GAIN=2/**/+1"], ["GAIN=2//"], ["GAIN=1", "GAIN=1"]])
+    def test_a_definition_that_cannot_be_moved_into_the_text_is_not(self, miss, macros):
+        warm(miss)
+        assert "reused" not in miss(define_macro=macros)
+
+    def test_with_no_report_of_references_no_macro_is_hidden(self, miss, monkeypatch):
+        compile_job = BareWorker.compile
+        monkeypatch.setattr(
+            BareWorker,
+            "compile",
+            lambda worker, job, flags=(): compile_job(worker, job, [flag for flag in flags if "xref" not in flag]),
+        )
+        write_heavy("constexpr int VALUE = GAIN;\n")
+        warm(miss)
+        assert "reused" not in miss(define_macro={"GAIN": 3})
+
+    def test_headers_that_tell_the_time_get_none(self, miss):
+        write_heavy("#define VALUE sizeof(__DATE__)\n")
+        miss()
         assert "without a PCH" in miss()
         assert pch_files() == []
 
+    def test_heavy_includes_that_are_added_later_get_a_longer_one(self, miss):
+        warm(miss)
+        pathlib.Path("more.h").write_text(BULK)
+        longer = f'{OPENING}#include "more.h"\n{BODY}'
+        assert "includes are new" in miss(longer)
+        assert "made a PCH" in miss(longer)
+
+    def test_a_lost_worker_costs_only_the_pch(self, miss, monkeypatch):
+        warm(miss)
+        monkeypatch.setattr(BareWorker, "run", mock.Mock(side_effect=WorkerLost.because("it crashed")))
+        assert "the worker was lost" in miss()
+
+    @needs_cub
+    @pytest.mark.parametrize("header", ["algorithm", "complex"])
+    def test_a_standard_header_is_weighed_by_what_it_reads(self, miss, header):
+        warm(miss, f"#include <{header}>\n{KERNEL}")
+
+    @needs(os.environ.get("CUTLASS_INCLUDE"), "CUTLASS")
+    def test_so_is_cute_from_its_wheel(self, miss, monkeypatch):
+        monkeypatch.syspath_prepend(os.environ["CUTLASS_INCLUDE"].partition("cutlass_library")[0])
+        warm(miss, f"#include <cute/layout.hpp>\n{KERNEL}")
+
     def test_addresses_are_fixed_in_the_worker_alone(self, miss):
         warm(miss)
-        (worker,) = [pid for pid in workers_of(os.getpid()) if "bare" in read_process(pid, "cmdline")]
+        (worker,) = [pid for pid in workers_of(os.getpid()) if "pch" in read_process(pid, "cmdline")]
         assert int(read_process(worker, "personality"), 16) & 0x40000
         assert not int(read_process("thread-self", "personality"), 16) & 0x40000
 
@@ -308,9 +403,13 @@ class TestOnDisk:
         assert pch_files() == []
 
 
-def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog):
+def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog, capsys):
     monkeypatch.setattr(addresses, "can_be_fixed", lambda: False)
-    assert [miss(), miss(), pch_files()] == ["", "", []]
+    for _ in range(2):
+        assert "refuses to fix the addresses" in miss()
+    assert pch_files() == []
+    main(["doctor"])
+    assert re.search("PCH +off +this system refuses to fix the addresses", capsys.readouterr().out)
     variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(4)]
     assert compile_many(variants, "cubin", max_workers=1) == [one.compile("cubin") for one in variants]
     assert caplog.text.count("reused a PCH") == 3
@@ -346,16 +445,38 @@ def test_who_starts_no_worker(miss, monkeypatch, mocker):
     assert starts.call_count == 0
 
 
-@needs_cub
-def test_pch_true_compiles_once():
-    assert "1 created" == python("""
-        from unittest import mock
-        from cudalink.backends.nvrtc import api
-        with mock.patch.object(api, "compile_job", wraps=api.compile_job) as compiles:
-            heavy = program("#include <cub/block/block_reduce.cuh>\\n#include <cub/block/block_scan.cuh>\\n;", pch=True)
-            heavy.compile("cubin")
-        print(sum(call.args[0].name == "default_program" for call in compiles.call_args_list), heavy.pch_status)
-    """)
+def test_a_batch_of_light_sources_tries_once(caplog):
+    pathlib.Path("heavy.h").write_text("#define VALUE 1\nstatic __device__ int counter;\n")
+    variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(6)]
+    assert compile_many(variants, "cubin", max_workers=1) == [one.compile("cubin") for one in variants]
+    assert [record.getMessage().rpartition(": ")[2] for record in caplog.records] == ["its includes are light"]
+
+
+class TestAskedFor:
+    def test_light_includes_get_one_at_the_first_compile(self, caplog):
+        pathlib.Path("heavy.h").write_text("#define VALUE 1\nstatic __device__ int counter;\n")
+        told = []
+        for gain in (1, 2):
+            compiled, logs = program(OPENING + BODY, pch=True, define_macro={"GAIN": gain}), io.StringIO()
+            assert compiled.compile("cubin", logs=logs) == build(OPENING + BODY, define_macro={"GAIN": gain})
+            told.append((compiled.pch_status, logs.getvalue().split()[1]))
+        assert told == [("created", "creating"), ("not_attempted", "using")]
+        assert pch_files() == []
+
+    def test_its_messages_can_be_turned_off(self):
+        assert outcome_of(OPENING + KERNEL, None, pch=True, pch_messages=False) == outcome_of(OPENING + KERNEL, None)
+
+    def test_its_folder_can_be_chosen(self):
+        os.mkdir("mine")
+        build(OPENING + KERNEL, pch=True, pch_dir="mine")
+        assert list(pathlib.Path("mine").glob("*/*.pch"))
+        with pytest.raises(InputError, match="A PCH cannot be written in 'absent'"):
+            build(OPENING + KERNEL, pch=True, pch_dir="absent")
+
+    def test_flags_that_write_files_are_not_given_to_a_worker(self):
+        compiled = program(OPENING + KERNEL, pch=True, time="times.csv")
+        compiled.compile("cubin")
+        assert compiled.pch_status == "not_attempted"
 
 
 class EditsAcrossProcesses(RuleBasedStateMachine):

@@ -3,7 +3,7 @@
 import pickle
 
 import pytest
-from support import KERNEL, build, link, linker, needs_link, needs_nvfatbin, rdc
+from support import KERNEL, build, link, linker, needs_link, needs_nvfatbin, plan_of, rdc
 
 from cudalink import ObjectCode, formats, make_fatbin
 from cudalink.utils import InMemoryProgramCache
@@ -18,13 +18,13 @@ def machine_code(code):
     return formats.read_image(code.code, "cubin").elf.section(".text.scale")
 
 
-def plan_of(*codes, **options):
-    return linker(*codes, **options)._plan("cubin")
+def link_plan(*codes, **options):
+    return plan_of(linker(*codes, **options))
 
 
 def flags_of(*codes, **options):
     """What the assembler is given by a link that has nothing to warn about."""
-    plan = plan_of(*codes, **options)
+    plan = link_plan(*codes, **options)
     assert not plan.warnings
     return list(plan.job.settings.texts("ptxas_options"))
 
@@ -88,7 +88,7 @@ def test_of_inputs_that_disagree_the_first_with_the_flag_wins(kind, other, told)
 
 
 def test_a_flag_of_a_later_input_is_not_lost():
-    plan = plan_of(build(KERNEL, "ltoir", ptxas_options="-O1"), build(SCALE, "ptx", ptxas_options="-dlcm=cg"))
+    plan = link_plan(build(KERNEL, "ltoir", ptxas_options="-O1"), build(SCALE, "ptx", ptxas_options="-dlcm=cg"))
     assert plan.job.settings.texts("ptxas_options") == ("-O1", "-dlcm=cg")
     assert len(plan.warnings) == 2
 
@@ -131,7 +131,7 @@ def test_flags_that_would_break_the_link_are_tidied(compiled, expected):
 
 
 def test_the_drivers_linker_says_that_it_ignores_them():
-    plan = plan_of(build(SCALE, "ptx", name="a", ptxas_options=["-v", "-O0"]), backend="driver")
+    plan = link_plan(build(SCALE, "ptx", name="a", ptxas_options=["-v", "-O0"]), backend="driver")
     assert [warning.partition(". ")[0] for warning in plan.warnings] == [
         "The driver's linker takes no ptxas_options, so it ignores '-O0' of 'a'"
     ]

@@ -61,9 +61,9 @@ def test_it_is_a_store(server):
 
 def test_the_environments_tiers_in_order(server):
     script = """
-        from cudalink.cache.defaults import resolve_tiers
+        from cudalink.build.caches import resolve_caches
         program(KERNEL).compile("cubin")
-        print([tier.store.hits for tier in resolve_tiers(None).stores], "redis" in sys.modules)
+        print([tier.store.hits for tier in resolve_caches(None).stores], "redis" in sys.modules)
     """
     seen = [python(script, CUDALINK_CACHE_DIR=folder, CUDALINK_CACHE_URL=server.url) for folder in "abb"]
     assert seen == ["[0, 0] True", "[0, 1] True", "[1, 0] False"]
@@ -72,8 +72,8 @@ def test_the_environments_tiers_in_order(server):
 def test_machines_that_miss_together_compile_once(server):
     """The compile outlasts the lock, which therefore has to be renewed."""
     script = """
-        import cudalink.cache.redis
-        cudalink.cache.redis._LOCK_SECONDS = 1
+        import cudalink.cache.stores.redis
+        cudalink.cache.stores.redis._LOCK_SECONDS = 1
         store = RedisProgramCache(sys.argv[1])
         program(sys.argv[2]).compile("cubin", cache=[sys.argv[3], store])
         print(store.misses)
@@ -84,8 +84,8 @@ def test_machines_that_miss_together_compile_once(server):
 
 def test_the_lock_of_a_dead_machine_expires(server):
     script = """
-        import cudalink.cache.redis
-        cudalink.cache.redis._LOCK_SECONDS = 1
+        import cudalink.cache.stores.redis
+        cudalink.cache.stores.redis._LOCK_SECONDS = 1
         program(sys.argv[2]).compile("cubin", cache=sys.argv[1])
     """
     machine = start_python(script, server.url, SLOW)

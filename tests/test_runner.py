@@ -1,5 +1,6 @@
 """Wherever a job runs, the caller's process survives and is left as it was found."""
 
+import contextlib
 import os
 import pathlib
 import signal
@@ -19,6 +20,7 @@ from support import (
     needs_cub,
     needs_link,
     needs_nvjitlink,
+    plan_of,
     program,
     python,
     start_python,
@@ -26,9 +28,10 @@ from support import (
 )
 
 from cudalink import CompileError
-from cudalink.build import build as build_plan
-from cudalink.cache.tiers import Tiers
-from cudalink.runners import Runner, worker
+from cudalink.backends.base import RunOptions
+from cudalink.build import making
+from cudalink.build.runner import LocalRunner
+from cudalink.runners import worker
 
 DECIMALS = r"""
     import locale, struct
@@ -90,7 +93,7 @@ def test_the_callers_locale_outlasts_an_nvrtc_that_resets_it(german):
     from concurrent.futures import ThreadPoolExecutor
     from cudalink.backends.nvrtc import api
     compile_job = api.compile_job
-    api.compile_job = lambda job: locale.setlocale(locale.LC_NUMERIC, "C") and compile_job(job)
+    api.compile_job = lambda *given: locale.setlocale(locale.LC_NUMERIC, "C") and compile_job(*given)
     results = ThreadPoolExecutor(4).map(lambda _: program(source).compile("cubin"), range(12))
     print(all(list(map(is_right, results))), locale.setlocale(locale.LC_ALL))
     """
@@ -210,11 +213,11 @@ def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
 
 @pytest.mark.posix
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
-    with Runner(workers=True, timeout=3) as runner:
+    with contextlib.closing(LocalRunner(own_workers=True)) as runner:
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
-            build_plan(program(SLOW, name="slow.cu")._plan("cubin"), Tiers(), runner)
+            making.run(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
         assert compiling_workers_of(os.getpid()) == []
-        assert build_plan(program(KERNEL)._plan("cubin"), Tiers(), runner).code == build(KERNEL).code
+        assert runner.run(plan_of(program(KERNEL)).job, RunOptions(timeout=3)).code == build(KERNEL).code
 
 
 @pytest.mark.posix
@@ -224,9 +227,9 @@ def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     silent.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(silent))
     monkeypatch.setattr(worker, "START_SECONDS", 1)
-    with Runner(workers=True) as runner:
+    with contextlib.closing(LocalRunner(own_workers=True)) as runner:
         for _ in range(2):
-            assert runner.run(program(KERNEL)._plan("cubin").job).code == build(KERNEL).code
+            assert runner.run(plan_of(program(KERNEL)).job, RunOptions()).code == build(KERNEL).code
     assert pathlib.Path("starts").read_text() == "\n"
 
 
@@ -268,7 +271,7 @@ def age(path, days):
 def test_the_leftovers_of_dead_processes_are_swept(tmp_path):
     holder = """
         import time
-        from cudalink.scratch.folders import Folder
+        from cudalink.files.temporary import Folder
         folder = Folder("pch")
         print(os.path.basename(folder.path), flush=True)
         time.sleep(60)

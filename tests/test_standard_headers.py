@@ -9,9 +9,10 @@ import subprocess
 import time
 
 import pytest
-from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, program
+from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_of, program
 
 from cudalink import NVRTCError
+from cudalink.backends.base import RunOptions
 from cudalink.includes import STANDARD_FOLDER, standard
 from cudalink.toolchain import headers
 
@@ -72,8 +73,8 @@ def test_the_c_headers_in_both_spellings(std):
 
 @pytest.mark.parametrize("name", [*C_SPELLINGS[::2], "sys/types.h", "new", "initializer_list"])
 def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
-    plan = program(f"#include <{name}>")._plan("ptx")
-    read = plan.job.backend.run(plan.job._replace(watch=True)).manifest
+    job = plan_of(program(f"#include <{name}>"), "ptx").job
+    read = job.backend.run(job, RunOptions(list_headers=True)).manifest
     assert standard.path_of(name) in map(os.path.normpath, read.files)
     assert read.why_uncacheable is None
     assert NVRTC < (12, 5) or not [path for path in read.files if path.endswith(("/type_traits", "std/limits"))]

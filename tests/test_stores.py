@@ -8,14 +8,14 @@ import pickle
 import stat
 
 import pytest
-from support import finish, program, start_python
+from support import finish, plan_of, program, start_python
 
 from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
-from cudalink.cache.key import first_key_of
 from cudalink.cache.manifests import unpack_manifest
+from cudalink.cache.older import first_key_of
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -153,4 +153,4 @@ class TestFormatOne:
 
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))
-        assert first_key_of(program("source", name="name")._plan("cubin", ["a<1>"])) == stored["key"]
+        assert first_key_of(plan_of(program("source", name="name"), "cubin", ["a<1>"])) == stored["key"]

@@ -10,10 +10,16 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "scratch", "formats", "toolchain", "options", "includes", "backends", "precompiled",
-    "runners", "loading", "object_code", "checks", "plans", "cache", "bundling", "build", "reusable", "linker",
-    "program", "fatbin", "cache_key", "dispatch", "batch", "integrations", "utils", "__init__", "cli", "__main__",
+    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "backends", "runners", "pch",
+    "object_code", "checks", "plans", "cache", "bundles", "build", "linker", "program", "fatbin", "cache_key", "batch",
+    "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
+# Loading may need a link, and the other two are there for pickles.
+UPWARD = {
+    "object_code.py": "cudalink.build.loading",
+    "bundle.py": "cudalink.bundles",
+    "bundle_file.py": "cudalink.bundles",
+}
 
 
 def imports(path):
@@ -34,9 +40,11 @@ def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
     for path in paths:
         for name in imports(path):
             top, _, rest = name.partition(".")
-            if top == "cudalink" and rest:
+            if top == "cudalink" and rest and not name.startswith(UPWARD.get(path.name, "-")):
                 assert ROOMS.index(rest.partition(".")[0]) <= ROOMS.index(room), f"{path} imports {name}"
-            assert top != "cuda" or room in ("toolchain", "backends", "loading"), f"{path} imports {name}"
+            assert top != "cuda" or room in ("toolchain", "backends") or path.name == "loading.py", (
+                f"{path} imports {name}"
+            )
 
 
 def test_every_room_is_listed():
@@ -60,16 +68,17 @@ def test_plans_and_checks_write_no_file_and_load_no_library():
         from cudalink import object_code
         from cudalink.backends.base import Result
         from cudalink.options.settings import Settings
-        from cudalink.plans import compile, link, request, route
+        from cudalink.plans import Toolchain, inputs, link
+        class Pretended(Toolchain):
+            toolkit_dirs = lambda self: ("headers",)
+            debug_folder = lambda self: "debug"
         events = []
         watched = ("open", "ctypes.dlopen", "os.mkdir", "subprocess.Popen")
-        debug = program("#include <cuda_fp16.h>", debug=True)._request
+        debug = program("#include <cuda_fp16.h>", debug=True)._request("cubin")
         sources = object_code.read_sources([ptx()])
         sys.addaudithook(lambda event, _: event in watched and events.append(event))
-        facts = compile.CompileFacts((13, 0), ("headers",), "debug")
-        compile.plan_compile(debug, facts, "cubin", ()).check(Result(b"code"))
-        asked = request.make_request(sources, {}, Settings.read(None, LinkerOptions), None)
-        plan = link.plan_link(asked, route.choose_route(route.Linkers((12, 9), (13, 0)), asked), (12, 9), "cubin")
-        plan.check(Result(b"a cubin of a layout that is not known"))
+        debug.check(debug.plan(Pretended()), Result(b"code"))
+        asked = link.LinkRequest(inputs.read_inputs(sources, {}, Settings.read(None, LinkerOptions), None), "cubin")
+        asked.check(asked.plan(Pretended()), Result(b"a cubin of a layout that is not known"))
         print(events, any(name.startswith("cuda.") for name in sys.modules))
     """)

@@ -100,9 +100,8 @@ def test_a_name_that_only_starts_like_the_drivers_is_undefined(name):
     text = ptx().replace(b".visible", b".extern .func NAME();\n.visible").replace(b"ret;", b"call.uni NAME, ();\nret;")
     code = f"""
         import contextlib
-        from cudalink.runners import here
         with contextlib.suppress(Exception):
-            here.run(Linker(ptx("9.9"))._plan("cubin").job)
+            run_unchecked(Linker(ptx("9.9")))
         try:
             Linker(ObjectCode.from_ptx({text.replace(b"NAME", name.encode())!r})).link("cubin")
         except LinkError as error:

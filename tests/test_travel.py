@@ -17,6 +17,7 @@ from support import (
     needs_no_driver,
     needs_nvfatbin,
     needs_nvvm,
+    plan_of,
     program,
     python,
     rdc,
@@ -149,7 +150,7 @@ def test_fma_false_holds_in_inline_assembly(kind):
 
 
 def test_the_drivers_linker_says_that_it_may_fuse_inline_assembly():
-    plan = linker(build(BY_HAND, "ptx", fma=False, name="asm.cu"), backend="driver")._plan("cubin")
+    plan = plan_of(linker(build(BY_HAND, "ptx", fma=False, name="asm.cu"), backend="driver"))
     assert plan.warnings == ["The driver's linker ignores fma=False for the inline assembly of 'asm.cu'."]
 
 

@@ -66,7 +66,7 @@ class PchRunner:
         result = (session and self._through_pch(job, session, options.timeout)) or plainly(job)
         if kept is not None:
             with _or_plainly(job):
-                _mark_if_heavy(job, cuts, session.made.listing if session and session.made else result.listing, kept)
+                _mark_if_heavy(job, cuts, result.listing, kept)
         return result
 
     def _run_as_asked(self, job: Job, options: RunOptions, plainly: Plainly) -> Result:

@@ -68,12 +68,13 @@ def heavy_cut(job: Job, cuts: Sequence[Cut], listing: Sequence[Include]) -> Cut 
     best_weight = weight = 0.0
     for cut in cuts:
         before = weight
-        is_toolkits = True
+        paths = []
         for name in cut.names:
             if found := _first_called(name, weights):
                 del weights[: weights.index(found) + 1]
                 weight = found.weight
-                is_toolkits = is_toolkits and api.is_toolkit_header(found.path, job)
+                paths.append(found.path)
+        is_toolkits = paths and all(api.is_toolkit_header(path, job) for path in paths)
         if is_toolkits or weight - before > _WORTH_INCLUDING:
             best, best_weight = cut, weight
     return best if best_weight >= 1 else None

@@ -109,6 +109,10 @@ class Session:
         finally:
             remove(path)
         self.made = made
+        for other in self._store.records(key):
+            is_rival = other.path != record.path and (other.process, other.creator) == (record.process, record.creator)
+            if is_rival and _fits(record, job.with_options(define_macro=tuple(other.definitions))):
+                self._store.discard(other.path)
         return record
 
     def _use(self, job: Job, record: Record, worker: BareWorker) -> Result:
@@ -130,7 +134,9 @@ class Session:
             raise Unusable("a macro is defined again")
         self.message = self.made.message if self.made else using[0]
         manifest = record.manifest.merge(trace.manifest(job, trace.listing, record.manifest.probes))
-        return result._replace(log=log, listing=trace.listing, manifest=manifest)
+        # NVRTC does not list the headers inside a PCH that it reads.
+        listing = (*(self.made.listing if self.made else ()), *trace.listing)
+        return result._replace(log=log, listing=listing, manifest=manifest)
 
 
 def _fits(record: Record, job: Job) -> bool:
