@@ -1,6 +1,7 @@
 """`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
 
 import os
+import subprocess
 
 import nox
 
@@ -36,9 +37,13 @@ TOOLCHAINS = {
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ONLY_ON = {
-    **dict.fromkeys(("batch", "cache", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC),
+    **dict.fromkeys(
+        ("batch", "cache", "older", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC
+    ),
     **dict.fromkeys(("bundles", "differential", "pch"), ("cu13", "cu12.9")),
-    **dict.fromkeys(("build_systems", "clients", "moving", "redis", "resources", "windows"), ("cu13",)),
+    **dict.fromkeys(
+        ("build_systems", "clients", "moving", "outputs", "processes", "redis", "resources", "windows"), ("cu13",)
+    ),
 }
 
 
@@ -46,6 +51,11 @@ def install(session, *packages):
     """The project's own CUDA dependencies are skipped, so that `packages` alone decide the toolchain."""
     session.install("--upgrade", *packages, *PURE_PYTHON_NEEDS)
     session.install("--no-deps", "-e", ".")
+
+
+def changes_in_tree():
+    status = subprocess.run(["git", "status", "--porcelain", "--untracked-files=all"], capture_output=True, text=True)
+    return set(status.stdout.splitlines())
 
 
 @nox.session
@@ -92,7 +102,10 @@ def tests(session, toolchain):
         session.install("--no-deps", "--target", str(cutlass), "nvidia-cutlass==4.2.0.0")
         env["CUTLASS_INCLUDE"] = str(cutlass / "cutlass_library/source/include")
     ignored = [f"--ignore=tests/test_{name}.py" for name, toolchains in ONLY_ON.items() if toolchain not in toolchains]
+    before = changes_in_tree()
     session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
+    if left := changes_in_tree() - before:
+        session.error(f"The tests changed the working tree: {', '.join(sorted(left))}")
 
 
 @nox.session

@@ -25,6 +25,7 @@ from support import (
     installed,
     ir,
     link,
+    linker,
     needs,
     needs_cccl,
     needs_link,
@@ -36,7 +37,7 @@ from support import (
 )
 
 import cudalink
-from cudalink import InputError, compile_many
+from cudalink import InputError, ToolchainError, compile_many
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
 from cudalink.cli import main
@@ -164,6 +165,17 @@ def test_links_of_an_earlier_recording_keep_their_inputs(monkeypatch, tmp_path):
     for registers in (32, 40):
         link(build(KERNEL, "ltoir", cache=bundle), max_register_count=registers, cache=bundle)
     assert (bundle.hits, bundle.misses) == (4, 0)
+
+
+@needs_link
+def test_only_a_bundle_that_has_its_inputs_delays_a_linkers_errors():
+    recorded, other = build(KERNEL, "ltoir"), build(NOISY, "ltoir")
+    with record_bundle("b"):
+        linked = link(recorded)
+    bundle = Bundle("b")
+    assert link(recorded, backend="driver", cache=bundle) == linked
+    with pytest.raises(ToolchainError, match="only nvJitLink can do LTO"):
+        linker(other, backend="driver")
 
 
 def test_a_miss_compiles_as_usual(mocker):

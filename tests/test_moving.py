@@ -83,6 +83,42 @@ def test_folders_that_no_longer_lie_within_each_other(tmp_path):
     assert served(store, source, include_path=[tmp_path / "new", tmp_path / "apart"]) == "miss"
 
 
+@pytest.mark.parametrize(
+    ("include", "options"),
+    [
+        ("#include <site-packages/v.h>", {}),
+        ("#include HEADER", {"define_macro": "HEADER=<site-packages/v.h>"}),
+        ("#include <outer.h>", {}),
+    ],
+)
+def test_a_package_folder_that_is_reached_from_an_outer_one(tmp_path, include, options):
+    store = InMemoryProgramCache()
+    for path, value in (("old/site-packages/v.h", 1), ("new/site-packages/v.h", 2)):
+        define(tmp_path / path, value)
+        (tmp_path / path).parent.with_name("outer.h").write_text('#include "site-packages/v.h"\n')
+    seen = [
+        served(
+            store,
+            f"{include}\n{USES_VALUE}",
+            include_path=[tmp_path / outer, tmp_path / "old/site-packages"],
+            **options,
+        )
+        for outer in ("old", "old", "new")
+    ]
+    assert seen == ["miss", "hit", "miss"]
+
+
+def test_a_package_that_is_not_reached_so_moves_by_itself(tmp_path):
+    store = InMemoryProgramCache()
+    seen = []
+    for package in ("app/venv/site-packages", "elsewhere"):
+        define(tmp_path / package / "v.h", 1)
+        seen.append(
+            served(store, f"#include <v.h>\n{USES_VALUE}", name=tmp_path / "app/k.cu", include_path=tmp_path / package)
+        )
+    assert seen == ["miss", "hit"]
+
+
 def test_many_programs_that_differ_only_in_their_folders(tmp_path):
     store = InMemoryProgramCache()
     for value in range(40):

@@ -322,7 +322,7 @@ class ProgramOptions:
         field_only=True,
     )
     pch_verbose: bool | None = option(
-        "Say in the log why a precompiled header was passed over.", BOOLEAN, nvrtc="--pch-verbose=", since=(12, 8)
+        "Say in the log why the file of use_pch was passed over.", BOOLEAN, nvrtc="--pch-verbose=", since=(12, 8)
     )
     pch_messages: bool | None = option(
         "Say in the log when a precompiled header is made or used. On by default.",
@@ -331,7 +331,7 @@ class ProgramOptions:
         since=(12, 8),
     )
     instantiate_templates_in_pch: bool | None = option(
-        "Instantiate templates before a precompiled header is written. On by default.",
+        "Instantiate templates before create_pch writes its file. On by default, and always off for pch.",
         BOOLEAN,
         nvrtc="--instantiate-templates-in-pch=",
         since=(12, 8),
