@@ -22,10 +22,11 @@ def touch(path):
     path.touch()
 
 
-def observed(*listing, texts=None, dirs=(), probes=()):
+def observed(*listing, texts=None, dirs=(), probes=(), during=lambda: None):
     """The manifest of a compile that listed these paths. Each leading space is one level of depth."""
     includes = parse_listing("\n".join(listing).encode())
     stopwatch = Stopwatch()
+    during()
     paths = [pathlib.Path(include.path) for include in includes]
     contents = {include.path: path.read_bytes() for include, path in zip(includes, paths, strict=True) if path.exists()}
     return observe(includes, contents, texts or {"main.cu": b""}, dirs, stopwatch, frozenset(probes), ())
@@ -38,6 +39,27 @@ def test_the_list_loses_blank_lines_and_built_in_headers():
 
 def test_a_listed_header_that_is_gone():
     assert observed("gone.h").why_uncacheable == "'gone.h' changed during the compile"
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda: pathlib.Path("inc/a.h").write_text("edited"), id="a header is edited"),
+        pytest.param(lambda: touch("a.h"), id="a rival appears"),
+        pytest.param(lambda: os.unlink("inc/opt.h"), id="a probed file goes"),
+    ],
+)
+def test_a_change_during_the_compile(change):
+    touch("inc/a.h")
+    touch("inc/opt.h")
+    manifest = observed("inc/a.h", texts={"main.cu": b"__has_include(<opt.h>)"}, dirs=["inc"], during=change)
+    assert "changed during the compile" in manifest.why_uncacheable
+
+
+def test_a_listed_header_is_scanned():
+    pathlib.Path("a.h").write_text("__DATE__")
+    assert observed("a.h").why_uncacheable == "'a.h' uses __DATE__"
 
 
 def test_headers_that_need_not_be_on_disk():
@@ -133,11 +155,29 @@ def test_manifests_that_disagree_are_not_cached(later):
     assert "changed during" in Manifest({"a.h": b"1"}, {"x": ABSENT}).merge(later).why_uncacheable
 
 
-def test_a_write_just_after_the_start_is_seen():
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_the_start_waits_for_the_clock_that_stamps_files():
     for _ in range(20):
-        stopwatch = Stopwatch()
-        pathlib.Path("a.h").write_text("a")
-        assert stopwatch.changed("a.h")
+        before = time.time_ns()
+        Stopwatch()
+        assert time.clock_gettime_ns(clock._COARSE_CLOCK) > before
+
+
+@pytest.mark.posix
+def test_a_link_is_followed():
+    touch("a.h")
+    os.symlink("a.h", "link.h")
+    stopwatch = Stopwatch()
+    pathlib.Path("a.h").write_text("edited")
+    assert stopwatch.changed("link.h")
+
+
+@pytest.mark.posix
+def test_a_folder_that_is_moved_into_place():
+    touch("spare/a.h")
+    stopwatch = Stopwatch()
+    os.rename("spare", "inc")
+    assert stopwatch.changed("inc/a.h")
 
 
 def test_a_path_that_is_gone_has_changed():
