@@ -145,7 +145,7 @@ def test_a_name_pasted_from_two_pieces_is_noticed(name):
         'int embed; f(a, <b>); f("a");',
         "#if COMPILER(GCC, <, 9) || COMPILER(GCC, <=, 9) || COMPARE(1, 2, <) /**/",
         '#if __has_warning("-Wshadow")',
-        "#if __has_include(<a.h>)\n#define\na",
+        "#if __has_include(<a.h>)\n#define\n#define a(x)",
         '#define LOG(x) if (x) print("a")',
         "#define /* __has_include */\n#undef a\n#if __has_include(<a.h>)",
         "#if __has_include(<a.h>)\n#undef a /* \n*/\n#pragma a define a",

@@ -199,15 +199,22 @@ def _trick_in(file: _File, probes: set[bytes], words_probed: set[bytes]) -> str 
         if passage.directive.startswith(b"include") and passage.text.startswith(b'" '):
             return "includes a name that starts with a space"
     # A name in angle brackets that goes through a macro has its own macros expanded.
-    for passage in file.passages(rb"define\s*+(?:/\*|\b(?:%s)\b)" % b"|".join(sorted(words_probed))):
-        macro = _macro_defined_by(passage)
-        if macro.name in words_probed and macro.parameters is None:
-            return f"defines {macro.name.decode()}, which is also in a name that __has_include looks for"
+    if macro := _first_defined(file, words_probed):
+        return f"defines {macro.decode()}, which is also in a name that __has_include looks for"
     # Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign.
     has_stray_name = any(_has_stray_header_name(passage, probes) for passage in file.passages(_HEADER_NAME_HINT))
     if has_stray_name or file.first_of(_PIECES, _PIECE_HINT):
         return "may build __has_include or a time macro by pasting"
     return None
+
+
+def _first_defined(file: _File, names: set[bytes]) -> bytes | None:
+    """One of the names, if the file defines it as a macro that is not like a function."""
+    after_define = set(re.findall(rb"define\s*+(\w++|/\*)", file.spliced))
+    if names.isdisjoint(after_define) and b"/*" not in after_define:
+        return None
+    macros = map(_macro_defined_by, file.passages(b"define"))
+    return next((macro.name for macro in macros if macro.name in names and macro.parameters is None), None)
 
 
 def _has_stray_header_name(passage: _Passage, probes: set[bytes]) -> bool:
