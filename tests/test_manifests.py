@@ -230,3 +230,7 @@ class TestAsOnWindows:
 def test_which_standard_headers_there_are():
     names = ("cstdint", "sys/types.h", "cudalink", "vector")
     assert [standard.has(name) for name in names] == [True, True, False, False]
+
+
+def test_a_standard_header_needs_no_addition_by_hand():
+    assert standard.homes_of_global_names()["ssize_t"] == "sys/types.h"
