@@ -2,11 +2,12 @@
 
 import itertools
 import random
+import struct
 import subprocess
 import warnings
 
 import pytest
-from support import NVJITLINK, link, linker, needs, needs_link, needs_nvcc, ptx, python, rdc, tool
+from support import KERNEL, NVJITLINK, link, linker, needs, needs_link, needs_nvcc, ptx, python, rdc, tool
 
 from cudalink import LinkError, ObjectCode, formats
 from cudalink.formats.image import Prototype, Value
@@ -15,6 +16,7 @@ pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
 needs_lax_linker = needs(NVJITLINK and NVJITLINK >= (12, 9), "an nvJitLink that links a mismatch")
 KINDS = pytest.mark.parametrize("kinds", list(itertools.product(("cubin", "ptx"), repeat=2)), ids="-".join)
 STRUCTS = "struct One { int a; }; struct Pair { int a, b; }; struct Wide { double a; }; struct Odd { char a[3]; };\n"
+PRIVATE = ".func f(.param .b64 a) { ret; }\n.visible .func g() { .param .b64 a; call f, (a); ret; }"
 TYPES = ["char", "int", "float", "double", "int *", "One", "Pair", "Wide", "Odd"]
 
 
@@ -114,6 +116,9 @@ def test_objects_of_nvcc_are_refused_unless_lto_takes_them(nvcc, tmp_path):
     (tmp_path / "lib64/libnvvm.so").symlink_to(tool("libnvvm.so.4"))
     with_lto = ["-dlto", "-nvvmpath", tmp_path, tool("libcudadevrt.a")]
     subprocess.run([tool("nvlink"), "-arch=sm_80", *paths, *with_lto, "-o", "linked.cubin"], check=True)
+    with pytest.warns(RuntimeWarning, match="'f' is declared") as warned:
+        link(codes[0], rdc(callee("int", "double")), link_time_optimization=True)
+    assert len(warned) == 1
     assert verdict(*codes, link_time_optimization=True) == "warned"
 
 
@@ -144,12 +149,15 @@ def test_declarations_that_differ_with_no_definition_in_sight():
     assert verdict(rdc(caller("int", "int")), other, rdc(callee("int", "int"), "ltoir")) == "warned"
 
 
-@pytest.mark.parametrize("kind", ["cubin", "ptx"])
-def test_a_private_function_of_the_same_name_is_another_function(kind):
-    private = by_hand(".func f(.param .b64 a) { ret; }\n.visible .func g() { .param .b64 a; call f, (a); ret; }")
-    if kind == "cubin":
-        private = rdc(callee("void", "double").replace('extern "C"', "static __noinline__"))
-    assert verdict(rdc(caller(), kind), private, rdc(callee(), kind)) == "accepted"
+def test_a_private_function_of_the_same_name_is_another_function():
+    assert verdict(rdc(caller()), by_hand(PRIVATE), rdc(callee())) == "accepted"
+
+
+@needs(NVJITLINK and NVJITLINK >= (13, 2), "incremental links")
+@pytest.mark.parametrize("step", [1, -1])
+def test_one_cubin_may_have_a_private_and_a_public_function_of_one_name(step):
+    both = link(*[by_hand(PRIVATE), rdc(callee())][::step], incremental=True)
+    assert verdict(rdc(caller()), both) == "accepted"
 
 
 def test_ptx_that_only_declares_it_is_not_refused():
@@ -164,6 +172,19 @@ def test_what_cannot_be_read_is_not_judged(kinds, arch):
     user = caller("int", "int").replace("f(int)", "f(int, ...)")
     codes = rdc(user, kinds[0], arch=arch), rdc(callee("int", "int", "..."), kinds[1], arch=arch)
     assert link(*codes, arch=arch).info.kernels == ("run",)
+
+
+def test_one_side_that_cannot_be_read_is_enough():
+    """To the assembler, a vector of two words is one 64-bit scalar."""
+    assert verdict(rdc(caller("void", "double")), by_hand(".visible .func f(.reg .v2 .b32 a) { ret; }")) == "accepted"
+    assert verdict(by_hand(".extern .func f(.reg .v2 .b32 a);"), rdc(callee("void", "double"))) == "accepted"
+
+
+def test_a_table_of_prototypes_with_another_layout_is_not_read():
+    code = rdc(callee()).code
+    table = formats.read_image(code, "cubin").elf.sections_by_name()[".nv.prototype"]
+    changed = code.replace(struct.pack("<QQ", table.offset, table.size), struct.pack("<QQ", table.offset, 12))
+    assert formats.read_image(changed, "cubin").prototype("f") is None
 
 
 @pytest.mark.parametrize(
@@ -196,8 +217,9 @@ def test_a_mismatch_between_ltoir_and_plain_code_warns_on_a_hit_too(kinds, tmp_p
 
 
 @needs_lax_linker
-def test_ltoir_is_not_blamed_for_a_mismatch_between_other_inputs():
-    codes = rdc(caller("void", "int")), rdc(callee("int", "int")), rdc("__global__ void other() {}", "ltoir")
+@KINDS
+def test_ltoir_is_not_blamed_for_a_mismatch_between_other_inputs(kinds):
+    codes = rdc(KERNEL, "ltoir"), rdc(caller("void", "int"), kinds[0]), rdc(callee("int", "int"), kinds[1])
     with pytest.warns(RuntimeWarning) as warned:
         link(*codes)
     assert len(warned) == 1

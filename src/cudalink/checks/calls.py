@@ -12,8 +12,7 @@ from cudalink.formats.image import Prototype, Symbols, Value
 from cudalink.formats.names import quoted
 from cudalink.formats.source import Part, Source, parts_of
 
-# "ltoPtx" is what nvJitLink calls the code that LTO made.
-_LOGGED = r"Prototype doesn't match for '([^'\n]+)'.*ltoPtx"
+_LOGGED = r"Prototype doesn't match for '([^'\n]+)'"
 _REMEDY = "Give it the same type everywhere, best in a header that all of them include."
 _Type = Prototype | Literal["variable"]
 

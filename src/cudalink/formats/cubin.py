@@ -145,10 +145,9 @@ class Cubin(Image):
             return {}
         offsets = dict(_PROTOTYPE_ENTRY.iter_unpack(entries))
         strings = self.elf.symbol_names()
+        # Local symbols come first, so a public function takes the place of a private one of its name.
         return {
-            symbol.name: strings[offsets[symbol.number]]
-            for symbol in self.elf.symbols()
-            if symbol.number in offsets and symbol.binding != _LOCAL
+            symbol.name: strings[offsets[symbol.number]] for symbol in self.elf.symbols() if symbol.number in offsets
         }
 
     def prototype(self, name: str) -> Prototype | None:

@@ -217,7 +217,7 @@ class _SymbolTable:
         self._defined: dict[str, bytes] = {}
         self._declared: dict[str, bytes] = {}
         self._variables: dict[str, Variable] = {}
-        # What follows ".func", for each function that is not private.
+        # What follows ".func", for each function.
         self.headings: dict[str, bytes] = {}
 
     def read(self, statement: bytearray) -> None:
@@ -232,7 +232,7 @@ class _SymbolTable:
         elif word != "section" and (match := _FUNCTION_NAME.match(statement, keyword.end())):
             name = match[1].decode()
             self._note_function(name, word, linkage, has_body=statement.endswith(b"{"))
-            if word == "func" and linkage:
+            if word == "func":
                 self.headings[name] = bytes(statement[keyword.end() :])
 
     def _note_function(self, name: str, word: str, linkage: bytes, *, has_body: bool) -> None:
