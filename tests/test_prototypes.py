@@ -34,7 +34,7 @@ def callee(result="int", *parameters, weak=False):
 
 
 def by_hand(text, name="hand"):
-    return ObjectCode.from_ptx(ptx(name=name) + text.encode() + b"\n", name=name)
+    return ObjectCode.from_ptx(ptx(name=f"{name}_kernel") + text.encode() + b"\n", name=name)
 
 
 def verdict(*codes, **options):
@@ -138,7 +138,7 @@ def test_a_variable_that_is_called(kinds):
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_the_definition_that_wins_is_the_one_that_counts(kind):
     user = rdc(caller("int", "int"), kind)
-    weak = rdc(callee("double", "double", weak=True), kind, name="weak")
+    weak = by_hand(".weak .func f(.param .b64 a) { ret; }", name="weak")
     assert verdict(user, weak) == "refused"
     with pytest.warns(RuntimeWarning, match="'f' is defined in 'weak' as .* but defined in 'strong' as"):
         linker(user, weak, rdc(callee("int", "int"), kind, name="strong"))
