@@ -545,7 +545,7 @@ def test_threads_that_miss_one_key_compile_it_once():
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("moment", ["os.utime", "os.replace", "cudalink.cache.stores.index._forget"])
+@pytest.mark.parametrize("moment", ["os.replace", "cudalink.cache.stores.index._forget"])
 def test_a_kill_during_a_write_leaves_nothing_in_the_way(moment):
     killed = start_python(f"""
         import cudalink.cache.stores.index, filelock

@@ -4,6 +4,7 @@ import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from support import (
@@ -163,7 +164,9 @@ def test_kernels_used(kind):
 @needs_link
 def test_a_kernel_that_does_not_come_out(mocker):
     run = LocalRunner.run
-    mocker.patch.object(LocalRunner, "run", lambda self, job: run(self, job._replace(sources=job.sources[:1])))
+    mocker.patch.object(
+        LocalRunner, "run", lambda self, job, how: run(self, replace(job, sources=job.sources[:1]), how)
+    )
     with pytest.raises(LinkError, match="'other' of 'second' is missing"):
         link(rdc(KERNEL), rdc(OTHER, name="second"))
 

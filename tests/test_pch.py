@@ -180,7 +180,7 @@ class TestOnDisk:
     def test_a_small_header_after_the_heavy_one_may_be_edited(self, miss):
         pathlib.Path("mine.h").write_text(BODY)
         warm(miss, f'{OPENING}#include "mine.h"\n')
-        pathlib.Path("mine.h").write_text(BODY.replace("+", "*"))
+        pathlib.Path("mine.h").write_text(BODY.replace(" + ", " * "))
         assert "reused" in miss(f'{OPENING}#include "mine.h"\n')
 
     @pytest.mark.parametrize(
@@ -331,6 +331,11 @@ class TestOnDisk:
         miss()
         assert "without a PCH" in miss()
         assert pch_files() == []
+
+    def test_nor_do_those_with_a_macro_that_probes_beside_its_user(self, miss):
+        write_heavy('#define VALUE 1\n#define HAS_TUNING __has_include("tuning.h")\n')
+        miss()
+        assert "looks for a header beside" in miss()
 
     def test_heavy_includes_that_are_added_later_get_a_longer_one(self, miss):
         warm(miss)

@@ -39,7 +39,8 @@ def test_a_fork_waits_for_a_thread_of_the_batch_that_holds_a_lock():
                 if b"second" in value:
                     is_held.set()
                     time.sleep(1)
-    outcomes = compile_each([program(KERNEL), program(KERNEL.replace("store", "second"))], "ptx", cache=Store(), max_workers=1)
+    programs = [program(KERNEL), program(KERNEL.replace("store", "second"))]
+    outcomes = compile_each(programs, "ptx", cache=Store(), max_workers=1)
     next(outcomes)
     is_held.wait()
     print(in_child(lambda: lock.acquire(timeout=3) or os._exit(1)))
@@ -76,7 +77,8 @@ def test_a_user_with_no_home_and_no_account(tmp_path, cache):
         del os.environ["XDG_CACHE_HOME"]
         open("heavy.h", "w").write("// " + "x" * (1 << 20) + "\\n")
         for value in "123":
-            print(program('#include "heavy.h"\\n' + KERNEL.replace("42", value)).compile("cubin", cache={cache}).info.kernels)
+            source = '#include "heavy.h"\\n' + KERNEL.replace("42", value)
+            print(program(source).compile("cubin", cache={cache}).info.kernels)
     """
     (tmp_path / "tmp").mkdir()
     assert python(code, TMPDIR=tmp_path / "tmp").split() == ["('store',)"] * 3

@@ -23,12 +23,11 @@ from support import (
     needs_nvvm,
     program,
     ptx,
-    python,
 )
 
 from cudalink import CompileError, CUDAError, Diagnostic, InputError, NVRTCError, ObjectCode, Program
 from cudalink.formats import files
-from cudalink.toolchain import libraries
+from cudalink.toolchain import headers, libraries
 
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -199,8 +198,10 @@ def test_the_users_paths_come_first(tmp_path):
     assert build(f"#include <cuda_fp16.h>\n{USES_VALUE}", include_path=tmp_path).info.kernels == ("store",)
 
 
-def test_a_source_without_includes_looks_for_no_headers():
-    assert python('program(KERNEL).compile("cubin"); print("cudalink.toolchain.headers" in sys.modules)') == "False"
+def test_a_source_without_includes_looks_for_no_headers(mocker):
+    looks = mocker.spy(headers, "toolkit_dirs")
+    build(KERNEL)
+    assert looks.call_count == 0
 
 
 @needs(NVRTC >= (12, 8), "PCH")

@@ -8,9 +8,8 @@ from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends import nvfatbin
 from cudalink.backends.base import NativeFailure, Result
-from cudalink.build.caches import CacheArgument, resolve_caches
-from cudalink.bundles import matching, spools
-from cudalink.bundles.bundle import Bundle, Question
+from cudalink.build.caches import CacheArgument, Caches, resolve_caches
+from cudalink.bundles import active_spools
 from cudalink.cache.key import Asked
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
@@ -28,26 +27,27 @@ def make_fatbin(*object_codes: object_code.ObjectCode, cache: CacheArgument = No
     codes = [object_code.coerce(code) for code in object_codes]
     sources = object_code.read_sources(codes)
     archs = _archs(sources)
-    packed = _find_or_pack(sources, archs, resolve_caches(cache).bundles)
+    packed = _find_or_pack(sources, archs, resolve_caches(cache))
     origins = tuple(origin for source in sources for origin in source.origins)
     return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 
 
-def _find_or_pack(sources: Sequence[Source], archs: list[Arch], bundles: Sequence[Bundle]) -> bytes:
+def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches) -> bytes:
     """A fatbin is quick to make and is never cached, but a machine with a bundle may have no nvFatbin."""
-    from cudalink.bundles import recording
+    from cudalink.bundles import matching, recording
+    from cudalink.bundles.bundle import Question
     from cudalink.cache import misses
 
     asked = Asked("nvFatbin", "fatbin", [], sources)
-    result = found = matching.ask(bundles, Question(asked))
+    result = found = matching.ask(caches.bundles, Question(asked))
     builds = []
     if isinstance(result, str):
-        if bundles:
+        if caches.bundles:
             misses.report(sources[0].name, lambda: str(found))
         with matching.saying_what_differed(sources[0].name, result):
             result = Result(_pack(sources, archs))
         builds = [libraries.require("nvfatbin").build]
-    if spools.active():
+    if active_spools():
         result = recording.record(asked, None, result, builds)
     return result.code
 

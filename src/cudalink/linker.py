@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 
-from cudalink import object_code
+from cudalink import bundles, object_code
 from cudalink.backends.base import Backend
 from cudalink.build import build
 from cudalink.build.caches import CacheArgument, bundles_of_environment, resolve_caches
 from cudalink.build.installed import Installed, read_override
 from cudalink.build.reusable import Reusable
-from cudalink.bundles.bundle import any_has_linked
 from cudalink.errors import ClosedError, CUDAError, InputError, warn
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
@@ -55,7 +54,7 @@ class Linker(Reusable):
         # This refuses what no linker here can do. The call's cache= is not known yet, so a link that some bundle has
         # must wait for its miss, and so must an install that has no bindings because it only serves bundles.
         bundles_of_environment()
-        if not any_has_linked(sources):
+        if not any(bundle._has_built(sources) for bundle in list(bundles.opened.values())):
             with contextlib.suppress(ImportError):
                 self._choose(inputs, Installed(may_guess=True))
         for message in inputs.warnings:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cudalink.backends.base import Result, RunOptions
 from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
-from cudalink.bundles import matching, spools
+from cudalink.bundles import active_spools
 from cudalink.cache.lookup import Lookup
 from cudalink.plans import Plan, Request
 from cudalink.toolchain import probe
@@ -28,7 +28,7 @@ class Built(NamedTuple):
 
 def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
     """With no `runner`, a job runs on this machine."""
-    if not spools.active():
+    if not active_spools():
         return _answer(request, caches, options, runner, is_recording=False)
     from cudalink.bundles import recording
 
@@ -42,6 +42,8 @@ def _answer(
 ) -> Built:
     if not caches.bundles:
         return _find_or_make(request, caches, options, runner, why_no_bundle="")
+    from cudalink.bundles import matching
+
     plan, result, why_not = matching.find(caches.bundles, request, is_recording=is_recording)
     if result is not None:
         request.check(plan, result)

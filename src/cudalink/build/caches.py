@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard, cast
 
-from cudalink.bundles.bundle import Bundle
+from cudalink.bundles import BundleBase
 from cudalink.cache.stores.base import Store, Tier, tier_of
 from cudalink.cache.stores.disk import FileStreamProgramCache, is_shared_by_default
 from cudalink.errors import InputError, InputTypeError
+
+if TYPE_CHECKING:
+    from cudalink.bundles.bundle import Bundle
 
 
 class Caches(NamedTuple):
@@ -20,7 +23,7 @@ class Caches(NamedTuple):
     bundles: Sequence[Bundle] = ()
 
 
-OneCache = Store | Bundle | str | os.PathLike[str]
+OneCache = Store | BundleBase | str | os.PathLike[str]
 CacheArgument = OneCache | Sequence[OneCache] | Caches | Literal[False] | None
 
 _DEFAULT_CAP = 4 << 30
@@ -48,8 +51,8 @@ def resolve_caches(cache: CacheArgument) -> Caches:
     for item in cache if isinstance(cache, list | tuple) else [cache]:
         if _is_store(item):
             stores.append(tier_of(item))
-        elif isinstance(item, Bundle):
-            bundles.append(item)
+        elif isinstance(item, BundleBase):
+            bundles.append(cast("Bundle", item))
         elif isinstance(item, str) and "://" in item:
             stores.append(tier_of(_server(item)))
         elif isinstance(item, str | os.PathLike):
@@ -81,7 +84,11 @@ def bundles_of_environment() -> list[Bundle]:
     return [_bundle(os.path.abspath(os.path.expanduser(path))) for path in paths if path]
 
 
-_bundle = functools.cache(Bundle)
+@functools.cache
+def _bundle(path: str) -> Bundle:
+    from cudalink.bundles.bundle import Bundle
+
+    return Bundle(path)
 
 
 @functools.cache

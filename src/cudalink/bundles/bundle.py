@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from cudalink import formats
+from cudalink import bundles, formats
 from cudalink.arch import dotted
 from cudalink.backends.base import Job, Result
 from cudalink.bundles import file as bundle_file
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
 _counter_lock = threading.Lock()
-_opened: dict[str, Bundle] = {}
 
 
 class Question(NamedTuple):
@@ -75,24 +74,12 @@ class Value(NamedTuple):
         return Recorded(result, found.version)
 
 
-def any_has_linked(sources: Sequence[Source]) -> bool:
-    """Whether some bundle that this process has opened holds a link of these inputs."""
-    if not _opened:
-        return False
-    family = bytes.fromhex(notes.family_of(sources))
-    for bundle in list(_opened.values()):
-        with contextlib.suppress(OSError, Damaged), bundle._open() as file:
-            if any(bundle._read_index(file).with_family(family)):
-                return True
-    return False
-
-
 def key_of_input(code: bytes) -> bytes:
     """A row with this key, and no value, says that a recorded link takes this code."""
     return hashlib.sha256(b"cudalink input " + code.rstrip(b"\0")).digest()
 
 
-class Bundle:
+class Bundle(bundles.BundleBase):
     """A file made by `record_bundle`, as a read-only cache tier. `path` may be a package resource.
 
     It answers whatever toolchain is installed, and loads none. `hits` and `misses` count its lookups.
@@ -110,7 +97,7 @@ class Bundle:
         self.misses = 0
         self._index: Index | None = None
         self._has_warned = False
-        _opened[repr(self)] = self
+        bundles.opened[repr(self)] = self
 
     def __repr__(self) -> str:
         return f"Bundle({str(self._file)!r})"
@@ -128,6 +115,12 @@ class Bundle:
             for row in pick(self._read_index(file)):
                 if row.size:
                     yield row, Value.unpack(bundle_file.read_value(file, row))
+
+    def _has_built(self, sources: Sequence[Source]) -> bool:
+        """Whether it holds a build of these inputs, with whatever options."""
+        with contextlib.suppress(OSError, Damaged), self._open() as file:
+            return any(self._read_index(file).with_family(bytes.fromhex(notes.family_of(sources))))
+        return False
 
     def _find(self, question: Question) -> Result | str:
         """The result, or why there is none."""

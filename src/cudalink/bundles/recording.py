@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, Result
+from cudalink.bundles import active_spools, spools
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles import spools
 from cudalink.bundles.bundle import Value, key_of_input
 from cudalink.bundles.file import Row
 from cudalink.cache import entry, notes
@@ -46,11 +46,11 @@ def record_bundle(path: str | os.PathLike[str]) -> Iterator[None]:
     The file is replaced in one step when the block ends, and is left as it was if the block raises.
     """
     with spool_for(path) as spool:
-        spools.of_this_process.append(spool)
+        spools.append(spool)
         try:
             yield
         finally:
-            spools.of_this_process.remove(spool)
+            spools.remove(spool)
 
 
 @contextlib.contextmanager
@@ -132,7 +132,7 @@ def record(asked: Asked, job: Job | None, result: Result, builds: Sequence[str])
         log = roots.shorten_log(log)
     packed = pack_manifest(manifest)
     variant = hashlib.sha256(packed).digest()[:8]
-    for spool in spools.active():
+    for spool in active_spools():
         earlier = _recorded(spool, key, variant)
         if earlier is not None and earlier.note == note.as_json().encode():
             first = earlier.read(key, job)

@@ -50,14 +50,14 @@ def asked_of(job: Job) -> Asked:
 
 
 class Circumstances(NamedTuple):
-    """What a key takes from the process, and what could therefore change during a build."""
+    """What a key takes from the process, and what could change during a build. Most keys have no `directory`."""
 
     builds: tuple[str, ...]
-    directory: str
+    directory: str | None
 
 
 def circumstances_of(job: Job) -> Circumstances:
-    return Circumstances(job.backend.identity().builds, working_directory() if is_tied_to_paths(job) else "")
+    return Circumstances(job.backend.identity().builds, working_directory() if is_tied_to_paths(job) else None)
 
 
 def toolchain_of(plan: Plan, builds: Sequence[str]) -> list[str]:
@@ -70,7 +70,7 @@ def is_tied_to_paths(job: Job) -> bool:
 
 
 def key_of(plan: Plan, circumstances: Circumstances) -> bytes:
-    if is_tied_to_paths(plan.job):
+    if circumstances.directory is not None:
         return exact_key_of(plan)
     return asked_of(plan.job).digest(toolchain_of(plan, circumstances.builds))
 

@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Sequence
 
 from cudalink.backends.base import Result
-from cudalink.cache import entry, older, tiers
+from cudalink.cache import entry, tiers
 from cudalink.cache.key import circumstances_of, exact_key_of, key_of
 from cudalink.cache.manifests import pack_manifest, unpack_manifest
 from cudalink.cache.roots import Roots
@@ -38,6 +38,8 @@ class Lookup:
         for level, tier in enumerate(self.stores):
             result = self._find_under(tier, self.key)
             if result is None and with_older_keys:
+                from cudalink.cache import older
+
                 result = self._find_under(tier, older.first_key_of(self.plan))
             if result is not None:
                 tier.count(hit=True)
@@ -74,8 +76,11 @@ class Lookup:
         result = found.result
         if result is None:
             return None
-        if found.version < entry.VERSION and not older.can_trust(found.version, self.plan.job, result, manifest):
-            return None
+        if found.version < entry.VERSION:
+            from cudalink.cache import older
+
+            if not older.can_trust(found.version, self.plan.job, result, manifest):
+                return None
         if "\0" in result.log:
             return result._replace(log=self._roots.expand_log(result.log))
         return result

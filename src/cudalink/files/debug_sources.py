@@ -13,17 +13,17 @@ from cudalink.files.temporary import users_folder
 
 
 def folder() -> str | None:
-    """Where the files go. None if there is no safe place."""
+    """Where the files go, without creating it. None if there is no safe place."""
     try:
-        return users_folder("sources")
+        return users_folder("sources", create=False)
     except OSError:
         return None
 
 
 def write(path: str, text: bytes) -> None:
     """Make sure that the file is there, and mark it as used. A build does not need it, so a failure is ignored."""
-    _sweep_once(os.path.dirname(path))
     with contextlib.suppress(OSError):
+        _sweep_once(users_folder("sources"))
         if os.path.isfile(path) and os.path.getsize(path) == len(text):
             os.utime(path)
             return

@@ -48,14 +48,16 @@ def report_file() -> Iterator[str]:
         remove(path)
 
 
-def users_folder(purpose: str) -> str:
+def users_folder(purpose: str, *, create: bool = True) -> str:
     """A private folder that has the same path in all of this user's processes. Raises OSError if another took it."""
     path = os.path.join(tempfile.gettempdir(), f"cudalink-{purpose}-{user_id()}")
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path, 0o700)
-    status = os.lstat(path)
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != user_id():
-        raise PermissionError(f"{path} is not this user's folder")
+    if create:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+    with contextlib.suppress(FileNotFoundError):
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != user_id():
+            raise PermissionError(f"{path} is not this user's folder")
     return path
 
 

@@ -12,6 +12,7 @@ from cudalink.backends.base import Job, NativeFailure
 from cudalink.backends.nvrtc import api, fallbacks, host_code
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.temporary import report_file
+from cudalink.formats import cpp
 from cudalink.includes.manifest import Include
 from cudalink.pch import Unusable, macros, seam
 from cudalink.pch.opening import Cut
@@ -72,6 +73,8 @@ def make(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
     texts = [cut.prefix, *(header.data for header in in_memory), *attempt.trace.contents.values()]
     if any(map(seam.ends_in_linkage, texts)):
         raise Unusable('a header ends in extern "C"')
+    if any(map(_defers_a_quoted_probe, texts)):
+        raise Unusable("a macro looks for a header beside whichever file expands it")
 
     # A definition in a user's header puts the name of the PCH's creator into internal symbols.
     serves_any_name = not in_memory and all(api.is_toolkit_header(file, job) for file in manifest.files)
@@ -85,6 +88,14 @@ def make(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
         manifest=manifest,
     )
     return Made(record, listing, creating[0])
+
+
+def _defers_a_quoted_probe(text: bytes) -> bool:
+    """The manifest of the rest of the source would not know what such a macro looks for."""
+    if b"has_include" not in text:
+        return False
+    definitions = (directive.operand for directive in cpp.directives(text) if directive.name == b"define")
+    return any(b"has_include" in definition and b'"' in definition for definition in definitions)
 
 
 def _with_text(job: Job, text: bytes) -> Job:

@@ -74,7 +74,7 @@ class CountingTier(Tier):
     store: ProgramCacheResource
 
     def read(self, key: bytes) -> bytes | None:
-        return super().read(UncountedKey(key))
+        return self.store.get(UncountedKey(key))
 
     def count(self, *, hit: bool) -> None:
         self.store._count(hit)
