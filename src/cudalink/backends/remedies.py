@@ -33,10 +33,11 @@ def upgrade(library: str, installed: Release | None, needed: Release) -> str:
     """`library` is a wheel's library, or "driver"."""
     if library == "driver":
         return f"Upgrade the driver to one for CUDA {dotted(needed)} or newer."
+    command = wheels.install_command(library, needed[0], needed)
     if installed and needed[0] > installed[0]:
-        command = f'pip install "cudalink[cu{needed[0]}]" && {wheels.install_command(library, needed[0], needed)}'
-        return f"Move to CUDA {needed[0]}, which needs a driver for it, with: {command}"
-    return f"Upgrade with: {wheels.install_command(library, needed[0], needed)}"
+        extra = wheels.install_extra_command(f"cu{needed[0]}")
+        return f"Move to CUDA {needed[0]}, which needs a driver for it, with: {extra} && {command}"
+    return f"Upgrade with: {command}"
 
 
 def option_refused(library: str, in_use: str, installed: Release | None, settings: Settings, flag: Flag) -> str:

@@ -13,7 +13,7 @@ from cudalink.errors import CompileError, InputError, ToolchainError
 from cudalink.files.temporary import Folder
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.text import decode_log
-from cudalink.toolchain import tileiras
+from cudalink.toolchain import tileiras, wheels
 
 _OLDEST_ARCH = 80
 # NVRTC puts this into Tile IR that has no kernel.
@@ -79,7 +79,7 @@ def _assemble(job: Job, tile_ir: bytes) -> Result:
     if assembler is None:
         raise ToolchainError(
             f"'{job.name}' has tile kernels, and their assembler, tileiras, was not found. "
-            f"Install it with: {tileiras.INSTALL_COMMAND}"
+            f"Install it with: {wheels.install_extra_command('tile')}"
         )
     # tileiras takes no suffix, and adds "a" by itself.
     command = [assembler.path, f"--gpu-name=sm_{job.arch.number}", "kernels.tileir", "-o", "kernels.cubin"]
@@ -107,7 +107,7 @@ def _call(job: Job, command: list[str], environment: dict[str, str], tile_ir: by
     error = CompileError(
         f"Assembling the tile kernels of '{job.name}' failed with status {done.returncode}.\n{log.rstrip()}\n"
         f"The assembler is {command[0]}. It needs a ptxas and a libNVVM beside it, and must be as new as NVRTC: "
-        f"{tileiras.INSTALL_COMMAND}",
+        f"{wheels.install_extra_command('tile')}",
         log,
     )
     error.diagnostics = diagnostics.parse(log, job.name)

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from cudalink.toolchain import libraries, loader, toolkits, wheels
 
-INSTALL_COMMAND = 'pip install "cudalink[tile]"'
-
 
 class Assembler(NamedTuple):
     """`builds` are its own, and those of the ptxas and the libNVVM that it runs."""

@@ -23,7 +23,7 @@ class _Wheel(NamedTuple):
     windows_file: str
 
 
-_WHEELS = {
+WHEELS = {
     "nvrtc": _Wheel(
         title="NVRTC",
         package_13="nvidia-cuda-nvrtc",
@@ -60,19 +60,23 @@ _WHEELS = {
 
 
 def title(library: str) -> str:
-    return _WHEELS[library].title
+    return WHEELS[library].title
 
 
 def package(library: str, major: int) -> str:
     if major == 12:
-        return _WHEELS[library].package_12
-    return _WHEELS[library].package_13
+        return WHEELS[library].package_12
+    return WHEELS[library].package_13
 
 
 def install_command(library: str, major: int, at_least: Release | None = None) -> str:
     if at_least is None:
         return f"pip install {package(library, major)}"
     return f'pip install "{package(library, at_least[0])}>={dotted(at_least)}"'
+
+
+def install_extra_command(extra: str) -> str:
+    return f'pip install "cudalink[{extra}]"'
 
 
 def install_headers_command(release: Release) -> str:
@@ -83,8 +87,8 @@ def install_headers_command(release: Release) -> str:
 def loader_name(library: str, major: int) -> str:
     """The name by which the system's loader knows a library."""
     if WINDOWS:
-        return _WHEELS[library].windows_file.format(major=major)
-    return _WHEELS[library].linux_file.format(major=major)
+        return WHEELS[library].windows_file.format(major=major)
+    return WHEELS[library].linux_file.format(major=major)
 
 
 def roots() -> list[str]:
@@ -94,7 +98,7 @@ def roots() -> list[str]:
 
 
 def find_library(library: str, major: int, within: list[str]) -> str | None:
-    folder = _WHEELS[library].folder_12 if major == 12 else f"cu{major}"
+    folder = WHEELS[library].folder_12 if major == 12 else f"cu{major}"
     name = loader_name(library, major)
     if WINDOWS:
         processor = "arm64" if "ARM64" in sys.version else "x86_64"

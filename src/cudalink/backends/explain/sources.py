@@ -7,7 +7,7 @@ import re
 from cudalink.backends.base import Job
 from cudalink.backends.nvrtc import api, fallbacks, host_code
 from cudalink.includes import standard
-from cudalink.toolchain import header_wheels, headers, libraries, tileiras
+from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
 _NO_TWIN = r"<(\w+)> forwards to <cuda/std/\w+>, which was not found"
@@ -78,7 +78,7 @@ def _major() -> int:
 
 
 def _install_headers() -> str:
-    return f'Install the CUDA headers with: pip install "cudalink[cu{_major()}]".'
+    return f"Install the CUDA headers with: {wheels.install_extra_command(f'cu{_major()}')}."
 
 
 def _about_header(job: Job, header: str) -> str:
@@ -92,7 +92,8 @@ def _about_header(job: Job, header: str) -> str:
     if package := header_wheels.package_of(header, _major()):
         return f"<{header}> was not found. Install it with: pip install {package}, or set include_path. {searched}"
     if header == "cuda_tile.h":
-        return f"<{header}> was not found. Tile C++ needs CUDA 13.3 or newer: {tileiras.INSTALL_COMMAND}. {searched}"
+        command = wheels.install_extra_command("tile")
+        return f"<{header}> was not found. Tile C++ needs CUDA 13.3 or newer: {command}. {searched}"
     if re.match(_TOOLKIT_HEADER, header):
         return f"<{header}> was not found. {_install_headers()} {searched}"
     return f"'{header}' was not found. Add its folder to include_path, or pass its text in headers=. {searched}"
