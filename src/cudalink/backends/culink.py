@@ -9,6 +9,7 @@ from ctypes import byref, c_size_t, c_void_p
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
+from cudalink.backends.explain import links
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.settings import Flag, Settings
@@ -66,8 +67,6 @@ class CuLink(Backend):
             return link.complete()
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
-        from cudalink.backends.explain import links
-
         release = _release()
         in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
         return links.explain(failure, job, release, in_use)
@@ -139,22 +138,16 @@ class _Link:
         self._values = (c_void_p * len(options))(*options.values())
         self._check(cuda.cuLinkCreate_v2(len(options), self._keys, self._values, byref(self.handle)))
         try:
-            for index in range(len(job.sources)):
-                self._add(index)
+            for index, (source, name) in enumerate(zip(job.sources, self._names, strict=True)):
+                size = c_size_t(len(source.data))
+                if source.kind == "ptx":
+                    # PTX must end in a NUL, and a bytes object has one just past its length.
+                    size.value += 1
+                kind = _INPUT_TYPES[source.kind]
+                self._check(cuda.cuLinkAddData_v2(self.handle, kind, source.data, size, name, 0, None, None), index)
         except BaseException:
             self.close()
             raise
-
-    def _add(self, index: int) -> None:
-        source = self._sources[index]
-        size = len(source.data)
-        if source.kind == "ptx":
-            # PTX must end in a NUL, and a bytes object has one just past its length.
-            size += 1
-        kind = _INPUT_TYPES[source.kind]
-        name = self._names[index]
-        status = self._cuda.cuLinkAddData_v2(self.handle, kind, source.data, c_size_t(size), name, 0, None, None)
-        self._check(status, index)
 
     def _log(self, option: int) -> str:
         return decode_log(self._logs[option].value)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import replace
-from typing import Any
+from importlib import import_module
+from types import ModuleType
 
 from cudalink import formats
 from cudalink.arch import EVERY_NUMBER, Arch, Release
@@ -56,12 +56,9 @@ class Nvvm(Backend):
         return Handle(program, lambda: _bindings().destroy_program(program))
 
 
-@functools.cache
-def _bindings() -> Any:
+def _bindings() -> ModuleType:
     libraries.load("nvvm")
-    from cuda.bindings import nvvm
-
-    return nvvm
+    return import_module("cuda.bindings.nvvm")
 
 
 def _fetch(program: int, what: str) -> bytes:

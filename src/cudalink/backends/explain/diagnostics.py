@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from cudalink.errors import Diagnostic
 
@@ -16,11 +15,6 @@ _FORMS = (
 )
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
-
-
-class Block(NamedTuple):
-    diagnostic: Diagnostic
-    text: str
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:
@@ -43,20 +37,15 @@ def _parse_line(text: str, main: str | None) -> Diagnostic | None:
     return None
 
 
-def blocks(log: str) -> list[Block]:
-    """Each diagnostic, with the lines that follow it."""
-    found: list[tuple[Diagnostic, list[str]]] = []
+def shorten(log: str) -> str:
+    """The log as an error's message shows it: a long one is cut down to its first errors, each in full."""
+    blocks: list[tuple[str, list[str]]] = []
     for line in log.splitlines(keepends=True):
         if diagnostic := _parse_line(line.rstrip("\n"), None):
-            found.append((diagnostic, []))
-        if found:
-            found[-1][1].append(line)
-    return [Block(diagnostic, "".join(lines)) for diagnostic, lines in found]
-
-
-def shorten(log: str) -> str:
-    """The log as an error's message shows it: a long one is cut down to its first errors."""
-    errors = [block.text for block in blocks(log) if block.diagnostic.severity == "error"]
+            blocks.append((diagnostic.severity, []))
+        if blocks:
+            blocks[-1][1].append(line)
+    errors = ["".join(lines) for severity, lines in blocks if severity == "error"]
     if not errors or log.count("\n") <= _LINES_SHOWN_WHOLE:
         return log.rstrip()
     left_out = len(errors) - _ERRORS_SHOWN

@@ -3,48 +3,38 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.backends.explain import diagnostics, undefined
-from cudalink.backends.nvjitlink import LTOIR_OUTPUT_WORKS
 from cudalink.errors import LinkError, LinkTimeout, NotRelocatable
 from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver
-from cudalink.formats.source import Source, labels_of, parts_of
+from cudalink.formats.source import Part, Source, labels_of, parts_of
 from cudalink.toolchain import probe
 
+# 13.3 has the functions, but they fail in its first build.
+LTOIR_OUTPUT_WORKS = (13, 4)
 _UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
 _DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
 
 
-class _Failed(NamedTuple):
-    """`release` is the linker's, and `in_use` gives its name, version and file."""
-
-    failure: NativeFailure
-    job: Job
-    release: Release
-    in_use: str
-
-    @property
-    def suspects(self) -> tuple[Source, ...]:
-        if self.failure.culprit is None:
-            return self.job.sources
-        return (self.job.sources[self.failure.culprit],)
-
-
 def explain(failure: NativeFailure, job: Job, release: Release, in_use: str) -> LinkError:
-    failed = _Failed(failure, job, release, in_use)
-    advice = _advice(failed)
+    """`release` is the linker's, and `in_use` gives its name, version and file."""
+    suspects = job.sources if failure.culprit is None else [job.sources[failure.culprit]]
+    labels = labels_of(suspects)
+    # Looking closer can unpack images that the link did not use, and find those damaged.
+    with blaming(labels):
+        advice = next(filter(None, _causes(failure, job, suspects, release, in_use)), f"Linking {labels} failed.")
     linker = job.backend.kind if in_use in advice else in_use
     if isinstance(failure, WorkerLost):
         outcome = f"The worker that ran {linker} crashed or was lost: {failure.name}."
     else:
         outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
     error = _error_class(failure, advice)(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
-    only_input = failed.suspects[0].name if len(failed.suspects) == 1 else None
+    only_input = suspects[0].name if len(suspects) == 1 else None
     error.diagnostics = diagnostics.parse(failure.log, only_input)
     vars(error)["status"] = failure.status
     return error
@@ -58,94 +48,59 @@ def _error_class(failure: NativeFailure, advice: str) -> type[LinkError]:
     return LinkError
 
 
-def _advice(failed: _Failed) -> str:
-    labels = labels_of(failed.suspects)
-    causes = (
-        _option,
-        _arch,
-        _ltoir_output,
-        _instruction,
-        _logged_undefined,
-        _too_new,
-        _other_arch,
-        _defined_twice,
-        _unreadable,
-        _undefined,
-    )
-    # Looking closer can unpack images that the link did not use, and find those damaged.
-    with blaming(labels):
-        for cause in causes:
-            if advice := cause(failed):
-                return advice
-    return f"Linking {labels} failed."
-
-
-def _option(failed: _Failed) -> str | None:
-    flag = failed.failure.refused_flag
-    if flag is None:
-        return None
-    return remedies.option_refused(failed.job.backend.kind, failed.in_use, failed.release, failed.job.settings, flag)
-
-
-def _arch(failed: _Failed) -> str | None:
-    arch = failed.job.arch
-    if arch.is_known_to(failed.release):
-        return None
+def _causes(
+    failure: NativeFailure, job: Job, suspects: Sequence[Source], release: Release, in_use: str
+) -> Iterator[str | None]:
+    """What may have gone wrong, each with its remedy, the surest first."""
+    linker = job.backend.kind
+    if failure.refused_flag:
+        yield remedies.option_refused(linker, in_use, release, job.settings, failure.refused_flag)
     # A release newer than our tables may know more architectures, so only its own word counts.
-    if failed.release > NEWEST_KNOWN and not failed.failure.name.endswith("_ARCH"):
+    if not job.arch.is_known_to(release) and (release <= NEWEST_KNOWN or failure.name.endswith("_ARCH")):
+        yield remedies.arch_refused(linker, in_use, release, job.arch, known_to(release))
+    if job.target == "ltoir" and release < LTOIR_OUTPUT_WORKS and "INTERNAL" in failure.name:
+        upgrade = remedies.upgrade("nvJitLink", release, LTOIR_OUTPUT_WORKS)
+        yield f"LTO-IR output is broken in {in_use}. Link to 'cubin' or 'ptx', or: {upgrade}"
+    yield remedies.instruction_refused(failure.log, job.arch)
+    yield undefined.explain(job, list(dict.fromkeys(re.findall(_UNDEFINED, failure.log))))
+    for part in parts_of(suspects):
+        yield _too_new(part, job, release, in_use)
+    if "newer version" in failure.log or "OUTDATED" in failure.name:
+        labels = labels_of(suspects)
+        yield f"{labels} seems to come from a toolkit newer than {in_use}. Try: {probe.upgrade_command()} -U"
+    for part in parts_of(suspects):
+        if not part.unit.whole_program:
+            yield part.wrong_arch(job.arch)
+    if twice := re.search(_DEFINED_TWICE, failure.log):
+        labels = labels_of(job.sources)
+        yield f"'{twice[1]}' is defined twice among {labels}. Remove one definition, or declare it static or inline."
+    if failure.unreadable is not None:
+        yield _unreadable(job.sources[failure.unreadable])
+    if "does not match type" in failure.log:
+        yield _unreadable(suspects[0])
+    for part in parts_of(suspects):
+        image = part.unit.pick(job.arch, lto=job.lto)
+        if image is not None and image.is_irregular():
+            yield _unreadable(part.source)
+    if failure.culprit is None and "INTERNAL" in failure.name:
+        yield _undefined_among_inputs(job)
+
+
+def _too_new(part: Part, job: Job, release: Release, in_use: str) -> str | None:
+    image = part.unit.pick(job.arch, lto=job.lto)
+    if image is None:
         return None
-    return remedies.arch_refused(failed.job.backend.kind, failed.in_use, failed.release, arch, known_to(failed.release))
-
-
-def _ltoir_output(failed: _Failed) -> str | None:
-    if failed.job.target != "ltoir" or failed.release >= LTOIR_OUTPUT_WORKS or "INTERNAL" not in failed.failure.name:
+    needs = image.needs or max((other.toolkit for other in part.unit.images if other.toolkit), default=None)
+    if needs is None or needs <= release:
         return None
-    upgrade = remedies.upgrade("nvJitLink", failed.release, LTOIR_OUTPUT_WORKS)
-    return f"LTO-IR output is broken in {failed.in_use}. Link to 'cubin' or 'ptx', or: {upgrade}"
+    problem = f"{part.label} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for {in_use}."
+    if image.kind == "ltoir":
+        problem += " The driver's linker cannot take LTO-IR."
+    upgrade = remedies.upgrade(job.backend.kind, release, needs)
+    return f"{problem}\nCompile it with CUDA {dotted(release)} or older. Or: {upgrade}"
 
 
-def _instruction(failed: _Failed) -> str | None:
-    return remedies.instruction_refused(failed.failure.log, failed.job.arch)
-
-
-def _too_new(failed: _Failed) -> str | None:
-    for part in parts_of(failed.suspects):
-        image = part.unit.pick(failed.job.arch, lto=failed.job.lto)
-        if image is None:
-            continue
-        needs = image.needs or max((other.toolkit for other in part.unit.images if other.toolkit), default=None)
-        if needs and needs > failed.release:
-            problem = (
-                f"{part.label} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for {failed.in_use}."
-            )
-            if image.kind == "ltoir":
-                problem += " The driver's linker cannot take LTO-IR."
-            upgrade = remedies.upgrade(failed.job.backend.kind, failed.release, needs)
-            return f"{problem}\nCompile it with CUDA {dotted(failed.release)} or older. Or: {upgrade}"
-    if "newer version" in failed.failure.log or "OUTDATED" in failed.failure.name:
-        labels = labels_of(failed.suspects)
-        return f"{labels} seems to come from a toolkit newer than {failed.in_use}. Try: {probe.upgrade_command()} -U"
-    return None
-
-
-def _other_arch(failed: _Failed) -> str | None:
-    for part in parts_of(failed.suspects):
-        if not part.unit.whole_program and (problem := part.wrong_arch(failed.job.arch)):
-            return problem
-    return None
-
-
-def _defined_twice(failed: _Failed) -> str | None:
-    if match := re.search(_DEFINED_TWICE, failed.failure.log):
-        labels = labels_of(failed.job.sources)
-        return f"'{match[1]}' is defined twice among {labels}. Remove one definition, or declare it static or inline."
-    return None
-
-
-def _unreadable(failed: _Failed) -> str | None:
-    source = _find_unreadable(failed)
-    if source is None:
-        return None
+def _unreadable(source: Source) -> str:
     if is_bitcode(source.data):
         return f"{source.label} {BITCODE_ADVICE}."
     return (
@@ -154,28 +109,8 @@ def _unreadable(failed: _Failed) -> str | None:
     )
 
 
-def _find_unreadable(failed: _Failed) -> Source | None:
-    if failed.failure.unreadable is not None:
-        return failed.job.sources[failed.failure.unreadable]
-    if "does not match type" in failed.failure.log:
-        return failed.suspects[0]
-    for part in parts_of(failed.suspects):
-        image = part.unit.pick(failed.job.arch, lto=failed.job.lto)
-        if image is not None and image.is_irregular():
-            return part.source
-    return None
-
-
-def _logged_undefined(failed: _Failed) -> str | None:
-    names = re.findall(_UNDEFINED, failed.failure.log)
-    return undefined.explain(failed.job, list(dict.fromkeys(names)))
-
-
-def _undefined(failed: _Failed) -> str | None:
+def _undefined_among_inputs(job: Job) -> str | None:
     """Up to 12.8 the names go to stderr alone, so they are worked out from the inputs."""
-    if failed.failure.culprit is not None or "INTERNAL" not in failed.failure.name:
-        return None
-    job = failed.job
     wanted: set[str] = set()
     defined: set[str] = set()
     for part in parts_of(job.sources):

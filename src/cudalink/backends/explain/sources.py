@@ -49,22 +49,18 @@ def advice(job: Job, log: str) -> str | None:
     needs_tile_dialect = "cuda_tile.h" in log and not job.settings.is_on("tile")
     if needs_tile_dialect or fallbacks.has_unparsed_tile_code(job, log):
         return "This is Tile C++: set tile=True in ProgramOptions."
-    return _about_name_expression(log)
-
-
-def missing_from_std(log: str) -> str | None:
-    if missing := re.search(fallbacks.MISSING_FROM_STD, log):
-        return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
-    return None
-
-
-def _about_name_expression(log: str) -> str | None:
     if refused := re.search(_NOT_A_KERNEL, log):
         return (
             f"The name expression '{refused[1].strip()}' names a function that is not a kernel. "
             "Mark it __global__, or name a kernel that calls it. To call it from another source, take it out of "
             'name_expressions, declare it extern "C", and compile with relocatable_device_code=True.'
         )
+    return None
+
+
+def missing_from_std(log: str) -> str | None:
+    if missing := re.search(fallbacks.MISSING_FROM_STD, log):
+        return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
     return None
 
 

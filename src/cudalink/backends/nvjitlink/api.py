@@ -74,19 +74,14 @@ class Link:
                 self.close()
             raise failure
         try:
-            for index in range(len(sources)):
-                self._add(index)
+            for index, (source, name) in enumerate(zip(sources, self._names, strict=True)):
+                # PTX must end in a NUL, and a bytes object has one just past its length.
+                size = c_size_t(len(source.data))
+                if status := _function("AddData")(self.handle, _INPUT_TYPES[source.kind], source.data, size, name):
+                    raise self._failure(status, index)
         except BaseException:
             self.close()
             raise
-
-    def _add(self, index: int) -> None:
-        source = self._sources[index]
-        # PTX must end in a NUL, and a bytes object has one just past its length.
-        size = c_size_t(len(source.data))
-        status = _function("AddData")(self.handle, _INPUT_TYPES[source.kind], source.data, size, self._names[index])
-        if status:
-            raise self._failure(status, index)
 
     def _failure(self, status: int, culprit: int | None = None) -> NativeFailure:
         global stuck_thread
