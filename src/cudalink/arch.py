@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import NamedTuple
 
 from cudalink.errors import InputError
@@ -97,7 +98,7 @@ def parse_arch(value: object, origin: str = "arch") -> Arch:
     if isinstance(value, (tuple, list)) and len(value) in (2, 3):
         major, *rest = map(str, value)
         text = f"{major}.{''.join(rest)}"
-    arch = _parse(text)
+    arch = arch_named(text)
     if arch is None:
         raise InputError(
             f"{origin}={value!r} is not a GPU architecture. "
@@ -107,16 +108,10 @@ def parse_arch(value: object, origin: str = "arch") -> Arch:
 
 
 @functools.lru_cache
-def _parse(text: str) -> Arch | None:
-    text = text.strip().lower()
-    virtual = text.startswith("compute")
-    text = text.removeprefix("compute" if virtual else "sm").removeprefix("_")
-    suffix = text[-1] if text.endswith(("a", "f")) else ""
-    major, dot, minor = text.removesuffix(suffix).partition(".")
-    digits = major + minor
-    if not (digits.isascii() and digits.isdigit()) or (dot and len(minor) != 1):
-        return None
+def arch_named(text: str) -> Arch | None:
     # A number has at least two digits, because nvJitLink answers sm_1 by ending the process.
-    if not 2 <= len(digits) <= 4 or digits.startswith("0"):
+    match = re.fullmatch(r"(compute|sm)?_?([1-9][0-9]{0,2})\.?([0-9])([af]?)", text.strip().lower())
+    if match is None:
         return None
-    return Arch(int(digits), suffix, virtual)
+    prefix, major, minor, suffix = match.groups()
+    return Arch(int(major + minor), suffix, virtual=prefix == "compute")

@@ -37,7 +37,7 @@ def is_untraceable(flag: str) -> bool:
 
 
 @functools.cache
-def _fields_by_name(options_class: Any) -> dict[str, str]:
+def _fields_by_name(options_class: type) -> dict[str, str]:
     fields = {}
     for field, row in rows_of(options_class).items():
         for spelling in row.spellings.values():
@@ -46,12 +46,12 @@ def _fields_by_name(options_class: Any) -> dict[str, str]:
     return fields
 
 
-def read(words: Sequence[str], options_class: Any) -> tuple[ExtraFlag, ...]:
+def read(words: Sequence[str], options_class: type) -> tuple[ExtraFlag, ...]:
     rest = iter(word.strip() for word in words)
     return tuple(_read_one(word, rest, options_class) for word in rest)
 
 
-def _read_one(word: str, rest: Iterator[str], options_class: Any) -> ExtraFlag:
+def _read_one(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
     """Read the flag that starts with `word`. Its value may follow "=" or a space, or be the next word of `rest`."""
     fields = _fields_by_name(options_class)
     name = name_of(word)

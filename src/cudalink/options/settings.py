@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cudalink.errors import InputError, InputTypeError
 from cudalink.formats import text
+from cudalink.options import extra_flags
 from cudalink.options.table import Effect, OnDriver, Option, flag_order, rows_of
-from cudalink.options.values import SWITCH, is_cuda_core
+from cudalink.options.values import SWITCH, is_cuda_core, read_truth
 from cudalink.typing import CompilerBackendType
-
-if TYPE_CHECKING:
-    from cudalink.options.extra_flags import ExtraFlag
 
 # How each library spells False and True.
 _TRUTH = {
@@ -39,7 +37,7 @@ class Settings(NamedTuple):
 
     options_class: type
     fields: Mapping[str, Any]
-    extra: tuple[ExtraFlag, ...]
+    extra: tuple[extra_flags.ExtraFlag, ...]
     values: Mapping[str, Any]
 
     @staticmethod
@@ -56,7 +54,10 @@ class Settings(NamedTuple):
         for field, given in attributes.items():
             if given is None or field not in rows:
                 continue
-            if (value := rows[field].kind.read(field, given)) is not None:
+            read = rows[field].kind.read
+            if given is False and read is not read_truth:
+                continue
+            if (value := read(field, given)) is not None:
                 fields[field] = value
         return Settings.of(fields, options_class)
 
@@ -65,8 +66,6 @@ class Settings(NamedTuple):
         """Make settings from values that have been checked already."""
         if "extra_flags" not in fields:
             return Settings(options_class, fields, (), fields)
-        from cudalink.options import extra_flags
-
         extra = extra_flags.read(fields["extra_flags"], options_class)
         values = dict(fields)
         for flag in extra:
@@ -135,8 +134,6 @@ class Settings(NamedTuple):
             return fields[0]
         if "extra_flags" not in self.values and "ptxas_options" not in self.values:
             return None
-        from cudalink.options import extra_flags
-
         flags = [flag.words[0] for flag in self.extra if flag.field is None]
         for value in self.texts("ptxas_options"):
             flags += value.replace(",", " ").split()

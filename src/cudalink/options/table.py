@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from cudalink.arch import Release
@@ -67,7 +67,7 @@ class Option(NamedTuple):
     effects: frozenset[Effect]
     field_only: bool
     for_ptx: bool
-    strictest: Callable[[Any], Any] | None
+    strictest: Callable[[Iterable[int]], int] | None
     usual: object
     implies: Mapping[str, object]
 
@@ -83,7 +83,7 @@ def option(
     since: Release = (12, 0),
     field_only: bool = False,
     for_ptx: bool = False,
-    strictest: Callable[[Any], Any] | None = None,
+    strictest: Callable[[Iterable[int]], int] | None = None,
     usual: object = None,
     implies: Mapping[str, object] | None = None,
     default: str | None = None,
@@ -120,7 +120,7 @@ def rows_of(options_class: Any) -> dict[str, Option]:
 
 
 @functools.cache
-def flag_order(options_class: Any, backend: CompilerBackendType) -> dict[str, int]:
+def flag_order(options_class: type, backend: CompilerBackendType) -> dict[str, int]:
     """The fields that have a flag for `backend`, each with its place in the order that the flags are passed."""
     spellings = {field: row.spellings.get(backend) for field, row in rows_of(options_class).items()}
     order = [field for field, spelling in spellings.items() if spelling and not spelling.follows]

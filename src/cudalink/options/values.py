@@ -1,14 +1,14 @@
 """The kinds of value that options take. Each reader checks a value and returns a copy that cannot change.
 
-A reader returns None for a value that asks for nothing.
+A reader returns None for a value that asks for nothing. False leaves an option unset, unless it is read as a truth.
 """
 
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
-from cudalink.arch import Arch, parse_arch
+from cudalink.arch import arch_named, parse_arch
 from cudalink.errors import InputError, InputTypeError
 
 ArchLike = str | int | tuple[int, int] | tuple[int, int, str]
@@ -27,8 +27,8 @@ class Kind(NamedTuple):
     The value of one that `repeats` is a tuple, and its flag is given once for each item.
     """
 
-    read: Callable[[str, Any], Any]
-    parse: Callable[[str], Any] | None
+    read: Callable[[str, object], object]
+    parse: Callable[[str], object] | None
     repeats: bool = False
 
 
@@ -49,7 +49,7 @@ def is_cuda_core(instance: object, class_name: str) -> bool:
     return any(cls.__name__ == class_name and cls.__module__.startswith("cuda.core") for cls in classes)
 
 
-def _is_list(value: object) -> bool:
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
 
 
@@ -65,9 +65,7 @@ def _parse_number(text: str) -> int | None:
     return None
 
 
-def _read_number(field: str, value: Any) -> int | None:
-    if value is False:
-        return None
+def _read_number(field: str, value: object) -> int:
     if isinstance(value, str) and (number := _parse_number(value)) is not None:
         return number
     if value is True or not hasattr(value, "__index__"):
@@ -75,35 +73,27 @@ def _read_number(field: str, value: Any) -> int | None:
     return operator.index(value)
 
 
-def _read_threads(field: str, value: object) -> int | None:
+def _read_threads(field: str, value: object) -> int:
     """True asks for every core, which the libraries spell as 0."""
     if value is True:
         return 0
     return _read_number(field, value)
 
 
-def _read_report_file(field: str, value: object) -> str | None:
+def _read_report_file(field: str, value: object) -> str:
     """True asks for the standard output, which NVRTC spells as "-"."""
     if value is True:
         return "-"
-    return _read_text(field, value)
-
-
-def _read_text(field: str, value: object) -> str | None:
-    if value is False:
-        return None
     return string(field, value)
 
 
-def _read_texts(field: str, value: Any) -> tuple[str, ...] | None:
-    if value is False:
-        return None
+def _read_texts(field: str, value: object) -> tuple[str, ...] | None:
     if not _is_list(value):
-        value = [value]
+        return (string(field, value),)
     return tuple(string(field, item) for item in value) or None
 
 
-def _is_pair(item: Any) -> bool:
+def _is_pair(item: object) -> TypeGuard[Sequence[object]]:
     """Whether a list is a macro's name and its value, as opposed to two macros."""
     return _is_list(item) and len(item) == 2 and "=" not in str(item[0]) and not any(map(_is_list, item))
 
@@ -119,22 +109,17 @@ def _define(field: str, name: object, body: object) -> str:
     return f"{string(field, name)}={string(field, body)}"
 
 
-def _read_macros(field: str, value: Any) -> tuple[str, ...] | None:
+def _read_macros(field: str, value: object) -> tuple[str, ...] | None:
     if isinstance(value, Mapping):
         return tuple(_define(field, name, body) for name, body in value.items()) or None
     if not _is_list(value):
         return _read_texts(field, value)
     if isinstance(value, tuple) and _is_pair(value):
-        value = [value]
-    macros = []
-    for item in value:
-        if _is_pair(item):
-            item = _define(field, *item)
-        macros.append(item)
-    return _read_texts(field, macros)
+        return (_define(field, *value),)
+    return tuple(_define(field, *item) if _is_pair(item) else string(field, item) for item in value) or None
 
 
-def _read_modules(field: str, value: Any) -> tuple[tuple[str, str | bytes], ...] | None:
+def _read_modules(field: str, value: object) -> tuple[tuple[str, str | bytes], ...] | None:
     if value is False:
         return None
     shape = f"{field} takes a list of (name, source) pairs, where a source is str or bytes"
@@ -142,9 +127,9 @@ def _read_modules(field: str, value: Any) -> tuple[tuple[str, str | bytes], ...]
         raise InputTypeError(f"{shape}, not {type(value).__name__}.")
     modules = []
     for index, item in enumerate(value):
-        if not (_is_list(item) and len(item) == 2 and isinstance(item[1], str | bytes | bytearray)):
+        name, source = item if _is_list(item) and len(item) == 2 else (None, None)
+        if not isinstance(source, str | bytes | bytearray):
             raise InputTypeError(f"{shape}; item {index} is not one.")
-        name, source = item
         if not source:
             raise InputError(f"The source of {name!r} in {field} is empty.")
         if isinstance(source, bytearray):
@@ -153,20 +138,13 @@ def _read_modules(field: str, value: Any) -> tuple[tuple[str, str | bytes], ...]
     return tuple(modules) or None
 
 
-def _parse_arch(text: str) -> Arch | None:
-    try:
-        return parse_arch(text)
-    except InputError:
-        return None
-
-
 SWITCH = Kind(read_truth, None)
 BOOLEAN = Kind(read_truth, _TRUTH.get)
 NUMBER = Kind(_read_number, _parse_number)
 THREADS = Kind(_read_threads, _parse_number)
 REPORT_FILE = Kind(_read_report_file, str)
-TEXT = Kind(_read_text, str)
+TEXT = Kind(string, str)
 TEXTS = Kind(_read_texts, lambda text: (text,), repeats=True)
 MACROS = Kind(_read_macros, lambda text: (text,), repeats=True)
 MODULES = Kind(_read_modules, None)
-ARCH = Kind(lambda field, value: parse_arch(value, field), _parse_arch)
+ARCH = Kind(lambda field, value: parse_arch(value, field), arch_named)
