@@ -12,7 +12,7 @@ from cudalink.backends.nvrtc import api as nvrtc
 from cudalink.cli.parts import Part
 from cudalink.plans import Linkers
 from cudalink.plans.route import why_not_nvjitlink
-from cudalink.toolchain import driver, libraries, probe, toolkits, wheels
+from cudalink.toolchain import driver, majors, probe, toolkits, wheels
 
 _CONDA_PACKAGES = {
     "bindings": "cuda-bindings",
@@ -32,7 +32,7 @@ class Problem(NamedTuple):
 
 
 def find_problems(parts: dict[str, Part]) -> Iterator[Problem]:
-    major = libraries.preferred_major()
+    major = majors.preferred()
     if installed := parts["driver"].release:
         major = min(major, max(12, installed[0]))
     yield from _missing_parts(parts, major)

@@ -69,7 +69,7 @@ def has_context() -> bool:
     return bool(int(call("cuCtxGetCurrent")))
 
 
-def current_device() -> Any:
+def current_device() -> object:
     """The device of this thread's context, or else the first. None when there is no GPU."""
     if version() is None:
         return None

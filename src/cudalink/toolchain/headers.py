@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import libraries, loader, paths, toolkits, wheels
+from cudalink.toolchain import libraries, loader, majors, paths, toolkits, wheels
 from cudalink.toolchain.directory import user_cache_dir
 
 LANDMARKS = {"CUDA": "cuda_fp16.h", "CCCL": "cuda/std/type_traits", "CRT": "crt/host_defines.h"}
@@ -124,5 +124,5 @@ def find_libdevice(nvvm: libraries.Library) -> str:
     try:
         return str(find_bitcode_lib("device"))
     except BitcodeLibNotFoundError:
-        command = wheels.install_command("nvvm", libraries.preferred_major())
+        command = wheels.install_command("nvvm", majors.preferred())
         raise ToolchainError(f"use_libdevice=True, but libdevice.10.bc was not found. Install it: {command}") from None

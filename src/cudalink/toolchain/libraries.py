@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import ToolchainError
-from cudalink.toolchain import driver, loader, wheels
+from cudalink.toolchain import loader, majors, wheels
 
 FROM_WHEEL = "from a wheel"
 _ALREADY_LOADED = "already loaded when cudalink looked"
@@ -65,13 +65,7 @@ def locate(name: str) -> Library | None:
         anything_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
-        path = _in_wheel(name)
-        found_via = FROM_WHEEL
-        if not driver.can_run(max(wheels.MAJORS)):
-            from cudalink.toolchain import majors
-
-            if older := majors.in_older_toolkit(name, _in_wheel("nvrtc")):
-                path, found_via = older
+        path, found_via = majors.in_older_toolkit(name) or (majors.in_wheel(name), FROM_WHEEL)
         if path is None:
             return _search(name)
         stamp = loader.stamp_of(path)
@@ -84,7 +78,7 @@ def require(name: str) -> Library:
     """`locate`, or an error that says what to install."""
     if library := locate(name):
         return library
-    major = preferred_major()
+    major = majors.preferred()
     raise ToolchainError(
         f"{wheels.title(name)} is not available. Install it with: {wheels.install_command(name, major)} "
         f"(cudalink's cu{major} extra includes it)."
@@ -134,7 +128,7 @@ def major_of(library: Library) -> int:
     for major in wheels.MAJORS:
         if library.path == wheels.find_library(library.name, major, wheels.roots()):
             return major
-    return preferred_major()
+    return majors.preferred()
 
 
 def release_of_nvrtc(library: Library) -> Release | None:
@@ -146,26 +140,11 @@ def release_of_nvrtc(library: Library) -> Release | None:
     return None
 
 
-def preferred_major() -> int:
-    """The CUDA major to take wheels from."""
-    from cudalink.toolchain import majors
-
-    return majors.preferred(_in_process("nvvm"))
-
-
 def _in_process(name: str) -> ctypes.CDLL | None:
     for major in wheels.MAJORS:
         if handle := loader.already_loaded(wheels.loader_name(name, major)):
             return handle
     return None
-
-
-def _in_wheel(name: str) -> str | None:
-    within = wheels.roots()
-    found = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, within))}
-    if len(found) > 1:
-        return found[preferred_major()]
-    return next(iter(found.values()), None)
 
 
 def _search(name: str) -> Library | None:

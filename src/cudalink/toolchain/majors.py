@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import NamedTuple
 
 from cudalink.toolchain import driver, loader, toolkits, wheels
@@ -19,20 +18,17 @@ class _Merits(NamedTuple):
     wheels_installed: int
 
 
-class ToolkitFile(NamedTuple):
-    path: str
-    found_via: str
+def preferred() -> int:
+    """The CUDA major to take wheels from."""
+    return max(wheels.MAJORS, key=_merits)
 
 
-def preferred(nvvm: ctypes.CDLL | None) -> int:
-    """`nvvm` is the libNVVM that is loaded, if any. It has the same name in both majors, so it is told by its path."""
-    return max(wheels.MAJORS, key=lambda major: _merits(major, nvvm))
-
-
-def _merits(major: int, nvvm: ctypes.CDLL | None) -> _Merits:
+def _merits(major: int) -> _Merits:
     within = wheels.roots()
     paths = {name: wheels.find_library(name, major, within) for name in ("nvrtc", "nvJitLink", "nvvm")}
-    loaded = [name for name in ("nvrtc", "nvJitLink") if loader.already_loaded(wheels.loader_name(name, major))]
+    loaded = _loaded(major)
+    # libNVVM has the same name in both majors, so it is told by its path.
+    nvvm = loader.already_loaded(wheels.loader_name("nvvm", major))
     return _Merits(
         libraries_loaded=len(loaded),
         compiles_for_driver=bool(paths["nvrtc"]) and driver.can_run(major),
@@ -43,17 +39,27 @@ def _merits(major: int, nvvm: ctypes.CDLL | None) -> _Merits:
     )
 
 
-def in_older_toolkit(name: str, nvrtc_wheel: str | None) -> ToolkitFile | None:
-    """The library of an installed toolkit, if the driver can run its code and not that of the wheel of NVRTC."""
-    newest = max(wheels.MAJORS)
-    oldest = min(wheels.MAJORS)
-    if nvrtc_wheel is None or nvrtc_wheel != wheels.find_library("nvrtc", newest, wheels.roots()):
+def _loaded(major: int) -> list[str]:
+    return [name for name in ("nvrtc", "nvJitLink") if loader.already_loaded(wheels.loader_name(name, major))]
+
+
+def in_wheel(name: str) -> str | None:
+    within = wheels.roots()
+    found = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, within))}
+    if len(found) > 1:
+        return found[preferred()]
+    return next(iter(found.values()), None)
+
+
+def in_older_toolkit(name: str) -> tuple[str, str] | None:
+    """An installed toolkit's library and how it was found, if the driver can run its code and not that of the wheel."""
+    newest, oldest = wheels.MAJORS
+    if driver.can_run(newest) or not driver.can_run(oldest) or _loaded(newest):
         return None
-    if not driver.can_run(oldest):
-        return None
-    if any(loader.already_loaded(wheels.loader_name(library, newest)) for library in ("nvrtc", "nvJitLink")):
+    nvrtc = in_wheel("nvrtc")
+    if nvrtc is None or nvrtc != wheels.find_library("nvrtc", newest, wheels.roots()):
         return None
     for found_via, root in toolkits.roots().items():
-        if path := toolkits.find_library(root, name, oldest):
-            return ToolkitFile(path, found_via)
+        if toolkits.find_library(root, "nvrtc", oldest) and (path := toolkits.find_library(root, name, oldest)):
+            return path, found_via
     return None

@@ -17,10 +17,6 @@ class _Numbers(NamedTuple):
     locale: str
     decimal_point: str
 
-    @staticmethod
-    def current() -> _Numbers:
-        return _Numbers(locale.setlocale(locale.LC_NUMERIC), locale.localeconv()["decimal_point"])
-
 
 # Older NVRTC changes the process's locale while it runs, so each call under way records the caller's own here.
 _calls: dict[object, _Numbers] = {}
@@ -28,7 +24,7 @@ _calls: dict[object, _Numbers] = {}
 
 def _callers_numbers() -> _Numbers:
     # The locale is read first, so that a call that has changed it is still on record afterwards.
-    current = _Numbers.current()
+    current = _Numbers(locale.setlocale(locale.LC_NUMERIC), locale.localeconv()["decimal_point"])
     return next(iter(_calls.copy().values()), current)
 
 

@@ -1,17 +1,18 @@
 """Whether nvJitLink is usable, and its version."""
 
 import functools
+import re
 import sys
 import threading
 from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import warn
-from cudalink.toolchain import libraries, loader, wheels
+from cudalink.toolchain import libraries, loader, majors, wheels
 
 OLDEST_USABLE = (12, 3)
 # Each release adds an entry point that carries its number, such as __nvJitLinkCreate_12_9.
-_NUMBERED_ENTRY_POINT = b"__nvJitLinkCreate_"
+_NUMBERED_ENTRY_POINT = rb"(?m)^__nvJitLinkCreate_(\d+)_(\d+)$"
 
 
 class _Answer(NamedTuple):
@@ -39,7 +40,7 @@ def nvjitlink_version() -> Release | None:
 
 
 def upgrade_command(major: int | None = None) -> str:
-    major = major or libraries.preferred_major()
+    major = major or majors.preferred()
     if major == 12:
         return wheels.install_command("nvJitLink", major, OLDEST_USABLE)
     return wheels.install_command("nvJitLink", major)
@@ -78,10 +79,6 @@ def expected_nvjitlink_version() -> Release | None:
 
 @functools.cache
 def _version_in_file(library: libraries.Library) -> Release | None:
-    releases = []
-    for name in loader.exported_names(library.path) or ():
-        if name.startswith(_NUMBERED_ENTRY_POINT):
-            major, _, minor = name.removeprefix(_NUMBERED_ENTRY_POINT).partition(b"_")
-            if major.isdigit() and minor.isdigit():
-                releases.append((int(major), int(minor)))
+    numbers = re.findall(_NUMBERED_ENTRY_POINT, b"\n".join(loader.exported_names(library.path) or ()))
+    releases = [(int(major), int(minor)) for major, minor in numbers]
     return max((release for release in releases if release >= OLDEST_USABLE), default=None)

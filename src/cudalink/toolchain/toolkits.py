@@ -19,16 +19,9 @@ def roots() -> dict[str, str]:
 
 
 def find_library(root: str, library: str, major: int) -> str | None:
-    """A library's file within one installation, if that has NVRTC of this major."""
-    if _find(root, _LIBRARY_FOLDERS, wheels.loader_name("nvrtc", major)) is None:
-        return None
-    folders = _NVVM_FOLDERS if library == "nvvm" else _LIBRARY_FOLDERS
-    return _find(root, folders, wheels.loader_name(library, major))
-
-
-def _find(root: str, folders: tuple[str, ...], file: str) -> str | None:
-    for folder in folders:
-        path = os.path.join(root, folder, file)
+    """A library's file within one installation."""
+    for folder in _NVVM_FOLDERS if library == "nvvm" else _LIBRARY_FOLDERS:
+        path = os.path.join(root, folder, wheels.loader_name(library, major))
         if os.path.isfile(path):
             return os.path.abspath(path)
     return None
