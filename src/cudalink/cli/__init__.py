@@ -15,7 +15,7 @@ from cudalink.cli.arguments import add_arguments
 from cudalink.cli.output import Misuse
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def _parse(words: list[str]) -> argparse.Namespace:
     top = argparse.ArgumentParser(prog="cudalink", description="Compile and link CUDA device code. No GPU is needed.")
     top.add_argument("--version", action="version", version=f"cudalink {cudalink.__version__}")
     commands = top.add_subparsers(metavar="COMMAND", required=True)
@@ -38,11 +38,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         parsers[name].add_argument("--cache-dir", metavar="DIR", help="the cache (default: $CUDALINK_CACHE_DIR)")
     for name in ("doctor", "inspect", "cache"):
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
-    return top, parsers
-
-
-def _parse(words: list[str]) -> argparse.Namespace:
-    top, parsers = _parsers()
     if words[:1] in (["compile"], ["link"]):
         return parsers[words[0]].parse_intermixed_args(nvcc_flags.respell(words[1:]))
     return top.parse_args(words)

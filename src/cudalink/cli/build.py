@@ -7,6 +7,7 @@ import io
 import json
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cudalink import formats
@@ -21,32 +22,24 @@ from cudalink.cli.output import STANDARD_OUTPUT, Misuse, progress, require_file,
 from cudalink.errors import BatchError
 from cudalink.fatbin import make_fatbin
 from cudalink.formats import files
+from cudalink.formats.source import Source
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode, content
+from cudalink.options.table import rows_of
 from cudalink.program import Program, ProgramOptions
 
 _LANGUAGES = {
     **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
     **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
 }
-_FLOAT_FIELDS = ("fma", "ftz", "prec_div", "prec_sqrt")
-_SHARED_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
+_FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
+_FLOAT_FIELDS = tuple(_FAST_MATH)
 _NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
-_CXX_FIELDS = (
-    *_SHARED_FIELDS, *_NVVM_FIELDS, "define_macro", "undefine_macro", "pre_include", "std", "use_fast_math", "restrict",
-    "extra_device_vectorization", "tile", "disable_warnings", "diag_suppress", "extra_flags",
-)  # fmt: skip
-_FAST_MATH = {"ftz": True, "fma": True, "prec_div": False, "prec_sqrt": False}
-
-
-class _SourceFile(NamedTuple):
-    path: str
-    language: str
-    data: bytes
+_LINK_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 
 
 class _Inputs(NamedTuple):
-    sources: list[_SourceFile]
+    sources: list[Source]
     binaries: list[ObjectCode]
 
 
@@ -61,7 +54,7 @@ class _Goal(NamedTuple):
 
 def run(arguments: argparse.Namespace) -> None:
     kind = _settle_output(arguments)
-    _check_paths(arguments)
+    _settle_paths(arguments)
     inputs = _read_inputs(arguments)
     goals = _goals(arguments, inputs, kind)
     caches = from_environment(arguments.cache_dir)
@@ -76,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
             count(1)
     output = make_fatbin(*results, cache=caches) if kind == "fatbin" else results[0]
     # The output comes last, so that a build system never sees a new one beside an old list of its dependencies.
-    if depfile.is_wanted(arguments):
+    if arguments.depfile:
         depfile.write(arguments, compile_results)
     _write_lowered_names(arguments, output)
     write_whole(arguments.output, content(output).rstrip(b"\0") if kind == "ptx" else content(output))
@@ -100,18 +93,19 @@ def _settle_output(arguments: argparse.Namespace) -> str:
     return str(kinds.pop())
 
 
-def _check_paths(arguments: argparse.Namespace) -> None:
+def _settle_paths(arguments: argparse.Namespace) -> None:
+    """The dependency file's path is filled in if it was left out."""
     if arguments.jobs is not None and arguments.jobs < 0:
         raise Misuse("-j takes the number of files to compile at once.")
     for path in arguments.files:
         require_file(path)
     if arguments.output == STANDARD_OUTPUT and arguments.expressions and not arguments.lowered_names:
         raise Misuse("With -o -, the lowered names need a file of their own: pass --lowered-names FILE.")
-    if arguments.output == STANDARD_OUTPUT and depfile.is_wanted(arguments) and not arguments.depfile:
+    if arguments.output == STANDARD_OUTPUT and arguments.dependencies and not arguments.depfile:
         raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
-    outputs = [arguments.output, arguments.lowered_names]
-    if depfile.is_wanted(arguments):
-        outputs.append(depfile.path_of(arguments))
+    if arguments.dependencies and not arguments.depfile:
+        arguments.depfile = f"{os.path.splitext(arguments.output)[0]}.d"
+    outputs = [arguments.output, arguments.lowered_names, arguments.depfile]
     if outputs.count(STANDARD_OUTPUT) > 1:
         raise Misuse("Only one output can be -, which is standard output.")
     for output in filter(None, outputs):
@@ -127,13 +121,13 @@ def _read_inputs(arguments: argparse.Namespace) -> _Inputs:
     inputs = _Inputs([], [])
     for path in arguments.files:
         if language := "c++" if arguments.language else _LANGUAGES.get(os.path.splitext(path)[1].lower()):
-            inputs.sources.append(_SourceFile(path, language, files.read_file(path, files.SOURCE_LIMIT)))
+            inputs.sources.append(Source(path, language, files.read_file(path, files.SOURCE_LIMIT)))
             continue
         binary = ObjectCode.from_file(path)
         if arguments.command == "compile" and binary.code_type != "ptx":
             raise Misuse(f"'{path}' is {formats.NOUNS[binary.code_type]}, not a source. Use: cudalink link")
         inputs.binaries.append(binary)
-    if arguments.expressions and [source.language for source in inputs.sources].count("c++") != 1:
+    if arguments.expressions and [source.kind for source in inputs.sources].count("c++") != 1:
         raise Misuse("--name-expression needs exactly one C++ source. Compile that one by itself, with -rdc.")
     return inputs
 
@@ -149,13 +143,9 @@ def _goals(arguments: argparse.Namespace, inputs: _Inputs, kind: str) -> list[_G
     for one in wanted:
         target = "ltoir" if one.lto and kind == "fatbin" else _target(arguments, kind, one.arch)
         # One source needs no link, unless its PTX has to be assembled.
-        is_assembled_apart = target == "cubin" and (one.source_arch != one.arch or inputs.sources[:1] != _cxx(inputs))
-        goals.append(_Goal(one.arch, one.source_arch, target, direct=is_alone and not is_assembled_apart))
+        direct = is_alone and (target != "cubin" or (one.source_arch == one.arch and inputs.sources[0].kind == "c++"))
+        goals.append(_Goal(one.arch, one.source_arch, target, direct))
     return goals
-
-
-def _cxx(inputs: _Inputs) -> list[_SourceFile]:
-    return [source for source in inputs.sources if source.language == "c++"]
 
 
 def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
@@ -171,30 +161,32 @@ def _target(arguments: argparse.Namespace, kind: str, arch: Arch | None) -> str:
     return kind
 
 
-def _fields(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name)) or value is False}
+def _fields(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """An argument is named after the field that it sets."""
+    return {name: value for name in names if (value := getattr(arguments, name, None)) or value is False}
 
 
-def _order(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> Order:
-    if source.language == "nvvm":
+def _order(arguments: argparse.Namespace, source: Source, goal: _Goal) -> Order:
+    if source.kind == "nvvm":
         fields = _fields(arguments, _NVVM_FIELDS)
         fields["use_libdevice"] = b"__nv_" in source.data
     else:
-        fields = _fields(arguments, _CXX_FIELDS)
+        fields = _fields(arguments, rows_of(ProgramOptions))
         fields["include_path"] = [*(arguments.include_path or ()), *(arguments.system_include or ())]
         if arguments.rdc == "true" or not goal.direct:
             fields["relocatable_device_code"] = True
-    program = Program(source.data, source.language, ProgramOptions(source.path, str(goal.source_arch), **fields))
-    expressions = arguments.expressions if source.language == "c++" else ()
+    fields.update(name=source.name, arch=str(goal.source_arch))
+    program = Program(source.data, source.kind, ProgramOptions(**fields))
+    expressions = arguments.expressions if source.kind == "c++" else ()
     return Order(program, _compile_target(arguments, source, goal), expressions)
 
 
-def _compile_target(arguments: argparse.Namespace, source: _SourceFile, goal: _Goal) -> str:
+def _compile_target(arguments: argparse.Namespace, source: Source, goal: _Goal) -> str:
     if goal.direct:
         return goal.target
     if arguments.lto or goal.target != "cubin":
         return "ltoir"
-    return "cubin" if source.language == "c++" and goal.source_arch == goal.arch else "ptx"
+    return "cubin" if source.kind == "c++" and goal.source_arch == goal.arch else "ptx"
 
 
 def _compile(
@@ -202,7 +194,7 @@ def _compile(
 ) -> list[ObjectCode]:
     logs = io.StringIO()
     limits = Limits(arguments.jobs or None, in_process=len(orders) == 1 or arguments.jobs == 1)
-    list_headers = depfile.is_wanted(arguments)
+    list_headers = bool(arguments.depfile)
     try:
         with progress("compiling", len(orders)) as count:
             return build_all(
@@ -216,10 +208,12 @@ def _compile(
 
 
 def _link(arguments: argparse.Namespace, parts: list[ObjectCode], goal: _Goal, caches: Caches) -> ObjectCode:
-    fields = _fields(arguments, _SHARED_FIELDS)
+    fields = _fields(arguments, _LINK_FIELDS)
     # LTO generates the code, and an input from a file does not remember how it was compiled.
     if any(part.code_type == "ltoir" for part in parts):
-        fields |= (_FAST_MATH if arguments.use_fast_math else {}) | _fields(arguments, _FLOAT_FIELDS)
+        if arguments.use_fast_math:
+            fields |= _FAST_MATH
+        fields |= _fields(arguments, _FLOAT_FIELDS)
     elif any(part.code_type == "ptx" and part.name in arguments.files for part in parts):
         fields |= _fields(arguments, _FLOAT_FIELDS)
     options = LinkerOptions(

@@ -15,14 +15,6 @@ from cudalink.includes.manifest import NO_LIST
 from cudalink.toolchain import header_wheels, headers, libraries
 
 
-def is_wanted(arguments: argparse.Namespace) -> bool:
-    return bool(arguments.dependencies or arguments.depfile)
-
-
-def path_of(arguments: argparse.Namespace) -> str:
-    return str(arguments.depfile or f"{os.path.splitext(arguments.output)[0]}.d")
-
-
 def write(arguments: argparse.Namespace, results: Iterable[Result]) -> None:
     manifests = [result.manifest for result in results if result.manifest is not None]
     if any(manifest.why_uncacheable == NO_LIST.why_uncacheable for manifest in manifests):
@@ -37,7 +29,7 @@ def write(arguments: argparse.Namespace, results: Iterable[Result]) -> None:
     rules = [f"{targets}: " + " \\\n  ".join(needs)]
     if arguments.phony_headers:
         rules += [f"{_escaped(path)}:" for path in included]
-    write_whole(path_of(arguments), os.fsencode("\n\n".join(rules) + "\n"))
+    write_whole(arguments.depfile, os.fsencode("\n\n".join(rules) + "\n"))
 
 
 def _system_folders(arguments: argparse.Namespace) -> list[str]:
