@@ -13,11 +13,12 @@ from cudalink import formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
+from cudalink.formats.info import CodeInfo, summarise
 from cudalink.formats.source import Origin, Source, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
-    from cudalink.formats.info import CodeInfo
+    from cudalink.build.loading import Loaded
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -42,7 +43,7 @@ class ObjectCode:
     _names: SymbolMapping
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
-    _loaded: Any
+    _loaded: Loaded | None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise NotConstructible("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
@@ -120,8 +121,6 @@ class ObjectCode:
     @property
     def info(self) -> CodeInfo:
         """What can be read from the code with no GPU."""
-        from cudalink.formats.info import summarise
-
         info = summarise(content(self), self._kind, self._origins)
         if self._kernels is None:
             return info
@@ -151,7 +150,7 @@ class ObjectCode:
         """Load the code, and return its ``CUlibrary``."""
         return self._load().handle
 
-    def _load(self) -> Any:
+    def _load(self) -> Loaded:
         from cudalink.build import loading
 
         with _load_lock:

@@ -6,7 +6,6 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from cudalink.formats.cubin import Cubin, is_kernel
 
@@ -30,11 +29,6 @@ class KernelResources:
     constant_memory: int | None = field(default=None, compare=False)
     parameter_memory: int | None = field(default=None, compare=False)
     launch_bound: int | None = field(default=None, compare=False)
-
-
-class _Attribute(NamedTuple):
-    kind: int
-    words: tuple[int, ...]
 
 
 def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
@@ -62,14 +56,14 @@ def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     return resources
 
 
-def _attributes(info: bytes) -> Iterator[_Attribute]:
-    """The (format, attribute, size) records of an .nv.info section that have a body."""
+def _attributes(info: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The kind and the words of each (format, kind, size) record of an .nv.info section that has a body."""
     at = 0
     while at + 4 <= len(info):
         form, kind, size = struct.unpack_from("<BBH", info, at)
         at += 4
         if form == _SIZED_FORM and at + size <= len(info):
-            yield _Attribute(kind, struct.unpack_from(f"<{size // 4}I", info, at))
+            yield kind, struct.unpack_from(f"<{size // 4}I", info, at)
             at += size
 
 

@@ -1,7 +1,7 @@
 """One input of a build, and questions about the inputs of a link."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blame, blaming
@@ -13,7 +13,7 @@ class Origin(NamedTuple):
 
     kind: str
     arch: Arch
-    options: dict[str, Any]
+    options: dict[str, object]
 
 
 class Source(NamedTuple):

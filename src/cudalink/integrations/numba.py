@@ -84,10 +84,10 @@ def _lto_is_available() -> bool:
     return Linker.which_backend() == "nvJitLink"
 
 
-class _SortedFiles(set[Any]):
+class _SortedFiles(set[object]):
     """Paths, and numba's LinkableCode objects."""
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(sorted(super().__iter__(), key=_what_it_links))
 
 
@@ -115,7 +115,7 @@ def _in_a_fixed_order(library: Any) -> list[Swap]:
             self._llvm_strs = texts_of(self)
         return list(self._llvm_strs)
 
-    def link_all(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def link_all(self: Any, *arguments: object, **keywords: object) -> object:
         self._linking_files = _SortedFiles(self._linking_files)
         return their_link(self, *arguments, **keywords)
 

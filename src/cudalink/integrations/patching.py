@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudalink.errors import warn
 
@@ -15,8 +15,8 @@ from cudalink.errors import warn
 class Swap(NamedTuple):
     """`ours` replaces `theirs` wherever a module has it, under any name. With `owner`, only in that class."""
 
-    theirs: Any
-    ours: Any
+    theirs: object
+    ours: object
     owner: type | None = None
 
 
@@ -70,7 +70,7 @@ class Patch:
                 if id(value) in replacements:
                     names[name] = replacements[id(value)]
 
-    def _namespaces(self) -> Iterator[dict[str, Any]]:
+    def _namespaces(self) -> Iterator[dict[str, object]]:
         for name, module in list(sys.modules.items()):
             if issubclass(type(module), types.ModuleType) and self._covers(name):
                 # The usual way to its names would make a lazy module load.

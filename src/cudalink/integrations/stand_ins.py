@@ -28,7 +28,7 @@ class _AlsoTheirs(abc.ABCMeta):
         return super().__instancecheck__(instance) or isinstance(instance, vars(cls).get("_original", ()))
 
 
-def _their_member(enumeration: str, value: Any) -> Any:
+def _their_member(enumeration: str, value: object) -> Any:
     """Releases of cuda.core from before its enumerations have plain strings."""
     if value is None:
         return None
@@ -47,7 +47,7 @@ def _catchable(*, is_link: bool) -> Iterator[None]:
         raise blend from None
 
 
-def _class_of_cuda_core(name: str) -> Any:
+def _class_of_cuda_core(name: str) -> object:
     """cuda.core's own class, even if an integration has replaced it."""
     current = getattr(import_module("cuda.core"), name)
     return getattr(current, "_original", current)
