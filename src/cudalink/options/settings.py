@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -41,7 +40,7 @@ class Settings(NamedTuple):
     values: Mapping[str, Any]
 
     @staticmethod
-    def read(options: Any, options_class: type) -> Settings:
+    def read(options: object, options_class: type) -> Settings:
         """`options` is ours, cuda.core's, a dict of fields or None."""
         if options is None or isinstance(options, dict):
             options = options_class(**options or {})
@@ -50,7 +49,8 @@ class Settings(NamedTuple):
         fields = {}
         rows = rows_of(options_class)
         # A dataclass with slots keeps its fields out of vars().
-        attributes = dataclasses.asdict(options) if hasattr(options, "__slots__") else vars(options)
+        has_slots = hasattr(options, "__slots__")
+        attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
         for field, given in attributes.items():
             if given is None or field not in rows:
                 continue

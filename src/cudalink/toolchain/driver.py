@@ -17,7 +17,6 @@ NO_ARCH = (
 )
 
 
-@functools.cache
 def native() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("nvcuda.dll" if wheels.WINDOWS else "libcuda.so.1")

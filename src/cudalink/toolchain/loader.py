@@ -1,7 +1,6 @@
 """Questions for the system's loader and for library files: is it loaded, which build is it, what does it export."""
 
 import ctypes
-import functools
 import hashlib
 import mmap
 import os
@@ -48,7 +47,6 @@ class _DlInfo(ctypes.Structure):
     )
 
 
-@functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None)
     libc.dlopen.restype = ctypes.c_void_p
