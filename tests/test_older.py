@@ -6,6 +6,7 @@ import pytest
 from support import KERNEL, NVRTC, USES_VALUE, build, needs, needs_cub
 
 from cudalink.cache import entry
+from cudalink.includes.manifest import Manifest
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 BULK = f"// {'x' * (1 << 20)}\n"
@@ -71,13 +72,16 @@ def test_nor_is_one_that_reaches_into_a_package(monkeypatch):
 
 @needs(HAD_A_PCH, "an NVRTC with PCH")
 @pytest.mark.parametrize("is_open", [False, True])
-def test_recording_again_replaces_a_result_that_may_be_wrong(monkeypatch, is_open):
+@pytest.mark.parametrize("also_searched", [[], ["a.h"], ["b.h"], ["c.h"], ["d.h"]])
+def test_recording_again_replaces_a_result_that_may_be_wrong(monkeypatch, is_open, also_searched):
+    """A manifest that came through 0.2.0's PCH has more paths, which gives its result a row of its own."""
     source = f'#include "heavy.h"\n#define VALUE 1\n{USES_VALUE}'
     right, wrong = build(source).code, build(KERNEL).code
-    encode = entry.encode_result
+    encode, pack, more = entry.encode_result, Manifest.pack, dict.fromkeys(also_searched, b"")
     with monkeypatch.context() as patch, record_bundle("b"):
         patch.setattr(entry, "VERSION", 3)
         patch.setattr(entry, "encode_result", lambda key, result: encode(key, result._replace(code=wrong)))
+        patch.setattr(Manifest, "pack", lambda self: pack(self._replace(searched=self.searched | more)))
         build(source)
     assert build(source, cache=Bundle("b")).code == wrong
     with record_bundle("b"):

@@ -1,5 +1,6 @@
 """Compressed images in fatbins, which have to unpack on every Python with no package that needs a C compiler."""
 
+import contextlib
 import random
 import sys
 
@@ -18,8 +19,7 @@ else:
 @needs_nvcc
 @pytest.mark.parametrize("mode", ["speed", "size"], ids=["lz4", "zstd"])
 @pytest.mark.parametrize("code", ["sm_80", "compute_80"])
-def test_what_nvcc_packs_is_read_without_the_lz4_package(nvcc, monkeypatch, mode, code):
-    monkeypatch.setitem(sys.modules, "lz4.block", None)
+def test_what_nvcc_packs_is_read(nvcc, mode, code):
     flags = ("-fatbin", "-rdc=true", f"-gencode=arch=compute_80,code={code}", f"-compress-mode={mode}")
     packed = nvcc(KERNEL, ".fatbin", *flags).read_bytes()
     assert ObjectCode.from_fatbin(packed).info.kernels == ("store",)
@@ -27,19 +27,19 @@ def test_what_nvcc_packs_is_read_without_the_lz4_package(nvcc, monkeypatch, mode
         Linker(ObjectCode.from_fatbin(packed[:-200] + bytes(200)))
 
 
-def test_lz4_in_python_agrees_with_the_library():
+def test_lz4_agrees_with_the_library():
     block = pytest.importorskip("lz4.block")
     chance = random.Random(1)
     for data in (build(KERNEL).code, build(KERNEL, "ptx").code, chance.randbytes(1000), bytes(70_000), b"abc" * 999):
         packed = block.compress(data, store_size=False)
-        assert packing.unpack_lz4_in_python(packed, len(data)) == data
+        assert packing.unpack_lz4(packed, len(data)) == data
         for _ in range(100):
             damaged = bytearray(packed[: chance.choice([None, chance.randrange(1, len(packed))])])
             damaged[chance.randrange(len(damaged))] = chance.randrange(1, 256)
-            ours = packing.unpack_lz4_in_python(bytes(damaged), len(data))
+            ours = packing.unpack_lz4(bytes(damaged), len(data))
             # The library also refuses a match that ends too near the end.
-            if theirs := packing.unpack_lz4(bytes(damaged), len(data)):
-                assert ours in (theirs, None)
+            with contextlib.suppress(block.LZ4BlockError):
+                assert ours in (block.decompress(bytes(damaged), uncompressed_size=len(data)), None)
 
 
 @pytest.mark.parametrize(
@@ -54,8 +54,8 @@ def test_lz4_in_python_agrees_with_the_library():
     ],
     ids=["whole", "no distance", "before the start", "too long", "cut in literals", "cut after a match"],
 )
-def test_lz4_in_python(payload, expected):
-    assert packing.unpack_lz4_in_python(payload, 8) == expected
+def test_lz4(payload, expected):
+    assert packing.unpack_lz4(payload, 8) == expected
 
 
 def test_zstd_stops_at_the_size_and_needs_a_whole_frame():

@@ -37,7 +37,7 @@ from cudalink.pch import addresses, automatic, store
 from cudalink.pch.worker import BareWorker
 from cudalink.runners import pool
 from cudalink.runners.worker import Worker
-from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
+from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_bundle
 
 pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")
 needs_fixed_addresses = needs(addresses.can_be_fixed(), "a system that lets a process turn off address randomisation")
@@ -281,19 +281,38 @@ class TestOnDisk:
         assert "NVRTC did not take it" in miss()
         assert pch_files() == []
 
+    @pytest.mark.parametrize("options", [{"disable_warnings": True}, {"target": "ltoir"}], ids=str)
     @pytest.mark.parametrize(
         ("ending", "body"),
         [
             ("#pragma pack(push, 1)", "struct S { char c; int i; }; __global__ void k(int *p) { *p = sizeof(S); }"),
-            ("#pragma nv_exec_check_disable", "template <class T> __host__ __device__ void f() {}"),
-            ('extern "C" // It belongs to the kernel.\n#define ONE 1', "__global__ void k(int *p) { *p = ONE; }"),
-            ("__global__", "void k() {}"),
+            ("#pragma nv_abi preserve_n_data(8)", "__device__ int f(int); __global__ void k(int *p) { *p = f(*p); }"),
+            ('#define EXTERN_C extern "C"\nEXTERN_C', "__global__ void k() {}"),
+            ("__device__ unsigned", "char c = 200; __global__ void k(int *p) { *p = c; }"),
+            ('#define template\n#define struct\nextern "C"', "__global__ void k() {}"),
         ],
     )
-    def test_what_a_header_leaves_open_reaches_the_next_declaration(self, miss, ending, body):
+    def test_what_a_header_leaves_open_reaches_the_next_declaration(self, miss, ending, body, options):
         pathlib.Path("heavy.h").write_text(f"{BULK}{ending}\n")
-        told = [miss(OPENING + body) for _ in range(3)]
+        told = [miss(OPENING + body, relocatable_device_code=True, **options) for _ in range(3)]
         assert ("reused" in told[-1]) == ("pack" in ending)
+
+    @pytest.mark.parametrize(
+        "options", [{"target": "ltoir"}, {"target": "ptx", "debug": True, "name": "k.cu"}], ids=str
+    )
+    def test_local_types_keep_their_numbered_names(self, miss, options):
+        source = OPENING + "__global__ void k(int *p) { struct Local { int x; } l[2] = {}; *p = l[*p].x; }"
+        warm(miss, source, std="c++03", **options)
+
+    @needs_cub
+    def test_a_bundle_does_not_show_whether_it_came_through_one(self, miss):
+        source = f'#include <cub/block/block_reduce.cuh>\n#include "mine.h"\n{KERNEL}'
+        pathlib.Path("mine.h").write_text("#if __has_include(<absent.h>)\n#endif\n")
+        warm(miss, source)
+        for name, cache in (("plain", False), ("through", "cache")):
+            with record_bundle(name):
+                build(source, cache=cache, define_macro={"GAIN": 2})
+        assert pathlib.Path("plain").read_bytes() == pathlib.Path("through").read_bytes()
 
     def test_a_header_that_repeats_a_definition_sees_the_macro(self, miss):
         write_heavy("#define VALUE 1\n#define GAIN 2\n")

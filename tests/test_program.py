@@ -280,3 +280,8 @@ def test_an_nvvm_kernel_survives_lto(form):
 def test_oversized_source_is_refused():
     with pytest.raises(InputError, match="256 MiB"):
         program(bytes(files.SOURCE_LIMIT + 1))
+
+
+@pytest.mark.parametrize("blank", ["", " ", ["-O3", ""]])
+def test_a_blank_flag_for_the_assembler_is_left_out(blank):
+    assert python(f"print(program(KERNEL, ptxas_options={blank!r}).compile('cubin').info.kernels)") == "('store',)"

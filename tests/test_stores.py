@@ -14,7 +14,6 @@ from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
-from cudalink.cache.manifests import unpack_manifest
 from cudalink.cache.older import first_key_of
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
@@ -149,7 +148,7 @@ class TestFormatOne:
         store = FileStreamProgramCache(".")
         assert entry.decode(b"result", store["result"]) == entry.Entry(1, self.RESULT)
         manifests = entry.decode(b"manifests", store["manifests"]).manifests
-        assert list(map(unpack_manifest, manifests)) == [self.MANIFEST]
+        assert list(map(Manifest.unpack, manifests)) == [self.MANIFEST]
 
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))

@@ -103,6 +103,8 @@ class Linker(Reusable):
         except CUDAError as error:
             self._info_log = ""
             self._error_log = error.log
+            with contextlib.suppress(CUDAError, ImportError):
+                self._choose(request.inputs, Installed(may_guess=True))
             raise
         if not from_bundle:
             self._note_backend(plan.job.backend, request.inputs.settings)

@@ -35,10 +35,10 @@ class Job:
     name_expressions: tuple[bytes, ...] = ()
     reads_headers: bool = False
     toolkit_dirs: tuple[str, ...] = ()
-    flags: list[Flag] = field(init=False)
+    flags: tuple[Flag, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "flags", self.backend.flags(self))
+        object.__setattr__(self, "flags", tuple(self.backend.flags(self)))
 
     @property
     def arguments(self) -> list[str]:
@@ -49,7 +49,7 @@ class Job:
 
 
 class RunOptions(NamedTuple):
-    """How a job is run. None of this can change its result, so none of it is in a key.
+    """How a job is run. None of this changes what its result should be, so none of it is in a key.
 
     With `list_headers`, the result has a manifest. With `keep_pch`, heavy includes go through a PCH that outlives the
     process. `shared_opening` is how many bytes at the start of the source later jobs of the batch will have too.

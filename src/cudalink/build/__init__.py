@@ -29,30 +29,27 @@ class Built(NamedTuple):
 def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
     """With no `runner`, a job runs on this machine."""
     if not active_spools():
-        return _answer(request, caches, options, runner, is_recording=False)
+        return _from_bundle_or_toolchain(request, caches, options, runner)
     from cudalink.bundles import recording
 
-    built = _answer(request, caches, options._replace(list_headers=True), runner, is_recording=True)
-    result = recording.record_build(request, built.plan, built.result, from_bundle=built.from_bundle)
-    return built._replace(result=result)
+    plan, result, from_bundle = _from_bundle_or_toolchain(request, caches, options._replace(list_headers=True), runner)
+    return Built(plan, recording.record_build(request, plan, result, from_bundle=from_bundle), from_bundle)
 
 
-def _answer(
-    request: Request, caches: Caches, options: RunOptions, runner: Runner | None, *, is_recording: bool
-) -> Built:
+def _from_bundle_or_toolchain(request: Request, caches: Caches, options: RunOptions, runner: Runner | None) -> Built:
     if not caches.bundles:
-        return _find_or_make(request, caches, options, runner, why_no_bundle="")
+        return _from_toolchain(request, caches, options, runner, why_no_bundle="")
     from cudalink.bundles import matching
 
-    plan, result, why_not = matching.find(caches.bundles, request, is_recording=is_recording)
+    plan, result, why_not = matching.find(caches.bundles, request)
     if result is not None:
         request.check(plan, result)
         return Built(plan, result, from_bundle=True)
     with matching.saying_what_differed(plan.job.name, why_not):
-        return _find_or_make(request, caches, options, runner, why_not)
+        return _from_toolchain(request, caches, options, runner, why_not)
 
 
-def _find_or_make(
+def _from_toolchain(
     request: Request, caches: Caches, options: RunOptions, runner: Runner | None, why_no_bundle: str
 ) -> Built:
     plan = request.plan(Installed(may_guess=True))

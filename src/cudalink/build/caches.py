@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard, cast
 from cudalink.bundles import BundleBase
 from cudalink.cache.stores.base import Store, Tier, tier_of
 from cudalink.cache.stores.disk import FileStreamProgramCache, is_shared_by_default
-from cudalink.errors import InputError, InputTypeError
+from cudalink.errors import InputTypeError
+from cudalink.options.values import size_from_environment
 
 if TYPE_CHECKING:
     from cudalink.bundles.bundle import Bundle
@@ -100,14 +101,8 @@ def _server(url: str) -> Store:
 
 def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
     """The process's store for a directory that was given by name, with the default size cap."""
-    cap = os.environ.get("CUDALINK_CACHE_MAX_BYTES")
-    return _directory(os.path.abspath(os.path.expanduser(path)), cap, is_shared_by_default())
+    cap = size_from_environment("CUDALINK_CACHE_MAX_BYTES", _DEFAULT_CAP)
+    return _directory(os.path.abspath(os.path.expanduser(path)), max_size_bytes=cap, shared=is_shared_by_default())
 
 
-@functools.cache
-def _directory(path: str, cap: str | None, shared: bool) -> FileStreamProgramCache:
-    if not cap:
-        return FileStreamProgramCache(path, max_size_bytes=_DEFAULT_CAP, shared=shared)
-    if not (cap.isascii() and cap.isdigit() and int(cap)):
-        raise InputError(f"CUDALINK_CACHE_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
-    return FileStreamProgramCache(path, max_size_bytes=int(cap), shared=shared)
+_directory = functools.cache(FileStreamProgramCache)

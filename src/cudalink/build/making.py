@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions
 from cudalink.build.runner import LocalRunner, Runner
-from cudalink.bundles import active_spools
 from cudalink.cache import misses, tiers
 from cudalink.cache.lookup import Lookup
 from cudalink.errors import LinkError
@@ -32,8 +31,7 @@ def make(
         request.check(plan, result)
         return result
 
-    # A PCH's manifest can differ in form from a plain compile's, and a bundle should not depend on which it got.
-    keep_pch = any(tier.is_on_disk for tier in lookup.stores) and not active_spools()
+    keep_pch = any(tier.is_on_disk for tier in lookup.stores)
     with tiers.exclusive(lookup.stores, lookup.key):
         # Whoever held the lock may have built it.
         if found := lookup.find(with_older_keys=False):

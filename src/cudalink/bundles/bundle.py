@@ -16,11 +16,12 @@ from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import Index, Row
 from cudalink.cache import entry, notes, older
 from cudalink.cache.key import Asked
-from cudalink.cache.manifests import unpack_manifest
 from cudalink.cache.roots import Roots
 from cudalink.errors import InputTypeError, warn
 from cudalink.formats.image import Damaged
+from cudalink.formats.lists import unpack_list
 from cudalink.formats.source import Source
+from cudalink.includes.manifest import Manifest
 from cudalink.toolchain import driver
 
 if TYPE_CHECKING:
@@ -35,7 +36,6 @@ class Question(NamedTuple):
     asked: Asked
     job: Job | None = None
     as_in_0_2: Asked | None = None
-    only_trusted: bool = False
 
 
 class Recorded(NamedTuple):
@@ -45,7 +45,7 @@ class Recorded(NamedTuple):
     version: int
 
     def is_trusted(self, job: Job | None) -> bool:
-        if job is None or self.version == entry.VERSION:
+        if job is None or self.version >= entry.TRUSTED_SINCE:
             return True
         return older.can_trust(self.version, job, self.result, self.result.manifest)
 
@@ -59,7 +59,7 @@ class Value(NamedTuple):
 
     @staticmethod
     def unpack(data: bytes) -> Value:
-        return Value(*entry.unpack_list(data))
+        return Value(*unpack_list(data))
 
     def read(self, key: bytes, job: Job | None = None) -> Recorded:
         """With a job, its folders take the place of their roles."""
@@ -69,7 +69,7 @@ class Value(NamedTuple):
         result = found.result
         if job is not None and job.sources[0].kind == "c++":
             roots = Roots(job)
-            manifest = roots.expand(unpack_manifest(self.manifest))
+            manifest = roots.expand(Manifest.unpack(self.manifest))
             result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
         return Recorded(result, found.version)
 
@@ -143,17 +143,18 @@ class Bundle(bundles.BundleBase):
             result = recorded.result
             if result.manifest and (changed := result.manifest.first_change()):
                 reason = reason or f"the header '{changed}' has changed, or has come or gone"
-            elif question.only_trusted and not recorded.is_trusted(question.job):
+            elif bundles.active_spools() and not recorded.is_trusted(question.job):
                 reason = reason or "an earlier release recorded it, and may have got it wrong"
             else:
                 return self._why_it_cannot_run(result.code, question.asked.target) or result
         return reason or self._what_differs(question.asked)
 
     def _candidates(self, question: Question) -> Iterator[Recorded]:
-        yield from self._recorded_as(question.asked, question.job)
+        """A recording by an earlier release can stand beside the one that replaced it, so the newest come first."""
+        yield from sorted(self._recorded_as(question.asked, question.job), key=lambda recorded: -recorded.version)
         if question.as_in_0_2 is not None:
             yield from (
-                old for old in self._recorded_as(question.as_in_0_2, question.job) if old.version < entry.VERSION
+                old for old in self._recorded_as(question.as_in_0_2, question.job) if old.version < entry.TRUSTED_SINCE
             )
 
     def _recorded_as(self, asked: Asked, job: Job | None) -> Iterator[Recorded]:

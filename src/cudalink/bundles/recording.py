@@ -17,7 +17,6 @@ from cudalink.bundles.bundle import Value, key_of_input
 from cudalink.bundles.file import Row
 from cudalink.cache import entry, notes
 from cudalink.cache.key import Asked, asked_of
-from cudalink.cache.manifests import pack_manifest
 from cudalink.cache.roots import Roots
 from cudalink.errors import InputError, warn
 from cudalink.files.atomic import replacing
@@ -25,6 +24,7 @@ from cudalink.files.locks import locked
 from cudalink.files.temporary import Folder
 from cudalink.formats import blaming
 from cudalink.formats.image import Damaged
+from cudalink.formats.lists import pack_list
 from cudalink.includes.manifest import Manifest
 from cudalink.options.values import string
 from cudalink.plans import Plan, Request, Toolchain
@@ -130,7 +130,7 @@ def record(asked: Asked, job: Job | None, result: Result, builds: Sequence[str])
         roots = Roots(job)
         manifest = roots.shorten(manifest, users_only=True)
         log = roots.shorten_log(log)
-    packed = pack_manifest(manifest)
+    packed = manifest.pack()
     variant = hashlib.sha256(packed).digest()[:8]
     for spool in active_spools():
         earlier = _recorded(spool, key, variant)
@@ -141,7 +141,7 @@ def record(asked: Asked, job: Job | None, result: Result, builds: Sequence[str])
         value = Value(note.as_json().encode(), packed, entry.encode_result(key, result._replace(log=log)))
         # The recording may end at any moment, if this process is a child that outlives it.
         with contextlib.suppress(FileNotFoundError):
-            _spool(spool, key, variant, bytes.fromhex(note.family), entry.pack_list(value))
+            _spool(spool, key, variant, bytes.fromhex(note.family), pack_list(value))
             for source in asked.sources:
                 if source.kind == "ptx":
                     _spool(spool, key_of_input(source.data), _NO_DIGEST, _NO_DIGEST, b"")

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Result
+from cudalink.formats.lists import pack_list, unpack_list
 
 # All versions have one layout. From 2, the writer had guards that the first release lacked. From 3, paths have roles.
 # From 4, a result that came through a PCH equals a plain compile's.
 VERSION = 4
+TRUSTED_SINCE = 4
 _READABLE_VERSIONS = (1, 2, 3, 4)
 _MAGIC = b"CLKE"
 _RESULT, _MANIFESTS = b"R", b"M"
@@ -23,21 +25,6 @@ class Entry(NamedTuple):
     version: int
     result: Result | None = None
     manifests: Sequence[bytes] = ()
-
-
-def pack_list(items: Sequence[bytes]) -> bytes:
-    sizes = struct.pack(f"<Q{len(items)}Q", len(items), *map(len, items))
-    return b"".join([sizes, *items])
-
-
-def unpack_list(data: bytes) -> list[bytes]:
-    count = int.from_bytes(data[:8], "little")
-    at = 8 + 8 * count
-    items = []
-    for size in struct.unpack_from(f"<{count}Q", data, 8):
-        items.append(data[at : at + size])
-        at += size
-    return items
 
 
 def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from cudalink.backends.base import Result
 from cudalink.cache import entry, tiers
 from cudalink.cache.key import circumstances_of, exact_key_of, key_of
-from cudalink.cache.manifests import pack_manifest, unpack_manifest
 from cudalink.cache.roots import Roots
 from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
@@ -65,7 +64,7 @@ class Lookup:
     def _follow(self, tier: Tier, key: bytes, manifests: Sequence[bytes]) -> Result | None:
         digests: dict[str, bytes] = {}
         for packed in manifests:
-            manifest = self._roots.expand(unpack_manifest(packed))
+            manifest = self._roots.expand(Manifest.unpack(packed))
             if (changed := manifest.first_change(digests)) is not None:
                 self.changed_header = self.changed_header or changed
             elif (found := _read(tier, _result_key(key, packed))) and (result := self._served(found, manifest)):
@@ -76,7 +75,7 @@ class Lookup:
         result = found.result
         if result is None:
             return None
-        if found.version < entry.VERSION:
+        if found.version < entry.TRUSTED_SINCE:
             from cudalink.cache import older
 
             if not older.can_trust(found.version, self.plan.job, result, manifest):
@@ -96,7 +95,7 @@ class Lookup:
             return tiers.write(tier, self.key, entry.encode_result(self.key, result))
         # A header can be gone by now.
         with contextlib.suppress(OSError):
-            packed = pack_manifest(self._roots.shorten(manifest))
+            packed = self._roots.shorten(manifest).pack()
             count = _add_to_list(tier, self.key, packed, result)
             # Programs that differ only in their folders share a key. Once they crowd it, each gets its own as well.
             if count > _MANIFESTS_KEPT and (exact := exact_key_of(self.plan)) != self.key:

@@ -13,12 +13,12 @@ from cudalink.formats import cpp
 from cudalink.includes.manifest import Manifest
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
-from cudalink.plans import Plan, Request
+from cudalink.plans import Plan, Request, ptxas
 from cudalink.plans.link import LinkRequest
 from cudalink.toolchain import numbers
 from cudalink.typing import CompilerBackendType
 
-_ASKS_FOR_A_REPORT = {"-v", "--verbose"}
+_ASKS_FOR_A_REPORT = {"v", "verbose"}
 # These say when 0.2.0 used a PCH, so they must never change.
 _PCH_SINCE = (12, 9)
 _HEAVY_FILES = 150
@@ -72,7 +72,7 @@ def _first_release_was_right(job: Job, result: Result) -> bool:
         return False
     if job.target == "cubin" and numbers.has_decimal_comma():
         return False
-    ptxas_flags = " ".join(job.settings.texts("ptxas_options")).replace(",", " ").split()
+    ptxas_flags = ptxas.read(job.settings.texts("ptxas_options"))
     if job.target == "cubin" and not result.log and not _ASKS_FOR_A_REPORT.isdisjoint(ptxas_flags):
         return False
     paths = [*job.settings.texts("include_path"), *job.settings.texts("pre_include"), job.sources[0].name]

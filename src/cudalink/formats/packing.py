@@ -27,20 +27,12 @@ def unpack_zstd(payload: bytes, size: int) -> bytes | None:
 
 
 def unpack_lz4(payload: bytes, size: int) -> bytes | None:
+    """A block is a row of sequences: a token with two lengths, literal bytes, and a match in the earlier output.
+
+    The package lz4 is faster, but needs a C compiler on the newer Pythons.
+    """
     if not 0 < size < min(BINARY_LIMIT, _LZ4_BEST_RATIO * len(payload)):
         return None
-    try:
-        import lz4.block
-    except ImportError:
-        return unpack_lz4_in_python(payload, size)
-    try:
-        return bytes(lz4.block.decompress(payload, uncompressed_size=size))
-    except lz4.block.LZ4BlockError:
-        return None
-
-
-def unpack_lz4_in_python(payload: bytes, size: int) -> bytes | None:
-    """A block is a row of sequences: a token with two lengths, literal bytes, and a match in the earlier output."""
     data = bytearray()
     at = 0
     try:

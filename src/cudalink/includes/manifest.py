@@ -5,10 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import sys
 from typing import NamedTuple
+
+from cudalink.formats.lists import pack_list, unpack_list
 
 ABSENT, FILE, FOLDER = b"", b"f", b"d"
 UNREADABLE = b"?"
+# These are what os.fsdecode uses. Calling it for each of a thousand paths would slow a hit.
+_ENCODING, _ERRORS = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 
 def presence(path: str) -> bytes:
@@ -74,7 +79,27 @@ class Manifest(NamedTuple):
         agree = self.files.items() <= files.items() and self.searched.items() <= searched.items()
         if not agree and not why_uncacheable:
             why_uncacheable = "a header changed during the compile"
-        return Manifest(files, searched, why_uncacheable, self.probes | other.probes)
+        unread = {path: state for path, state in sorted(searched.items()) if path not in files}
+        return Manifest(files, unread, why_uncacheable, self.probes | other.probes)
+
+    def pack(self) -> bytes:
+        """The paths and their states, as they are stored. docs/cache.md has the layout."""
+        return pack_list([_pack_paths(self.files), _pack_paths(self.searched)])
+
+    @staticmethod
+    def unpack(data: bytes) -> Manifest:
+        files, searched = unpack_list(data)
+        return Manifest(_unpack_paths(files), _unpack_paths(searched))
+
+
+def _pack_paths(states: dict[str, bytes]) -> bytes:
+    return pack_list([item for path, state in states.items() for item in (os.fsencode(path), state)])
+
+
+def _unpack_paths(data: bytes) -> dict[str, bytes]:
+    items = unpack_list(data)
+    paths = (path.decode(_ENCODING, _ERRORS) for path in items[::2])
+    return dict(zip(paths, items[1::2], strict=True))
 
 
 NO_LIST = Manifest({}, {}, "this NVRTC did not list the headers that it read")

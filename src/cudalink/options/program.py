@@ -12,6 +12,7 @@ from cudalink.options.settings import Flag, Settings, as_bytes
 from cudalink.options.table import Effect, Spelling, describe, documented, option
 from cudalink.options.values import (
     ARCH,
+    ASSEMBLER_FLAGS,
     BOOLEAN,
     MACROS,
     MODULES,
@@ -99,7 +100,7 @@ class ProgramOptions:
     )
     ptxas_options: Texts | None = option(
         "Flags for the assembler, such as '-v' for a report on registers.",
-        TEXTS,
+        ASSEMBLER_FLAGS,
         Effect.REPORTS,
         nvrtc=Spelling("--ptxas-options=", "-Xptxas"),
         for_ptx=True,

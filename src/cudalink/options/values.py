@@ -44,6 +44,13 @@ def string(field: str, value: object) -> str:
     return result
 
 
+def size_from_environment(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise InputError(f"{variable}={text!r} must be a positive whole number of bytes.")
+    return int(text)
+
+
 def is_cuda_core(instance: object, class_name: str) -> bool:
     classes = type(instance).__mro__
     return any(cls.__name__ == class_name and cls.__module__.startswith("cuda.core") for cls in classes)
@@ -91,6 +98,11 @@ def _read_texts(field: str, value: object) -> tuple[str, ...] | None:
     if not _is_list(value):
         return (string(field, value),)
     return tuple(string(field, item) for item in value) or None
+
+
+def _read_assembler_flags(field: str, value: object) -> tuple[str, ...] | None:
+    """NVRTC aborts the process on one that is blank."""
+    return tuple(filter(str.strip, _read_texts(field, value) or ())) or None
 
 
 def _is_pair(item: object) -> TypeGuard[Sequence[object]]:
@@ -145,6 +157,7 @@ THREADS = Kind(_read_threads, _parse_number)
 REPORT_FILE = Kind(_read_report_file, str)
 TEXT = Kind(string, str)
 TEXTS = Kind(_read_texts, lambda text: (text,), repeats=True)
+ASSEMBLER_FLAGS = Kind(_read_assembler_flags, lambda text: (text,), repeats=True)
 MACROS = Kind(_read_macros, lambda text: (text,), repeats=True)
 MODULES = Kind(_read_modules, None)
 ARCH = Kind(lambda field, value: parse_arch(value, field), arch_named)

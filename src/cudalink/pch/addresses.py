@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 from cudalink.runners.stack import call_on_new_thread
 
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 _ADDR_NO_RANDOMIZE = 0x0040000
 _ONLY_ASK = 0xFFFFFFFF
 
@@ -19,7 +21,7 @@ _Value = TypeVar("_Value")
 @functools.cache
 def can_be_fixed() -> bool:
     """Containers often refuse it."""
-    return sys.platform == "linux" and call_on_new_thread(_fix_for_this_thread)
+    return sys.platform == "linux" and os.access(BOOT_ID, os.R_OK) and call_on_new_thread(_fix_for_this_thread)
 
 
 def call_with_fixed(start: Callable[[], _Value]) -> _Value:

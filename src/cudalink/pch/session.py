@@ -12,7 +12,7 @@ from cudalink.backends.nvrtc import fallbacks
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
-from cudalink.pch import Light, Unusable, macros, making, seam
+from cudalink.pch import Light, Unusable, creation, macros, seam
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.store import PchStore, Record
 from cudalink.pch.worker import BareWorker
@@ -52,7 +52,7 @@ class Session:
     def __init__(self, place: Place) -> None:
         self.place = place
         self._store = place.store
-        self.made: making.Made | None = None
+        self.made: creation.Made | None = None
         self.message = ""
 
     def compile(self, job: Job, worker: BareWorker) -> Result:
@@ -63,7 +63,7 @@ class Session:
         self._store.open()
         while True:
             record = self._find_or_make(job, worker)
-            job = making.helped_by(job, record.logs)
+            job = creation.with_fallbacks_for(job, record.logs)
             try:
                 return self._use(job, record, worker)
             except NativeFailure as failure:
@@ -102,7 +102,7 @@ class Session:
             raise Unusable("the last ones were never used")
         path = self._store.new_path(key)
         try:
-            made = making.make(job, cut, path, worker)
+            made = creation.create(job, cut, path, worker)
             if not is_asked_for and heavy_cut(job, cuts_of(cut.prefix), made.listing) is None:
                 raise Light("its includes are light")
             record = self._store.add(made.record)

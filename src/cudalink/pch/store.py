@@ -12,13 +12,14 @@ import json
 import os
 import re
 import stat
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudalink.errors import InputError
 from cudalink.files.atomic import UNFINISHED, remove, replacing
 from cudalink.files.sweep import DAY, HOUR, sweep, user_id
 from cudalink.includes.manifest import Manifest
+from cudalink.options.values import size_from_environment
 from cudalink.toolchain import loader
 from cudalink.toolchain.directory import user_cache_dir
 
@@ -54,12 +55,7 @@ def default_folder() -> str:
 
 
 def configured_cap() -> int:
-    cap = os.environ.get("CUDALINK_PCH_MAX_BYTES")
-    if not cap:
-        return _DEFAULT_CAP
-    if not (cap.isascii() and cap.isdigit() and int(cap)):
-        raise InputError(f"CUDALINK_PCH_MAX_BYTES={cap!r} must be a positive whole number of bytes.")
-    return int(cap)
+    return size_from_environment("CUDALINK_PCH_MAX_BYTES", _DEFAULT_CAP)
 
 
 class PchStore(NamedTuple):
@@ -176,12 +172,11 @@ def _record_of(pch: str) -> str:
 
 
 def _write_record(record: Record) -> None:
-    manifest = record.manifest
-    stored = record._asdict() | {"version": _VERSION, "stamp": loader.stamp_of(record.path)}
-    stored["manifest"] = {
-        "files": {path: digest.hex() for path, digest in manifest.files.items()},
-        "searched": {path: state.hex() for path, state in manifest.searched.items()},
-        "probes": [probe.hex() for probe in manifest.probes],
+    stored = record._asdict() | {
+        "version": _VERSION,
+        "stamp": loader.stamp_of(record.path),
+        "manifest": record.manifest.pack().hex(),
+        "probes": [probe.hex() for probe in record.manifest.probes],
     }
     with replacing(_record_of(record.path), mode=0o600) as file:
         file.write(json.dumps(stored).encode())
@@ -193,12 +188,8 @@ def _read_record(pch: str) -> Record | None:
             stored = json.load(file)
         if stored.pop("version") != _VERSION or tuple(stored.pop("stamp")) != loader.stamp_of(pch):
             return None
-        parts = stored["manifest"]
-        manifest = Manifest(
-            files={path: bytes.fromhex(digest) for path, digest in parts["files"].items()},
-            searched={path: bytes.fromhex(state) for path, state in parts["searched"].items()},
-            probes=frozenset(map(bytes.fromhex, parts["probes"])),
-        )
+        probes = frozenset(map(bytes.fromhex, stored.pop("probes")))
+        manifest = Manifest.unpack(bytes.fromhex(stored["manifest"]))._replace(probes=probes)
         return Record(**stored | {"path": pch, "manifest": manifest})
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, struct.error):
         return None

@@ -18,7 +18,6 @@ from cudalink.pch import Unusable, addresses
 from cudalink.runners.worker import Worker
 from cudalink.toolchain import libraries
 
-_BOOT_ID = pathlib.Path("/proc/sys/kernel/random/boot_id")
 _WRITES_A_FILE = ("--create-pch=", "-Xcudafe=--error_output=", "-Xcudafe=--xref=")
 
 
@@ -59,7 +58,8 @@ class BareWorker(Worker):
             address = self._ask(None)
             place = os.urandom(16)
             if addresses.can_be_fixed():
-                place = os.fsencode(f"{_BOOT_ID.read_text()} {os.path.realpath(sys.executable)} {address}")
+                boot = pathlib.Path(addresses.BOOT_ID).read_text()
+                place = os.fsencode(f"{boot} {os.path.realpath(sys.executable)} {address}")
             self._process_id = hashlib.sha256(place).hexdigest()[:12]
         return self._process_id
 

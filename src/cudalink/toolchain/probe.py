@@ -65,7 +65,7 @@ def _ask() -> _Answer:
 
 
 def expected_nvjitlink_version() -> Release | None:
-    """What the probe is expected to say, read from a wheel's file. It may serve a cache lookup, and nothing else.
+    """What the probe is expected to say, read from a wheel's file. No link runs on that word alone.
 
     None means that the probe has to be asked, or that asking it imports nothing new.
     """

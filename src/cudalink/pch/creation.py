@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, NativeFailure
+from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api, fallbacks, host_code
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.temporary import report_file
@@ -18,6 +19,10 @@ from cudalink.pch import Unusable, macros, seam
 from cudalink.pch.opening import Cut
 from cudalink.pch.store import Record
 from cudalink.pch.worker import BareWorker
+
+# This follows a prefix that is compiled alone, and spares NVRTC the generation of code.
+_STOP_WORD = "cudalink_stop"
+_STOP = f"#error {_STOP_WORD}\n".encode()
 
 
 class Made(NamedTuple):
@@ -36,7 +41,7 @@ class _Attempt(NamedTuple):
     references: bytes
 
 
-def helped_by(job: Job, logs: Sequence[str]) -> Job:
+def with_fallbacks_for(job: Job, logs: Sequence[str]) -> Job:
     """The job with the fallbacks that these errors of its includes call for."""
     for log in logs:
         # The errors that tell host code and tile code from plain functions are not in these logs.
@@ -49,20 +54,20 @@ def helped_by(job: Job, logs: Sequence[str]) -> Job:
     return job
 
 
-def make(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
+def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
     """Write the PCH to `path`. Raises `Unusable` if a compile through it could differ from a plain one."""
     logs = []
     attempt = _compile_prefix(job, cut, path, worker)
     while not os.path.exists(path):
         logs.append(attempt.log)
-        job = helped_by(job, logs[-1:])
+        job = with_fallbacks_for(job, logs[-1:])
         attempt = _compile_prefix(job, cut, path, worker)
 
     creating = seam.find_message(attempt.log, "creating")
     listing = attempt.trace.listing or ()
-    if creating is None or Include(0, seam.END_HEADER.name) not in listing:
+    if creating is None or Include(0, seam.END_HEADER) not in listing:
         raise Unusable("NVRTC did not list the headers")
-    listing = listing[: listing.index(Include(0, seam.END_HEADER.name))]
+    listing = listing[: listing.index(Include(0, seam.END_HEADER))]
     # A warning from inside a PCH is not repeated when the PCH is used.
     if fallbacks.without_noise(job, attempt.log[: creating.start()]).strip():
         raise Unusable("its headers give warnings")
@@ -71,23 +76,35 @@ def make(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
         raise Unusable(manifest.why_uncacheable)
     main, *in_memory = job.sources
     texts = [cut.prefix, *(header.data for header in in_memory), *attempt.trace.contents.values()]
-    if any(map(seam.ends_in_linkage, texts)):
-        raise Unusable('a header ends in extern "C"')
     if any(map(_defers_a_quoted_probe, texts)):
         raise Unusable("a macro looks for a header beside whichever file expands it")
 
-    # A definition in a user's header puts the name of the PCH's creator into internal symbols.
-    serves_any_name = not in_memory and all(api.is_toolkit_header(file, job) for file in manifest.files)
+    has_users_headers = in_memory or not all(api.is_toolkit_header(file, job) for file in manifest.files)
+    if has_users_headers and seam.names_local_types(job) and not _ends_between_declarations(job, cut, worker):
+        raise Unusable("its includes end inside a declaration")
+
     record = Record(
         path=path,
         process=worker.process_id(),
         definitions=macros.definitions_of(job),
         hidden=list(map(macros.form_of, _unused_macros(job, attempt.references, texts, worker))),
-        creator=None if serves_any_name else main.name,
+        # A definition in a user's header puts the name of the PCH's creator into internal symbols.
+        creator=main.name if has_users_headers else None,
         logs=logs,
         manifest=manifest,
     )
     return Made(record, listing, creating[0])
+
+
+def _ends_between_declarations(job: Job, cut: Cut, worker: BareWorker) -> bool:
+    """Compile the prefix once more, with the strict seam. The #error is then the only fault of sound includes."""
+    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job), strict=True)
+    try:
+        worker.compile(prefix)
+    except NativeFailure as failure:
+        errors = [found for found in diagnostics.parse(failure.log, None) if found.severity == "error"]
+        return all(_STOP_WORD in error.message for error in errors)
+    return False
 
 
 def _defers_a_quoted_probe(text: bytes) -> bool:
@@ -104,8 +121,7 @@ def _with_text(job: Job, text: bytes) -> Job:
 
 
 def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Attempt:
-    """The #error that follows the PCH spares NVRTC the generation of code."""
-    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=b"#error\n"), macros.definitions_of(job))
+    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job))
     trace = Trace(job, for_manifest=True)
     with report_file() as report:
         flags = [f"--create-pch={path}", *seam.FLAGS]
