@@ -22,6 +22,7 @@ from support import (
     needs_nvjitlink,
     needs_nvvm,
     program,
+    python,
     ptx,
 )
 

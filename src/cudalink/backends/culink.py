@@ -1,7 +1,5 @@
 """The driver's linker. It is called through ctypes, because the option arrays must outlive the call that takes them."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 It only packs bytes: it takes no options and parses no code, so it needs neither a Job nor a runner.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_size_t

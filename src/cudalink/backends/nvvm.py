@@ -1,7 +1,5 @@
 """libNVVM: NVVM IR to PTX or LTO-IR."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType

@@ -1,7 +1,5 @@
 """Sentences that compile errors and link errors share."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 

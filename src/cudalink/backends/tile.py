@@ -1,7 +1,5 @@
 """Tile C++: NVRTC makes Tile IR beside its usual output, and tileiras makes a cubin of that."""
 
-from __future__ import annotations
-
 import os
 import pathlib
 import subprocess

@@ -1,7 +1,5 @@
 """Jobs on the user's executor, whose workers may be on other machines."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pickle

@@ -1,7 +1,5 @@
 """The hand-over to cuda.core, which loads and launches."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

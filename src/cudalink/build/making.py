@@ -1,7 +1,5 @@
 """The part of a build that follows a miss."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions

@@ -1,7 +1,5 @@
 """What Program and Linker have in common: they build many times until they are closed, and lend a native handle."""
 
-from __future__ import annotations
-
 import abc
 import threading
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """Deciding where a job runs on this machine: in this process, in a worker, or through a PCH."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from cudalink.backends.base import Job, Result, RunOptions

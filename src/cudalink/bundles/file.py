@@ -3,8 +3,6 @@
 The index has rows of one size, so opening a bundle parses nothing, however many entries it has.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 import zlib

@@ -1,7 +1,5 @@
 """Asking bundles for a request's result, and saying why none had it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

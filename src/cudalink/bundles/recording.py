@@ -1,7 +1,5 @@
 """Recording a bundle. Each build is first written to a spool folder, which any number of processes can share."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

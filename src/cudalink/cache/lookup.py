@@ -1,7 +1,5 @@
 """One plan's entries in the tiers."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """What a miss does with the cache: it says why the build has to run, and stores the result."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What earlier releases stored: their keys, and which of their results are right."""
 
-from __future__ import annotations
-
 import os
 import re
 

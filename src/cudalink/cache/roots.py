@@ -4,8 +4,6 @@ A *root* is a folder that plays a role in a compile, such as the second of `incl
 NUL, the role, NUL and the rest. At a lookup, each role stands for the folder that has it then.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Sequence

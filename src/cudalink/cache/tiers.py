@@ -1,7 +1,5 @@
 """Using stores so that no fault of one ever fails a build. This owns the back-off and the locking."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Functions whose type differs between the inputs of a link. nvlink refuses them, and nvJitLink from 12.9 does not."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Checks on the result of a compile."""
 
-from __future__ import annotations
-
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CompileError, NVRTCError, warn

@@ -1,7 +1,5 @@
 """The faults in the inputs of a link that a linker would not report."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from cudalink.arch import Arch

@@ -1,7 +1,5 @@
 """Checks on the result of a link."""
 
-from __future__ import annotations
-
 from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result

@@ -1,7 +1,5 @@
 """The command line. Exit status: 0, 1 for a failed build, 2 for misuse, 130 for Ctrl-C."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

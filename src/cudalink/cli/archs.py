@@ -1,7 +1,5 @@
 """Which architectures a command line asks for: --arch, with nvcc's words for several, and -gencode."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The arguments of the compile and link commands."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 

@@ -1,7 +1,5 @@
 """The compile and link commands."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import json

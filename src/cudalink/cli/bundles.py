@@ -1,7 +1,5 @@
 """The bundle commands."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -1,7 +1,5 @@
 """Dependency files, in the syntax of make, which ninja reads too."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

@@ -1,7 +1,5 @@
 """The doctor command. Each part is examined on its own, so that one broken part does not hide the rest."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import warnings

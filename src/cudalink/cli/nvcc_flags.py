@@ -1,7 +1,5 @@
 """nvcc's command line, as far as argparse cannot read it: what is dropped, refused or respelled."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

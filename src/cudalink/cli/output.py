@@ -1,7 +1,5 @@
 """What the commands have in common: misuse, progress and writing a file."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

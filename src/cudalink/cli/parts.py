@@ -1,7 +1,5 @@
 """What `doctor` finds installed."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What `doctor` finds wrong with the installed parts, and how to fix it with pip or conda."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The inspect and cache commands."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

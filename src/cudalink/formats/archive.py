@@ -1,7 +1,5 @@
 """Static libraries, in the `ar` format."""
 
-from __future__ import annotations
-
 from cudalink.formats import cubin, elf
 from cudalink.formats.fatbin import read_object
 from cudalink.formats.image import Damaged, Unit

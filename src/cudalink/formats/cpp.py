@@ -7,8 +7,6 @@ Lines end with LF or CRLF. A literal that is not closed ends with its line, and 
 closed ends with the text. Trigraphs are not read.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Cubins: ELF files for machine 190."""
 
-from __future__ import annotations
-
 import functools
 import re
 import struct

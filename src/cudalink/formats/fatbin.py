@@ -1,7 +1,5 @@
 """Fatbins, bare or inside a host object."""
 
-from __future__ import annotations
-
 import functools
 import struct
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reading users' files, within the size limits."""
 
-from __future__ import annotations
-
 import os
 import stat
 

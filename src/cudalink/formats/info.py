@@ -1,7 +1,5 @@
 """The summary behind `ObjectCode.info`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """LTO-IR. Only its header can be read, so its symbols are known only when cudalink compiled it from NVVM IR."""
 
-from __future__ import annotations
-
 import struct
 
 from cudalink.arch import Arch, Release

@@ -1,7 +1,5 @@
 """C++ names as the Itanium ABI mangles them, which device code does on every platform."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 

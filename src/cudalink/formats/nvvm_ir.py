@@ -1,7 +1,5 @@
 """NVVM IR: which kernels it defines, and how to keep them alive through LTO."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Text as people save it, turned into the plain UTF-8 with LF that the compilers want."""
 
-from __future__ import annotations
-
 import re
 
 from cudalink.arch import Release

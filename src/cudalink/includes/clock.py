@@ -1,7 +1,5 @@
 """Telling whether a path changed after a compile began, by the change time that only the kernel can set."""
 
-from __future__ import annotations
-
 import os
 import stat
 import sys

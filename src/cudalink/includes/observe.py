@@ -1,7 +1,5 @@
 """From NVRTC's list of the headers that it read, to a Manifest."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Lexing megabytes of headers would be slow. So each search starts with a hint: a 
 match in vain, but never fails where the lexer would find something.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Container, Iterator

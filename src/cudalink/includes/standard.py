@@ -1,7 +1,5 @@
 """The standard headers that cudalink has for device code. They are the files in the folder std."""
 
-from __future__ import annotations
-
 import functools
 import os
 import pathlib

@@ -1,7 +1,5 @@
 """cuda.core's Program and Linker, done by cudalink for every package that uses them."""
 
-from __future__ import annotations
-
 from importlib import import_module
 
 from cudalink.integrations import stand_ins

@@ -1,7 +1,5 @@
 """numba-cuda's NVRTC, libNVVM and link steps, done by cudalink."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from importlib import import_module

@@ -1,7 +1,5 @@
 """Putting our objects in the place of another package's, and taking them out again."""
 
-from __future__ import annotations
-
 import collections
 import sys
 import threading

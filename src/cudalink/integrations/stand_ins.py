@@ -1,7 +1,5 @@
 """A Program and a Linker that are cudalink's inside, and give cuda.core's objects, enumerations and exceptions."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 from collections.abc import Callable, Iterator

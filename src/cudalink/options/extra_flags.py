@@ -1,7 +1,5 @@
 """Reading `extra_flags`, so that a flag there counts as its field does."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterator, Sequence

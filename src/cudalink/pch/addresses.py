@@ -1,7 +1,5 @@
 """Starting a process without address randomisation, which is what lets it use another process's PCH."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

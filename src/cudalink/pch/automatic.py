@@ -1,7 +1,5 @@
 """Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import logging

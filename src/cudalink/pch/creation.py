@@ -1,7 +1,5 @@
 """Making a PCH from the prefix of a source, and learning from NVRTC what it may be used for."""
 
-from __future__ import annotations
-
 import os
 import pathlib
 from collections.abc import Sequence

@@ -4,8 +4,6 @@ A PCH is made with its creator's own macros, and NVRTC reports each reference to
 *hidden*: the PCH would be the same whatever it stood for, so a later program can define it anew after the PCH.
 """
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Container, Iterable, Sequence

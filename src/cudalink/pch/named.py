@@ -3,8 +3,6 @@
 NVRTC uses such a file whatever has happened to its headers, and only in the process that made it.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 

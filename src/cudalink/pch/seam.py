@@ -1,7 +1,5 @@
 """The text that is put into a source where its PCH ends."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

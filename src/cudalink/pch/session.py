@@ -1,7 +1,5 @@
 """One compile through a PCH, which is made first if none fits. It gives a plain compile's result, or none at all."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import time

@@ -5,8 +5,6 @@ change time, and a file that has been touched since is never used. Reading it to
 saves. A record's `process` has the ID of this boot, which rules out files that a crash cut short.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

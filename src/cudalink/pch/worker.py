@@ -1,7 +1,5 @@
 """A bare worker, as its caller sees it. `cudalink.pch.serve` is the other side."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

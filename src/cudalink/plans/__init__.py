@@ -4,8 +4,6 @@ Everything here is pure: it writes no file, loads no library and runs no link. W
 asks of the toolchain that it is handed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 

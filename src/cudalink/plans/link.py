@@ -1,7 +1,5 @@
 """Requests for nvJitLink and the driver's linker."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cudalink import object_code

@@ -1,7 +1,5 @@
 """The text and the names that a Program is given, checked and normalised."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Running a job in this process, under the locale and with the stack that the native libraries need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Workers that are started when a job needs one, and used again."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import threading

@@ -1,7 +1,5 @@
 """The main program of an ordinary worker, which runs any job. Its argument is its temporary folder."""
 
-from __future__ import annotations
-
 import sys
 import tempfile
 from typing import NoReturn

@@ -1,7 +1,5 @@
 """Threads whose stacks are deep enough for a compiler."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import sys

@@ -1,7 +1,5 @@
 """The working directory, which the native libraries search and record, and the user's cache folder."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 

@@ -1,7 +1,5 @@
 """The NVIDIA driver, if there is one. Asking for its version neither initialises it nor imports the bindings."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -1,7 +1,5 @@
 """The warning for a compiler whose code this machine's driver cannot run."""
 
-from __future__ import annotations
-
 import threading
 
 from cudalink.arch import dotted

@@ -1,7 +1,5 @@
 """The headers that come in NVIDIA's other wheels, such as cuRAND's."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

@@ -1,7 +1,5 @@
 """The CUDA and CCCL headers that match the NVRTC in use, and libdevice."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

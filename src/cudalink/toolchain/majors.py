@@ -1,7 +1,5 @@
 """Choosing between CUDA 12 and 13, on a machine that has both or whose driver can run only one."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from cudalink.toolchain import driver, loader, toolkits, wheels

@@ -1,7 +1,5 @@
 """The locale's way of writing numbers, with which the native libraries read the literals in PTX."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Paths as NVRTC takes them. On Windows that is the ANSI code page, while all its other text is UTF-8."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

@@ -1,7 +1,5 @@
 """tileiras, the program that assembles Tile IR."""
 
-from __future__ import annotations
-
 import functools
 import os
 import shutil

@@ -1,7 +1,5 @@
 """CUDA installations that are not wheels: a conda environment, or NVIDIA's own installer."""
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -1,7 +1,5 @@
 """From a failure of NVRTC or libNVVM to an error that gives the cause and the remedy."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import NamedTuple

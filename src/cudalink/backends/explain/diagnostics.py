@@ -1,7 +1,5 @@
 """The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
 
-from __future__ import annotations
-
 import re
 
 from cudalink.errors import Diagnostic

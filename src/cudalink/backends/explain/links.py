@@ -1,7 +1,5 @@
 """From a failure of nvJitLink or the driver's linker to an error that gives the cause and the remedy."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

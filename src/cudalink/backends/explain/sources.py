@@ -1,7 +1,5 @@
 """Why a C++ source that nvcc would take fails under NVRTC, even with the fallbacks."""
 
-from __future__ import annotations
-
 import re
 
 from cudalink.backends.base import Job

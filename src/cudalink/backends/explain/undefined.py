@@ -1,7 +1,5 @@
 """Who uses a symbol that a link left undefined, and where its definition may have gone."""
 
-from __future__ import annotations
-
 from cudalink.backends.base import Job
 from cudalink.formats.names import plain_name, quoted
 from cudalink.formats.source import parts_of

@@ -6,8 +6,6 @@ silence. An unknown architecture, or an input of unknown layout, can also crash 
 risky, and the runner keeps them out of the caller's process.
 """
 
-from __future__ import annotations
-
 from cudalink import formats
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies

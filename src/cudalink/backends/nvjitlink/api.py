@@ -4,8 +4,6 @@ The bindings' own wrappers free an input's name while nvJitLink still points at 
 input, and they drop the handle whose log says why creating it failed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """NVRTC: C++ to PTX, a cubin or LTO-IR."""
 
-from __future__ import annotations
-
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.nvrtc import api
 from cudalink.errors import CUDAError, NVRTCError

@@ -1,7 +1,5 @@
 """The calls into NVRTC."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -4,8 +4,6 @@ Each fallback answers one kind of error, and is used only after NVRTC has report
 is never sees any of them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Finding the host code in a source that failed: `main`, kernel launches and calls of the runtime."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """NVRTC, with the undocumented front-end options that make it list the headers it reads."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -4,8 +4,6 @@ The files are the truth, and the index is rebuilt from them when it is lost or d
 update the file's time, and an entry about to be evicted is first checked against that.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import pathlib

@@ -1,7 +1,5 @@
 """The store that lives in one process."""
 
-from __future__ import annotations
-
 import threading
 from collections import OrderedDict
 

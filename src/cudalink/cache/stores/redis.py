@@ -1,7 +1,5 @@
 """The store that is a Redis server, for many machines at once."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util
