@@ -102,6 +102,9 @@ def test_the_lexer_agrees_with_gcc():
         # g++ allows spaces between a splice's backslash and its newline, where NVRTC does not.
         if code.returncode or re.search(rb"\\[ \t]+\r?\n", text):
             continue
+        # Releases of g++ differ on a raw string that runs past the end of a directive's line.
+        if any(b"\n" in directive.operand for directive in cpp.directives(text)):
+            continue
         macros = subprocess.run([*command, "-dM"], capture_output=True, check=True)
         assert defined_in(text) == set(re.findall(rb"(?m)^#define (M\d+)", macros.stdout)), text
         assert spellings(code_of(text)).count(b"X") == code.stdout.count(b"EXPANDED"), text

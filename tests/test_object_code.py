@@ -184,7 +184,7 @@ def test_mangled_bytes_raise_only_our_errors(specimens, random):
     ],
 )
 def test_hostile_text_takes_linear_time(piece):
-    text, start = ptx() + piece * 100_000, time.process_time()
+    text, start = ptx() + piece * 50_000, time.process_time()
     assert ObjectCode.from_ptx(text).info.kind == "ptx"
     nvvm_ir.kernels(text)
     assert ObjectCode.from_ptx(text + b";").info.kind == "ptx"

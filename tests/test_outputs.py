@@ -82,3 +82,9 @@ def test_a_bundle_has_to_be_a_regular_file(name):
     assert done.returncode
     assert "regular file" in done.stderr or "standard output" in done.stderr
     assert stat.S_ISFIFO(os.lstat("pipe").st_mode)
+
+
+def test_a_link_to_itself_is_left_alone(cubin):
+    os.symlink("loop", "loop")
+    assert main([*COMPILE, "-o", "loop"]) == 1
+    assert os.readlink("loop") == "loop"

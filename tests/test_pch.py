@@ -213,6 +213,12 @@ class TestOnDisk:
         assert len(pch_files()) == 1
         assert "defined again" in miss(f"{OPENING}#define GAIN 9\n{BODY}")
 
+    def test_a_fallback_for_the_includes_does_not_swallow_tile_code(self, miss):
+        write_heavy("int one() { return 1; }\n#define VALUE one()\n")
+        pathlib.Path("tile.h").write_text("__tile_global__ void tiled() {}\n")
+        warm(miss)
+        assert "reused" not in miss(f'{OPENING}{BODY}#include "tile.h"\n')
+
     def test_a_macro_that_a_visible_one_asks_about_is_visible(self, miss):
         write_heavy("#if ASK\n#define VALUE 1\n#else\n#define VALUE 50\n#endif\n")
         warm(miss, define_macro=["ASK=defined(FAST)", "FAST", "GAIN"])
@@ -288,6 +294,7 @@ class TestOnDisk:
             ("#pragma pack(push, 1)", "struct S { char c; int i; }; __global__ void k(int *p) { *p = sizeof(S); }"),
             ("#pragma nv_abi preserve_n_data(8)", "__device__ int f(int); __global__ void k(int *p) { *p = f(*p); }"),
             ('#define EXTERN_C extern "C"\nEXTERN_C', "__global__ void k() {}"),
+            ("constexpr int lacks_its_semicolon = 1", "__global__ void k() {}"),
             ("__device__ unsigned", "char c = 200; __global__ void k(int *p) { *p = c; }"),
             ('#define template\n#define struct\nextern "C"', "__global__ void k() {}"),
         ],

@@ -83,3 +83,17 @@ def test_a_user_with_no_home_and_no_account(tmp_path, cache):
     (tmp_path / "tmp").mkdir()
     assert python(code, TMPDIR=tmp_path / "tmp").split() == ["('store',)"] * 3
     assert "~" not in os.listdir()
+
+
+def test_a_fork_does_not_wait_for_threads_that_wait_for_it():
+    code = f"""{WAIT_FOR_CHILD}
+    import time
+    programs = (program(KERNEL.replace("42", str(n))) for n in range(12))
+    longest = 0
+    for outcome in compile_each(programs, "ptx", cache="cache", max_workers=2):
+        start = time.monotonic()
+        in_child(lambda: None)
+        longest = max(longest, time.monotonic() - start)
+    print(longest < 8)
+    """
+    assert python(code) == "True"

@@ -22,8 +22,8 @@ from support import (
     needs_nvjitlink,
     needs_nvvm,
     program,
-    python,
     ptx,
+    python,
 )
 
 from cudalink import CompileError, CUDAError, Diagnostic, InputError, NVRTCError, ObjectCode, Program

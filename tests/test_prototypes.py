@@ -12,7 +12,7 @@ from support import KERNEL, NVJITLINK, link, linker, needs, needs_link, needs_nv
 from cudalink import LinkError, ObjectCode, formats
 from cudalink.formats.image import Prototype, Value
 
-pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
+pytestmark = [needs, needs_link, pytest.mark.filterwarnings("error")]
 needs_lax_linker = needs(NVJITLINK and NVJITLINK >= (12, 9), "an nvJitLink that links a mismatch")
 KINDS = pytest.mark.parametrize("kinds", list(itertools.product(("cubin", "ptx"), repeat=2)), ids="-".join)
 STRUCTS = "struct One { int a; }; struct Pair { int a, b; }; struct Wide { double a; }; struct Odd { char a[3]; };\n"
@@ -106,6 +106,7 @@ def test_it_objects_exactly_where_nvlink_does(tmp_path):
 
 
 @needs_nvcc
+@needs(tool("libnvvm.so.4") and tool("libcudadevrt.a"), "the wheels of libNVVM and the runtime")
 def test_objects_of_nvcc_are_refused_unless_lto_takes_them(nvcc, tmp_path):
     flags = ("-dc", "-gencode=arch=compute_80,code=[sm_80,lto_80]")
     paths = [nvcc(source, ".o", *flags) for source in (caller("int", "int"), callee("int", "double"))]
@@ -232,7 +233,7 @@ def test_a_mismatch_that_is_let_through_after_an_lto_link_leaves_the_process_ali
         sources = {caller("void", "int"), callee("int", "int")!r}
         parts = [program(source, relocatable_device_code=True).compile("cubin") for source in sources]
         ltoir = program(KERNEL).compile("ltoir")
-        Linker(ltoir).link("cubin")
-        Linker(*parts, *[ltoir] * {with_lto}).link("cubin")
+        Linker(ltoir, options=LinkerOptions(arch=80)).link("cubin")
+        Linker(*parts, *[ltoir] * {with_lto}, options=LinkerOptions(arch=80)).link("cubin")
         print("alive")
     """)

@@ -144,3 +144,16 @@ def test_code_that_remembers_none_leaves_the_links_flags_as_they_are(own, expect
     code = build(WITH_ASSEMBLY, "ltoir", fma=False, ptxas_options="-dlcm=cg")
     del code._origins[0].options["ptxas_options"]
     assert flags_of(code, ptxas_options=own) == expected
+
+
+@KINDS
+def test_a_value_keeps_its_commas(kind):
+    code = build(SCALE, kind, ptxas_options="--maxntid=64,1,1")
+    assert flags_of(code) == ["--maxntid=64,1,1"]
+    assert link(code).info.kernels == ("scale",)
+
+
+@KINDS
+def test_an_optimisation_level_gives_way_to_debug_code(kind):
+    codes = rdc(SCALE, kind, ptxas_options="-O2"), rdc(KERNEL, kind, debug=True)
+    assert link(*codes).info.kernels == ("scale", "store")

@@ -267,7 +267,7 @@ def test_pickles_that_the_second_release_added_load_whole(second_release):
     assert loaded["program options"] == options
     assert loaded["linker options"] == LinkerOptions(arch=90, ofast_compile="max")
 
-    linked = Linker(loaded["code with origins"]).link("cubin")
+    linked = Linker(loaded["code with origins"], options=LinkerOptions(arch=80)).link("cubin")
     assert linked.code == released.link_with("ltoir", fma=False).code
     assert linked.code != released.link_with("ltoir").code
 

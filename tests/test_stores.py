@@ -8,7 +8,7 @@ import pickle
 import stat
 
 import pytest
-from support import finish, plan_of, program, start_python
+from support import KERNEL, build, finish, plan_of, program, start_python
 
 from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
@@ -153,3 +153,22 @@ class TestFormatOne:
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))
         assert first_key_of(plan_of(program("source", name="name"), "cubin", ["a<1>"])) == stored["key"]
+
+
+def test_a_subclass_that_pickles_its_keys_hits():
+    class Pickling(InMemoryProgramCache):
+        _tier = "its own attribute"
+
+        def __getitem__(self, key):
+            return super().__getitem__(pickle.dumps(key))
+
+        def __setitem__(self, key, value):
+            super().__setitem__(pickle.dumps(key), value)
+
+    store = Pickling()
+    build(KERNEL, cache=store)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(KERNEL, cache=store) == build(KERNEL)
+    # 0.2.0 wrote its keys under this name.
+    assert all(b"cudalink.cache.base" in key and b"BuildKey" in key for key in store._entries)

@@ -48,7 +48,7 @@ def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
 
 
 def test_every_room_is_listed():
-    assert {path.stem for path in ROOT.iterdir()} - {"__pycache__", "py"} == set(ROOMS)
+    assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")} == set(ROOMS)
 
 
 @pytest.mark.posix

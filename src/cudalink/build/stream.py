@@ -82,6 +82,7 @@ def build_each(
 ) -> Generator[tuple[_Item, Built | Exception], None, None]:
     """Yield each item with its result or its error, as they finish. Closing the generator ends the work."""
     width = limits.width()
+    forks.install_hooks()
     upcoming = iter(items)
     waiting: collections.deque[_Item] = collections.deque()
     openings = _Openings(uses_needed=width - 1 + _LATER_USES_PER_PCH)

@@ -16,7 +16,7 @@ from cudalink.build.caches import Caches, from_environment
 from cudalink.build.stream import Limits
 from cudalink.cli import archs, depfile
 from cudalink.cli.arguments import OUTPUTS
-from cudalink.cli.output import STANDARD_OUTPUT, Misuse, progress, require_file, write_whole
+from cudalink.cli.output import STANDARD_OUTPUT, Misuse, is_standard_output, progress, require_file, write_whole
 from cudalink.errors import BatchError
 from cudalink.fatbin import make_fatbin
 from cudalink.formats import files
@@ -97,9 +97,9 @@ def _settle_paths(arguments: argparse.Namespace) -> None:
         raise Misuse("-j takes the number of files to compile at once.")
     for path in arguments.files:
         require_file(path)
-    if arguments.output == STANDARD_OUTPUT and arguments.expressions and not arguments.lowered_names:
+    if is_standard_output(arguments.output) and arguments.expressions and not arguments.lowered_names:
         raise Misuse("With -o -, the lowered names need a file of their own: pass --lowered-names FILE.")
-    if arguments.output == STANDARD_OUTPUT and arguments.dependencies and not arguments.depfile:
+    if is_standard_output(arguments.output) and arguments.dependencies and not arguments.depfile:
         raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
     if arguments.dependencies and not arguments.depfile:
         arguments.depfile = f"{os.path.splitext(arguments.output)[0]}.d"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import sys
 import threading
 import time
@@ -61,15 +62,16 @@ def write_whole(path: str, data: bytes) -> None:
 
 
 def _opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-    if path == STANDARD_OUTPUT or _is_standard_output(path):
+    if is_standard_output(path):
         return contextlib.nullcontext(sys.stdout.buffer)
-    if os.path.exists(path) and not os.path.isfile(path):
-        return open(path, "wb")
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return open(path, "wb")
     return replacing(os.path.realpath(path))
 
 
-def _is_standard_output(path: str) -> bool:
+def is_standard_output(path: str) -> bool:
     """/dev/stdout can lead to a regular file that the shell has open, which must not be replaced."""
     with contextlib.suppress(OSError):
-        return os.path.islink(path) and os.path.samestat(os.stat(path), os.fstat(1))
+        return path == STANDARD_OUTPUT or (os.path.islink(path) and os.path.samestat(os.stat(path), os.fstat(1)))
     return False

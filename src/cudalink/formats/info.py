@@ -1,5 +1,7 @@
 """The summary behind `ObjectCode.info`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -63,6 +63,10 @@ def is_ptx(text: bytes) -> bool:
     return _version_of(text) is not None
 
 
+def is_debug(text: bytes) -> bool:
+    return re.search(rb"(?m)^\.target[\w \t,]{0,64}\bdebug\b", text) is not None
+
+
 def could_be_fused(text: bytes) -> bool:
     """Whether it multiplies with no rounding mode, which lets the assembler fuse that with an addition."""
     return re.search(_CONTRACTIBLE, text) is not None

@@ -1,5 +1,7 @@
 """What each kernel of a cubin takes from the GPU."""
 
+from __future__ import annotations
+
 import math
 import struct
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """LinkerOptions: one row for each option of nvJitLink and the driver's linker."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from cudalink.arch import Arch, Release, parse_arch

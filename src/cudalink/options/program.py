@@ -1,5 +1,7 @@
 """ProgramOptions: one row for each option of NVRTC and libNVVM."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -42,9 +42,9 @@ class _Attempt(NamedTuple):
 def with_fallbacks_for(job: Job, logs: Sequence[str]) -> Job:
     """The job with the fallbacks that these errors of its includes call for."""
     for log in logs:
-        # The errors that tell host code and tile code from plain functions are not in these logs.
-        if host_code.in_text(job) or b"__tile" in job.sources[0].data:
-            raise Unusable("its includes need a fallback, which the rest of it may rule out")
+        # The errors that tell host code from plain functions are not in these logs.
+        if host_code.in_text(job):
+            raise Unusable("its includes need a fallback, which its host code may rule out")
         helped = fallbacks.next_attempt(job, log)
         if helped is None:
             raise Unusable("its includes do not compile by themselves")

@@ -127,8 +127,11 @@ class Session:
         if trace.listing is None:
             raise Unusable("NVRTC did not list the headers")
         log = fallbacks.without_noise(job, result.log.replace(using[0], ""))
-        # Such a warning says where the first definition is, and that has moved.
-        if directives and "redefinition of macro" in log:
+        texts = [*(source.data for source in job.sources), *trace.contents.values()]
+        if record.logs and any(b"__tile_global__" in text for text in texts):
+            raise Unusable("its includes need a fallback, which its tile code may rule out")
+        # Such a warning says where the first definition is, which can have moved, or be in the PCH's creator.
+        if "redefinition of macro" in log:
             raise Unusable("a macro is defined again")
         self.message = self.made.message if self.made else using[0]
         manifest = record.manifest.merge(trace.manifest(job, trace.listing, record.manifest.probes))

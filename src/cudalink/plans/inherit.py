@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
+from cudalink.formats import ptx
 from cudalink.formats.source import Origin, Part, Source, parts_of
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
@@ -43,6 +44,8 @@ def origin_of(job: Job) -> Origin:
         options[_HAS_ASSEMBLY] = True
         # Each link adds this flag for itself.
         assembler_flags = tuple(flag for flag in assembler_flags if flag != _NO_FUSING)
+    if settings.is_on("debug") and job.target == "ltoir":
+        options["debug"] = True
     if assembler_flags and job.target != "cubin":
         options["ptxas_options"] = assembler_flags
     return Origin(job.target, job.arch, options)
@@ -83,7 +86,8 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
         elif field != _REGISTER_CAP and not on_driver:
             _warn_if_too_late(field, settings.get(field), plain, warnings, is_idle=not through_lto)
     known = [ptxas.Input(item.part.label, item.assembler_flags()) for item in assembled if item.options is not None]
-    assembler_flags = ptxas.merge(known, settings, warnings, on_driver=on_driver)
+    has_debug_code = any(item.is_debug() for item in assembled)
+    assembler_flags = ptxas.merge(known, settings, warnings, on_driver=on_driver, has_debug_code=has_debug_code)
     if not settings.get("fma") and (fusible := _fusible(through_lto, by_kind["ptx"])):
         if on_driver:
             warnings.append(f"The driver's linker ignores fma=False for the inline assembly of {fusible.label}.")
@@ -108,6 +112,10 @@ class _Input(NamedTuple):
 
     def value_of(self, field: str) -> Any:
         return (self.options or {}).get(field, _TRAVELLING[field].usual)
+
+    def is_debug(self) -> bool:
+        source = self.part.source
+        return "debug" in (self.options or {}) or (source.kind == "ptx" and ptx.is_debug(source.data))
 
     def assembler_flags(self) -> dict[str, ptxas.Flag]:
         return ptxas.read((self.options or {}).get("ptxas_options", ()))
@@ -161,9 +169,7 @@ def _fusible(through_lto: list[_Input], ptx_inputs: list[_Input]) -> Part | None
     for item in ptx_inputs:
         if item.value_of("fma"):
             continue
-        from cudalink.formats.ptx import could_be_fused
-
-        if any(could_be_fused(image.text() or b"") for image in item.part.unit.images):
+        if any(ptx.could_be_fused(image.text() or b"") for image in item.part.unit.images):
             return item.part
     return None
 

@@ -1,5 +1,6 @@
 """The assembler's flags for a link. It takes one set for all the code that the link assembles."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ def read(options: Sequence[str]) -> dict[str, Flag]:
     """The flags by name. Of two with one name the last counts, as it does for the assembler."""
     flags: dict[str, Flag] = {}
     name = ""
-    for word in " ".join(options).replace(",", " ").split():
+    # A value can have commas of its own, as in --maxntid=64,1,1.
+    for word in re.sub(",(?=-)", " ", " ".join(options)).split():
         if word.startswith("-"):
             name = _name_of(word)
             flags[name] = ()
@@ -43,10 +45,14 @@ def read(options: Sequence[str]) -> dict[str, Flag]:
     return flags
 
 
-def merge(inputs: Sequence[Input], link: Settings, warnings: list[str], *, on_driver: bool) -> tuple[str, ...]:
+def merge(
+    inputs: Sequence[Input], link: Settings, warnings: list[str], *, on_driver: bool, has_debug_code: bool
+) -> tuple[str, ...]:
     """Each flag that some input has and the link does not set, followed by the link's own."""
     settled = {*_LEFT_BEHIND, *read(link.texts("ptxas_options"))}
     settled.update(name for field, name in _REPLACED_BY.items() if _sets(link, field))
+    if has_debug_code:
+        settled.add("O")
     words: list[str] = []
     for first in inputs:
         for name, flag in first.flags.items():

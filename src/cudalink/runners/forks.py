@@ -5,9 +5,7 @@ imported, or SQLite's. A fork therefore waits until each of them has finished, o
 """
 
 import contextlib
-
-# The hooks that were registered last run first, and logging's takes a lock that a busy thread may need.
-import logging  # noqa: F401
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -45,8 +43,17 @@ class _Gate:
 
 
 _gate = _Gate()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
+
+
+@functools.cache
+def install_hooks() -> None:
+    """Call this before the first `held_back`."""
+    # The hooks that were registered last run first. Those of these two take locks that a busy thread may need.
+    with contextlib.suppress(ImportError):
+        import logging  # noqa: F401, I001
+        import filelock  # noqa: F401
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
 
 
 @contextlib.contextmanager

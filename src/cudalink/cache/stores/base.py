@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, Self
 
 from cudalink import object_code
+from cudalink.cache.base import BuildKey
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.values import is_cuda_core
 
@@ -66,15 +67,14 @@ class Tier:
         """Replace the notes on one of 256 shelves."""
 
 
-class UncountedKey(bytes):
-    """A key whose lookup a store leaves out of its hits and misses."""
-
-
 class CountingTier(Tier):
     store: ProgramCacheResource
 
     def read(self, key: bytes) -> bytes | None:
-        return self.store.get(UncountedKey(key))
+        return self.store.get(BuildKey(key))
+
+    def write(self, key: bytes, value: bytes) -> None:
+        self.store[BuildKey(key)] = value
 
     def count(self, *, hit: bool) -> None:
         self.store._count(hit)
@@ -82,7 +82,7 @@ class CountingTier(Tier):
 
 def tier_of(store: Store) -> Tier:
     if isinstance(store, ProgramCacheResource):
-        return store._tier()
+        return store._as_cudalink_tier()
     tier = Tier(store)
     tier.is_on_disk = is_cuda_core(store, "FileStreamProgramCache")
     return tier
@@ -148,13 +148,13 @@ class ProgramCacheResource(abc.ABC):
                 self.misses += 1
 
     def _found(self, key: bytes | str, value: bytes | None) -> bytes:
-        if not isinstance(key, UncountedKey):
+        if not isinstance(key, BuildKey):
             self._count(value is not None)
         if value is None:
             raise KeyError(key)
         return value
 
-    def _tier(self) -> Tier:
+    def _as_cudalink_tier(self) -> Tier:
         return CountingTier(self)
 
 

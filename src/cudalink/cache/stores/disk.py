@@ -150,7 +150,7 @@ class FileStreamProgramCache(ProgramCacheResource):
         for shelf in range(256):
             remove(self._layout.notes(f"{shelf:02x}"))
 
-    def _tier(self) -> Tier:
+    def _as_cudalink_tier(self) -> Tier:
         return _DiskTier(self)
 
 

@@ -56,7 +56,7 @@ class InMemoryProgramCache(ProgramCacheResource):
             self._notes.clear()
             self._size = 0
 
-    def _tier(self) -> Tier:
+    def _as_cudalink_tier(self) -> Tier:
         return _MemoryTier(self)
 
 

@@ -128,7 +128,7 @@ class RedisProgramCache(ProgramCacheResource):
         if client := vars(self).pop("_client", None):
             client.close()
 
-    def _tier(self) -> Tier:
+    def _as_cudalink_tier(self) -> Tier:
         tier = _RedisTier(self)
         tier.is_read_only = self._is_read_only
         return tier
