@@ -12,7 +12,7 @@ from support import KERNEL, NVJITLINK, link, linker, needs, needs_link, needs_nv
 from cudalink import LinkError, ObjectCode, formats
 from cudalink.formats.image import Prototype, Value
 
-pytestmark = [needs, needs_link, pytest.mark.filterwarnings("error")]
+pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
 needs_lax_linker = needs(NVJITLINK and NVJITLINK >= (12, 9), "an nvJitLink that links a mismatch")
 KINDS = pytest.mark.parametrize("kinds", list(itertools.product(("cubin", "ptx"), repeat=2)), ids="-".join)
 STRUCTS = "struct One { int a; }; struct Pair { int a, b; }; struct Wide { double a; }; struct Odd { char a[3]; };\n"

@@ -166,9 +166,9 @@ def test_a_subclass_that_pickles_its_keys_hits():
             super().__setitem__(pickle.dumps(key), value)
 
     store = Pickling()
-    build(KERNEL, cache=store)
+    first = build(KERNEL, cache=store)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDALINK_ON_MISS", "error")
-        assert build(KERNEL, cache=store) == build(KERNEL)
+        assert build(KERNEL, cache=store) == first
     # 0.2.0 wrote its keys under this name.
     assert all(b"cudalink.cache.base" in key and b"BuildKey" in key for key in store._entries)
