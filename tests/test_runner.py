@@ -213,7 +213,7 @@ def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
 
 @pytest.mark.posix
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
-    with contextlib.closing(LocalRunner(own_workers=True)) as runner:
+    with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
             making.run(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
         assert compiling_workers_of(os.getpid()) == []
@@ -227,7 +227,7 @@ def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     silent.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(silent))
     monkeypatch.setattr(worker, "START_SECONDS", 1)
-    with contextlib.closing(LocalRunner(own_workers=True)) as runner:
+    with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         for _ in range(2):
             assert runner.run(plan_of(program(KERNEL)).job, RunOptions()).code == build(KERNEL).code
     assert pathlib.Path("starts").read_text() == "\n"

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from cudalink import object_code
 from cudalink.arch import Arch
-from cudalink.backends import nvfatbin
 from cudalink.backends.base import NativeFailure, Result
 from cudalink.build.caches import CacheArgument, Caches, resolve_caches
 from cudalink.bundles import active_spools
@@ -53,6 +52,8 @@ def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches) 
 
 
 def _pack(sources: Sequence[Source], archs: list[Arch]) -> bytes:
+    from cudalink.backends import nvfatbin
+
     try:
         return nvfatbin.pack(sources, archs)
     except NativeFailure as failure:

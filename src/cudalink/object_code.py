@@ -13,12 +13,12 @@ from cudalink import formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
-from cudalink.formats.info import CodeInfo, summarise
 from cudalink.formats.source import Origin, Source, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
     from cudalink.build.loading import Loaded
+    from cudalink.formats.info import CodeInfo
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -121,6 +121,8 @@ class ObjectCode:
     @property
     def info(self) -> CodeInfo:
         """What can be read from the code with no GPU."""
+        from cudalink.formats.info import summarise
+
         info = summarise(content(self), self._kind, self._origins)
         if self._kernels is None:
             return info

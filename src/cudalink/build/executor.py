@@ -85,5 +85,6 @@ def run_task(pickled_task: bytes, nonce: bytes) -> Result:
     if task.identity.library is not None:
         libraries.load(task.identity.library.name)
     task.check_this_process()
-    with contextlib.closing(LocalRunner(own_workers=task.options.timeout is not None)) as runner:
+    runner = LocalRunner() if task.options.timeout is None else LocalRunner.with_own_workers()
+    with contextlib.closing(runner):
         return runner.run(task.job, task.options)

@@ -1,13 +1,17 @@
 """Deciding where a job runs on this machine: in this process, in a worker, or through a PCH."""
 
-from typing import Protocol
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Protocol
 
 from cudalink.backends.base import Job, Result, RunOptions
 from cudalink.options.table import Effect
-from cudalink.pch import automatic, named
 from cudalink.runners import here
 from cudalink.runners.pool import Pool, pool_of_this_process
 from cudalink.toolchain import numbers
+
+if TYPE_CHECKING:
+    from cudalink.pch.automatic import PchRunner
 
 # A risky link can hang where it does not crash. No sound link comes near this.
 RISKY_JOB_SECONDS = 3600
@@ -24,25 +28,33 @@ class Runner(Protocol):
 
 
 class LocalRunner:
-    """A job runs here, unless its backend calls it risky: then it goes to a worker that the process keeps for that.
+    """A job runs here, unless its backend calls it risky: then it goes to a worker that the process keeps for that."""
 
-    With `own_workers`, each job goes to a worker of this runner's own.
-    """
+    def __init__(self, pool: Pool | None = None, pch: PchRunner | None = None) -> None:
+        self._pool = pool
+        self._pch = pch
 
-    def __init__(self, *, own_workers: bool = False) -> None:
-        self._pool = Pool() if own_workers else None
-        self._pch = automatic.for_batch() if own_workers else automatic.for_this_process()
+    @staticmethod
+    def with_own_workers() -> LocalRunner:
+        """Each job goes to a worker that ends with this runner."""
+        from cudalink.pch import automatic
+
+        return LocalRunner(Pool(), automatic.for_batch())
 
     def run(self, job: Job, options: RunOptions) -> Result:
         # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
         is_in_doubt = job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma()
         if is_in_doubt or job.backend.distrusts_driver_cache(job, options):
             options = options._replace(bypass_driver_cache=True)
+        wants_pch = job.reads_headers and (options.keep_pch or options.shared_opening)
+        if not (wants_pch or job.settings.having(Effect.USES_PCH)):
+            return self._run_plainly(job, options)
+        from cudalink.pch import automatic, named
+
         if job.settings.having(Effect.NAMES_PCH):
             return named.run(job, options)
-        if job.sources[0].kind == "c++":
-            return self._pch.run(job, options, lambda plain: self._run_plainly(plain, options))
-        return self._run_plainly(job, options)
+        pch = self._pch or automatic.for_this_process()
+        return pch.run(job, options, lambda plain: self._run_plainly(plain, options))
 
     def _run_plainly(self, job: Job, options: RunOptions) -> Result:
         if self._pool is not None:
@@ -56,4 +68,5 @@ class LocalRunner:
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
+        if self._pch is not None:
             self._pch.close()

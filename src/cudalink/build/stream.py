@@ -59,7 +59,7 @@ class Limits(NamedTuple):
     def runner(self) -> Runner:
         if self.executor is not None:
             return OnExecutor(self.executor)
-        return LocalRunner(own_workers=not self.in_process)
+        return LocalRunner() if self.in_process else LocalRunner.with_own_workers()
 
     def width(self) -> int:
         if self.in_process:

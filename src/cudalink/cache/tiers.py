@@ -7,7 +7,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from cudalink.cache.stores.base import Tier
@@ -21,14 +20,14 @@ _Action = Literal["read", "written", "locked"]
 _Value = TypeVar("_Value")
 
 
-@dataclass
 class _Trouble:
     """What is known of a store that has failed. Holding its tier keeps its address from being reused."""
 
-    tier: Tier
-    slow_failures: int = 0
-    reads_paused_until: float = 0.0
-    writes_paused_until: float = 0.0
+    def __init__(self, tier: Tier) -> None:
+        self.tier = tier
+        self.slow_failures = 0
+        self.reads_paused_until = 0.0
+        self.writes_paused_until = 0.0
 
     def is_paused(self, action: _Action) -> bool:
         """A store that is slow to write may still serve hits."""

@@ -49,8 +49,7 @@ class PchRunner:
         """Compile a job for NVRTC, through a PCH where that pays. Raises `NativeFailure`."""
         if job.settings.is_on("pch") and _release() >= job.settings.row("pch").since:
             return self._run_as_asked(job, options, plainly)
-        is_wanted = options.keep_pch or options.shared_opening
-        if not (is_wanted and job.reads_headers and _suits_a_worker(job)):
+        if not _suits_a_worker(job):
             return plainly(job)
         if obstacle := _why_none_is_made(_release()):
             _say_why_not(job, obstacle)

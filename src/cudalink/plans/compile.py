@@ -8,7 +8,6 @@ from cudalink import object_code
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.backends.nvvm import Nvvm
 from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
 from cudalink.formats import text
@@ -91,6 +90,8 @@ def request_for(
 
 
 def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
+    from cudalink.backends.nvvm import Nvvm
+
     sources, settings, arch, _ = request.inputs
     if settings.is_on("use_libdevice") and (libdevice := toolchain.libdevice()) is not None:
         sources += (Source("libdevice", "lazy", libdevice),)

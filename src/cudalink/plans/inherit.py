@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
-from cudalink.formats import ptx
 from cudalink.formats.source import Origin, Part, Source, parts_of
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
@@ -86,7 +85,7 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
         elif field != _REGISTER_CAP and not on_driver:
             _warn_if_too_late(field, settings.get(field), plain, warnings, is_idle=not through_lto)
     known = [ptxas.Input(item.part.label, item.assembler_flags()) for item in assembled if item.options is not None]
-    has_debug_code = any(item.is_debug() for item in assembled)
+    has_debug_code = any(item.flags for item in known) and any(item.is_debug() for item in assembled)
     assembler_flags = ptxas.merge(known, settings, warnings, on_driver=on_driver, has_debug_code=has_debug_code)
     if not settings.get("fma") and (fusible := _fusible(through_lto, by_kind["ptx"])):
         if on_driver:
@@ -114,6 +113,8 @@ class _Input(NamedTuple):
         return (self.options or {}).get(field, _TRAVELLING[field].usual)
 
     def is_debug(self) -> bool:
+        from cudalink.formats import ptx
+
         source = self.part.source
         return "debug" in (self.options or {}) or (source.kind == "ptx" and ptx.is_debug(source.data))
 
@@ -169,6 +170,8 @@ def _fusible(through_lto: list[_Input], ptx_inputs: list[_Input]) -> Part | None
     for item in ptx_inputs:
         if item.value_of("fma"):
             continue
+        from cudalink.formats import ptx
+
         if any(ptx.could_be_fused(image.text() or b"") for image in item.part.unit.images):
             return item.part
     return None

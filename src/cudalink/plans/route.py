@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend
-from cudalink.backends.culink import CuLink
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import parts_of
@@ -86,6 +85,8 @@ def choose_route(linkers: Linkers, inputs: LinkInputs | None = None, *, lto_requ
 
 
 def _to_driver(reason: str) -> Route:
+    from cudalink.backends.culink import CuLink
+
     return Route(CuLink(reason), reason)
 
 
