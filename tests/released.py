@@ -375,7 +375,7 @@ def more_pickles():
         "linker options": LinkerOptions(arch=90, ofast_compile="max"),
         "enum": import_module("cudalink.typing").ObjectCodeFormatType("cubin"),
         "timeout": failure(lambda: compile_many([program(endless)], "cubin", timeout=0.1)),
-        "link error": failure(lambda: Linker(caller).link("cubin")),
+        "link error": failure(lambda: Linker(caller, options=LinkerOptions(arch=80)).link("cubin")),
         "nvvm error": failure(lambda: program(IR + "oops", "nvvm").compile("ptx")),
         "wrong type": failure(lambda: Program(5, "c++")),
         "closed": failure(use_after_close),

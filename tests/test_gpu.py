@@ -31,7 +31,17 @@ from support import (
     tool,
 )
 
-from cudalink import InputError, Linker, LinkError, ObjectCode, Program, ToolchainError, compile_many, make_fatbin
+from cudalink import (
+    CUDAError,
+    InputError,
+    Linker,
+    LinkError,
+    ObjectCode,
+    Program,
+    ToolchainError,
+    compile_many,
+    make_fatbin,
+)
 from cudalink.toolchain import driver, header_wheels, tileiras
 from cudalink.utils import InMemoryProgramCache
 
@@ -113,7 +123,7 @@ def test_the_driver_rescues_an_old_nvjitlink(launch):
 
 
 @needs(DRIVER and NVJITLINK and DRIVER < NVJITLINK and DRIVER[0] == NVJITLINK[0], "an nvJitLink newer than the driver")
-def test_ptx_newer_than_the_driver_loads(launch):
+def test_ptx_newer_than_the_driver_loads(launch, monkeypatch):
     text = re.sub(
         rb"\.version \S+", b".version %d.%d" % (NVJITLINK[0] - 4, min(NVJITLINK[1], 8)), build(KERNEL, "ptx").code
     )
@@ -122,6 +132,9 @@ def test_ptx_newer_than_the_driver_loads(launch):
         launch(code.to_cuda_core(), "store")
     assert launch(code, "store") == [42] * 4
     assert code.code == text
+    monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+    with pytest.raises(CUDAError, match="forbids building it"):
+        ObjectCode.from_ptx(text).get_kernel("store")
 
 
 def test_template_names_and_handles(launch):

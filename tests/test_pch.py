@@ -138,8 +138,8 @@ class TestOnDisk:
         ids=str,
     )
     def test_every_kind_of_output(self, miss, options):
-        if NVRTC < (13, 0) and "lineinfo" in options:
-            pytest.skip("CUDA 12 gives other line information in every process")
+        if NVRTC <= (13, 0) and "lineinfo" in options:
+            pytest.skip("up to CUDA 13.0, two plain compiles can give other line information")
         warm(miss, **options)
         assert "reused" in miss(OPENING + "\n\n" + BODY, **options)
 
