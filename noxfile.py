@@ -42,7 +42,8 @@ ONLY_ON = {
     ),
     **dict.fromkeys(("bundles", "differential", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(
-        ("build_systems", "clients", "moving", "outputs", "processes", "redis", "resources", "windows"), ("cu13",)
+        ("build_systems", "clients", "guards", "moving", "outputs", "processes", "redis", "resources", "windows"),
+        ("cu13",),
     ),
 }
 

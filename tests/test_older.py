@@ -3,10 +3,13 @@
 import pathlib
 
 import pytest
-from support import KERNEL, NVRTC, USES_VALUE, build, needs, needs_cub
+from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_cub, needs_link, plan_of, program, ptx
 
-from cudalink.cache import entry
+from cudalink import ObjectCode
+from cudalink.backends.base import Result
+from cudalink.cache import entry, older
 from cudalink.includes.manifest import Manifest
+from cudalink.toolchain import numbers
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 BULK = f"// {'x' * (1 << 20)}\n"
@@ -87,3 +90,23 @@ def test_recording_again_replaces_a_result_that_may_be_wrong(monkeypatch, is_ope
     with record_bundle("b"):
         assert build(source, cache=Bundle("b") if is_open else None).code == right
     assert build(source, cache=Bundle("b")).code == right
+
+
+@needs_link
+def test_a_link_is_served_whatever_its_inputs_spell(monkeypatch):
+    store, code = InMemoryProgramCache(), ObjectCode.from_ptx(ptx(name="__TIME__"))
+    with monkeypatch.context() as patch:
+        patch.setattr(entry, "VERSION", 3)
+        link(code, cache=store)
+    link(code, cache=store)
+    assert store.hits == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "has_comma", "is_trusted"),
+    [({}, False, True), ({}, True, False), ({"ptxas_options": "-v"}, False, False), ({"tile": True}, False, False)],
+)
+def test_the_faults_of_the_first_release(monkeypatch, options, has_comma, is_trusted):
+    monkeypatch.setattr(numbers, "has_decimal_comma", lambda: has_comma)
+    job = plan_of(program(KERNEL, **options)).job
+    assert older.can_trust(1, job, Result(b"code"), None) == is_trusted

@@ -446,11 +446,13 @@ def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch
     assert caplog.text.count("reused a PCH") == 3
 
 
-def test_a_late_variant_with_a_pch_is_killed():
+def test_a_late_variant_with_a_pch_is_killed(mocker):
+    plain_compiles = mocker.spy(pool.Pool, "run")
     variants = [program(OPENING + text, define_macro={"GAIN": 1}) for text in (BODY, SLOW, KERNEL)]
     first, late, last = compile_each(variants, "cubin", max_workers=1, timeout=3)
     assert (first.error, last.error) == (None, None)
     assert isinstance(late.error, TimeoutError)
+    assert plain_compiles.call_count == 0
 
 
 @pytest.mark.posix

@@ -84,8 +84,6 @@ class Lookup:
 
     def write(self, tier: Tier, result: Result) -> bool:
         """Returns whether the result was stored."""
-        if tier.is_read_only:
-            return False
         if result.log:
             result = result._replace(log=self._roots.shorten_log(result.log))
         manifest = result.manifest
