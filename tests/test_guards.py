@@ -11,13 +11,14 @@ import sqlite3
 import struct
 
 import pytest
-from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_link, program
+from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_link, needs_nvfatbin, program
 
-from cudalink import CUDAError, InputError, ToolchainError, compile_many
+from cudalink import CUDAError, InputError, ToolchainError, compile_many, make_fatbin
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
 from cudalink.cache import entry
 from cudalink.formats.image import Damaged
+from cudalink.includes.manifest import Manifest
 from cudalink.pch import addresses, automatic, opening
 from cudalink.pch.worker import BareWorker
 from cudalink.toolchain import libraries
@@ -115,6 +116,10 @@ class TestCache:
         with pytest.raises(ToolchainError, match="needs redis-py"):
             RedisProgramCache("redis://localhost/0")
 
+    def test_a_compile_whose_headers_are_not_listed_is_not_stored(self):
+        build(WITH_HEADER, cache=(cache := {}), extra_flags=["-Xcudafe=--display_error_number"])
+        assert cache == {}
+
     def test_a_failed_compile_is_not_run_twice(self, mocker):
         compiles = mocker.spy(api, "compile_job")
         for flags in ([], ["-Xcudafe=--display_error_number"]):
@@ -165,6 +170,26 @@ class TestBundles:
             build(KERNEL)
         build(KERNEL, cache=(bundle := Bundle("b")))
         assert bundle.hits == 1
+
+    def test_the_standard_headers_are_not_in_its_manifests(self):
+        with record_bundle("b"):
+            build(f"#include <stdint.h>\n{WITH_HEADER}")
+        ((_, value),) = Bundle("b")._values(bundle_file.Index.rows)
+        assert list(Manifest.unpack(value.manifest).files) == ["v.h"]
+
+    @needs_nvfatbin
+    def test_a_fatbin_of_an_earlier_release_is_recorded_again(self, monkeypatch):
+        with monkeypatch.context() as patch, record_bundle("b"):
+            patch.setattr(entry, "VERSION", 3)
+            first = make_fatbin(build(KERNEL))
+        with record_bundle("b"):
+            assert make_fatbin(build(KERNEL), cache=Bundle("b")) == first
+
+    def test_with_no_bundle_an_error_does_not_speak_of_one(self, mocker):
+        code = build(KERNEL)
+        mocker.patch("cudalink.backends.nvfatbin.pack", side_effect=ToolchainError("It is not installed."))
+        with pytest.raises(ToolchainError, match="^It is not installed"):
+            make_fatbin(code)
 
     def test_a_recording_keeps_the_first_result_of_this_release(self):
         source = f'#include "heavy.h"\n{KERNEL}'

@@ -14,6 +14,7 @@ import pytest
 from support import KERNEL, NOISY, SLOW, build, finish, installed, needs, python, start_python, wait_for
 
 from cudalink import InputError
+from cudalink.cache.stores.base import tier_of
 from cudalink.utils import RedisProgramCache
 
 pytestmark = needs(shutil.which("redis-server") and installed("redis"), "redis-server on PATH, and redis-py")
@@ -146,3 +147,10 @@ def test_a_bad_url_is_refused_without_being_shown(url):
     with pytest.raises(InputError, match="Percent-encode") as caught:
         build(KERNEL, cache=url)
     assert PASSWORD[:4] not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_lock_that_is_held_for_too_long_is_not_taken(server, monkeypatch):
+    monkeypatch.setattr("cudalink.cache.stores.redis.LONGEST_WAIT", 0.2)
+    tier = tier_of(RedisProgramCache(server.url))
+    with tier.lock(b"key"):
+        assert tier.lock(b"key") is None
