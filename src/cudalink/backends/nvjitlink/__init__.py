@@ -11,7 +11,6 @@ from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.explain import links
-from cudalink.backends.nvjitlink import api
 from cudalink.errors import CUDAError, ToolchainError, catchable_as
 from cudalink.formats.image import Damaged, is_supplied_by_driver
 from cudalink.formats.source import Part, parts_of
@@ -54,6 +53,8 @@ class NvJitLink(Backend):
         return nvjitlink_flags(job.settings, job.arch, self.release, lto=job.lto, ptx=job.target == "ptx")
 
     def is_risky(self, job: Job) -> bool:
+        from cudalink.backends.nvjitlink import api
+
         if api.stuck_thread is not None or api.would_misread_numbers(job) or not job.arch.is_known_to(self.release):
             return True
         return any(self._may_reject(part, job) for part in parts_of(job.sources))
@@ -74,6 +75,8 @@ class NvJitLink(Backend):
 
         A thread that holds nvJitLink's lock has to be used all the same.
         """
+        from cudalink.backends.nvjitlink import api
+
         has_plain_code = any(source.kind != "ltoir" for source in job.sources)
         return has_plain_code and hasattr(api.this_thread, "has_run_lto") and api.stuck_thread is None
 
@@ -88,6 +91,8 @@ class NvJitLink(Backend):
         return symbols is not None and not all(map(is_supplied_by_driver, symbols.undefined))
 
     def run(self, job: Job, options: RunOptions) -> Result:
+        from cudalink.backends.nvjitlink import api
+
         return api.run(job, options, self.release)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
@@ -95,5 +100,7 @@ class NvJitLink(Backend):
         return catchable_as(error, "cuda.bindings.nvjitlink:nvJitLinkError")
 
     def open(self, job: Job) -> Handle:
+        from cudalink.backends.nvjitlink import api
+
         link = api.Link(self.release, job.arguments, job.sources)
         return Handle(link.handle.value, link.close)
