@@ -197,5 +197,6 @@ def test_a_copy_of_cccl_is_cached_and_watched(cccl):
         header.write("#ifndef EDITED\n#define EDITED\n__device__ int edited;\n#endif\n")
     assert [served(source, cache, include_path="copy") for _ in range(2)] == ["miss", "hit"]
     # CCCL probes for this header.
-    pathlib.Path("copy/cuda_fp8.h").touch()
+    real = next(filter(os.path.exists, (f"{folder}/cuda_fp8.h" for folder in headers.toolkit_dirs())))
+    shutil.copy(real, "copy")
     assert served(source, cache, include_path="copy") == "miss"
