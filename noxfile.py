@@ -40,6 +40,8 @@ ONLY_ON = {
     **dict.fromkeys(
         ("batch", "cache", "older", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC
     ),
+    "scan": EACH_NVRTC,
+    **dict.fromkeys(("lexer", "manifests", "packing", "requirements"), ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(
         ("build_systems", "clients", "guards", "moving", "outputs", "processes", "redis", "resources", "windows"),
