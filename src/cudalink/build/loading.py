@@ -32,7 +32,7 @@ def convert(code: bytes | str, kind: str, name: str, symbol_mapping: SymbolMappi
     except ImportError as cause:
         raise MissingPackage(
             f"Loading code onto a GPU needs cuda.core ({cause}). "
-            "Install cudalink's 'launch' extra: pip install \"cudalink[launch]\""
+            f"Install cudalink's 'launch' extra: {wheels.install_extra_command('launch')}"
         ) from cause
     return getattr(ObjectCode, f"from_{kind}")(code, name=name, symbol_mapping=symbol_mapping)
 

@@ -8,6 +8,7 @@ from cudalink.backends.nvrtc import api
 from cudalink.cache.key import literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
+from cudalink.formats.files import read_or_empty
 from cudalink.includes.manifest import Manifest
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
@@ -56,7 +57,7 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
     texts = api.texts_of(job)
     for path in manifest.files if manifest else ():
         if not api.is_toolkit_header(path, job):
-            texts[f"{path} (on disk)"] = _read(path)
+            texts[f"{path} (on disk)"] = read_or_empty(path)
     # Version 3 took a header in such a folder for a package's, however it was reached.
     if version > 1 and is_in_a_directive(b"-packages", texts.values()):
         return False
@@ -106,17 +107,9 @@ def _may_have_had_a_pch(job: Job) -> bool:
         if path is None or path in seen:
             continue
         seen.add(path)
-        text = in_memory[path] if path in in_memory else _read(path)
+        text = in_memory[path] if path in in_memory else read_or_empty(path)
         if not api.is_toolkit_header(path, job):
             users_bytes += len(text)
         for bracket, name in re.findall(_INCLUDE, text):
             pending.append(find(os.fsdecode(name), os.path.dirname(path) if bracket == b'"' else ""))
     return len(seen) >= _HEAVY_FILES or users_bytes >= _HEAVY_BYTES
-
-
-def _read(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError:
-        return b""

@@ -33,3 +33,12 @@ def read_file(path: str, limit: int, *, head: int = -1) -> bytes:
             raise InputError(_LOOKS_LIKE_CODE) from None
         error_class = MissingFile if isinstance(cause, FileNotFoundError) else InputError
         raise error_class(f"'{path}' cannot be read: {getattr(cause, 'strerror', cause)}.") from None
+
+
+def read_or_empty(path: str) -> bytes:
+    """The contents of a file that may be gone, or that a build can do without."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

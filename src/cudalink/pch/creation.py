@@ -96,9 +96,8 @@ def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
 
 def _ends_between_declarations(job: Job, cut: Cut, worker: BareWorker) -> bool:
     """Compile the prefix once more, with the strict seam. The #error is then the only fault of sound includes."""
-    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job), strict=True)
     try:
-        worker.compile(prefix)
+        worker.compile(_prefix_alone(job, cut, strict=True))
     except NativeFailure as failure:
         errors = [found for found in diagnostics.parse(failure.log, None) if found.severity == "error"]
         return all(_STOP_WORD in error.message for error in errors)
@@ -118,8 +117,12 @@ def _with_text(job: Job, text: bytes) -> Job:
     return replace(job, sources=(main._replace(data=text), *headers), name_expressions=())
 
 
+def _prefix_alone(job: Job, cut: Cut, *, strict: bool = False) -> Job:
+    return seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job), strict=strict)
+
+
 def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Attempt:
-    prefix = seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job))
+    prefix = _prefix_alone(job, cut)
     trace = Trace(job, for_manifest=True)
     with report_file() as report:
         flags = [f"--create-pch={path}", *seam.FLAGS]
@@ -137,6 +140,8 @@ def _unused_macros(job: Job, references: bytes, texts: Sequence[bytes], worker: 
     if seam.END_MACRO not in references:
         return []
     unused = macros.unreferenced(macros.movable(job), references, texts)
+    if not unused:
+        return []
     # The text of NVRTC's built-in header is not at hand, so NVRTC is asked whether that defines any of them.
     bare = replace(job, settings=job.settings.without("define_macro", "pre_include"))
     try:

@@ -50,7 +50,8 @@ def unreferenced(definitions: Sequence[str], references: bytes, texts: Iterable[
     # The report leaves out a #define that repeats the definition in force.
     names = {encode(name_of(definition)) for definition in unused}
     for text in texts:
-        if any(name in cpp.spliced(text) for name in names):
+        spliced = cpp.spliced(text)
+        if any(name in spliced for name in names):
             names -= set(_defined_in(text))
     return [definition for definition in unused if encode(name_of(definition)) in names]
 

@@ -11,6 +11,7 @@ from cudalink.options.table import OnDriver
 from cudalink.plans import Linkers, Override
 from cudalink.plans.inputs import LinkInputs
 from cudalink.toolchain.probe import OLDEST_USABLE, upgrade_command
+from cudalink.toolchain.wheels import install_extra_command
 from cudalink.typing import CompilerBackendType
 
 # This release alone also takes the cubins of newer ones.
@@ -55,7 +56,7 @@ def why_not_nvjitlink(driver_major: int | None, version: Release | None) -> str 
 def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
     if driver_major and version and driver_major < version[0]:
         return (
-            f'Upgrade the driver, or use older libraries: pip install "cudalink[cu{max(12, driver_major)}]". '
+            f"Upgrade the driver, or use older libraries: {install_extra_command(f'cu{max(12, driver_major)}')}. "
             "To build for another machine, pass backend='nvJitLink'."
         )
     if version or driver_major == 12:

@@ -12,6 +12,7 @@ from cudalink.backends.base import Backend, Job, NativeFailure, Result, RunOptio
 from cudalink.backends.nvrtc import api
 from cudalink.errors import InputError
 from cudalink.files.temporary import report_file
+from cudalink.formats.files import read_or_empty
 from cudalink.formats.source import Source
 from cudalink.formats.text import fault_on_disk
 from cudalink.includes.clock import Stopwatch
@@ -75,9 +76,9 @@ class Trace:
             try:
                 result = with_flags(("-Xcudafe=-H", f"-Xcudafe=--error_output={path}"))
             except NativeFailure as failure:
-                self._take_listing(_read(path), failure.log)
+                self._take_listing(read_or_empty(path), failure.log)
                 raise
-            listed = _read(path)
+            listed = read_or_empty(path)
         # NVRTC includes its table of names last. A list without it was cut short, by a full disk for instance.
         if listed.rstrip().endswith(b"__nv_name_map"):
             self._take_listing(listed, result.log)
@@ -109,13 +110,6 @@ class Trace:
         if reason := why_unlistable(job.settings.texts("pre_include")):
             return manifest._replace(why_uncacheable=reason)
         return manifest
-
-
-def _read(path: str) -> bytes:
-    try:
-        return pathlib.Path(path).read_bytes()
-    except OSError:
-        return b""
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from cudalink.cache.stores.base import (
 )
 from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
+from cudalink.formats.files import read_or_empty
 from cudalink.options.values import string
 from cudalink.toolchain.directory import user_cache_dir
 
@@ -174,11 +175,7 @@ class _DiskTier(CountingTier):
         return locked(os.path.join(files.staging, f"{key.hex()}.lock"), mode=mode)
 
     def read_notes(self, shelf: str) -> bytes:
-        try:
-            with open(self.store._layout.notes(shelf), "rb") as file:
-                return file.read()
-        except OSError:
-            return b""
+        return read_or_empty(self.store._layout.notes(shelf))
 
     def write_notes(self, shelf: str, notes: bytes) -> None:
         with contextlib.suppress(OSError):

@@ -12,6 +12,7 @@ from typing import Any
 from cudalink.cache.stores.base import CountingTier, Lock, ProgramCacheResource, Tier, Value, key_bytes, value_bytes
 from cudalink.errors import InputError, ToolchainError
 from cudalink.files.locks import LONGEST_WAIT
+from cudalink.toolchain.wheels import install_extra_command
 
 SCHEMES = ("redis", "rediss", "unix")
 # A builder renews its lock while it lives, so this is how long a dead one holds up the others.
@@ -38,7 +39,7 @@ class RedisProgramCache(ProgramCacheResource):
         timeout: float = 1.0,
     ) -> None:
         if importlib.util.find_spec("redis") is None:
-            raise ToolchainError('A Redis cache needs redis-py. Install it with: pip install "cudalink[redis]"')
+            raise ToolchainError(f"A Redis cache needs redis-py. Install it with: {install_extra_command('redis')}")
         parts = _split(url)
         query = dict(urllib.parse.parse_qsl(parts.query))
         self._prefix = query.pop("prefix", prefix)
