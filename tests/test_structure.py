@@ -10,9 +10,9 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "backends", "runners", "pch",
-    "object_code", "checks", "plans", "cache", "bundles", "build", "linker", "program", "fatbin", "cache_key", "batch",
-    "integrations", "utils", "__init__", "cli", "__main__",
+    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "sources", "backends",
+    "runners", "pch", "object_code", "checks", "plans", "cache", "bundles", "build", "linker", "program", "fatbin",
+    "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # Loading may need a link, and the other two are there for pickles.
 UPWARD = {

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 
 from cudalink.backends.base import Job
 from cudalink.formats import cpp
-from cudalink.includes import STANDARD_FOLDER
 from cudalink.includes.manifest import Manifest
+from cudalink.sources import STANDARD_FOLDER
 from cudalink.toolchain import header_wheels, headers, libraries
 
 _PATH_FIELDS = ("include_path", "pre_include", "use_bundled_headers")

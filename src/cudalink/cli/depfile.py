@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from cudalink.backends.base import Result
 from cudalink.cli.output import write_whole
 from cudalink.errors import InputError
-from cudalink.includes import STANDARD_FOLDER
 from cudalink.includes.manifest import NO_LIST
+from cudalink.sources import STANDARD_FOLDER
 from cudalink.toolchain import header_wheels, headers, libraries
 
 

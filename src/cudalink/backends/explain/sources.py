@@ -4,7 +4,7 @@ import re
 
 from cudalink.backends.base import Job
 from cudalink.backends.nvrtc import api, fallbacks, host_code
-from cudalink.includes import standard
+from cudalink.sources import standard
 from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"

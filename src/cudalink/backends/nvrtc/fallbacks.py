@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc import host_code
-from cudalink.includes import STANDARD_FOLDER, standard
+from cudalink.sources import STANDARD_FOLDER, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'

@@ -5,7 +5,7 @@ import os
 import pathlib
 import re
 
-from cudalink.includes import STANDARD_FOLDER
+from cudalink.sources import STANDARD_FOLDER
 
 # Where several headers have a name, the first of these is the one to include.
 _C_HEADERS = ("cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath")

@@ -1,0 +1,5 @@
+"""What makes sources that were written for nvcc compile as they do there. The folder std has the standard headers."""
+
+import os
+
+STANDARD_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")
