@@ -121,7 +121,6 @@ def test_warnings(cli):
     assert "never referenced" in cli("noisy.cu -arch=sm_80 -cubin")
     assert cli("noisy.cu -arch=sm_80 -cubin -w") == cli("noisy.cu -arch=sm_80 -cubin -diag-suppress 177,550") == ""
     assert "never referenced" in cli("-Werror noisy.cu -arch=sm_80 -cubin", status=1)
-    assert "is ignored" in cli("k.cu -arch=sm_80 -cubin -Xcompiler -fPIC,-DSPEED=1")
 
 
 @needs_nvfatbin
@@ -166,8 +165,6 @@ def test_name_expressions(cli):
         ("-c -o k.o", "-c makes host code"),
         ("-dc -o k.o", "-dc makes host code"),
         ("-o k.o", "no host objects"),
-        ("-cubin -lcudart", "-lcudart searches"),
-        ("-cubin -optf flags", "-optf is not supported"),
         ("-cubin --frobnicate", "--frobnicate"),
         ("-ptx -o k.cubin", "both cubin and ptx"),
         ("-cubin -MD -MF k.cu", "also an input"),

@@ -112,7 +112,7 @@ def test_a_failed_build_leaves_the_output(cli, files):
         ("compile k.cu --arch 80 -o o.exe", "must end in"),
         ("compile k.cu --arch 80 -o no/o.cubin", "folder that exists"),
         ("compile k.cu --arch sm_1 -o o.cubin", "sm_1"),
-        ("compile k.cu --arch 80 --arch 90 -o o.cubin", ".fatbin"),
+        ("compile k.cu --arch 80,90 -o o.cubin", ".fatbin"),
         ("compile k.cu --arch 80 -dlto -o o.cubin", ".ltoir"),
         ("compile k.cu --arch compute_80 -o o.cubin", "sm_80"),
         ("inspect .", "not a file"),

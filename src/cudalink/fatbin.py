@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cudalink import object_code
 from cudalink.arch import Arch
@@ -15,49 +16,59 @@ from cudalink.formats import NOUNS
 from cudalink.formats.source import Source
 from cudalink.toolchain import libraries
 
+if TYPE_CHECKING:
+    from cudalink.backends.nvfatbin import Packing
+
 
 def make_fatbin(*object_codes: object_code.ObjectCode, cache: CacheArgument = None) -> object_code.ObjectCode:
     """Pack cubins, PTX and LTO-IR of one program, built for several architectures, into a fatbin. Needs no GPU.
 
     `cache` is as for `Program.compile`, but only its bundles are asked.
     """
+    from cudalink.backends.nvfatbin import Packing
+
     if not object_codes:
         raise InputError("At least one ObjectCode must be given to make_fatbin.")
-    codes = [object_code.coerce(code) for code in object_codes]
+    return pack([object_code.coerce(code) for code in object_codes], resolve_caches(cache), Packing())
+
+
+def pack(codes: Sequence[object_code.ObjectCode], caches: Caches, packing: Packing) -> object_code.ObjectCode:
     sources = object_code.read_sources(codes)
     archs = _archs(sources)
-    packed = _find_or_pack(sources, archs, resolve_caches(cache))
+    packed = _find_or_pack(sources, archs, caches, packing)
     origins = tuple(origin for source in sources for origin in source.origins)
     return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 
 
-def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches) -> bytes:
+def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, packing: Packing) -> bytes:
     """A fatbin is quick to make and is never cached, but a machine with a bundle may have no nvFatbin."""
     from cudalink.bundles import matching, recording
     from cudalink.bundles.bundle import Question
     from cudalink.cache import misses
 
-    asked = Asked("nvFatbin", "fatbin", [], sources)
+    asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags.split()], sources)
     result = found = matching.ask(caches.bundles, Question(asked))
     builds = []
     if isinstance(result, str):
         if caches.bundles:
             misses.report(sources[0].name, lambda: str(found))
         with matching.saying_what_differed(sources[0].name, result):
-            result = Result(_pack(sources, archs))
+            result = Result(_pack(sources, archs, packing))
         builds = [libraries.require("nvfatbin").build]
     if active_spools():
         result = recording.record(asked, None, result, builds)
     return result.code
 
 
-def _pack(sources: Sequence[Source], archs: list[Arch]) -> bytes:
+def _pack(sources: Sequence[Source], archs: list[Arch], packing: Packing) -> bytes:
     from cudalink.backends import nvfatbin
 
     try:
-        return nvfatbin.pack(sources, archs)
+        return nvfatbin.pack(sources, archs, packing)
     except NativeFailure as failure:
-        what = "the inputs" if failure.culprit is None else sources[failure.culprit].label
+        what = " ".join(packing.flags) or "the inputs"
+        if failure.culprit is not None:
+            what = sources[failure.culprit].label
         raise LinkError(
             f"nvFatbin ({libraries.load('nvfatbin')}) refused {what}: {failure.name}. "
             "Check that it is at least as new as the compiler."

@@ -1,17 +1,25 @@
 """nvFatbin. It is called through ctypes, because early 12.9 and 13.x bindings do not wrap it.
 
-It only packs bytes: it takes no options and parses no code, so it needs neither a Job nor a runner.
+It only packs bytes and parses no code, so it needs neither a Job nor a runner.
 """
 
 import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_size_t
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import NativeFailure
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.toolchain import libraries
+
+
+class Packing(NamedTuple):
+    """`flags` are nvFatbin's. `ptx_flags` are stored with each PTX, for whatever assembles it later."""
+
+    flags: tuple[str, ...] = ()
+    ptx_flags: str = ""
 
 
 def version() -> Release:
@@ -21,16 +29,18 @@ def version() -> Release:
     return major.value, minor.value
 
 
-def pack(sources: Sequence[Source], archs: Sequence[Arch]) -> bytes:
+def pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> bytes:
     library = libraries.native("nvfatbin")
     handle = ctypes.c_void_p()
     # nvFatbin points into these until the fatbin is made.
     labels = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
     names = [encode(source.name) for source in sources]
-    _check(library.nvFatbinCreate(byref(handle), (ctypes.c_char_p * 1)(), c_size_t(0)))
+    ptx_flags = encode(packing.ptx_flags)
+    flags = (ctypes.c_char_p * (len(packing.flags) + 1))(*map(encode, packing.flags))
+    _check(library.nvFatbinCreate(byref(handle), flags, c_size_t(len(packing.flags))))
     try:
         for index, source in enumerate(sources):
-            _check(_add(library, handle, source, labels[index], names[index]), index)
+            _check(_add(library, handle, source, labels[index], names[index], ptx_flags), index)
         size = c_size_t()
         _check(library.nvFatbinSize(handle, byref(size)))
         buffer = ctypes.create_string_buffer(size.value)
@@ -40,14 +50,16 @@ def pack(sources: Sequence[Source], archs: Sequence[Arch]) -> bytes:
         library.nvFatbinDestroy(byref(handle))
 
 
-def _add(library: ctypes.CDLL, handle: ctypes.c_void_p, source: Source, arch: bytes, name: bytes) -> int:
+def _add(
+    library: ctypes.CDLL, handle: ctypes.c_void_p, source: Source, arch: bytes, name: bytes, ptx_flags: bytes
+) -> int:
     size = len(source.data)
     if source.kind == "cubin":
         return int(library.nvFatbinAddCubin(handle, source.data, c_size_t(size), arch, name))
     if source.kind == "ltoir":
         return int(library.nvFatbinAddLTOIR(handle, source.data, c_size_t(size), arch, name, b""))
     # PTX must end in a NUL, and a bytes object has one just past its length.
-    return int(library.nvFatbinAddPTX(handle, source.data, c_size_t(size + 1), arch, name, b""))
+    return int(library.nvFatbinAddPTX(handle, source.data, c_size_t(size + 1), arch, name, ptx_flags))
 
 
 def _check(status: int, culprit: int | None = None) -> None:

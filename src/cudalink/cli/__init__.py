@@ -8,37 +8,48 @@ import warnings
 from collections.abc import Sequence
 
 import cudalink
-from cudalink.cli import build, bundles, doctor, nvcc_flags, reports
-from cudalink.cli.arguments import add_arguments
+from cudalink.cli import arguments, build, bundles, doctor, reports, usage
 from cudalink.cli.output import Misuse
 
+_VERSION = f"cudalink {cudalink.__version__}"
 
-def _parse(words: list[str]) -> argparse.Namespace:
+
+def _parser() -> argparse.ArgumentParser:
+    """For every command but compile and link, which have nvcc's grammar and are only listed here."""
     top = argparse.ArgumentParser(prog="cudalink", description="Compile and link CUDA device code. No GPU is needed.")
-    top.add_argument("--version", action="version", version=f"cudalink {cudalink.__version__}")
+    top.add_argument("--version", action="version", version=_VERSION)
     commands = top.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in usage.SUMMARIES.items():
+        commands.add_parser(name, help=summary)
     parsers = {}
     for name, run, summary in (
         ("doctor", doctor.run, "show what is installed, which linker is used, and what to fix"),
-        ("compile", build.run, "compile sources into one output"),
-        ("link", build.run, "compile sources, and link them with binaries"),
         ("inspect", reports.inspect, "show the architecture, kernels and symbols of a binary or PTX"),
         ("cache", reports.cache, "show or clear the cache"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        parsers[name].set_defaults(run=run, command=name)
+        parsers[name].set_defaults(run=run)
     bundles.add_arguments(commands.add_parser("bundle", help="record builds into a bundle, or list one"))
-    for name in ("compile", "link"):
-        add_arguments(parsers[name])
     parsers["inspect"].add_argument("file", metavar="FILE")
     parsers["cache"].add_argument("action", choices=("info", "clear"))
-    for name in ("compile", "link", "cache"):
-        parsers[name].add_argument("--cache-dir", metavar="DIR", help="the cache (default: $CUDALINK_CACHE_DIR)")
+    parsers["cache"].add_argument("--cache-dir", metavar="DIR", help="the cache (default: $CUDALINK_CACHE_DIR)")
     for name in ("doctor", "inspect", "cache"):
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
-    if words[:1] in (["compile"], ["link"]):
-        return parsers[words[0]].parse_intermixed_args(nvcc_flags.respell(words[1:]))
-    return top.parse_args(words)
+    return top
+
+
+def _run(words: list[str]) -> None:
+    if not words or words[0] not in usage.SUMMARIES:
+        parsed = _parser().parse_args(words)
+        parsed.run(parsed)
+        return
+    command = arguments.read(words[0], words[1:])
+    if command.shows == "help":
+        print(usage.help_of(command.name))
+    elif command.shows == "version":
+        print(_VERSION)
+    else:
+        build.run(command)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,8 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"cudalink: warning: {message}", file=sys.stderr)
-            arguments = _parse(words)
-            arguments.run(arguments)
+            _run(words)
             sys.stdout.flush()
     except KeyboardInterrupt:
         return 130

@@ -1,13 +1,13 @@
 """Which architectures a command line asks for: --arch, with nvcc's words for several, and -gencode."""
 
-import argparse
 import re
 from typing import NamedTuple
 
 from cudalink.arch import Arch, parse_arch
 from cudalink.backends.nvrtc import api
+from cudalink.cli.command import Command
 from cudalink.cli.output import Misuse
-from cudalink.errors import InputError
+from cudalink.errors import InputError, warn
 from cudalink.toolchain import driver
 
 
@@ -19,37 +19,49 @@ class Wanted(NamedTuple):
     lto: bool = False
 
 
-def read(arguments: argparse.Namespace, kind: str) -> list[Wanted]:
+def read(command: Command, kind: str) -> list[Wanted]:
     """An empty list leaves the architecture to the binaries."""
     try:
-        wanted = _asked_for(arguments)
+        wanted = _asked_for(command, kind)
     except InputError as error:
         raise Misuse(str(error)) from None
-    if kind != "fatbin" and (arguments.gencode or arguments.code):
+    if kind != "fatbin" and (command.gencodes or command.codes):
         wanted = _fitting(wanted, kind)
     if len(wanted) > 1 and kind != "fatbin":
         raise Misuse("Several architectures need an output that ends in .fatbin.")
     return wanted
 
 
-def _asked_for(arguments: argparse.Namespace) -> list[Wanted]:
-    archs = [arch for given in arguments.arch or () for name in given.split(",") for arch in _named(name)]
-    wanted = [Wanted(arch, arch) for arch in archs]
-    if arguments.code:
-        if len(archs) != 1:
+def _asked_for(command: Command, kind: str) -> list[Wanted]:
+    given = command.archs
+    if len(set(given)) > 1 and (kind != "fatbin" or command.codes):
+        given = given[-1:]
+        warn(f"Only the last architecture counts, which is {given[0]}. A .fatbin with no -code takes several.")
+    wanted = [one for names in dict.fromkeys(given) for name in names.split(",") for one in _named(name, kind)]
+    if command.codes:
+        if len(wanted) != 1:
             raise Misuse("-code needs exactly one -arch.")
-        wanted = _codes(archs[0], ",".join(arguments.code))
-    for given in arguments.gencode or ():
-        parts = re.fullmatch(r"arch=(\w+),code=(.+)", given)
-        if parts is None:
-            raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
-        wanted += _codes(parse_arch(parts[1], "-gencode"), parts[2])
+        wanted = _codes(wanted[0].arch, ",".join(command.codes))
+    for gencode in command.gencodes:
+        wanted += _gencode(gencode)
     if not wanted and (default := driver.default_arch()):
         wanted = [Wanted(default, default)]
     return list({(one.arch, one.lto): one for one in wanted}.values())
 
 
-def _named(name: str) -> list[Arch]:
+def _named(name: str, kind: str) -> list[Wanted]:
+    is_lto = name.startswith("lto_") and kind == "fatbin"
+    return [Wanted(arch, arch, is_lto) for arch in _archs_named(name.removeprefix("lto_"))]
+
+
+def _gencode(given: str) -> list[Wanted]:
+    for form in (r"arch=(?P<arch>\w+),code=(?P<code>[^=]+)", r"code=(?P<code>[^=]+),arch=(?P<arch>\w+)"):
+        if parts := re.fullmatch(form, given):
+            return _codes(parse_arch(parts["arch"], "-gencode"), parts["code"])
+    raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
+
+
+def _archs_named(name: str) -> list[Arch]:
     if name == "native":
         if (arch := driver.device_arch()) is None:
             raise Misuse("-arch=native needs a GPU, and there is none. Name the architecture, such as sm_90.")
@@ -75,6 +87,7 @@ def _codes(source_arch: Arch, listed: str) -> list[Wanted]:
 def _fitting(wanted: list[Wanted], kind: str) -> list[Wanted]:
     """Build systems list every kind of code, whichever one output they ask for."""
     if kind == "cubin":
-        return [one for one in wanted if not one.arch.virtual] or wanted
+        real = [one for one in wanted if not one.arch.virtual]
+        return [one for one in real if not one.lto] or real or wanted
     archs = dict.fromkeys(one.source_arch.as_real() for one in wanted)
     return [Wanted(arch, arch) for arch in archs]

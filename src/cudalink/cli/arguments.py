@@ -1,81 +1,177 @@
-"""The arguments of the compile and link commands."""
+"""Reading the words of compile and link against the table of flags, by nvcc's grammar."""
 
-import argparse
-import functools
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-OUTPUTS = ("cubin", "ptx", "ltoir", "fatbin")
-
-
-def _truth(word: str) -> bool:
-    if word not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"takes true or false, not {word!r}")
-    return word == "true"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _add_files(parser)
-    _add_preprocessing(parser.add_argument_group("preprocessing"))
-    _add_code_generation(parser.add_argument_group("code generation"))
-    _add_dependencies(parser.add_argument_group("dependency files"))
+from cudalink.cli import host_flags, values
+from cudalink.cli.command import Command
+from cudalink.cli.flags import BY_NAME, FLAGS, Adds, ByItem, Effect, Flag, Ignored, Includes, Refused, Sets
+from cudalink.cli.output import Misuse, require_file
+from cudalink.errors import InputError, warn
+from cudalink.formats import blaming, files, text
 
 
-def _add_files(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", nargs="+", metavar="FILE", help=".cu, .ll, .bc or .ptx; link also takes binaries")
-    add("-o", "--output-file", dest="output", metavar="OUT", help=".cubin, .ptx, .ltoir or .fatbin")
-    for kind in OUTPUTS:
-        add(f"-{kind}", f"--{kind}", dest="kinds", action="append_const", const=kind, help=f"make a .{kind}")
-    add("-x", "--x", dest="language", choices=("cu", "c++"), help="take every file for CUDA C++")
-    add("--name-expression", dest="expressions", action="append", metavar="NAME", help="instantiate, such as 'f<3>'")
-    add("--lowered-names", metavar="FILE", help="write their symbols to FILE as JSON (default: print them)")
-    add("-j", "--jobs", type=int, metavar="N", help="compile N files at once (default, or 0: one per core)")
+class _Given(NamedTuple):
+    """One flag as it was `written`, with the items of its value. A switch has one item, which is None."""
+
+    written: str
+    effect: Effect
+    items: Sequence[object] = (None,)
 
 
-def _add_preprocessing(group: argparse._ArgumentGroup) -> None:
-    add_each = functools.partial(group.add_argument, action="append")
-    add_each("-I", "--include-path", dest="include_path", metavar="DIR", help="search DIR for headers")
-    add_each("-isystem", "--system-include", dest="system_include", metavar="DIR", help="search DIR after those")
-    add_each("-D", "--define-macro", dest="define_macro", metavar="NAME[=VALUE]", help="define a macro")
-    add_each("-U", "--undefine-macro", dest="undefine_macro", metavar="NAME", help="undefine a macro")
-    add_each("-include", "--pre-include", dest="pre_include", metavar="FILE", help="include FILE first")
-    group.add_argument("-std", "--std", metavar="c++NN", help="the C++ dialect")
+def read(name: str, words: Sequence[str]) -> Command:
+    """The command `name`, with these words after it."""
+    fields: dict[str, Any] = {}
+    for given in _read_flags(words):
+        for item in given.items:
+            _apply(given.effect, item, given.written, fields)
+    _take_host_flags(fields)
+    _order_macros(fields)
+    _settle_search(fields)
+    _settle_levels(fields)
+    own = {field: fields.pop(field) for field in Command._fields if field in fields}
+    return Command(name, options=fields, **own)
 
 
-def _add_code_generation(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    add_each = functools.partial(add, action="append")
-    switch = functools.partial(add, action="store_const", const=True)
-    add_each("--arch", "-arch", "--gpu-architecture", help="such as sm_90, or native, all, all-major")
-    add_each("-gencode", "--generate-code", dest="gencode", metavar="arch=A,code=C", help="as for nvcc")
-    add_each("-code", "--gpu-code", dest="code", help="as for nvcc")
-    add("-rdc", "--relocatable-device-code", dest="rdc", choices=("true", "false"), help="-rdc alone means true")
-    switch("-dlto", "--dlink-time-opt", "-lto", "--lto", dest="lto", help="link-time optimisation")
-    switch("-G", "--device-debug", dest="debug", help="debug information")
-    switch("-lineinfo", "--generate-line-info", dest="lineinfo", help="line information")
-    switch("-use_fast_math", "--use_fast_math", help="faster, less exact arithmetic")
-    for flag, field in {"fmad": "fma", "ftz": "ftz", "prec-div": "prec_div", "prec-sqrt": "prec_sqrt"}.items():
-        add(f"-{flag}", f"--{flag}", dest=field, type=_truth, metavar="true|false", help="as for nvcc")
-    switch("-restrict", "--restrict", help="pointer parameters do not overlap")
-    switch("-extra-device-vectorization", "--extra-device-vectorization", help="as for nvcc")
-    switch("-tile", "--tile", "-enable-tile", "--enable-tile", dest="tile", help="compile Tile C++")
-    add("-maxrregcount", "--maxrregcount", dest="max_register_count", type=int, metavar="N", help="register limit")
-    switch("-w", "--disable-warnings", dest="disable_warnings", help="give no warnings")
-    switch("-Werror", dest="warnings_as_errors", help="fail on a warning")
-    add_each("-diag-suppress", "--diag-suppress", metavar="N", help="drop these diagnostics")
-    split = functools.partial(add, action="extend", type=lambda listed: listed.replace(",", " ").split())
-    split("-Xptxas", "--ptxas-options", dest="ptxas_options", metavar="OPTION,...", help="pass to ptxas")
-    add_each("-Xnvrtc", "--nvrtc-options", dest="extra_flags", metavar="FLAG", help="pass to NVRTC, as it is")
+def _read_flags(words: Sequence[str], open_files: tuple[str, ...] = ()) -> Iterator[_Given]:
+    rest = deque(words)
+    while rest:
+        word = rest.popleft()
+        if word == "--":
+            yield _Given(word, Adds("files"), rest)
+            return
+        given = _read_one(word, rest)
+        if isinstance(given.effect, Includes):
+            for path in map(str, given.items):
+                yield from _read_options_file(path, open_files)
+        else:
+            yield given
 
 
-def _add_dependencies(group: argparse._ArgumentGroup) -> None:
-    add = group.add_argument
-    choose = functools.partial(add, dest="dependencies", action="store_const")
-    choose("-MD", "--generate-dependencies-with-compile", const="all", help="list every header")
-    choose("-MMD", "--generate-nonsystem-dependencies-with-compile", const="users", help="list only your own")
-    add("-MF", "--dependency-output", dest="depfile", metavar="FILE", help="where (default: OUT, ending in .d)")
-    add(
-        "-MT", "--dependency-target-name", dest="dependency_targets", action="append", metavar="NAME", help="the target"
-    )
-    add(
-        "-MP", "--generate-dependency-targets", dest="phony_headers", action="store_true", help="a rule for each header"
-    )
+def _read_one(word: str, rest: deque[str]) -> _Given:
+    """A whole name always wins, so -objtemp is never -o with a value."""
+    if not word.startswith("-") or word == "-":
+        return _Given(word, Adds("files"), [word])
+    name, equals, value = word.partition("=")
+    if flag := BY_NAME.get(name):
+        return _with_value(flag, name, value if equals else None, rest)
+    for flag in FLAGS:
+        name = flag.names.split()[0]
+        if flag.joined and word.startswith(name) and re.fullmatch(flag.joined, word.removeprefix(name)):
+            return _with_value(flag, name, word.removeprefix(name), rest)._replace(written=word)
+    return _Given(word, Adds("unknown"), [word])
+
+
+def _with_value(flag: Flag, name: str, value: str | None, rest: deque[str]) -> _Given:
+    """If the flag's own word had no `value`, that is taken from the `rest`."""
+    if isinstance(flag.effect, Refused):
+        raise Misuse(f"{name} {flag.effect.reason}.")
+    kind = flag.value
+    if kind is None:
+        if value is not None:
+            raise Misuse(f"{name} takes no value.")
+        return _Given(name, flag.effect)
+    if value is None and rest and (kind.optional is None or re.fullmatch(kind.optional, rest[0])):
+        value = rest.popleft()
+    if value is None and kind.optional is None:
+        raise Misuse(f"{name} needs a value: {kind.shown}.")
+    value = value or kind.default
+    try:
+        return _Given(f"{name} {value}", flag.effect, kind.read(value))
+    except ValueError as expected:
+        raise Misuse(f"{name} takes {expected}, not {value!r}.") from None
+
+
+def _read_options_file(path: str, open_files: tuple[str, ...]) -> list[_Given]:
+    """As for nvcc, the paths in such a file start from the working directory."""
+    require_file(path)
+    if os.path.realpath(path) in open_files:
+        raise Misuse(f"The options file '{path}' includes itself.")
+    try:
+        with blaming(f"'{path}'"):
+            content = text.clean(files.read_file(path, files.SOURCE_LIMIT))
+        words = values.words_of_file(content.decode("utf-8", "surrogateescape"))
+        return list(_read_flags(words, (*open_files, os.path.realpath(path))))
+    except InputError as error:
+        raise Misuse(str(error)) from None
+    except ValueError as fault:
+        raise Misuse(f"The options file '{path}' {fault}.") from None
+    except Misuse as error:
+        raise Misuse(f"In '{path}': {error}") from None
+
+
+def _apply(effect: Effect, item: object, written: str, fields: dict[str, Any]) -> None:
+    match effect:
+        case Sets(field, to):
+            fields[field] = item if to is None else to
+        case Adds(field, form):
+            fields.setdefault(field, []).extend(word.format(item) for word in form.split())
+        case ByItem(effects, otherwise):
+            _apply(effects.get(str(item), otherwise), item, f"{written.split()[0]} {item}", fields)
+        case Ignored(warning) if warning:
+            warn(f"{written} is ignored: {warning}.")
+
+
+def _take_host_flags(fields: dict[str, Any]) -> None:
+    """nvcc gives the host compiler's flags to its preprocessor before its own."""
+    words = fields.pop("host_flags", [])
+    unknown = fields.pop("unknown", [])
+    forwards_to_linker = fields.pop("forwards_to_linker", False)
+    if fields.pop("forwards_to_compiler", False):
+        words += unknown
+    elif unknown and not forwards_to_linker:
+        raise Misuse(f"{unknown[0]} is not a flag of cudalink or of nvcc. --help lists the flags.")
+    taken: dict[str, Any] = {}
+    for flag in host_flags.preprocessor_flags(words):
+        # The host compiler splits nothing at commas.
+        given = _with_value(BY_NAME[flag.name], flag.name, flag.value.replace(",", "\\,"), deque())
+        for item in given.items:
+            _apply(given.effect, item, given.written, taken)
+    for field, items in taken.items():
+        fields[field] = items + fields.get(field, [])
+
+
+def _order_macros(fields: dict[str, Any]) -> None:
+    """NVRTC is given every -D before any -U. So a -D after a -U takes the place of all that went before it."""
+    defined: list[str] = []
+    undefined: list[str] = []
+    for flag in fields.pop("macros", ()):
+        if flag.startswith("-U"):
+            undefined.append(flag.removeprefix("-U"))
+            continue
+        definition = flag.removeprefix("-D")
+        if _macro_name(definition) in undefined:
+            defined = _without_macro(definition, defined)
+            undefined = _without_macro(definition, undefined)
+        defined.append(definition)
+    fields.update(define_macro=defined, undefine_macro=undefined)
+
+
+def _macro_name(definition: str) -> str:
+    return re.split(r"[=(]", definition)[0]
+
+
+def _without_macro(definition: str, macros: Iterable[str]) -> list[str]:
+    return [macro for macro in macros if _macro_name(macro) != _macro_name(definition)]
+
+
+def _settle_search(fields: dict[str, Any]) -> None:
+    """As for nvcc, a folder that is given to both -I and -isystem counts as the latter."""
+    system = fields.get("system_include", [])
+    real_system = set(map(os.path.realpath, system))
+    own = [folder for folder in fields.get("include_path", ()) if os.path.realpath(folder) not in real_system]
+    searched = [*own, *system, *map(os.path.dirname, fields.get("files", ()))]
+    fields["include_path"] = own
+    fields["pre_include"] = [path for given in fields.get("pre_include", ()) for path in values.paths(given, searched)]
+
+
+def _settle_levels(fields: dict[str, Any]) -> None:
+    """nvcc reads -G -dopt=on as -lineinfo, and a limit or a level of 0 as none. An empty dialect is none too."""
+    if fields.pop("optimizes_debug", False) and fields.pop("debug", False):
+        fields["lineinfo"] = True
+    for field in ("max_register_count", "ofast_compile", "std"):
+        if fields.get(field) in (0, "0", ""):
+            del fields[field]

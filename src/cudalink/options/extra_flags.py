@@ -12,6 +12,8 @@ _UNTRACEABLE = frozenset((
     "Xcudafe", "apply-controls", "dump", "fdevice-time-trace", "keep", "o", "optf", "options-file", "output-file",
     "save-temps", "time",
 ))  # fmt: skip
+# These flags of the front end touch no file and no report. They go by their own names, so a result can be cached.
+_TRACEABLE_IN_FRONT_END = r"-Xcudafe=--(diag_[a-z]+|lossy_conversion_warning|pending_instantiations)(=[\w,]+)?"
 
 
 class ExtraFlag(NamedTuple):
@@ -27,6 +29,8 @@ class ExtraFlag(NamedTuple):
 
 
 def name_of(flag: str) -> str:
+    if flag.startswith("-Xcudafe") and (match := re.fullmatch(_TRACEABLE_IN_FRONT_END, flag)):
+        return match[1]
     return re.split(r"[= ]", flag.strip().lstrip("-"), maxsplit=1)[0]
 
 

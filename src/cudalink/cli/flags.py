@@ -1,0 +1,380 @@
+"""The flags of compile and link: a row for each of nvcc's, and for each of cudalink's own."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cudalink.cli.values import (
+    ASSEMBLER_FLAGS,
+    DIAGNOSTICS,
+    FILE,
+    FILES,
+    FOLDER,
+    FOLDERS,
+    FRONT_END_FLAGS,
+    HOST_FLAGS,
+    MACROS,
+    NAME,
+    NAMES,
+    NUMBER,
+    TEXT,
+    TRUTH,
+    Value,
+    one_of,
+)
+
+
+class Sets(NamedTuple):
+    """The last one given counts. The field gets the flag's value, or `to`.
+
+    It is a field of `Command`, `ProgramOptions` or `LinkerOptions`, or one that `arguments.read` turns into those.
+    """
+
+    field: str
+    to: object = None
+
+
+class Adds(NamedTuple):
+    """The flag repeats. The field gets the words of `form` for each item of its value, with {} for the item."""
+
+    field: str
+    form: str = "{}"
+
+
+class Includes(NamedTuple):
+    """The value names files of more flags."""
+
+
+class Ignored(NamedTuple):
+    """The flag cannot touch device code, or else there is a `warning` that says what is missed."""
+
+    warning: str | None = None
+
+
+class Refused(NamedTuple):
+    reason: str
+
+
+class ByItem(NamedTuple):
+    """Each item of the value has an effect of its own."""
+
+    effects: Mapping[str, Sets | Adds | Ignored]
+    otherwise: Ignored
+
+
+Effect = Sets | Adds | Includes | Ignored | Refused | ByItem
+
+
+class Flag(NamedTuple):
+    """`names` are its spellings, with spaces between them. With no `value`, it is a switch.
+
+    A value follows "=", or is the next word. One that matches `joined` may also touch the first name, as in -Iinclude.
+    """
+
+    names: str
+    value: Value | None
+    effect: Effect
+    help: str = ""
+    joined: str | None = None
+
+
+_ANYTHING = "(?s).+"
+# With a dot or a slash in it, -oNAME is no flag that another release of nvcc might have.
+_PLAINLY_A_PATH = r"-|[^=]*[./\\].*"
+_DEPRECATED = "1215,1444"
+_REORDERED = "1719"
+_NO_LAUNCH_BOUNDS = "-Xcudafe=--diag_%s=missing_launch_bounds"
+_NARROWING = "-Xcudafe=--lossy_conversion_warning"
+
+_IGNORED = Ignored()
+_NO_INTERMEDIATES = Ignored("there are no intermediate files")
+_NO_TRANSLATION = Ignored("paths are taken as they are")
+_HOST_CODE = Refused("makes host code, and cudalink makes only device code. Use -cubin, -ptx, -ltoir or -fatbin")
+_RELOCATABLE_HOST_CODE = Refused(f"{_HOST_CODE.reason}, with -rdc for code that can be linked again")
+_PREPROCESSES = Refused("only preprocesses, which NVRTC cannot. See -MD")
+_NOT_IN_NVRTC = Refused("changes device code in a way that NVRTC does not offer")
+_PART_OF_TILE = Refused("builds one part of Tile C++. Use --tile, which builds all of it")
+_LISTS_ARCHS = Refused("is a question for nvcc. With cudalink, -arch=all builds for all that NVRTC knows")
+
+# The pattern tells a kind of warning from a file that follows a bare -Werror.
+_KINDS = NAMES._replace(
+    shown="KIND,...",
+    optional=r"(all-warnings|conversion|reorder|deprecated-declarations|[a-z]+(-[a-z]+){2,})(,.*)?",
+    default="all-warnings",
+)
+_ERRORS_BY_KIND = ByItem(
+    {
+        "all-warnings": Sets("warnings_as_errors", True),
+        "conversion": Adds("extra_flags", f"{_NARROWING} --diag-error=2463"),
+        "deprecated-declarations": Adds("diag_error", _DEPRECATED),
+        "missing-launch-bounds": Adds("extra_flags", _NO_LAUNCH_BOUNDS % "error"),
+        "reorder": Adds("diag_error", _REORDERED),
+        "cross-execution-space-call": _IGNORED,
+        "default-stream-launch": _IGNORED,
+        "ext-lambda-captures-this": _IGNORED,
+    },
+    otherwise=Ignored("that is no kind of warning about device code"),
+)
+
+_INPUT_AND_OUTPUT = (
+    Flag("-o --output-file", FILE, Sets("output"), ".cubin, .ptx, .ltoir or .fatbin", _PLAINLY_A_PATH),
+    Flag("-odir --output-directory", FOLDER, Sets("output_folder"), "where the output goes if there is no -o"),
+    Flag("-cubin --cubin", None, Adds("kinds", "cubin"), "make a .cubin"),
+    Flag("-ptx --ptx", None, Adds("kinds", "ptx"), "make a .ptx"),
+    Flag("-ltoir --ltoir", None, Adds("kinds", "ltoir"), "make a .ltoir"),
+    Flag("-fatbin --fatbin", None, Adds("kinds", "fatbin"), "make a .fatbin"),
+    Flag("-x --x", one_of("cu", "c++"), Sets("all_cpp", True), "take every file for CUDA C++", r"cu|c\+\+"),
+    Flag("-optf --options-file", FILES, Includes(), "read more flags from FILE"),
+    Flag("--name-expression", NAME, Adds("expressions"), "instantiate, such as 'f<3>'"),
+    Flag("--lowered-names", FILE, Sets("lowered_names"), "write their symbols to FILE as JSON (default: print them)"),
+    Flag(
+        "-compress-mode --compress-mode",
+        one_of("default", "size", "speed", "balance", "none"),
+        Adds("fatbin_flags", "-compress-mode={}"),
+        "how to compress a fatbin",
+    ),
+    Flag("-no-compress --no-compress", None, Adds("fatbin_flags", "-compress=false"), "do not compress a fatbin"),
+    Flag("-j --jobs", NUMBER, Sets("jobs"), "compile N files at once (default, or 0: one per core)", r"\d+"),
+    Flag("--cache-dir", FOLDER, Sets("cache_dir"), "the cache (default: $CUDALINK_CACHE_DIR)"),
+    Flag("-h --help", None, Sets("shows", "help"), "show this help"),
+    Flag("-V --version", None, Sets("shows", "version"), "show cudalink's version"),
+)
+_LANGUAGE = (
+    Flag("-I --include-path", FOLDERS, Adds("include_path"), "search DIR for headers", _ANYTHING),
+    Flag("-isystem --system-include", FOLDERS, Adds("system_include"), "search DIR next, with no warnings", _ANYTHING),
+    Flag("-D --define-macro", MACROS, Adds("macros", "-D{}"), "define a macro", _ANYTHING),
+    Flag("-U --undefine-macro", NAMES, Adds("macros", "-U{}"), "undefine a macro", _ANYTHING),
+    # This list is split once the folders to search are known.
+    Flag("-include --pre-include", Value(FILES.shown), Adds("pre_include"), "include FILE first"),
+    Flag("-std --std", Value("c++NN"), Sets("std"), "the C++ dialect"),
+    Flag("--tile -tile -enable-tile --enable-tile", None, Sets("tile", True), "compile Tile C++"),
+    Flag(
+        "-ftemplate-depth --ftemplate-depth",
+        NUMBER,
+        Adds("extra_flags", "-Xcudafe=--pending_instantiations={}"),
+        "how deeply templates may nest",
+    ),
+)
+_CODE_GENERATION = (
+    Flag("--arch -arch --gpu-architecture", Value("ARCH,..."), Adds("archs"), "sm_90, say, or native, all, all-major"),
+    Flag("-code --gpu-code", Value("CODE,..."), Adds("codes"), "what to make of the code for -arch"),
+    Flag("-gencode --generate-code", Value("arch=ARCH,code=CODE"), Adds("gencodes"), "-arch and -code in one"),
+    Flag(
+        "-rdc --relocatable-device-code",
+        TRUTH._replace(optional="true|false", default="true"),
+        Sets("rdc"),
+        "make code that can be linked again",
+    ),
+    Flag("-dlto --dlink-time-opt -lto --lto", None, Sets("lto", True), "link-time optimisation"),
+    Flag("-gen-opt-lto --gen-opt-lto", None, Sets("gen_opt_lto", True), "optimise LTO-IR before the link too"),
+    Flag("-ewp --extensible-whole-program", None, Sets("extensible_whole_program", True), "allow calls to the runtime"),
+    Flag("-G --device-debug", None, Sets("debug", True), "debug information"),
+    Flag("-dopt --dopt", one_of("on"), Sets("optimizes_debug", True), "with -G: optimise, and keep only the lines"),
+    Flag("-lineinfo --generate-line-info", None, Sets("lineinfo", True), "line information"),
+    Flag("-src-in-ptx --source-in-ptx", None, Adds("extra_flags", "-Xnvvm=-show-src"), "quote those lines in PTX"),
+    Flag("-use_fast_math --use_fast_math", None, Sets("use_fast_math", True), "faster, less exact arithmetic"),
+    Flag("-fmad --fmad", TRUTH, Sets("fma"), "fuse multiplications and additions"),
+    Flag("-ftz --ftz", TRUTH, Sets("ftz"), "flush denormal floats to zero"),
+    Flag("-prec-div --prec-div", TRUTH, Sets("prec_div"), "round float division correctly"),
+    Flag("-prec-sqrt --prec-sqrt", TRUTH, Sets("prec_sqrt"), "round float square roots correctly"),
+    Flag("-restrict --restrict", None, Sets("restrict", True), "pointer parameters do not overlap"),
+    Flag("-maxrregcount --maxrregcount", NUMBER, Sets("max_register_count"), "register limit"),
+    Flag("-e --entries", NAME._replace(shown=NAMES.shown), Adds("ptxas_options", "-e={}"), "assemble these kernels"),
+    Flag(
+        "-extra-device-vectorization --extra-device-vectorization",
+        None,
+        Sets("extra_device_vectorization", True),
+        "try harder to merge loads and stores",
+    ),
+    Flag(
+        "-jtd --jump-table-density",
+        NUMBER,
+        Adds("extra_flags", "--jump-table-density={}"),
+        "make a table of a switch that is N% full",
+    ),
+    Flag(
+        "-device-stack-protector --device-stack-protector",
+        one_of("true", "false"),
+        Adds("ptxas_options", "--device-stack-protector={}"),
+        "check for overruns of the stack",
+    ),
+    Flag(
+        "-fdevice-sanitize --fdevice-sanitize",
+        one_of("memcheck"),
+        Adds("ptxas_options", "-sanitize={}"),
+        "add checks for compute-sanitizer",
+    ),
+    Flag("-frandom-seed --frandom-seed", TEXT, Sets("frandom_seed"), "make internal names repeatable"),
+    Flag("-Ofc --Ofast-compile", one_of("0", "min", "mid", "max"), Sets("ofast_compile"), "optimise less, end sooner"),
+    Flag("-split-compile --split-compile", NUMBER, Sets("split_compile"), "optimise on N threads"),
+    Flag(
+        "-split-compile-extended --split-compile-extended",
+        NUMBER,
+        Sets("split_compile_extended"),
+        "under LTO, assemble on N threads too",
+    ),
+    Flag("-fdevice-syntax-only --fdevice-syntax-only", None, Sets("fdevice_syntax_only", True), "only check sources"),
+)
+_MESSAGES = (
+    Flag("-w --disable-warnings", None, Sets("disable_warnings", True), "give no warnings"),
+    Flag("-Werror --Werror", _KINDS, _ERRORS_BY_KIND, "fail on a warning, or on some kinds"),
+    Flag("-diag-suppress --diag-suppress", DIAGNOSTICS, Adds("diag_suppress"), "drop these diagnostics"),
+    Flag("-diag-warn --diag-warn", DIAGNOSTICS, Adds("diag_warn"), "make them warnings"),
+    Flag("-diag-error --diag-error", DIAGNOSTICS, Adds("diag_error"), "make them errors"),
+    Flag("-Wreorder --Wreorder", None, Adds("diag_warn", _REORDERED), "warn of initialisers out of order"),
+    Flag("-Wconversion --Wconversion", None, Adds("extra_flags", _NARROWING), "warn of conversions that narrow"),
+    Flag(
+        "-Wmissing-launch-bounds --Wmissing-launch-bounds",
+        None,
+        Adds("extra_flags", _NO_LAUNCH_BOUNDS % "warn"),
+        "warn of kernels with no __launch_bounds__",
+    ),
+    Flag(
+        "-Wno-deprecated-declarations --Wno-deprecated-declarations",
+        None,
+        Adds("diag_suppress", _DEPRECATED),
+        "do not warn of what is deprecated",
+    ),
+    Flag("-err-no --display-error-number", None, Sets("no_display_error_number", False), "number the diagnostics"),
+    Flag("-no-err-no --no-display-error-number", None, Sets("no_display_error_number", True), "do not number them"),
+    Flag("-brief-diag --brief-diagnostics", TRUTH, Sets("brief_diagnostics"), "do not quote the source in them"),
+    Flag("-res-usage --resource-usage", None, Adds("ptxas_options", "-v"), "report registers and memory"),
+    Flag("-opt-info --optimization-info", one_of("inline"), Sets("optimization_info"), "report on inlining"),
+    Flag("-time --time", FILE, Sets("time"), "add the time of NVRTC's phases to FILE"),
+    Flag("-fdevice-time-trace --fdevice-time-trace", FILE, Sets("fdevice_time_trace"), "write a trace of the compile"),
+)
+_OTHER_TOOLS = (
+    Flag("-Xnvrtc --nvrtc-options", Value("FLAG"), Adds("extra_flags"), "pass to NVRTC, as it is"),
+    Flag("-Xptxas --ptxas-options", ASSEMBLER_FLAGS, Adds("ptxas_options"), "pass to ptxas"),
+    Flag("-Xcudafe --cudafe-options", FRONT_END_FLAGS, Adds("extra_flags", "-Xcudafe={}"), "pass to the front end"),
+    Flag("-Xcompiler --compiler-options", HOST_FLAGS, Adds("host_flags"), "take -D, -U, -I, -isystem and -include"),
+    Flag(
+        "-forward-unknown-to-host-compiler --forward-unknown-to-host-compiler "
+        "-forward-unknown-opts --forward-unknown-opts",
+        None,
+        Sets("forwards_to_compiler", True),
+        "treat an unknown flag as if it followed -Xcompiler",
+    ),
+    Flag(
+        "-forward-unknown-to-host-linker --forward-unknown-to-host-linker",
+        None,
+        Sets("forwards_to_linker", True),
+        "ignore an unknown flag",
+    ),
+)
+_DEPENDENCY_FILES = (
+    Flag("-MD --generate-dependencies-with-compile", None, Sets("dependencies", "all"), "list every header"),
+    Flag("-MMD --generate-nonsystem-dependencies-with-compile", None, Sets("dependencies", "own"), "list your own"),
+    Flag("-MF --dependency-output", FILE, Sets("depfile"), "where (default: the output, ending in .d)", _ANYTHING),
+    Flag("-MT --dependency-target-name", NAME, Adds("dependency_targets"), "the target", _ANYTHING),
+    Flag("-MP --generate-dependency-targets", None, Sets("phony_headers", True), "a rule for each header"),
+)
+_NOT_HONOURED = (
+    # These concern the host's compiler and its code.
+    Flag("-O --optimize", TEXT, _IGNORED, joined=r"\d+|s"),
+    Flag("-g --debug", None, _IGNORED),
+    Flag("-pg --profile", None, _IGNORED),
+    Flag("-m --machine", one_of("64"), _IGNORED),
+    Flag("-m64 --m64", None, _IGNORED),
+    Flag("-fPIC", None, _IGNORED),
+    Flag("-Wall", None, _IGNORED),
+    Flag("-Wextra", None, _IGNORED),
+    Flag("-ccbin --compiler-bindir", TEXT, _IGNORED),
+    Flag("-allow-unsupported-compiler --allow-unsupported-compiler", None, _IGNORED),
+    Flag("-use-local-env --use-local-env", None, _IGNORED),
+    Flag("-force-cl-env-setup --force-cl-env-setup", None, _IGNORED),
+    Flag("-qpp-config --qpp-config", TEXT, _IGNORED),
+    Flag("-stdlib --stdlib", TEXT, _IGNORED),
+    Flag("-noeh --no-exceptions", None, _IGNORED),
+    Flag("--no-align-double", None, _IGNORED),
+    Flag("-default-stream --default-stream", TEXT, _IGNORED),
+    Flag("-static-global-template-stub --static-global-template-stub", TRUTH, _IGNORED),
+    Flag("-device-entity-has-hidden-visibility --device-entity-has-hidden-visibility", TRUTH, _IGNORED),
+    Flag("-Wdefault-stream-launch --Wdefault-stream-launch", None, _IGNORED),
+    Flag("-Wext-lambda-captures-this --Wext-lambda-captures-this", None, _IGNORED),
+    # These concern the host's link.
+    Flag("-L --library-path", TEXT, _IGNORED, joined=_ANYTHING),
+    Flag("-Xlinker --linker-options", TEXT, _IGNORED),
+    Flag("-Xarchive --archive-options", TEXT, _IGNORED),
+    Flag("-arbin --archiver-binary", TEXT, _IGNORED),
+    Flag("-cudart --cudart", TEXT, _IGNORED),
+    Flag("-cudadevrt --cudadevrt", TEXT, _IGNORED),
+    Flag("-hls --host-linker-script", TEXT, _IGNORED),
+    Flag("-aug-hls --augment-host-linker-script", None, _IGNORED),
+    Flag("-nodlink --no-device-link", None, _IGNORED),
+    Flag("-reloc-ptx --relocatable-ptx", None, _IGNORED),
+    Flag("-prune --prune", None, _IGNORED),
+    Flag("-Xnvprune --nvprune-options", TEXT, _IGNORED),
+    Flag("-run-args --run-args", TEXT, _IGNORED),
+    # These concern how nvcc runs, reports and packs.
+    Flag("-t --threads", TEXT, _IGNORED, joined=r"\d+"),
+    Flag("-jobserver --jobserver", None, _IGNORED),
+    Flag("-v --verbose", None, _IGNORED),
+    Flag("-v2 --verbose2", None, _IGNORED),
+    Flag("-objtemp --objdir-as-tempdir", None, _IGNORED),
+    Flag("-keep-dir --keep-dir", TEXT, _IGNORED),
+    Flag("-noprof --dont-use-profile", None, _IGNORED),
+    Flag("-target-dir --target-directory", TEXT, _IGNORED),
+    Flag("-Wno-deprecated-gpu-targets --Wno-deprecated-gpu-targets", None, _IGNORED),
+    Flag("-fmax-errors --fmax-errors", NUMBER, _IGNORED),
+    Flag("-ftemplate-backtrace-limit --ftemplate-backtrace-limit", NUMBER, _IGNORED),
+    Flag("-fdevice-time-trace-granularity --fdevice-time-trace-granularity", NUMBER, _IGNORED),
+    Flag("-skip-ptx-semantics-check --skip-ptx-semantics-check", None, _IGNORED),
+    Flag("-Xfatbin --fatbin-options", TEXT, _IGNORED),
+    Flag("-concat --concat", None, _IGNORED),
+    # These say which sources nvcc accepts. NVRTC accepts them all.
+    Flag("-expt-relaxed-constexpr --expt-relaxed-constexpr", None, _IGNORED),
+    Flag("-extended-lambda --extended-lambda -expt-extended-lambda --expt-extended-lambda", None, _IGNORED),
+    Flag("-nohdinitlist --no-host-device-initializer-list", None, _IGNORED),
+    Flag("-nohdmoveforward --no-host-device-move-forward", None, _IGNORED),
+    Flag("-utf-8 --utf-8", None, _IGNORED),
+    # A build without these may still be what is wanted.
+    Flag("-l --library", TEXT, Ignored("no library is searched for. Give cudalink link the file"), joined=_ANYTHING),
+    Flag("-keep --keep -save-temps --save-temps", None, _NO_INTERMEDIATES),
+    Flag("-ldir --libdevice-directory", TEXT, Ignored("NVRTC has a libdevice of its own")),
+    Flag("-Xnvlink --nvlink-options", TEXT, Ignored("nvlink is not run")),
+    Flag("-Xtileiras --tileiras-options", TEXT, Ignored("tileiras gets no flags of yours")),
+    Flag("-idp --input-drive-prefix", TEXT, _NO_TRANSLATION),
+    Flag("-ddp --dependency-drive-prefix", TEXT, _NO_TRANSLATION),
+    Flag("-dp --drive-prefix", TEXT, _NO_TRANSLATION),
+    # A build without these would not be.
+    Flag("-c --compile", None, _HOST_CODE),
+    Flag("-dw --device-w", None, _HOST_CODE),
+    Flag("-dlink --device-link", None, _HOST_CODE),
+    Flag("-link --link", None, _HOST_CODE),
+    Flag("-lib --lib", None, _HOST_CODE),
+    Flag("-shared --shared", None, _HOST_CODE),
+    Flag("-run --run", None, _HOST_CODE),
+    Flag("-cuda --cuda", None, _HOST_CODE),
+    Flag("-dc --device-c", None, _RELOCATABLE_HOST_CODE),
+    Flag("-r --relocatable-link --host-relocatable-link", None, _RELOCATABLE_HOST_CODE),
+    Flag("-E --preprocess", None, _PREPROCESSES),
+    Flag("-M --generate-dependencies", None, _PREPROCESSES),
+    Flag("-MM --generate-nonsystem-dependencies", None, _PREPROCESSES),
+    Flag("-optix-ir --optix-ir", None, Refused("asks for OptiX IR, which cudalink does not make. OptiX takes -ptx")),
+    Flag("-keep-device-functions --keep-device-functions", None, Refused("is not offered by NVRTC. -rdc keeps them")),
+    Flag("-astoolspatch --compile-as-tools-patch", None, _NOT_IN_NVRTC),
+    Flag("-apply-controls --apply-controls", TEXT, _NOT_IN_NVRTC),
+    Flag("-safety-compat --safety-compatibility", None, _NOT_IN_NVRTC),
+    Flag("-Xcicc --cicc-options", TEXT, Refused("is for a program that cudalink does not run. See -Xnvrtc")),
+    Flag("-tile-only --tile-only", None, _PART_OF_TILE),
+    Flag("-simt-only --simt-only", None, _PART_OF_TILE),
+    Flag("-tilebc --tilebc", None, _PART_OF_TILE),
+    Flag("-tilecubin --tilecubin", None, _PART_OF_TILE),
+    Flag("-tilefatbin --tilefatbin", None, _PART_OF_TILE),
+    Flag("-tile-preview --tile-preview", TEXT, Refused("turns on a preview. Give NVRTC's own flag, with -Xnvrtc")),
+    Flag("-dryrun --dryrun", None, Refused("lists the programs that nvcc would run, and cudalink calls libraries")),
+    Flag("-clean --clean-targets", None, Refused("deletes outputs, which cudalink never does")),
+    Flag("-code-ls --list-gpu-code", None, _LISTS_ARCHS),
+    Flag("-arch-ls --list-gpu-arch", None, _LISTS_ARCHS),
+)
+
+SECTIONS = {
+    "input and output": _INPUT_AND_OUTPUT,
+    "preprocessing and language": _LANGUAGE,
+    "code generation": _CODE_GENERATION,
+    "messages": _MESSAGES,
+    "flags for other tools": _OTHER_TOOLS,
+    "dependency files": _DEPENDENCY_FILES,
+}
+FLAGS = (*(flag for section in SECTIONS.values() for flag in section), *_NOT_HONOURED)
+BY_NAME = {name: flag for flag in FLAGS for name in flag.names.split()}
