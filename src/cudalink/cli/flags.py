@@ -78,8 +78,8 @@ class Flag(NamedTuple):
 
 
 _ANYTHING = "(?s).+"
-# With a dot or a slash in it, -oNAME is no flag that another release of nvcc might have.
-_PLAINLY_A_PATH = r"-|[^=]*[./\\].*"
+# With a dot or a slash in it, -oNAME is no flag of nvcc. It could still be -optf or -odir with a value.
+_PLAINLY_A_PATH = r"-|[^=]*\.(cubin|ptx|ltoir|fatbin)|(?!ptf|dir)[^=]*[./\\].*"
 _DEPRECATED = "1215,1444"
 _REORDERED = "1719"
 _NO_LAUNCH_BOUNDS = "-Xcudafe=--diag_%s=missing_launch_bounds"
@@ -166,7 +166,7 @@ _CODE_GENERATION = (
     ),
     Flag("-dlto --dlink-time-opt -lto --lto", None, Sets("lto", True), "link-time optimisation"),
     Flag("-gen-opt-lto --gen-opt-lto", None, Sets("gen_opt_lto", True), "optimise LTO-IR before the link too"),
-    Flag("-ewp --extensible-whole-program", None, Sets("extensible_whole_program", True), "allow calls to the runtime"),
+    Flag("-ewp --extensible-whole-program", None, Adds("extra_flags", "-ewp -Xptxas=-ewp"), "allow runtime calls"),
     Flag("-G --device-debug", None, Sets("debug", True), "debug information"),
     Flag("-dopt --dopt", one_of("on"), Sets("optimizes_debug", True), "with -G: optimise, and keep only the lines"),
     Flag("-lineinfo --generate-line-info", None, Sets("lineinfo", True), "line information"),
@@ -204,7 +204,12 @@ _CODE_GENERATION = (
         "add checks for compute-sanitizer",
     ),
     Flag("-frandom-seed --frandom-seed", TEXT, Sets("frandom_seed"), "make internal names repeatable"),
-    Flag("-Ofc --Ofast-compile", one_of("0", "min", "mid", "max"), Sets("ofast_compile"), "optimise less, end sooner"),
+    Flag(
+        "-Ofc --Ofast-compile",
+        one_of("0", "min", "mid", "max")._replace(optional="0|min|mid|max", default="0"),
+        Sets("ofast_compile"),
+        "optimise less, and end sooner",
+    ),
     Flag("-split-compile --split-compile", NUMBER, Sets("split_compile"), "optimise on N threads"),
     Flag(
         "-split-compile-extended --split-compile-extended",
@@ -298,7 +303,7 @@ _NOT_HONOURED = (
     Flag("-arbin --archiver-binary", TEXT, _IGNORED),
     Flag("-cudart --cudart", TEXT, _IGNORED),
     Flag("-cudadevrt --cudadevrt", TEXT, _IGNORED),
-    Flag("-hls --host-linker-script", TEXT, _IGNORED),
+    Flag("-hls --host-linker-script", TEXT._replace(optional="use-lcs|gen-lcs"), _IGNORED),
     Flag("-aug-hls --augment-host-linker-script", None, _IGNORED),
     Flag("-nodlink --no-device-link", None, _IGNORED),
     Flag("-reloc-ptx --relocatable-ptx", None, _IGNORED),
