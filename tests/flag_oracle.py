@@ -41,7 +41,6 @@ struct Pair { int a, b; __device__ Pair(int x) : b(x), a(1) {} };
 [[deprecated("why")]] __device__ inline int older(int x) { return x; }
 extern "C" __global__ void maths(float *p, float *q) {
     q[0] = p[1] * p[2] + p[3] / sqrtf(p[4]);
-    q[1] = p[1];
 }
 extern "C" __global__ void other(volatile int *p, long long n) {
 #ifndef QUIET

@@ -59,7 +59,7 @@ KNOWN_DIFFERENCES = [
         r"flag --(dlink-time-opt|lto)"
         r"|line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))",
         "What a fatbin holds",
-        "Every `-arch` counts, only `compute_` adds PTX, that PTX is not marked relocatable, and `-Xfatbin` is ignored.",
+        "Every `-arch` counts, only `compute_` adds PTX, PTX is never marked relocatable, and `-Xfatbin` is ignored.",
     ),
     Difference(
         r"line -include half.h -isystem vendor",
@@ -69,7 +69,7 @@ KNOWN_DIFFERENCES = [
     Difference(
         r"line (-MD|-MD -MT one -MT two|app/computed.cu .*)",
         "Dependency files",
-        "The target is the output or every `-MT`, and after an include through a macro `-MMD` lists `-isystem` headers.",
+        "The target is the output or every `-MT`, and an `#include MACRO` makes `-MMD` list `-isystem` headers.",
     ),
     Difference(r"flag --enable-tile", "`--enable-tile`", "It also makes C++20 the default dialect."),
 ]
@@ -101,6 +101,7 @@ VALUES = {
     "--ptxas-options": "-O0",
     "--std": "c++20",
     "--system-include": "one",
+    "--target-directory": "x86_64-linux",
     "--tile-preview": "simt",
     "--undefine-macro": "A",
     "--Werror": "all-warnings",
@@ -350,6 +351,10 @@ def test_spellings():
         ours = functools.partial(reading_of_cudalink, start)
         alike, near_misses = spellings_of(flag)
         plain = plain_words(flag)
+        if theirs(*plain) is None:
+            # CUDA 12 has no dry run with this one.
+            assert flag.long == "--fdevice-time-trace"
+            continue
         for words in alike:
             verdicts = [read(*words) and read(*words) == read(*plain) for read in (theirs, ours)]
             tally.add(f"spelling {shlex.join(words)}", *verdicts)

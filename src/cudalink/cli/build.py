@@ -134,6 +134,9 @@ def _order(command: Command, source: Source, goal: _Goal) -> Order:
     else:
         fields = command.options_among(rows_of(ProgramOptions))
         fields["include_path"] = [*command.include_path, *command.system_include]
+        if command.jump_table_density is not None:
+            density = f"--jump-table-density={command.jump_table_density}"
+            fields["extra_flags"] = [*fields.get("extra_flags", ()), density]
         if command.rdc or not goal.direct:
             fields["relocatable_device_code"] = True
         # Given to NVRTC's own assembler, this keeps the code a whole program. A link would make it relocatable first.
@@ -185,6 +188,8 @@ def _link(command: Command, name: str, parts: list[ObjectCode], goal: _Goal, cac
         if "use_fast_math" in command.options:
             fields |= _FAST_MATH
         fields |= command.options_among(_LTO_FIELDS)
+        if command.jump_table_density is not None:
+            fields["extra_flags"] = f"-jump-table-density={command.jump_table_density}"
     elif any(part.code_type == "ptx" and part.name in command.files for part in parts):
         fields |= command.options_among(_FLOAT_FIELDS)
     options = LinkerOptions(

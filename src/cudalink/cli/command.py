@@ -26,6 +26,7 @@ class Command(NamedTuple):
     gencodes: Sequence[str] = ()
     rdc: bool = False
     lto: bool = False
+    jump_table_density: int | None = None
     include_path: Sequence[str] = ()
     system_include: Sequence[str] = ()
     warnings_as_errors: bool = False

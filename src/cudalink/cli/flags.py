@@ -185,12 +185,7 @@ _CODE_GENERATION = (
         Sets("extra_device_vectorization", True),
         "try harder to merge loads and stores",
     ),
-    Flag(
-        "-jtd --jump-table-density",
-        NUMBER,
-        Adds("extra_flags", "--jump-table-density={}"),
-        "make a table of a switch that is N% full",
-    ),
+    Flag("-jtd --jump-table-density", NUMBER, Sets("jump_table_density"), "make a table of a switch that is N% full"),
     Flag(
         "-device-stack-protector --device-stack-protector",
         one_of("true", "false"),
