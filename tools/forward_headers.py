@@ -79,7 +79,7 @@ def names_written_by_hand():
     paths = [path for path in FOLDER.rglob("*") if path.is_file() and path.relative_to(FOLDER).name not in HEADERS]
     text = "\n".join(path.read_text() for path in paths)
     lists = re.findall(r"// Not forwarded:(.*)", text)
-    return {*re.findall(r"using ::(?:cuda::std::)?(\w+);", text), *" ".join(lists).split()}
+    return {*re.findall(r"using ::(?:cuda::std::|__cudalink::)?(\w+);", text), *" ".join(lists).split()}
 
 
 def install(release, parent):

@@ -7,12 +7,18 @@ import re
 
 from cudalink.sources import STANDARD_FOLDER
 
+HOST_MACROS = "cudalink/host_macros.h"
+GNU_SPELLINGS = "cudalink/gnu.h"
+
 # Where several headers have a name, the first of these is the one to include.
-_C_HEADERS = ("cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath")
+_C_HEADERS = (
+    HOST_MACROS, "cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath",
+    "ctime",
+)  # fmt: skip
 # nvcc includes these before every source, through its runtime's header.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
-_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::)?(\w+);|^// Not forwarded: (.*)"
+_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)"
 
 
 def has(header: str) -> bool:
@@ -48,3 +54,8 @@ def homes_of_names_in_std() -> dict[str, str]:
             for name in (forwarded or written_by_hand).split():
                 homes.setdefault(name, header)
     return homes
+
+
+@functools.cache
+def gnu_spellings() -> frozenset[str]:
+    return frozenset(re.findall(r"(?m)^#define (\w+)", _text_of(GNU_SPELLINGS)))

@@ -18,6 +18,7 @@ MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 _UNDEFINED = r'identifier "(\w+)" is undefined'
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
+_MIXES_LONG_AND_LONG_LONG = r'more than one instance of overloaded function "(?:min|max)"'
 _AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function template) "(?:std::)?(?:move|forward)"'
 # libcu++ defines these two again, with the same values, and does not look whether they exist.
 _HARMLESS_REDEFINITION = r'(?m)^.*: warning.* macro "(?:INFINITY|NAN)" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
@@ -43,7 +44,7 @@ def next_attempt(job: Job, log: str) -> Job | None:
     if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
         return None
     helped = job
-    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_first, _use_one_move):
+    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _spell_as_gnu, _use_one_move):
         helped = fallback(helped, log)
     if helped is job:
         return None
@@ -55,7 +56,7 @@ def _add_folder(job: Job, log: str) -> Job:
     if missing is None:
         return job
     if standard.has(missing[1]):
-        return _searching(job, STANDARD_FOLDER)
+        return _including(job)
     if folder := header_wheels.folder_of(missing[1], libraries.major_of(libraries.require("nvrtc"))):
         return _searching(job, folder)
     return job
@@ -68,6 +69,15 @@ def _searching(job: Job, folder: str) -> Job:
     if not job.reads_headers and not job.settings.is_on("use_bundled_headers"):
         folders = headers.toolkit_dirs()
     return replace(job, reads_headers=True, toolkit_dirs=(*folders, folder))
+
+
+def _including(job: Job, *wanted: str) -> Job:
+    """The job with the standard headers to choose from, and with these of them before its source."""
+    included = job.settings.fields.get("pre_include", ())
+    paths = [path for path in map(standard.path_of, (standard.HOST_MACROS, *wanted)) if path not in included]
+    if not paths:
+        return job
+    return _searching(job, STANDARD_FOLDER).with_options(pre_include=(*dict.fromkeys(paths), *included))
 
 
 def _default_to_device(job: Job, log: str) -> Job:
@@ -92,7 +102,7 @@ def _allow_int128(job: Job, log: str) -> Job:
     return job.with_options(device_int128=True)
 
 
-def _include_first(job: Job, log: str) -> Job:
+def _include_home(job: Job, log: str) -> Job:
     """nvcc includes much of the standard library before every source, so people use it without an include."""
     global_names = standard.homes_of_global_names()
     in_std = standard.homes_of_names_in_std()
@@ -102,21 +112,25 @@ def _include_first(job: Job, log: str) -> Job:
     for name in re.findall(_UNDEFINED, log) + re.findall(_NO_FITTING_OVERLOAD, log):
         if in_std.get(name) == "cmath":
             wanted.add("cmath")
-    included = job.settings.fields.get("pre_include", ())
-    paths = [path for path in sorted(map(standard.path_of, filter(None, wanted))) if path not in included]
-    if not paths:
+    if re.search(_MIXES_LONG_AND_LONG_LONG, log):
+        wanted.add("cstdint")
+    if homes := sorted(filter(None, wanted)):
+        return _including(job, *homes)
+    return job
+
+
+def _spell_as_gnu(job: Job, log: str) -> Job:
+    """What the errors say of a keyword that NVRTC does not know varies, but they name it or show its line."""
+    if standard.gnu_spellings().isdisjoint(re.findall(r"\w+", log)):
         return job
-    job = _searching(job, STANDARD_FOLDER)
-    return job.with_options(pre_include=(*paths, *included))
+    return _including(job, standard.GNU_SPELLINGS)
 
 
 def _use_one_move(job: Job, log: str) -> Job:
     """Under "using namespace std", NVRTC's own std::move is ambiguous with the one that libcu++'s types bring along."""
     if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
         return job
-    job = _searching(job, STANDARD_FOLDER)
-    included = (standard.path_of("cudalink/move.h"), *job.settings.fields.get("pre_include", ()))
-    return job.with_options(builtin_move_forward=False, pre_include=included)
+    return _including(job, "cudalink/move.h").with_options(builtin_move_forward=False)
 
 
 def without_noise(job: Job, log: str) -> str:

@@ -1,1 +1,4 @@
+// Sources include C headers inside extern "C", where a template may not stand.
+extern "C++" {
 #include "cstdio"
+}

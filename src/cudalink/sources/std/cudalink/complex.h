@@ -7,6 +7,10 @@ template <class T> __device__ void take_complex(const ::cuda::std::complex<T> &)
 }
 
 namespace std {
+#if __cplusplus < 202002L
+using ::cuda::std::lerp;
+#endif
+
 #define __CUDALINK_COMPLEX(name)                                                     \
   template <class Z, class = decltype(__cudalink::take_complex(declval<Z>()))>       \
   __device__ inline auto name(const Z &z) -> decltype(::cuda::std::name(z)) {        \

@@ -1,0 +1,2 @@
+#pragma once
+#include "cudalink/host_macros.h"
