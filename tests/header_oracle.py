@@ -38,11 +38,15 @@ _SUPPORT = (pathlib.Path(__file__).parent / "data/probes.cuh").read_text()
 
 
 class Suite(NamedTuple):
-    """Probes that share a compile, and the text that comes before them."""
+    """Probes that share a compile, and the text that comes before them.
+
+    nvcc needs `has_host_constexpr` to call the C++ library from a kernel. It makes nonsense of some C functions.
+    """
 
     opening: str
     probes: tuple[str, ...]
     std: str = "c++17"
+    has_host_constexpr: bool = False
 
     def source(self, numbers):
         lines = (f'#line 1 "probe_{number}"\n{_as_source(number, self.probes[number])}\n' for number in numbers)
@@ -69,22 +73,23 @@ def _as_source(number, probe):
     return f"{kind.upper()}({number}, {text})"
 
 
-def nvcc(source, std):
+def nvcc(source, suite):
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "probes.cu")
         path.write_text(source)
-        flags = ["-ptx", "-arch=sm_80", f"-std={std}", "-w", "--expt-relaxed-constexpr", "-Xcudafe=--error_limit=9999"]
+        flags = ["-ptx", "-arch=sm_80", f"-std={suite.std}", "-w", "-Xcudafe=--error_limit=9999"]
+        flags += ["--expt-relaxed-constexpr"] * suite.has_host_constexpr
         done = subprocess.run([NVCC, *flags, path.name], cwd=folder, capture_output=True, text=True)
         if done.returncode:
             return Outcome(None, done.stderr)
         return Outcome(path.with_suffix(".ptx").read_text())
 
 
-def cudalink(source, std):
+def cudalink(source, suite):
     options = {"device_as_default_execution_space": True, "extra_flags": ["-Xcudafe=--error_limit=9999"]}
     try:
         with warnings.catch_warnings(action="ignore"):
-            return Outcome(program(source, std=std, **options).compile("ptx").code.decode())
+            return Outcome(program(source, arch="compute_80", std=suite.std, **options).compile("ptx").code.decode())
     except NVRTCError as error:
         return Outcome(None, error.log)
 
@@ -92,7 +97,7 @@ def cudalink(source, std):
 def ask(compiler, suite, probes):
     """The compiler's answers to these probes of the suite. Those that it refuses are left out of the next try."""
     numbers = [number for number, probe in enumerate(suite.probes) if probe in probes]
-    while (outcome := compiler(suite.source(numbers), suite.std)).ptx is None:
+    while (outcome := compiler(suite.source(numbers), suite)).ptx is None:
         blamed = _blamed(outcome.log)
         assert blamed & set(numbers), outcome.log[:4000]
         numbers = [number for number in numbers if number not in blamed]

@@ -64,8 +64,8 @@ EXPECTED = (
     "value WCHAR_MAX", "value WCHAR_MIN", "value SSIZE_MAX", "layout time_t", "layout std::time_t", "layout off_t",
     "layout clock_t", "layout size_t", "layout ptrdiff_t", "layout wchar_t", "layout long double", "value NULL",
     "value LDBL_DIG", "layout FILE *", "type rand()", "value offsetof(Plain, b)", "code (assert(int_1), 0)",
-    "code int_1 ? -INFINITY : float_2", "code float_1 == INFINITY", "code HUGE_VAL", "code HUGE_VALF", "code NAN",
-    "code -NAN", "code (double)NAN", "code fmaxf(float_1, -INFINITY)", "type &(const float &)INFINITY",
+    "code int_1 ? -INFINITY : float_2", "code float_1 == INFINITY", "code int_1 ? HUGE_VAL : double_2",
+    "code int_1 ? NAN : float_2", "code int_1 ? -NAN : double_2", "code fmaxf(float_1, -HUGE_VALF)", "type &(const float &)INFINITY",
 )  # fmt: skip
 
 
@@ -75,7 +75,7 @@ def includes(headers):
 
 def text_of_c_headers():
     paths = [FOLDER / name for name in (*C_HEADERS, "cudalink/host_macros.h")]
-    return "".join(path.read_text() for path in paths if path.exists())
+    return "".join(path.read_text() for path in paths)
 
 
 def numbered(types):
@@ -88,6 +88,9 @@ def lookup(table, name):
 
 def macro_probes():
     for name, has_parameters in re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)(\()?", text_of_c_headers()):
+        # Whether the host has these depends on its g++.
+        if name.endswith("_is_defined"):
+            continue
         use = f"{name}(1)" if has_parameters else name
         yield f"if defined({name})"
         if name.endswith("_TYPE__"):
@@ -143,4 +146,4 @@ def function_probes():
 def c_suite():
     probes = [*macro_probes(), *type_probes(), *function_probes(), *EXPECTED]
     probes += [f"if {condition}" for condition in HOST_CONDITIONS]
-    return Suite(includes(header for header in C_HEADERS if (FOLDER / header).exists()), tuple(dict.fromkeys(probes)))
+    return Suite(includes(C_HEADERS), tuple(dict.fromkeys(probes)))

@@ -27,7 +27,9 @@ template <class T> __device__ constexpr int ctz(T x) {
   return __builtin_is_constant_evaluated() ? count_trailing_zeros(x)
                                            : sizeof(T) == 4 ? __clz(__brev(x)) : __clzll(__brevll(x));
 }
-template <class T> __device__ constexpr int ffs(T x) { return x ? ctz(x) + 1 : 0; }
+template <class T> __device__ constexpr int ffs(T x) {
+  return __builtin_is_constant_evaluated() ? count_digits(x & -x) : sizeof(T) == 4 ? __ffs(x) : __ffsll(x);
+}
 template <class T> __device__ constexpr int parity(T x) { return popcount(x) & 1; }
 
 __device__ constexpr uint16_t bswap16(uint16_t x) { return uint16_t(x << 8 | x >> 8); }
@@ -100,6 +102,48 @@ template <class T, int PayloadLength> __device__ constexpr T nan_without() {
 #define __builtin_huge_val() __builtin_inf()
 #define __builtin_nan(payload) __cudalink::nan_without<double, sizeof(payload) - 1>()
 #endif
+
+// A cast picks the overload for double, which is the only one that GCC has.
+#define __builtin_ceil(...) static_cast<double (*)(double)>(::ceil)(__VA_ARGS__)
+#define __builtin_ceilf(...) ::ceilf(__VA_ARGS__)
+#define __builtin_cos(...) static_cast<double (*)(double)>(::cos)(__VA_ARGS__)
+#define __builtin_cosf(...) ::cosf(__VA_ARGS__)
+#define __builtin_exp(...) static_cast<double (*)(double)>(::exp)(__VA_ARGS__)
+#define __builtin_expf(...) ::expf(__VA_ARGS__)
+#define __builtin_exp2(...) static_cast<double (*)(double)>(::exp2)(__VA_ARGS__)
+#define __builtin_exp2f(...) ::exp2f(__VA_ARGS__)
+#define __builtin_fabs(...) static_cast<double (*)(double)>(::fabs)(__VA_ARGS__)
+#define __builtin_fabsf(...) ::fabsf(__VA_ARGS__)
+#define __builtin_floor(...) static_cast<double (*)(double)>(::floor)(__VA_ARGS__)
+#define __builtin_floorf(...) ::floorf(__VA_ARGS__)
+#define __builtin_fma(...) static_cast<double (*)(double, double, double)>(::fma)(__VA_ARGS__)
+#define __builtin_fmaf(...) ::fmaf(__VA_ARGS__)
+#define __builtin_fmax(...) static_cast<double (*)(double, double)>(::fmax)(__VA_ARGS__)
+#define __builtin_fmaxf(...) ::fmaxf(__VA_ARGS__)
+#define __builtin_fmin(...) static_cast<double (*)(double, double)>(::fmin)(__VA_ARGS__)
+#define __builtin_fminf(...) ::fminf(__VA_ARGS__)
+#define __builtin_log(...) static_cast<double (*)(double)>(::log)(__VA_ARGS__)
+#define __builtin_logf(...) ::logf(__VA_ARGS__)
+#define __builtin_log2(...) static_cast<double (*)(double)>(::log2)(__VA_ARGS__)
+#define __builtin_log2f(...) ::log2f(__VA_ARGS__)
+#define __builtin_pow(...) static_cast<double (*)(double, double)>(::pow)(__VA_ARGS__)
+#define __builtin_powf(...) ::powf(__VA_ARGS__)
+#define __builtin_rint(...) static_cast<double (*)(double)>(::rint)(__VA_ARGS__)
+#define __builtin_rintf(...) ::rintf(__VA_ARGS__)
+#define __builtin_round(...) static_cast<double (*)(double)>(::round)(__VA_ARGS__)
+#define __builtin_roundf(...) ::roundf(__VA_ARGS__)
+#define __builtin_sin(...) static_cast<double (*)(double)>(::sin)(__VA_ARGS__)
+#define __builtin_sinf(...) ::sinf(__VA_ARGS__)
+#define __builtin_sqrt(...) static_cast<double (*)(double)>(::sqrt)(__VA_ARGS__)
+#define __builtin_sqrtf(...) ::sqrtf(__VA_ARGS__)
+#define __builtin_tanh(...) static_cast<double (*)(double)>(::tanh)(__VA_ARGS__)
+#define __builtin_tanhf(...) ::tanhf(__VA_ARGS__)
+#define __builtin_trunc(...) static_cast<double (*)(double)>(::trunc)(__VA_ARGS__)
+#define __builtin_truncf(...) ::truncf(__VA_ARGS__)
+#define __builtin_signbit(...) ::signbit(__VA_ARGS__)
+#define __builtin_abs(...) ::abs(static_cast<int>(__VA_ARGS__))
+#define __builtin_labs(...) ::labs(__VA_ARGS__)
+#define __builtin_llabs(...) ::llabs(__VA_ARGS__)
 
 #define __builtin_alloca(...) alloca(__VA_ARGS__)
 #define __builtin_memcpy(...) memcpy(__VA_ARGS__)
