@@ -38,15 +38,11 @@ _SUPPORT = (pathlib.Path(__file__).parent / "data/probes.cuh").read_text()
 
 
 class Suite(NamedTuple):
-    """Probes that share a compile, and the text that comes before them.
-
-    nvcc needs `has_host_constexpr` to call the C++ library from a kernel. It makes nonsense of some C functions.
-    """
+    """Probes that share a compile, and the text that comes before them."""
 
     opening: str
     probes: tuple[str, ...]
     std: str = "c++17"
-    has_host_constexpr: bool = False
 
     def source(self, numbers):
         lines = (f'#line 1 "probe_{number}"\n{_as_source(number, self.probes[number])}\n' for number in numbers)
@@ -78,7 +74,8 @@ def nvcc(source, suite):
         path = pathlib.Path(folder, "probes.cu")
         path.write_text(source)
         flags = ["-ptx", "-arch=sm_80", f"-std={suite.std}", "-w", "-Xcudafe=--error_limit=9999"]
-        flags += ["--expt-relaxed-constexpr"] * suite.has_host_constexpr
+        # Without this a kernel cannot call most of the C++ library, such as std::pow(float, int).
+        flags.append("--expt-relaxed-constexpr")
         done = subprocess.run([NVCC, *flags, path.name], cwd=folder, capture_output=True, text=True)
         if done.returncode:
             return Outcome(None, done.stderr)

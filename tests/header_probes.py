@@ -6,7 +6,7 @@ import re
 
 from header_oracle import Suite
 
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.sources import STANDARD_FOLDER, standard
 
 FOLDER = pathlib.Path(STANDARD_FOLDER)
 C_HEADERS = (
@@ -50,6 +50,8 @@ OTHER_CALLS = {
     "strr?chr": "OUT(char), 1",
     "strlen": "OUT(char)",
 }
+# In a kernel, nvcc gives 0 for these whatever the arguments are. On a GPU they are compared with NumPy.
+BROKEN_IN_NVCC = "fpclassify|isnormal|is(greater|less|unordered).*"
 TYPE_NAME = r"\w+_t|va_list|byte"
 # Nearly every source is silent about these, so nvcc has them from the host's compiler and the C library.
 HOST_CONDITIONS = (
@@ -112,7 +114,7 @@ def type_probes():
 
 def function_names():
     names = set(re.findall(r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);", text_of_c_headers()))
-    return sorted(name for name in names - {"to_integer", "lerp"} if not re.fullmatch(TYPE_NAME, name))
+    return sorted(name for name in names - {"to_integer", "lerp", "min", "max"} if not re.fullmatch(TYPE_NAME, name))
 
 
 def call_probes(name, arguments, type_lists, kinds):
@@ -136,7 +138,8 @@ def function_probes():
         if is_for_floats or count == 0:
             yield from call_probes(name, arguments, [("float",) * max(count, 1)], ["type", "code"])
             continue
-        yield from call_probes(name, arguments, (ONE, TWO, THREE)[count - 1], ["type", "code"])
+        kinds = ["type"] if re.fullmatch(BROKEN_IN_NVCC, name) else ["type", "code"]
+        yield from call_probes(name, arguments, (ONE, TWO, THREE)[count - 1], kinds)
         yield from call_probes(name, arguments, (MORE_OF_ONE, MORE_OF_TWO, [])[count - 1], ["type"])
     for name in ("min", "max"):
         for types in (*INTEGER_PAIRS, *itertools.product(REALS, repeat=2)):
@@ -147,3 +150,40 @@ def c_suite():
     probes = [*macro_probes(), *type_probes(), *function_probes(), *EXPECTED]
     probes += [f"if {condition}" for condition in HOST_CONDITIONS]
     return Suite(includes(C_HEADERS), tuple(dict.fromkeys(probes)))
+
+
+GNU_PROBES = (
+    "layout __const int", "layout __const__ int", "layout __signed char", "layout __signed__ char",
+    "layout __volatile int", "layout __volatile__ int", "value __alignof(double)", "value __alignof__(Plain)",
+    "value __extension__ 1LL", "layout __typeof__(float_1)", "layout __typeof__(row.floats[0])",
+    "layout __typeof((row.floats))", "layout typeof(1 + 1L)", "value (int *)__null == nullptr",
+    "code [&] { int x; __asm__ __volatile__(\"mov.b32 %0, %1;\" : \"=r\"(x) : \"r\"(int_1)); return x; }()",
+    "code [&] { int x; __asm(\"mov.b32 %0, %%laneid;\" : \"=r\"(x)); return x; }()",
+    "code (__builtin_memcpy(OUT(int), &row, 4), 0)", "code (__builtin_memset(OUT(int), 1, 4), 0)",
+    'type __builtin_printf("a")', "type __builtin_alloca(8)", "type __builtin_trap()",
+)  # fmt: skip
+# A built-in function's name, and its arguments at run time.
+GNU_CALLS = {"f(max|min)f?|powf?": "float_1, float_2", "fmaf?": "float_1, float_2, float_3", "l*abs": "int_1"}
+GNU_BIT_FUNCTIONS = "(clz|ctz|ffs|parity|popcount)l*|bswap.."
+
+
+def gnu_probes():
+    text = (FOLDER / standard.GNU_SPELLINGS).read_text()
+    yield from GNU_PROBES
+    yield from (f"layout {name}" for name in re.findall(r"#define (\w+_TYPE__)", text))
+    yield from (f"value {name}" for name in re.findall(r"#define (\w+_(?:MAX|MIN|EPSILON)__)", text))
+    for name in re.findall(r"#define __builtin_(?!alloca|mem|printf|trap)(\w+)", text):
+        call = f"__builtin_{name}"
+        if re.fullmatch(GNU_BIT_FUNCTIONS, name):
+            yield from (f"value {call}({x})" for x in ("1", "0x1230", "-2", "0x80000000", "0x7123456789abc100"))
+            yield f"code {call}(llong_1)"
+        elif re.match("inf|huge|nan", name):
+            call += '("")' if name.startswith("nan") else "()"
+            yield from (f"value {call}", f"code int_1 ? {call} : float_2")
+        else:
+            yield from (f"{kind} {call}({lookup(GNU_CALLS, name) or 'float_1'})" for kind in ("type", "code"))
+
+
+def gnu_suite():
+    """Nothing is included, so the fallback has to bring all of it."""
+    return Suite("", tuple(gnu_probes()))

@@ -15,7 +15,7 @@ using mixed_t = typename if_mixed<int(rank<T>::value) != int(rank<U>::value), de
 // Being variadic, these yield to a program's own templates. The parentheses keep its macros away.
 template <class T, class U, class... More, class R = mixed_t<T, U, More...>>
 __device__ constexpr R (min)(T a, U b, More...) {
-  return R(b) < R(a) ? R(b) : R(a);
+  return R(a) < R(b) ? R(a) : R(b);
 }
 template <class T, class U, class... More, class R = mixed_t<T, U, More...>>
 __device__ constexpr R (max)(T a, U b, More...) {
