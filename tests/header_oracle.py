@@ -22,11 +22,12 @@ import tempfile
 import warnings
 from typing import NamedTuple
 
-from support import program, tool
+from support import NVRTC, needs, program, tool
 
 from cudalink import NVRTCError
 
 NVCC = os.environ.get("ORACLE_NVCC") or tool("nvcc")
+needs_oracle = needs(os.environ.get("ORACLE_NVCC") or (NVCC and NVRTC >= (13, 0)), "an nvcc of NVRTC's release")
 REFUSED = "does not compile"
 ARGUMENT_TYPES = {
     "float": "float", "double": "double", "bool": "bool", "char": "char", "short": "short", "int": "int",
@@ -96,7 +97,7 @@ def ask(compiler, suite, probes):
     numbers = [number for number, probe in enumerate(suite.probes) if probe in probes]
     while (outcome := compiler(suite.source(numbers), suite)).ptx is None:
         blamed = _blamed(outcome.log)
-        assert blamed & set(numbers), outcome.log[:4000]
+        assert blamed & set(numbers), outcome.log[-3000:]
         numbers = [number for number in numbers if number not in blamed]
     found = _facts(outcome.ptx) | _kernels(outcome.ptx)
     answers = {suite.probes[number]: found[number] for number in numbers}
@@ -107,7 +108,7 @@ def _blamed(log):
     """An error in a header names the probe that instantiated it."""
     messages = re.split(r"(?m)^(?=\S.*: (?:error|warning|remark|note))", log)
     errors = [message for message in messages if ": error" in message.partition("\n")[0]]
-    return {int(number) for error in errors for number in re.findall(r"\bprobe_(\d+)[(:]", error.replace('"', "("))}
+    return {int(number) for error in errors for number in re.findall(r"\bprobe_(\d+)", error)}
 
 
 def _facts(ptx):
@@ -120,6 +121,8 @@ def _kernels(ptx):
     for number, body in re.findall(r"(?ms)^\.visible \.entry probe_(\d+)\(.*?^\{$(.*?)^\}$", ptx):
         # These names are numbered through the whole module.
         body = re.sub(r"(probe_|__BB|__local_depot|callseq |\$str\$?)\d*", r"\1", body)
+        # The smaller of two integers is the same in either order.
+        body = re.sub(r"((?:min|max)\.[su]\d+\s+\S+) (\S+), (\S+);", lambda op: f"{op[1]} {sorted(op.groups()[1:])}", body)
         kernels[int(number)] = "\n".join(line.strip() for line in body.splitlines() if line.strip())
     return kernels
 

@@ -160,7 +160,7 @@ GNU_PROBES = (
     "code [&] { int x; __asm__ __volatile__(\"mov.b32 %0, %1;\" : \"=r\"(x) : \"r\"(int_1)); return x; }()",
     "code [&] { int x; __asm(\"mov.b32 %0, %%laneid;\" : \"=r\"(x)); return x; }()",
     "code (__builtin_memcpy(OUT(int), &row, 4), 0)", "code (__builtin_memset(OUT(int), 1, 4), 0)",
-    'type __builtin_printf("a")', "type __builtin_alloca(8)", "type __builtin_trap()",
+    'type __builtin_printf("a")', "type __builtin_trap()",
 )  # fmt: skip
 # A built-in function's name, and its arguments at run time.
 GNU_CALLS = {"f(max|min)f?|powf?": "float_1, float_2", "fmaf?": "float_1, float_2, float_3", "l*abs": "int_1"}
@@ -172,7 +172,7 @@ def gnu_probes():
     yield from GNU_PROBES
     yield from (f"layout {name}" for name in re.findall(r"#define (\w+_TYPE__)", text))
     yield from (f"value {name}" for name in re.findall(r"#define (\w+_(?:MAX|MIN|EPSILON)__)", text))
-    for name in re.findall(r"#define __builtin_(?!alloca|mem|printf|trap)(\w+)", text):
+    for name in re.findall(r"#define __builtin_(?!mem|printf|trap)(\w+)", text):
         call = f"__builtin_{name}"
         if re.fullmatch(GNU_BIT_FUNCTIONS, name):
             yield from (f"value {call}({x})" for x in ("1", "0x1230", "-2", "0x80000000", "0x7123456789abc100"))

@@ -49,7 +49,9 @@ def layouts(*argument_lists):
 SHAPES = {
     # These are the traits and the concepts.
     "is_constant_evaluated": ["value @()"],
-    "is_(heap|partitioned|permutation|sorted)": after("a, a + 8", "sorted, sorted + 8", "a, a + 8, odd", "a, a + 8, a"),
+    "is_(heap|sorted)": after("a, a + 8", "sorted, sorted + 8"),
+    "is_partitioned": after("a, a + 8, odd"),
+    "is_permutation": after("a, a + 8, sorted"),
     "is_(heap|sorted)_until": after("a, a + 8", ending=" - a"),
     "(con|dis)junction_v|negation_v": each("value @<std::?_type>", ("true", "false")),
     "(con|dis)junction|negation": each("value @<std::?_type>::value", ("true", "false")),
@@ -89,7 +91,7 @@ SHAPES = {
     "integral_constant": ["value @<long, 3>::value"],
     "bool_constant": ["value @<true>::value"],
     "relation|equivalence_relation|strict_weak_order": ["value @<std::less<int>, int, int>"],
-    ".*_(with|from|to|as)|(disable_)?(sized_)?sentinel_for|output_iterator|indirectly_(copy|mov|writ|swap).*": each(
+    ".*_(with|from|as)|convertible_to|(disable_)?(sized_)?sentinel_for|output_iterator|indirectly_(copy|mov|writ|swap).*": each(
         "value @<?>", (*PAIRS, "int *, int *", "int *, int")
     ),
     "indirect_(binary|equiv|strict).*": ["value @<std::less<int>, int *, int *>"],
@@ -103,10 +105,10 @@ SHAPES = {
     "indirectly_readable_traits": ["layout @<int *>::value_type"],
     "(bidirectional|contiguous|forward|input|input_or_output|random_access)_iterator|(weakly_)?incrementable"
     "|indirectly_readable|permutable|sortable": each("value @<?>", ITERATORS),
-    ".*(ible|able|integral|regular)|floating_point|totally_ordered": each("value @<?>", TYPES),
+    "(?!unreachable).*(ible|able|integral|regular)|floating_point|totally_ordered": each("value @<?>", TYPES),
     # These are the numbers.
     "numeric_limits": [f"value @<{number}>::{member}" for number in NUMBERS for member in LIMITS]
-    + each("code int_1 ? -@<float>::? : float_2", ("infinity()", "quiet_NaN()", "max()")),
+    + [f"code int_1 ? -@<float>::{member}() : float_2" for member in ("infinity", "quiet_NaN", "max")],
     "min|max": [f"{kind} +@({', '.join(numbered(pair))})" for pair in INTEGER_PAIRS for kind in ("type", "code")]
     + each("code @(?)", ("float_1, float_2", "double_1, double_2"))
     + ["value @({2, 7, 1})", "type @(int_1, int_2)"],
@@ -116,9 +118,11 @@ SHAPES = {
     + each("value @(?)", ("1.f, 3.f, .3f", "-1., 3., 1.5", "1, 3, 1")),
     "gcd|lcm": ["value @(12, -18L)", "code @(uchar_1, uchar_2)"],
     "midpoint": each("code @(?)", ("int_1, int_2", "float_1, float_2")) + ["value @(3, -8)"],
-    "bit_(ceil|floor|width)|count[lr]_.*|has_single_bit|popcount|byteswap": each("type @(?)", UNSIGNED)
-    + each("value @(?)", ("0u", "1u", "0x1230u", "0x4000000000000fffull"))
-    + each("code @(?)", ("uint_1 >> 1", "ullong_1 >> 1")),
+    # The type of its result depends on the host's g++.
+    "bit_width": each("value (int)@(?)", ("0u", "0x1230u")),
+    # In a kernel, nvcc drops the work of these and of complex arithmetic, so there is no code to compare.
+    "bit_(ceil|floor)|count[lr]_.*|has_single_bit|popcount|byteswap": each("type @(?)", UNSIGNED)
+    + each("value @(?)", ("0u", "1u", "0x1230u", "0x4000000000000fffull")),
     "rot[lr]": ["value @(0x1234u, -5)", "code @(uint_1, int_2)"],
     "bit_cast": ["code @<unsigned>(float_1)"],
     "cmp_.*": each("value @(?)", ("-1, 1u", "2L, 2u")),
@@ -127,12 +131,12 @@ SHAPES = {
     "endian": ["value @::native == @::little"],
     "numbers": [f"value @::{name}_v<{real}>" for name in ("pi", "e", "ln2", "sqrt2") for real in ("float", "double")],
     "complex": layouts("float", "double")
-    + each(f"code ({COMPLEX} ? std::complex<float>(float_3, 2)).imag()", "+-")
+    + each("value (@<float>(1, 2) ? @<float>(3, 4)).imag()", "+-*/")
     + each("type std::?(@<float>())", ("abs", "exp", "sqrt", "sin")),
     "arg|conj|imag|norm|proj|real": calls(COMPLEX, "float_1", "int_1"),
     "polar": calls("float_1, float_2"),
     "l*div": ["type @(7, 2).quot"],
-    "bit_(and|or|xor)|divides|.*equal_to|(greater|less)(_equal)?|logical_(and|or)|minus|modulus|multiplies|plus": each(
+    "bit_(and|or|xor)|divides|(not_)?equal_to|(greater|less)(_equal)?|logical_(and|or)|minus|modulus|multiplies|plus": each(
         "value @<?>()(7, 2)", ("int", "void")
     ),
     "bit_not|logical_not|negate": ["value @<int>()(7)"],
@@ -178,7 +182,7 @@ SHAPES = {
     "(pop|sort)_heap": after_void("a + 5, a + 8"),
     "accumulate|reduce": after("a, a + 8, 1"),
     "inner_product|transform_reduce": after("a, a + 8, sorted, 1"),
-    "transform_inclusive_scan": after_void("a, a + 8, out, std::plus<>(), odd"),
+    "transform_inclusive_scan": after_void("a, a + 8, out, std::plus<>(), Derived()"),
     "transform_exclusive_scan": after_void("a, a + 8, out, 1, std::plus<>(), odd"),
     "iter_swap": after_void("a, out"),
     "swap": after_void("*a, *out"),
@@ -269,7 +273,7 @@ SHAPES = {
     ".*(buf|stream|ios|ios_base)": ["value sizeof(@ *)"],
     ".*": ["layout @"],
 }
-OPENING = "struct Container { typedef int value_type, *iterator; };\n"
+OPENING = "struct Container { typedef int value_type, *iterator; int *begin(); };\n"
 
 
 def version_of_libcudacxx():

@@ -36,7 +36,7 @@ __device__ constexpr uint16_t bswap16(uint16_t x) { return uint16_t(x << 8 | x >
 __device__ constexpr uint32_t bswap32(uint32_t x) {
   return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24;
 }
-__device__ constexpr uint64_t bswap64(uint64_t x) { return uint64_t(bswap32(x)) << 32 | bswap32(x >> 32); }
+__device__ constexpr size_t bswap64(size_t x) { return size_t(bswap32(x)) << 32 | bswap32(x >> 32); }
 
 template <class T, int PayloadLength> __device__ constexpr T nan_without() {
   static_assert(PayloadLength == 0, "A NaN with a payload has to be made with __int_as_float.");
@@ -145,7 +145,6 @@ template <class T, int PayloadLength> __device__ constexpr T nan_without() {
 #define __builtin_labs(...) ::labs(__VA_ARGS__)
 #define __builtin_llabs(...) ::llabs(__VA_ARGS__)
 
-#define __builtin_alloca(...) alloca(__VA_ARGS__)
 #define __builtin_memcpy(...) memcpy(__VA_ARGS__)
 #define __builtin_memset(...) memset(__VA_ARGS__)
 #define __builtin_printf(...) printf(__VA_ARGS__)

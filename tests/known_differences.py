@@ -1,0 +1,107 @@
+"""Where cudalink is known to differ from nvcc. This list is the table in docs/sources.md."""
+
+import re
+from typing import NamedTuple
+
+
+class Difference(NamedTuple):
+    """`patterns` match the whole names of probes. Each of them must match a probe that differs."""
+
+    what: str
+    consequence: str
+    patterns: tuple[str, ...]
+    only_before: tuple[int, int] | None = None
+
+    def covers(self, probe):
+        return any(re.fullmatch(pattern, probe) for pattern in self.patterns)
+
+
+HEADERS = (
+    Difference(
+        "`int64_t`, `intptr_t`, `intmax_t`, `time_t` and their kin are `long long`, not `long`",
+        "The values are the same, and `min`, `max` and `clamp` take a mix. Other templates and `long *` do not, "
+        'and a C++ name that mentions one does not link with nvcc\'s: use `extern "C"`.',
+        (
+            r"layout (std::)?(u?int(64|_least64|_fast64|ptr|max)_t|time_t)",
+            r"value (U?INT(64|_LEAST64|_FAST64|PTR|MAX)_(MIN|MAX|C\(1\))|PRI.(64|MAX|PTR))",
+            r"type (::|\+std::)(min|max)\(.*int64_.*",
+            r"value std::(\w+::num \+ .*|ratio.*::(num|den))",
+            r"layout std::(streamoff|chrono::\w*seconds::rep)|type std::time\(.*|value .*\(2ms\).*",
+        ),
+    ),
+    Difference(
+        "`int_fast16_t` and `int_fast32_t` have 16 and 32 bits, not 64",
+        "They overflow sooner, and a struct with one has another layout than the host's.",
+        (r"layout (std::)?(atomic_)?u?int_fast(16|32)_t", r"(value|if) U?INT_FAST(16|32)_M.*"),
+    ),
+    Difference(
+        "`pow(float, int)` without `std::` returns `float`",
+        "It is worked out in double and rounded, so it overflows sooner. It warns: write `std::pow` or `powf`.",
+        (r"(type ::|code ::|unqualified )pow\(float_1, int_2\)",),
+    ),
+    Difference(
+        "`isnan`, `isinf`, `isfinite` and `signbit` without `std::` return `int`",
+        "The value is 0 or 1, so only `auto` and overloads see it.",
+        (r"(type ::|unqualified )(isnan|isinf|isfinite|signbit)\((float|double)_1\)",),
+    ),
+    Difference(
+        "`complex<T>` is aligned to its whole size",
+        "A struct with one can have other offsets than the host's, and a pointer to one must be aligned so.",
+        (r"layout std::complex<.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
+    ),
+    Difference(
+        "`tuple` keeps its members in order, where the host's are reversed",
+        "Do not copy one between host and device. A struct, a `pair` or an `array` can be copied.",
+        (r"code .*std::tuple<int, int> both.*",),
+    ),
+    Difference(
+        "`bitset` has narrower words, and `atomic` takes at least 4 bytes and has a lock above 8",
+        "Their sizes differ from the host's, so do not share them with it.",
+        (
+            r"layout std::bitset<.*",
+            r"layout std::atomic(<(char|Plain|std::array.*)>|_(bool|flag|[su]?char|char16_t|u?short|u?int\w*(8|16)_t))",
+        ),
+    ),
+    Difference(
+        "`aligned_storage` with no alignment, `array<T, 0>`, `barrier`, `latch`, semaphores, `source_location`, "
+        "`va_list`, `max_align_t`, and random engines and distributions have other layouts",
+        "Do not share them with the host. A distribution can also draw other numbers.",
+        (
+            r"layout std::(aligned_storage(_t)?<3>.*|array<int, 0>|barrier<>|latch|counting_semaphore.*|source_location)",
+            r"layout (std::)?(va_list|max_align_t)",
+            r"layout std::(\w+_distribution<.*|minstd_rand0?|seed_seq)",
+        ),
+    ),
+    Difference(
+        "`clamp`, `gcd`, `lcm`, `midpoint`, `rotl` and `rotr` are libcu++'s",
+        "The instructions differ, and the results do not.",
+        (r"code std::(clamp|gcd|lcm|midpoint|rotl|rotr)\(.*",),
+    ),
+    Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
+    Difference(
+        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__` and `__SIZEOF_INT128__` are undefined, and "
+        "`__CUDACC_RTC__` is defined",
+        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC__` instead, or use `define_macro`.",
+        (r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|CUDACC_RTC)__\).*",),
+    ),
+    Difference(
+        "There is no `long double`, `FILE`, `rand`, `std::allocator` or `std::hash`",
+        "A source that uses one does not compile.",
+        (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
+    ),
+    Difference(
+        "Before CUDA 13 there is no `memcmp`, `strlen` or `views::iota`, and `reverse_iterator` is larger",
+        "A source that uses one of the first three, or their kin, does not compile.",
+        (
+            r"\w+ (std)?(::)?(mem(chr|cmp|move)|str\w+)\(.*",
+            r"value \*std::views::iota.*",
+            r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",
+        ),
+        only_before=(13, 0),
+    ),
+)
+
+
+def table():
+    rows = (f"| {difference.what} | {difference.consequence} |\n" for difference in HEADERS)
+    return "| Difference | Consequence |\n|---|---|\n" + "".join(rows)
