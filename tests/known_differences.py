@@ -45,9 +45,9 @@ HEADERS = (
         (r"(type ::|unqualified )(isnan|isinf|isfinite|signbit)\((float|double)_1\)",),
     ),
     Difference(
-        "`complex<T>` is aligned to its whole size",
+        "`complex<T>` is aligned to its whole size, and its `*` and `/` are not `constexpr`",
         "A struct with one can have other offsets than the host's, and a pointer to one must be aligned so.",
-        (r"layout std::complex<.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
+        (r"layout std::complex<.*", r"value \(std::complex.* [*/] .*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
     ),
     Difference(
         "`tuple` keeps its members in order, where the host's are reversed",
@@ -73,9 +73,9 @@ HEADERS = (
         ),
     ),
     Difference(
-        "`clamp`, `gcd`, `lcm`, `midpoint`, `rotl` and `rotr` are libcu++'s",
-        "The instructions differ, and the results do not.",
-        (r"code std::(clamp|gcd|lcm|midpoint|rotl|rotr)\(.*",),
+        "`clamp`, `gcd`, `lcm`, `lerp`, `midpoint`, `rotl` and `rotr` are written another way",
+        "The instructions can differ, and the results do not.",
+        (r"code std::(clamp|gcd|lcm|lerp|midpoint|rotl|rotr)\(.*",),
     ),
     Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
     Difference(

@@ -1,6 +1,7 @@
 """Every name of the standard headers and every GNU spelling, against nvcc. `pytest -s` shows the counts."""
 
 import functools
+import itertools
 import pathlib
 import re
 
@@ -8,7 +9,7 @@ import header_probes
 import known_differences
 import library_probes
 import pytest
-from header_oracle import compare, needs_oracle
+from header_oracle import Suite, ask, compare, cudalink, needs_oracle
 from support import NVRTC
 
 SUITES = {"C": header_probes.c_suite, "GNU": header_probes.gnu_suite, "C++": library_probes.library_suite}
@@ -47,6 +48,90 @@ def test_each_probe_equals_nvccs_or_is_listed_and_each_listed_one_differs():
     unprobed = {name for name, own in library_probes.probes_by_name().items() if taken.isdisjoint(own)}
     unprobed |= {name for name in header_probes.function_names() if not matches_one_of(f".*::{name}\\(.*", probes)}
     assert unprobed <= BEYOND_THE_ORACLE
+
+
+def results_on_the_gpu(ptx, suite, probes, rows):
+    """Each probe's two words for each row."""
+    import cupy
+
+    module = cupy.cuda.Module()
+    module.load(ptx.encode())
+    on_device = cupy.asarray(rows.view("uint8"))
+    results = {}
+    for probe in probes:
+        words = cupy.zeros((len(rows), 2), "uint64")
+        module.get_function(f"probe_{suite.probes.index(probe)}")((len(rows),), (1,), (on_device, words))
+        results[probe] = words.get()
+    return results
+
+
+def rows_of_arguments():
+    """Each pair of edge values, and then random numbers of every size."""
+    import numpy
+
+    limits = [numpy.finfo(kind) for kind in (numpy.float32, numpy.float64)]
+    sizes = [0, 0.5, 1, 1.5, 2, 2.5, 10, 40, numpy.pi, 2**24, 2**31, 2**63, numpy.inf, numpy.nan]
+    sizes += [float(x) for limit in limits for x in (limit.smallest_subnormal, limit.tiny, limit.eps, limit.max)]
+    reals = [sign * size for size in map(float, sizes) for sign in (1, -1)]
+    integers = [0, 1, -1, 2, 3, 31, 32, 40, -40, 255, 1024, 2**24 + 1, 2**31 - 1, -(2**31), 2**53 + 1, -(2**63)]
+    edges = numpy.array(list(itertools.product(reals, repeat=2)))
+    random = numpy.random.default_rng(0)
+    doubles = random.normal(size=(2 * len(edges), 3)) * 10.0 ** random.integers(-4, 5, (2 * len(edges), 3))
+    doubles[: len(edges), :2] = edges
+    doubles[: len(edges), 2] = random.choice(reals, len(edges))
+    rows = numpy.zeros(len(doubles), [("doubles", "f8", 3), ("integers", "i8", 3), ("floats", "f4", 4)])
+    rows["doubles"] = doubles
+    rows["integers"] = random.choice(numpy.array(integers), doubles.shape)
+    with numpy.errstate(over="ignore"):
+        rows["floats"][:, :3] = doubles
+    return rows
+
+
+def rows_that_are_defined(probe, rows):
+    """`clamp` asks that its bounds be in order."""
+    if "clamp(float" in probe:
+        return rows["floats"][:, 1] <= rows["floats"][:, 2]
+    if "clamp(int_" in probe:
+        return rows["integers"][:, 1].astype("i4") <= rows["integers"][:, 2].astype("i4")
+    return rows["integers"][:, 1] >= 0 if "clamp" in probe else slice(None)
+
+
+@pytest.mark.gpu
+@needs_oracle
+@pytest.mark.parametrize("name", SUITES)
+def test_the_numbers_are_nvccs_bit_for_bit(name):
+    suite, comparison, rows = SUITES[name](), comparison_of(name), rows_of_arguments()
+    probes = [probe for probe in comparison.ours.by_probe if re.match("code (?!.*(assert|tuple))", probe)]
+    nvccs = results_on_the_gpu(comparison.nvccs.ptx, suite, probes, rows)
+    ours = results_on_the_gpu(comparison.ours.ptx, suite, probes, rows)
+    if name == "C":
+        # This one is listed as nvcc's result, rounded to a float.
+        words = nvccs["code ::pow(float_1, int_2)"]
+        with pytest.warns(RuntimeWarning, match="overflow"):
+            words[:, 0] = words.view("f8")[:, 0].astype("f4").view("u4")
+    print(f"\n{name}: {len(probes)} kernels on {len(rows)} rows.")
+    assert len(probes) > 50
+    assert [probe for probe in probes if (nvccs[probe] != ours[probe])[rows_that_are_defined(probe, rows)].any()] == []
+
+
+@pytest.mark.gpu
+def test_the_functions_that_nvcc_breaks_agree_with_numpy():
+    import numpy
+
+    rows = rows_of_arguments()
+    expected = {}
+    for kind in ("float", "double"):
+        x, y = rows[f"{kind}s"][:, 0], rows[f"{kind}s"][:, 1]
+        classes = [numpy.isnan(x), numpy.isinf(x), x == 0, abs(x) < numpy.finfo(x.dtype).tiny]
+        expected[f"fpclassify({kind}_1)"] = numpy.select(classes, [0, 1, 2, 3], 4)
+        expected[f"isnormal({kind}_1)"] = ~numpy.any(classes, axis=0)
+        by_name = {"greater": x > y, "greaterequal": x >= y, "less": x < y, "lessequal": x <= y}
+        by_name |= {"lessgreater": (x < y) | (x > y), "unordered": numpy.isnan(x) | numpy.isnan(y)}
+        expected |= {f"is{name}({kind}_1, {kind}_2)": values for name, values in by_name.items()}
+    expected = {f"code std::{call}": values for call, values in expected.items()}
+    suite = Suite("#include <cmath>\n#include <cstdint>\n", tuple(expected))
+    found = results_on_the_gpu(ask(cudalink, suite, expected).ptx, suite, expected, rows)
+    assert [probe for probe in expected if (found[probe][:, 0] != expected[probe]).any()] == []
 
 
 def test_the_docs_have_the_list():

@@ -3,9 +3,6 @@
 import io
 import os
 import pathlib
-import re
-import shutil
-import subprocess
 import time
 
 import pytest
@@ -92,38 +89,14 @@ def test_the_c_headers_add_under_a_tenth_of_a_second():
     assert with_math - plain < 0.1
 
 
-@needs(shutil.which("g++"), "g++")
-def test_every_constant_has_the_value_and_the_type_of_the_hosts(tmp_path):
-    texts = [TEXTS[f"c{name}"] for name in C_HEADERS]
-    macros = re.findall(r"(?m)^#define ([A-Z]\w+)(\()?", "".join(texts))
-    # The widths of the fast types, and the length modifier of int64_t, follow libcu++. They are checked below.
-    names = sorted({name + "(1)" * bool(call) for name, call in macros if not re.match(r"PRI|U?INT_FAST", name)})
-    describe = """
-        template <class T> struct Kind { enum { value = 4 * sizeof(T) + 2 * (T(-1) < T(1)) + (T(0.5) != T(0)) }; };
-    """
-    show = r"""
-        void show(const char *name, int kind, long double x) { printf("%s %d %La %.0Lf\n", name, kind, x, x); }
-    """
-    calls = "".join(f'show("{name}", Kind<decltype({name})>::value, {name});' for name in names)
-    (tmp_path / "host.cc").write_text(f"{includes(C_SPELLINGS[::2])}{describe}{show}int main() {{ {calls} }}")
-    subprocess.run(["g++", "-std=c++17", "host.cc", "-o", "host"], check=True)
-    checks = []
-    for line in subprocess.check_output(["./host"], text=True).splitlines():
-        name, kind, exact, whole = line.split()
-        if int(kind) % 2 == 0:
-            same = f"{name} + 1 == {int(whole) + 1}LL" if whole.startswith("-") else f"{name} == {whole}ULL"
-        elif exact == "nan":
-            same = f"{name} != {name}"
-        else:
-            same = f"{name} > DBL_MAX" if exact == "inf" else f"{name} == {float.fromhex(exact).hex()}"
-        checks.append(f'static_assert({same} && Kind<decltype({name})>::value == {kind}, "{name}");')
-    for bits in (8, 16, 32, 64):
-        checks.append(f"static_assert(UINT_FAST{bits}_MAX == uint_fast{bits}_t(-1));")
-        checks.append(f"static_assert(INT_FAST{bits}_MAX == uint_fast{bits}_t(-1) / 2);")
-        checks.append(f"static_assert(INT_FAST{bits}_MIN == -INT_FAST{bits}_MAX - 1);")
-    assert len(checks) > 130
-    source = includes(C_SPELLINGS) + describe + "\n".join(checks) + "\n__device__ float quiet = NAN;"
-    assert b"0f7FC00000" in build(source, "ptx").code
+def test_the_limits_of_the_fast_types_are_those_of_the_types():
+    checks = [
+        f"static_assert(UINT_FAST{bits}_MAX == uint_fast{bits}_t(-1));"
+        f"static_assert(INT_FAST{bits}_MAX == uint_fast{bits}_t(-1) / 2);"
+        f"static_assert(INT_FAST{bits}_MIN == -INT_FAST{bits}_MAX - 1);"
+        for bits in (8, 16, 32, 64)
+    ]
+    assert compiles_cleanly(["cstdint"], "".join(checks))
 
 
 def test_assert_follows_ndebug_as_it_stands_at_the_include():
