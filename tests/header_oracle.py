@@ -122,7 +122,9 @@ def _kernels(ptx):
         # These names are numbered through the whole module.
         body = re.sub(r"(probe_|__BB|__local_depot|callseq |\$str\$?)\d*", r"\1", body)
         # The smaller of two integers is the same in either order.
-        body = re.sub(r"((?:min|max)\.[su]\d+\s+\S+) (\S+), (\S+);", lambda op: f"{op[1]} {sorted(op.groups()[1:])}", body)
+        body = re.sub(
+            r"((?:min|max)\.[su]\d+\s+\S+) (\S+), (\S+);", lambda op: f"{op[1]} {sorted(op.groups()[1:])}", body
+        )
         kernels[int(number)] = "\n".join(line.strip() for line in body.splitlines() if line.strip())
     return kernels
 

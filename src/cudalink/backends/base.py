@@ -197,6 +197,10 @@ class Backend(abc.ABC):
         """Whether an earlier job has left this thread unfit for this one."""
         return False
 
+    def with_remarks(self, job: Job, result: Result) -> Result:
+        """The result, with whatever cudalink has to add to its log."""
+        return result
+
     def distrusts(self, job: Job, result: Result) -> bool:
         """Whether a result from the caller's process has to be made again in a clean one."""
         return False

@@ -48,13 +48,14 @@ class LocalRunner:
             options = options._replace(bypass_driver_cache=True)
         wants_pch = job.reads_headers and (options.keep_pch or options.shared_opening)
         if not (wants_pch or job.settings.having(Effect.USES_PCH)):
-            return self._run_plainly(job, options)
+            return job.backend.with_remarks(job, self._run_plainly(job, options))
         from cudalink.pch import automatic, named
 
         if job.settings.having(Effect.NAMES_PCH):
             return named.run(job, options)
         pch = self._pch or automatic.for_this_process()
-        return pch.run(job, options, lambda plain: self._run_plainly(plain, options))
+        result = pch.run(job, options, lambda plain: self._run_plainly(plain, options))
+        return job.backend.with_remarks(job, result)
 
     def _run_plainly(self, job: Job, options: RunOptions) -> Result:
         if self._pool is not None:

@@ -18,7 +18,7 @@ _C_HEADERS = (
 # nvcc includes these before every source, through its runtime's header.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
-_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)"
+_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::(?!min|max))?(\w+);|^// Not forwarded: (.*)"
 
 
 def has(header: str) -> bool:
@@ -58,4 +58,13 @@ def homes_of_names_in_std() -> dict[str, str]:
 
 @functools.cache
 def gnu_spellings() -> frozenset[str]:
-    return frozenset(re.findall(r"(?m)^#define (\w+)", _text_of(GNU_SPELLINGS)))
+    return _macros_of(GNU_SPELLINGS)
+
+
+def implicit_macros() -> frozenset[str]:
+    """The macros of these headers that nvcc defines before every source."""
+    return _macros_of(HOST_MACROS) | _macros_of("climits") | _macros_of("cmath")
+
+
+def _macros_of(header: str) -> frozenset[str]:
+    return frozenset(re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)", _text_of(header)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
-from cudalink.backends.explain import diagnostics, sources
+from cudalink.backends.explain import diagnostics, gnu, sources
 from cudalink.errors import CompileError, CompileTimeout
 from cudalink.options import extra_flags
 from cudalink.options.settings import Flag
@@ -74,6 +74,8 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     if "Unresolved extern" in failure.log:
         advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
     advice.append(sources.missing_from_std(failure.log))
+    advice.append(gnu.advice(job, failure.log))
+    advice += sources.macros_behind_error_directive(job, failure.log)
     advice.append(_foreign_headers(failure.log, job, compiler))
     return "\n".join(filter(None, advice))
 

@@ -3,7 +3,8 @@
 import re
 
 from cudalink.backends.base import Job
-from cudalink.backends.nvrtc import api, fallbacks, host_code
+from cudalink.backends.explain import diagnostics
+from cudalink.backends.nvrtc import api, fallbacks, host_code, remarks
 from cudalink.sources import standard
 from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
@@ -60,6 +61,15 @@ def missing_from_std(log: str) -> str | None:
     if missing := re.search(fallbacks.MISSING_FROM_STD, log):
         return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
     return None
+
+
+def macros_behind_error_directive(job: Job, log: str) -> list[str]:
+    """A source may stop itself because it does not know the compiler."""
+    stops = [found for found in diagnostics.parse(log, job.name) if found.message.startswith("#error directive")]
+    if not stops or stops[0].file is None:
+        return []
+    read = [stops[0].file, *map(standard.path_of, ("climits", "cmath", standard.HOST_MACROS))]
+    return remarks.differences_in("".join(remarks.about_macros(job, read)), job)
 
 
 def _missing_header(log: str) -> str | None:

@@ -36,6 +36,11 @@ class Nvrtc(Backend):
 
         return fallbacks.compile_with(job, lambda attempt: traced.run(attempt, options))
 
+    def with_remarks(self, job: Job, result: Result) -> Result:
+        from cudalink.backends.nvrtc import remarks
+
+        return remarks.with_those_about_macros(job, result)
+
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
-from cudalink.backends.nvrtc import host_code
+from cudalink.backends.nvrtc import host_code, remarks
 from cudalink.sources import STANDARD_FOLDER, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
@@ -114,6 +114,9 @@ def _include_home(job: Job, log: str) -> Job:
             wanted.add("cmath")
     if re.search(_MIXES_LONG_AND_LONG_LONG, log):
         wanted.add("cstdint")
+    # A source that cannot tell the byte order or the size of a pointer often stops itself.
+    if "#error directive" in log:
+        wanted.add(standard.HOST_MACROS)
     if homes := sorted(filter(None, wanted)):
         return _including(job, *homes)
     return job
@@ -138,5 +141,6 @@ def without_noise(job: Job, log: str) -> str:
     if STANDARD_FOLDER not in job.toolkit_dirs:
         return log
     log = re.sub(_HARMLESS_REDEFINITION % re.escape(STANDARD_FOLDER), "", log)
+    log = remarks.about_pow(log)
     # This remark follows whichever warning came first.
     return re.sub(r"(?m)^Remark: The warnings can be suppressed.*\n*", "", log)

@@ -1,0 +1,74 @@
+"""What to write in place of the GNU extensions that nvcc takes, and that no fallback can give NVRTC."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudalink.backends.base import Job
+from cudalink.backends.explain import diagnostics
+from cudalink.formats import cpp
+from cudalink.formats.files import read_or_empty
+
+
+class Extension(NamedTuple):
+    """`error` is in NVRTC's message, and `code` is in the line at fault or in a macro that it uses."""
+
+    error: str
+    code: bytes
+    what: str
+    remedy: str
+
+
+_NO_EXPRESSION = "expected an expression"
+_EXTENSIONS = (
+    Extension(_NO_EXPRESSION, rb"\(\s*\{", "a statement expression, ({ ... })", "a lambda: [&] { ...; return x; }()"),
+    Extension(_NO_EXPRESSION, rb"\?\s*:(?!:)", "x ?: y", "x ? x : y"),
+    Extension(_NO_EXPRESSION, rb"[{,]\s*\.[a-zA-Z_]", "a designated initialiser", 'the values alone, or std="c++20"'),
+    Extension(_NO_EXPRESSION, rb"[{,]\s*\[\w+\]\s*=", "an initialiser with an index", "the values in order"),
+    Extension(_NO_EXPRESSION, rb"[=,(]\s*\([\w ]+\[?\w*\]?\)\s*\{", "a compound literal, (T){ ... }", "T{ ... }"),
+    Extension("", rb"\[[&=]?\]\s*<\s*(?:class|typename|int)", "a template lambda", 'auto parameters, or std="c++20"'),
+    Extension('expected a ":"', rb"\bcase\b[^:]*\.\.\.", "a range of cases", "each case, or an if"),
+    Extension("incomplete type", rb"\w\s*\[\s*\]\s*;", "a flexible array member", "a pointer, or an array of 1"),
+    Extension("pointer to a complete object type", rb"[-+]", "arithmetic on void *", "a cast to char * first"),
+    Extension("type name is not allowed", rb"typeof", "typeof of a type", "the type itself"),
+    Extension("", rb"\b(?:_Complex|__complex__|__real__|__imag__)\b", "_Complex", "std::complex"),
+    Extension("", rb"\b(?:__label__\b|goto\s*\*)", "a local or computed label", "a switch, or a plain label"),
+    Extension("", rb"\b__COUNTER__\b", "__COUNTER__", "__LINE__"),
+    Extension("", rb"\b__FILE_NAME__\b", "__FILE_NAME__", "__FILE__"),
+    Extension("", rb"\b__VA_OPT__\b", "__VA_OPT__", '##__VA_ARGS__, or std="c++20"'),
+    Extension("", rb"\b__auto_type\b", "__auto_type", "auto"),
+    Extension("function call is not allowed", rb"\b__has_(?:attribute|builtin)\b", "__has_attribute or __has_builtin",
+              "an #ifdef of it around the test"),
+    Extension("unrecognized token", rb"\$", "$ in a name", "_"),
+    Extension('identifier "__builtin_', b"", "this __builtin_ function", "CUDA's function for the same job"),
+)  # fmt: skip
+_ERRORS_EXAMINED = 10
+
+
+def advice(job: Job, log: str) -> str | None:
+    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error" and found.line]
+    texts = {source.name: source.data for source in job.sources}
+    for error in errors[:_ERRORS_EXAMINED]:
+        assert error.file is not None and error.line is not None
+        text = texts.get(error.file) or read_or_empty(error.file)
+        code = b"\n".join(_code_at(text, error.line, [*texts.values(), text]))
+        for extension in _EXTENSIONS:
+            if extension.error in error.message and re.search(extension.code, code):
+                return (
+                    f"{error.file}({error.line}) has {extension.what}, which nvcc takes as a GNU extension and "
+                    f"NVRTC does not. Write {extension.remedy}."
+                )
+    return None
+
+
+def _code_at(text: bytes, line: int, texts: list[bytes]) -> Iterator[bytes]:
+    """The line, and the definition of each macro that it uses."""
+    definitions = {}
+    for directive in (directive for each in set(texts) for directive in cpp.directives(each)):
+        if directive.name == b"define" and (name := re.match(rb"\w+", directive.operand)):
+            definitions[name[0]] = directive.operand
+    pending = text.split(b"\n")[line - 1 : line]
+    while pending:
+        code = cpp.blanked(pending.pop())
+        yield code
+        pending += [definitions.pop(word) for word in set(re.findall(rb"\w+", code)) if word in definitions]

@@ -1,0 +1,97 @@
+"""Lines for the log, about text that NVRTC takes and that means something else to nvcc.
+
+They are remarks, because `warnings_as_errors` would otherwise refuse what nvcc takes. A cached result keeps them.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from cudalink.backends.base import Job, Result
+from cudalink.backends.explain import diagnostics
+from cudalink.backends.nvrtc import api
+from cudalink.errors import Diagnostic
+from cudalink.formats.files import read_or_empty
+from cudalink.sources import STANDARD_FOLDER, lacking, standard
+
+_UNLIKE_NVCC = "unlike nvcc, "
+_MARK = f"remark: {_UNLIKE_NVCC}"
+_IGNORED_ATTRIBUTES = {
+    "no_unique_address": 'NVRTC ignores [[no_unique_address]], so the layout differs. Set std="c++20".',
+    "vector_size": "NVRTC ignores vector_size, so the type has one element. Use a type such as float4.",
+    "packed": "NVRTC ignores this spelling of packed, so the layout differs. Use #pragma pack.",
+    "aligned": "NVRTC ignores this spelling of aligned, so the layout differs. Use alignas.",
+}
+_POW_WITH_AN_INT = r'(?m)warning #1444-D: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
+# A source that is compiled for a debugger starts with this line.
+_LINE_DIRECTIVE = b'#line 1 "'
+
+
+def differences_in(log: str, job: Job) -> list[str]:
+    """The first place of each difference from nvcc that a log tells of, be it in a remark or in NVRTC's warning."""
+    places: dict[str, str] = {}
+    for found in diagnostics.parse(log, job.name):
+        if difference := _difference_in(found, job):
+            places.setdefault(difference, f"{found.file}({found.line})")
+    return [f"{place}: {difference}" for difference, place in places.items()]
+
+
+def _difference_in(found: Diagnostic, job: Job) -> str | None:
+    if found.message.startswith(_UNLIKE_NVCC):
+        return found.message.removeprefix(_UNLIKE_NVCC)
+    if attribute := re.fullmatch(r'unknown attribute "(?:gnu::)?_*(\w+?)_*"', found.message):
+        return _IGNORED_ATTRIBUTES.get(attribute[1])
+    if found.message == "unrecognized #pragma" and b"pop_macro" in line_of(found, job):
+        return "NVRTC ignores pop_macro, so the macro keeps its later definition. Use #undef and #define."
+    return None
+
+
+def line_of(found: Diagnostic, job: Job) -> bytes:
+    """The line of the source that a diagnostic is about. An older NVRTC does not show it."""
+    if found.file is None or found.line is None:
+        return b""
+    text = next((source.data for source in job.sources if source.name == found.file), None)
+    return b"".join((text or read_or_empty(found.file)).split(b"\n")[found.line - 1 : found.line])
+
+
+def about_pow(log: str) -> str:
+    """<cmath> marks this function as deprecated, which is the one way to learn where it is called."""
+    remark = f"{_MARK}pow(float, int) returns a float. Write std::pow for a double, or powf for speed.\n"
+    return re.sub(_POW_WITH_AN_INT % re.escape(STANDARD_FOLDER), remark, log)
+
+
+def with_those_about_macros(job: Job, result: Result) -> Result:
+    paths = result.manifest.files if result.manifest else [include.path for include in result.listing]
+    # Without the list of headers, nobody knows which macros there are.
+    if job.settings.is_on("disable_warnings") or (job.reads_headers and not (paths or result.listing)):
+        return result
+    return result._replace(log=result.log + "".join(about_macros(job, paths)))
+
+
+def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
+    """A line for the first test of each macro that the compile lacks. `paths` are the headers that it read."""
+    on_disk = sorted(set(paths) - {source.name for source in job.sources})
+    own = {source.name: source.data for source in job.sources}
+    own |= {path: read_or_empty(path) for path in on_disk if _is_own(path, job)}
+    suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
+    if not suspects:
+        return
+    defined = lacking.macros_defined_in([*api.texts_of(job).values(), *map(read_or_empty, on_disk)])
+    reported = set()
+    for name, text in suspects.items():
+        for test in lacking.tests_in(text, defined):
+            if test.macro not in reported:
+                reported.add(test.macro)
+                line = text.count(b"\n", 0, test.offset) + (not text.startswith(_LINE_DIRECTIVE))
+                yield f"{name}({line}): {_MARK}NVRTC does not define {test.macro}. {_remedy(test.macro)}\n"
+
+
+def _is_own(path: str, job: Job) -> bool:
+    """The user can do nothing about an installed header."""
+    is_installed = re.search(r"\b(?:site|dist)-packages\b", path) or path.startswith(STANDARD_FOLDER)
+    return not (is_installed or api.is_toolkit_header(path, job))
+
+
+def _remedy(macro: str) -> str:
+    if header := standard.homes_of_global_names().get(macro):
+        return f"Include <{'endian.h' if header == standard.HOST_MACROS else header}> for it."
+    return "Test __CUDACC__ too, or add it to define_macro."

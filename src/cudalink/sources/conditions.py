@@ -1,0 +1,92 @@
+"""What can be told of a text's ``#if`` directives when only some macros are known.
+
+A truth is FALSE, MAYBE or TRUE. So "or" is the greater of two, and "and" is the lesser.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from cudalink.formats import cpp
+
+FALSE, MAYBE, TRUE = range(3)
+IsDefined = Callable[[bytes], int]
+
+_SYMBOLS = (b"0", b"@", b"1")
+_DEFINED = rb"\bdefined\b\s*+(?:\(\s*+(\w++)\s*+\)|(\w++))"
+_CONDITION_OF = {
+    b"if": b"%s",
+    b"ifdef": b"defined %s",
+    b"ifndef": b"!defined %s",
+    b"elif": b"%s",
+    b"elifdef": b"defined %s",
+    b"elifndef": b"!defined %s",
+}
+
+
+class Condition(NamedTuple):
+    """`text` is what an ``#if`` would have, and `offset` is that of its #."""
+
+    text: bytes
+    offset: int
+
+
+class _Chain(NamedTuple):
+    """From an ``#if`` to its ``#endif``: whether the present branch is taken, and whether a later one can be."""
+
+    is_taken: int
+    is_open: int
+
+
+def reachable(text: bytes, is_defined: IsDefined) -> Iterator[Condition]:
+    """The conditions that the preprocessor may have to work out."""
+    chains = [_Chain(TRUE, FALSE)]
+    for directive in cpp.directives(text):
+        if directive.name.startswith(b"if"):
+            is_reached = chains[-1].is_taken
+        elif directive.name.startswith((b"el", b"endif")) and len(chains) > 1:
+            is_reached = chains.pop().is_open
+        else:
+            continue
+        if directive.name == b"endif":
+            continue
+        holds = TRUE
+        if is_reached and directive.name in _CONDITION_OF:
+            condition = Condition(_CONDITION_OF[directive.name] % directive.operand, directive.start)
+            holds = truth(condition.text, is_defined)
+            yield condition
+        chains.append(_Chain(min(is_reached, holds), min(is_reached, TRUE - holds)))
+
+
+def truth(condition: bytes, is_defined: IsDefined) -> int:
+    """Only ``defined``, ``!``, ``&&`` and ``||`` are worked out. Any arithmetic is MAYBE."""
+    condition = re.sub(_DEFINED, lambda test: _SYMBOLS[is_defined(test[1] or test[2])], condition)
+    groups: list[list[bytes]] = [[]]
+    for piece in re.split(rb"([()])", condition):
+        if piece == b"(":
+            groups.append([])
+        elif piece == b")" and len(groups) > 1:
+            inner = _truth_of_group(groups.pop(), is_defined)
+            groups[-1].append(_SYMBOLS[inner])
+        else:
+            groups[-1].append(piece)
+    return _truth_of_group(groups[0], is_defined)
+
+
+def _truth_of_group(pieces: list[bytes], is_defined: IsDefined) -> int:
+    text = b" ".join(pieces)
+    if b"?" in text:
+        return MAYBE
+    return max(min(_truth_of_term(term, is_defined) for term in choice.split(b"&&")) for choice in text.split(b"||"))
+
+
+def _truth_of_term(term: bytes, is_defined: IsDefined) -> int:
+    operand = term.lstrip(b"! \t").rstrip()
+    if operand in _SYMBOLS:
+        holds = _SYMBOLS.index(operand)
+    elif re.fullmatch(rb"(?!true$)[A-Za-z_]\w*", operand):
+        # A macro that is defined may still be 0.
+        holds = min(is_defined(operand), MAYBE)
+    else:
+        return MAYBE
+    return TRUE - holds if term.count(b"!") % 2 else holds
