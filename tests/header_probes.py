@@ -67,7 +67,8 @@ EXPECTED = (
     "layout clock_t", "layout size_t", "layout ptrdiff_t", "layout wchar_t", "layout long double", "value NULL",
     "value LDBL_DIG", "layout FILE *", "type rand()", "value offsetof(Plain, b)", "code (assert(int_1), 0)",
     "code int_1 ? -INFINITY : float_2", "code float_1 == INFINITY", "code int_1 ? HUGE_VAL : double_2",
-    "code int_1 ? NAN : float_2", "code int_1 ? -NAN : double_2", "code fmaxf(float_1, -HUGE_VALF)", "type &(const float &)INFINITY",
+    "code int_1 ? NAN : float_2", "code int_1 ? -NAN : double_2",
+    "code fmaxf(float_1, -HUGE_VALF)", "type &(const float &)INFINITY",
 )  # fmt: skip
 
 

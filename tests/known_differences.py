@@ -67,7 +67,8 @@ HEADERS = (
         "`va_list`, `max_align_t`, and random engines and distributions have other layouts",
         "Do not share them with the host. A distribution can also draw other numbers.",
         (
-            r"layout std::(aligned_storage(_t)?<3>.*|array<int, 0>|barrier<>|latch|counting_semaphore.*|source_location)",
+            r"layout std::(aligned_storage(_t)?<3>.*|array<int, 0>|source_location)",
+            r"layout std::(barrier<>|latch|counting_semaphore.*)",
             r"layout (std::)?(va_list|max_align_t)",
             r"layout std::(\w+_distribution<.*|minstd_rand0?|seed_seq)",
         ),

@@ -91,9 +91,8 @@ SHAPES = {
     "integral_constant": ["value @<long, 3>::value"],
     "bool_constant": ["value @<true>::value"],
     "relation|equivalence_relation|strict_weak_order": ["value @<std::less<int>, int, int>"],
-    ".*_(with|from|as)|convertible_to|(disable_)?(sized_)?sentinel_for|output_iterator|indirectly_(copy|mov|writ|swap).*": each(
-        "value @<?>", (*PAIRS, "int *, int *", "int *, int")
-    ),
+    ".*_(with|from|as)|convertible_to|(disable_)?(sized_)?sentinel_for"
+    "|output_iterator|indirectly_(copy|mov|writ|swap).*": each("value @<?>", (*PAIRS, "int *, int *", "int *, int")),
     "indirect_(binary|equiv|strict).*": ["value @<std::less<int>, int *, int *>"],
     "indirect_unary_predicate|indirectly_.*invocable": ["value @<Derived, int *>"],
     "indirectly_comparable": ["value @<int *, int *, std::less<int>>"],
@@ -136,9 +135,8 @@ SHAPES = {
     "arg|conj|imag|norm|proj|real": calls(COMPLEX, "float_1", "int_1"),
     "polar": calls("float_1, float_2"),
     "l*div": ["type @(7, 2).quot"],
-    "bit_(and|or|xor)|divides|(not_)?equal_to|(greater|less)(_equal)?|logical_(and|or)|minus|modulus|multiplies|plus": each(
-        "value @<?>()(7, 2)", ("int", "void")
-    ),
+    "bit_(and|or|xor)|divides|(not_)?equal_to|(greater|less)(_equal)?|logical_(and|or)"
+    "|minus|modulus|multiplies|plus": each("value @<?>()(7, 2)", ("int", "void")),
     "bit_not|logical_not|negate": ["value @<int>()(7)"],
     # These are the algorithms.
     "(all|any|none)_of|count_if": after("a, a + 8, odd"),

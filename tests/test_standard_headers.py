@@ -194,3 +194,55 @@ def test_what_libcudacxx_lacks_is_said():
 )
 def test_what_nvcc_includes_by_itself_needs_no_include(use):
     assert compiles_cleanly([], f"p[0] = {use};")
+
+
+def kernel_of(body, before):
+    return build(f"{before}\n__global__ void k(float *p) {{ {body} }}", "ptx").code.decode()
+
+
+@pytest.mark.parametrize("later", ["", pytest.param("#include <cuda/std/cmath>", marks=needs_cccl)])
+def test_infinity_and_nan_are_constants_with_nvccs_bits_even_where_libcudacxx_defines_them_again(later):
+    body = """
+        constexpr float low = -INFINITY;
+        static_assert(sizeof(INFINITY) == 4 && sizeof(NAN) == 4 && sizeof(HUGE_VAL) == 8, "");
+        p[0] = p[9] > 0 ? -INFINITY : p[1]; p[1] = p[8] > 0 ? NAN : p[2]; p[2] = p[7] > 0 ? HUGE_VAL : low;
+    """
+    ptx = kernel_of(body, f"#include <math.h>\n{later}")
+    assert "div." not in ptx
+    assert "0fFF800000" in ptx
+    assert "0f7FC00000" in ptx
+
+
+@needs_cccl
+def test_the_infinity_of_numeric_limits_is_a_constant():
+    body = "constexpr float x = std::numeric_limits<float>::infinity(); static_assert(x > 1e38f && y != y); *p = x;"
+    assert compiles_cleanly(["limits"], body, "constexpr double y = std::numeric_limits<double>::quiet_NaN();")
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "#include <stdint.h>",
+        "#define min(a, b) ((a) < (b) ? (a) : (b))\n#define max(a, b) ((a) < (b) ? (b) : (a))\n#include <stdint.h>",
+        "#include <stdint.h>\ntemplate <class A, class B> __device__ A min(A a, B b) { return a < b ? a : b; }",
+        "typedef long long int64_t; typedef unsigned long long uint64_t;",
+        pytest.param("#include <algorithm>\n#include <cstdint>\nusing namespace std;", marks=needs_cccl),
+    ],
+)
+def test_min_and_max_take_an_int64_with_a_long(before):
+    assert compiles_cleanly([], "*p = min((int64_t)p[1], 1L) + max(sizeof(p), (uint64_t)p[2]);", before)
+
+
+def test_the_c_headers_may_stand_inside_extern_c():
+    assert compiles_cleanly([], "*p = sqrt(2) + INT64_C(1);", f'extern "C" {{\n{includes(C_SPELLINGS[::2])}}}')
+
+
+def test_a_class_that_converts_to_a_float_is_taken_by_pow_and_isnan_in_std():
+    before = "struct Real { __device__ operator float() const { return 2; } };"
+    assert compiles_cleanly(["cmath"], "*p = std::pow(Real(), 2.f) + std::isnan(Real());", before)
+
+
+@pytest.mark.parametrize("std", ["c++17", "c++20"])
+def test_a_programs_own_lerp_wins(std):
+    before = "using namespace std; __device__ constexpr float lerp(float, float, float) { return 7; }"
+    assert compiles_cleanly(["cmath"], "static_assert(lerp(0.f, 1.f, 0.f) == 7);", before, std=std)

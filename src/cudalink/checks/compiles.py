@@ -24,7 +24,9 @@ def check_compile(result: Result, job: Job, driver: Release | None) -> None:
     if result.log and job.settings.is_on("warnings_as_errors"):
         _refuse_warnings(result, job)
     if result.log and job.sources[0].kind == "c++":
-        _warn_of_differences_from_nvcc(result, job)
+        from cudalink.checks import unlike_nvcc
+
+        unlike_nvcc.check_log(result.log, job)
     if job.settings.is_on("tile"):
         _check_tile_options(result, job)
     elif "Tile constructs is not enabled" in result.log:
@@ -45,14 +47,6 @@ def _refuse_warnings(result: Result, job: Job) -> None:
     error = error_class(f"'{job.name}' has warnings, and warnings_as_errors=True.\n{result.log.rstrip()}", result.log)
     error.diagnostics = found
     raise error
-
-
-def _warn_of_differences_from_nvcc(result: Result, job: Job) -> None:
-    """These change the numbers, and few people read the log."""
-    from cudalink.backends.nvrtc import remarks
-
-    if differences := remarks.differences_in(result.log, job):
-        warn("\n".join([f"'{job.name}' may not do what it does under nvcc.", *differences]))
 
 
 def _check_tile_options(result: Result, job: Job) -> None:

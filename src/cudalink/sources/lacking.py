@@ -32,8 +32,8 @@ def macros_of_nvcc() -> frozenset[bytes]:
 
 def may_test_one(text: bytes) -> bool:
     """This is quick. It may say yes in vain."""
-    conditions = b" ".join(re.findall(rb"(?m)#[ \t]*+(?:el)?if.*", cpp.spliced(text)))
-    return not macros_of_nvcc().isdisjoint(re.findall(rb"\w+", conditions))
+    tests = b" ".join(re.findall(rb"#[ \t]*+(?:el)?if.*", cpp.spliced(text)))
+    return any(word in macros_of_nvcc() for word in re.findall(rb"\w+", tests))
 
 
 def macros_defined_in(texts: Collection[bytes]) -> frozenset[bytes]:

@@ -1,8 +1,14 @@
 """The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
 
 import re
+from collections.abc import Iterable
 
 from cudalink.errors import Diagnostic
+from cudalink.formats.files import read_or_empty
+from cudalink.formats.source import Source
+
+# The remarks that cudalink adds to a log start with this.
+UNLIKE_NVCC = "unlike nvcc, "
 
 _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
 _FORMS = (
@@ -13,6 +19,20 @@ _FORMS = (
 )
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
+
+
+class SourceLines:
+    """The lines that diagnostics are about. An older NVRTC does not show them in its log."""
+
+    def __init__(self, in_memory: Iterable[Source]) -> None:
+        self.by_file = {source.name: source.data.split(b"\n") for source in in_memory}
+
+    def of(self, found: Diagnostic) -> bytes:
+        if found.file is None or found.line is None:
+            return b""
+        if found.file not in self.by_file:
+            self.by_file[found.file] = read_or_empty(found.file).split(b"\n")
+        return b"".join(self.by_file[found.file][found.line - 1 : found.line])
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:

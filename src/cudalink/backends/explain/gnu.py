@@ -1,13 +1,13 @@
 """What to write in place of the GNU extensions that nvcc takes, and that no fallback can give NVRTC."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
 from cudalink.formats import cpp
-from cudalink.formats.files import read_or_empty
 
 
 class Extension(NamedTuple):
@@ -46,12 +46,12 @@ _ERRORS_EXAMINED = 10
 
 
 def advice(job: Job, log: str) -> str | None:
-    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error" and found.line]
-    texts = {source.name: source.data for source in job.sources}
-    for error in errors[:_ERRORS_EXAMINED]:
-        assert error.file is not None and error.line is not None
-        text = texts.get(error.file) or read_or_empty(error.file)
-        code = b"\n".join(_code_at(text, error.line, [*texts.values(), text]))
+    lines = diagnostics.SourceLines(job.sources)
+    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error"][:_ERRORS_EXAMINED]
+    at_fault = [lines.of(error) for error in errors]
+    definitions = _definitions_in(b"\n".join(file) for file in lines.by_file.values())
+    for error, line in zip(errors, at_fault, strict=True):
+        code = b"\n".join(_with_its_macros(line, dict(definitions)))
         for extension in _EXTENSIONS:
             if extension.error in error.message and re.search(extension.code, code):
                 return (
@@ -61,14 +61,18 @@ def advice(job: Job, log: str) -> str | None:
     return None
 
 
-def _code_at(text: bytes, line: int, texts: list[bytes]) -> Iterator[bytes]:
-    """The line, and the definition of each macro that it uses."""
+def _definitions_in(texts: Iterable[bytes]) -> dict[bytes, bytes]:
     definitions = {}
-    for directive in (directive for each in set(texts) for directive in cpp.directives(each)):
+    for directive in itertools.chain.from_iterable(map(cpp.directives, texts)):
         if directive.name == b"define" and (name := re.match(rb"\w+", directive.operand)):
             definitions[name[0]] = directive.operand
-    pending = text.split(b"\n")[line - 1 : line]
+    return definitions
+
+
+def _with_its_macros(line: bytes, unused: dict[bytes, bytes]) -> Iterator[bytes]:
+    """The line, and the definition of each macro that it leads to. Those are taken out of `unused`."""
+    pending = [line]
     while pending:
         code = cpp.blanked(pending.pop())
         yield code
-        pending += [definitions.pop(word) for word in set(re.findall(rb"\w+", code)) if word in definitions]
+        pending += [unused.pop(word) for word in set(re.findall(rb"\w+", code)) if word in unused]

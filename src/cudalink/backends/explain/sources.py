@@ -69,7 +69,7 @@ def macros_behind_error_directive(job: Job, log: str) -> list[str]:
     if not stops or stops[0].file is None:
         return []
     read = [stops[0].file, *map(standard.path_of, ("climits", "cmath", standard.HOST_MACROS))]
-    return remarks.differences_in("".join(remarks.about_macros(job, read)), job)
+    return [remark.rstrip() for remark in remarks.about_macros(job, read)]
 
 
 def _missing_header(log: str) -> str | None:

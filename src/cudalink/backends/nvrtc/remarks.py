@@ -7,50 +7,15 @@ import re
 from collections.abc import Iterable, Iterator
 
 from cudalink.backends.base import Job, Result
-from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.diagnostics import UNLIKE_NVCC
 from cudalink.backends.nvrtc import api
-from cudalink.errors import Diagnostic
 from cudalink.formats.files import read_or_empty
 from cudalink.sources import STANDARD_FOLDER, lacking, standard
 
-_UNLIKE_NVCC = "unlike nvcc, "
-_MARK = f"remark: {_UNLIKE_NVCC}"
-_IGNORED_ATTRIBUTES = {
-    "no_unique_address": 'NVRTC ignores [[no_unique_address]], so the layout differs. Set std="c++20".',
-    "vector_size": "NVRTC ignores vector_size, so the type has one element. Use a type such as float4.",
-    "packed": "NVRTC ignores this spelling of packed, so the layout differs. Use #pragma pack.",
-    "aligned": "NVRTC ignores this spelling of aligned, so the layout differs. Use alignas.",
-}
+_MARK = f"remark: {UNLIKE_NVCC}"
 _POW_WITH_AN_INT = r'(?m)warning #1444-D: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 # A source that is compiled for a debugger starts with this line.
 _LINE_DIRECTIVE = b'#line 1 "'
-
-
-def differences_in(log: str, job: Job) -> list[str]:
-    """The first place of each difference from nvcc that a log tells of, be it in a remark or in NVRTC's warning."""
-    places: dict[str, str] = {}
-    for found in diagnostics.parse(log, job.name):
-        if difference := _difference_in(found, job):
-            places.setdefault(difference, f"{found.file}({found.line})")
-    return [f"{place}: {difference}" for difference, place in places.items()]
-
-
-def _difference_in(found: Diagnostic, job: Job) -> str | None:
-    if found.message.startswith(_UNLIKE_NVCC):
-        return found.message.removeprefix(_UNLIKE_NVCC)
-    if attribute := re.fullmatch(r'unknown attribute "(?:gnu::)?_*(\w+?)_*"', found.message):
-        return _IGNORED_ATTRIBUTES.get(attribute[1])
-    if found.message == "unrecognized #pragma" and b"pop_macro" in line_of(found, job):
-        return "NVRTC ignores pop_macro, so the macro keeps its later definition. Use #undef and #define."
-    return None
-
-
-def line_of(found: Diagnostic, job: Job) -> bytes:
-    """The line of the source that a diagnostic is about. An older NVRTC does not show it."""
-    if found.file is None or found.line is None:
-        return b""
-    text = next((source.data for source in job.sources if source.name == found.file), None)
-    return b"".join((text or read_or_empty(found.file)).split(b"\n")[found.line - 1 : found.line])
 
 
 def about_pow(log: str) -> str:

@@ -1,0 +1,251 @@
+"""The warnings and errors for text that NVRTC and nvcc do not read alike."""
+
+import io
+import pathlib
+import random
+import re
+import subprocess
+import time
+
+import pytest
+from header_oracle import NVCC, needs_oracle
+from support import build, needs_cccl
+
+from cudalink import NVRTCError
+from cudalink.sources import conditions, lacking
+from cudalink.utils import FileStreamProgramCache
+
+KERNEL = "__global__ void k(float *p) { %s }\n"
+
+
+def either(condition):
+    return f"#if {condition}\n__global__ void taken() {{}}\n#else\n__global__ void other() {{}}\n#endif\n"
+
+
+def takes_the_branch(source, **options):
+    return b"taken" in build(source, "ptx", **options).code
+
+
+def nvcc(source, *flags):
+    pathlib.Path("oracle.cu").write_text(source)
+    return subprocess.run([NVCC, "-arch=sm_80", "-std=c++17", *flags, "oracle.cu"], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("header", ["stdint.h", "sys/types.h", "limits.h", "cmath", "endian.h"])
+def test_any_standard_header_brings_the_macros_of_the_host_even_before_its_include(header):
+    condition = "__BYTE_ORDER__ != __ORDER_BIG_ENDIAN__ && BYTE_ORDER != BIG_ENDIAN && __SIZEOF_POINTER__ == 8"
+    assert takes_the_branch(f"{either(condition)}#include <{header}>")
+
+
+def test_a_source_that_stops_itself_for_want_of_them_gets_them():
+    assert takes_the_branch(f"#if __WORDSIZE != 64\n#error too small\n#endif\n{either('_LP64')}")
+
+
+def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
+    with pytest.raises(NVRTCError, match=r"\(1\): remark: unlike nvcc, NVRTC does not define __GNUC__"):
+        build("#if !defined(__GNUC__) && __WORDSIZE\n#error\n#elif !defined(__GNUC__)\n#error unknown\n#endif")
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ("__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__", "__BYTE_ORDER__. Include <endian.h>"),
+        ("INT_MAX > 32767", "INT_MAX. Include <climits>"),
+        ("defined(__NVCC__)", "__NVCC__. Test __CUDACC__"),
+        ("!defined __GNUC__ || \\\n defined(__clang__)", "__GNUC__"),
+        ("__CUDA_ARCH__ >= 700 && (__linux__)", "__linux__"),
+    ],
+)
+def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message):
+    source = f"// One.\n{either(condition)}"
+    with pytest.warns(RuntimeWarning, match=rf"k.cu\(2\): NVRTC does not define {re.escape(message)}"):
+        ours = build(source, name="k.cu", warnings_as_errors=True)
+    assert ours.code == build(source, name="k.cu", fallbacks=False, disable_warnings=True).code
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        either("defined(__NVCC__) || defined(__CUDACC__)"),
+        either("defined(__GNUC__) && !defined(__CUDACC_RTC__)"),
+        either("defined(__GNUC__) && defined(NEVER_DEFINED)"),
+        f"#ifndef __CUDA_ARCH__\n{either('__GNUC__')}#endif",
+        f"#ifdef __CUDACC__\n#elif __GNUC__\n#else\n{either('__GNUC__')}#endif",
+        f"#ifdef _MSC_VER\n{either('__GNUC__')}#endif",
+        "#ifndef M_PI\n#define M_PI 3\n#endif",
+        f"/*\n{either('__GNUC__')}*/",
+        f"#include <limits.h>\n{either('INT_MAX > 1 && __WORDSIZE == 64')}",
+    ],
+)
+def test_a_test_that_cannot_go_another_way_is_silent(source):
+    logs = io.StringIO()
+    build(source, logs=logs)
+    assert logs.getvalue() == ""
+
+
+def test_a_macro_that_the_options_define_is_not_lacking():
+    assert takes_the_branch(either("defined(__linux__)"), define_macro="__linux__")
+
+
+def test_the_users_headers_count_and_installed_ones_do_not():
+    for folder in ("own", "site-packages"):
+        pathlib.Path(folder).mkdir()
+        pathlib.Path(folder, "lib.h").write_text(either("defined(__GNUC__)"))
+    build("#include <lib.h>", include_path="site-packages")
+    with pytest.warns(RuntimeWarning, match=r"own/lib.h\(1\)"):
+        build("#include <lib.h>", include_path="own")
+    with pytest.warns(RuntimeWarning, match=r"lib.h\(1\)"):
+        build("#include <lib.h>", headers={"lib.h": either("defined(__GNUC__)")})
+
+
+def test_nothing_is_said_where_the_headers_cannot_be_listed():
+    source = f"#include <limits.h>\n{either('INT_MAX > 1')}"
+    assert takes_the_branch(source, extra_flags=["-Xcudafe=--error_limit=9"])
+
+
+def test_the_line_is_the_users_in_a_build_for_a_debugger():
+    with pytest.warns(RuntimeWarning, match=r"\(2\): NVRTC does not define"):
+        build(f"#include <stdint.h>\n{either('__GNUC__')}", lineinfo=True)
+
+
+@needs_cccl
+def test_a_cache_hit_and_a_compile_through_a_pch_warn_too(tmp_path):
+    cache = FileStreamProgramCache(tmp_path / "cache")
+    for value in (1, 2, 3, 3):
+        source = f"#include <tuple>\n#include <climits>\n{either(f'__GNUC__ > {value}')}{either('INT_MAX')}"
+        with pytest.warns(RuntimeWarning, match=r"nvcc.\n\S+\(3\): NVRTC does not define __GNUC__[^\n]*$"):
+            build(source.replace("taken", "first", 1).replace("other", "second", 1), cache=cache)
+
+
+@needs_oracle
+def test_nvcc_has_each_of_the_macros_and_nvrtc_has_none():
+    names = sorted(name.decode() for name in lacking.macros_of_nvcc())
+    source = "".join(f"#ifdef {name}\n__device__ int has_{name}_;\n#endif\n" for name in names)
+    assert re.findall(r" has_(\w+)_;", nvcc(source, "-ptx", "-o", "-").stdout) == names
+    assert b"has_" not in build(source, "ptx", disable_warnings=True).code
+
+
+def random_condition(rng, depth):
+    if depth == 0:
+        return rng.choice(["defined(YES)", "defined NO", "NO", "YES", "0", "1", "YES > 1", "defined ( OPEN )", "F(NO)"])
+    left, right = (random_condition(rng, rng.randrange(depth)) for _ in range(2))
+    return rng.choice([f"!({left})", f"{left} && {right}", f"{left}||{right}", f"({left} ? {right} : 0)", f"!{left}"])
+
+
+def test_a_certain_truth_is_the_preprocessors():
+    known = {b"YES": conditions.TRUE, b"NO": conditions.FALSE}
+    rng = random.Random(0)
+    certain = {}
+    for text in (random_condition(rng, 4) for _ in range(2000)):
+        truth = conditions.truth(text.encode(), lambda name: known.get(name, conditions.MAYBE))
+        if truth != conditions.MAYBE:
+            certain[text] = truth == conditions.TRUE
+    assert len(certain) > 300
+    source = "".join(f"#if {'!' * holds}({text})\n#error {text}\n#endif\n" for text, holds in certain.items())
+    for macros in (["YES=0", "F(x)=1"], ["YES=2", "OPEN", "F(x)=x"]):
+        build(source, define_macro=macros)
+
+
+def test_the_time_is_linear_in_the_conditions():
+    text = b"#if %s\n#endif\n" % (b"(" * 50_000 + b"__GNUC__" + b")" * 50_000) + b"#ifdef A\n#else\n" * 20_000
+    start = time.process_time()
+    assert [test.macro for test in lacking.tests_in(text, frozenset())] == ["__GNUC__"]
+    assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("struct E {};\nstruct S { [[no_unique_address]] E e; int a; };", r"\[\[no_unique_address\]\].*c\+\+20"),
+        ("\ntypedef int Four __attribute__((__vector_size__(16)));", "vector_size"),
+        ("\nstruct [[gnu::packed]] S { char a; int b; };", "this spelling of packed"),
+        ("\nstruct [[gnu::aligned(16)]] S { char a; };", "this spelling of aligned"),
+        ('#pragma push_macro("A")\n#pragma pop_macro("A")', "pop_macro"),
+    ],
+)
+def test_what_nvrtc_ignores_warns(source, message):
+    with pytest.warns(RuntimeWarning, match=rf"k.cu\(2\): NVRTC ignores {message}"):
+        build(source, name="k.cu", std="c++17")
+
+
+def test_other_unknown_pragmas_and_attributes_stay_in_the_log():
+    logs = io.StringIO()
+    build("#pragma omp parallel\n[[shiny]] __device__ int x;", logs=logs)
+    assert logs.getvalue().count("warning") == 2
+
+
+def test_pow_of_a_float_and_an_int_warns_without_std_and_is_no_error():
+    logs = io.StringIO()
+    with pytest.warns(RuntimeWarning, match=r"k.cu\(2\): pow\(float, int\) returns a float. Write std::pow"):
+        build("#include <math.h>\n" + KERNEL % "*p = pow(*p, 2);", name="k.cu", logs=logs, warnings_as_errors=True)
+    assert len(logs.getvalue().splitlines()) == 1
+    build("#include <cmath>\n" + KERNEL % "*p = std::pow(*p, 2) + pow(*p, 2.f) + pow(p[1] + 1., 2);")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '__asm__ __volatile__("membar.gl;");',
+        "__typeof__(*p) x = 1; x += 1; *p = x;",
+        "*p = LOWEST;",
+        "static_assert(__builtin_popcount(7) == 3); *p = __builtin_ctz(p[1]) + __builtin_inff();",
+        "SWAP(p[0], p[1]);",
+        "FENCE;",
+    ],
+)
+def test_a_gnu_spelling_compiles_even_from_a_macro(body):
+    macros = "#define LOWEST (-__FLT_MAX__)\n#define SWAP(a, b) { typeof(a) t = a; a = b; b = t; }\n"
+    macros += '#define FENCE asm __volatile("membar.gl;")\n'
+    assert build(macros + KERNEL % body).info.kernels
+    with pytest.raises(NVRTCError):
+        build(macros + KERNEL % body, fallbacks=False)
+
+
+def test_a_nan_with_a_payload_is_refused():
+    with pytest.raises(NVRTCError, match="payload"):
+        build(KERNEL % '*p = __builtin_nanf("1");')
+
+
+BEYOND_A_FALLBACK = {
+    "*p = ({ int v = 2; v + 1; });": "a lambda",
+    "*p = TWICE(3);": "a lambda",
+    "*p = p[1] ?: 2;": r"x \? x : y",
+    "float2 v = {.x = 1, .y = 2}; *p = v.x;": r"c\+\+20",
+    "*p = []<class T>(T v) { return v; }(4);": "auto parameters",
+    "switch ((int)*p) { case 1 ... 3: *p = 0; }": "each case",
+    "struct S { int n; float rest[]; }; *p = ((S *)p)->rest[1];": "an array of 1",
+    "void *v = p; *(float *)(v + 4) = 1;": r"char \*",
+    "__typeof__(int) v = 1; *p = v;": "the type itself",
+    "*p = __COUNTER__;": "__LINE__",
+    "*p = __FILE_NAME__[0];": "__FILE__",
+    "*p = FIRST(1, 2);": "##__VA_ARGS__",
+    "__label__ done; goto done; done: *p = 1;": "a plain label",
+    "_Complex float z = 0; *p = sizeof z;": "std::complex",
+    "int a$b = 1; *p = a$b;": "_",
+    "*p = __builtin_powif(*p, 2);": "CUDA's function",
+    "\n#if __has_attribute(unused)\n#endif\n": "#ifdef",
+}
+MACROS = """#define LOCAL(x) ({ int v = x; v; })
+#define TWICE(x) (2 * LOCAL(x))
+#define FIRST(x, ...) (x __VA_OPT__(+ 0))
+"""
+
+
+@pytest.mark.parametrize("body", BEYOND_A_FALLBACK)
+def test_an_extension_that_cannot_compile_says_what_to_write(body):
+    with pytest.raises(NVRTCError, match=rf"nvcc takes as a GNU extension.* Write .*{BEYOND_A_FALLBACK[body]}"):
+        build(MACROS + KERNEL % body, std="c++17")
+
+
+@needs_oracle
+def test_nvcc_takes_each_of_those_extensions():
+    kernels = (KERNEL.replace(" k(", f" k{number}(") % body for number, body in enumerate(BEYOND_A_FALLBACK))
+    done = nvcc(MACROS + "".join(kernels), "-ptx")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("body", ["*p = ;", '*p = "({" + ;', "*p = q; // __COUNTER__"])
+def test_a_plain_mistake_is_not_blamed_on_gnu(body):
+    with pytest.raises(NVRTCError) as raised:
+        build(KERNEL % body)
+    assert "GNU" not in str(raised.value)
