@@ -1,6 +1,7 @@
 """`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
 
 import os
+import shutil
 import subprocess
 
 import nox
@@ -13,6 +14,15 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 PURE_PYTHON_NEEDS = [name for name in PROJECT["project"]["dependencies"] if not name.startswith("cuda-")]
 CUDA_12 = ["cuda-bindings==12.9.*", "cuda-toolkit[nvrtc,nvcc,nvfatbin,cudart,cccl]==12.9.*"]
 CUDA_13 = ["cuda-bindings==13.*", "cuda-toolkit[nvrtc,nvjitlink,nvvm,nvfatbin,cudart,cccl,crt]==13.*"]
+NVCC_PARTS = (
+    "nvcc-tools",
+    "nvcc-dev_linux-64",
+    "nvvm-tools",
+    "nvvm-impl",
+    "cudart-dev_linux-64",
+    "cccl_linux-64",
+    "cuobjdump",
+)
 
 
 def group(name):
@@ -40,9 +50,9 @@ ONLY_ON = {
     **dict.fromkeys(
         ("batch", "cache", "older", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC
     ),
-    "scan": EACH_NVRTC,
+    **dict.fromkeys(("scan", "unlike_nvcc"), EACH_NVRTC),
     **dict.fromkeys(("lexer", "manifests", "packing", "requirements"), ("cu13",)),
-    **dict.fromkeys(("bundles", "differential", "pch"), ("cu13", "cu12.9")),
+    **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(
         ("build_systems", "clients", "guards", "moving", "outputs", "processes", "redis", "resources", "windows"),
         ("cu13",),
@@ -54,6 +64,17 @@ def install(session, *packages):
     """The project's own CUDA dependencies are skipped, so that `packages` alone decide the toolchain."""
     session.install("--upgrade", *packages, *PURE_PYTHON_NEEDS)
     session.install("--no-deps", "-e", ".")
+
+
+def nvcc_12_9(session):
+    """The wheels of CUDA 12 have no nvcc, and conda-forge has one. Without it, the tests that ask nvcc are skipped."""
+    if not shutil.which("micromamba"):
+        return {}
+    prefix = session.cache_dir.resolve() / "nvcc-12.9"
+    if not (prefix / "bin/nvcc").exists():
+        command = ["micromamba", "create", "-yq", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
+        session.run(*command, *(f"cuda-{part}=12.9" for part in NVCC_PARTS), external=True)
+    return {"ORACLE_NVCC": str(prefix / "bin/nvcc")}
 
 
 def changes_in_tree():
@@ -100,6 +121,7 @@ def tests(session, toolchain):
         session.install("--target", f"{env['CURAND_WHEELS']}/12", "nvidia-curand-cu12")
         session.install("--target", f"{env['CURAND_WHEELS']}/13", "nvidia-curand")
     if toolchain == "cu12.9":
+        env |= nvcc_12_9(session)
         # This CUTLASS does not compile with the newest CCCL.
         cutlass = session.cache_dir.resolve() / "cutlass"
         session.install("--no-deps", "--target", str(cutlass), "nvidia-cutlass==4.2.0.0")

@@ -223,7 +223,7 @@ def test_the_infinity_of_numeric_limits_is_a_constant():
     "before",
     [
         "#include <stdint.h>",
-        "#define min(a, b) ((a) < (b) ? (a) : (b))\n#define max(a, b) ((a) < (b) ? (b) : (a))\n#include <stdint.h>",
+        "#include <inttypes.h>\n#include <cstdint>\nusing namespace std;",
         "#include <stdint.h>\ntemplate <class A, class B> __device__ A min(A a, B b) { return a < b ? a : b; }",
         "typedef long long int64_t; typedef unsigned long long uint64_t;",
         pytest.param("#include <algorithm>\n#include <cstdint>\nusing namespace std;", marks=needs_cccl),
@@ -231,6 +231,11 @@ def test_the_infinity_of_numeric_limits_is_a_constant():
 )
 def test_min_and_max_take_an_int64_with_a_long(before):
     assert compiles_cleanly([], "*p = min((int64_t)p[1], 1L) + max(sizeof(p), (uint64_t)p[2]);", before)
+
+
+def test_a_macro_called_min_does_not_break_the_headers(monkeypatch):
+    monkeypatch.setattr(headers, "find_headers", lambda nvrtc: ())
+    assert compiles_cleanly(["cstdint"], "*p = min(1, 2);", define_macro=["min(a,b)=a", "max(a,b)=b"])
 
 
 def test_the_c_headers_may_stand_inside_extern_c():

@@ -59,8 +59,8 @@ def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
 def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message):
     source = f"// One.\n{either(condition)}"
     with pytest.warns(RuntimeWarning, match=rf"k.cu\(2\): NVRTC does not define {re.escape(message)}"):
-        ours = build(source, name="k.cu", warnings_as_errors=True)
-    assert ours.code == build(source, name="k.cu", fallbacks=False, disable_warnings=True).code
+        ours = build(source, "ptx", name="k.cu", warnings_as_errors=True)
+    assert ours.code == build(source, "ptx", name="k.cu", fallbacks=False, disable_warnings=True).code
 
 
 @pytest.mark.parametrize(
@@ -170,8 +170,8 @@ def test_what_nvrtc_ignores_warns(source, message):
 
 def test_other_unknown_pragmas_and_attributes_stay_in_the_log():
     logs = io.StringIO()
-    build("#pragma omp parallel\n[[shiny]] __device__ int x;", logs=logs)
-    assert logs.getvalue().count("warning") == 2
+    build("#pragma shiny\n[[shiny]] __device__ int x;", logs=logs)
+    assert logs.getvalue().count("warning #") == 2
 
 
 def test_pow_of_a_float_and_an_int_warns_without_std_and_is_no_error():
@@ -199,6 +199,11 @@ def test_a_gnu_spelling_compiles_even_from_a_macro(body):
     assert build(macros + KERNEL % body).info.kernels
     with pytest.raises(NVRTCError):
         build(macros + KERNEL % body, fallbacks=False)
+
+
+def test_the_gnu_spellings_leave_a_sources_own_names_alone():
+    assert build("typedef unsigned long uint64_t;" + KERNEL % "*p = __builtin_popcountl((uint64_t)p);").info.kernels
+    assert build("int typeof(int x) { return x; }" + KERNEL % "*p = typeof(1);").info.kernels
 
 
 def test_a_nan_with_a_payload_is_refused():

@@ -8,6 +8,8 @@ import re
 from cudalink.sources import STANDARD_FOLDER
 
 HOST_MACROS = "cudalink/host_macros.h"
+MIXED_INTEGERS = "cudalink/mixed_integers.h"
+ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"
 
 # Where several headers have a name, the first of these is the one to include.
@@ -18,7 +20,7 @@ _C_HEADERS = (
 # nvcc includes these before every source, through its runtime's header.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
-_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::(?!min|max))?(\w+);|^// Not forwarded: (.*)"
+_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)"
 
 
 def has(header: str) -> bool:

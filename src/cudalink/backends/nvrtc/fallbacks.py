@@ -44,11 +44,11 @@ def next_attempt(job: Job, log: str) -> Job | None:
     if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
         return None
     helped = job
-    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _spell_as_gnu, _use_one_move):
+    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move):
         helped = fallback(helped, log)
     if helped is job:
-        return None
-    return helped
+        helped = _spell_as_gnu(job, log)
+    return None if helped is job else helped
 
 
 def _add_folder(job: Job, log: str) -> Job:
@@ -113,7 +113,7 @@ def _include_home(job: Job, log: str) -> Job:
         if in_std.get(name) == "cmath":
             wanted.add("cmath")
     if re.search(_MIXES_LONG_AND_LONG_LONG, log):
-        wanted.add("cstdint")
+        wanted.add(standard.MIXED_INTEGERS)
     # A source that cannot tell the byte order or the size of a pointer often stops itself.
     if "#error directive" in log:
         wanted.add(standard.HOST_MACROS)
@@ -123,8 +123,9 @@ def _include_home(job: Job, log: str) -> Job:
 
 
 def _spell_as_gnu(job: Job, log: str) -> Job:
-    """What the errors say of a keyword that NVRTC does not know varies, but they name it or show its line."""
-    if standard.gnu_spellings().isdisjoint(re.findall(r"\w+", log)):
+    """No one error tells of a keyword that NVRTC does not know. So this is a guess, and is tried last."""
+    texts = (log, *(source.data.decode(errors="replace") for source in job.sources))
+    if standard.gnu_spellings().isdisjoint(word for text in texts for word in re.findall(r"\w+", text)):
         return job
     return _including(job, standard.GNU_SPELLINGS)
 
@@ -133,7 +134,7 @@ def _use_one_move(job: Job, log: str) -> Job:
     """Under "using namespace std", NVRTC's own std::move is ambiguous with the one that libcu++'s types bring along."""
     if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
         return job
-    return _including(job, "cudalink/move.h").with_options(builtin_move_forward=False)
+    return _including(job, standard.ONE_MOVE).with_options(builtin_move_forward=False)
 
 
 def without_noise(job: Job, log: str) -> str:

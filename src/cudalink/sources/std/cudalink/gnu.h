@@ -1,7 +1,6 @@
 // GCC's keywords, macros and built-in functions, which nvcc takes from the host's compiler and NVRTC lacks.
 #pragma once
 #include "../cfloat"
-#include "../cstdint"
 #include "constants.h"
 
 namespace __cudalink {
@@ -32,8 +31,8 @@ template <class T> __device__ constexpr int ffs(T x) {
 }
 template <class T> __device__ constexpr int parity(T x) { return popcount(x) & 1; }
 
-__device__ constexpr uint16_t bswap16(uint16_t x) { return uint16_t(x << 8 | x >> 8); }
-__device__ constexpr uint32_t bswap32(uint32_t x) {
+__device__ constexpr unsigned short bswap16(unsigned short x) { return x << 8 | x >> 8; }
+__device__ constexpr unsigned bswap32(unsigned x) {
   return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24;
 }
 __device__ constexpr size_t bswap64(size_t x) { return size_t(bswap32(x)) << 32 | bswap32(x >> 32); }
@@ -66,7 +65,7 @@ template <class T, int PayloadLength> __device__ constexpr T nan_without() {
 #define __INT_MAX__ 2147483647
 #define __LONG_MAX__ LONG_MAX
 #define __LONG_LONG_MAX__ 9223372036854775807LL
-#define __SIZE_MAX__ SIZE_MAX
+#define __SIZE_MAX__ (SSIZE_MAX * 2UL + 1)
 #define __FLT_EPSILON__ FLT_EPSILON
 #define __FLT_MAX__ FLT_MAX
 #define __FLT_MIN__ FLT_MIN

@@ -22,3 +22,6 @@ __device__ constexpr R (max)(T a, U b, More...) {
   return R(a) < R(b) ? R(b) : R(a);
 }
 }
+
+using ::__cudalink::max;
+using ::__cudalink::min;
