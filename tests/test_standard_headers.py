@@ -235,7 +235,7 @@ def test_min_and_max_take_an_int64_with_a_long(before):
 
 def test_a_macro_called_min_does_not_break_the_headers(monkeypatch):
     monkeypatch.setattr(headers, "find_headers", lambda nvrtc: ())
-    assert compiles_cleanly(["cstdint"], "*p = min(1, 2);", define_macro=["min(a,b)=a", "max(a,b)=b"])
+    assert compiles_cleanly([], "*p = min(1, 2);", "#define min(a, b) a\n#define max(a, b) b\n#include <cstdint>")
 
 
 def test_the_c_headers_may_stand_inside_extern_c():

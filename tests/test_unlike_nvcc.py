@@ -9,7 +9,7 @@ import time
 
 import pytest
 from header_oracle import NVCC, needs_oracle
-from support import build, needs_cccl
+from support import NVRTC, build, needs_cccl
 
 from cudalink import NVRTCError
 from cudalink.sources import conditions, lacking
@@ -228,8 +228,9 @@ BEYOND_A_FALLBACK = {
     "_Complex float z = 0; *p = sizeof z;": "std::complex",
     "int a$b = 1; *p = a$b;": "_",
     "*p = __builtin_powif(*p, 2);": "CUDA's function",
-    "\n#if __has_attribute(unused)\n#endif\n": "#ifdef",
 }
+if NVRTC >= (13, 5):
+    BEYOND_A_FALLBACK["\n#if __has_attribute(unused)\n#endif\n"] = "#ifdef"
 MACROS = """#define LOCAL(x) ({ int v = x; v; })
 #define TWICE(x) (2 * LOCAL(x))
 #define FIRST(x, ...) (x __VA_OPT__(+ 0))

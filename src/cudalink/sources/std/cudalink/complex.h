@@ -7,7 +7,8 @@ template <class T> __device__ void take_complex(const ::cuda::std::complex<T> &)
 }
 
 namespace std {
-#if __cplusplus < 202002L
+// <cmath> has this from C++20. Earlier dialects get the one that libcu++ brings along.
+#if _LIBCUDACXX_CUDA_API_VERSION >= 2008000 && __cplusplus < 202002L
 using ::cuda::std::lerp;
 #endif
 
