@@ -219,6 +219,13 @@ MOVABLE = {
 }
 
 
+MENDED = {
+    "byte order": lambda: cubin(f"#include <stdint.h>\n#if BYTE_ORDER != BIG_ENDIAN\n{KERNEL}\n#endif"),
+    "infinity": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = *p ? NAN : INFINITY; }"),
+    "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
+}
+
+
 def in_folder(number):
     header = write(f"variants/{number}/v.h", f"#define V {number}\n")
     return program(f"#include <v.h>\n{USES_V}", include_path=header.parent).compile("ptx")
@@ -276,6 +283,7 @@ HEAVY = {
 GROUPS = {
     "first": BUILDS,
     "movable": MOVABLE,
+    "mended": MENDED,
     # A key keeps 32 manifests.
     "folders": {f"folder {number}": functools.partial(in_folder, number) for number in range(34)},
     "fatbin": {"fatbin": lambda: make_fatbin(cubin(KERNEL, arch=80), cubin(KERNEL, arch=86))},

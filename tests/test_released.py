@@ -129,6 +129,14 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
     assert len(missed(before["results"])) >= (24 if CAN_LINK else 17)
 
 
+def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release):
+    before = build("cache", "mended", release=second_release)
+    after = build("cache", "mended")
+    assert missed(after) == {"byte order", "infinity"}
+    assert digests(after) == digests(build("off", "mended"))
+    assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after)
+
+
 @needs_link
 def test_it_hits_after_a_move_and_its_headers_are_still_checked(second_release):
     os.mkdir("old")

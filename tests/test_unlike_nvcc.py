@@ -15,6 +15,7 @@ from cudalink import NVRTCError
 from cudalink.sources import conditions, lacking
 from cudalink.utils import FileStreamProgramCache
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 KERNEL = "__global__ void k(float *p) { %s }\n"
 
 
@@ -91,7 +92,9 @@ def test_the_users_headers_count_and_installed_ones_do_not():
     for folder in ("own", "site-packages"):
         pathlib.Path(folder).mkdir()
         pathlib.Path(folder, "lib.h").write_text(either("defined(__GNUC__)"))
+    pathlib.Path("own/nvidias.h").write_text(f"// Copyright 2026 NVIDIA Corporation\n{either('defined(__GNUC__)')}")
     build("#include <lib.h>", include_path="site-packages")
+    build("#include <nvidias.h>", include_path="own")
     with pytest.warns(RuntimeWarning, match=r"own/lib.h\(1\)"):
         build("#include <lib.h>", include_path="own")
     with pytest.warns(RuntimeWarning, match=r"lib.h\(1\)"):

@@ -12,6 +12,7 @@ from cudalink.cache.roots import Roots
 from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
 from cudalink.plans import Plan
+from cudalink.sources import STANDARD_FOLDER
 
 _MANIFESTS_KEPT = 32
 
@@ -63,11 +64,22 @@ class Lookup:
         digests: dict[str, bytes] = {}
         for packed in manifests:
             manifest = self._roots.expand(Manifest.unpack(packed))
-            if (changed := manifest.first_change(digests)) is not None:
+            changed = manifest.first_change(digests)
+            if changed is not None and changed.startswith(STANDARD_FOLDER):
+                manifest = self._migrated(manifest, _read(tier, _result_key(key, packed)))
+                changed = manifest.first_change(digests)
+            if changed is not None:
                 self.changed_header = self.changed_header or changed
             elif (found := _read(tier, _result_key(key, packed))) and (result := self._served(found, manifest)):
                 return result._replace(manifest=manifest)
         return None
+
+    def _migrated(self, manifest: Manifest, found: entry.Entry | None) -> Manifest:
+        from cudalink.cache import older
+
+        if found is None or found.version >= entry.TRUSTED_SINCE:
+            return manifest
+        return older.with_todays_standard_headers(self.plan.job, manifest)
 
     def _served(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
         result = found.result

@@ -9,12 +9,13 @@ from cudalink.cache.key import literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
-from cudalink.includes.manifest import Manifest
+from cudalink.includes.manifest import Manifest, content_of
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
 from cudalink.plans import Plan, Request, ptxas
 from cudalink.plans.link import LinkRequest
-from cudalink.toolchain import numbers
+from cudalink.sources import STANDARD_FOLDER
+from cudalink.toolchain import headers, numbers
 from cudalink.typing import CompilerBackendType
 
 _ASKS_FOR_A_REPORT = {"v", "verbose"}
@@ -23,6 +24,9 @@ _PCH_SINCE = (12, 9)
 _HEAVY_FILES = 150
 _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
+# These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
+_NEW_MACROS = rb"ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
+_MENDED_MATHS = rb"\b(?:INFINITY|NAN|HUGE_VALF?|infinity|quiet_NaN|pow|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
 
@@ -63,6 +67,26 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
         return False
     # The toolkit's own headers pass today's guards.
     return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).why_uncacheable is None
+
+
+def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
+    """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
+    standard_files = [path for path in manifest.files if path.startswith(STANDARD_FOLDER + os.sep)]
+    on_disk = {path: read_or_empty(path) for path in manifest.files.keys() - set(standard_files)}
+    in_memory = list(api.texts_of(job).values())
+    toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
+    users = [text for path, text in on_disk.items() if not path.startswith(toolkit)]
+    # The toolkit's headers make no use of the new macros under NVRTC. They can use the maths, if <cmath> has it.
+    if _mentions(_NEW_MACROS, in_memory + users):
+        return manifest
+    has_maths = any(os.path.basename(path) in ("cmath", "limits") for path in standard_files)
+    if has_maths and _mentions(_MENDED_MATHS, [*in_memory, *on_disk.values()]):
+        return manifest
+    return manifest._replace(files=manifest.files | {path: content_of(path) for path in standard_files})
+
+
+def _mentions(pattern: bytes, texts: list[bytes]) -> bool:
+    return any(re.search(pattern, cpp.spliced(text)) for text in texts)
 
 
 def _first_release_was_right(job: Job, result: Result) -> bool:

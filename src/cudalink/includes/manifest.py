@@ -28,7 +28,7 @@ def digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _content(path: str) -> bytes:
+def content_of(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
             return digest(file.read())
@@ -67,7 +67,7 @@ class Manifest(NamedTuple):
                 return path
         for path, state in self.files.items():
             if path not in digests:
-                digests[path] = _content(path)
+                digests[path] = content_of(path)
             if digests[path] != state:
                 return path
         return None

@@ -14,6 +14,8 @@ from cudalink.sources import STANDARD_FOLDER, lacking, standard
 
 _MARK = f"remark: {UNLIKE_NVCC}"
 _POW_WITH_AN_INT = r'(?m)warning #1444-D: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
+_NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
+_NOTICE_BYTES = 1000
 # A source that is compiled for a debugger starts with this line.
 _LINE_DIRECTIVE = b'#line 1 "'
 
@@ -35,8 +37,7 @@ def with_those_about_macros(job: Job, result: Result) -> Result:
 def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
     """A line for the first test of each macro that the compile lacks. `paths` are the headers that it read."""
     on_disk = sorted(set(paths) - {source.name for source in job.sources})
-    own = {source.name: source.data for source in job.sources}
-    own |= {path: read_or_empty(path) for path in on_disk if _is_own(path, job)}
+    own = {source.name: source.data for source in job.sources} | _own_headers(on_disk, job)
     suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
     if not suspects:
         return
@@ -50,10 +51,14 @@ def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
                 yield f"{name}({line}): {_MARK}NVRTC does not define {test.macro}. {_remedy(test.macro)}\n"
 
 
-def _is_own(path: str, job: Job) -> bool:
-    """The user can do nothing about an installed header."""
-    is_installed = re.search(r"\b(?:site|dist)-packages\b", path) or path.startswith(STANDARD_FOLDER)
-    return not (is_installed or api.is_toolkit_header(path, job))
+def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
+    """The user can do nothing about an installed header, or about a copy of one of NVIDIA's."""
+    texts = {}
+    for path in paths:
+        is_installed = re.search(r"\b(?:site|dist)-packages\b", path) or path.startswith(STANDARD_FOLDER)
+        if not (is_installed or api.is_toolkit_header(path, job)):
+            texts[path] = read_or_empty(path)
+    return {path: text for path, text in texts.items() if not re.search(_NVIDIAS_COPYRIGHT, text[:_NOTICE_BYTES])}
 
 
 def _remedy(macro: str) -> str:
