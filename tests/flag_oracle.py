@@ -98,7 +98,7 @@ _HAVE_A_HIDDEN_VALUE = ("--dependency-output", "--qpp-config")
 
 
 class Outcome(NamedTuple):
-    """What is in each new file, and where the front end warned. A build that fails has neither."""
+    """What is in each new file, and what was warned of. A build that fails has neither."""
 
     is_built: bool
     files: dict[str, object]
@@ -167,7 +167,7 @@ def _outcome(status, log, before):
     if status:
         return FAILED
     warnings = set(re.findall(r"(?m)^(?:\./)?([\w/.]+\(\d+\): warning(?: #\d+)?)", log))
-    warnings.update(re.findall(r"Used \d+ registers|\^(?=\n)|inlined into", log))
+    warnings.update(re.findall(r"ptxas warning|Used \d+ registers|\^(?=\n)|inlined into", log))
     return Outcome(True, files, frozenset(warnings))
 
 

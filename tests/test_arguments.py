@@ -235,7 +235,7 @@ def test_jump_tables_are_made_under_lto_too(cli):
 def test_an_older_virtual_architecture_needs_no_link(cli):
     checks = "#ifdef __CUDACC_RDC__\n#error\n#endif\nstatic_assert(__CUDA_ARCH__ == 750);\n"
     pathlib.Path("k.cu").write_text(checks + KERNEL)
-    cli("compile k.cu -cubin -gencode code=[sm_86,lto_86],arch=compute_75")
+    assert cli("compile k.cu -cubin -gencode code=[sm_86,lto_86],arch=compute_75 -Werror") == ""
     info = ObjectCode.from_file("k.cubin").info
     assert (info.archs, info.relocatable) == (("sm_86",), False)
 

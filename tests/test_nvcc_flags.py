@@ -188,6 +188,7 @@ LINES = r"""
 -arch=sm_86 -arch=sm_90
 -arch=compute_75 -arch=compute_80 -code=sm_86
 -gencode arch=compute_80,code=sm_86
+-gencode arch=compute_80,code=sm_86 -Werror all-warnings -DQUIET
 -gencode code=sm_90,arch=compute_75 -rdc=true
 -gencode arch=compute_80,code=sm_86 -Xptxas -O0 -maxrregcount=030 -DHEAVY
 -maxrregcount=0x18 -maxrregcount=0 -Ofc=0 -DHEAVY
@@ -219,6 +220,8 @@ app/computed.cu -MMD -o s.cubin -isystem vendor
 LINES_THAT_NVCC_FAILS = r"""
 -Werror all-warnings -DNOISY_HEADER -isystem vendor
 -Werror all-warnings -DQUIET -DNOISY_HEADER -Ivendor
+-Werror all-warnings -gencode arch=compute_80,code=sm_86
+-Werror all-warnings -DQUIET -isystem vendor -maxrregcount=8
 -Werror reorder
 -Werror deprecated-declarations
 -Werror missing-launch-bounds

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ _FLOAT_FIELDS = tuple(_FAST_MATH)
 _NVVM_FIELDS = ("debug", *_FLOAT_FIELDS)
 _LINK_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 _LTO_FIELDS = (*_FLOAT_FIELDS, "ofast_compile", "split_compile", "split_compile_extended")
+# NVRTC's assembler says this when it is given a newer architecture than the compile's.
+_NEWER_ARCH_WARNING = r"(?m)^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?"
 
 
 class _Inputs(NamedTuple):
@@ -49,6 +52,10 @@ class _Goal(NamedTuple):
     source_arch: Arch | None
     target: str
     direct: bool
+
+    @property
+    def assembles_for_newer_arch(self) -> bool:
+        return self.direct and self.target == "cubin" and self.arch != self.source_arch
 
 
 class _Compiled(NamedTuple):
@@ -140,10 +147,10 @@ def _order(command: Command, source: Source, goal: _Goal) -> Order:
         if command.rdc or not goal.direct:
             fields["relocatable_device_code"] = True
         # Given to NVRTC's own assembler, this keeps the code a whole program. A link would make it relocatable first.
-        if goal.direct and goal.target == "cubin" and goal.arch != goal.source_arch:
+        if goal.assembles_for_newer_arch:
             fields["ptxas_options"] = [*fields.get("ptxas_options", ()), f"-arch={goal.arch}"]
-    # With system headers, the warnings are judged once theirs have been dropped.
-    if command.warnings_as_errors and not command.system_include:
+    # A log that has warnings to drop is judged later, once they are gone.
+    if command.warnings_as_errors and not command.system_include and not goal.assembles_for_newer_arch:
         fields["warnings_as_errors"] = True
     fields.update(name=source.name, arch=str(goal.source_arch))
     program = Program(source.data, source.kind, ProgramOptions(**fields))
@@ -174,7 +181,8 @@ def _compile(
         # The same fault tends to come once per architecture.
         raise BatchError("\n".join(dict.fromkeys(map(str, failure.errors.values())))) from None
     finally:
-        log = system_headers.without_their_warnings(logs.getvalue(), command, own)
+        log = re.sub(_NEWER_ARCH_WARNING, "", logs.getvalue())
+        log = system_headers.without_their_warnings(log, command, own)
         sys.stderr.write(log)
     if command.warnings_as_errors and any(found.severity == "warning" for found in diagnostics.parse(log, None)):
         raise CompileError("There are warnings, and -Werror makes them errors.")
