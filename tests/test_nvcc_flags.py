@@ -40,9 +40,9 @@ KNOWN_DIFFERENCES = [
         "They are ignored with a warning, so `-Xcompiler -funsigned-char` changes nothing.",
     ),
     Difference(
-        r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+)",
-        "Macros of ignored flags, such as `__OPTIMIZE__` and `__CUDACC_RELAXED_CONSTEXPR__`",
-        "They stay undefined, unless `-D` defines them.",
+        r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+|__USE_FAST_MATH__)",
+        "Macros that flags define",
+        "Ignored flags define none, such as `__OPTIMIZE__`. NVRTC adds some, such as `__USE_FAST_MATH__`.",
     ),
     Difference(
         r"spelling (-oother.cubin|-isystemone|-MFother.d|-MT7|-xcu|--arch sm_86|-rdc|-Werror)"
@@ -57,19 +57,23 @@ KNOWN_DIFFERENCES = [
     ),
     Difference(
         r"flag --(dlink-time-opt|lto)"
-        r"|line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))",
+        r"|line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))"
+        r"|line -fatbin -gencode \S+sm_86 -gencode \S+sm_86",
         "What a fatbin holds",
-        "Every `-arch` counts, only `compute_` adds PTX, PTX is never marked relocatable, and `-Xfatbin` is ignored.",
+        "Every `-arch` counts, each architecture has one cubin, only `compute_` adds PTX, PTX is never marked "
+        "relocatable, and `-Xfatbin` is ignored.",
     ),
     Difference(
-        r"line -include half.h -isystem vendor",
-        "The place of `-isystem` in the search",
-        "Its folders come before the toolkit's, so a header there hides one of CUDA's.",
+        r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",
+        "Headers below `-isystem`",
+        "They hide the toolkit's headers of the same name. `-diag-error`, and `-Werror` with a kind other than "
+        "`all-warnings`, apply to them too.",
     ),
     Difference(
-        r"line (-MD|-MD -MT one -MT two|app/computed.cu .*)",
+        r"line (-MD|-MD -MT one -MT two|-MMD -MD .*|app/computed.cu .*)",
         "Dependency files",
-        "The target is the output or every `-MT`, and an `#include MACRO` makes `-MMD` list `-isystem` headers.",
+        "The target is the output or every `-MT`. The last of `-MD` and `-MMD` counts, and an `#include MACRO` makes "
+        "`-MMD` list `-isystem` headers.",
     ),
     Difference(r"flag --enable-tile", "`--enable-tile`", "It also makes C++20 the default dialect."),
 ]
@@ -140,6 +144,8 @@ UNSEEN = {
     "--forward-unknown-to-host-linker", "--forward-unknown-opts", "--gen-opt-lto", "--split-compile",
     "--split-compile-extended", "--extra-device-vectorization", "--frandom-seed",
 }  # fmt: skip
+if NVRTC < (13, 0):
+    UNSEEN.add("--device-stack-protector")
 # With these, nvcc needs QNX's compiler, or its own programs in PATH.
 NOT_RUNNABLE = ("--qpp-config", "--dont-use-profile")
 
@@ -185,6 +191,7 @@ LINES = r"""
 --expt-relaxed-constexpr -DA=__CUDACC_RELAXED_CONSTEXPR__
 --extended-lambda -DA=__CUDACC_EXTENDED_LAMBDA__
 -default-stream per-thread -DA=CUDA_API_PER_THREAD_DEFAULT_STREAM
+-use_fast_math -DA=__USE_FAST_MATH__
 -arch=sm_86 -arch=sm_90
 -arch=compute_75 -arch=compute_80 -code=sm_86
 -gencode arch=compute_80,code=sm_86
@@ -200,7 +207,10 @@ LINES = r"""
 -fatbin -gencode 'code=[sm_86,compute_80],arch=compute_80'
 -fatbin -arch=compute_80 -maxrregcount=32 -Xptxas -O1,-dlcm=cg -fmad=false -lineinfo
 -fatbin -arch=compute_80 -G -Xptxas '--maxntid=64\,1\,1'
+-fatbin -arch=compute_80 -res-usage -e maths -ewp -use_fast_math -Ofc=max
+-fatbin -arch=compute_80 -split-compile=2 -device-stack-protector=true -Xptxas -v
 -fatbin -arch=compute_80 -rdc=true
+-fatbin -gencode arch=compute_80,code=sm_86 -gencode arch=compute_86,code=sm_86
 -fatbin -arch=compute_80 -Xfatbin -compress=false
 -Xcudafe --diag_suppress=177,--diag_suppress=deprecated_entity -Xcudafe --display_error_number
 -Werror all-warnings -Wno-deprecated-declarations -Xcudafe '--diag_suppress declared_but_not_referenced' -MD -o s.cubin
@@ -208,12 +218,16 @@ LINES = r"""
 -Werror cross-execution-space-call,default-stream-launch,ext-lambda-captures-this
 -DNOISY_HEADER -isystem vendor
 -DNOISY_HEADER -Ivendor
+-Werror deprecated-declarations -DQUIET -DNOISY_HEADER -isystem vendor
+-diag-suppress 177,1719 -diag-warn 177 -Wreorder
+-diag-suppress 177 -diag-error 177
 app/main.cu -MMD -o s.cubin -isystem .,vendor -Iapp/inc
 app/main.cu -MMD -o s.cubin -isystem app,vendor -I. -Iapp/inc -include app/lib/found.h
 app/main.cu -MMD -o s.cubin -isystem .,vendor -isystem app/inc -Iapp/inc
 app/computed.cu -MMD -o s.cubin -isystem vendor
 -MD -MT one -MT two
 -MD
+-MMD -MD -o s.cubin -DINCLUDES -isystem one
 -Xcicc -O1
 -lineinf
 """.strip().splitlines()

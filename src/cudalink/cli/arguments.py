@@ -32,6 +32,7 @@ def read(name: str, words: Sequence[str]) -> Command:
     _order_macros(fields)
     _settle_search(fields)
     _settle_levels(fields)
+    _settle_diagnostics(fields)
     own = {field: fields.pop(field) for field in Command._fields if field in fields}
     return Command(name, options=fields, **own)
 
@@ -107,8 +108,9 @@ def _apply(effect: Effect, item: object, written: str, fields: dict[str, Any]) -
     match effect:
         case Sets(field, to):
             fields[field] = item if to is None else to
-        case Adds(field, form):
-            fields.setdefault(field, []).extend(word.format(item) for word in form.split())
+        case Adds(names, form):
+            for field in names.split():
+                fields.setdefault(field, []).extend(word.format(item) for word in form.split())
         case ByItem(effects, otherwise):
             _apply(effects.get(str(item), otherwise), item, f"{written.split()[0]} {item}", fields)
         case Ignored(warning) if warning:
@@ -175,3 +177,11 @@ def _settle_levels(fields: dict[str, Any]) -> None:
     for field in ("max_register_count", "ofast_compile", "std"):
         if fields.get(field) in (0, "0", ""):
             del fields[field]
+
+
+def _settle_diagnostics(fields: dict[str, Any]) -> None:
+    """For nvcc, -diag-suppress wins over -diag-warn in either order. For NVRTC, the last one given would win."""
+    suppressed = ",".join(fields.get("diag_suppress", ())).split(",")
+    warned = ",".join(fields.pop("diag_warn", ())).split(",")
+    if kept := [number for number in warned if number and number not in suppressed]:
+        fields["diag_warn"] = kept

@@ -215,11 +215,13 @@ def _link(command: Command, name: str, parts: list[ObjectCode], goal: _Goal, cac
 
 def _packing(command: Command, goals: list[_Goal]) -> Packing:
     """PTX is assembled when it is loaded, so it carries the flags for that."""
-    flags = list(command.options.get("ptxas_options", ()))
+    flags = list(command.flags_for_ptx)
     if command.options.get("fma") is False:
         flags.append("--fmad false")
     if limit := command.options.get("max_register_count"):
         flags.append(f"-maxrregcount={limit}")
+    if "split_compile" in command.options:
+        flags.append(f"-split-compile={command.options['split_compile']}")
     if "debug" in command.options:
         flags.append("-g --dont-merge-basicblocks --return-at-end")
     if "lineinfo" in command.options:

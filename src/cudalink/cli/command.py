@@ -21,6 +21,7 @@ class Command(NamedTuple):
     output_folder: str = ""
     kinds: Sequence[str] = ()
     fatbin_flags: Sequence[str] = ()
+    flags_for_ptx: Sequence[str] = ()
     archs: Sequence[str] = ()
     codes: Sequence[str] = ()
     gencodes: Sequence[str] = ()

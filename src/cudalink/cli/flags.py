@@ -34,9 +34,9 @@ class Sets(NamedTuple):
 
 
 class Adds(NamedTuple):
-    """The flag repeats. The field gets the words of `form` for each item of its value, with {} for the item."""
+    """The flag repeats. Each of the `fields` gets the words of `form` for each item, with {} for the item."""
 
-    field: str
+    fields: str
     form: str = "{}"
 
 
@@ -83,6 +83,7 @@ _PLAINLY_A_PATH = r"-|[^=]*\.(cubin|ptx|ltoir|fatbin)|(?!ptf|dir)[^=]*[./\\].*"
 _DEPRECATED = "1215,1444"
 _REORDERED = "1719"
 _NO_LAUNCH_BOUNDS = "-Xcudafe=--diag_%s=missing_launch_bounds"
+_ASSEMBLY_NOW_AND_LATER = "ptxas_options flags_for_ptx"
 _NARROWING = "-Xcudafe=--lossy_conversion_warning"
 
 _IGNORED = Ignored()
@@ -189,13 +190,13 @@ _CODE_GENERATION = (
     Flag(
         "-device-stack-protector --device-stack-protector",
         one_of("true", "false"),
-        Adds("ptxas_options", "--device-stack-protector={}"),
+        Adds(_ASSEMBLY_NOW_AND_LATER, "--device-stack-protector={}"),
         "check for overruns of the stack",
     ),
     Flag(
         "-fdevice-sanitize --fdevice-sanitize",
         one_of("memcheck"),
-        Adds("ptxas_options", "-sanitize={}"),
+        Adds(_ASSEMBLY_NOW_AND_LATER, "-sanitize={}"),
         "add checks for compute-sanitizer",
     ),
     Flag("-frandom-seed --frandom-seed", TEXT, Sets("frandom_seed"), "make internal names repeatable"),
@@ -244,7 +245,7 @@ _MESSAGES = (
 )
 _OTHER_TOOLS = (
     Flag("-Xnvrtc --nvrtc-options", Value("FLAG"), Adds("extra_flags"), "pass to NVRTC, as it is"),
-    Flag("-Xptxas --ptxas-options", ASSEMBLER_FLAGS, Adds("ptxas_options"), "pass to ptxas"),
+    Flag("-Xptxas --ptxas-options", ASSEMBLER_FLAGS, Adds(_ASSEMBLY_NOW_AND_LATER), "pass to ptxas"),
     Flag("-Xcudafe --cudafe-options", FRONT_END_FLAGS, Adds("extra_flags", "-Xcudafe={}"), "pass to the front end"),
     Flag("-Xcompiler --compiler-options", HOST_FLAGS, Adds("host_flags"), "take -D, -U, -I, -isystem and -include"),
     Flag(
