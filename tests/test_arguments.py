@@ -159,6 +159,17 @@ def test_options_files_as_people_save_them(encoding, newline):
     assert read("--options-file flags") == read("-I'my é' -DA=1")
 
 
+@pytest.mark.posix
+@pytest.mark.usefixtures("cli")
+def test_an_options_file_names_the_same_folder_in_any_locale():
+    os.mkdir("é")
+    pathlib.Path("é/value.h").write_text("#define VALUE 1")
+    pathlib.Path("flags").write_text("-Ié -include value.h", encoding="utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "cudalink", "compile", "value.cu", "-cubin", "-arch=sm_80", "-optf", "flags"]
+    subprocess.run(command, env=os.environ | ascii_locale, check=True)
+
+
 @pytest.mark.parametrize(
     ("text", "says"),
     [

@@ -94,7 +94,7 @@ def _read_options_file(path: str, open_files: tuple[str, ...]) -> list[_Given]:
     try:
         with blaming(f"'{path}'"):
             content = text.clean(files.read_file(path, files.SOURCE_LIMIT))
-        words = values.words_of_file(content.decode("utf-8", "surrogateescape"))
+        words = values.words_of_file(os.fsdecode(content))
         return list(_read_flags(words, (*open_files, os.path.realpath(path))))
     except InputError as error:
         raise Misuse(str(error)) from None
