@@ -10,6 +10,8 @@ import pytest
 from support import CALLEE, CALLER, KERNEL, NOISY, NVRTC, USES_VALUE, build, needs, needs_link, needs_nvfatbin
 
 from cudalink import ObjectCode, __version__
+from cudalink.backends import nvfatbin
+from cudalink.backends.base import NativeFailure
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cli import arguments, main
@@ -18,6 +20,7 @@ from cudalink.cli.flags import BY_NAME, FLAGS, SECTIONS
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import rows_of
+from cudalink.toolchain import tileiras
 
 
 @pytest.fixture
@@ -82,6 +85,11 @@ def test_all_words_after_two_dashes_are_files():
     assert read("a.cu -- -G.cu --").files == ["a.cu", "-G.cu", "--"]
 
 
+def test_a_definition_after_an_undefine_replaces_the_earlier_one():
+    options = read("-DA=4 -DB -UA -UC -DA=5").options
+    assert (options["define_macro"], options["undefine_macro"]) == (["B", "A=5"], ["C"])
+
+
 @pytest.mark.parametrize(
     "definition",
     ["T=Pair<1,2>", "T=Tuple<a,b,c>", "F(a,b)=a+b", "L={1, 2}", "C=','", "L=for(i=0,j=0;;)", r'S="a\n\"b\""', "P={}"],
@@ -109,6 +117,8 @@ def test_a_path_with_a_comma():
     [
         ("-objtmp", "-objtmp is not a flag"),
         ("-optfflags.txt", "-optfflags.txt is not a flag"),
+        ("-", "'-' does not exist"),
+        ("-arch=lto_80", "-arch=lto_80 needs an output"),
         ("-G=1", "-G takes no value"),
         ("-I", "-I needs a value: DIR"),
         ("-ftz=1", "-ftz takes true or false, not '1'"),
@@ -204,6 +214,21 @@ def test_system_headers_are_quiet_on_a_hit_too(cli):
     assert cli(f"compile k.cu {line} -res-usage").startswith("ptxas info")
 
 
+def test_a_note_goes_with_its_warning(cli):
+    os.mkdir("vendor")
+    pathlib.Path("vendor/v.h").write_text("[[deprecated]] __device__ inline int old() { return 1; }")
+    pathlib.Path("k.cu").write_text("#include <v.h>\n__global__ void k(int *p) { *p = old(); }")
+    line = "compile k.cu -cubin -arch=sm_80"
+    assert cli(f"{line} -isystem vendor") == cli(f"{line} -I vendor") != ""
+
+
+def test_own_headers_below_a_system_folder_are_listed(cli):
+    pathlib.Path("first.h").write_text('#pragma once\n#include "second.h"')
+    pathlib.Path("second.h").write_text('#pragma once\n#include "first.h"')
+    cli("compile k.cu -cubin -arch=sm_80 -MMD -isystem . -include first.h")
+    assert {"first.h", "second.h"} <= set(map(os.path.basename, pathlib.Path("k.d").read_text().split()))
+
+
 def test_flags_about_diagnostics_keep_the_cache(cli):
     pathlib.Path("noisy.cu").write_text(f"#include <stdint.h>\n{NOISY}")
     flags = "-Xcudafe --diag_suppress=declared_but_not_referenced -Wconversion -ftemplate-depth=99 -Werror"
@@ -249,6 +274,32 @@ def test_an_older_virtual_architecture_needs_no_link(cli):
     assert cli("compile k.cu -cubin -gencode code=[sm_86,lto_86],arch=compute_75 -Werror") == ""
     info = ObjectCode.from_file("k.cubin").info
     assert (info.archs, info.relocatable) == (("sm_86",), False)
+
+
+@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+def test_tile_kernels_are_not_passed_off_as_a_newer_architecture(cli):
+    pathlib.Path("k.cu").write_text("__tile_global__ void k() {}")
+    assert "has tile kernels" in cli("compile k.cu --tile -cubin -gencode arch=compute_80,code=sm_86", status=1)
+
+
+@needs_nvfatbin
+def test_with_code_only_the_last_architecture_counts_in_a_fatbin_too(cli):
+    assert "which is compute_80" in cli("compile k.cu -fatbin -arch=compute_75 -arch=compute_80 -code=sm_86")
+    assert ObjectCode.from_file("k.fatbin").info.archs == ("sm_86",)
+
+
+@needs_nvfatbin
+def test_a_fatbin_asks_for_the_flags_of_ptx_only_if_it_has_some(cli, mocker):
+    """A bundle that was recorded before PTX had flags still answers for the others."""
+    packs = mocker.spy(nvfatbin, "pack")
+    cli("compile k.cu -fatbin -arch=sm_80 -lineinfo")
+    assert packs.call_args.args[-1] == nvfatbin.Packing()
+
+
+@needs_nvfatbin
+def test_a_flag_that_nvfatbin_refuses_is_named(cli, mocker):
+    mocker.patch.object(nvfatbin, "pack", side_effect=NativeFailure(1, "NVFATBIN_ERROR_UNRECOGNIZED_OPTION"))
+    assert "refused -compress-mode=size" in cli("compile k.cu -fatbin -arch=sm_80 -compress-mode size", status=1)
 
 
 @needs_nvfatbin

@@ -144,6 +144,7 @@ UNSEEN = {
     "--forward-unknown-to-host-linker", "--forward-unknown-opts", "--gen-opt-lto", "--split-compile",
     "--split-compile-extended", "--extra-device-vectorization", "--frandom-seed",
 }  # fmt: skip
+# CUDA 12 gives this source no stack canary.
 if NVRTC < (13, 0):
     UNSEEN.add("--device-stack-protector")
 # With these, nvcc needs QNX's compiler, or its own programs in PATH.
@@ -244,6 +245,7 @@ LINES_THAT_NVCC_FAILS = r"""
 -ftz=1
 -maxrregcount=many
 -dopt=off
+-arch=lto_80
 -gencode arch=compute_80
 -gencode arch=compute_80,code=sm_80,code=sm_86
 -openmp

@@ -50,7 +50,9 @@ def _asked_for(command: Command, kind: str) -> list[Wanted]:
 
 
 def _named(name: str, kind: str) -> list[Wanted]:
-    is_lto = name.startswith("lto_") and kind == "fatbin"
+    is_lto = name.startswith("lto_")
+    if is_lto and kind not in ("fatbin", "ltoir"):
+        raise Misuse(f"-arch={name} needs an output that ends in .fatbin or .ltoir.")
     return [Wanted(arch, arch, is_lto) for arch in _archs_named(name.removeprefix("lto_"))]
 
 
