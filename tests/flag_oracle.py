@@ -9,6 +9,7 @@ import re
 import struct
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from support import tool
@@ -19,6 +20,9 @@ from cudalink.cli.output import Misuse, require_file
 from cudalink.formats.elf import Elf
 
 NVCC = os.environ.get("ORACLE_NVCC") or tool("nvcc")
+# nvcc has a copy of the files beside cudalink's, so that the two can run at once.
+OUR_FOLDER = pathlib.Path("../cudalink")
+NVCC_FOLDER = pathlib.Path("../nvcc")
 
 # The source shows its macros in an array, and has something for each flag to change or to warn of.
 SOURCE = """
@@ -110,14 +114,25 @@ FAILED = Outcome(False, {}, frozenset())
 
 def write_files(files):
     for name, text in files.items():
-        pathlib.Path(name).parent.mkdir(parents=True, exist_ok=True)
-        pathlib.Path(name).write_text(text)
+        for path in (OUR_FOLDER / name, NVCC_FOLDER / name):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+
+
+def side_by_side(theirs, ours, probes):
+    """Each probe, with what the two functions make of it."""
+    with ThreadPoolExecutor(1) as pool:
+        their_results = pool.map(theirs, probes)
+        our_results = list(map(ours, probes))
+        return list(zip(probes, their_results, our_results, strict=True))
 
 
 def _nvcc(words):
     lean = f"-D__CUDA_RUNTIME_H__ -include {os.path.abspath('lean.h')}"
     environment = os.environ | {"NVCC_PREPEND_FLAGS": lean, "NVCC_APPEND_FLAGS": ""}
-    return subprocess.run([NVCC, *words], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.run(
+        [NVCC, *words], cwd=NVCC_FOLDER, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def steps_of_nvcc(words):
@@ -140,29 +155,29 @@ def command_of_cudalink(words):
 
 
 def outcome_of_nvcc(words):
-    before = _listing()
+    before = _listing(NVCC_FOLDER)
     done = _nvcc(words)
-    return _outcome(done.returncode, done.stdout, before)
+    return _outcome(done.returncode, done.stdout, NVCC_FOLDER, before)
 
 
 def outcome_of_cudalink(words):
-    before = _listing()
+    before = _listing(OUR_FOLDER)
     if _OUTLAST_THEIR_COMPILE.intersection(words):
         done = subprocess.run([sys.executable, "-m", "cudalink", "compile", *words], capture_output=True, text=True)
-        return _outcome(done.returncode, done.stderr, before)
+        return _outcome(done.returncode, done.stderr, OUR_FOLDER, before)
     with contextlib.redirect_stderr(io.StringIO()) as log, contextlib.redirect_stdout(io.StringIO()):
         status = main(["compile", *words])
-    return _outcome(status, log.getvalue(), before)
+    return _outcome(status, log.getvalue(), OUR_FOLDER, before)
 
 
-def _listing():
-    return {pathlib.Path(folder, name) for folder, _, names in os.walk(".") for name in names}
+def _listing(top):
+    return {pathlib.Path(folder, name) for folder, _, names in os.walk(top) for name in names}
 
 
-def _outcome(status, log, before):
+def _outcome(status, log, folder, before):
     files = {}
-    for path in _listing() - before:
-        files[path.as_posix()] = _VIEWS.get(path.suffix, bool)(path.read_bytes())
+    for path in _listing(folder) - before:
+        files[path.relative_to(folder).as_posix()] = _VIEWS.get(path.suffix, bool)(path.read_bytes())
         path.unlink()
     if status:
         return FAILED

@@ -303,6 +303,10 @@ def plain_words(flag):
     return [flag.long, value_of(flag)] if flag.takes_value else [flag.long]
 
 
+def words_of(flag):
+    return [*context_of(flag), *plain_words(flag)]
+
+
 def spellings_of(flag):
     """Those that must mean what the plain one does, if they are taken, and those that are near misses."""
     short = flag.short or flag.long
@@ -340,7 +344,9 @@ def is_listed(name):
 
 
 @pytest.fixture(autouse=True)
-def _project(_isolated):
+def _project(_isolated, tmp_path, monkeypatch):
+    (tmp_path / oracle.OUR_FOLDER.name).mkdir()
+    monkeypatch.chdir(tmp_path / oracle.OUR_FOLDER.name)
     oracle.write_files(oracle.FILES)
 
 
@@ -365,7 +371,7 @@ def test_each_known_difference_has_a_probe():
 def test_spellings():
     tally = Tally()
     for flag in runnable_flags():
-        start = completed([*context_of(flag), *plain_words(flag)])[: -len(plain_words(flag))]
+        start = completed(words_of(flag))[: -len(plain_words(flag))]
         theirs = functools.cache(lambda *words, start=start: oracle.steps_of_nvcc([*start, *words]))
         ours = functools.partial(reading_of_cudalink, start)
         alike, near_misses = spellings_of(flag)
@@ -394,35 +400,39 @@ def reading_of_cudalink(start, *words):
 
 
 def test_what_each_flag_does():
-    tally = Tally()
     steps = functools.cache(lambda *words: oracle.steps_of_nvcc(completed(words)))
-    theirs = functools.cache(lambda *words: oracle.outcome_of_nvcc(completed(words)))
-    unseen = []
-    for flag in runnable_flags():
-        context = context_of(flag)
-        words = [*context, *plain_words(flag)]
+    outcome = functools.cache(lambda *words: oracle.outcome_of_nvcc(completed(words)))
+
+    def with_nvcc(flag):
+        """nvcc's steps are quicker to get than its outcome, and settle most flags that are not honoured."""
         effect = BY_NAME[flag.long].effect
-        ours = oracle.outcome_of_cudalink(completed(words))
         if isinstance(effect, Refused):
-            tally.add(f"flag {flag.long}", steps(*words) is not None, ours.is_built)
-        elif isinstance(effect, Ignored) and steps(*words) == steps(*context):
-            tally.add(f"flag {flag.long}", theirs(*context), ours)
-        else:
-            tally.add(f"flag {flag.long}", theirs(*words), ours)
-            if not isinstance(effect, Ignored) and theirs(*words) == theirs(*context):
-                unseen.append(flag.long)
+            return steps(*words_of(flag)) is not None
+        if isinstance(effect, Ignored) and steps(*words_of(flag)) == steps(*context_of(flag)):
+            return outcome(*context_of(flag))
+        return outcome(*words_of(flag))
+
+    def with_cudalink(flag):
+        return oracle.outcome_of_cudalink(completed(words_of(flag)))
+
+    tally = Tally()
+    unseen = set()
+    for flag, theirs, ours in oracle.side_by_side(with_nvcc, with_cudalink, runnable_flags()):
+        effect = BY_NAME[flag.long].effect
+        tally.add(f"flag {flag.long}", theirs, ours.is_built if isinstance(effect, Refused) else ours)
+        if not isinstance(effect, Refused | Ignored) and theirs == outcome(*context_of(flag)):
+            unseen.add(flag.long)
     tally.check()
-    assert theirs().is_built
-    assert set(unseen) <= UNSEEN
+    assert outcome().is_built
+    assert unseen <= UNSEEN
 
 
 def test_whole_lines():
     tally = Tally()
-    for line in [*LINES, *LINES_THAT_NVCC_FAILS]:
-        words = completed(shlex.split(line))
-        theirs = oracle.outcome_of_nvcc(words)
-        assert theirs.is_built == (line in LINES), line
-        tally.add(f"line {line}", theirs, oracle.outcome_of_cudalink(words))
+    lines = {tuple(completed(shlex.split(line))): line for line in [*LINES, *LINES_THAT_NVCC_FAILS]}
+    for words, theirs, ours in oracle.side_by_side(oracle.outcome_of_nvcc, oracle.outcome_of_cudalink, lines):
+        assert theirs.is_built == (lines[words] in LINES), lines[words]
+        tally.add(f"line {lines[words]}", theirs, ours)
     tally.check()
 
 
