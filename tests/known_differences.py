@@ -102,7 +102,74 @@ HEADERS = (
     ),
 )
 
+FLAGS = (
+    Difference(
+        "`-c`, `-dlink`, `-E`, `-optix-ir` and other flags that need nvcc's programs",
+        "They are refused by name, and `cudalink compile --help` lists them.",
+        (
+            r"flag --(cuda|compile|device-[cw]|(device-|relocatable-|host-relocatable-)?link|lib|shared|run"
+            r"|preprocess|generate-(nonsystem-)?dependencies|optix-ir|keep-device-functions|compile-as-tools-patch"
+            r"|apply-controls|safety-compatibility|tile-(only|preview)|simt-only|tile(bc|cubin|fatbin)|dryrun"
+            r"|clean-targets|list-gpu-.*)",
+            r"line -Xcicc .*",
+        ),
+    ),
+    Difference(
+        "`-keep`, and host compiler flags other than `-D`, `-U`, `-I`, `-isystem` and `-include`",
+        "They are ignored with a warning, so `-Xcompiler -funsigned-char` changes nothing.",
+        (
+            r"flag --(keep|save-temps)",
+            r"line -Xcompiler .*(-Wp,|-funsigned-char).*",
+        ),
+    ),
+    Difference(
+        "Macros that flags define",
+        "Ignored flags define none, such as `__OPTIMIZE__`. NVRTC adds some, such as `__USE_FAST_MATH__`.",
+        (r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+|__USE_FAST_MATH__)",),
+    ),
+    Difference(
+        "`-oout.cubin`, `-MFfile`, a bare `-rdc` or `-Werror`, `-fPIC` and `-x c++`",
+        "cudalink takes them, and nvcc does not.",
+        (
+            r"spelling (-oother.cubin|-isystemone|-MFother.d|-MT7|-xcu|--arch sm_86|-rdc|-Werror)",
+            r"line (-Werror=return-type|-fPIC|-Os|-x c\+\+)",
+        ),
+    ),
+    Difference(
+        "Commas in one macro or path, as in `-DT=Pair<1,2>`, and backslashes",
+        "The value stays whole where nvcc would break it, and a backslash escapes only a comma or a quote.",
+        (r"line ('-DA=Pair<1,2>'|'-DF\(a,b\)=a\+b'|'-DA=f\(x,B=1\)'|'-DA=a\\b'|.* '?-(I|include )com\\?,ma.*)",),
+    ),
+    Difference(
+        "What a fatbin holds",
+        "Every `-arch` counts, each architecture has one cubin, only `compute_` adds PTX, PTX is never marked "
+        "relocatable, and `-Xfatbin` is ignored.",
+        (
+            r"flag --(dlink-time-opt|lto)",
+            r"line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))",
+            r"line -fatbin -gencode \S+sm_86 -gencode \S+sm_86",
+        ),
+    ),
+    Difference(
+        "Headers below `-isystem`",
+        "They hide the toolkit's headers of the same name. `-diag-error`, and `-Werror` with a kind other than "
+        "`all-warnings`, apply to them too.",
+        (r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",),
+    ),
+    Difference(
+        "Dependency files",
+        "The target is the output or every `-MT`. The last of `-MD` and `-MMD` counts, and an `#include MACRO` "
+        "makes `-MMD` list `-isystem` headers.",
+        (r"line (-MD|-MD -MT one -MT two|-MMD -MD .*|app/computed.cu .*)",),
+    ),
+    Difference(
+        "`--enable-tile`",
+        "It also makes C++20 the default dialect.",
+        (r"flag --enable-tile",),
+    ),
+)
+
 
 def table():
-    rows = (f"| {difference.what} | {difference.consequence} |\n" for difference in HEADERS)
+    rows = (f"| {difference.what} | {difference.consequence} |\n" for difference in (*HEADERS, *FLAGS))
     return "| Difference | Consequence |\n|---|---|\n" + "".join(rows)

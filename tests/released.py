@@ -15,6 +15,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import importlib.util
 import io
 import json
 import os
@@ -110,6 +111,11 @@ def command_line(words):
 def flags_of(command):
     text = re.sub(r"\x1b\[[\d;]*m", "", command_line(f"{command} --help"))
     rows = re.findall(r"(?m)^  (-.*?)(?:  |$)", text)
+    if command in ("compile", "link") and importlib.util.find_spec("cudalink.cli.flags"):
+        # Since 0.2.0 the help shows only some spellings of each flag.
+        from cudalink.cli.flags import BY_NAME, Refused
+
+        return [name for name, flag in BY_NAME.items() if not isinstance(flag.effect, Refused)]
     return [spelling.split()[0] for row in rows for spelling in row.split(", ")]
 
 

@@ -6,9 +6,9 @@
 import functools
 import re
 import shlex
-from typing import NamedTuple
 
 import flag_oracle as oracle
+import known_differences
 import pytest
 from flag_oracle import NVCC
 from support import NVRTC, needs, needs_link, needs_nvfatbin
@@ -17,66 +17,6 @@ from cudalink.cli.command import Command
 from cudalink.cli.flags import BY_NAME, Ignored, Refused
 
 pytestmark = [pytest.mark.posix, needs(NVCC and NVRTC >= (12, 9), "nvcc"), needs_link, needs_nvfatbin]
-
-
-class Difference(NamedTuple):
-    probes: str
-    what: str
-    consequence: str
-
-
-KNOWN_DIFFERENCES = [
-    Difference(
-        r"flag --(cuda|compile|device-[cw]|(device-|relocatable-|host-relocatable-)?link|lib|shared|run|preprocess"
-        r"|generate-(nonsystem-)?dependencies|optix-ir|keep-device-functions|compile-as-tools-patch|apply-controls"
-        r"|safety-compatibility|tile-(only|preview)|simt-only|tile(bc|cubin|fatbin)|dryrun|clean-targets|list-gpu-.*)"
-        r"|line -Xcicc .*",
-        "`-c`, `-dlink`, `-E`, `-optix-ir` and other flags that need nvcc's programs",
-        "They are refused by name, and `cudalink compile --help` lists them.",
-    ),
-    Difference(
-        r"flag --(keep|save-temps)|line -Xcompiler .*(-Wp,|-funsigned-char).*",
-        "`-keep`, and host compiler flags other than `-D`, `-U`, `-I`, `-isystem` and `-include`",
-        "They are ignored with a warning, so `-Xcompiler -funsigned-char` changes nothing.",
-    ),
-    Difference(
-        r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+|__USE_FAST_MATH__)",
-        "Macros that flags define",
-        "Ignored flags define none, such as `__OPTIMIZE__`. NVRTC adds some, such as `__USE_FAST_MATH__`.",
-    ),
-    Difference(
-        r"spelling (-oother.cubin|-isystemone|-MFother.d|-MT7|-xcu|--arch sm_86|-rdc|-Werror)"
-        r"|line (-Werror=return-type|-fPIC|-Os|-x c\+\+)",
-        "`-oout.cubin`, `-MFfile`, a bare `-rdc` or `-Werror`, `-fPIC` and `-x c++`",
-        "cudalink takes them, and nvcc does not.",
-    ),
-    Difference(
-        r"line ('-DA=Pair<1,2>'|'-DF\(a,b\)=a\+b'|'-DA=f\(x,B=1\)'|'-DA=a\\b'|.* '?-(I|include )com\\?,ma.*)",
-        "Commas in one macro or path, as in `-DT=Pair<1,2>`, and backslashes",
-        "The value stays whole where nvcc would break it, and a backslash escapes only a comma or a quote.",
-    ),
-    Difference(
-        r"flag --(dlink-time-opt|lto)"
-        r"|line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))"
-        r"|line -fatbin -gencode \S+sm_86 -gencode \S+sm_86",
-        "What a fatbin holds",
-        "Every `-arch` counts, each architecture has one cubin, only `compute_` adds PTX, PTX is never marked "
-        "relocatable, and `-Xfatbin` is ignored.",
-    ),
-    Difference(
-        r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",
-        "Headers below `-isystem`",
-        "They hide the toolkit's headers of the same name. `-diag-error`, and `-Werror` with a kind other than "
-        "`all-warnings`, apply to them too.",
-    ),
-    Difference(
-        r"line (-MD|-MD -MT one -MT two|-MMD -MD .*|app/computed.cu .*)",
-        "Dependency files",
-        "The target is the output or every `-MT`. The last of `-MD` and `-MMD` counts, and an `#include MACRO` makes "
-        "`-MMD` list `-isystem` headers.",
-    ),
-    Difference(r"flag --enable-tile", "`--enable-tile`", "It also makes C++20 the default dialect."),
-]
 
 # The value to try, where nvcc's help offers none, and the flags without which it would do nothing or be refused.
 VALUES = {
@@ -340,7 +280,7 @@ class Tally:
 
 
 def is_listed(name):
-    return any(re.fullmatch(difference.probes, name) for difference in KNOWN_DIFFERENCES)
+    return any(difference.covers(name) for difference in known_differences.FLAGS)
 
 
 @pytest.fixture(autouse=True)
@@ -363,8 +303,8 @@ def test_the_table_has_every_flag_of_nvcc():
 def test_each_known_difference_has_a_probe():
     names = [f"line {line}" for line in [*LINES, *LINES_THAT_NVCC_FAILS]]
     names += [f"flag {flag.long}" for flag in runnable_flags()]
-    for difference in KNOWN_DIFFERENCES:
-        assert any(re.fullmatch(difference.probes, name) for name in names), difference.what
+    for difference in known_differences.FLAGS:
+        assert any(map(difference.covers, names)), difference.what
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -9,7 +9,7 @@ from cudalink.cache.key import literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
-from cudalink.includes.manifest import Manifest, content_of
+from cudalink.includes.manifest import Manifest, content_of, presence
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
 from cudalink.plans import Plan, Request, ptxas
@@ -25,7 +25,7 @@ _HEAVY_FILES = 150
 _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 # These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
-_NEW_MACROS = rb"ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
+_NEW_MACROS = rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
 _MENDED_MATHS = rb"\b(?:INFINITY|NAN|HUGE_VALF?|infinity|quiet_NaN|pow|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
@@ -71,7 +71,7 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
 
 def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
-    standard_files = [path for path in manifest.files if path.startswith(STANDARD_FOLDER + os.sep)]
+    standard_files = list(filter(_is_standard, manifest.files))
     on_disk = {path: read_or_empty(path) for path in manifest.files.keys() - set(standard_files)}
     in_memory = list(api.texts_of(job).values())
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
@@ -82,7 +82,13 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     has_maths = any(os.path.basename(path) in ("cmath", "limits") for path in standard_files)
     if has_maths and _mentions(_MENDED_MATHS, [*in_memory, *on_disk.values()]):
         return manifest
-    return manifest._replace(files=manifest.files | {path: content_of(path) for path in standard_files})
+    files = manifest.files | {path: content_of(path) for path in standard_files}
+    searched = manifest.searched | {path: presence(path) for path in filter(_is_standard, manifest.searched)}
+    return manifest._replace(files=files, searched=searched)
+
+
+def _is_standard(path: str) -> bool:
+    return path.startswith(STANDARD_FOLDER + os.sep)
 
 
 def _mentions(pattern: bytes, texts: list[bytes]) -> bool:
