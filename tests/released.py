@@ -14,8 +14,8 @@ import base64
 import contextlib
 import functools
 import hashlib
-import inspect
 import importlib.util
+import inspect
 import io
 import json
 import os

@@ -31,6 +31,7 @@ VALUES = {
     "--dopt": "on",
     "--entries": "maths",
     "--fdevice-sanitize": "memcheck",
+    "--sanitize": "memcheck",
     "--generate-code": "arch=compute_86,code=sm_86",
     "--gpu-architecture": "sm_86",
     "--gpu-code": "sm_86",

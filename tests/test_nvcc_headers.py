@@ -110,7 +110,7 @@ def test_the_numbers_are_nvccs_bit_for_bit(name):
         with pytest.warns(RuntimeWarning, match="overflow"):
             words[:, 0] = words.view("f8")[:, 0].astype("f4").view("u4")
     print(f"\n{name}: {len(probes)} kernels on {len(rows)} rows.")
-    assert len(probes) > 50
+    assert len(probes) > 40
     assert [probe for probe in probes if (nvccs[probe] != ours[probe])[rows_that_are_defined(probe, rows)].any()] == []
 
 

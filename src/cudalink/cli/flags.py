@@ -194,7 +194,7 @@ _CODE_GENERATION = (
         "check for overruns of the stack",
     ),
     Flag(
-        "-fdevice-sanitize --fdevice-sanitize",
+        "-fdevice-sanitize --fdevice-sanitize -sanitize --sanitize",
         one_of("memcheck"),
         Adds(_ASSEMBLY_NOW_AND_LATER, "-sanitize={}"),
         "add checks for compute-sanitizer",
