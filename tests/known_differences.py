@@ -45,9 +45,9 @@ HEADERS = (
         (r"(type ::|unqualified )(isnan|isinf|isfinite|signbit)\((float|double)_1\)",),
     ),
     Difference(
-        "`complex<T>` is aligned to its whole size, and its `*` and `/` are not `constexpr`",
+        "`complex<T>` is aligned to its whole size, and its arithmetic may not be `constexpr`",
         "A struct with one can have other offsets than the host's, and a pointer to one must be aligned so.",
-        (r"layout std::complex<.*", r"value \(std::complex.* [*/] .*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
+        (r"layout std::complex<.*", r"value \(std::complex.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
     ),
     Difference(
         "`tuple` keeps its members in order, where the host's are reversed",
@@ -91,14 +91,22 @@ HEADERS = (
         (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
     ),
     Difference(
-        "Before CUDA 13 there is no `memcmp`, `strlen` or `views::iota`, and `reverse_iterator` is larger",
-        "A source that uses one of the first three, or their kin, does not compile.",
-        (
-            r"\w+ (std)?(::)?(mem(chr|cmp|move)|str\w+)\(.*",
-            r"value \*std::views::iota.*",
-            r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",
-        ),
+        "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`",
+        "A source that uses one does not compile.",
+        (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*",),
         only_before=(13, 0),
+    ),
+    Difference(
+        "Before CUDA 13.1 there is no `views::iota`, or `strlen` and its kin",
+        "A source that uses one does not compile.",
+        (r"\w+ (std)?(::)?str\w+\(.*", r"value \*std::views::iota.*"),
+        only_before=(13, 1),
+    ),
+    Difference(
+        "Before CUDA 13.2, `reverse_iterator` is twice as large",
+        "Do not share one with the host.",
+        (r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",),
+        only_before=(13, 2),
     ),
 )
 

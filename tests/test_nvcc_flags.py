@@ -86,7 +86,7 @@ UNSEEN = {
     "--split-compile-extended", "--extra-device-vectorization", "--frandom-seed",
 }  # fmt: skip
 # CUDA 12 gives this source no stack canary.
-if NVRTC < (13, 0):
+if NVRTC < (13, 3):
     UNSEEN.add("--device-stack-protector")
 # With these, nvcc needs QNX's compiler, or its own programs in PATH.
 NOT_RUNNABLE = ("--qpp-config", "--dont-use-profile")
