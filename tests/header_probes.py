@@ -65,7 +65,9 @@ HOST_CONDITIONS = (
 EXPECTED = (
     "value WCHAR_MAX", "value WCHAR_MIN", "value SSIZE_MAX", "layout time_t", "layout std::time_t", "layout off_t",
     "layout clock_t", "layout size_t", "layout ptrdiff_t", "layout wchar_t", "layout long double", "value NULL",
-    "value LDBL_DIG", "layout FILE *", "type rand()", "value offsetof(Plain, b)", "code (assert(int_1), 0)",
+    "value LDBL_DIG", "layout FILE *", "type rand()",
+    "type own::pow(double_1, int_2)", "if defined(__cpp_lib_byte)",
+    "value offsetof(Plain, b)", "code (assert(int_1), 0)",
     "code int_1 ? -INFINITY : float_2", "code float_1 == INFINITY", "code int_1 ? HUGE_VAL : double_2",
     "code int_1 ? NAN : float_2", "code int_1 ? -NAN : double_2",
     "code fmaxf(float_1, -HUGE_VALF)", "type &(const float &)INFINITY",

@@ -19,12 +19,14 @@ class Difference(NamedTuple):
 HEADERS = (
     Difference(
         "`int64_t`, `intptr_t`, `intmax_t`, `time_t` and their kin are `long long`, not `long`",
-        "The values are the same, and `min`, `max` and `clamp` take a mix. Other templates and `long *` do not, "
+        "The values are the same, and `min`, `max` and `clamp` take a mix. A braced list, other templates and `long *` "
+        "do not, "
         'and a C++ name that mentions one does not link with nvcc\'s: use `extern "C"`.',
         (
             r"layout (std::)?(u?int(64|_least64|_fast64|ptr|max)_t|time_t)",
             r"value (U?INT(64|_LEAST64|_FAST64|PTR|MAX)_(MIN|MAX|C\(1\))|PRI.(64|MAX|PTR))",
             r"type (::|\+std::)(min|max)\(.*int64_.*",
+            r"type std::(min|max)\(\{int64_1.*",
             r"value std::(\w+::num \+ .*|ratio.*::(num|den))",
             r"layout std::(streamoff|chrono::\w*seconds::rep)|type std::time\(.*|value .*\(2ms\).*",
         ),
@@ -38,6 +40,11 @@ HEADERS = (
         "`pow(float, int)` without `std::` returns `float`",
         "It is worked out in double and rounded, so it overflows sooner. It warns: write `std::pow` or `powf`.",
         (r"(type ::|code ::|unqualified )pow\(float_1, int_2\)",),
+    ),
+    Difference(
+        "NVRTC's `pow(float, int)` and `pow(double, int)` win over a template of your own",
+        "Your `pow(T, int)` is not called for those types. Rename it, or write overloads.",
+        (r"type own::pow.*",),
     ),
     Difference(
         "`isnan`, `isinf`, `isfinite` and `signbit` without `std::` return `int`",
@@ -68,9 +75,8 @@ HEADERS = (
         "Do not share them with the host. A distribution can also draw other numbers.",
         (
             r"layout std::(aligned_storage(_t)?<3>.*|array<int, 0>|source_location)",
-            r"layout std::(barrier<>|latch|counting_semaphore.*)",
+            r"layout std::(barrier<>|latch|counting_semaphore.*|\w+_distribution<.*|minstd_rand0?|seed_seq)",
             r"layout (std::)?(va_list|max_align_t)",
-            r"layout std::(\w+_distribution<.*|minstd_rand0?|seed_seq)",
         ),
     ),
     Difference(
@@ -80,10 +86,13 @@ HEADERS = (
     ),
     Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
     Difference(
-        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__` and `__SIZEOF_INT128__` are undefined, and "
-        "`__CUDACC_RTC__` is defined",
-        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC__` instead, or use `define_macro`.",
-        (r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|CUDACC_RTC)__\).*",),
+        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__` and `__cpp_lib_*` are undefined, "
+        "and `__CUDACC_RTC__` is defined",
+        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
+        (
+            r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|CUDACC_RTC)__\).*",
+            r"if defined\(__cpp_lib_.*",
+        ),
     ),
     Difference(
         "There is no `long double`, `FILE`, `rand`, `std::allocator` or `std::hash`",

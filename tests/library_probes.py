@@ -15,7 +15,7 @@ NUMBERS = ("bool", "char", "unsigned short", "int", "unsigned", "long", "unsigne
 LIMITS = (
     "min()", "max()", "lowest()", "epsilon()", "round_error()", "infinity()", "quiet_NaN()", "denorm_min()", "digits",
     "digits10", "max_digits10", "is_signed", "is_integer", "is_exact", "is_iec559", "has_infinity", "has_quiet_NaN",
-    "min_exponent", "max_exponent", "radix", "round_style",
+    "signaling_NaN()", "min_exponent", "max_exponent", "radix", "round_style",
 )  # fmt: skip
 UNSIGNED = ("uchar_1", "ushort_1", "uint_1", "ulong_1", "ullong_1")
 COMPLEX = "std::complex<float>(float_1, float_2)"
@@ -110,7 +110,7 @@ SHAPES = {
     + [f"code int_1 ? -@<float>::{member}() : float_2" for member in ("infinity", "quiet_NaN", "max")],
     "min|max": [f"{kind} +@({', '.join(numbered(pair))})" for pair in INTEGER_PAIRS for kind in ("type", "code")]
     + each("code @(?)", ("float_1, float_2", "double_1, double_2"))
-    + ["value @({2, 7, 1})", "type @(int_1, int_2)"],
+    + ["type @({int64_1, long_2})", "value @({2, 7, 1})", "type @(int_1, int_2)"],
     "clamp": each("code @(?)", ("float_1, float_2, float_3", "int_1, int_2, int_3", "int64_1, 0L, long_2")),
     "minmax": ["value @({2, 7, 1}).second"],
     "lerp": each("code @(?)", ("float_1, float_2, float_3", "double_1, double_2, double_3", "float_1, int_2, float_3"))

@@ -225,9 +225,19 @@ MOVABLE = {
 }
 
 
+def order_h():
+    pathlib.Path("order.h").write_text("#if __WORDSIZE == 64\n__device__ int wide;\n#endif\n")
+    return "order.h"
+
+
+TESTS_GNUC = f"#ifndef __GNUC__\n{KERNEL}\n#endif"
 MENDED = {
     "byte order": lambda: cubin(f"#include <stdint.h>\n#if BYTE_ORDER != BIG_ENDIAN\n{KERNEL}\n#endif"),
     "infinity": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = *p ? NAN : INFINITY; }"),
+    "limits": lambda: cubin("#include <limits>\n__device__ bool f() { return std::numeric_limits<int>::infinity(); }"),
+    "byte order in a header": lambda: cubin(f'#include <stdint.h>\n#include "{order_h()}"\n{KERNEL}'),
+    "a macro of nvcc's": lambda: cubin(TESTS_GNUC),
+    "half": lambda: cubin(f"#include <math.h>\n#include <cuda_fp16.h>\n{KERNEL}"),
     "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
 }
 

@@ -4,6 +4,7 @@ Each release is taken from the repository's history and run beside the code unde
 """
 
 import base64
+import hashlib
 import json
 import os
 import pathlib
@@ -31,6 +32,7 @@ from cudalink import (
     Outcome,
     ProgramOptions,
 )
+from cudalink.sources import STANDARD_FOLDER
 from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent
@@ -132,9 +134,18 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
 def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release):
     before = build("cache", "mended", release=second_release)
     after = build("cache", "mended")
-    assert missed(after) == {"byte order", "infinity"}
+    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits"}
     assert digests(after) == digests(build("off", "mended"))
-    assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after)
+    assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after) - {"limits"}
+    script = f"program({released.TESTS_GNUC!r}).compile('cubin', cache='cache')"
+    assert "does not define __GNUC__" in python(script, CUDALINK_ON_MISS="error").stderr
+
+
+def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_second_release():
+    """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
+    paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
+    texts = "".join(path.read_text() for path in paths)
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "DIGEST"
 
 
 @needs_link

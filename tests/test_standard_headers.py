@@ -251,3 +251,16 @@ def test_a_class_that_converts_to_a_float_is_taken_by_pow_and_isnan_in_std():
 def test_a_programs_own_lerp_wins(std):
     before = "using namespace std; __device__ constexpr float lerp(float, float, float) { return 7; }"
     assert compiles_cleanly(["cmath"], "static_assert(lerp(0.f, 1.f, 0.f) == 7);", before, std=std)
+
+
+@pytest.mark.parametrize("real", ["float", "double"])
+def test_a_programs_own_pow_with_an_int_wins(real):
+    ptx = kernel_of(
+        f"*p = pow(({real})*p, 3);", f"#include <cmath>\n__device__ {real} pow({real}, int) {{ return 42; }}"
+    )
+    assert str(0x42280000) in ptx
+
+
+@pytest.mark.parametrize("own", ["typedef long time_t;", "typedef long long off_t;"])
+def test_a_program_may_declare_these_types_itself(own):
+    assert compiles_cleanly(["cmath", "ctime"], "*p = 1;", own)

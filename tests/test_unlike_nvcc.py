@@ -12,10 +12,11 @@ from header_oracle import NVCC, needs_oracle
 from support import NVRTC, build, needs_cccl
 
 from cudalink import NVRTCError
+from cudalink.cli import main
 from cudalink.sources import conditions, lacking
 from cudalink.utils import FileStreamProgramCache
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("error::RuntimeWarning")]
 KERNEL = "__global__ void k(float *p) { %s }\n"
 
 
@@ -52,7 +53,8 @@ def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
     [
         ("__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__", "__BYTE_ORDER__. Include <endian.h>"),
         ("INT_MAX > 32767", "INT_MAX. Include <climits>"),
-        ("defined(__NVCC__)", "__NVCC__. Test __CUDACC__"),
+        ("defined(__NVCC__)", "__NVCC__. If it needs nvcc's branch, test __CUDACC_RTC__"),
+        ("__cpp_lib_is_invocable", "__cpp_lib_is_invocable"),
         ("!defined __GNUC__ || \\\n defined(__clang__)", "__GNUC__"),
         ("__CUDA_ARCH__ >= 700 && (__linux__)", "__linux__"),
     ],
@@ -82,6 +84,15 @@ def test_a_test_that_cannot_go_another_way_is_silent(source):
     logs = io.StringIO()
     build(source, logs=logs)
     assert logs.getvalue() == ""
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["#define VERSION (__GNUC__ * 100)", "#define MAJOR __GNUC__\n#define VERSION MAJOR", "// #define __GNUC__ 4"],
+)
+def test_a_lacking_macro_is_seen_through_another_and_past_a_comment(before):
+    with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
+        build(f"{before}\n{either('VERSION >= 408' if 'VERSION' in before else '__GNUC__')}")
 
 
 def test_a_macro_that_the_options_define_is_not_lacking():
@@ -152,17 +163,22 @@ def test_a_certain_truth_is_the_preprocessors():
 def test_the_time_is_linear_in_the_conditions():
     text = b"#if %s\n#endif\n" % (b"(" * 50_000 + b"__GNUC__" + b")" * 50_000) + b"#ifdef A\n#else\n" * 20_000
     start = time.process_time()
-    assert [test.macro for test in lacking.tests_in(text, frozenset())] == ["__GNUC__"]
+    assert [use.macro for use in lacking.uses_in(text, frozenset())] == ["__GNUC__"]
     assert time.process_time() - start < 5
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("struct E {};\nstruct S { [[no_unique_address]] E e; int a; };", r"\[\[no_unique_address\]\].*c\+\+20"),
+        ("struct E {};\nstruct S { [[no_unique_address]] E e; int a; };", r"\[\[no_unique_address\]\].*C\+\+20"),
         ("\ntypedef int Four __attribute__((__vector_size__(16)));", "vector_size"),
-        ("\nstruct [[gnu::packed]] S { char a; int b; };", "this spelling of packed"),
-        ("\nstruct [[gnu::aligned(16)]] S { char a; };", "this spelling of aligned"),
+        ("\nstruct [[gnu::packed]] S { char a; int b; };", "this packed"),
+        ("\ntypedef struct { char a; int b; } __attribute__((packed)) S;", "this packed"),
+        ("#define TIGHT __attribute__((__packed__))\nstruct S { char a; int b; } TIGHT;", "this packed"),
+        ("\nstruct S { char a; } __attribute__((aligned(16)));", "this aligned"),
+        ("\nstruct S { char a; } __align__(16);", "this aligned"),
+        ('#define POP _Pragma("pop_macro(\\"A\\")")\nPOP', "pop_macro"),
+        ("\nstruct [[gnu::aligned(16)]] S { char a; };", "this aligned"),
         ('#pragma push_macro("A")\n#pragma pop_macro("A")', "pop_macro"),
     ],
 )
@@ -173,8 +189,8 @@ def test_what_nvrtc_ignores_warns(source, message):
 
 def test_other_unknown_pragmas_and_attributes_stay_in_the_log():
     logs = io.StringIO()
-    build("#pragma shiny\n[[shiny]] __device__ int x;", logs=logs)
-    assert logs.getvalue().count("warning #") == 2
+    build("#pragma shiny\n[[shiny]] __device__ int x;\nstruct S {} __attribute__((unused));", logs=logs)
+    assert logs.getvalue().count("warning #") == 3
 
 
 def test_pow_of_a_float_and_an_int_warns_without_std_and_is_no_error():
@@ -183,6 +199,19 @@ def test_pow_of_a_float_and_an_int_warns_without_std_and_is_no_error():
         build("#include <math.h>\n" + KERNEL % "*p = pow(*p, 2);", name="k.cu", logs=logs, warnings_as_errors=True)
     assert len(logs.getvalue().splitlines()) == 1
     build("#include <cmath>\n" + KERNEL % "*p = std::pow(*p, 2) + pow(*p, 2.f) + pow(p[1] + 1., 2);")
+
+
+def test_the_mark_on_pow_is_no_error_where_deprecations_are():
+    assert build("#include <math.h>\n" + KERNEL % "*p = pow(*p, 2);", diag_error=1444).info.kernels
+
+
+def test_the_command_line_warns_once_and_not_of_system_headers(capsys):
+    pathlib.Path("vendor").mkdir()
+    pathlib.Path("vendor/lib.h").write_text("#ifdef __linux__\n#endif\n#ifdef __GNUC__\n#endif\n")
+    pathlib.Path("k.cu").write_text(f"#include <lib.h>\n{either('__GNUC__')}")
+    assert main(["compile", "k.cu", "-isystem", "vendor", "-Werror", "all-warnings", "-arch=sm_80", "-cubin"]) == 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("k.cu(2): warning: unlike nvcc, NVRTC does not define __GNUC__")
 
 
 @pytest.mark.parametrize(
@@ -218,10 +247,12 @@ BEYOND_A_FALLBACK = {
     "*p = ({ int v = 2; v + 1; });": "a lambda",
     "*p = TWICE(3);": "a lambda",
     "*p = p[1] ?: 2;": r"x \? x : y",
-    "float2 v = {.x = 1, .y = 2}; *p = v.x;": r"c\+\+20",
+    "float2 v = {.x = 1, .y = 2}; *p = v.x;": r"C\+\+20",
     "*p = []<class T>(T v) { return v; }(4);": "auto parameters",
     "switch ((int)*p) { case 1 ... 3: *p = 0; }": "each case",
     "struct S { int n; float rest[]; }; *p = ((S *)p)->rest[1];": "an array of 1",
+    "struct S { int n; float rest[0]; }; *p = ((S *)p)->rest[1];": "an array of 1",
+    "*p = ({\n int v = 2;\n v; });": "a lambda",
     "void *v = p; *(float *)(v + 4) = 1;": r"char \*",
     "__typeof__(int) v = 1; *p = v;": "the type itself",
     "*p = __COUNTER__;": "__LINE__",
@@ -253,7 +284,7 @@ def test_nvcc_takes_each_of_those_extensions():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("body", ["*p = ;", '*p = "({" + ;', "*p = q; // __COUNTER__"])
+@pytest.mark.parametrize("body", ["*p = ;", "k({1, 2}, );", '*p = "({" + ;', "*p = q; // __COUNTER__"])
 def test_a_plain_mistake_is_not_blamed_on_gnu(body):
     with pytest.raises(NVRTCError) as raised:
         build(KERNEL % body)

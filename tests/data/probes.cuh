@@ -10,6 +10,9 @@ struct Virtual { __device__ virtual ~Virtual(); __device__ virtual void f() = 0;
 union Either { int a; float b; };
 enum class Colour : short { red = 3 };
 
+// This is a program's own template beside the library's functions.
+namespace own { using ::pow; template <class T> __device__ char pow(T, int); }
+
 // The library's classes are in std under nvcc, and in cuda::std here, so their names cannot be compared.
 template <int Size, int Alignment> struct Layout {};
 template <class T, bool = __is_class(T) || __is_enum(T) || __is_union(T)> struct Kind { typedef T type; };

@@ -42,20 +42,22 @@ class LocalRunner:
         return LocalRunner(Pool(), automatic.for_batch())
 
     def run(self, job: Job, options: RunOptions) -> Result:
+        return job.backend.with_remarks(job, self._run(job, options))
+
+    def _run(self, job: Job, options: RunOptions) -> Result:
         # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
         is_in_doubt = job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma()
         if is_in_doubt or job.backend.distrusts_driver_cache(job, options):
             options = options._replace(bypass_driver_cache=True)
         wants_pch = job.reads_headers and (options.keep_pch or options.shared_opening)
         if not (wants_pch or job.settings.having(Effect.USES_PCH)):
-            return job.backend.with_remarks(job, self._run_plainly(job, options))
+            return self._run_plainly(job, options)
         from cudalink.pch import automatic, named
 
         if job.settings.having(Effect.NAMES_PCH):
             return named.run(job, options)
         pch = self._pch or automatic.for_this_process()
-        result = pch.run(job, options, lambda plain: self._run_plainly(plain, options))
-        return job.backend.with_remarks(job, result)
+        return pch.run(job, options, lambda plain: self._run_plainly(plain, options))
 
     def _run_plainly(self, job: Job, options: RunOptions) -> Result:
         if self._pool is not None:

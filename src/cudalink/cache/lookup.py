@@ -85,14 +85,16 @@ class Lookup:
         result = found.result
         if result is None:
             return None
-        if found.version < entry.TRUSTED_SINCE:
-            from cudalink.cache import older
-
-            if not older.can_trust(found.version, self.plan.job, result, manifest):
-                return None
         if "\0" in result.log:
-            return result._replace(log=self._roots.expand_log(result.log))
-        return result
+            result = result._replace(log=self._roots.expand_log(result.log))
+        if found.version >= entry.TRUSTED_SINCE:
+            return result
+        from cudalink.cache import older
+
+        job = self.plan.job
+        if not older.can_trust(found.version, job, result, manifest):
+            return None
+        return result._replace(log=job.backend.with_remarks(job, result._replace(manifest=manifest)).log)
 
     def write(self, tier: Tier, result: Result) -> bool:
         """Returns whether the result was stored."""

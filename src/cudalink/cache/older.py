@@ -26,7 +26,8 @@ _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 # These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
 _NEW_MACROS = rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
-_MENDED_MATHS = rb"\b(?:INFINITY|NAN|HUGE_VALF?|infinity|quiet_NaN|pow|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
+_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
+_NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?|pow)\b"
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
 
@@ -75,12 +76,12 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     on_disk = {path: read_or_empty(path) for path in manifest.files.keys() - set(standard_files)}
     in_memory = list(api.texts_of(job).values())
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
-    users = [text for path, text in on_disk.items() if not path.startswith(toolkit)]
-    # The toolkit's headers make no use of the new macros under NVRTC. They can use the maths, if <cmath> has it.
-    if _mentions(_NEW_MACROS, in_memory + users):
+    users = in_memory + [text for path, text in on_disk.items() if not path.startswith(toolkit)]
+    # Under NVRTC, the toolkit's headers make no use of the new macros, or of the new functions in std.
+    if _mentions(_NEW_MACROS, users):
         return manifest
     has_maths = any(os.path.basename(path) in ("cmath", "limits") for path in standard_files)
-    if has_maths and _mentions(_MENDED_MATHS, [*in_memory, *on_disk.values()]):
+    if has_maths and (_mentions(_NEW_FUNCTIONS, users) or _mentions(_NEW_VALUES, [*in_memory, *on_disk.values()])):
         return manifest
     files = manifest.files | {path: content_of(path) for path in standard_files}
     searched = manifest.searched | {path: presence(path) for path in filter(_is_standard, manifest.searched)}

@@ -3,6 +3,7 @@
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CompileError, NVRTCError, warn
+from cudalink.sources import UNLIKE_NVCC
 
 _MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
@@ -23,10 +24,8 @@ def check_compile(result: Result, job: Job, driver: Release | None) -> None:
         )
     if result.log and job.settings.is_on("warnings_as_errors"):
         _refuse_warnings(result, job)
-    if result.log and job.sources[0].kind == "c++":
-        from cudalink.checks import unlike_nvcc
-
-        unlike_nvcc.check_log(result.log, job)
+    if UNLIKE_NVCC in result.log:
+        _warn_of_remarks(result.log, job)
     if job.settings.is_on("tile"):
         _check_tile_options(result, job)
     elif "Tile constructs is not enabled" in result.log:
@@ -47,6 +46,17 @@ def _refuse_warnings(result: Result, job: Job) -> None:
     error = error_class(f"'{job.name}' has warnings, and warnings_as_errors=True.\n{result.log.rstrip()}", result.log)
     error.diagnostics = found
     raise error
+
+
+def _warn_of_remarks(log: str, job: Job) -> None:
+    """These can change the numbers, and few people read the log. Each is told once, with its first place."""
+    places: dict[str, str] = {}
+    for line in log.splitlines():
+        place, _, remark = line.partition(UNLIKE_NVCC)
+        if remark:
+            places.setdefault(remark, place)
+    listed = "".join(f"\n{place}{remark}" for remark, place in places.items())
+    warn(f"'{job.name}' may not do what it does under nvcc.{listed}")
 
 
 def _check_tile_options(result: Result, job: Job) -> None:

@@ -59,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"cudalink: warning: {message}", file=sys.stderr)
+            # The log has the same, and is printed.
+            warnings.filterwarnings("ignore", "'.*' may not do what it does under nvcc")
             _run(words)
             sys.stdout.flush()
     except KeyboardInterrupt:

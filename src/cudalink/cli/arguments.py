@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.cli import host_flags, values
@@ -138,26 +138,23 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
 
 def _order_macros(fields: dict[str, Any]) -> None:
     """NVRTC is given every -D before any -U. So a -D after a -U takes the place of all that went before it."""
-    defined: list[str] = []
-    undefined: list[str] = []
-    for flag in fields.pop("macros", ()):
+    in_order = list(enumerate(fields.pop("macros", ())))
+    undefined: set[str] = set()
+    starts: dict[str, int] = {}
+    for position, flag in in_order:
+        name = _macro_name(flag)
         if flag.startswith("-U"):
-            undefined.append(flag.removeprefix("-U"))
-            continue
-        definition = flag.removeprefix("-D")
-        if _macro_name(definition) in undefined:
-            defined = _without_macro(definition, defined)
-            undefined = _without_macro(definition, undefined)
-        defined.append(definition)
-    fields.update(define_macro=defined, undefine_macro=undefined)
+            undefined.add(name)
+        elif name in undefined:
+            undefined.remove(name)
+            starts[name] = position
+    kept = [flag for position, flag in in_order if position >= starts.get(_macro_name(flag), 0)]
+    fields["define_macro"] = [flag.removeprefix("-D") for flag in kept if flag.startswith("-D")]
+    fields["undefine_macro"] = [flag.removeprefix("-U") for flag in kept if flag.startswith("-U")]
 
 
-def _macro_name(definition: str) -> str:
-    return re.split(r"[=(]", definition)[0]
-
-
-def _without_macro(definition: str, macros: Iterable[str]) -> list[str]:
-    return [macro for macro in macros if _macro_name(macro) != _macro_name(definition)]
+def _macro_name(flag: str) -> str:
+    return re.split(r"[=(]", flag[len("-D") :])[0]
 
 
 def _settle_search(fields: dict[str, Any]) -> None:

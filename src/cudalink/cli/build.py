@@ -26,6 +26,7 @@ from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode, content
 from cudalink.options.table import rows_of
 from cudalink.program import Program, ProgramOptions
+from cudalink.sources import UNLIKE_NVCC
 
 _LANGUAGES = {
     **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
@@ -183,7 +184,8 @@ def _compile(
     finally:
         log = re.sub(_NEWER_ARCH_WARNING, "", logs.getvalue())
         log = system_headers.without_their_warnings(log, command, own)
-        sys.stderr.write(log)
+        # nvcc gives no warning for these, so -Werror must not see one.
+        sys.stderr.write(log.replace(UNLIKE_NVCC, UNLIKE_NVCC.replace("remark", "warning")))
     if command.warnings_as_errors and any(found.severity == "warning" for found in diagnostics.parse(log, None)):
         raise CompileError("There are warnings, and -Werror makes them errors.")
     return _Compiled(codes, results)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _STRING = r'"(?:\\.|[^"\\])*"'
+# A string that is never closed takes the rest of the text, so that no quote is looked at twice.
+_STRING_OR_REST = _STRING + "?"
 _DEFINITION = r"(?s)[^\W\d][\w$]*(\([^()]*\))?(=.*)?"
 # On Windows, a backslash is part of a path unless a quote follows it.
 _ESCAPE = r'\\(")' if os.name == "nt" else r"\\(.)"
@@ -26,15 +28,13 @@ class Value(NamedTuple):
 
 def _split_at_commas(text: str) -> list[str]:
     """A comma does not count between double quotes, or after a backslash."""
-    items = [""]
-    for part in re.findall(rf'(?s){_STRING}|\\[,"]|.', text):
+    items: list[list[str]] = [[]]
+    for part in re.findall(rf'(?s){_STRING_OR_REST}|\\[,"]|.', text):
         if part == ",":
-            items.append("")
-        elif part == '\\"':
-            items[-1] += '"'
+            items.append([])
         else:
-            items[-1] += part.replace("\\,", ",")
-    return items
+            items[-1].append('"' if part == '\\"' else part.replace("\\,", ","))
+    return list(map("".join, items))
 
 
 def _items(text: str) -> list[str]:
@@ -42,7 +42,7 @@ def _items(text: str) -> list[str]:
 
 
 def _is_definition(text: str) -> bool:
-    code = re.sub(_STRING, "", text)
+    code = re.sub(_STRING_OR_REST, "", text)
     return re.fullmatch(_DEFINITION, text) is not None and code.count("(") == code.count(")")
 
 
@@ -72,7 +72,7 @@ def _assembler_flags(text: str) -> list[str]:
 
 def _front_end_flags(text: str) -> list[str]:
     """NVRTC shows the numbers of diagnostics without being asked."""
-    flags = re.split(r"[,\s]+(?=-)", text.replace('"', "").strip())
+    flags = re.split(r"(?<![,\s])[,\s]++(?=-)", text.replace('"', "").strip())
     return [re.sub(r"^(--diag_\w+)\s+", r"\1=", flag) for flag in flags if flag != "--display_error_number"]
 
 

@@ -3,3 +3,5 @@
 import os
 
 STANDARD_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std")
+# This marks the lines that cudalink adds to a log, after a file and a line number.
+UNLIKE_NVCC = "remark: unlike nvcc, "

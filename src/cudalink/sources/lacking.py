@@ -1,7 +1,7 @@
 """Finding where a source tests a macro that nvcc defines and its own compile does not."""
 
 import functools
-import platform
+import os
 import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -10,53 +10,79 @@ from cudalink.formats import cpp
 from cudalink.sources import conditions, standard
 from cudalink.sources.conditions import FALSE, MAYBE, TRUE
 
-# No header defines these, because code behind them asks for GCC or for an operating system.
-OF_THE_HOST = frozenset((
-    "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUG__", "__GLIBC__", "__linux__", "__linux", "__unix__",
-    "__SIZEOF_INT128__", f"__{platform.machine()}__",
-))  # fmt: skip
+# No header defines these, because code behind them asks for the host's compiler or for its operating system.
+_OF_WINDOWS = ("__NVCC__", "_MSC_VER")
+_OF_LINUX = (
+    "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__", "__GNUG__", "__GLIBC__", "__ELF__", "__linux",
+    "__linux__", "__gnu_linux__", "__unix", "__unix__", "__SIZEOF_INT128__",
+)  # fmt: skip
+_OF_THE_PROCESSOR = {"x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__"), "aarch64": ("__aarch64__",)}
+# Each header of the host's C++ library defines some macros that start with this.
+_OF_THE_LIBRARY = b"__cpp_lib_"
 _ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
-_DEFINITION = rb"#[ \t]*+define[ \t]++(\w++)"
+_DEFINITION = rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*+#[ \t]*+define[ \t]++(\w++)(.*)"
 
 
-class Test(NamedTuple):
+class Use(NamedTuple):
+    """`offset` is that of the directive whose condition depends on the macro."""
+
     macro: str
     offset: int
 
 
 @functools.cache
 def macros_of_nvcc() -> frozenset[bytes]:
-    return frozenset(name.encode() for name in OF_THE_HOST | standard.implicit_macros())
+    if os.name == "nt":
+        return frozenset(map(str.encode, _OF_WINDOWS))
+    names = (*_OF_LINUX, *_OF_THE_PROCESSOR.get(os.uname().machine, ()), *standard.implicit_macros())
+    return frozenset(map(str.encode, names))
+
+
+def _is_nvccs(name: bytes) -> bool:
+    return name in macros_of_nvcc() or name.startswith(_OF_THE_LIBRARY)
 
 
 def may_test_one(text: bytes) -> bool:
     """This is quick. It may say yes in vain."""
-    tests = b" ".join(re.findall(rb"#[ \t]*+(?:el)?if.*", cpp.spliced(text)))
-    return any(word in macros_of_nvcc() for word in re.findall(rb"\w+", tests))
+    lines = re.findall(rb"#[ \t]*+(?:if|elif|define).*", cpp.spliced(text))
+    return any(map(_is_nvccs, re.findall(rb"\w+", b" ".join(lines))))
 
 
 def macros_defined_in(texts: Collection[bytes]) -> frozenset[bytes]:
-    """A definition counts wherever it stands, even in a branch that is not taken."""
-    return frozenset(name for text in texts for name in re.findall(_DEFINITION, text))
+    """A definition counts even in a branch that is not taken."""
+    return frozenset(name for text in texts for name, _ in re.findall(_DEFINITION, text))
 
 
-def tests_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Test]:
-    """The tests that could go another way if nvcc's macros were there. `defined` are those that the compile has."""
-    lacking = macros_of_nvcc() - defined
+def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
+    """The conditions that could go another way with nvcc's macros. `defined` are those that the compile has."""
+
+    def is_lacking(name: bytes) -> bool:
+        return _is_nvccs(name) and name not in defined
 
     def is_defined_here(name: bytes) -> int:
         if name in _ALWAYS_DEFINED:
             return TRUE
-        if name in lacking:
+        if is_lacking(name):
             return FALSE
         return MAYBE if name in defined or re.match(_MAY_BE_BUILT_IN, name) else FALSE
 
     def is_defined_by_nvcc(name: bytes) -> int:
-        return TRUE if name in lacking else is_defined_here(name)
+        return TRUE if is_lacking(name) else is_defined_here(name)
+
+    # A macro such as GCC_VERSION stands for the one that it is made from.
+    made_from: dict[bytes, bytes] = {}
+
+    def first_lacking_in(code: bytes) -> bytes | None:
+        names = (made_from.get(name, name) for name in re.findall(rb"\w+", code))
+        return next(filter(is_lacking, names), None)
+
+    for name, body in re.findall(_DEFINITION, cpp.spliced(text)):
+        if origin := first_lacking_in(cpp.blanked(body)):
+            made_from[name] = origin
 
     for condition in conditions.reachable(text, is_defined_here):
-        names = [name for name in re.findall(rb"\w+", condition.text) if name in lacking]
-        outcomes = {conditions.truth(condition.text, test) for test in (is_defined_here, is_defined_by_nvcc)}
-        if names and outcomes not in ({TRUE}, {FALSE}):
-            yield Test(names[0].decode(), condition.offset)
+        if macro := first_lacking_in(condition.text):
+            outcomes = {conditions.truth(condition.text, test) for test in (is_defined_here, is_defined_by_nvcc)}
+            if outcomes not in ({TRUE}, {FALSE}):
+                yield Use(macro.decode(), condition.offset)

@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterable
 
 from cudalink.errors import Diagnostic
+from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
 from cudalink.formats.source import Source
-
-# The remarks that cudalink adds to a log start with this.
-UNLIKE_NVCC = "unlike nvcc, "
 
 _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
 _FORMS = (
@@ -19,20 +17,38 @@ _FORMS = (
 )
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
+_MOST_MACROS = 20
 
 
 class SourceLines:
-    """The lines that diagnostics are about. An older NVRTC does not show them in its log."""
+    """The code that diagnostics are about. NVRTC's log leaves out its macros, and an older one's shows none of it."""
 
     def __init__(self, in_memory: Iterable[Source]) -> None:
-        self.by_file = {source.name: source.data.split(b"\n") for source in in_memory}
+        self._unread = {source.name: source.data for source in in_memory}
+        self._lines: dict[str, list[bytes]] = {}
+        self._definitions: dict[bytes, bytes] = {}
 
-    def of(self, found: Diagnostic) -> bytes:
+    def code_at(self, found: Diagnostic) -> list[bytes]:
+        """The line, and the definition of each macro that it leads to, as far as a few of them."""
         if found.file is None or found.line is None:
-            return b""
-        if found.file not in self.by_file:
-            self.by_file[found.file] = read_or_empty(found.file).split(b"\n")
-        return b"".join(self.by_file[found.file][found.line - 1 : found.line])
+            return []
+        for file in (*self._unread, found.file):
+            self._read(file)
+        code = self._lines[found.file][found.line - 1 : found.line]
+        # The list grows as it is walked.
+        for text in code:
+            used = (self._definitions.get(word) for word in re.findall(rb"\w+", text))
+            code += [macro for macro in dict.fromkeys(used) if macro and macro not in code][: _MOST_MACROS - len(code)]
+        return code
+
+    def _read(self, file: str) -> None:
+        if file in self._lines:
+            return
+        text = self._unread.pop(file, None) or read_or_empty(file)
+        self._lines[file] = text.split(b"\n")
+        for directive in cpp.directives(text):
+            if directive.name == b"define" and (name := re.match(rb"\w+", directive.operand)):
+                self._definitions[name[0]] = directive.operand
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:

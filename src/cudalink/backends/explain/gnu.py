@@ -1,8 +1,6 @@
 """What to write in place of the GNU extensions that nvcc takes, and that no fallback can give NVRTC."""
 
-import itertools
 import re
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cudalink.backends.base import Job
@@ -21,21 +19,23 @@ class Extension(NamedTuple):
 
 _NO_EXPRESSION = "expected an expression"
 _EXTENSIONS = (
-    Extension(_NO_EXPRESSION, rb"\(\s*\{", "a statement expression, ({ ... })", "a lambda: [&] { ...; return x; }()"),
+    Extension(_NO_EXPRESSION, rb"\(\s*+\{(?:[^{};]*+[;{]|\s*+\Z)", "a statement expression, ({ ... })",
+              "a lambda: [&] { ...; return x; }()"),
     Extension(_NO_EXPRESSION, rb"\?\s*:(?!:)", "x ?: y", "x ? x : y"),
-    Extension(_NO_EXPRESSION, rb"[{,]\s*\.[a-zA-Z_]", "a designated initialiser", 'the values alone, or std="c++20"'),
+    Extension(_NO_EXPRESSION, rb"[{,]\s*\.[a-zA-Z_]", "a designated initialiser", 'the values alone, or compile as C++20'),
     Extension(_NO_EXPRESSION, rb"[{,]\s*\[\w+\]\s*=", "an initialiser with an index", "the values in order"),
-    Extension(_NO_EXPRESSION, rb"[=,(]\s*\([\w ]+\[?\w*\]?\)\s*\{", "a compound literal, (T){ ... }", "T{ ... }"),
-    Extension("", rb"\[[&=]?\]\s*<\s*(?:class|typename|int)", "a template lambda", 'auto parameters, or std="c++20"'),
-    Extension('expected a ":"', rb"\bcase\b[^:]*\.\.\.", "a range of cases", "each case, or an if"),
+    Extension(_NO_EXPRESSION, rb"[=,(]\s*+\([\w \[\]]++\)\s*+\{", "a compound literal, (T){ ... }", "T{ ... }"),
+    Extension("", rb"\[[&=]?\]\s*<\s*(?:class|typename|int)", "a template lambda", 'auto parameters, or compile as C++20'),
+    Extension('expected a ":"', rb"\.\.\.", "a range of cases", "each case, or an if"),
     Extension("incomplete type", rb"\w\s*\[\s*\]\s*;", "a flexible array member", "a pointer, or an array of 1"),
+    Extension("greater than zero", rb"\[\s*0\s*\]", "an array of no elements", "a pointer, or an array of 1"),
     Extension("pointer to a complete object type", rb"[-+]", "arithmetic on void *", "a cast to char * first"),
     Extension("type name is not allowed", rb"typeof", "typeof of a type", "the type itself"),
     Extension("", rb"\b(?:_Complex|__complex__|__real__|__imag__)\b", "_Complex", "std::complex"),
     Extension("", rb"\b(?:__label__\b|goto\s*\*)", "a local or computed label", "a switch, or a plain label"),
     Extension("", rb"\b__COUNTER__\b", "__COUNTER__", "__LINE__"),
     Extension("", rb"\b__FILE_NAME__\b", "__FILE_NAME__", "__FILE__"),
-    Extension("", rb"\b__VA_OPT__\b", "__VA_OPT__", '##__VA_ARGS__, or std="c++20"'),
+    Extension("", rb"\b__VA_OPT__\b", "__VA_OPT__", '##__VA_ARGS__, or compile as C++20'),
     Extension("", rb"\b__auto_type\b", "__auto_type", "auto"),
     Extension("function call is not allowed", rb"\b__has_(?:attribute|builtin)\b", "__has_attribute or __has_builtin",
               "an #ifdef of it around the test"),
@@ -47,32 +47,13 @@ _ERRORS_EXAMINED = 10
 
 def advice(job: Job, log: str) -> str | None:
     lines = diagnostics.SourceLines(job.sources)
-    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error"][:_ERRORS_EXAMINED]
-    at_fault = [lines.of(error) for error in errors]
-    definitions = _definitions_in(b"\n".join(file) for file in lines.by_file.values())
-    for error, line in zip(errors, at_fault, strict=True):
-        code = b"\n".join(_with_its_macros(line, dict(definitions)))
+    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error"]
+    for error in errors[:_ERRORS_EXAMINED]:
+        code = b"\n".join(map(cpp.blanked, lines.code_at(error)))
         for extension in _EXTENSIONS:
             if extension.error in error.message and re.search(extension.code, code):
                 return (
-                    f"{error.file}({error.line}) has {extension.what}, which nvcc takes as a GNU extension and "
-                    f"NVRTC does not. Write {extension.remedy}."
+                    f"{error.file}({error.line}) seems to have {extension.what}, which nvcc takes as a GNU extension "
+                    f"and NVRTC does not. Write {extension.remedy}."
                 )
     return None
-
-
-def _definitions_in(texts: Iterable[bytes]) -> dict[bytes, bytes]:
-    definitions = {}
-    for directive in itertools.chain.from_iterable(map(cpp.directives, texts)):
-        if directive.name == b"define" and (name := re.match(rb"\w+", directive.operand)):
-            definitions[name[0]] = directive.operand
-    return definitions
-
-
-def _with_its_macros(line: bytes, unused: dict[bytes, bytes]) -> Iterator[bytes]:
-    """The line, and the definition of each macro that it leads to. Those are taken out of `unused`."""
-    pending = [line]
-    while pending:
-        code = cpp.blanked(pending.pop())
-        yield code
-        pending += [unused.pop(word) for word in set(re.findall(rb"\w+", code)) if word in unused]

@@ -39,7 +39,7 @@ class Nvrtc(Backend):
     def with_remarks(self, job: Job, result: Result) -> Result:
         from cudalink.backends.nvrtc import remarks
 
-        return remarks.with_those_about_macros(job, result)
+        return remarks.added_to(result, job)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles

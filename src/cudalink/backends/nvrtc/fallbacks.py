@@ -20,6 +20,14 @@ _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
 _MIXES_LONG_AND_LONG_LONG = r'more than one instance of overloaded function "(?:min|max)"'
 _AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function template) "(?:std::)?(?:move|forward)"'
+# Each macro keeps the standard headers from causing its error.
+_GIVING_WAY = {
+    "__CUDALINK_OWN_OFF_T": 'error: invalid redeclaration of type name "off_t"',
+    "__CUDALINK_OWN_TIME_T": 'error: invalid redeclaration of type name "time_t"',
+    "__CUDALINK_OWN_POW_OF_DOUBLE": r'error: function "pow\(double, int\)" has already been defined',
+    "__CUDALINK_OWN_POW_OF_FLOAT": r'error: function "pow\(float, int\)" has already been defined',
+    "__CUDALINK_UNMARKED_POW": r'error.*: function "pow\(float, int\)"(?! has)',
+}
 # libcu++ defines these two again, with the same values, and does not look whether they exist.
 _HARMLESS_REDEFINITION = r'(?m)^.*: warning.* macro "(?:INFINITY|NAN)" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
 
@@ -44,7 +52,7 @@ def next_attempt(job: Job, log: str) -> Job | None:
     if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
         return None
     helped = job
-    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move):
+    for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move, _give_way):
         helped = fallback(helped, log)
     if helped is job:
         helped = _spell_as_gnu(job, log)
@@ -135,6 +143,14 @@ def _use_one_move(job: Job, log: str) -> Job:
     if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
         return job
     return _including(job, standard.ONE_MOVE).with_options(builtin_move_forward=False)
+
+
+def _give_way(job: Job, log: str) -> Job:
+    defined = job.settings.fields.get("define_macro", ())
+    macros = [macro for macro, error in _GIVING_WAY.items() if macro not in defined and re.search(error, log)]
+    if not macros or STANDARD_FOLDER not in job.toolkit_dirs:
+        return job
+    return job.with_options(define_macro=(*defined, *macros))
 
 
 def without_noise(job: Job, log: str) -> str:

@@ -5,50 +5,99 @@ They are remarks, because `warnings_as_errors` would otherwise refuse what nvcc 
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from cudalink.backends.base import Job, Result
-from cudalink.backends.explain.diagnostics import UNLIKE_NVCC
+from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
-from cudalink.sources import STANDARD_FOLDER, lacking, standard
+from cudalink.options.table import Effect
+from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, lacking, standard
 
-_MARK = f"remark: {UNLIKE_NVCC}"
-_POW_WITH_AN_INT = r'(?m)warning #1444-D: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
+_POW_WITH_AN_INT = r'(?m)warning(?: #1444-D)?: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 _NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
 _NOTICE_BYTES = 1000
 # A source that is compiled for a debugger starts with this line.
 _LINE_DIRECTIVE = b'#line 1 "'
 
 
+class _Ignored(NamedTuple):
+    """`message` matches NVRTC's warning, and `word` is in the line that it is about, or in a macro there."""
+
+    message: str
+    word: bytes
+    remark: str
+
+
+_IN_THE_WRONG_PLACE = r"attribute .*does not apply"
+_IGNORED = (
+    _Ignored(
+        'unknown attribute "no_unique_address"', b"",
+        "NVRTC ignores [[no_unique_address]], so the layout differs. Compile as C++20.",
+    ),
+    _Ignored(
+        "unknown attribute .*vector_size", b"",
+        "NVRTC ignores vector_size, so the type has one element. Use a type such as float4.",
+    ),
+    _Ignored(
+        f"unknown attribute .*packed|{_IN_THE_WRONG_PLACE}", b"packed",
+        "NVRTC ignores this packed, so the layout differs. Write __attribute__((packed)) before the type's name.",
+    ),
+    _Ignored(
+        f"unknown attribute .*aligned|{_IN_THE_WRONG_PLACE}", b"align",
+        "NVRTC ignores this aligned, so the layout differs. Write alignas before the type's name.",
+    ),
+    _Ignored(
+        "unrecognized #pragma", b"pop_macro",
+        "NVRTC ignores pop_macro, so the macro keeps its later definition. Use #undef and #define.",
+    ),
+)  # fmt: skip
+
+
 def about_pow(log: str) -> str:
     """<cmath> marks this function as deprecated, which is the one way to learn where it is called."""
-    remark = f"{_MARK}pow(float, int) returns a float. Write std::pow for a double, or powf for speed.\n"
+    remark = f"{UNLIKE_NVCC}pow(float, int) returns a float. Write std::pow for a double, or powf for speed.\n"
     return re.sub(_POW_WITH_AN_INT % re.escape(STANDARD_FOLDER), remark, log)
 
 
-def with_those_about_macros(job: Job, result: Result) -> Result:
-    paths = result.manifest.files if result.manifest else [include.path for include in result.listing]
-    # Without the list of headers, nobody knows which macros there are.
-    if job.settings.is_on("disable_warnings") or (job.reads_headers and not (paths or result.listing)):
+def added_to(result: Result, job: Job) -> Result:
+    if job.settings.is_on("disable_warnings"):
         return result
-    return result._replace(log=result.log + "".join(about_macros(job, paths)))
+    remarks = list(_about_what_is_ignored(result.log, job))
+    paths = result.manifest.files if result.manifest else [include.path for include in result.listing]
+    # Without a list of all the headers, nobody knows which macros there are.
+    is_listed = (paths or result.listing) and not job.settings.having(Effect.NAMES_PCH)
+    if is_listed or not job.reads_headers:
+        remarks += about_macros(job, paths)
+    return result._replace(log=result.log + "".join(remarks))
+
+
+def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
+    """A line for each thing that NVRTC has warned of, and gone on without."""
+    found = diagnostics.parse(log, job.name)
+    lines = diagnostics.SourceLines(job.sources)
+    for ignored in _IGNORED:
+        suspects = [warning for warning in found if re.match(ignored.message, warning.message)]
+        for warning in suspects:
+            if ignored.word in b" ".join(lines.code_at(warning)):
+                yield f"{warning.file}({warning.line}): {UNLIKE_NVCC}{ignored.remark}\n"
 
 
 def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
-    """A line for the first test of each macro that the compile lacks. `paths` are the headers that it read."""
+    """A line for the first test, in each file, of each macro that the compile lacks. `paths` are the headers that it read."""
     on_disk = sorted(set(paths) - {source.name for source in job.sources})
     own = {source.name: source.data for source in job.sources} | _own_headers(on_disk, job)
     suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
     if not suspects:
         return
     defined = lacking.macros_defined_in([*api.texts_of(job).values(), *map(read_or_empty, on_disk)])
-    reported = set()
     for name, text in suspects.items():
-        for test in lacking.tests_in(text, defined):
-            if test.macro not in reported:
-                reported.add(test.macro)
-                line = text.count(b"\n", 0, test.offset) + (not text.startswith(_LINE_DIRECTIVE))
-                yield f"{name}({line}): {_MARK}NVRTC does not define {test.macro}. {_remedy(test.macro)}\n"
+        offsets: dict[str, int] = {}
+        for use in lacking.uses_in(text, defined):
+            offsets.setdefault(use.macro, use.offset)
+        for macro, offset in offsets.items():
+            line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
+            yield f"{name}({line}): {UNLIKE_NVCC}NVRTC does not define {macro}. {_remedy(macro)}\n"
 
 
 def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
@@ -64,4 +113,4 @@ def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
 def _remedy(macro: str) -> str:
     if header := standard.homes_of_global_names().get(macro):
         return f"Include <{'endian.h' if header == standard.HOST_MACROS else header}> for it."
-    return "Test __CUDACC__ too, or add it to define_macro."
+    return "If it needs nvcc's branch, test __CUDACC_RTC__ too."
