@@ -1,4 +1,4 @@
-"""Every name of the standard headers and every GNU spelling, against nvcc. `pytest -s` shows the counts."""
+"""Every name of the standard headers and every GNU spelling, against nvcc. `pytest -rP` shows the counts."""
 
 import functools
 import itertools

@@ -17,7 +17,7 @@ from unittest.mock import ANY
 
 import pytest
 import released
-from support import CAN_LINK, NVRTC, installed, needs, needs_link, needs_nvfatbin, needs_nvvm, wait_for
+from support import CAN_LINK, NVRTC, installed, needs, needs_cccl, needs_link, needs_nvfatbin, needs_nvvm, wait_for
 
 from cudalink import (
     BatchError,
@@ -131,21 +131,23 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
     assert len(missed(before["results"])) >= (24 if CAN_LINK else 17)
 
 
-def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release):
+@needs_cccl
+def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release, monkeypatch):
     before = build("cache", "mended", release=second_release)
     after = build("cache", "mended")
     assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits"}
     assert digests(after) == digests(build("off", "mended"))
     assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after) - {"limits"}
-    script = f"program({released.TESTS_GNUC!r}).compile('cubin', cache='cache')"
-    assert "does not define __GNUC__" in python(script, CUDALINK_ON_MISS="error").stderr
+    monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+    with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
+        released.program(released.TESTS_GNUC).compile("cubin", cache="cache")
 
 
 def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_second_release():
     """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
     paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
     texts = "".join(path.read_text() for path in paths)
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "DIGEST"
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "93df9c11a3f4700a"
 
 
 @needs_link

@@ -84,7 +84,7 @@ def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
 
 
 def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
-    """A line for the first test, in each file, of each macro that the compile lacks. `paths` are the headers that it read."""
+    """A line for each file's first test of each lacking macro. `paths` are the headers that the compile read."""
     on_disk = sorted(set(paths) - {source.name for source in job.sources})
     own = {source.name: source.data for source in job.sources} | _own_headers(on_disk, job)
     suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
