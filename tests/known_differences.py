@@ -100,9 +100,9 @@ HEADERS = (
         (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
     ),
     Difference(
-        "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`",
-        "A source that uses one does not compile.",
-        (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*",),
+        "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`, and `signaling_NaN()` has other bits",
+        "A source that uses one of the three does not compile.",
+        (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*", r"value .*::signaling_NaN\(\)"),
         only_before=(13, 0),
     ),
     Difference(
