@@ -101,6 +101,14 @@ def warm(miss, *arguments, **options):
 
 @needs_fixed_addresses
 class TestOnDisk:
+    @pytest.mark.filterwarnings("ignore:.*under nvcc")
+    def test_the_remarks_know_the_macros_and_the_conditions_inside_it(self, miss):
+        write_heavy("#define VALUE 1\n#define INT_MAX 7\n#ifdef __GNUC__\n#endif\n")
+        source = f"{OPENING}{BODY}#if INT_MAX\n#endif\n"
+        warm(miss, source)
+        assert "made a PCH" not in miss(source)
+        assert re.findall(r"does not define (\w+)", outcome_of(source, False, define_macro="GAIN")[1]) == ["__GNUC__"]
+
     @needs_cub
     def test_another_process_reuses_it_for_variants_of_a_cub_kernel(self):
         source = """#include <cub/block/block_reduce.cuh>

@@ -3,11 +3,13 @@
 import io
 import os
 import pathlib
+import shutil
 import time
 
 import pytest
-from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_of, program
+from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_of, program, python
 
+import cudalink
 from cudalink import NVRTCError
 from cudalink.backends.base import RunOptions
 from cudalink.sources import STANDARD_FOLDER, standard
@@ -264,3 +266,12 @@ def test_a_programs_own_pow_with_an_int_wins(real):
 @pytest.mark.parametrize("own", ["typedef long time_t;", "typedef long long off_t;"])
 def test_a_program_may_declare_these_types_itself(own):
     assert compiles_cleanly(["cmath", "ctime"], "*p = 1;", own)
+
+
+def test_a_change_of_a_standard_header_is_a_miss():
+    package = shutil.copytree(os.path.dirname(cudalink.__file__), "copy/cudalink")
+    script = "print(program('#include <stdint.h>\\n' + USES_VALUE).compile('ptx', cache='cache').code)"
+    header = pathlib.Path(package, "sources/std/stdint.h")
+    for value in (1234567, 7654321):
+        header.write_text(f"#define VALUE {value}\n")
+        assert str(value) in python(script, PYTHONPATH="copy")

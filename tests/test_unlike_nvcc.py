@@ -9,7 +9,7 @@ import time
 
 import pytest
 from header_oracle import NVCC, needs_oracle
-from support import NVRTC, build, needs_cccl
+from support import NVRTC, build, needs, needs_cccl
 
 from cudalink import NVRTCError
 from cudalink.cli import main
@@ -117,15 +117,23 @@ def test_nothing_is_said_where_the_headers_cannot_be_listed():
     assert takes_the_branch(source, extra_flags=["-Xcudafe=--error_limit=9"])
 
 
+@needs(NVRTC >= (12, 8), "an NVRTC with PCH")
+def test_nothing_is_said_of_the_macros_inside_a_named_pch():
+    pathlib.Path("own.h").write_text("#pragma once\n#define INT_MAX 7\n")
+    source = f'#include "own.h"\n__device__ int first;\n{either("INT_MAX > 1")}'
+    assert takes_the_branch(source, create_pch="own.pch")
+    assert takes_the_branch(source, use_pch="own.pch")
+
+
 def test_the_line_is_the_users_in_a_build_for_a_debugger():
     with pytest.warns(RuntimeWarning, match=r"\(2\): NVRTC does not define"):
         build(f"#include <stdint.h>\n{either('__GNUC__')}", lineinfo=True)
 
 
 @needs_cccl
-def test_a_cache_hit_and_a_compile_through_a_pch_warn_too(tmp_path):
+def test_a_cache_hit_warns_too(tmp_path):
     cache = FileStreamProgramCache(tmp_path / "cache")
-    for value in (1, 2, 3, 3):
+    for value in (1, 1):
         source = f"#include <tuple>\n#include <climits>\n{either(f'__GNUC__ > {value}')}{either('INT_MAX')}"
         with pytest.warns(RuntimeWarning, match=r"nvcc.\n\S+\(3\): NVRTC does not define __GNUC__[^\n]*$"):
             build(source.replace("taken", "first", 1).replace("other", "second", 1), cache=cache)

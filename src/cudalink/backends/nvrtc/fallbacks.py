@@ -148,7 +148,7 @@ def _use_one_move(job: Job, log: str) -> Job:
 def _give_way(job: Job, log: str) -> Job:
     defined = job.settings.fields.get("define_macro", ())
     macros = [macro for macro, error in _GIVING_WAY.items() if macro not in defined and re.search(error, log)]
-    if not macros or STANDARD_FOLDER not in job.toolkit_dirs:
+    if not macros:
         return job
     return job.with_options(define_macro=(*defined, *macros))
 
