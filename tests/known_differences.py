@@ -80,9 +80,9 @@ HEADERS = (
         ),
     ),
     Difference(
-        "`clamp`, `gcd`, `lcm`, `lerp`, `midpoint`, `rotl` and `rotr` are written another way",
+        "`clamp`, `lerp`, `midpoint`, `rotl` and `rotr` are written another way",
         "The instructions can differ, and the results do not.",
-        (r"code std::(clamp|gcd|lcm|lerp|midpoint|rotl|rotr)\(.*",),
+        (r"code std::(clamp|lerp|midpoint|rotl|rotr)\(.*",),
     ),
     Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
     Difference(
@@ -100,9 +100,9 @@ HEADERS = (
         (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
     ),
     Difference(
-        "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`, and `signaling_NaN()` has other bits",
-        "A source that uses one of the three does not compile.",
-        (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*", r"value .*::signaling_NaN\(\)"),
+        "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`",
+        "A source that uses one does not compile.",
+        (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*",),
         only_before=(13, 0),
     ),
     Difference(
@@ -112,9 +112,12 @@ HEADERS = (
         only_before=(13, 1),
     ),
     Difference(
-        "Before CUDA 13.2, `reverse_iterator` is twice as large",
-        "Do not share one with the host.",
-        (r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",),
+        "Before CUDA 13.2, `reverse_iterator` is twice as large, and `signaling_NaN()` has other bits",
+        "Do not share the first with the host, or compare the bits of the second.",
+        (
+            r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",
+            r"value .*::signaling_NaN\(\)",
+        ),
         only_before=(13, 2),
     ),
 )

@@ -115,11 +115,11 @@ SHAPES = {
     "minmax": ["value @({2, 7, 1}).second"],
     "lerp": each("code @(?)", ("float_1, float_2, float_3", "double_1, double_2, double_3", "float_1, int_2, float_3"))
     + each("value @(?)", ("1.f, 3.f, .3f", "-1., 3., 1.5", "1, 3, 1")),
-    "gcd|lcm": ["value @(12, -18L)", "code @(uchar_1, uchar_2)"],
     "midpoint": each("code @(?)", ("int_1, int_2", "float_1, float_2")) + ["value @(3, -8)"],
     # The type of its result depends on the host's g++.
     "bit_width": each("value (int)@(?)", ("0u", "0x1230u")),
-    # In a kernel, nvcc drops the work of these and of complex arithmetic, so there is no code to compare.
+    # In a kernel, nvcc drops the work of the next two rows and of complex arithmetic. There is no code to compare.
+    "gcd|lcm": each("value @(?)", ("12, -18L", "0u, 5")),
     "bit_(ceil|floor)|count[lr]_.*|has_single_bit|popcount|byteswap": each("type @(?)", UNSIGNED)
     + each("value @(?)", ("0u", "1u", "0x1230u", "0x4000000000000fffull")),
     "rot[lr]": ["value @(0x1234u, -5)", "code @(uint_1, int_2)"],

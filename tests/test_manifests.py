@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudalink.includes import clock, standard
+from cudalink.includes import clock
 from cudalink.includes.clock import Stopwatch
 from cudalink.includes.manifest import ABSENT, FILE, NO_LIST, Manifest, digest
 from cudalink.includes.observe import Include, observe, observe_text, parse_listing
+from cudalink.sources import standard
 
 SECOND = 10**9
 

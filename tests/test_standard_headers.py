@@ -4,6 +4,7 @@ import io
 import os
 import pathlib
 import shutil
+import sys
 import time
 
 import pytest
@@ -274,4 +275,4 @@ def test_a_change_of_a_standard_header_is_a_miss():
     header = pathlib.Path(package, "sources/std/stdint.h")
     for value in (1234567, 7654321):
         header.write_text(f"#define VALUE {value}\n")
-        assert str(value) in python(script, PYTHONPATH="copy")
+        assert str(value) in python(script, PYTHONPATH=os.pathsep.join(["copy", *sys.path]))

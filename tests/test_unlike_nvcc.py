@@ -40,7 +40,8 @@ def test_any_standard_header_brings_the_macros_of_the_host_even_before_its_inclu
 
 
 def test_a_source_that_stops_itself_for_want_of_them_gets_them():
-    assert takes_the_branch(f"#if __WORDSIZE != 64\n#error too small\n#endif\n{either('_LP64')}")
+    pathlib.Path("check.h").write_text("#if __WORDSIZE != 64\n#error too small\n#endif\n")
+    assert takes_the_branch(f'#include "check.h"\n{either("1")}')
 
 
 def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
@@ -119,8 +120,10 @@ def test_nothing_is_said_where_the_headers_cannot_be_listed():
 
 @needs(NVRTC >= (12, 8), "an NVRTC with PCH")
 def test_nothing_is_said_of_the_macros_inside_a_named_pch():
-    pathlib.Path("own.h").write_text("#pragma once\n#define INT_MAX 7\n")
-    source = f'#include "own.h"\n__device__ int first;\n{either("INT_MAX > 1")}'
+    pathlib.Path("own.h").write_text('#pragma once\n#include "inner.h"\n')
+    pathlib.Path("inner.h").write_text("#define INT_MAX 7\n")
+    pathlib.Path("later.h").touch()
+    source = f'#include "own.h"\n__device__ int first;\n#include "later.h"\n{either("INT_MAX > 1")}'
     assert takes_the_branch(source, create_pch="own.pch")
     assert takes_the_branch(source, use_pch="own.pch")
 

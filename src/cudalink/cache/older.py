@@ -26,8 +26,8 @@ _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 # These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
 _NEW_MACROS = rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
-_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
-_NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?|pow)\b"
+_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|pow|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
+_NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?)\b|\bpow\s*\("
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
 

@@ -58,15 +58,11 @@ def homes_of_names_in_std() -> dict[str, str]:
     return homes
 
 
-@functools.cache
-def gnu_spellings() -> frozenset[str]:
-    return _macros_of(GNU_SPELLINGS)
-
-
 def implicit_macros() -> frozenset[str]:
     """The macros of these headers that nvcc defines before every source."""
-    return _macros_of(HOST_MACROS) | _macros_of("climits") | _macros_of("cmath")
+    return macros_of(HOST_MACROS) | macros_of("climits") | macros_of("cmath")
 
 
-def _macros_of(header: str) -> frozenset[str]:
+@functools.cache
+def macros_of(header: str) -> frozenset[str]:
     return frozenset(re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)", _text_of(header)))

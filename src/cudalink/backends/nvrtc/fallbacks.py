@@ -10,12 +10,14 @@ from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc import host_code, remarks
+from cudalink.formats.files import read_or_empty
 from cudalink.sources import STANDARD_FOLDER, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 _UNDEFINED = r'identifier "(\w+)" is undefined'
+_ERROR_DIRECTIVE = r"(?m)^(\S.*)\(\d+\): (?:catastrophic )?error.*: #error directive"
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
 _MIXES_LONG_AND_LONG_LONG = r'more than one instance of overloaded function "(?:min|max)"'
@@ -122,18 +124,30 @@ def _include_home(job: Job, log: str) -> Job:
             wanted.add("cmath")
     if re.search(_MIXES_LONG_AND_LONG_LONG, log):
         wanted.add(standard.MIXED_INTEGERS)
-    # A source that cannot tell the byte order or the size of a pointer often stops itself.
-    if "#error directive" in log:
+    if _stops_for_want_of_host_macros(job, log):
         wanted.add(standard.HOST_MACROS)
     if homes := sorted(filter(None, wanted)):
         return _including(job, *homes)
     return job
 
 
+def _stops_for_want_of_host_macros(job: Job, log: str) -> bool:
+    """A source that cannot tell the byte order or the size of a pointer often has an #error for that."""
+    stop = re.search(_ERROR_DIRECTIVE, log)
+    if stop is None:
+        return False
+    return _mentions(job, standard.HOST_MACROS, read_or_empty(stop[1]))
+
+
+def _mentions(job: Job, header: str, more: bytes) -> bool:
+    """Whether one of the header's macros is in the job's sources, or in this other text."""
+    words = re.findall(rb"\w+", b" ".join([more, *(source.data for source in job.sources)]))
+    return not standard.macros_of(header).isdisjoint(map(bytes.decode, words))
+
+
 def _spell_as_gnu(job: Job, log: str) -> Job:
     """No one error tells of a keyword that NVRTC does not know. So this is a guess, and is tried last."""
-    texts = (log, *(source.data.decode(errors="replace") for source in job.sources))
-    if standard.gnu_spellings().isdisjoint(word for text in texts for word in re.findall(r"\w+", text)):
+    if not _mentions(job, standard.GNU_SPELLINGS, log.encode(errors="replace")):
         return job
     return _including(job, standard.GNU_SPELLINGS)
 
