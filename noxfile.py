@@ -46,17 +46,19 @@ TOOLCHAINS = {
 
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
+ON_CUDA_13 = (
+    "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
+    "processes", "redis", "requirements", "resources", "structure", "windows",
+)  # fmt: skip
+ON_EACH_NVRTC = (
+    "batch", "cache", "object_code", "older", "real_sources", "runner", "scan", "standard_headers", "stores", "tile",
+    "unlike_nvcc",
+)  # fmt: skip
 ONLY_ON = {
-    **dict.fromkeys(
-        ("batch", "cache", "older", "real_sources", "runner", "standard_headers", "stores", "tile"), EACH_NVRTC
-    ),
-    **dict.fromkeys(("scan", "unlike_nvcc"), EACH_NVRTC),
-    **dict.fromkeys(("lexer", "manifests", "packing", "requirements"), ("cu13",)),
+    **dict.fromkeys(ON_CUDA_13, ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
-    **dict.fromkeys(
-        ("build_systems", "clients", "guards", "moving", "outputs", "processes", "redis", "resources", "windows"),
-        ("cu13",),
-    ),
+    **dict.fromkeys(ON_EACH_NVRTC, EACH_NVRTC),
+    "released": (*EACH_NVRTC, "no-nvjitlink"),
 }
 
 

@@ -17,7 +17,7 @@ from unittest.mock import ANY
 
 import pytest
 import released
-from support import CAN_LINK, NVRTC, installed, needs, needs_cccl, needs_link, needs_nvfatbin, needs_nvvm, wait_for
+from support import CAN_LINK, NVRTC, installed, needs, needs_link, needs_nvfatbin, needs_nvvm, wait_for
 
 from cudalink import (
     BatchError,
@@ -131,7 +131,7 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
     assert len(missed(before["results"])) >= (24 if CAN_LINK else 17)
 
 
-@needs_cccl
+@on_one_toolchain
 def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release, monkeypatch):
     before = build("cache", "mended", release=second_release)
     after = build("cache", "mended")

@@ -213,10 +213,12 @@ def test_with_no_worker_an_input_of_the_wrong_type_stops_no_later_link():
 
 @pytest.mark.posix
 def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
+    # Earlier tests may have left idle workers to this process.
+    earlier = set(compiling_workers_of(os.getpid()))
     with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
             making.run(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
-        assert compiling_workers_of(os.getpid()) == []
+        assert set(compiling_workers_of(os.getpid())) <= earlier
         assert runner.run(plan_of(program(KERNEL)).job, RunOptions(timeout=3)).code == build(KERNEL).code
 
 
