@@ -50,14 +50,13 @@ ON_CUDA_13 = (
     "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
     "processes", "redis", "requirements", "resources", "structure", "windows",
 )  # fmt: skip
-ON_EACH_NVRTC = (
-    "batch", "cache", "object_code", "older", "real_sources", "runner", "scan", "standard_headers", "stores", "tile",
-    "unlike_nvcc",
-)  # fmt: skip
+ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc")
+ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "stores")
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(ON_EACH_NVRTC, EACH_NVRTC),
+    **dict.fromkeys(ON_NEWEST_AND_OLDEST_NVRTC, ("cu13", "cu12.4")),
     "released": (*EACH_NVRTC, "no-nvjitlink"),
 }
 
@@ -111,7 +110,8 @@ def tests(session, toolchain):
     """The tests, on one real toolchain."""
     packages, expected = TOOLCHAINS[toolchain]
     install(session, *packages, *group("test"))
-    env = {"EXPECTED_NVJITLINK": expected}
+    # The tests start many interpreters. Without bytecode, each would compile all that it imports.
+    env = {"EXPECTED_NVJITLINK": expected, "PYTHONDONTWRITEBYTECODE": None}
     if toolchain == "cu13":
         # Some tests upgrade a wheel, give a worker another toolchain, or need one faulty build.
         env["OLDER_NVRTC"] = str(session.cache_dir.resolve() / "older-nvrtc")

@@ -21,6 +21,7 @@ from support import (
     installed,
     needs,
     needs_nvjitlink,
+    on_one_toolchain,
     program,
     ptx,
     python,
@@ -134,6 +135,7 @@ def test_sources_that_share_an_include_compile_on_any_nvrtc():
         "import tempfile; tempfile.tempdir = '/no/such/folder'",
     ],
 )
+@on_one_toolchain
 def test_a_batch_works_wherever_a_loop_does(setting):
     code = f"""
         {setting}
@@ -231,6 +233,7 @@ def test_outcomes_come_as_they_finish_and_a_late_one_fails_alone():
 
 @pytest.mark.posix
 @pytest.mark.parametrize("on_an_executor", [False, True])
+@on_one_toolchain
 def test_compile_many_takes_a_timeout_that_does_not_count_the_wait(on_an_executor):
     with ThreadPoolExecutor(1) as pool:
         where = {"executor": pool} if on_an_executor else {"max_workers": 1}

@@ -18,6 +18,7 @@ from support import (
     needs_link,
     needs_nvfatbin,
     needs_nvvm,
+    on_one_toolchain,
     ptx,
     python,
     rdc,
@@ -169,6 +170,7 @@ def test_doctor_with_an_older_driver(driver_of):
 
 @pytest.mark.posix
 @needs_cub
+@on_one_toolchain
 def test_long_work_shows_progress_on_a_terminal_only():
     import pty
 

@@ -23,6 +23,7 @@ from support import (
     needs_link,
     needs_nvcc,
     needs_nvfatbin,
+    on_one_toolchain,
     ptx,
     rdc,
     tool,
@@ -183,7 +184,7 @@ def test_mangled_bytes_raise_only_our_errors(specimens, random):
         b"__has_include(a) ",
     ],
 )
-@needs(NVRTC >= (13, 0), "one toolchain, since none takes part")
+@on_one_toolchain
 def test_hostile_text_takes_linear_time(piece):
     text, start = ptx() + piece * 50_000, time.process_time()
     assert ObjectCode.from_ptx(text).info.kind == "ptx"

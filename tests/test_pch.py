@@ -22,6 +22,7 @@ from support import (
     build,
     needs,
     needs_cub,
+    on_one_toolchain,
     program,
     python,
     read_process,
@@ -320,6 +321,7 @@ class TestOnDisk:
         warm(miss, source, std="c++03", **options)
 
     @needs_cub
+    @on_one_toolchain
     def test_a_bundle_does_not_show_whether_it_came_through_one(self, miss):
         source = f'#include <cub/block/block_reduce.cuh>\n#include "mine.h"\n{KERNEL}'
         pathlib.Path("mine.h").write_text("#if __has_include(<absent.h>)\n#endif\n")
@@ -385,6 +387,7 @@ class TestOnDisk:
 
     @needs_cub
     @pytest.mark.parametrize("header", ["algorithm", "complex"])
+    @on_one_toolchain
     def test_a_standard_header_is_weighed_by_what_it_reads(self, miss, header):
         warm(miss, f"#include <{header}>\n{KERNEL}")
 
@@ -569,6 +572,7 @@ class EditsAcrossProcesses(RuleBasedStateMachine):
 
 
 @needs_fixed_addresses
+@on_one_toolchain
 def test_edits_at_random_across_processes():
     run_state_machine_as_test(EditsAcrossProcesses, settings=settings(max_examples=4, stateful_step_count=12))
     assert "reused a PCH" in pathlib.Path("told").read_text()

@@ -17,7 +17,16 @@ from unittest.mock import ANY
 
 import pytest
 import released
-from support import CAN_LINK, NVRTC, installed, needs, needs_link, needs_nvfatbin, needs_nvvm, wait_for
+from support import (
+    CAN_LINK,
+    NVRTC,
+    installed,
+    needs_link,
+    needs_nvfatbin,
+    needs_nvvm,
+    on_one_toolchain,
+    wait_for,
+)
 
 from cudalink import (
     BatchError,
@@ -37,7 +46,6 @@ from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent
 # What does not depend on the toolchain is checked on one, to save time.
-on_one_toolchain = needs(CAN_LINK and NVRTC >= (13, 0), "CUDA 13")
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import pathlib
 import shutil
 
 import pytest
-from support import KERNEL, build, needs_cccl, needs_cub
+from support import KERNEL, build, needs_cccl, needs_cub, on_one_toolchain
 
 from cudalink.includes.scan import scan
 from cudalink.toolchain import headers, libraries
@@ -187,6 +187,7 @@ def test_no_header_of_cccl_looks_like_a_trick(cccl):
 
 
 @needs_cub
+@on_one_toolchain
 def test_a_copy_of_cccl_is_cached_and_watched(cccl):
     for top in ("cuda", "nv"):
         shutil.copytree(f"{cccl}/{top}", f"copy/{top}")

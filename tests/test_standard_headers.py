@@ -4,6 +4,7 @@ import io
 import os
 import pathlib
 import shutil
+import statistics
 import sys
 import time
 
@@ -81,15 +82,17 @@ def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
 
 
 @pytest.mark.posix
-def test_the_c_headers_add_under_a_tenth_of_a_second():
+def test_the_c_headers_cost_no_more_than_a_few_small_kernels():
     def seconds(source):
         start = time.process_time()
         build(source)
         return time.process_time() - start
 
     kernel = "__global__ void k(float *p) { *p = sqrtf(*p); }"
-    plain, with_math = (min(seconds(start + kernel) for _ in range(5)) for start in ("", "#include <math.h>\n"))
-    assert with_math - plain < 0.1
+    # A machine's speed varies from one second to the next, so each compile is weighed against its neighbour.
+    ratios = [seconds(f"#include <math.h>\n{kernel}") / seconds(kernel) for _ in range(5)]
+    # It is under 3, and over 25 with the <cmath> of a recent libcu++.
+    assert statistics.median(ratios) < 6
 
 
 def test_the_limits_of_the_fast_types_are_those_of_the_types():

@@ -16,6 +16,7 @@ from support import (
     needs_link,
     needs_nvjitlink,
     needs_nvvm,
+    on_one_toolchain,
     ptx,
     python,
     rdc,
@@ -159,6 +160,7 @@ def test_the_variables_of_ptx():
         (b"", "// é\r\n".encode(), b""),
     ],
 )
+@on_one_toolchain
 def test_reading_ptx_takes_at_most_three_times_its_size(before, inside, after):
     count = 50_000
     text = before * count + ptx().replace(b"ret;", inside * count) + after * count + b"\0"
