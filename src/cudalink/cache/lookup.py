@@ -12,7 +12,7 @@ from cudalink.cache.roots import Roots
 from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
 from cudalink.plans import Plan
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.sources import is_standard_header
 
 _MANIFESTS_KEPT = 32
 
@@ -65,21 +65,19 @@ class Lookup:
         for packed in manifests:
             manifest = self._roots.expand(Manifest.unpack(packed))
             changed = manifest.first_change(digests)
-            if changed is not None and changed.startswith(STANDARD_FOLDER):
-                manifest = self._migrated(manifest, _read(tier, _result_key(key, packed)))
+            # An entry of 0.2.0 can outlast a change of the standard headers.
+            may_serve = changed is None or is_standard_header(changed)
+            found = _read(tier, _result_key(key, packed)) if may_serve else None
+            if changed is not None and found and found.version < entry.TRUSTED_SINCE:
+                from cudalink.cache import older
+
+                manifest = older.with_todays_standard_headers(self.plan.job, manifest)
                 changed = manifest.first_change(digests)
             if changed is not None:
                 self.changed_header = self.changed_header or changed
-            elif (found := _read(tier, _result_key(key, packed))) and (result := self._served(found, manifest)):
+            elif found and (result := self._served(found, manifest)):
                 return result._replace(manifest=manifest)
         return None
-
-    def _migrated(self, manifest: Manifest, found: entry.Entry | None) -> Manifest:
-        from cudalink.cache import older
-
-        if found is None or found.version >= entry.TRUSTED_SINCE:
-            return manifest
-        return older.with_todays_standard_headers(self.plan.job, manifest)
 
     def _served(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
         result = found.result

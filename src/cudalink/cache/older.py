@@ -14,7 +14,7 @@ from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
 from cudalink.plans import Plan, Request, ptxas
 from cudalink.plans.link import LinkRequest
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.sources import is_standard_header
 from cudalink.toolchain import headers, numbers
 from cudalink.typing import CompilerBackendType
 
@@ -72,7 +72,7 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
 
 def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
-    standard_files = list(filter(_is_standard, manifest.files))
+    standard_files = list(filter(is_standard_header, manifest.files))
     on_disk = {path: read_or_empty(path) for path in manifest.files.keys() - set(standard_files)}
     in_memory = list(api.texts_of(job).values())
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
@@ -84,12 +84,8 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     if has_maths and (_mentions(_NEW_FUNCTIONS, users) or _mentions(_NEW_VALUES, [*in_memory, *on_disk.values()])):
         return manifest
     files = manifest.files | {path: content_of(path) for path in standard_files}
-    searched = manifest.searched | {path: presence(path) for path in filter(_is_standard, manifest.searched)}
+    searched = manifest.searched | {path: presence(path) for path in filter(is_standard_header, manifest.searched)}
     return manifest._replace(files=files, searched=searched)
-
-
-def _is_standard(path: str) -> bool:
-    return path.startswith(STANDARD_FOLDER + os.sep)
 
 
 def _mentions(pattern: bytes, texts: list[bytes]) -> bool:

@@ -11,6 +11,8 @@ HOST_MACROS = "cudalink/host_macros.h"
 MIXED_INTEGERS = "cudalink/mixed_integers.h"
 ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"
+# nvcc defines the macros of these headers before every source.
+WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath")
 
 # Where several headers have a name, the first of these is the one to include.
 _C_HEADERS = (
@@ -59,8 +61,7 @@ def homes_of_names_in_std() -> dict[str, str]:
 
 
 def implicit_macros() -> frozenset[str]:
-    """The macros of these headers that nvcc defines before every source."""
-    return macros_of(HOST_MACROS) | macros_of("climits") | macros_of("cmath")
+    return frozenset(macro for header in WITH_IMPLICIT_MACROS for macro in macros_of(header))
 
 
 @functools.cache

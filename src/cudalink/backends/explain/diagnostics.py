@@ -71,6 +71,11 @@ def _parse_line(text: str, main: str | None) -> Diagnostic | None:
     return None
 
 
+def file_with_error_directive(log: str, main: str | None) -> str | None:
+    """The file whose #error stopped the compile, if one did."""
+    return next((found.file for found in parse(log, main) if found.message.startswith("#error directive")), None)
+
+
 def shorten(log: str) -> str:
     """The log as an error's message shows it: a long one is cut down to its first errors, each in full."""
     blocks: list[tuple[str, list[str]]] = []

@@ -65,10 +65,10 @@ def missing_from_std(log: str) -> str | None:
 
 def macros_behind_error_directive(job: Job, log: str) -> list[str]:
     """A source may stop itself because it does not know the compiler."""
-    stops = [found for found in diagnostics.parse(log, job.name) if found.message.startswith("#error directive")]
-    if not stops or stops[0].file is None:
+    file = diagnostics.file_with_error_directive(log, job.name)
+    if file is None:
         return []
-    read = [stops[0].file, *map(standard.path_of, ("climits", "cmath", standard.HOST_MACROS))]
+    read = [file, *map(standard.path_of, standard.WITH_IMPLICIT_MACROS)]
     return [remark.rstrip() for remark in remarks.about_macros(job, read)]
 
 

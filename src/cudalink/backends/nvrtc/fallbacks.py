@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import host_code, remarks
 from cudalink.formats.files import read_or_empty
 from cudalink.sources import STANDARD_FOLDER, standard
@@ -17,7 +18,6 @@ from cudalink.toolchain import header_wheels, headers, libraries
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 _UNDEFINED = r'identifier "(\w+)" is undefined'
-_ERROR_DIRECTIVE = r"(?m)^(\S.*)\(\d+\): (?:catastrophic )?error.*: #error directive"
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
 _MIXES_LONG_AND_LONG_LONG = r'more than one instance of overloaded function "(?:min|max)"'
@@ -133,10 +133,8 @@ def _include_home(job: Job, log: str) -> Job:
 
 def _stops_for_want_of_host_macros(job: Job, log: str) -> bool:
     """A source that cannot tell the byte order or the size of a pointer often has an #error for that."""
-    stop = re.search(_ERROR_DIRECTIVE, log)
-    if stop is None:
-        return False
-    return _mentions(job, standard.HOST_MACROS, read_or_empty(stop[1]))
+    file = diagnostics.file_with_error_directive(log, job.name)
+    return file is not None and _mentions(job, standard.HOST_MACROS, read_or_empty(file))
 
 
 def _mentions(job: Job, header: str, more: bytes) -> bool:

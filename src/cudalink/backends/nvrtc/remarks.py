@@ -12,7 +12,7 @@ from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
 from cudalink.options.table import Effect
-from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, lacking, standard
+from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, is_standard_header, lacking, standard
 
 _POW_WITH_AN_INT = r'(?m)warning(?: #1444-D)?: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 _NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
@@ -104,7 +104,7 @@ def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
     """The user can do nothing about an installed header, or about a copy of one of NVIDIA's."""
     texts = {}
     for path in paths:
-        is_installed = re.search(r"\b(?:site|dist)-packages\b", path) or path.startswith(STANDARD_FOLDER)
+        is_installed = re.search(r"\b(?:site|dist)-packages\b", path) or is_standard_header(path)
         if not (is_installed or api.is_toolkit_header(path, job)):
             texts[path] = read_or_empty(path)
     return {path: text for path, text in texts.items() if not re.search(_NVIDIAS_COPYRIGHT, text[:_NOTICE_BYTES])}
