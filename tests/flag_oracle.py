@@ -12,14 +12,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from support import tool
+from support import NVCC
 
 from cudalink import ObjectCode
 from cudalink.cli import arguments, main
 from cudalink.cli.output import Misuse, require_file
 from cudalink.formats.elf import Elf
 
-NVCC = os.environ.get("ORACLE_NVCC") or tool("nvcc")
 # nvcc has a copy of the files beside cudalink's, so that the two can run at once.
 OUR_FOLDER = pathlib.Path("../cudalink")
 NVCC_FOLDER = pathlib.Path("../nvcc")

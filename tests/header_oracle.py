@@ -22,11 +22,10 @@ import tempfile
 import warnings
 from typing import NamedTuple
 
-from support import NVRTC, needs, program, tool
+from support import NVCC, NVRTC, needs, program
 
 from cudalink import NVRTCError
 
-NVCC = os.environ.get("ORACLE_NVCC") or tool("nvcc")
 needs_oracle = needs(os.environ.get("ORACLE_NVCC") or (NVCC and NVRTC >= (13, 0)), "an nvcc of NVRTC's release")
 REFUSED = "does not compile"
 ARGUMENT_TYPES = {

@@ -79,7 +79,7 @@ def includes(headers):
 
 
 def text_of_c_headers():
-    paths = [FOLDER / name for name in (*C_HEADERS, "cudalink/host_macros.h")]
+    paths = [FOLDER / name for name in (*C_HEADERS, standard.HOST_MACROS)]
     return "".join(path.read_text() for path in paths)
 
 

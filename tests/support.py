@@ -54,6 +54,7 @@ needs_cccl = needs(HAS_CCCL, "the CUDA headers")
 needs_cub = needs(HAS_CCCL and NVRTC >= (12, 8), "a CUB that NVRTC can compile")
 # This is for slow tests that show no more on a second toolchain than on the first.
 on_one_toolchain = needs(CAN_LINK and NVRTC >= (13, 0), "CUDA 13")
+NVCC = os.environ.get("ORACLE_NVCC") or tool("nvcc")
 needs_nvcc = needs(tool("nvcc") and CAN_LINK and NVRTC >= (13, 0), "an nvcc of the toolchain's major")
 
 KERNEL = 'extern "C" __global__ void store(int *out) { out[threadIdx.x] = 42; }'

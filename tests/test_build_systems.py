@@ -37,10 +37,7 @@ def cli(capsys):
         pathlib.Path(name).write_text(text)
 
     def run(line, status=0):
-        try:
-            assert main(["compile", *shlex.split(line)]) == status
-        except SystemExit as stop:
-            assert stop.code == status  # noqa: PT017
+        assert main(["compile", *shlex.split(line)]) == status
         return "".join(capsys.readouterr())
 
     return run

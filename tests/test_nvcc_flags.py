@@ -10,8 +10,7 @@ import shlex
 import flag_oracle as oracle
 import known_differences
 import pytest
-from flag_oracle import NVCC
-from support import NVRTC, needs, needs_link, needs_nvfatbin
+from support import NVCC, NVRTC, needs, needs_link, needs_nvfatbin
 
 from cudalink.cli.command import Command
 from cudalink.cli.flags import BY_NAME, Ignored, Refused

@@ -45,7 +45,6 @@ from cudalink.sources import STANDARD_FOLDER
 from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent
-# What does not depend on the toolchain is checked on one, to save time.
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+from header_probes import includes
 from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_of, program, python
 
 import cudalink
@@ -36,10 +37,6 @@ C_HEADERS = [
 C_SPELLINGS = [spelling for name in C_HEADERS for spelling in (f"{name}.h", f"c{name}")]
 TEXTS = {path.name: path.read_text() for path in pathlib.Path(STANDARD_FOLDER).iterdir() if path.is_file()}
 FORWARDERS = sorted(name for name, text in TEXTS.items() if "forward_headers" in text)
-
-
-def includes(names):
-    return "".join(f"#include <{name}>\n" for name in names)
 
 
 def compiles_cleanly(names, body, before="", **options):

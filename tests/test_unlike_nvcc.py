@@ -8,8 +8,8 @@ import subprocess
 import time
 
 import pytest
-from header_oracle import NVCC, needs_oracle
-from support import NVRTC, build, needs, needs_cccl
+from header_oracle import needs_oracle
+from support import NVCC, NVRTC, build, needs, needs_cccl
 
 from cudalink import NVRTCError
 from cudalink.cli import main
