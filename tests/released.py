@@ -112,7 +112,7 @@ def flags_of(command):
     text = re.sub(r"\x1b\[[\d;]*m", "", command_line(f"{command} --help"))
     rows = re.findall(r"(?m)^  (-.*?)(?:  |$)", text)
     if command in ("compile", "link") and importlib.util.find_spec("cudalink.cli.flags"):
-        # Since 0.2.0 the help shows only some spellings of each flag.
+        # The help shows only some spellings of each flag.
         from cudalink.cli.flags import BY_NAME, Refused
 
         return [name for name, flag in BY_NAME.items() if not isinstance(flag.effect, Refused)]
@@ -238,6 +238,7 @@ MENDED = {
     "byte order in a header": lambda: cubin(f'#include <stdint.h>\n#include "{order_h()}"\n{KERNEL}'),
     "a macro of nvcc's": lambda: cubin(TESTS_GNUC),
     "half": lambda: cubin(f"#include <math.h>\n#include <cuda_fp16.h>\n{KERNEL}"),
+    "a comment": lambda: cubin(f"#include <math.h>\n// This has no use for pow or BYTE_ORDER.\n{KERNEL}"),
     "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
 }
 

@@ -115,7 +115,9 @@ def test_a_path_with_a_comma():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("-objtmp", "-objtmp is not a flag"),
+        ("-objtmp", "-objtmp is not a flag of cudalink or of nvcc. Did you mean -objtemp?"),
+        ("-maxrreg=32", "Did you mean -maxrregcount? --help"),
+        ("-oout", "write -o out."),
         ("-optfflags.txt", "-optfflags.txt is not a flag"),
         ("-", "'-' does not exist"),
         ("-arch=lto_80", "-arch=lto_80 needs an output"),
@@ -208,6 +210,7 @@ def test_system_headers_are_quiet_on_a_hit_too(cli):
     for _ in range(2):
         assert cli(f"compile k.cu {line}") == ""
         report = cli(f"compile noisy.cu {line}", status=1)
+        assert "'noisy.cu' has warnings" in report
         assert "noisy.cu(2): warning" in report
         assert "v.h" not in report
         assert not os.path.exists("noisy.cubin")

@@ -154,7 +154,7 @@ def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_secon
     """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
     paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
     texts = "".join(path.read_text() for path in paths)
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "93df9c11a3f4700a"
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "050ac0496649c0e3"
 
 
 @needs_link
@@ -244,6 +244,33 @@ def test_a_released_command_line_hits_its_cache_and_its_bundle(second_release):
         output = pathlib.Path(f"{variable}.cubin")
         subprocess.run([*command, output], env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
         assert output.read_bytes() == pathlib.Path("old.cubin").read_bytes()
+
+
+@on_one_toolchain
+@pytest.mark.parametrize(
+    ("flags", "places"),
+    [
+        ("-o k.cubin -Werror -I inc -isystem inc -isystem more", ["cache", "k.bundle"]),
+        # A cache builds these again, because the log of one and the fatbin of the other were not nvcc's.
+        ("-o k.cubin -Iinc -Xcudafe --diag_suppress=177", ["k.bundle"]),
+        ("-o k.fatbin -Iinc --arch compute_80 -maxrregcount=32", ["k.bundle"]),
+    ],
+)
+def test_flags_that_are_read_another_way_keep_their_hits(second_release, flags, places):
+    released.write("inc/v.h", "#define V 1\n")
+    released.write("k.cu", f"#include <v.h>\n{released.USES_V}")
+    cudalink = [sys.executable, "-m", "cudalink"]
+    command = [*cudalink, "compile", "k.cu", "--arch", "sm_80", *flags.split()]
+    record = [*cudalink, "bundle", "record", "-o", "k.bundle", "--", *command]
+    subprocess.run([*record, "--cache-dir=cache"], env=os.environ | second_release, check=True)
+    output = pathlib.Path(flags.split()[1])
+    made = output.read_bytes()
+    for place in places:
+        variable = "CUDALINK_CACHE_DIR" if place == "cache" else "CUDALINK_BUNDLE"
+        subprocess.run(command, env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
+        assert output.read_bytes() == made
+    subprocess.run(record, check=True)
+    assert (output.read_bytes() != made) == (output.suffix == ".fatbin")
 
 
 @on_one_toolchain

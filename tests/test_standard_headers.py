@@ -269,6 +269,19 @@ def test_a_program_may_declare_these_types_itself(own):
     assert compiles_cleanly(["cmath", "ctime"], "*p = 1;", own)
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        "enum Order { LITTLE_ENDIAN = 7, BIG_ENDIAN };\nstatic_assert(BIG_ENDIAN == 8 && PDP_ENDIAN == 3412);",
+        "__device__ int twice(int BYTE_ORDER) { return 2 * BYTE_ORDER; }",
+        "template <bool BIG_ENDIAN> struct Reader {};",
+        "#define LITTLE_ENDIAN 7\nstatic_assert(LITTLE_ENDIAN == 7);",
+    ],
+)
+def test_a_program_may_have_its_own_names_for_byte_orders(own):
+    assert compiles_cleanly(["stdint.h"], "*p = 1;", own, std="c++17")
+
+
 def test_a_change_of_a_standard_header_is_a_miss():
     package = shutil.copytree(os.path.dirname(cudalink.__file__), "copy/cudalink")
     script = "print(program('#include <stdint.h>\\n' + USES_VALUE).compile('ptx', cache='cache').code)"

@@ -158,13 +158,13 @@ def random_condition(rng, depth):
 
 
 def test_a_certain_truth_is_the_preprocessors():
-    known = {b"YES": conditions.TRUE, b"NO": conditions.FALSE}
+    known = {b"YES": conditions.Truth.TRUE, b"NO": conditions.Truth.FALSE}
     rng = random.Random(0)
     certain = {}
     for text in (random_condition(rng, 4) for _ in range(2000)):
-        truth = conditions.truth(text.encode(), lambda name: known.get(name, conditions.MAYBE))
-        if truth != conditions.MAYBE:
-            certain[text] = truth == conditions.TRUE
+        truth = conditions.truth(text.encode(), lambda name: known.get(name, conditions.Truth.MAYBE))
+        if truth != conditions.Truth.MAYBE:
+            certain[text] = truth == conditions.Truth.TRUE
     assert len(certain) > 300
     source = "".join(f"#if {'!' * holds}({text})\n#error {text}\n#endif\n" for text, holds in certain.items())
     for macros in (["YES=0", "F(x)=1"], ["YES=2", "OPEN", "F(x)=x"]):
@@ -196,6 +196,20 @@ def test_the_time_is_linear_in_the_conditions():
 def test_what_nvrtc_ignores_warns(source, message):
     with pytest.warns(RuntimeWarning, match=rf"k.cu\(2\): NVRTC ignores {message}"):
         build(source, name="k.cu", std="c++17")
+
+
+@needs(NVRTC >= (12, 9), "an NVRTC that quotes the source")
+@pytest.mark.parametrize("directive", ['#line 100 "generated.cu"', "#line 100"])
+def test_a_line_directive_hides_nothing(directive):
+    with pytest.warns(RuntimeWarning, match=r"\(100\): NVRTC ignores this packed"):
+        build(f"#define TIGHT __attribute__((packed))\n{directive}\nstruct S {{ char a; int b; }} TIGHT;")
+    with pytest.raises(NVRTCError, match=r"\(100\) seems to have a statement expression"):
+        build(f"{directive}\n{KERNEL % '*p = ({ 1; });'}")
+
+
+def test_a_definition_in_a_comment_defines_nothing():
+    with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
+        build(f"/*\n#define __GNUC__ 4\n*/\n{either('__GNUC__')}")
 
 
 def test_other_unknown_pragmas_and_attributes_stay_in_the_log():

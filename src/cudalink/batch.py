@@ -38,6 +38,7 @@ class Order(NamedTuple):
     program: Program
     target_type: str
     name_expressions: object = ()
+    log_filter: Callable[[str], str] | None = None
 
 
 class _Ticket(NamedTuple):
@@ -109,9 +110,12 @@ def _order(index: int, item: object, target_type: str) -> Order:
 
 def _ticket(position: int, order: Order) -> _Ticket:
     try:
-        return _Ticket(position, order.program, order.program._request(order.target_type, order.name_expressions))
+        request = order.program._request(order.target_type, order.name_expressions)
     except CUDAError as error:
         return _Ticket(position, order.program, error)
+    if isinstance(request, CompileRequest):
+        request = request._replace(log_filter=order.log_filter)
+    return _Ticket(position, order.program, request)
 
 
 def _identity(ticket: _Ticket) -> object:

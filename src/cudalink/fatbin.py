@@ -46,8 +46,10 @@ def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, 
     from cudalink.bundles.bundle import Question
     from cudalink.cache import misses
 
-    asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags.split()], sources)
-    result = found = matching.ask(caches.bundles, Question(asked))
+    asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags], sources)
+    # 0.2.0 stored no flags with PTX. A new recording does not take such a fatbin.
+    as_in_0_2 = None if active_spools() else asked._replace(flags=list(packing.flags))
+    result = found = matching.ask(caches.bundles, Question(asked, as_in_0_2=as_in_0_2))
     builds = []
     if isinstance(result, str):
         if caches.bundles:

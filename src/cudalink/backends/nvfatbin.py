@@ -19,7 +19,7 @@ class Packing(NamedTuple):
     """`flags` are nvFatbin's. `ptx_flags` are stored with each PTX, for whatever assembles it later."""
 
     flags: tuple[str, ...] = ()
-    ptx_flags: str = ""
+    ptx_flags: tuple[str, ...] = ()
 
 
 def version() -> Release:
@@ -35,7 +35,7 @@ def pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> 
     # nvFatbin points into these until the fatbin is made.
     labels = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
     names = [encode(source.name) for source in sources]
-    ptx_flags = encode(packing.ptx_flags)
+    ptx_flags = encode(" ".join(packing.ptx_flags))
     flags = (ctypes.c_char_p * (len(packing.flags) + 1))(*map(encode, packing.flags))
     _check(library.nvFatbinCreate(byref(handle), flags, c_size_t(len(packing.flags))))
     try:

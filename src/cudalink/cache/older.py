@@ -12,7 +12,9 @@ from cudalink.formats.files import read_or_empty
 from cudalink.includes.manifest import Manifest, content_of, presence
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
+from cudalink.options.settings import Settings
 from cudalink.plans import Plan, Request, ptxas
+from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest
 from cudalink.sources import is_standard_header
 from cudalink.toolchain import headers, numbers
@@ -37,9 +39,26 @@ def first_key_of(plan: Plan) -> bytes:
 
 
 def as_recorded_by_0_2(request: Request) -> Request | None:
-    """The request that a bundle of 0.2.0 has in this one's place, if that differs: its links lost ptxas_options."""
-    if not isinstance(request, LinkRequest):
+    """The request that a bundle of 0.2.0 has in this one's place, if that differs."""
+    if isinstance(request, LinkRequest):
+        return _without_inherited_ptxas_options(request)
+    if isinstance(request, CompileRequest):
+        return _without_suppressions(request)
+    return None
+
+
+def _without_suppressions(request: CompileRequest) -> CompileRequest | None:
+    """The command line of 0.2.0 dropped -Xcudafe --diag_suppress, which changes no code."""
+    settings = request.inputs.settings
+    flags = settings.fields.get("extra_flags", ())
+    kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
+    if kept == flags:
         return None
+    settings = Settings.of({**settings.fields, "extra_flags": kept}, settings.options_class)
+    return request._replace(inputs=request.inputs._replace(settings=settings))
+
+
+def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:
     sources = []
     for source in request.inputs.sources:
         origins = [origin._replace(options=dict(origin.options)) for origin in source.origins]
@@ -89,7 +108,9 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
 
 
 def _mentions(pattern: bytes, texts: list[bytes]) -> bool:
-    return any(re.search(pattern, cpp.spliced(text)) for text in texts)
+    """Comments and strings do not count. Blanking them is slow, so only a text that may have the pattern is blanked."""
+    suspects = (text for text in texts if re.search(pattern, cpp.spliced(text)))
+    return any(re.search(pattern, cpp.blanked(cpp.spliced(text))) for text in suspects)
 
 
 def _first_release_was_right(job: Job, result: Result) -> bool:

@@ -3,7 +3,7 @@
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CompileError, NVRTCError, warn
-from cudalink.sources import UNLIKE_NVCC
+from cudalink.sources import UNLIKE_NVCC, UnlikeNvccWarning
 
 _MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
@@ -56,7 +56,7 @@ def _warn_of_remarks(log: str, job: Job) -> None:
         if remark:
             places.setdefault(remark, place)
     listed = "".join(f"\n{place}{remark}" for remark, place in places.items())
-    warn(f"'{job.name}' may not do what it does under nvcc.{listed}")
+    warn(f"'{job.name}' may not do what it does under nvcc.{listed}", UnlikeNvccWarning)
 
 
 def _check_tile_options(result: Result, job: Job) -> None:

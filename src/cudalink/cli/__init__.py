@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import cudalink
 from cudalink.cli import arguments, build, bundles, doctor, reports, usage
 from cudalink.cli.output import Misuse
+from cudalink.sources import UnlikeNvccWarning
 
 _VERSION = f"cudalink {cudalink.__version__}"
 
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"cudalink: warning: {message}", file=sys.stderr)
             # The log has the same, and is printed.
-            warnings.filterwarnings("ignore", "'.*' may not do what it does under nvcc")
+            warnings.simplefilter("ignore", UnlikeNvccWarning)
             _run(words)
             sys.stdout.flush()
     except KeyboardInterrupt:

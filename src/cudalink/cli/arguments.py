@@ -1,5 +1,6 @@
 """Reading the words of compile and link against the table of flags, by nvcc's grammar."""
 
+import difflib
 import os
 import re
 from collections import deque
@@ -125,7 +126,7 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
     if fields.pop("forwards_to_compiler", False):
         words += unknown
     elif unknown and not forwards_to_linker:
-        raise Misuse(f"{unknown[0]} is not a flag of cudalink or of nvcc. --help lists the flags.")
+        raise Misuse(f"{unknown[0]} is not a flag of cudalink or of nvcc. {_remedy_for_unknown(unknown[0])}")
     taken: dict[str, Any] = {}
     for flag in host_flags.preprocessor_flags(words):
         # The host compiler splits nothing at commas.
@@ -134,6 +135,13 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
             _apply(given.effect, item, given.written, taken)
     for field, items in taken.items():
         fields[field] = items + fields.get(field, [])
+
+
+def _remedy_for_unknown(word: str) -> str:
+    remedies = [f"Did you mean {name}?" for name in difflib.get_close_matches(word.partition("=")[0], BY_NAME, n=1)]
+    if word.startswith("-o"):
+        remedies.append(f"To name the output, write -o {word.removeprefix('-o')}.")
+    return " ".join([*remedies, "--help lists the flags."])
 
 
 def _order_macros(fields: dict[str, Any]) -> None:
@@ -159,11 +167,16 @@ def _macro_name(flag: str) -> str:
 
 def _settle_search(fields: dict[str, Any]) -> None:
     """As for nvcc, a folder that is given to both -I and -isystem counts as the latter."""
-    system = fields.get("system_include", [])
-    real_system = set(map(os.path.realpath, system))
-    own = [folder for folder in fields.get("include_path", ()) if os.path.realpath(folder) not in real_system]
+    own = fields.get("include_path", [])
+    system = []
+    for folder in fields.get("system_include", ()):
+        # The folder is moved and not dropped, so that a key of 0.2.0 still matches if the order is the same.
+        twins = [other for other in own if os.path.realpath(other) == os.path.realpath(folder)]
+        own = [other for other in own if other not in twins]
+        system += [*twins, folder]
     searched = [*own, *system, *map(os.path.dirname, fields.get("files", ()))]
     fields["include_path"] = own
+    fields["system_include"] = system
     fields["pre_include"] = [path for given in fields.get("pre_include", ()) for path in values.paths(given, searched)]
 
 

@@ -1,16 +1,17 @@
 """The compile and link commands."""
 
+import functools
 import io
 import json
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.backends.base import Result
-from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvfatbin import Packing
 from cudalink.batch import Order, build_all
 from cudalink.build.caches import Caches, from_environment
@@ -18,7 +19,7 @@ from cudalink.build.stream import Limits
 from cudalink.cli import archs, depfile, system_headers
 from cudalink.cli.command import Command, outputs_of
 from cudalink.cli.output import Misuse, progress, write_whole
-from cudalink.errors import BatchError, CompileError
+from cudalink.errors import BatchError
 from cudalink.fatbin import pack
 from cudalink.formats import files
 from cudalink.formats.source import Source
@@ -34,7 +35,7 @@ _LANGUAGES = {
 }
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
 _FLOAT_FIELDS = tuple(_FAST_MATH)
-_NVVM_FIELDS = ("debug", *_FLOAT_FIELDS)
+_NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
 _LINK_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 _LTO_FIELDS = (*_FLOAT_FIELDS, "ofast_compile", "split_compile", "split_compile_extended")
 # NVRTC's assembler says this when it is given a newer architecture than the compile's.
@@ -70,8 +71,9 @@ def run(command: Command) -> None:
     goals = _goals(command, inputs, outputs.kind)
     caches = from_environment(command.cache_dir)
     own = system_headers.own_files(command, [source.name for source in inputs.sources if source.kind == "c++"])
-    orders = [_order(command, source, goal) for goal in goals for source in inputs.sources]
-    compiled = _compile(command, orders, caches, own, list_headers=bool(outputs.depfile))
+    log_filter = functools.partial(_without_noise, command, own)
+    orders = [_order(command, source, goal, log_filter) for goal in goals for source in inputs.sources]
+    compiled = _compile(command, orders, caches, log_filter, list_headers=bool(outputs.depfile))
     codes = iter(compiled.codes)
     images = []
     with progress("linking", len(goals)) as count:
@@ -135,7 +137,12 @@ def _target(command: Command, kind: str, arch: Arch | None) -> str:
     return kind
 
 
-def _order(command: Command, source: Source, goal: _Goal) -> Order:
+def _without_noise(command: Command, own: system_headers.OwnFiles, log: str) -> str:
+    """The log without the warnings that nvcc does not give."""
+    return system_headers.without_their_warnings(re.sub(_NEWER_ARCH_WARNING, "", log), command, own)
+
+
+def _order(command: Command, source: Source, goal: _Goal, log_filter: Callable[[str], str]) -> Order:
     if source.kind == "nvvm":
         fields = command.options_among(_NVVM_FIELDS)
         fields["use_libdevice"] = b"__nv_" in source.data
@@ -150,13 +157,10 @@ def _order(command: Command, source: Source, goal: _Goal) -> Order:
         # Given to NVRTC's own assembler, this keeps the code a whole program. A link would make it relocatable first.
         if goal.assembles_for_newer_arch:
             fields["ptxas_options"] = [*fields.get("ptxas_options", ()), f"-arch={goal.arch}"]
-    # A log that has warnings to drop is judged later, once they are gone.
-    if command.warnings_as_errors and not command.system_include and not goal.assembles_for_newer_arch:
-        fields["warnings_as_errors"] = True
     fields.update(name=source.name, arch=str(goal.source_arch))
     program = Program(source.data, source.kind, ProgramOptions(**fields))
     expressions = command.expressions if source.kind == "c++" else ()
-    return Order(program, _compile_target(command, source, goal), expressions)
+    return Order(program, _compile_target(command, source, goal), expressions, log_filter)
 
 
 def _compile_target(command: Command, source: Source, goal: _Goal) -> str:
@@ -168,7 +172,7 @@ def _compile_target(command: Command, source: Source, goal: _Goal) -> str:
 
 
 def _compile(
-    command: Command, orders: list[Order], caches: Caches, own: system_headers.OwnFiles, *, list_headers: bool
+    command: Command, orders: list[Order], caches: Caches, log_filter: Callable[[str], str], *, list_headers: bool
 ) -> _Compiled:
     logs = io.StringIO()
     results: list[Result] = []
@@ -182,12 +186,8 @@ def _compile(
         # The same fault tends to come once per architecture.
         raise BatchError("\n".join(dict.fromkeys(map(str, failure.errors.values())))) from None
     finally:
-        log = re.sub(_NEWER_ARCH_WARNING, "", logs.getvalue())
-        log = system_headers.without_their_warnings(log, command, own)
-        # nvcc gives no warning for these, so -Werror must not see one.
-        sys.stderr.write(log.replace(UNLIKE_NVCC, UNLIKE_NVCC.replace("remark", "warning")))
-    if command.warnings_as_errors and any(found.severity == "warning" for found in diagnostics.parse(log, None)):
-        raise CompileError("There are warnings, and -Werror makes them errors.")
+        # These are remarks only so that -Werror passes them, as nvcc does.
+        sys.stderr.write(log_filter(logs.getvalue()).replace(UNLIKE_NVCC, UNLIKE_NVCC.replace("remark", "warning")))
     return _Compiled(codes, results)
 
 
@@ -219,17 +219,17 @@ def _packing(command: Command, goals: list[_Goal]) -> Packing:
     """PTX is assembled when it is loaded, so it carries the flags for that."""
     flags = list(command.flags_for_ptx)
     if command.options.get("fma") is False:
-        flags.append("--fmad false")
+        flags += ["--fmad", "false"]
     if limit := command.options.get("max_register_count"):
         flags.append(f"-maxrregcount={limit}")
     if "split_compile" in command.options:
         flags.append(f"-split-compile={command.options['split_compile']}")
     if "debug" in command.options:
-        flags.append("-g --dont-merge-basicblocks --return-at-end")
+        flags += ["-g", "--dont-merge-basicblocks", "--return-at-end"]
     if "lineinfo" in command.options:
         flags.append("--generate-line-info")
     has_ptx = any(goal.target == "ptx" for goal in goals)
-    return Packing(tuple(command.fatbin_flags), " ".join(flags) if has_ptx else "")
+    return Packing(tuple(command.fatbin_flags), tuple(flags) if has_ptx else ())
 
 
 def _write_lowered_names(command: Command, output: ObjectCode) -> None:

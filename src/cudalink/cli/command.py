@@ -30,7 +30,6 @@ class Command(NamedTuple):
     jump_table_density: int | None = None
     include_path: Sequence[str] = ()
     system_include: Sequence[str] = ()
-    warnings_as_errors: bool = False
     expressions: Sequence[str] = ()
     lowered_names: str | None = None
     dependencies: str | None = None

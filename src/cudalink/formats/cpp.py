@@ -36,6 +36,13 @@ class Directive(NamedTuple):
     end: int
 
 
+class Definition(NamedTuple):
+    """A ``#define``. `rest` is what follows the name in its operand, with any parameters."""
+
+    name: bytes
+    rest: bytes
+
+
 def _any_number_of(*choices: bytes) -> bytes:
     """A repeat that never backtracks. Without the empty choice, Python before 3.11.5 ends it in the wrong place."""
     return b"(?:%s|)*+" % b"|".join(choices)
@@ -146,6 +153,13 @@ def directives(text: bytes) -> Iterator[Directive]:
                 break
         else:
             return
+
+
+def definitions(text: bytes) -> Iterator[Definition]:
+    """Every ``#define``, whether or not a condition skips it."""
+    for directive in directives(text):
+        if directive.name == b"define" and (name := re.match(_WORD, directive.operand)):
+            yield Definition(name[0], directive.operand[name.end() :])
 
 
 def leading_directives(text: bytes) -> Iterator[Directive]:

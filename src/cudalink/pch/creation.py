@@ -108,8 +108,7 @@ def _defers_a_quoted_probe(text: bytes) -> bool:
     """The manifest of the rest of the source would not know what such a macro looks for."""
     if b"has_include" not in text:
         return False
-    definitions = (directive.operand for directive in cpp.directives(text) if directive.name == b"define")
-    return any(b"has_include" in definition and b'"' in definition for definition in definitions)
+    return any(b"has_include" in macro.rest and b'"' in macro.rest for macro in cpp.definitions(text))
 
 
 def _with_text(job: Job, text: bytes) -> Job:

@@ -52,13 +52,8 @@ def unreferenced(definitions: Sequence[str], references: bytes, texts: Iterable[
     for text in texts:
         spliced = cpp.spliced(text)
         if any(name in spliced for name in names):
-            names -= set(_defined_in(text))
+            names -= {definition.name for definition in cpp.definitions(text)}
     return [definition for definition in unused if encode(name_of(definition)) in names]
-
-
-def _defined_in(text: bytes) -> list[bytes]:
-    operands = (directive.operand for directive in cpp.directives(text) if directive.name == b"define")
-    return [re.split(rb"\W", operand, maxsplit=1)[0] for operand in operands]
 
 
 def refusing(definitions: Iterable[str]) -> bytes:

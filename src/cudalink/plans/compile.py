@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cudalink import object_code
@@ -29,12 +30,16 @@ class CompileInputs(NamedTuple):
 
 
 class CompileRequest(NamedTuple):
-    """`expressions` are as the user wrote them, and `driver` is the release of the installed driver."""
+    """`expressions` are as the user wrote them, and `driver` is the release of the installed driver.
+
+    `log_filter` takes out of a log the warnings that are not to count. It has no part in the key.
+    """
 
     inputs: CompileInputs
     target: str
     expressions: tuple[str | bytes, ...]
     driver: Release | None
+    log_filter: Callable[[str], str] | None = None
 
     def plan(self, toolchain: Toolchain) -> Plan:
         if self.inputs.sources[0].kind == "nvvm":
@@ -45,6 +50,8 @@ class CompileRequest(NamedTuple):
         return plan
 
     def check(self, plan: Plan, result: Result) -> None:
+        if self.log_filter:
+            result = result._replace(log=self.log_filter(result.log))
         check_compile(result, plan.job, self.driver)
 
     def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:

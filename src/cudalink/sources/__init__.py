@@ -7,5 +7,9 @@ STANDARD_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std"
 UNLIKE_NVCC = "remark: unlike nvcc, "
 
 
+class UnlikeNvccWarning(RuntimeWarning):
+    """This tells of those lines."""
+
+
 def is_standard_header(path: str) -> bool:
     return path.startswith(STANDARD_FOLDER + os.sep)

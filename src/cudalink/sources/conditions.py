@@ -1,16 +1,26 @@
-"""What can be told of a text's ``#if`` directives when only some macros are known.
+"""What can be told of a text's ``#if`` directives when only some macros are known."""
 
-A truth is FALSE, MAYBE or TRUE. So "or" is the greater of two, and "and" is the lesser.
-"""
-
+import enum
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cudalink.formats import cpp
 
-FALSE, MAYBE, TRUE = range(3)
-IsDefined = Callable[[bytes], int]
+
+class Truth(enum.IntEnum):
+    """In this order, "or" is the greater of two truths, and "and" is the lesser."""
+
+    FALSE = 0
+    MAYBE = 1
+    TRUE = 2
+
+    @property
+    def negated(self) -> "Truth":
+        return Truth(Truth.TRUE - self)
+
+
+IsDefined = Callable[[bytes], Truth]
 
 _SYMBOLS = (b"0", b"@", b"1")
 _DEFINED = rb"\bdefined\b\s*+(?:\(\s*+(\w++)\s*+\)|(\w++))"
@@ -34,13 +44,13 @@ class Condition(NamedTuple):
 class _Chain(NamedTuple):
     """From an ``#if`` to its ``#endif``: whether the present branch is taken, and whether a later one can be."""
 
-    is_taken: int
-    is_open: int
+    is_taken: Truth
+    is_open: Truth
 
 
 def reachable(text: bytes, is_defined: IsDefined) -> Iterator[Condition]:
     """The conditions that the preprocessor may have to work out."""
-    chains = [_Chain(TRUE, FALSE)]
+    chains = [_Chain(Truth.TRUE, Truth.FALSE)]
     for directive in cpp.directives(text):
         if directive.name.startswith(b"if"):
             is_reached = chains[-1].is_taken
@@ -50,15 +60,15 @@ def reachable(text: bytes, is_defined: IsDefined) -> Iterator[Condition]:
             continue
         if directive.name == b"endif":
             continue
-        holds = TRUE
+        holds = Truth.TRUE
         if is_reached and directive.name in _CONDITION_OF:
             condition = Condition(_CONDITION_OF[directive.name] % directive.operand, directive.start)
             holds = truth(condition.text, is_defined)
             yield condition
-        chains.append(_Chain(min(is_reached, holds), min(is_reached, TRUE - holds)))
+        chains.append(_Chain(min(is_reached, holds), min(is_reached, holds.negated)))
 
 
-def truth(condition: bytes, is_defined: IsDefined) -> int:
+def truth(condition: bytes, is_defined: IsDefined) -> Truth:
     """Only ``defined``, ``!``, ``&&`` and ``||`` are worked out. Any arithmetic is MAYBE."""
     condition = re.sub(_DEFINED, lambda test: _SYMBOLS[is_defined(test[1] or test[2])], condition)
     groups: list[list[bytes]] = [[]]
@@ -73,20 +83,20 @@ def truth(condition: bytes, is_defined: IsDefined) -> int:
     return _truth_of_group(groups[0], is_defined)
 
 
-def _truth_of_group(pieces: list[bytes], is_defined: IsDefined) -> int:
+def _truth_of_group(pieces: list[bytes], is_defined: IsDefined) -> Truth:
     text = b" ".join(pieces)
     if b"?" in text:
-        return MAYBE
+        return Truth.MAYBE
     return max(min(_truth_of_term(term, is_defined) for term in choice.split(b"&&")) for choice in text.split(b"||"))
 
 
-def _truth_of_term(term: bytes, is_defined: IsDefined) -> int:
+def _truth_of_term(term: bytes, is_defined: IsDefined) -> Truth:
     operand = term.lstrip(b"! \t").rstrip()
     if operand in _SYMBOLS:
-        holds = _SYMBOLS.index(operand)
+        holds = Truth(_SYMBOLS.index(operand))
     elif re.fullmatch(rb"(?!true$)[A-Za-z_]\w*", operand):
         # A macro that is defined may still be 0.
-        holds = min(is_defined(operand), MAYBE)
+        holds = min(is_defined(operand), Truth.MAYBE)
     else:
-        return MAYBE
-    return TRUE - holds if term.count(b"!") % 2 else holds
+        return Truth.MAYBE
+    return holds.negated if term.count(b"!") % 2 else holds

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cudalink.formats import cpp
 from cudalink.sources import conditions, standard
-from cudalink.sources.conditions import FALSE, MAYBE, TRUE
+from cudalink.sources.conditions import Truth
 
 # No header defines these, because code behind them asks for the host's compiler or for its operating system.
 _OF_WINDOWS = ("__NVCC__", "_MSC_VER")
@@ -21,7 +21,6 @@ _OF_THE_PROCESSOR = {"x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__"
 _OF_THE_LIBRARY = b"__cpp_lib_"
 _ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
-_DEFINITION = rb"(?m)^(?:\xef\xbb\xbf)?[ \t]*+#[ \t]*+define[ \t]++(\w++)(.*)"
 
 
 class Use(NamedTuple):
@@ -51,7 +50,7 @@ def may_test_one(text: bytes) -> bool:
 
 def macros_defined_in(texts: Collection[bytes]) -> frozenset[bytes]:
     """A definition counts even in a branch that is not taken."""
-    return frozenset(name for text in texts for name, _ in re.findall(_DEFINITION, text))
+    return frozenset(macro.name for text in texts for macro in cpp.definitions(text))
 
 
 def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
@@ -60,15 +59,15 @@ def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
     def is_lacking(name: bytes) -> bool:
         return _is_nvccs(name) and name not in defined
 
-    def is_defined_here(name: bytes) -> int:
+    def is_defined_here(name: bytes) -> Truth:
         if name in _ALWAYS_DEFINED:
-            return TRUE
+            return Truth.TRUE
         if is_lacking(name):
-            return FALSE
-        return MAYBE if name in defined or re.match(_MAY_BE_BUILT_IN, name) else FALSE
+            return Truth.FALSE
+        return Truth.MAYBE if name in defined or re.match(_MAY_BE_BUILT_IN, name) else Truth.FALSE
 
-    def is_defined_by_nvcc(name: bytes) -> int:
-        return TRUE if is_lacking(name) else is_defined_here(name)
+    def is_defined_by_nvcc(name: bytes) -> Truth:
+        return Truth.TRUE if is_lacking(name) else is_defined_here(name)
 
     # A macro such as GCC_VERSION stands for the one that it is made from.
     made_from: dict[bytes, bytes] = {}
@@ -77,12 +76,12 @@ def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
         names = (made_from.get(name, name) for name in re.findall(rb"\w+", code))
         return next(filter(is_lacking, names), None)
 
-    for name, body in re.findall(_DEFINITION, cpp.spliced(text)):
-        if origin := first_lacking_in(cpp.blanked(body)):
-            made_from[name] = origin
+    for definition in cpp.definitions(text):
+        if origin := first_lacking_in(cpp.blanked(definition.rest)):
+            made_from[definition.name] = origin
 
     for condition in conditions.reachable(text, is_defined_here):
         if macro := first_lacking_in(condition.text):
             outcomes = {conditions.truth(condition.text, test) for test in (is_defined_here, is_defined_by_nvcc)}
-            if outcomes not in ({TRUE}, {FALSE}):
+            if outcomes not in ({Truth.TRUE}, {Truth.FALSE}):
                 yield Use(macro.decode(), condition.offset)

@@ -1,12 +1,8 @@
 """The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
 
 import re
-from collections.abc import Iterable
 
 from cudalink.errors import Diagnostic
-from cudalink.formats import cpp
-from cudalink.formats.files import read_or_empty
-from cudalink.formats.source import Source
 
 _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
 _FORMS = (
@@ -17,38 +13,6 @@ _FORMS = (
 )
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
-_MOST_MACROS = 20
-
-
-class SourceLines:
-    """The code that diagnostics are about. NVRTC's log leaves out its macros, and an older one's shows none of it."""
-
-    def __init__(self, in_memory: Iterable[Source]) -> None:
-        self._unread = {source.name: source.data for source in in_memory}
-        self._lines: dict[str, list[bytes]] = {}
-        self._definitions: dict[bytes, bytes] = {}
-
-    def code_at(self, found: Diagnostic) -> list[bytes]:
-        """The line, and the definition of each macro that it leads to, as far as a few of them."""
-        if found.file is None or found.line is None:
-            return []
-        for file in (*self._unread, found.file):
-            self._read(file)
-        code = self._lines[found.file][found.line - 1 : found.line]
-        # The list grows as it is walked.
-        for text in code:
-            used = (self._definitions.get(word) for word in re.findall(rb"\w+", text))
-            code += [macro for macro in dict.fromkeys(used) if macro and macro not in code][: _MOST_MACROS - len(code)]
-        return code
-
-    def _read(self, file: str) -> None:
-        if file in self._lines:
-            return
-        text = self._unread.pop(file, None) or read_or_empty(file)
-        self._lines[file] = text.split(b"\n")
-        for directive in cpp.directives(text):
-            if directive.name == b"define" and (name := re.match(rb"\w+", directive.operand)):
-                self._definitions[name[0]] = directive.operand
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:

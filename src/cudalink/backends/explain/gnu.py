@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.formats import cpp
 
 
@@ -48,7 +49,7 @@ _ERRORS_EXAMINED = 10
 
 
 def advice(job: Job, log: str) -> str | None:
-    lines = diagnostics.SourceLines(job.sources)
+    lines = SourceLines(job, log)
     errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error"]
     for error in errors[:_ERRORS_EXAMINED]:
         code = b"\n".join(map(cpp.blanked, lines.code_at(error)))

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import host_code, remarks
 from cudalink.formats.files import read_or_empty
 from cudalink.sources import STANDARD_FOLDER, standard
@@ -30,8 +31,13 @@ _GIVING_WAY = {
     "__CUDALINK_OWN_POW_OF_FLOAT": r'error: function "pow\(float, int\)" has already been defined',
     "__CUDALINK_UNMARKED_POW": r'error.*: function "pow\(float, int\)"(?! has)',
 }
-# libcu++ defines these two again, with the same values, and does not look whether they exist.
-_HARMLESS_REDEFINITION = r'(?m)^.*: warning.* macro "(?:INFINITY|NAN)" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
+# These are the host's macros whose names are not reserved, so that a program may have its own use for them.
+_BYTE_ORDERS = r"\b(?:(?:LITTLE|BIG|PDP)_ENDIAN|BYTE_ORDER)\b"
+_NUMBER_FOR_A_NAME = r'expected (?:an identifier|a "\)"|a "," or ">")'
+# libcu++ defines INFINITY and NAN again, with the same values, and does not look whether they exist.
+_HARMLESS_REDEFINITION = (
+    rf'(?m)^.*: warning.* macro "(?:INFINITY|NAN|{_BYTE_ORDERS})" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
+)
 
 
 def compile_with(job: Job, compile_once: Callable[[Job], Result]) -> Result:
@@ -159,10 +165,22 @@ def _use_one_move(job: Job, log: str) -> Job:
 
 def _give_way(job: Job, log: str) -> Job:
     defined = job.settings.fields.get("define_macro", ())
-    macros = [macro for macro, error in _GIVING_WAY.items() if macro not in defined and re.search(error, log)]
+    wanted = [macro for macro, error in _GIVING_WAY.items() if re.search(error, log)]
+    wanted += [f"__CUDALINK_OWN_{name}" for name in _byte_orders_declared(job, log)]
+    macros = [macro for macro in wanted if macro not in defined]
     if not macros:
         return job
     return job.with_options(define_macro=(*defined, *macros))
+
+
+def _byte_orders_declared(job: Job, log: str) -> list[str]:
+    """The names that the source seems to declare, as ``enum { BIG_ENDIAN }`` does, and that have become numbers."""
+    if STANDARD_FOLDER not in job.toolkit_dirs:
+        return []
+    lines = SourceLines(job, log)
+    errors = (found for found in diagnostics.parse(log, job.name) if re.match(_NUMBER_FOR_A_NAME, found.message))
+    code = b" ".join(text for error in errors for text in lines.code_at(error))
+    return sorted(set(re.findall(_BYTE_ORDERS, code.decode(errors="replace"))))
 
 
 def without_noise(job: Job, log: str) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Job, Result
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
 from cudalink.options.table import Effect
@@ -75,7 +76,7 @@ def added_to(result: Result, job: Job) -> Result:
 def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
     """A line for each thing that NVRTC has warned of, and gone on without."""
     found = diagnostics.parse(log, job.name)
-    lines = diagnostics.SourceLines(job.sources)
+    lines = SourceLines(job, log)
     for ignored in _IGNORED:
         suspects = [warning for warning in found if re.match(ignored.message, warning.message)]
         for warning in suspects:

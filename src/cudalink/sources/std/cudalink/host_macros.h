@@ -13,10 +13,18 @@
 #define __PDP_ENDIAN 3412
 #define __BYTE_ORDER __LITTLE_ENDIAN
 #define __FLOAT_WORD_ORDER __BYTE_ORDER
+#ifndef __CUDALINK_OWN_LITTLE_ENDIAN
 #define LITTLE_ENDIAN __LITTLE_ENDIAN
+#endif
+#ifndef __CUDALINK_OWN_BIG_ENDIAN
 #define BIG_ENDIAN __BIG_ENDIAN
+#endif
+#ifndef __CUDALINK_OWN_PDP_ENDIAN
 #define PDP_ENDIAN __PDP_ENDIAN
+#endif
+#ifndef __CUDALINK_OWN_BYTE_ORDER
 #define BYTE_ORDER __BYTE_ORDER
+#endif
 
 #define __CHAR_BIT__ 8
 #define __SIZEOF_SHORT__ 2
