@@ -92,6 +92,7 @@ FILES = {
     "app/lib/found.h": "",
     "app/lib/quoted.h": "",
     "app/computed.cu": '#define NAME "own.h"\n#include NAME\n#include <noisy.h>\n',
+    "undefined.cu": "__device__ int elsewhere();\n__global__ void k(int *p) { *p = elsewhere(); }\n",
     "flags.txt": "-DA=file",
 }
 # NVRTC keeps these on for the rest of its process.

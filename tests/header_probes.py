@@ -59,13 +59,15 @@ HOST_CONDITIONS = (
     "__BYTE_ORDER == __LITTLE_ENDIAN", "__WORDSIZE == 64", "__SIZEOF_POINTER__ == 8", "defined(__LP64__)",
     "defined(__CUDACC__)", "defined(__CUDA_ARCH__)", "defined(CUDART_VERSION)", "defined(_WIN32)",
     "defined(__CUDACC_RTC__)", "defined(__NVCC__)", "defined(__GNUC__)", "defined(__linux__)",
-    "defined(__x86_64__) || defined(__aarch64__)", "defined(__SIZEOF_INT128__)",
+    "defined(__x86_64__) || defined(__aarch64__)", "defined(__SIZEOF_INT128__)", "defined(__GLIBCXX__)",
+    "__LONG_MAX__ > 2147483647", "__has_cpp_attribute(no_unique_address)", "defined(__has_attribute)",
 )  # fmt: skip
 # People reach for these, and the headers are not asked whether they have them.
 EXPECTED = (
     "value WCHAR_MAX", "value WCHAR_MIN", "value SSIZE_MAX", "layout time_t", "layout std::time_t", "layout off_t",
     "layout clock_t", "layout size_t", "layout ptrdiff_t", "layout wchar_t", "layout long double", "value NULL",
     "value LDBL_DIG", "layout FILE *", "type rand()",
+    "value (__underlying_type(Unscoped))-1 < 0",
     "type own::pow(double_1, int_2)", "if defined(__cpp_lib_byte)",
     "value offsetof(Plain, b)", "code (assert(int_1), 0)",
     "code int_1 ? -INFINITY : float_2", "code float_1 == INFINITY", "code int_1 ? HUGE_VAL : double_2",
@@ -173,6 +175,7 @@ GNU_BIT_FUNCTIONS = "(clz|ctz|ffs|parity|popcount)l*|bswap.."
 def gnu_probes():
     text = (FOLDER / standard.GNU_SPELLINGS).read_text()
     yield from GNU_PROBES
+    yield from (f"value __{name}_MAX__" for name in ("SCHAR", "SHRT", "INT", "LONG", "LONG_LONG", "SIZE"))
     yield from (f"layout {name}" for name in re.findall(r"#define (\w+_TYPE__)", text))
     yield from (f"value {name}" for name in re.findall(r"#define (\w+_(?:MAX|MIN|EPSILON)__)", text))
     for name in re.findall(r"#define __builtin_(?!mem|printf|trap)(\w+)", text):

@@ -57,9 +57,9 @@ HEADERS = (
         (r"layout std::complex<.*", r"value \(std::complex.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
     ),
     Difference(
-        "`tuple` keeps its members in order, where the host's are reversed",
+        "`tuple` and `string_view` keep their members in another order than the host's",
         "Do not copy one between host and device. A struct, a `pair` or an `array` can be copied.",
-        (r"code .*std::tuple<int, int> both.*",),
+        (r"code .*std::tuple<int, int> both.*", r"code .*std::basic_string_view<char> view.*"),
     ),
     Difference(
         "`bitset` has narrower words, and `atomic` takes at least 4 bytes and has a lock above 8",
@@ -86,16 +86,26 @@ HEADERS = (
     ),
     Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
     Difference(
-        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__` and `__cpp_lib_*` are undefined, "
-        "and `__CUDACC_RTC__` is defined",
+        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__`, `__GLIBCXX__` and `__cpp_lib_*` are "
+        "undefined, and `__CUDACC_RTC__` is defined",
         "Another branch is taken, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
         (
-            r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|CUDACC_RTC)__\).*",
+            r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|GLIBCXX|CUDACC_RTC)__\).*",
             r"if defined\(__cpp_lib_.*",
         ),
     ),
     Difference(
-        "There is no `long double`, `FILE`, `rand`, `std::allocator` or `std::hash`",
+        "`__has_attribute` may be undefined, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
+        "An attribute behind such a test is left out with no warning, which can change a layout. Write it untested.",
+        (r"if .*__has_(cpp_)?attribute.*",),
+    ),
+    Difference(
+        "An `enum` with no stated type and no negative value is based on `int`, not `unsigned`",
+        "Its size and its enumerators are the same. State the type where a cast or a bit-field depends on it.",
+        (r"value \(__underlying_type\(Unscoped.*",),
+    ),
+    Difference(
+        "There is no `LDBL_` macro, `FILE`, `rand`, `std::allocator` or `std::hash`",
         "A source that uses one does not compile.",
         (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
     ),
@@ -144,7 +154,8 @@ FLAGS = (
     ),
     Difference(
         "Macros that flags define",
-        "Ignored flags define none, such as `__OPTIMIZE__`. NVRTC adds some, such as `__USE_FAST_MATH__`.",
+        "Ignored flags define none, such as `__OPTIMIZE__` and `__CUDACC_EXTENDED_LAMBDA__`: add a `-D`. NVRTC adds "
+        "some, such as `__USE_FAST_MATH__`. `__CUDA_ARCH_LIST__` has only the architecture being compiled.",
         (r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+|__USE_FAST_MATH__)",),
     ),
     Difference(
@@ -173,8 +184,17 @@ FLAGS = (
     Difference(
         "Headers below `-isystem`",
         "They hide the toolkit's headers of the same name. `-diag-error`, and `-Werror` with a kind other than "
-        "`all-warnings`, apply to them too.",
-        (r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",),
+        "`all-warnings`, apply to them too. A header of yours below such a folder counts as one of them, if only "
+        "an `#include MACRO` reaches it.",
+        (
+            r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",
+            r"line -Werror all-warnings app/computed.cu .*",
+        ),
+    ),
+    Difference(
+        "`-ptx` with an `sm_` architecture or with `-gencode`",
+        "The PTX is also assembled, so a call of an undefined function fails, as OptiX's do. Pass `-arch=compute_NN`.",
+        (r"line -ptx .*undefined.cu",),
     ),
     Difference(
         "Dependency files",

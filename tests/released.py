@@ -238,6 +238,7 @@ MENDED = {
     "byte order in a header": lambda: cubin(f'#include <stdint.h>\n#include "{order_h()}"\n{KERNEL}'),
     "a macro of nvcc's": lambda: cubin(TESTS_GNUC),
     "half": lambda: cubin(f"#include <math.h>\n#include <cuda_fp16.h>\n{KERNEL}"),
+    "pow": lambda: cubin("#include <stdio.h>\n__global__ void k(double *p, int n) { *p = pow(*p, n); }"),
     "a comment": lambda: cubin(f"#include <math.h>\n// This has no use for pow or BYTE_ORDER.\n{KERNEL}"),
     "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
 }

@@ -169,6 +169,10 @@ app/computed.cu -MMD -o s.cubin -isystem vendor
 -MD -MT one -MT two
 -MD
 -MMD -MD -o s.cubin -DINCLUDES -isystem one
+-ptx -arch=sm_80 undefined.cu
+-gencode 'arch=compute_80, code=sm_80'
+-fatbin -gencode 'arch=compute_80,"code=sm_80,compute_80"'
+-Xcudafe --promote_warnings -DQUIET -MD -o s.cubin
 -Xcicc -O1
 -lineinf
 """.strip().splitlines()
@@ -177,6 +181,7 @@ LINES_THAT_NVCC_FAILS = r"""
 -Werror all-warnings -DQUIET -DNOISY_HEADER -Ivendor
 -Werror all-warnings -gencode arch=compute_80,code=sm_86
 -Werror all-warnings -DQUIET -isystem vendor -maxrregcount=8
+-Werror all-warnings app/computed.cu -isystem .,vendor
 -Werror reorder
 -Werror deprecated-declarations
 -Werror missing-launch-bounds

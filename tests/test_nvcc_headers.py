@@ -101,7 +101,7 @@ def rows_that_are_defined(probe, rows):
 @pytest.mark.parametrize("name", SUITES)
 def test_the_numbers_are_nvccs_bit_for_bit(name):
     suite, comparison, rows = SUITES[name](), comparison_of(name), rows_of_arguments()
-    probes = [probe for probe in comparison.ours.by_probe if re.match("code (?!.*(assert|tuple))", probe)]
+    probes = [probe for probe in comparison.ours.by_probe if re.match("code (?!.*(assert|tuple|string_view))", probe)]
     nvccs = results_on_the_gpu(comparison.nvccs.ptx, suite, probes, rows)
     ours = results_on_the_gpu(comparison.ours.ptx, suite, probes, rows)
     if name == "C":

@@ -142,7 +142,7 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
 def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release, monkeypatch):
     before = build("cache", "mended", release=second_release)
     after = build("cache", "mended")
-    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits"}
+    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits", "pow"}
     assert digests(after) == digests(build("off", "mended"))
     assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after) - {"limits"}
     monkeypatch.setenv("CUDALINK_ON_MISS", "error")
@@ -154,7 +154,7 @@ def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_secon
     """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
     paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
     texts = "".join(path.read_text() for path in paths)
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "050ac0496649c0e3"
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "de862c71fdea7008"
 
 
 @needs_link

@@ -5,6 +5,7 @@ import os
 import pathlib
 import shutil
 import statistics
+import string
 import sys
 import time
 
@@ -280,6 +281,37 @@ def test_a_program_may_declare_these_types_itself(own):
 )
 def test_a_program_may_have_its_own_names_for_byte_orders(own):
     assert compiles_cleanly(["stdint.h"], "*p = 1;", own, std="c++17")
+
+
+@pytest.mark.parametrize("header", ["stdio.h", "stdint.h"])
+def test_pow_with_an_int_works_in_double_after_any_standard_header(header):
+    with pytest.warns(RuntimeWarning, match="pow"):
+        assert ".f64" in kernel_of("*p = pow(*p, 40);", f"#include <{header}>")
+    assert ".f64" not in kernel_of("*p = pow(*p, 40);", "")
+
+
+@pytest.mark.parametrize("std", ["c++11", "c++14"])
+def test_the_c_headers_work_in_older_dialects(std):
+    source = includes(["stdio.h", "stdint.h", "stdlib.h", "string.h", "limits.h", "float.h", "math.h"])
+    assert build(f"{source}__global__ void k(int64_t *p) {{ *p = INT_MAX * sqrt(*p); }}", std=std).info.kernels
+
+
+@needs(HAS_CCCL and NVRTC >= (13, 5), "a libcu++ that saves min with push_macro")
+def test_a_macro_that_libcudacxx_undefines_gets_a_warning():
+    with pytest.warns(RuntimeWarning, match="define your macro, such as min, after the includes"):
+        build("#define min(a, b) 7\n#include <stdint.h>\n#ifdef min\n#error\n#endif")
+
+
+@needs_cccl
+def test_no_short_macro_of_a_program_breaks_the_c_headers_or_gnus_spellings():
+    names = [*string.ascii_letters, "More", "real", "size", "rank", "word", "from", "special"]
+    macros = "".join(f"#define {name} 4\n" for name in names)
+    own = [standard.path_of(header) for header in ("cmath", "cstdint", standard.GNU_SPELLINGS, standard.ONE_MOVE)]
+    # With min defined, libcu++ stays out. Its names are not cudalink's to choose.
+    source = (
+        f"#define min min\n{macros}{includes(own)}__global__ void kernel(float *out) {{ *out = std::pow(NAN, 2); }}"
+    )
+    assert build(source).info.kernels
 
 
 def test_a_change_of_a_standard_header_is_a_miss():

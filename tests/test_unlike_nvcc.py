@@ -55,6 +55,8 @@ def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
         ("__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__", "__BYTE_ORDER__. Include <endian.h>"),
         ("INT_MAX > 32767", "INT_MAX. Include <climits>"),
         ("defined(__NVCC__)", "__NVCC__. If it needs nvcc's branch, test __CUDACC_RTC__"),
+        ("__LONG_MAX__ > 2147483647", "__LONG_MAX__. Include <endian.h>"),
+        ("defined(__GLIBCXX__)", "__GLIBCXX__"),
         ("__cpp_lib_is_invocable", "__cpp_lib_is_invocable"),
         ("!defined __GNUC__ || \\\n defined(__clang__)", "__GNUC__"),
         ("__CUDA_ARCH__ >= 700 && (__linux__)", "__linux__"),
@@ -76,6 +78,8 @@ def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message)
         f"#ifndef __CUDA_ARCH__\n{either('__GNUC__')}#endif",
         f"#ifdef __CUDACC__\n#elif __GNUC__\n#else\n{either('__GNUC__')}#endif",
         f"#ifdef _MSC_VER\n{either('__GNUC__')}#endif",
+        either("defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__"),
+        f"#include <stdio.h>\n{either('__LONG_MAX__ > 1')}",
         "#ifndef M_PI\n#define M_PI 3\n#endif",
         f"/*\n{either('__GNUC__')}*/",
         f"#include <limits.h>\n{either('INT_MAX > 1 && __WORDSIZE == 64')}",
@@ -182,6 +186,7 @@ def test_the_time_is_linear_in_the_conditions():
     ("source", "message"),
     [
         ("struct E {};\nstruct S { [[no_unique_address]] E e; int a; };", r"\[\[no_unique_address\]\].*C\+\+20"),
+        ("struct E {};\nstruct S { [[__no_unique_address__]] E e; int a; };", r"\[\[no_unique_address"),
         ("\ntypedef int Four __attribute__((__vector_size__(16)));", "vector_size"),
         ("\nstruct [[gnu::packed]] S { char a; int b; };", "this packed"),
         ("\ntypedef struct { char a; int b; } __attribute__((packed)) S;", "this packed"),
@@ -207,9 +212,35 @@ def test_a_line_directive_hides_nothing(directive):
         build(f"{directive}\n{KERNEL % '*p = ({ 1; });'}")
 
 
-def test_a_definition_in_a_comment_defines_nothing():
+@pytest.mark.parametrize("around", ["/*\n%s*/", "#ifdef _WIN32\n%s#endif", "#ifdef __CUDACC__\n#else\n%s#endif"])
+def test_a_definition_that_cannot_be_reached_defines_nothing(around):
+    shim = around % "#define __GNUC__ 4\n"
     with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
-        build(f"/*\n#define __GNUC__ 4\n*/\n{either('__GNUC__')}")
+        build(f"{shim}\n{either('__GNUC__')}")
+
+
+def test_an_attribute_is_seen_in_a_macro_of_the_options():
+    with pytest.warns(RuntimeWarning, match="NVRTC ignores this packed"):
+        build("struct S { char a; int b; } TIGHT;", define_macro="TIGHT=__attribute__((packed))")
+
+
+def test_a_header_below_isystem_is_quiet_about_all_but_what_is_unlike_nvcc(capsys):
+    pathlib.Path("vendor").mkdir()
+    pathlib.Path("vendor/v.h").write_text(
+        f"struct S {{ char a; int b; }} __attribute__((packed));\n{either('__GNUC__')}"
+    )
+    pathlib.Path("k.cu").write_text("#include <v.h>")
+    assert main(["compile", "k.cu", "-cubin", "-arch=sm_80", "-isystem", "vendor", "-Werror"]) == 0
+    packed, macro = capsys.readouterr().err.splitlines()
+    assert "v.h(1): warning: unlike nvcc, NVRTC ignores this packed" in packed
+    assert "v.h(2): warning: unlike nvcc, NVRTC does not define __GNUC__" in macro
+
+
+def test_ptx_that_the_assembler_refuses_can_be_had_for_a_virtual_architecture():
+    source = f"__device__ int elsewhere();\n{KERNEL % '*p = elsewhere();'}"
+    with pytest.raises(NVRTCError, match="For compute_80 it does not"):
+        build(source, "ptx", arch="sm_80")
+    assert b"elsewhere" in build(source, "ptx", arch="compute_80").code
 
 
 def test_other_unknown_pragmas_and_attributes_stay_in_the_log():
@@ -230,11 +261,9 @@ def test_the_mark_on_pow_is_no_error_where_deprecations_are():
     assert build("#include <math.h>\n" + KERNEL % "*p = pow(*p, 2);", diag_error=1444).info.kernels
 
 
-def test_the_command_line_warns_once_and_not_of_system_headers(capsys):
-    pathlib.Path("vendor").mkdir()
-    pathlib.Path("vendor/lib.h").write_text("#ifdef __linux__\n#endif\n#ifdef __GNUC__\n#endif\n")
-    pathlib.Path("k.cu").write_text(f"#include <lib.h>\n{either('__GNUC__')}")
-    assert main(["compile", "k.cu", "-isystem", "vendor", "-Werror", "all-warnings", "-arch=sm_80", "-cubin"]) == 0
+def test_the_command_line_warns_once(capsys):
+    pathlib.Path("k.cu").write_text(f"\n{either('__GNUC__')}")
+    assert main(["compile", "k.cu", "-Werror", "all-warnings", "-arch=sm_80", "-cubin"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("k.cu(2): warning: unlike nvcc, NVRTC does not define __GNUC__")
 

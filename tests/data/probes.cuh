@@ -8,6 +8,7 @@ struct Empty {};
 struct Derived final : Plain { constexpr __host__ __device__ int operator()(int x) const noexcept { return x + 1; } };
 struct Virtual { __device__ virtual ~Virtual(); __device__ virtual void f() = 0; };
 union Either { int a; float b; };
+enum Unscoped { only };
 enum class Colour : short { red = 3 };
 
 // This is a program's own template beside the library's functions.

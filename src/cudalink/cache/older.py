@@ -27,8 +27,11 @@ _HEAVY_FILES = 150
 _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 # These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
-_NEW_MACROS = rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M"
-_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|pow|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
+_NEW_EVERYWHERE = (
+    rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M|_MAX__"
+    rb"|\bpow\b"
+)
+_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
 _NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?)\b|\bpow\s*\("
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
@@ -97,7 +100,7 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
     users = in_memory + [text for path, text in on_disk.items() if not path.startswith(toolkit)]
     # Under NVRTC, the toolkit's headers make no use of the new macros, or of the new functions in std.
-    if _mentions(_NEW_MACROS, users):
+    if _mentions(_NEW_EVERYWHERE, users):
         return manifest
     has_maths = any(os.path.basename(path) in ("cmath", "limits") for path in standard_files)
     if has_maths and (_mentions(_NEW_FUNCTIONS, users) or _mentions(_NEW_VALUES, [*in_memory, *on_disk.values()])):

@@ -58,7 +58,7 @@ def _named(name: str, kind: str) -> list[Wanted]:
 
 def _gencode(given: str) -> list[Wanted]:
     for form in (r"arch=(?P<arch>\w+),code=(?P<code>[^=]+)", r"code=(?P<code>[^=]+),arch=(?P<arch>\w+)"):
-        if parts := re.fullmatch(form, given):
+        if parts := re.fullmatch(form, re.sub(r'[\s"]', "", given)):
             return _codes(parse_arch(parts["arch"], "-gencode"), parts["code"])
     raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
 

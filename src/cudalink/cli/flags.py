@@ -351,7 +351,11 @@ _NOT_HONOURED = (
     Flag("-E --preprocess", None, _PREPROCESSES),
     Flag("-M --generate-dependencies", None, _PREPROCESSES),
     Flag("-MM --generate-nonsystem-dependencies", None, _PREPROCESSES),
-    Flag("-optix-ir --optix-ir", None, Refused("asks for OptiX IR, which cudalink does not make. OptiX takes -ptx")),
+    Flag(
+        "-optix-ir --optix-ir",
+        None,
+        Refused("asks for OptiX IR, which cudalink does not make. OptiX takes -ptx -arch=compute_NN"),
+    ),
     Flag("-keep-device-functions --keep-device-functions", None, Refused("is not offered by NVRTC. -rdc keeps them")),
     Flag("-astoolspatch --compile-as-tools-patch", None, _NOT_IN_NVRTC),
     Flag("-apply-controls --apply-controls", TEXT, _NOT_IN_NVRTC),

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cudalink.backends.explain import diagnostics
 from cudalink.cli.command import Command
 from cudalink.formats import cpp, files, text
+from cudalink.sources import UNLIKE_NVCC
 
 
 class OwnFiles(NamedTuple):
@@ -63,13 +64,17 @@ def is_system(path: str, command: Command, own: OwnFiles) -> bool:
 
 
 def without_their_warnings(log: str, command: Command, own: OwnFiles) -> str:
-    """A warning goes with the indented lines, the notes and the remark that follow it."""
+    """A warning goes with the indented lines, the notes and the remark that follow it.
+
+    What is unlike nvcc stays, because it can change the code.
+    """
     kept = []
     is_dropped = False
     for line in log.splitlines(keepends=True):
         found = next(iter(diagnostics.parse(line, None)), None)
         if found and found.severity != "note":
-            is_dropped = found.file is not None and is_system(found.file, command, own)
+            is_quiet = found.file is not None and is_system(found.file, command, own)
+            is_dropped = is_quiet and UNLIKE_NVCC not in line
         elif not found and not line[0].isspace() and not line.startswith("Remark:"):
             is_dropped = False
         if not is_dropped:

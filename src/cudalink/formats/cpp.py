@@ -8,7 +8,7 @@ closed ends with the text. Trigraphs are not read.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -157,7 +157,11 @@ def directives(text: bytes) -> Iterator[Directive]:
 
 def definitions(text: bytes) -> Iterator[Definition]:
     """Every ``#define``, whether or not a condition skips it."""
-    for directive in directives(text):
+    return definitions_among(directives(text))
+
+
+def definitions_among(candidates: Iterable[Directive]) -> Iterator[Definition]:
+    for directive in candidates:
         if directive.name == b"define" and (name := re.match(_WORD, directive.operand)):
             yield Definition(name[0], directive.operand[name.end() :])
 

@@ -13,7 +13,9 @@ _UNTRACEABLE = frozenset((
     "save-temps", "time",
 ))  # fmt: skip
 # These flags of the front end touch no file and no report. They go by their own names, so a result can be cached.
-_TRACEABLE_IN_FRONT_END = r"-Xcudafe=--(diag_[a-z]+|lossy_conversion_warning|pending_instantiations)(=[\w,]+)?"
+_TRACEABLE_IN_FRONT_END = (
+    r"-Xcudafe=--(diag_[a-z]+|lossy_conversion_warning|promote_warnings|pending_instantiations)(=[\w,]+)?"
+)
 
 
 class ExtraFlag(NamedTuple):

@@ -34,13 +34,6 @@ _CONDITION_OF = {
 }
 
 
-class Condition(NamedTuple):
-    """`text` is what an ``#if`` would have, and `offset` is that of its #."""
-
-    text: bytes
-    offset: int
-
-
 class _Chain(NamedTuple):
     """From an ``#if`` to its ``#endif``: whether the present branch is taken, and whether a later one can be."""
 
@@ -48,24 +41,26 @@ class _Chain(NamedTuple):
     is_open: Truth
 
 
-def reachable(text: bytes, is_defined: IsDefined) -> Iterator[Condition]:
-    """The conditions that the preprocessor may have to work out."""
+def reachable(text: bytes, is_defined: IsDefined) -> Iterator[cpp.Directive]:
+    """The directives that the preprocessor may have to carry out or to work out."""
     chains = [_Chain(Truth.TRUE, Truth.FALSE)]
     for directive in cpp.directives(text):
-        if directive.name.startswith(b"if"):
-            is_reached = chains[-1].is_taken
-        elif directive.name.startswith((b"el", b"endif")) and len(chains) > 1:
-            is_reached = chains.pop().is_open
-        else:
-            continue
-        if directive.name == b"endif":
-            continue
-        holds = Truth.TRUE
-        if is_reached and directive.name in _CONDITION_OF:
-            condition = Condition(_CONDITION_OF[directive.name] % directive.operand, directive.start)
-            holds = truth(condition.text, is_defined)
-            yield condition
-        chains.append(_Chain(min(is_reached, holds), min(is_reached, holds.negated)))
+        is_later_branch = directive.name.startswith(b"el") and len(chains) > 1
+        is_reached = chains.pop().is_open if is_later_branch else chains[-1].is_taken
+        if is_reached:
+            yield directive
+        if is_later_branch or directive.name.startswith(b"if"):
+            holds = truth(condition_of(directive) or b"1", is_defined)
+            chains.append(_Chain(min(is_reached, holds), min(is_reached, holds.negated)))
+        elif directive.name == b"endif" and len(chains) > 1:
+            chains.pop()
+
+
+def condition_of(directive: cpp.Directive) -> bytes:
+    """What an ``#if`` in the directive's place would have. It is empty if the directive tests nothing."""
+    if directive.name not in _CONDITION_OF:
+        return b""
+    return _CONDITION_OF[directive.name] % directive.operand
 
 
 def truth(condition: bytes, is_defined: IsDefined) -> Truth:

@@ -14,13 +14,14 @@ from cudalink.sources.conditions import Truth
 _OF_WINDOWS = ("__NVCC__", "_MSC_VER")
 _OF_LINUX = (
     "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__", "__GNUG__", "__GLIBC__", "__ELF__", "__linux",
-    "__linux__", "__gnu_linux__", "__unix", "__unix__", "__SIZEOF_INT128__",
+    "__linux__", "__gnu_linux__", "__unix", "__unix__", "__SIZEOF_INT128__", "__GLIBCXX__",
 )  # fmt: skip
 _OF_THE_PROCESSOR = {"x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__"), "aarch64": ("__aarch64__",)}
 # Each header of the host's C++ library defines some macros that start with this.
 _OF_THE_LIBRARY = b"__cpp_lib_"
 _ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
+_IS_BIG_ENDIAN = rb"\b__BYTE_ORDER__\s*+==\s*+__ORDER_BIG_ENDIAN__\b"
 
 
 class Use(NamedTuple):
@@ -48,23 +49,28 @@ def may_test_one(text: bytes) -> bool:
     return any(map(_is_nvccs, re.findall(rb"\w+", b" ".join(lines))))
 
 
-def macros_defined_in(texts: Collection[bytes]) -> frozenset[bytes]:
-    """A definition counts even in a branch that is not taken."""
-    return frozenset(macro.name for text in texts for macro in cpp.definitions(text))
+def macros_defined_in(own: Collection[bytes], others: Collection[bytes]) -> frozenset[bytes]:
+    """In the user's `own` texts, a definition counts if it may be reached. In the `others`, each one counts."""
+    of_others = frozenset(macro.name for text in others for macro in cpp.definitions(text))
+    anywhere = of_others | {macro.name for text in own for macro in cpp.definitions(text)}
+    reached = (one for text in own for one in conditions.reachable(text, functools.partial(_is_defined, anywhere)))
+    return of_others | {macro.name for macro in cpp.definitions_among(reached)}
+
+
+def _is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
+    if name in _ALWAYS_DEFINED:
+        return Truth.TRUE
+    if name in defined or (re.match(_MAY_BE_BUILT_IN, name) and not _is_nvccs(name)):
+        return Truth.MAYBE
+    return Truth.FALSE
 
 
 def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
     """The conditions that could go another way with nvcc's macros. `defined` are those that the compile has."""
+    is_defined_here = functools.partial(_is_defined, defined)
 
     def is_lacking(name: bytes) -> bool:
         return _is_nvccs(name) and name not in defined
-
-    def is_defined_here(name: bytes) -> Truth:
-        if name in _ALWAYS_DEFINED:
-            return Truth.TRUE
-        if is_lacking(name):
-            return Truth.FALSE
-        return Truth.MAYBE if name in defined or re.match(_MAY_BE_BUILT_IN, name) else Truth.FALSE
 
     def is_defined_by_nvcc(name: bytes) -> Truth:
         return Truth.TRUE if is_lacking(name) else is_defined_here(name)
@@ -80,8 +86,10 @@ def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
         if origin := first_lacking_in(cpp.blanked(definition.rest)):
             made_from[definition.name] = origin
 
-    for condition in conditions.reachable(text, is_defined_here):
-        if macro := first_lacking_in(condition.text):
-            outcomes = {conditions.truth(condition.text, test) for test in (is_defined_here, is_defined_by_nvcc)}
-            if outcomes not in ({Truth.TRUE}, {Truth.FALSE}):
-                yield Use(macro.decode(), condition.offset)
+    for directive in conditions.reachable(text, is_defined_here):
+        condition = conditions.condition_of(directive)
+        if macro := first_lacking_in(condition):
+            here = conditions.truth(condition, is_defined_here)
+            under_nvcc = conditions.truth(re.sub(_IS_BIG_ENDIAN, b"0", condition), is_defined_by_nvcc)
+            if here != under_nvcc or here == Truth.MAYBE:
+                yield Use(macro.decode(), directive.start)

@@ -8,6 +8,7 @@ import re
 from cudalink.sources import STANDARD_FOLDER
 
 HOST_MACROS = "cudalink/host_macros.h"
+POW = "cudalink/pow.h"
 MIXED_INTEGERS = "cudalink/mixed_integers.h"
 ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"

@@ -73,6 +73,8 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     advice = [remedies.instruction_refused(failure.log, job.arch), *_options_in_log(failure.log, job)]
     if "Unresolved extern" in failure.log:
         advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
+    if job.target == "ptx" and not job.arch.virtual and "ptxas" in failure.log:
+        advice.append(f"NVRTC also assembles the PTX for {job.arch}. For {job.arch.as_virtual()} it does not.")
     advice.append(sources.missing_from_std(failure.log))
     advice.append(gnu.advice(job, failure.log))
     advice += sources.macros_behind_error_directive(job, failure.log)

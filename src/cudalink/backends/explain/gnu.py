@@ -41,7 +41,7 @@ _EXTENSIONS = (
     Extension("", rb"\b__VA_OPT__\b", "__VA_OPT__", "##__VA_ARGS__, or compile as C++20"),
     Extension("", rb"\b__auto_type\b", "__auto_type", "auto"),
     Extension("function call is not allowed", rb"\b__has_(?:attribute|builtin)\b", "__has_attribute or __has_builtin",
-              "an #ifdef of it around the test"),
+              "the attribute with no test if it changes a layout, or else an #ifdef of it around the test"),
     Extension("unrecognized token", rb"\$", "$ in a name", "_"),
     Extension('identifier "__builtin_', b"", "this __builtin_ function", "CUDA's function for the same job"),
 )  # fmt: skip

@@ -5,6 +5,7 @@ import re
 
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.nvrtc import api
 from cudalink.errors import Diagnostic
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
@@ -16,7 +17,7 @@ class SourceLines:
     """NVRTC's log quotes a line without its macros, and an older one's quotes none. So the files are read too."""
 
     def __init__(self, job: Job, log: str) -> None:
-        self._unread = {source.name: source.data for source in job.sources}
+        self._unread = api.texts_of(job)
         self._lines: dict[str, list[bytes]] = {}
         self._definitions: dict[bytes, bytes] = {}
         self._quoted = {

@@ -90,7 +90,9 @@ def _searching(job: Job, folder: str) -> Job:
 def _including(job: Job, *wanted: str) -> Job:
     """The job with the standard headers to choose from, and with these of them before its source."""
     included = job.settings.fields.get("pre_include", ())
-    paths = [path for path in map(standard.path_of, (standard.HOST_MACROS, *wanted)) if path not in included]
+    paths = [
+        path for path in map(standard.path_of, (standard.HOST_MACROS, standard.POW, *wanted)) if path not in included
+    ]
     if not paths:
         return job
     return _searching(job, STANDARD_FOLDER).with_options(pre_include=(*dict.fromkeys(paths), *included))

@@ -33,7 +33,7 @@ class _Ignored(NamedTuple):
 _IN_THE_WRONG_PLACE = r"attribute .*does not apply"
 _IGNORED = (
     _Ignored(
-        'unknown attribute "no_unique_address"', b"",
+        "unknown attribute .*no_unique_address", b"",
         "NVRTC ignores [[no_unique_address]], so the layout differs. Compile as C++20.",
     ),
     _Ignored(
@@ -50,13 +50,14 @@ _IGNORED = (
     ),
     _Ignored(
         "unrecognized #pragma", b"pop_macro",
-        "NVRTC ignores pop_macro, so the macro keeps its later definition. Use #undef and #define.",
+        "NVRTC ignores pop_macro, so the macro keeps its later definition. Use #undef and #define. "
+        "If the pragma is in a header of libcu++, define your macro, such as min, after the includes.",
     ),
 )  # fmt: skip
 
 
 def about_pow(log: str) -> str:
-    """<cmath> marks this function as deprecated, which is the one way to learn where it is called."""
+    """pow.h marks this function as deprecated, which is the one way to learn where it is called."""
     remark = f"{UNLIKE_NVCC}pow(float, int) returns a float. Write std::pow for a double, or powf for speed.\n"
     return re.sub(_POW_WITH_AN_INT % re.escape(STANDARD_FOLDER), remark, log)
 
@@ -91,7 +92,9 @@ def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
     suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
     if not suspects:
         return
-    defined = lacking.macros_defined_in([*api.texts_of(job).values(), *map(read_or_empty, on_disk)])
+    texts = {path: read_or_empty(path) for path in on_disk} | api.texts_of(job)
+    others = [text for name, text in texts.items() if name not in suspects]
+    defined = lacking.macros_defined_in(suspects.values(), others)
     for name, text in suspects.items():
         offsets: dict[str, int] = {}
         for use in lacking.uses_in(text, defined):

@@ -3,7 +3,7 @@
 // Using-declarations would also bring the overloads for real numbers, which would be ambiguous with NVRTC's.
 // These take complex numbers alone, and yield where argument-dependent lookup finds those of libcu++ too.
 namespace __cudalink {
-template <class T> __device__ void take_complex(const ::cuda::std::complex<T> &);
+template <class _Tp> __device__ void take_complex(const ::cuda::std::complex<_Tp> &);
 }
 
 namespace std {
@@ -12,10 +12,10 @@ namespace std {
 using ::cuda::std::lerp;
 #endif
 
-#define __CUDALINK_COMPLEX(name)                                                     \
-  template <class Z, class = decltype(__cudalink::take_complex(declval<Z>()))>       \
-  __device__ inline auto name(const Z &z) -> decltype(::cuda::std::name(z)) {        \
-    return ::cuda::std::name(z);                                                     \
+#define __CUDALINK_COMPLEX(name)                                                    \
+  template <class _Zp, class = decltype(__cudalink::take_complex(declval<_Zp>()))>  \
+  __device__ inline auto name(const _Zp &__z) -> decltype(::cuda::std::name(__z)) { \
+    return ::cuda::std::name(__z);                                                  \
   }
 __CUDALINK_COMPLEX(abs)
 __CUDALINK_COMPLEX(acos)
@@ -36,9 +36,9 @@ __CUDALINK_COMPLEX(tan)
 __CUDALINK_COMPLEX(tanh)
 #undef __CUDALINK_COMPLEX
 
-template <class X, class Y, class Z = decltype(::cuda::std::pow(declval<X>(), declval<Y>())),
-          class = decltype(__cudalink::take_complex(declval<Z>()))>
-__device__ inline Z pow(const X &x, const Y &y) {
-  return ::cuda::std::pow(x, y);
+template <class _Xp, class _Yp, class _Zp = decltype(::cuda::std::pow(declval<_Xp>(), declval<_Yp>())),
+          class = decltype(__cudalink::take_complex(declval<_Zp>()))>
+__device__ inline _Zp pow(const _Xp &__x, const _Yp &__y) {
+  return ::cuda::std::pow(__x, __y);
 }
 }

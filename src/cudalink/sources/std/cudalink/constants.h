@@ -4,17 +4,17 @@
 #include "../climits"
 
 namespace __cudalink {
-template <class T> struct special {
-  static constexpr T infinity = T(1) / T(0);
+template <class _Tp> struct __special {
+  static constexpr _Tp infinity = _Tp(1) / _Tp(0);
   // The quotient has its sign bit set.
-  static constexpr T nan = -(T(0) / T(0));
+  static constexpr _Tp nan = -(_Tp(0) / _Tp(0));
 };
 }
 
 // Up to CUDA 12.8, libcu++ defines INFINITY and NAN through these macros of its own, which are no constants.
 #ifdef __builtin_huge_val
 #include "begin_macros.h"
-#define __builtin_huge_val() (+::__cudalink::special<float>::infinity)
-#define __builtin_nan(payload) (+::__cudalink::special<float>::nan)
+#define __builtin_huge_val() (+::__cudalink::__special<float>::infinity)
+#define __builtin_nan(payload) (+::__cudalink::__special<float>::nan)
 #include "end_macros.h"
 #endif

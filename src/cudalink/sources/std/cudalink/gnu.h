@@ -4,42 +4,42 @@
 #include "constants.h"
 
 namespace __cudalink {
-template <class T> struct referred { typedef T type; };
-template <class T> struct referred<T &> { typedef T type; };
-template <class T> struct referred<T &&> { typedef T type; };
-template <class T> using referred_t = typename referred<T>::type;
+template <class _Tp> struct referred { typedef _Tp type; };
+template <class _Tp> struct referred<_Tp &> { typedef _Tp type; };
+template <class _Tp> struct referred<_Tp &&> { typedef _Tp type; };
+template <class _Tp> using referred_t = typename referred<_Tp>::type;
 
 // These count by recursion, for constant expressions. At run time the functions below use one instruction.
-typedef unsigned long long word;
-__device__ constexpr int count_ones(word x) { return x ? 1 + count_ones(x & (x - 1)) : 0; }
-__device__ constexpr int count_digits(word x) { return x ? 1 + count_digits(x >> 1) : 0; }
-__device__ constexpr int count_trailing_zeros(word x) { return count_ones(~x & (x - 1)); }
+typedef unsigned long long __word;
+__device__ constexpr int count_ones(__word __x) { return __x ? 1 + count_ones(__x & (__x - 1)) : 0; }
+__device__ constexpr int count_digits(__word __x) { return __x ? 1 + count_digits(__x >> 1) : 0; }
+__device__ constexpr int count_trailing_zeros(__word __x) { return count_ones(~__x & (__x - 1)); }
 
-template <class T> __device__ constexpr int popcount(T x) {
-  return __builtin_is_constant_evaluated() ? count_ones(x) : sizeof(T) == 4 ? __popc(x) : __popcll(x);
+template <class _Tp> __device__ constexpr int popcount(_Tp __x) {
+  return __builtin_is_constant_evaluated() ? count_ones(__x) : sizeof(_Tp) == 4 ? __popc(__x) : __popcll(__x);
 }
-template <class T> __device__ constexpr int clz(T x) {
-  return __builtin_is_constant_evaluated() ? 8 * int(sizeof(T)) - count_digits(x)
-                                           : sizeof(T) == 4 ? __clz(x) : __clzll(x);
+template <class _Tp> __device__ constexpr int clz(_Tp __x) {
+  return __builtin_is_constant_evaluated() ? 8 * int(sizeof(_Tp)) - count_digits(__x)
+                                           : sizeof(_Tp) == 4 ? __clz(__x) : __clzll(__x);
 }
-template <class T> __device__ constexpr int ctz(T x) {
-  return __builtin_is_constant_evaluated() ? count_trailing_zeros(x)
-                                           : sizeof(T) == 4 ? __clz(__brev(x)) : __clzll(__brevll(x));
+template <class _Tp> __device__ constexpr int ctz(_Tp __x) {
+  return __builtin_is_constant_evaluated() ? count_trailing_zeros(__x)
+                                           : sizeof(_Tp) == 4 ? __clz(__brev(__x)) : __clzll(__brevll(__x));
 }
-template <class T> __device__ constexpr int ffs(T x) {
-  return __builtin_is_constant_evaluated() ? count_digits(x & -x) : sizeof(T) == 4 ? __ffs(x) : __ffsll(x);
+template <class _Tp> __device__ constexpr int ffs(_Tp __x) {
+  return __builtin_is_constant_evaluated() ? count_digits(__x & -__x) : sizeof(_Tp) == 4 ? __ffs(__x) : __ffsll(__x);
 }
-template <class T> __device__ constexpr int parity(T x) { return popcount(x) & 1; }
+template <class _Tp> __device__ constexpr int parity(_Tp __x) { return popcount(__x) & 1; }
 
-__device__ constexpr unsigned short bswap16(unsigned short x) { return x << 8 | x >> 8; }
-__device__ constexpr unsigned bswap32(unsigned x) {
-  return x << 24 | (x & 0xff00) << 8 | (x >> 8 & 0xff00) | x >> 24;
+__device__ constexpr unsigned short bswap16(unsigned short __x) { return __x << 8 | __x >> 8; }
+__device__ constexpr unsigned bswap32(unsigned __x) {
+  return __x << 24 | (__x & 0xff00) << 8 | (__x >> 8 & 0xff00) | __x >> 24;
 }
-__device__ constexpr size_t bswap64(size_t x) { return size_t(bswap32(x)) << 32 | bswap32(x >> 32); }
+__device__ constexpr size_t bswap64(size_t __x) { return size_t(bswap32(__x)) << 32 | bswap32(__x >> 32); }
 
-template <class T, int PayloadLength> __device__ constexpr T nan_without() {
-  static_assert(PayloadLength == 0, "A NaN with a payload has to be made with __int_as_float.");
-  return special<T>::nan;
+template <class _Tp, int _PayloadLength> __device__ constexpr _Tp nan_without() {
+  static_assert(_PayloadLength == 0, "A NaN with a payload has to be made with __int_as_float.");
+  return __special<_Tp>::nan;
 }
 }
 
@@ -60,12 +60,6 @@ template <class T, int PayloadLength> __device__ constexpr T nan_without() {
 
 #define __SIZE_TYPE__ decltype(sizeof(0))
 #define __PTRDIFF_TYPE__ decltype((char *)0 - (char *)0)
-#define __SCHAR_MAX__ 127
-#define __SHRT_MAX__ 32767
-#define __INT_MAX__ 2147483647
-#define __LONG_MAX__ LONG_MAX
-#define __LONG_LONG_MAX__ 9223372036854775807LL
-#define __SIZE_MAX__ (SSIZE_MAX * 2UL + 1)
 #define __FLT_EPSILON__ FLT_EPSILON
 #define __FLT_MAX__ FLT_MAX
 #define __FLT_MIN__ FLT_MIN
@@ -92,8 +86,8 @@ template <class T, int PayloadLength> __device__ constexpr T nan_without() {
 #define __builtin_bswap32(...) __cudalink::bswap32(__VA_ARGS__)
 #define __builtin_bswap64(...) __cudalink::bswap64(__VA_ARGS__)
 
-#define __builtin_inf() (+::__cudalink::special<double>::infinity)
-#define __builtin_inff() (+::__cudalink::special<float>::infinity)
+#define __builtin_inf() (+::__cudalink::__special<double>::infinity)
+#define __builtin_inff() (+::__cudalink::__special<float>::infinity)
 #define __builtin_huge_valf() __builtin_inff()
 #define __builtin_nanf(payload) __cudalink::nan_without<float, sizeof(payload) - 1>()
 // An old libcu++ has these two already, and constants.h has mended them.

@@ -36,10 +36,18 @@
 #define __SIZEOF_SIZE_T__ 8
 #define __SIZEOF_PTRDIFF_T__ 8
 #define __WORDSIZE 64
+#define __SCHAR_MAX__ 127
+#define __SHRT_MAX__ 32767
+#define __INT_MAX__ 2147483647
+#define __LONG_LONG_MAX__ 9223372036854775807LL
 #ifdef __LP64__
 #define _LP64 1
 #define __SIZEOF_LONG__ 8
+#define __LONG_MAX__ 9223372036854775807L
+#define __SIZE_MAX__ 18446744073709551615UL
 #else
 #define __SIZEOF_LONG__ 4
+#define __LONG_MAX__ 2147483647L
+#define __SIZE_MAX__ 18446744073709551615ULL
 #endif
 #include "end_macros.h"

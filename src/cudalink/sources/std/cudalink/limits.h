@@ -1,10 +1,10 @@
 // Programs specialise this for their own types, which a using-declaration does not allow.
 // Not forwarded: numeric_limits
 namespace std {
-template <class T> class numeric_limits : public ::cuda::std::numeric_limits<T> {};
-template <class T> class numeric_limits<const T> : public numeric_limits<T> {};
-template <class T> class numeric_limits<volatile T> : public numeric_limits<T> {};
-template <class T> class numeric_limits<const volatile T> : public numeric_limits<T> {};
+template <class _Tp> class numeric_limits : public ::cuda::std::numeric_limits<_Tp> {};
+template <class _Tp> class numeric_limits<const _Tp> : public numeric_limits<_Tp> {};
+template <class _Tp> class numeric_limits<volatile _Tp> : public numeric_limits<_Tp> {};
+template <class _Tp> class numeric_limits<const volatile _Tp> : public numeric_limits<_Tp> {};
 }
 
 // Up to CUDA 12.8, libcu++ makes these at run time.
@@ -12,9 +12,9 @@ template <class T> class numeric_limits<const volatile T> : public numeric_limit
 #include "constants.h"
 
 namespace __cudalink {
-template <class T> struct limits_of_real : ::cuda::std::numeric_limits<T> {
-  __device__ static constexpr T infinity() noexcept { return special<T>::infinity; }
-  __device__ static constexpr T quiet_NaN() noexcept { return special<T>::nan; }
+template <class _Tp> struct limits_of_real : ::cuda::std::numeric_limits<_Tp> {
+  __device__ static constexpr _Tp infinity() noexcept { return __special<_Tp>::infinity; }
+  __device__ static constexpr _Tp quiet_NaN() noexcept { return __special<_Tp>::nan; }
 };
 }
 

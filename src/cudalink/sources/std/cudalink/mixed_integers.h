@@ -2,24 +2,25 @@
 #pragma once
 
 namespace __cudalink {
-template <class T> struct rank {};
-template <> struct rank<long> { enum { value = 1 }; };
-template <> struct rank<unsigned long> { enum { value = 1 }; };
-template <> struct rank<long long> { enum { value = 2 }; };
-template <> struct rank<unsigned long long> { enum { value = 2 }; };
-template <bool IsMixed, class T, class... More> struct if_mixed {};
-template <class T> struct if_mixed<true, T> { typedef T type; };
-template <class T, class U, class... More>
-using mixed_t = typename if_mixed<int(rank<T>::value) != int(rank<U>::value), decltype(T() + U()), More...>::type;
+template <class _Tp> struct __rank {};
+template <> struct __rank<long> { enum { value = 1 }; };
+template <> struct __rank<unsigned long> { enum { value = 1 }; };
+template <> struct __rank<long long> { enum { value = 2 }; };
+template <> struct __rank<unsigned long long> { enum { value = 2 }; };
+template <bool _IsMixed, class _Tp, class... _More> struct if_mixed {};
+template <class _Tp> struct if_mixed<true, _Tp> { typedef _Tp type; };
+template <class _Tp, class _Up, class... _More>
+using mixed_t =
+    typename if_mixed<int(__rank<_Tp>::value) != int(__rank<_Up>::value), decltype(_Tp() + _Up()), _More...>::type;
 
 // Being variadic, these yield to a program's own templates. The parentheses keep its macros away.
-template <class T, class U, class... More, class R = mixed_t<T, U, More...>>
-__device__ constexpr R (min)(T a, U b, More...) {
-  return R(a) < R(b) ? R(a) : R(b);
+template <class _Tp, class _Up, class... _More, class _Rp = mixed_t<_Tp, _Up, _More...>>
+__device__ constexpr _Rp (min)(_Tp __a, _Up __b, _More...) {
+  return _Rp(__a) < _Rp(__b) ? _Rp(__a) : _Rp(__b);
 }
-template <class T, class U, class... More, class R = mixed_t<T, U, More...>>
-__device__ constexpr R (max)(T a, U b, More...) {
-  return R(a) < R(b) ? R(b) : R(a);
+template <class _Tp, class _Up, class... _More, class _Rp = mixed_t<_Tp, _Up, _More...>>
+__device__ constexpr _Rp (max)(_Tp __a, _Up __b, _More...) {
+  return _Rp(__a) < _Rp(__b) ? _Rp(__b) : _Rp(__a);
 }
 }
 

@@ -4,19 +4,19 @@
 
 #if !__NV_BUILTIN_MOVE_FORWARD
 namespace __cudalink {
-template <class T, class... More> struct value {};
-template <class T> struct value<T> { typedef T type; };
-template <class T> struct value<T &> { typedef T type; };
-template <class T> struct value<T &&> { typedef T type; };
+template <class _Tp, class... _More> struct value {};
+template <class _Tp> struct value<_Tp> { typedef _Tp type; };
+template <class _Tp> struct value<_Tp &> { typedef _Tp type; };
+template <class _Tp> struct value<_Tp &&> { typedef _Tp type; };
 }
 
 namespace std {
-template <class T, class... More>
-__device__ constexpr typename __cudalink::value<T, More...>::type &&move(T &&x, More...) noexcept {
-  return static_cast<typename __cudalink::value<T>::type &&>(x);
+template <class _Tp, class... _More>
+__device__ constexpr typename __cudalink::value<_Tp, _More...>::type &&move(_Tp &&__x, _More...) noexcept {
+  return static_cast<typename __cudalink::value<_Tp>::type &&>(__x);
 }
-template <class T, class U, class... More> __device__ constexpr T &&forward(U &&x, More...) noexcept {
-  return static_cast<T &&>(x);
+template <class _Tp, class _Up, class... _More> __device__ constexpr _Tp &&forward(_Up &&__x, _More...) noexcept {
+  return static_cast<_Tp &&>(__x);
 }
 }
 #endif

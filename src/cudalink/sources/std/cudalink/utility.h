@@ -7,8 +7,8 @@ namespace std {
 using ::cuda::std::tuple_element;
 using ::cuda::std::tuple_size;
 #endif
-template <size_t I, class T> using tuple_element_t = typename tuple_element<I, T>::type;
+template <size_t _Ip, class _Tp> using tuple_element_t = typename tuple_element<_Ip, _Tp>::type;
 #if __cplusplus >= 201402L
-template <class T> constexpr size_t tuple_size_v = tuple_size<T>::value;
+template <class _Tp> constexpr size_t tuple_size_v = tuple_size<_Tp>::value;
 #endif
 }
