@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 import shlex
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from cudalink.cli.flags import BY_NAME, FLAGS, SECTIONS
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import rows_of
+from cudalink.sources import STANDARD_FOLDER
 from cudalink.toolchain import tileiras
 
 
@@ -133,6 +135,36 @@ def test_a_path_with_a_comma():
 def test_misuse(cli, flags, says):
     assert says in cli(f"compile k.cu -cubin {flags}", status=2)
     assert not [name for name in os.listdir() if not name.endswith(".cu")]
+
+
+def test_inputs_that_do_not_fit_the_command(cli):
+    cli("compile k.cu -cubin -arch=sm_80")
+    assert "not a source. Use: cudalink link" in cli("compile k.cubin -arch=sm_80 -o out.cubin", status=2)
+    line = "link caller.cu callee.cu -arch=sm_80 -cubin --name-expression f"
+    assert "exactly one C++ source" in cli(line, status=2)
+
+
+def test_help_shows_values_and_what_is_refused(cli):
+    honoured, rest = cli("compile --help").split("flags that are ignored:")
+    ignored, refused = map(str.split, rest.split("flags that are refused:"))
+    assert re.search(r"(?m)^  -maxrregcount N +register limit$", honoured)
+    assert "-rdc, --relocatable-device-code [true|false]\n" in honoured
+    assert ("-g" in ignored, "-c" in ignored, "-g" in refused, "-c" in refused) == (True, False, False, True)
+
+
+@needs_link
+def test_floating_point_flags_reach_the_link_of_a_ptx_file(cli, mocker):
+    cli("compile k.cu -ptx -arch=sm_80")
+    run = mocker.spy(NvJitLink, "run")
+    cli("link k.ptx -arch=sm_80 -cubin --fmad=false")
+    assert run.call_args.args[1].settings.get("fma") is False
+
+
+def test_a_folder_of_the_toolkit_that_is_given_with_i_counts_as_ones_own(cli):
+    pathlib.Path("k.cu").write_text(f"#include <stdint.h>\n{KERNEL}")
+    for flags in ("", f"-I {shlex.quote(STANDARD_FOLDER)}"):
+        cli(f"compile k.cu -cubin -arch=sm_80 -MMD {flags}")
+        assert ("stdint.h" in pathlib.Path("k.d").read_text()) == bool(flags)
 
 
 def test_no_file(cli):

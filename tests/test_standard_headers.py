@@ -311,6 +311,12 @@ def test_no_short_macro_of_a_program_breaks_the_c_headers_or_gnus_spellings():
     assert build(source).info.kernels
 
 
+@pytest.mark.timeout(20)
+def test_a_source_that_still_fails_once_the_headers_have_given_way_gets_its_error():
+    with pytest.raises(NVRTCError, match='invalid redeclaration of type name "off_t"'):
+        build("#include <stdlib.h>\ntypedef char off_t;\ntypedef short off_t;")
+
+
 def test_a_change_of_a_standard_header_is_a_miss():
     package = shutil.copytree(os.path.dirname(cudalink.__file__), "copy/cudalink")
     script = "print(program('#include <stdint.h>\\n' + USES_VALUE).compile('ptx', cache='cache').code)"

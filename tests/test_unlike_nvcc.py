@@ -77,6 +77,7 @@ def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message)
         either("defined(__GNUC__) && defined(NEVER_DEFINED)"),
         f"#ifndef __CUDA_ARCH__\n{either('__GNUC__')}#endif",
         f"#ifdef __CUDACC__\n#elif __GNUC__\n#else\n{either('__GNUC__')}#endif",
+        f"#if _MSC_VER\n{either('__GNUC__')}#endif",
         f"#ifdef _MSC_VER\n{either('__GNUC__')}#endif",
         either("defined(__BYTE_ORDER__) && __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__"),
         f"#include <stdio.h>\n{either('__LONG_MAX__ > 1')}",
@@ -217,6 +218,17 @@ def test_a_definition_that_cannot_be_reached_defines_nothing(around):
     shim = around % "#define __GNUC__ 4\n"
     with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
         build(f"{shim}\n{either('__GNUC__')}")
+
+
+def test_only_an_error_directive_is_answered_with_the_hosts_macros():
+    with pytest.raises(NVRTCError, match='"missing" is undefined'):
+        build("#if __WORDSIZE != 64\n__device__ int x = missing;\n#endif")
+
+
+def test_a_warning_does_not_pass_for_a_gnu_extension():
+    with pytest.raises(NVRTCError) as failure:
+        build(f"#warning __COUNTER__ is not used\n{KERNEL % 'missing();'}")
+    assert "GNU extension" not in str(failure.value)
 
 
 def test_an_attribute_is_seen_in_a_macro_of_the_options():
