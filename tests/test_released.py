@@ -269,7 +269,7 @@ def test_flags_that_are_read_another_way_keep_their_hits(second_release, flags, 
         variable = "CUDALINK_CACHE_DIR" if place == "cache" else "CUDALINK_BUNDLE"
         subprocess.run(command, env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
         assert output.read_bytes() == made
-    subprocess.run(record, check=True)
+    subprocess.run(record, env=os.environ | {"CUDALINK_BUNDLE": "k.bundle"}, check=True)
     assert (output.read_bytes() != made) == (output.suffix == ".fatbin")
 
 
