@@ -239,6 +239,7 @@ MENDED = {
     "a macro of nvcc's": lambda: cubin(TESTS_GNUC),
     "half": lambda: cubin(f"#include <math.h>\n#include <cuda_fp16.h>\n{KERNEL}"),
     "pow": lambda: cubin("#include <stdio.h>\n__global__ void k(double *p, int n) { *p = pow(*p, n); }"),
+    "a quoted probe": lambda: cubin(f'#include <stdint.h>\n#if __has_include("endian.h")\n{KERNEL}\n#endif'),
     "a comment": lambda: cubin(f"#include <math.h>\n// This has no use for pow or BYTE_ORDER.\n{KERNEL}"),
     "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
 }

@@ -142,7 +142,7 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
 def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release, monkeypatch):
     before = build("cache", "mended", release=second_release)
     after = build("cache", "mended")
-    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits", "pow"}
+    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits", "pow", "a quoted probe"}
     assert digests(after) == digests(build("off", "mended"))
     assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after) - {"limits"}
     monkeypatch.setenv("CUDALINK_ON_MISS", "error")

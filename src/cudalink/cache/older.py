@@ -27,9 +27,9 @@ _HEAVY_FILES = 150
 _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 # These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
+_NEW_HEADER = b"endian.h"
 _NEW_EVERYWHERE = (
-    rb"endian\.h|ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M|_MAX__"
-    rb"|\bpow\b"
+    rb"ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M|_MAX__|\bpow\b"
 )
 _NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
 _NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?)\b|\bpow\s*\("
@@ -99,6 +99,9 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     in_memory = list(api.texts_of(job).values())
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
     users = in_memory + [text for path, text in on_disk.items() if not path.startswith(toolkit)]
+    # A header's name can stand between quotes, where `_mentions` does not look.
+    if any(_NEW_HEADER in cpp.spliced(text) for text in users):
+        return manifest
     # Under NVRTC, the toolkit's headers make no use of the new macros, or of the new functions in std.
     if _mentions(_NEW_EVERYWHERE, users):
         return manifest
