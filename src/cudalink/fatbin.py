@@ -47,8 +47,8 @@ def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, 
     from cudalink.cache import misses
 
     asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags], sources)
-    # 0.2.0 stored no flags with PTX. A new recording does not take such a fatbin.
-    as_in_0_2 = None if active_spools() else asked._replace(flags=list(packing.flags))
+    # 0.2.0 stored no flags with PTX.
+    as_in_0_2 = asked._replace(flags=list(packing.flags)) if packing.ptx_flags else None
     result = found = matching.ask(caches.bundles, Question(asked, as_in_0_2=as_in_0_2))
     builds = []
     if isinstance(result, str):

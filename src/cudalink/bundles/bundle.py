@@ -152,7 +152,8 @@ class Bundle(bundles.BundleBase):
     def _candidates(self, question: Question) -> Iterator[Recorded]:
         """A recording by an earlier release can stand beside the one that replaced it, so the newest come first."""
         yield from sorted(self._recorded_as(question.asked, question.job), key=lambda recorded: -recorded.version)
-        if question.as_in_0_2 is not None:
+        # A new recording takes nothing that 0.2.0 built for another request.
+        if question.as_in_0_2 is not None and not bundles.active_spools():
             yield from (
                 old for old in self._recorded_as(question.as_in_0_2, question.job) if old.version < entry.TRUSTED_SINCE
             )

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.bundles import active_spools
 from cudalink.bundles.bundle import Bundle, Question
 from cudalink.cache import older
 from cudalink.cache.key import asked_of
@@ -22,13 +21,12 @@ class Answer(NamedTuple):
 
 
 def find(bundles: Sequence[Bundle], request: Request) -> Answer:
-    """A recording takes no result that an earlier release may have got wrong."""
     plan = request.plan(Toolchain())
     if plan.finished is not None:
         return Answer(plan, plan.finished)
     if reason := plan.why_uncacheable():
         return Answer(plan, why_not=f"no bundle can have it, because {reason}")
-    former = None if active_spools() else older.as_recorded_by_0_2(request)
+    former = older.as_recorded_by_0_2(request)
     former_asked = asked_of(former.plan(Toolchain()).job) if former else None
     found = ask(bundles, Question(asked_of(plan.job), plan.job, former_asked))
     if isinstance(found, Result):

@@ -12,7 +12,6 @@ from cudalink.formats.files import read_or_empty
 from cudalink.includes.manifest import Manifest, content_of, presence
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
-from cudalink.options.settings import Settings
 from cudalink.plans import Plan, Request, ptxas
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest
@@ -57,8 +56,7 @@ def _without_suppressions(request: CompileRequest) -> CompileRequest | None:
     kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
     if kept == flags:
         return None
-    settings = Settings.of({**settings.fields, "extra_flags": kept}, settings.options_class)
-    return request._replace(inputs=request.inputs._replace(settings=settings))
+    return request._replace(inputs=request.inputs._replace(settings=settings.with_fields(extra_flags=kept)))
 
 
 def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:
@@ -115,8 +113,8 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
 
 def _mentions(pattern: bytes, texts: list[bytes]) -> bool:
     """Comments and strings do not count. Blanking them is slow, so only a text that may have the pattern is blanked."""
-    suspects = (text for text in texts if re.search(pattern, cpp.spliced(text)))
-    return any(re.search(pattern, cpp.blanked(cpp.spliced(text))) for text in suspects)
+    suspects = (text for text in map(cpp.spliced, texts) if re.search(pattern, text))
+    return any(re.search(pattern, cpp.blanked(text)) for text in suspects)
 
 
 def _first_release_was_right(job: Job, result: Result) -> bool:

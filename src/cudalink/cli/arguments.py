@@ -1,6 +1,6 @@
 """Reading the words of compile and link against the table of flags, by nvcc's grammar."""
 
-import difflib
+import functools
 import os
 import re
 from collections import deque
@@ -138,6 +138,8 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
 
 
 def _remedy_for_unknown(word: str) -> str:
+    import difflib
+
     remedies = [f"Did you mean {name}?" for name in difflib.get_close_matches(word.partition("=")[0], BY_NAME, n=1)]
     if word.startswith("-o"):
         remedies.append(f"To name the output, write -o {word.removeprefix('-o')}.")
@@ -167,11 +169,12 @@ def _macro_name(flag: str) -> str:
 
 def _settle_search(fields: dict[str, Any]) -> None:
     """As for nvcc, a folder that is given to both -I and -isystem counts as the latter."""
+    real_path = functools.cache(os.path.realpath)
     own = fields.get("include_path", [])
     system = []
     for folder in fields.get("system_include", ()):
         # The folder is moved and not dropped, so that a key of 0.2.0 still matches if the order is the same.
-        twins = [other for other in own if os.path.realpath(other) == os.path.realpath(folder)]
+        twins = [other for other in own if real_path(other) == real_path(folder)]
         own = [other for other in own if other not in twins]
         system += [*twins, folder]
     searched = [*own, *system, *map(os.path.dirname, fields.get("files", ()))]

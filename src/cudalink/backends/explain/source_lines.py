@@ -1,5 +1,6 @@
 """The code that diagnostics are about."""
 
+import functools
 import itertools
 import re
 
@@ -17,14 +18,23 @@ class SourceLines:
     """NVRTC's log quotes a line without its macros, and an older one's quotes none. So the files are read too."""
 
     def __init__(self, job: Job, log: str) -> None:
-        self._unread = api.texts_of(job)
+        """Every compile makes one and few ask it anything, so nothing is read until then."""
+        self._job = job
+        self._log = log
         self._lines: dict[str, list[bytes]] = {}
         self._definitions: dict[bytes, bytes] = {}
-        self._quoted = {
+
+    @functools.cached_property
+    def _unread(self) -> dict[str, bytes]:
+        return api.texts_of(self._job)
+
+    @functools.cached_property
+    def _quoted(self) -> dict[Diagnostic, bytes]:
+        return {
             found: quote.encode(errors="replace")
-            for line, quote in itertools.pairwise(log.splitlines())
+            for line, quote in itertools.pairwise(self._log.splitlines())
             if quote.startswith("  ")
-            for found in diagnostics.parse(line, job.name)
+            for found in diagnostics.parse(line, self._job.name)
         }
 
     def code_at(self, found: Diagnostic) -> list[bytes]:

@@ -35,6 +35,7 @@ _GIVING_WAY = {
 _BYTE_ORDERS = r"\b(?:(?:LITTLE|BIG|PDP)_ENDIAN|BYTE_ORDER)\b"
 _NUMBER_FOR_A_NAME = r'expected (?:an identifier|a "\)"|a "," or ">")'
 # libcu++ defines INFINITY and NAN again, with the same values, and does not look whether they exist.
+# A program's own byte orders replace the host's.
 _HARMLESS_REDEFINITION = (
     rf'(?m)^.*: warning.* macro "(?:INFINITY|NAN|{_BYTE_ORDERS})" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
 )
@@ -90,9 +91,8 @@ def _searching(job: Job, folder: str) -> Job:
 def _including(job: Job, *wanted: str) -> Job:
     """The job with the standard headers to choose from, and with these of them before its source."""
     included = job.settings.fields.get("pre_include", ())
-    paths = [
-        path for path in map(standard.path_of, (standard.HOST_MACROS, standard.POW, *wanted)) if path not in included
-    ]
+    names = (standard.HOST_MACROS, standard.POW, *wanted)
+    paths = [path for path in map(standard.path_of, names) if path not in included]
     if not paths:
         return job
     return _searching(job, STANDARD_FOLDER).with_options(pre_include=(*dict.fromkeys(paths), *included))
