@@ -138,6 +138,10 @@ LINES = r"""
 -gencode arch=compute_80,code=sm_86
 -gencode arch=compute_80,code=sm_86 -Werror all-warnings -DQUIET
 -gencode code=sm_90,arch=compute_75 -rdc=true
+-gencode arch=compute_100f,code=sm_100
+-gencode arch=compute_100f,code=sm_103
+-gencode arch=compute_100f,code=sm_103a
+-gencode arch=compute_100,code=sm_100f
 -gencode arch=compute_80,code=sm_86 -Xptxas -O0 -maxrregcount=030 -DHEAVY
 -maxrregcount=0x18 -maxrregcount=0 -Ofc=0 -DHEAVY
 -use_fast_math -ftz=false
