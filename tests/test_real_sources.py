@@ -136,6 +136,11 @@ def test_what_only_looks_like_host_code_compiles():
     assert len(build(source).info.kernels) == 2
 
 
+def test_a_standard_header_that_is_not_offered_says_so():
+    with pytest.raises(NVRTCError, match="<version> is not among cudalink's standard headers"):
+        build(f"#include <version>\n{KERNEL}")
+
+
 @pytest.mark.parametrize("header", ["iostream", "vector", "unistd.h"])
 def test_a_host_header_says_so(header):
     with pytest.raises(NVRTCError, match=f"<{header}> is a host header, which makes no sense on a device"):

@@ -19,6 +19,7 @@ _HOST_ONLY = frozenset((
     "stdexcept", "streambuf", "string", "sys/mman.h", "sys/stat.h", "sys/time.h", "system_error", "thread", "typeindex",
     "typeinfo", "unistd.h", "unordered_map", "unordered_set", "valarray", "vector", "wchar.h", "windows.h",
 ))  # fmt: skip
+_NOT_OFFERED = ("compare", "coroutine", "version")
 _HIDE_IT = "put it between #ifndef __CUDACC_RTC__ and #endif"
 
 
@@ -88,6 +89,8 @@ def _install_headers() -> str:
 def _about_header(job: Job, header: str) -> str:
     if header in _HOST_ONLY:
         return f"<{header}> is a host header, which makes no sense on a device. Remove the include, or {_HIDE_IT}."
+    if header in _NOT_OFFERED:
+        return f"<{header}> is not among cudalink's standard headers. Remove the include, or {_HIDE_IT}."
     folder = header_wheels.folder_of(header, _major())
     if job.settings.get("fallbacks") is False and (folder or standard.has(header)):
         where = f"in {folder}" if folder else "among cudalink's standard headers"
