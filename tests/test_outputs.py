@@ -53,6 +53,11 @@ def test_a_dash_is_standard_output(cubin):
     assert os.listdir() == ["k.cu"]
 
 
+def test_a_folder_named_with_a_dash_is_not_in_the_way(cubin):
+    os.mkdir("-")
+    assert run(*COMPILE, "-o", "-", capture_output=True, check=True).stdout == cubin
+
+
 def test_a_link_to_standard_output_keeps_what_the_shell_wrote(cubin):
     os.symlink("/proc/self/fd/1", "link")
     with open("log", "ab", buffering=0) as log:

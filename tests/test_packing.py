@@ -5,9 +5,9 @@ import random
 import sys
 
 import pytest
-from support import KERNEL, build, needs_nvcc
+from support import KERNEL, NVRTC, build, needs, needs_nvcc, needs_nvfatbin
 
-from cudalink import InputError, Linker, ObjectCode
+from cudalink import InputError, Linker, LinkError, ObjectCode, make_fatbin
 from cudalink.formats import packing
 
 if sys.version_info >= (3, 14):
@@ -64,3 +64,13 @@ def test_zstd_stops_at_the_size_and_needs_a_whole_frame():
     assert packing.unpack_zstd(packed, 10) is None
     assert packing.unpack_zstd(packed[:-1], 1000) is None
     assert packing.unpack_zstd(b"not a frame", 1000) is None
+
+
+@needs_nvfatbin
+@needs(NVRTC >= (13, 0), "cubins in the newer format")
+def test_an_input_that_nvfatbin_refuses_is_named():
+    cubin = bytearray(build(KERNEL).code)
+    # This is the ELF header's ABI.
+    cubin[7] = 0x7F
+    with pytest.raises(LinkError, match="refused 'odd.cubin'"):
+        make_fatbin(build(KERNEL, arch="sm_90"), ObjectCode.from_cubin(bytes(cubin), name="odd.cubin"))
