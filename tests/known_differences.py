@@ -95,8 +95,8 @@ HEADERS = (
         ),
     ),
     Difference(
-        "`__has_attribute` may be undefined, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
-        "An attribute behind such a test is left out with no warning, which can change a layout. Write it untested.",
+        "`__has_attribute` is undefined from CUDA 13.3, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
+        "An attribute behind such a test is left out, with a [warning](#warnings) if it bears on a layout.",
         (r"if .*__has_(cpp_)?attribute.*",),
     ),
     Difference(

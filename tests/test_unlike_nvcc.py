@@ -9,9 +9,11 @@ import time
 
 import pytest
 from header_oracle import needs_oracle
-from support import NVCC, NVRTC, build, needs, needs_cccl
+from support import NVCC, NVRTC, build, needs, needs_cccl, plan_of, program
 
 from cudalink import NVRTCError
+from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.cli import main
 from cudalink.sources import conditions, lacking
 from cudalink.utils import FileStreamProgramCache
@@ -84,6 +86,10 @@ def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message)
         "#ifndef M_PI\n#define M_PI 3\n#endif",
         f"/*\n{either('__GNUC__')}*/",
         f"#include <limits.h>\n{either('INT_MAX > 1 && __WORDSIZE == 64')}",
+        either("defined(_MSC_VER) && __has_cpp_attribute(no_unique_address)"),
+        f"#ifdef _MSC_VER\n{either('__has_cpp_attribute(no_unique_address)')}#endif",
+        f"#define WANTS(x) 1\n{either('WANTS(vector_size)')}",
+        either("__has_cpp_attribute(gnu::cold)"),
     ],
 )
 def test_a_test_that_cannot_go_another_way_is_silent(source):
@@ -99,6 +105,45 @@ def test_a_test_that_cannot_go_another_way_is_silent(source):
 def test_a_lacking_macro_is_seen_through_another_and_past_a_comment(before):
     with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
         build(f"{before}\n{either('VERSION >= 408' if 'VERSION' in before else '__GNUC__')}")
+
+
+LAYOUT_ATTRIBUTES = ("packed", "__packed__", "aligned", "vector_size", "no_unique_address")
+ATTRIBUTE_TESTS = [
+    *(f"__has_attribute({name})" for name in LAYOUT_ATTRIBUTES),
+    *(f"__has_cpp_attribute({name})" for name in (*LAYOUT_ATTRIBUTES, "gnu::packed", "__gnu__::__aligned__")),
+]
+# Each test has a kernel that is there if the answer is yes.
+ASKS_FOR_EACH = (
+    "".join(
+        f"#ifdef {test.partition('(')[0]}\n#if {test}\n__global__ void yes_{number}_() {{}}\n#endif\n#endif\n"
+        for number, test in enumerate(ATTRIBUTE_TESTS)
+    )
+    + KERNEL % ""
+)
+
+
+def denied_in(ptx):
+    return [test for number, test in enumerate(ATTRIBUTE_TESTS) if f"yes_{number}_" not in ptx]
+
+
+@pytest.mark.parametrize("dialect", [None, "c++14", "c++20"])
+def test_just_the_layout_attributes_that_nvrtc_denies_give_a_warning(dialect):
+    with pytest.warns(RuntimeWarning) as caught:
+        ptx = build(ASKS_FOR_EACH, "ptx", std=dialect).code.decode()
+    said = re.findall(r"NVRTC gives 0 for (.*?\)),", " ".join(str(warning.message) for warning in caught))
+    assert said == denied_in(ptx)
+
+
+@needs_oracle
+def test_nvcc_denies_none_of_those_attributes():
+    assert nvcc(ASKS_FOR_EACH, "-ptx").returncode == 0
+    assert denied_in(pathlib.Path("oracle.ptx").read_text()) == []
+
+
+def test_an_attribute_is_asked_for_through_the_macros_of_a_header():
+    pathlib.Path("config.h").write_text("#define HAS(x) __has_cpp_attribute(x)\n#define MY_HAS(x) HAS(x)\n")
+    with pytest.warns(RuntimeWarning, match=r"k.cu\(2\): NVRTC gives 0 for MY_HAS\(no_unique_address\).* C\+\+20"):
+        build(f'#include "config.h"\n{either("MY_HAS(no_unique_address)")}', name="k.cu")
 
 
 def test_a_macro_that_the_options_define_is_not_lacking():
@@ -211,6 +256,13 @@ def test_a_line_directive_hides_nothing(directive):
         build(f"#define TIGHT __attribute__((packed))\n{directive}\nstruct S {{ char a; int b; }} TIGHT;")
     with pytest.raises(NVRTCError, match=r"\(100\) seems to have a statement expression"):
         build(f"{directive}\n{KERNEL % '*p = ({ 1; });'}")
+
+
+def test_the_next_warning_does_not_pass_for_a_quoted_line():
+    source = '#pragma pop_macro("A")\n#pragma other\n'
+    job = plan_of(program(source, name="k.cu")).job
+    log = "k.cu(1): warning: unrecognized #pragma\nk.cu(2): warning: unrecognized #pragma\n"
+    assert SourceLines(job, log).code_at(diagnostics.parse(log, "k.cu")[0]) == [b'#pragma pop_macro("A")']
 
 
 @pytest.mark.parametrize("around", ["/*\n%s*/", "#ifdef _WIN32\n%s#endif", "#ifdef __CUDACC__\n#else\n%s#endif"])

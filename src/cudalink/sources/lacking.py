@@ -53,11 +53,11 @@ def macros_defined_in(own: Collection[bytes], others: Collection[bytes]) -> froz
     """In the user's `own` texts, a definition counts if it may be reached. In the `others`, each one counts."""
     of_others = frozenset(macro.name for text in others for macro in cpp.definitions(text))
     anywhere = of_others | {macro.name for text in own for macro in cpp.definitions(text)}
-    reached = (one for text in own for one in conditions.reachable(text, functools.partial(_is_defined, anywhere)))
+    reached = (one for text in own for one in conditions.reachable(text, functools.partial(is_defined, anywhere)))
     return of_others | {macro.name for macro in cpp.definitions_among(reached)}
 
 
-def _is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
+def is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
     if name in _ALWAYS_DEFINED:
         return Truth.TRUE
     if name in defined or (re.match(_MAY_BE_BUILT_IN, name) and not _is_nvccs(name)):
@@ -67,7 +67,7 @@ def _is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
 
 def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
     """The conditions that could go another way with nvcc's macros. `defined` are those that the compile has."""
-    is_defined_here = functools.partial(_is_defined, defined)
+    is_defined_here = functools.partial(is_defined, defined)
 
     def is_lacking(name: bytes) -> bool:
         return _is_nvccs(name) and name not in defined

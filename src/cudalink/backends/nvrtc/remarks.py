@@ -3,6 +3,7 @@
 They are remarks, because `warnings_as_errors` would otherwise refuse what nvcc takes. A cached result keeps them.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
 from cudalink.options.table import Effect
-from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, is_standard_header, lacking, standard
+from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, attributes, is_standard_header, lacking, standard
 
 _POW_WITH_AN_INT = r'(?m)warning(?: #1444-D)?: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 _NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
@@ -86,22 +87,36 @@ def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
 
 
 def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
-    """A line for each file's first test of each lacking macro. `paths` are the headers that the compile read."""
+    """A line for each file's first test of each macro or attribute that only nvcc has.
+
+    `paths` are the headers that the compile read.
+    """
     on_disk = sorted(set(paths) - {source.name for source in job.sources})
     own = {source.name: source.data for source in job.sources} | _own_headers(on_disk, job)
-    suspects = {name: text for name, text in own.items() if lacking.may_test_one(text)}
+    suspects = {name: text for name, text in own.items() if lacking.may_test_one(text) or attributes.may_test_one(text)}
     if not suspects:
         return
     texts = {path: read_or_empty(path) for path in on_disk} | api.texts_of(job)
     others = [text for name, text in texts.items() if name not in suspects]
     defined = lacking.macros_defined_in(suspects.values(), others)
+    is_defined = functools.partial(lacking.is_defined, defined)
+    operators = attributes.operators_by_macro(text for text in texts.values() if b"__has_" in text)
+    dialect = job.settings.get("std") or "c++17"
+    compiler = attributes.Compiler(api.version(), has_cpp20=dialect.startswith("c++2"))
     for name, text in suspects.items():
         offsets: dict[str, int] = {}
         for use in lacking.uses_in(text, defined):
-            offsets.setdefault(use.macro, use.offset)
-        for macro, offset in offsets.items():
+            offsets.setdefault(f"NVRTC does not define {use.macro}. {_remedy(use.macro)}", use.offset)
+        for denial in attributes.denials_in(text, operators, is_defined, compiler):
+            offsets.setdefault(_about_denial(denial.test), denial.offset)
+        for remark, offset in offsets.items():
             line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
-            yield f"{name}({line}): {UNLIKE_NVCC}NVRTC does not define {macro}. {_remedy(macro)}\n"
+            yield f"{name}({line}): {UNLIKE_NVCC}{remark}\n"
+
+
+def _about_denial(test: str) -> str:
+    remedy = "Compile as C++20, and test __has_cpp_attribute." if "no_unique" in test else "Use the attribute untested."
+    return f"NVRTC gives 0 for {test}, so a layout can differ. {remedy}"
 
 
 def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
