@@ -96,7 +96,8 @@ HEADERS = (
     ),
     Difference(
         "`__has_attribute` is undefined from CUDA 13.3, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
-        "An attribute behind such a test is left out, with a [warning](#warnings) if it bears on a layout.",
+        "An attribute behind such a test is left out. A test that names one of four which bear on a layout gives a "
+        "[warning](#warnings). Others, and a bare `#ifdef __has_attribute`, give none.",
         (r"if .*__has_(cpp_)?attribute.*",),
     ),
     Difference(
@@ -180,6 +181,12 @@ FLAGS = (
             r"line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))",
             r"line -fatbin -gencode \S+sm_86 -gencode \S+sm_86",
         ),
+    ),
+    Difference(
+        "A `code=` that is not its `arch=`",
+        "PTX and LTO-IR are marked with the `arch=`, and are built even where nvcc refuses the pair. "
+        "A cubin keeps an `f` that only its `code=` has.",
+        (r"line (-fatbin )?-gencode arch=compute_(100,code=sm_100f|80,code=lto_86 .*|90,code=compute_90a)",),
     ),
     Difference(
         "Headers below `-isystem`",

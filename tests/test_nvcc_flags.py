@@ -142,6 +142,8 @@ LINES = r"""
 -gencode arch=compute_100f,code=sm_103
 -gencode arch=compute_100f,code=sm_103a
 -gencode arch=compute_100,code=sm_100f
+-fatbin -gencode arch=compute_100f,code=sm_103
+-fatbin -gencode arch=compute_80,code=lto_86 -rdc=true
 -gencode arch=compute_80,code=sm_86 -Xptxas -O0 -maxrregcount=030 -DHEAVY
 -maxrregcount=0x18 -maxrregcount=0 -Ofc=0 -DHEAVY
 -use_fast_math -ftz=false
@@ -197,6 +199,7 @@ LINES_THAT_NVCC_FAILS = r"""
 -arch=lto_80
 -gencode arch=compute_80
 -gencode arch=compute_80,code=sm_80,code=sm_86
+-fatbin -gencode arch=compute_90,code=compute_90a
 -openmp
 -opt-report=inline.txt
 -tx

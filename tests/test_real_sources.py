@@ -136,9 +136,10 @@ def test_what_only_looks_like_host_code_compiles():
     assert len(build(source).info.kernels) == 2
 
 
-def test_a_standard_header_that_is_not_offered_says_so():
-    with pytest.raises(NVRTCError, match="<version> is not among cudalink's standard headers"):
-        build(f"#include <version>\n{KERNEL}")
+@pytest.mark.parametrize("header", ["compare", "coroutine", "version"])
+def test_a_standard_header_that_is_not_offered_says_so(header):
+    with pytest.raises(NVRTCError, match=f"<{header}> is not among cudalink's standard headers"):
+        build(f"#include <{header}>\n{KERNEL}")
 
 
 @pytest.mark.parametrize("header", ["iostream", "vector", "unistd.h"])

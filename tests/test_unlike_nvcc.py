@@ -90,6 +90,10 @@ def test_a_test_of_a_lacking_macro_warns_and_keeps_its_bytes(condition, message)
         f"#ifdef _MSC_VER\n{either('__has_cpp_attribute(no_unique_address)')}#endif",
         f"#define WANTS(x) 1\n{either('WANTS(vector_size)')}",
         either("__has_cpp_attribute(gnu::cold)"),
+        either("__has_cpp_attribute(gnu::no_unique_address)"),
+        either("__has_cpp_attribute(gnu::packed) || __has_cpp_attribute(packed)"),
+        "#ifdef _MSC_VER\n#define HAS(x) __has_cpp_attribute(x)\n#else\n#define HAS(x) 1\n#endif\n"
+        + either("HAS(vector_size)"),
     ],
 )
 def test_a_test_that_cannot_go_another_way_is_silent(source):
@@ -112,38 +116,52 @@ ATTRIBUTE_TESTS = [
     *(f"__has_attribute({name})" for name in LAYOUT_ATTRIBUTES),
     *(f"__has_cpp_attribute({name})" for name in (*LAYOUT_ATTRIBUTES, "gnu::packed", "__gnu__::__aligned__")),
 ]
-# Each test has a kernel that is there if the answer is yes.
-ASKS_FOR_EACH = (
-    "".join(
-        f"#ifdef {test.partition('(')[0]}\n#if {test}\n__global__ void yes_{number}_() {{}}\n#endif\n#endif\n"
-        for number, test in enumerate(ATTRIBUTE_TESTS)
-    )
-    + KERNEL % ""
-)
+# Each test has a header, with a variable that is there if the answer is yes.
+ASKING_HEADERS = {
+    f"{number}.h": f"#ifdef {test.partition('(')[0]}\n#if {test}\n__device__ int yes_{number}_;\n#endif\n#endif\n"
+    for number, test in enumerate(ATTRIBUTE_TESTS)
+}
+
+
+def asking_for_each():
+    for name, text in ASKING_HEADERS.items():
+        pathlib.Path(name).write_text(text)
+    return "".join(f'#include "{name}"\n' for name in ASKING_HEADERS) + KERNEL % ""
 
 
 def denied_in(ptx):
-    return [test for number, test in enumerate(ATTRIBUTE_TESTS) if f"yes_{number}_" not in ptx]
+    return {test for number, test in enumerate(ATTRIBUTE_TESTS) if f"yes_{number}_" not in ptx}
 
 
 @pytest.mark.parametrize("dialect", [None, "c++14", "c++20"])
 def test_just_the_layout_attributes_that_nvrtc_denies_give_a_warning(dialect):
-    with pytest.warns(RuntimeWarning) as caught:
-        ptx = build(ASKS_FOR_EACH, "ptx", std=dialect).code.decode()
-    said = re.findall(r"NVRTC gives 0 for (.*?\)),", " ".join(str(warning.message) for warning in caught))
-    assert said == denied_in(ptx)
+    logs = io.StringIO()
+    with pytest.warns(RuntimeWarning, match="NVRTC gives 0"):
+        ptx = build(asking_for_each(), "ptx", std=dialect, logs=logs).code.decode()
+    numbers = re.findall(r"(\d+)\.h\(2\): .*NVRTC gives 0", logs.getvalue())
+    assert {ATTRIBUTE_TESTS[int(number)] for number in numbers} == denied_in(ptx)
 
 
 @needs_oracle
 def test_nvcc_denies_none_of_those_attributes():
-    assert nvcc(ASKS_FOR_EACH, "-ptx").returncode == 0
-    assert denied_in(pathlib.Path("oracle.ptx").read_text()) == []
+    assert nvcc(asking_for_each(), "-ptx").returncode == 0
+    assert denied_in(pathlib.Path("oracle.ptx").read_text()) == set()
 
 
-def test_an_attribute_is_asked_for_through_the_macros_of_a_header():
-    pathlib.Path("config.h").write_text("#define HAS(x) __has_cpp_attribute(x)\n#define MY_HAS(x) HAS(x)\n")
-    with pytest.warns(RuntimeWarning, match=r"k.cu\(2\): NVRTC gives 0 for MY_HAS\(no_unique_address\).* C\+\+20"):
-        build(f'#include "config.h"\n{either("MY_HAS(no_unique_address)")}', name="k.cu")
+@pytest.mark.parametrize(
+    "asks",
+    [
+        either("OUTER(no_unique_address)"),
+        either("HAS(no_unique_address /* C++20 */)"),
+        either("SINCE(no_unique_address, 9, 0)"),
+        f"#define HAS_IT HAS(no_unique_address)\n{either('HAS_IT')}",
+    ],
+)
+def test_an_attribute_is_asked_for_through_the_macros_of_headers(asks):
+    pathlib.Path("a.h").write_text('#include "z.h"\n#define OUTER(x) HAS(x)\n#define SINCE(x, a, b) OUTER(x)\n')
+    pathlib.Path("z.h").write_text("#define HAS(x) __has_cpp_attribute(x)\n#define LOOP(x) HAS(x) LOOP(x)\n")
+    with pytest.warns(RuntimeWarning, match=r"k.cu\(2\): NVRTC gives 0 for this test of no_unique_address.* C\+\+20"):
+        build(f'#include "a.h"\n{asks}', name="k.cu")
 
 
 def test_a_macro_that_the_options_define_is_not_lacking():

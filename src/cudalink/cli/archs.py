@@ -82,8 +82,8 @@ def _codes(source_arch: Arch, listed: str) -> list[Wanted]:
         arch = parse_arch(name.removeprefix("lto_"), "code")
         if not source_arch.serves(arch, machine_code=False):
             raise Misuse(f"Code for {source_arch} cannot be made into {name}.")
-        # As under nvcc, a cubin is for a family just if its source was compiled for one.
-        if not (arch.virtual or is_lto or arch.suffix == "a"):
+        # As under nvcc, a source that is compiled for a family gives a cubin for that family.
+        if not (arch.virtual or is_lto or arch.suffix):
             arch = arch._replace(suffix=source_arch.suffix)
         wanted.append(Wanted(arch, source_arch if arch.virtual else source_arch.as_real(), is_lto))
     return wanted

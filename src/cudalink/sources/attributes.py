@@ -1,6 +1,7 @@
 """Finding where a source asks for an attribute that changes a layout, and NVRTC says no where nvcc says yes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,12 +10,12 @@ from cudalink.formats import cpp
 from cudalink.sources import conditions
 from cudalink.sources.conditions import IsDefined, Truth
 
-_OPERATORS = (b"__has_attribute", b"__has_cpp_attribute")
-_TEST = (
-    rb"\b(?P<macro>\w++)\s*+\(\s*+(?P<scope>(?:__)?gnu(?:__)?\s*+::\s*+)?"
-    rb"(?:__)?(?P<attribute>packed|aligned|vector_size|no_unique_address)(?:__)?\s*+\)"
-)
-_DROPPED_HAS_ATTRIBUTE = (13, 3)
+_GNU_OPERATOR = b"__has_attribute"
+_STANDARD_OPERATOR = b"__has_cpp_attribute"
+_FIRST_WITHOUT_GNU_OPERATOR = (13, 3)
+_ATTRIBUTE = rb"(?:__)?(?P<attribute>packed|aligned|vector_size|no_unique_address)(?:__)?"
+_SCOPE = rb"(?P<scope>(?:__)?gnu(?:__)?\s*+::\s*+)?"
+_TEST = rb"\b(?P<macro>\w++)\s*+\(\s*+%s%s\s*+[,)]" % (_SCOPE, _ATTRIBUTE)
 
 
 class Compiler(NamedTuple):
@@ -23,49 +24,63 @@ class Compiler(NamedTuple):
     release: Release
     has_cpp20: bool
 
-    def admits(self, operator: bytes, attribute: bytes, *, is_scoped: bool) -> bool:
+    def answers_as_nvcc(self, operator: bytes, attribute: bytes, *, is_scoped: bool) -> bool:
+        if attribute == b"no_unique_address":
+            # It is not in GNU's scope, so both say no there.
+            return is_scoped or (operator == _STANDARD_OPERATOR and self.has_cpp20)
         if is_scoped or attribute == b"vector_size":
             return False
-        is_standard_operator = operator == b"__has_cpp_attribute"
-        if attribute == b"no_unique_address":
-            return is_standard_operator and self.has_cpp20
-        return is_standard_operator or self.release < _DROPPED_HAS_ATTRIBUTE
+        return operator == _STANDARD_OPERATOR or self.release < _FIRST_WITHOUT_GNU_OPERATOR
 
 
 class Denial(NamedTuple):
-    """`test` is as the source writes it, and `offset` is that of its directive."""
+    """`offset` is that of the directive which asks for the attribute."""
 
-    test: str
+    attribute: str
     offset: int
 
 
 def may_test_one(text: bytes) -> bool:
     """This is quick. It may say yes in vain."""
-    lines = re.findall(rb"#[ \t]*+(?:if|elif).*", cpp.spliced(text))
-    return bool(re.search(_TEST, b" ".join(lines)))
+    if not re.search(rb"\b%s\b" % _ATTRIBUTE, cpp.spliced(text)):
+        return False
+    return any(re.search(_TEST, directive.operand) for directive in cpp.directives(text))
 
 
-def operators_by_macro(texts: Iterable[bytes]) -> dict[bytes, bytes]:
-    """Portable code asks through a macro of its own, such as HAS_ATTRIBUTE(name)."""
-    operators = {operator: operator for operator in _OPERATORS}
+def operators_by_macro(texts: Iterable[bytes], is_defined: IsDefined) -> dict[bytes, set[bytes]]:
+    """Portable code asks through macros of its own, such as HAS_ATTRIBUTE(name), which may call one another."""
+    callers = defaultdict(list)
     for text in texts:
-        for definition in cpp.definitions(text):
-            if used := [word for word in re.findall(rb"\w+", definition.rest) if word in operators]:
-                operators.setdefault(definition.name, operators[used[0]])
+        for definition in cpp.definitions_among(conditions.reachable(text, is_defined)):
+            for word in re.findall(rb"\w+", definition.rest):
+                callers[word].append(definition.name)
+    operators: dict[bytes, set[bytes]] = {}
+    for operator in (_GNU_OPERATOR, _STANDARD_OPERATOR):
+        waiting = [operator]
+        while waiting:
+            macro = waiting.pop()
+            if operator not in operators.setdefault(macro, set()):
+                operators[macro].add(operator)
+                waiting += callers[macro]
     return operators
 
 
 def denials_in(
-    text: bytes, operators: dict[bytes, bytes], is_defined: IsDefined, compiler: Compiler
+    text: bytes, operators: dict[bytes, set[bytes]], is_defined: IsDefined, compiler: Compiler
 ) -> Iterator[Denial]:
-    """The first denied test of each condition that can go either way."""
+    """A directive may ask for one attribute in several ways, and then one good answer is enough."""
     for directive in conditions.reachable(text, is_defined):
-        condition = conditions.condition_of(directive)
-        denied = [
-            test[0]
-            for test in re.finditer(_TEST, condition)
-            if test["macro"] in operators
-            and not compiler.admits(operators[test["macro"]], test["attribute"], is_scoped=bool(test["scope"]))
-        ]
-        if denied and conditions.truth(condition, is_defined) == Truth.MAYBE:
-            yield Denial(denied[0].decode(), directive.start)
+        answers = defaultdict(list)
+        for test in re.finditer(_TEST, _question_of(directive, is_defined)):
+            for operator in operators.get(test["macro"], ()):
+                is_good = compiler.answers_as_nvcc(operator, test["attribute"], is_scoped=bool(test["scope"]))
+                answers[test["attribute"]].append(is_good)
+        yield from (Denial(name.decode(), directive.start) for name, are_good in answers.items() if not any(are_good))
+
+
+def _question_of(directive: cpp.Directive, is_defined: IsDefined) -> bytes:
+    """A definition can keep an answer for later. A condition counts if it can go either way."""
+    if directive.name == b"define":
+        return directive.operand
+    condition = conditions.condition_of(directive)
+    return condition if conditions.truth(condition, is_defined) == Truth.MAYBE else b""

@@ -70,7 +70,7 @@ def macros_behind_error_directive(job: Job, log: str) -> list[str]:
     if file is None:
         return []
     read = [file, *map(standard.path_of, standard.WITH_IMPLICIT_MACROS)]
-    return [remark.rstrip() for remark in remarks.about_macros(job, read)]
+    return [remark.rstrip() for remark in remarks.about_conditions(job, read)]
 
 
 def _missing_header(log: str) -> str | None:

@@ -31,23 +31,29 @@ class _Ignored(NamedTuple):
     remark: str
 
 
+_INSTEAD_OF = {
+    "no_unique_address": "Compile as C++20.",
+    "vector_size": "Use a type such as float4.",
+    "packed": "Write __attribute__((packed)) before the type's name.",
+    "aligned": "Write alignas before the type's name.",
+}
 _IN_THE_WRONG_PLACE = r"attribute .*does not apply"
 _IGNORED = (
     _Ignored(
         "unknown attribute .*no_unique_address", b"",
-        "NVRTC ignores [[no_unique_address]], so the layout differs. Compile as C++20.",
+        f"NVRTC ignores [[no_unique_address]], so the layout differs. {_INSTEAD_OF['no_unique_address']}",
     ),
     _Ignored(
         "unknown attribute .*vector_size", b"",
-        "NVRTC ignores vector_size, so the type has one element. Use a type such as float4.",
+        f"NVRTC ignores vector_size, so the type has one element. {_INSTEAD_OF['vector_size']}",
     ),
     _Ignored(
         f"unknown attribute .*packed|{_IN_THE_WRONG_PLACE}", b"packed",
-        "NVRTC ignores this packed, so the layout differs. Write __attribute__((packed)) before the type's name.",
+        f"NVRTC ignores this packed, so the layout differs. {_INSTEAD_OF['packed']}",
     ),
     _Ignored(
         f"unknown attribute .*aligned|{_IN_THE_WRONG_PLACE}", b"align",
-        "NVRTC ignores this aligned, so the layout differs. Write alignas before the type's name.",
+        f"NVRTC ignores this aligned, so the layout differs. {_INSTEAD_OF['aligned']}",
     ),
     _Ignored(
         "unrecognized #pragma", b"pop_macro",
@@ -71,7 +77,7 @@ def added_to(result: Result, job: Job) -> Result:
     # Without a list of all the headers, nobody knows which macros there are.
     is_listed = (paths or result.listing) and not job.settings.having(Effect.NAMES_PCH)
     if is_listed or not job.reads_headers:
-        remarks += about_macros(job, paths)
+        remarks += about_conditions(job, paths)
     return result._replace(log=result.log + "".join(remarks))
 
 
@@ -86,37 +92,54 @@ def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
                 yield f"{warning.file}({warning.line}): {UNLIKE_NVCC}{ignored.remark}\n"
 
 
-def about_macros(job: Job, paths: Iterable[str]) -> Iterator[str]:
+def about_conditions(job: Job, paths: Iterable[str]) -> Iterator[str]:
     """A line for each file's first test of each macro or attribute that only nvcc has.
 
     `paths` are the headers that the compile read.
     """
     on_disk = sorted(set(paths) - {source.name for source in job.sources})
     own = {source.name: source.data for source in job.sources} | _own_headers(on_disk, job)
-    suspects = {name: text for name, text in own.items() if lacking.may_test_one(text) or attributes.may_test_one(text)}
+    testing_macros = {name: text for name, text in own.items() if lacking.may_test_one(text)}
+    testing_attributes = {name: text for name, text in own.items() if attributes.may_test_one(text)}
+    suspects = testing_macros | testing_attributes
     if not suspects:
         return
     texts = {path: read_or_empty(path) for path in on_disk} | api.texts_of(job)
     others = [text for name, text in texts.items() if name not in suspects]
     defined = lacking.macros_defined_in(suspects.values(), others)
-    is_defined = functools.partial(lacking.is_defined, defined)
-    operators = attributes.operators_by_macro(text for text in texts.values() if b"__has_" in text)
-    dialect = job.settings.get("std") or "c++17"
-    compiler = attributes.Compiler(api.version(), has_cpp20=dialect.startswith("c++2"))
+    yield from _about_macros(testing_macros, defined)
+    if testing_attributes:
+        yield from _about_attributes(testing_attributes, texts.values(), defined, job)
+
+
+def _about_macros(suspects: dict[str, bytes], defined: frozenset[bytes]) -> Iterator[str]:
     for name, text in suspects.items():
         offsets: dict[str, int] = {}
         for use in lacking.uses_in(text, defined):
-            offsets.setdefault(f"NVRTC does not define {use.macro}. {_remedy(use.macro)}", use.offset)
+            offsets.setdefault(use.macro, use.offset)
+        for macro, offset in offsets.items():
+            yield _remark_at(name, text, offset, f"NVRTC does not define {macro}. {_remedy(macro)}")
+
+
+def _about_attributes(
+    suspects: dict[str, bytes], texts: Iterable[bytes], defined: frozenset[bytes], job: Job
+) -> Iterator[str]:
+    is_defined = functools.partial(lacking.is_defined, defined)
+    operators = attributes.operators_by_macro(texts, is_defined)
+    dialect = job.settings.get("std") or ""
+    compiler = attributes.Compiler(api.version(), has_cpp20=dialect.startswith("c++2"))
+    for name, text in suspects.items():
+        offsets: dict[str, int] = {}
         for denial in attributes.denials_in(text, operators, is_defined, compiler):
-            offsets.setdefault(_about_denial(denial.test), denial.offset)
-        for remark, offset in offsets.items():
-            line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
-            yield f"{name}({line}): {UNLIKE_NVCC}{remark}\n"
+            offsets.setdefault(denial.attribute, denial.offset)
+        for attribute, offset in offsets.items():
+            remark = f"NVRTC gives 0 for this test of {attribute}, so a layout can differ. Remove the test."
+            yield _remark_at(name, text, offset, f"{remark} {_INSTEAD_OF[attribute]}")
 
 
-def _about_denial(test: str) -> str:
-    remedy = "Compile as C++20, and test __has_cpp_attribute." if "no_unique" in test else "Use the attribute untested."
-    return f"NVRTC gives 0 for {test}, so a layout can differ. {remedy}"
+def _remark_at(name: str, text: bytes, offset: int, remark: str) -> str:
+    line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
+    return f"{name}({line}): {UNLIKE_NVCC}{remark}\n"
 
 
 def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
