@@ -93,12 +93,12 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
 def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
     standard_files = list(filter(is_standard_header, manifest.files))
-    on_disk = {path: read_or_empty(path) for path in manifest.files.keys() - set(standard_files)}
-    in_memory = list(api.texts_of(job).values())
+    on_disk = {path: cpp.spliced(read_or_empty(path)) for path in manifest.files.keys() - set(standard_files)}
+    in_memory = list(map(cpp.spliced, api.texts_of(job).values()))
     toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
     users = in_memory + [text for path, text in on_disk.items() if not path.startswith(toolkit)]
     # A header's name can stand between quotes, where `_mentions` does not look.
-    if any(_NEW_HEADER in cpp.spliced(text) for text in users):
+    if any(_NEW_HEADER in text for text in users):
         return manifest
     # Under NVRTC, the toolkit's headers make no use of the new macros, or of the new functions in std.
     if _mentions(_NEW_EVERYWHERE, users):
@@ -111,9 +111,9 @@ def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     return manifest._replace(files=files, searched=searched)
 
 
-def _mentions(pattern: bytes, texts: list[bytes]) -> bool:
+def _mentions(pattern: bytes, spliced_texts: list[bytes]) -> bool:
     """Comments and strings do not count. Blanking them is slow, so only a text that may have the pattern is blanked."""
-    suspects = (text for text in map(cpp.spliced, texts) if re.search(pattern, text))
+    suspects = (text for text in spliced_texts if re.search(pattern, text))
     return any(re.search(pattern, cpp.blanked(text)) for text in suspects)
 
 
