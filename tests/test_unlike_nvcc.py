@@ -242,7 +242,7 @@ def test_a_certain_truth_is_the_preprocessors():
 def test_the_time_is_linear_in_the_conditions():
     text = b"#if %s\n#endif\n" % (b"(" * 50_000 + b"__GNUC__" + b")" * 50_000) + b"#ifdef A\n#else\n" * 20_000
     start = time.process_time()
-    assert [use.macro for use in lacking.uses_in(text, frozenset())] == ["__GNUC__"]
+    assert [use.name for use in lacking.uses_in(text, frozenset())] == ["__GNUC__"]
     assert time.process_time() - start < 5
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudalink.arch import Release
 from cudalink.formats import cpp
 from cudalink.sources import conditions
-from cudalink.sources.conditions import IsDefined, Truth
+from cudalink.sources.conditions import IsDefined, Truth, Use
 
 _GNU_OPERATOR = b"__has_attribute"
 _STANDARD_OPERATOR = b"__has_cpp_attribute"
@@ -31,13 +31,6 @@ class Compiler(NamedTuple):
         if is_scoped or attribute == b"vector_size":
             return False
         return operator == _STANDARD_OPERATOR or self.release < _FIRST_WITHOUT_GNU_OPERATOR
-
-
-class Denial(NamedTuple):
-    """`offset` is that of the directive which asks for the attribute."""
-
-    attribute: str
-    offset: int
 
 
 def may_test_one(text: bytes) -> bool:
@@ -67,7 +60,7 @@ def operators_by_macro(texts: Iterable[bytes], is_defined: IsDefined) -> dict[by
 
 def denials_in(
     text: bytes, operators: dict[bytes, set[bytes]], is_defined: IsDefined, compiler: Compiler
-) -> Iterator[Denial]:
+) -> Iterator[Use]:
     """A directive may ask for one attribute in several ways, and then one good answer is enough."""
     for directive in conditions.reachable(text, is_defined):
         answers = defaultdict(list)
@@ -75,7 +68,7 @@ def denials_in(
             for operator in operators.get(test["macro"], ()):
                 is_good = compiler.answers_as_nvcc(operator, test["attribute"], is_scoped=bool(test["scope"]))
                 answers[test["attribute"]].append(is_good)
-        yield from (Denial(name.decode(), directive.start) for name, are_good in answers.items() if not any(are_good))
+        yield from (Use(name.decode(), directive.start) for name, are_good in answers.items() if not any(are_good))
 
 
 def _question_of(directive: cpp.Directive, is_defined: IsDefined) -> bytes:

@@ -34,6 +34,13 @@ _CONDITION_OF = {
 }
 
 
+class Use(NamedTuple):
+    """A macro or an attribute, and the `offset` of a directive that depends on it."""
+
+    name: str
+    offset: int
+
+
 class _Chain(NamedTuple):
     """From an ``#if`` to its ``#endif``: whether the present branch is taken, and whether a later one can be."""
 

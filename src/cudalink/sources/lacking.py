@@ -4,11 +4,10 @@ import functools
 import os
 import re
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
 
 from cudalink.formats import cpp
 from cudalink.sources import conditions, standard
-from cudalink.sources.conditions import Truth
+from cudalink.sources.conditions import Truth, Use
 
 # No header defines these, because code behind them asks for the host's compiler or for its operating system.
 _OF_WINDOWS = ("__NVCC__", "_MSC_VER")
@@ -22,13 +21,6 @@ _OF_THE_LIBRARY = b"__cpp_lib_"
 _ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
 _IS_BIG_ENDIAN = rb"\b__BYTE_ORDER__\s*+==\s*+__ORDER_BIG_ENDIAN__\b"
-
-
-class Use(NamedTuple):
-    """`offset` is that of the directive whose condition depends on the macro."""
-
-    macro: str
-    offset: int
 
 
 @functools.cache

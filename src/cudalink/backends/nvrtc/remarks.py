@@ -5,7 +5,7 @@ They are remarks, because `warnings_as_errors` would otherwise refuse what nvcc 
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, Result
@@ -15,6 +15,7 @@ from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
 from cudalink.options.table import Effect
 from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, attributes, is_standard_header, lacking, standard
+from cudalink.sources.conditions import Use
 
 _POW_WITH_AN_INT = r'(?m)warning(?: #1444-D)?: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 _NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
@@ -114,11 +115,7 @@ def about_conditions(job: Job, paths: Iterable[str]) -> Iterator[str]:
 
 def _about_macros(suspects: dict[str, bytes], defined: frozenset[bytes]) -> Iterator[str]:
     for name, text in suspects.items():
-        offsets: dict[str, int] = {}
-        for use in lacking.uses_in(text, defined):
-            offsets.setdefault(use.macro, use.offset)
-        for macro, offset in offsets.items():
-            yield _remark_at(name, text, offset, f"NVRTC does not define {macro}. {_remedy(macro)}")
+        yield from _first_of_each(name, text, lacking.uses_in(text, defined), _about_macro)
 
 
 def _about_attributes(
@@ -129,17 +126,26 @@ def _about_attributes(
     dialect = job.settings.get("std") or ""
     compiler = attributes.Compiler(api.version(), has_cpp20=dialect.startswith("c++2"))
     for name, text in suspects.items():
-        offsets: dict[str, int] = {}
-        for denial in attributes.denials_in(text, operators, is_defined, compiler):
-            offsets.setdefault(denial.attribute, denial.offset)
-        for attribute, offset in offsets.items():
-            remark = f"NVRTC gives 0 for this test of {attribute}, so a layout can differ. Remove the test."
-            yield _remark_at(name, text, offset, f"{remark} {_INSTEAD_OF[attribute]}")
+        denials = attributes.denials_in(text, operators, is_defined, compiler)
+        yield from _first_of_each(name, text, denials, _about_attribute)
 
 
-def _remark_at(name: str, text: bytes, offset: int, remark: str) -> str:
-    line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
-    return f"{name}({line}): {UNLIKE_NVCC}{remark}\n"
+def _first_of_each(file: str, text: bytes, uses: Iterable[Use], remark_on: Callable[[str], str]) -> Iterator[str]:
+    offsets: dict[str, int] = {}
+    for use in uses:
+        offsets.setdefault(use.name, use.offset)
+    for name, offset in offsets.items():
+        line = text.count(b"\n", 0, offset) + (not text.startswith(_LINE_DIRECTIVE))
+        yield f"{file}({line}): {UNLIKE_NVCC}{remark_on(name)}\n"
+
+
+def _about_macro(macro: str) -> str:
+    return f"NVRTC does not define {macro}. {_remedy(macro)}"
+
+
+def _about_attribute(attribute: str) -> str:
+    remedy = f"Remove the test. {_INSTEAD_OF[attribute]}"
+    return f"NVRTC gives 0 for this test of {attribute}, so a layout can differ. {remedy}"
 
 
 def _own_headers(paths: list[str], job: Job) -> dict[str, bytes]:
