@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 
 from cudalink import object_code
@@ -9,6 +10,7 @@ from cudalink.build import Built, build
 from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.build.reusable import Reusable
 from cudalink.errors import ClosedError, InputTypeError, UnknownLanguage, warn
+from cudalink.formats import files
 from cudalink.formats.source import Source
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
@@ -17,7 +19,7 @@ from cudalink.options.settings import Settings
 from cudalink.plans import read_target
 from cudalink.plans.compile import CompileInputs, CompileRequest, may_read_headers, request_for
 from cudalink.plans.link import LinkRequest
-from cudalink.plans.sources import read_companions, read_source
+from cudalink.plans.sources import LANGUAGES, language_of, read_companions, read_path, read_source
 from cudalink.toolchain import driver, wheels
 from cudalink.toolchain.fit import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
@@ -60,6 +62,30 @@ class Program(Reusable):
             reads_headers = may_read_headers(main, self._settings)
             self._inputs = CompileInputs((main, *companions), self._settings, arch, reads_headers)
         self._pch_status: PCHStatusType | None = None
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        options: ProgramOptions | None = None,
+        *,
+        headers: Mapping[str, str | bytes] | None = None,
+    ) -> Program:
+        """Read a source now. Its suffix tells the language, and its path becomes the name.
+
+        Host code in C++ is skipped, unless the options have ``skip_host_code=False``.
+        """
+        name = read_path(path)
+        language = language_of(name)
+        if language is None:
+            raise UnknownLanguage(
+                f"The suffix of '{name}' does not tell its language. Those that do are {', '.join(LANGUAGES)}. "
+                "For any other, read the file, and pass its text to Program."
+            )
+        fields = {**Settings.read(options, ProgramOptions).fields, "name": name}
+        if language == "c++":
+            fields.setdefault("skip_host_code", True)
+        return cls(files.read_file(name, files.SOURCE_LIMIT), language, ProgramOptions(**fields), headers=headers)
 
     def _request(self, target_type: object, name_expressions: object = ()) -> CompileRequest | LinkRequest:
         if self._linker is not None and not self._linker.is_closed:

@@ -92,9 +92,10 @@ class Result(NamedTuple):
 class NativeFailure(Exception):
     """A status other than success. `culprit` is the index of the source being added, if it failed there.
 
-    A backend may add what it found out afterwards: the `refused_flag`, or the index of an `unreadable` source.
+    What is found out afterwards may be added: the `refused_flag`, the index of an `unreadable` source, or `advice`.
     """
 
+    advice = ""
     refused_flag: Flag | None = None
     unreadable: int | None = None
 

@@ -42,6 +42,13 @@ class LocalRunner:
         return LocalRunner(Pool(), automatic.for_batch())
 
     def run(self, job: Job, options: RunOptions) -> Result:
+        if not job.settings.is_on("skip_host_code") or job.sources[0].kind != "c++":
+            return self._run_with_remarks(job, options)
+        from cudalink import skipping
+
+        return skipping.run(job, options, self._run_with_remarks)
+
+    def _run_with_remarks(self, job: Job, options: RunOptions) -> Result:
         return job.backend.with_remarks(job, self._run(job, options))
 
     def _run(self, job: Job, options: RunOptions) -> Result:

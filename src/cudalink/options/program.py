@@ -360,6 +360,11 @@ class ProgramOptions:
     warnings_as_errors: bool | None = option(
         "Fail if the compiler or the assembler gives a warning.", SWITCH, Effect.NO_FLAG, Effect.REPORTS
     )
+    skip_host_code: bool | None = option(
+        "Compile the kernels of a source that also has host code. The default for `Program.from_file`.",
+        SWITCH,
+        Effect.NO_FLAG,
+    )
 
     def __post_init__(self) -> None:
         if self.name is None:
@@ -395,6 +400,9 @@ def read_settings(options: object) -> Settings:
         settings = settings.with_fields(std="c++20")
     if os.environ.get("CUDALINK_FALLBACKS") == "0" and "fallbacks" not in settings.fields:
         settings = settings.with_fields(fallbacks=False)
+    # False asks for the same compile as None, so the two share their keys.
+    if settings.fields.get("skip_host_code") is False:
+        settings = settings.without("skip_host_code")
     return settings
 
 

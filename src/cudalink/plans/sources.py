@@ -1,5 +1,6 @@
 """The text and the names that a Program is given, checked and normalised."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,22 @@ from cudalink.formats import files, text
 from cudalink.formats.source import Source
 from cudalink.options.settings import Settings
 from cudalink.options.values import string
+
+LANGUAGES = {
+    **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
+    **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
+    ".ptx": "ptx",
+}
+
+
+def language_of(path: str) -> str | None:
+    return LANGUAGES.get(os.path.splitext(path)[1].lower())
+
+
+def read_path(path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputTypeError(f"A path must be a str or a Path, not {type(path).__name__}.")
+    return os.fsdecode(path)
 
 
 def read_source(code: object, name: str, kind: str) -> Source:

@@ -31,14 +31,14 @@ def macros_of_nvcc() -> frozenset[bytes]:
     return frozenset(map(str.encode, names))
 
 
-def _is_nvccs(name: bytes) -> bool:
+def is_nvccs(name: bytes) -> bool:
     return name in macros_of_nvcc() or name.startswith(_OF_THE_LIBRARY)
 
 
 def may_test_one(text: bytes) -> bool:
     """This is quick. It may say yes in vain."""
     lines = re.findall(rb"#[ \t]*+(?:if|elif|define).*", cpp.spliced(text))
-    return any(map(_is_nvccs, re.findall(rb"\w+", b" ".join(lines))))
+    return any(map(is_nvccs, re.findall(rb"\w+", b" ".join(lines))))
 
 
 def macros_defined_in(own: Collection[bytes], others: Collection[bytes]) -> frozenset[bytes]:
@@ -52,7 +52,7 @@ def macros_defined_in(own: Collection[bytes], others: Collection[bytes]) -> froz
 def is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
     if name in _ALWAYS_DEFINED:
         return Truth.TRUE
-    if name in defined or (re.match(_MAY_BE_BUILT_IN, name) and not _is_nvccs(name)):
+    if name in defined or (re.match(_MAY_BE_BUILT_IN, name) and not is_nvccs(name)):
         return Truth.MAYBE
     return Truth.FALSE
 
@@ -62,7 +62,7 @@ def uses_in(text: bytes, defined: frozenset[bytes]) -> Iterator[Use]:
     is_defined_here = functools.partial(is_defined, defined)
 
     def is_lacking(name: bytes) -> bool:
-        return _is_nvccs(name) and name not in defined
+        return is_nvccs(name) and name not in defined
 
     def is_defined_by_nvcc(name: bytes) -> Truth:
         return Truth.TRUE if is_lacking(name) else is_defined_here(name)

@@ -22,8 +22,9 @@ _C_HEADERS = (
 )  # fmt: skip
 # nvcc includes these before every source, through its runtime's header.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
+_CXX_HEADERS_WITH_A_C = ("charconv", "chrono", "complex", "concepts")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
-_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)"
+_NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)|^namespace (\w+) ="
 
 
 def has(header: str) -> bool:
@@ -55,10 +56,22 @@ def homes_of_names_in_std() -> dict[str, str]:
     """The header for each name in std that a source written for nvcc may use without including it."""
     homes: dict[str, str] = {}
     for header in (*_C_HEADERS, *_IMPLICIT_CXX_HEADERS):
-        for forwarded, written_by_hand in re.findall(_NAME_IN_STD, _text_of(header)):
-            for name in (forwarded or written_by_hand).split():
-                homes.setdefault(name, header)
+        for name in names_in_std(header):
+            homes.setdefault(name, header)
     return homes
+
+
+@functools.cache
+def forwarded_headers() -> frozenset[str]:
+    """The headers of the C++ library that stand for those of libcu++."""
+    names = (name for name in os.listdir(STANDARD_FOLDER) if "." not in name and name not in ("cudalink", "sys"))
+    return frozenset(name for name in names if not name.startswith("c") or name in _CXX_HEADERS_WITH_A_C)
+
+
+@functools.cache
+def names_in_std(header: str) -> frozenset[str]:
+    found = re.findall(_NAME_IN_STD, _text_of(header))
+    return frozenset(name for groups in found for name in " ".join(groups).split())
 
 
 def implicit_macros() -> frozenset[str]:

@@ -68,6 +68,16 @@ def next_attempt(job: Job, log: str) -> Job | None:
     return None if helped is job else helped
 
 
+def with_standard_headers(job: Job) -> Job:
+    return job if job.settings.get("fallbacks") is False else _including(job)
+
+
+def with_device_as_default(job: Job) -> Job:
+    if job.settings.get("fallbacks") is False or job.settings.get("device_as_default_execution_space") is not None:
+        return job
+    return job.with_options(device_as_default_execution_space=True)
+
+
 def _add_folder(job: Job, log: str) -> Job:
     missing = re.search(MISSING_HEADER, log)
     if missing is None:
@@ -99,12 +109,12 @@ def _including(job: Job, *wanted: str) -> Job:
 
 
 def _default_to_device(job: Job, log: str) -> Job:
-    if "Consider using -default-device" not in log or job.settings.get("device_as_default_execution_space") is not None:
+    if "Consider using -default-device" not in log:
         return job
     # Without its option a tile kernel looks like a plain function, which this would turn into dead code.
     if has_unparsed_tile_code(job, log):
         return job
-    return job.with_options(device_as_default_execution_space=True)
+    return with_device_as_default(job)
 
 
 def has_unparsed_tile_code(job: Job, log: str) -> bool:

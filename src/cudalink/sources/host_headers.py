@@ -1,0 +1,204 @@
+"""The headers that only host code can use. No other include is ever skipped."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class HostHeaders(NamedTuple):
+    """Headers that belong together. Each text is a pattern that must match the whole of a name.
+
+    `names` are what they declare, with the outermost namespace and one name in it, and `macros` are what they define.
+    `brings` maps names to the headers with device code that declare them, and that these include under nvcc.
+    `definitions` are those of their macros that device code uses, and that are the same in every release.
+    Headers that are `of_the_system` are never on NVRTC's path, so a file that is found under such a name is the user's.
+    """
+
+    headers: str
+    names: str = ""
+    macros: str = ""
+    brings: Mapping[str, tuple[str, ...]] = {}
+    definitions: Mapping[str, str] = {}
+    of_the_system: bool = False
+
+
+def _any_of(words: str) -> str:
+    return f"(?:{'|'.join(words.split())})"
+
+
+_NUMBER_TYPES = {
+    r"(?:make_|__)?half2?|__\w*(?:half2?|2half)\w*": ("cuda_fp16.h",),
+    r"(?:__)?nv_bfloat162?|__\w*bfloat16\w*": ("cuda_bf16.h",),
+    r"(?:make_)?cu(?:Float|Double)?Complex": ("cuComplex.h",),
+}
+_OF_CUB = (
+    "block/block_adjacent_difference block/block_discontinuity block/block_exchange block/block_histogram "
+    "block/block_load block/block_merge_sort block/block_radix_rank block/block_radix_sort block/block_reduce "
+    "block/block_scan block/block_store warp/warp_exchange warp/warp_load warp/warp_merge_sort warp/warp_reduce "
+    "warp/warp_scan warp/warp_store thread/thread_load thread/thread_operators thread/thread_reduce thread/thread_store "
+    "iterator/cache_modified_input_iterator util_ptx util_type version"
+)
+_THRUSTS_ITERATORS = ("constant", "counting", "discard", "permutation", "reverse", "transform", "zip")
+_THRUSTS_FUNCTORS = _any_of(
+    r"plus minus multiplies divides modulus negate square (?:not_)?equal_to (?:greater|less)(?:_equal)? logical_\w+ "
+    r"bit_\w+ maximum minimum identity project\w+"
+)
+# The C++ library and the system's headers include one another, so any of them may define any of these.
+_MACROS_OF_THE_SYSTEM = _any_of(
+    r"_+GLIBC\w+ __GNU_LIBRARY__ _\w+_SOURCE _POSIX\w+ _SC_\w+ __USE_\w+ EOF BUFSIZ SEEK_\w+ "
+    r"std(?:in|out|err) errno E(?:AGAIN|DOM|EXIST|INTR|INVAL|IO|NOENT|NOMEM|PERM|RANGE) SIG[A-Z]{2,6} O_[A-Z]+ "
+    r"S_I[A-Z]+ MAP_[A-Z]+ PROT_[A-Z]+ CLOCK_[A-Z_]+ PTHREAD_\w+ FE_[A-Z_]+ LC_[A-Z]+ STD(?:IN|OUT|ERR)_FILENO "
+    r"(?:PATH|NAME|FILENAME)_MAX ATOMIC_\w+_LOCK_FREE __SSE\w+ __AVX\w+"
+)
+
+_TABLE = (
+    HostHeaders(
+        headers=_any_of(
+            r"any cctype cerrno cfenv clocale codecvt condition_variable csetjmp csignal cuchar cwchar cwctype deque "
+            r"exception execution filesystem format forward_list fstream future iomanip ios iosfwd iostream istream "
+            r"list locale map memory_resource mutex ostream print queue regex scoped_allocator set shared_mutex "
+            r"spanstream sstream stack stacktrace stdexcept stop_token streambuf string strstream syncstream "
+            r"system_error thread typeindex typeinfo unordered_map unordered_set valarray vector cxxabi\.h "
+            r"(?:bits|ext|experimental)/(?:stdc\+\+\.h|filesystem|pb_ds/.+)"
+        ),
+        names="std::"
+        + _any_of(
+            r"any cerr cin clog cout condition_variable deque endl exception filesystem forward_list future "
+            r"[io]?f?stream [io]?stringstream ios(?:_base)? list locale (?:unordered_)?(?:multi)?(?:map|set) "
+            r"\w*mutex lock_guard unique_lock (?:priority_)?queue regex stack (?:basic_|w)?string to_string thread "
+            r"type_(?:index|info) valarray vector (?:runtime|logic)_error invalid_argument out_of_range "
+            r"(?:shared|weak)_ptr make_shared function allocator hash random_device"
+        ),
+        macros=_MACROS_OF_THE_SYSTEM,
+        of_the_system=True,
+    ),
+    HostHeaders(
+        headers=_any_of(
+            r"aio alloca byteswap cpuid ctype dirent dlfcn elf err errno execinfo fcntl features fenv fnmatch getopt "
+            r"glob grp ifaddrs langinfo libgen locale malloc netdb numa omp poll pthread pwd regex sched semaphore "
+            r"setjmp signal spawn strings syslog termios unistd utime wchar wctype \w*intrin arm_neon "
+            r"(?:arpa|asm|linux|mach|net|netinet)/[\w/]+ "
+            r"sys/(?:auxv|epoll|file|inotify|io|ioctl|ipc|mman|mount|param|poll|prctl|queue|random|resource|select|sem"
+            r"|shm|socket|stat|statvfs|syscall|sysctl|sysinfo|time|timeb|times|uio|un|utsname|wait)"
+        )
+        + r"\.h",
+        names=r"FILE|DIR|time(?:val|spec)|(?:pid|mode|sem|pthread\w*)_t|omp_\w+|__m(?:64|128|256|512)[id]?",
+        macros=f"{_MACROS_OF_THE_SYSTEM}|PAGE_SIZE|MAXPATHLEN",
+        of_the_system=True,
+    ),
+    HostHeaders(
+        headers=r"(?i:"
+        + _any_of(
+            r"aclapi commctrl conio crtdbg d3d\w+ direct DirectXMath dxgi\w* initguid io mmsystem new process psapi "
+            r"sddl shellapi shlobj strsafe tchar VersionHelpers windowsx? winsock2? winternl wrl(?:/[\w/]+)? ws2tcpip "
+            r"xinput"
+        )
+        + r")\.h",
+        names=r"DWORD|HANDLE|HRESULT|HWND|LARGE_INTEGER|(?:DirectX|Microsoft)::\w+|XM[A-Z]+\w*|I?D3D\w+",
+        macros=r"WINAPI|WINVER|_WIN32_WINNT|MAX_PATH",
+        of_the_system=True,
+    ),
+    HostHeaders(
+        headers=r"(?:GL|GLES[23]?|GLFW|GLUT|EGL|KHR|OpenGL|SDL[23]|X11|glad|vulkan)/.+|SDL\.h"
+        r"|cuda(?:_(?:gl|egl|vdpau|d3d\d+)_interop|E?GL|VDPAU|D3D\d+)\.h",
+        names=r"E?GL[A-Za-z]\w+|Vk[A-Z]\w+|SDL_\w+",
+        macros=r"(?:E?GL|GLE[SW]|GLFW|GLUT|SDL|VK)_\w+",
+    ),
+    HostHeaders(
+        headers=r"cublas(?:_v2|_api|Lt|Xt)?\.h|cusolver(?:_common|Dn|Mg|Rf|Sp\w*)\.h|cusparse(?:_v2|Lt)?\.h|cutensor\.h",
+        names=r"cu(?:blas|solver|sparse|tensor)[A-Z]\w+",
+        macros=r"CU(?:BLAS|BLASLT|SOLVER|SPARSE|TENSOR)_\w+",
+        brings=_NUMBER_TYPES,
+    ),
+    HostHeaders(
+        headers=r"cufft(?:Xt|w|Mp)?\.h",
+        names=r"cufft[A-Z]\w+",
+        macros=r"CUFFT_\w+",
+        brings={**_NUMBER_TYPES, r"cufft(?:Double)?Complex": ("cuComplex.h",)},
+        definitions={
+            "cufftComplex": "cuComplex",
+            "cufftDoubleComplex": "cuDoubleComplex",
+            "cufftReal": "float",
+            "cufftDoubleReal": "double",
+        },
+    ),
+    HostHeaders(
+        headers=r"cudnn(?:_(?:adv|backend|cnn|frontend|graph|ops|version))?\.h|nccl\.h",
+        names=r"(?:cudnn|nccl)[A-Z]\w+|cudnn_frontend::\w+",
+        macros=r"(?:CUDNN|NCCL)_\w+",
+        brings=_NUMBER_TYPES,
+    ),
+    HostHeaders(
+        headers=r"(?:curand|npp[is]?|npp(?:core|defs)|nvjpeg|nvml|nvrtc|nvJitLink|cufile|cupti|cudla|cuda_profiler_api"
+        r"|cudaProfiler|channel_descriptor|nvToolsExt(?:Cuda|CudaRt)?|nvsci(?:buf|error|sync)|nvmedia_\w+|NvInfer\w*)\.h"
+        r"|nvtx3/.+",
+        names=r"curand(?:Generator|Status)_t|(?:[nN]pp|nvjpeg|nvml|nvrtc|nvtx|NvSci|NvMedia)[A-Za-z\d]\w+"
+        r"|(?:nvtx3|nvinfer1)::\w+",
+        macros=r"(?:NPP|NVJPEG|NVML|NVRTC|NVTX|CUPTI|NV_TENSORRT)_\w+|CURAND_VER\w+|CUDA_VERSION",
+    ),
+    HostHeaders(
+        headers=r"cub/(?:cub|util_allocator|device/.+)\.cuh",
+        names=r"cub::(?:Device[A-Z]\w+|CachingDeviceAllocator)",
+        macros=r"CUB_\w+|CCCL_\w+|THRUST_\w+",
+        brings={
+            r"cub|CUB_\w+": tuple(f"cub/{name}.cuh" for name in _OF_CUB.split()),
+            r"(?:cub::)?ArgIndexInputIterator": ("cub/iterator/arg_index_input_iterator.cuh",),
+            r"(?:cub::)?CacheModifiedOutputIterator": ("cub/iterator/cache_modified_output_iterator.cuh",),
+        },
+    ),
+    HostHeaders(
+        headers=r"thrust/(?!version\.h).+",
+        names=r"thrust::(?:(?:device|host|universal)(?:_\w+)?|seq|random|\w+_(?:distribution|engine)|minstd_rand"
+        r"|complex|sort|reduce|min|max|(?:lower|upper)_bound|raw_pointer_cast)",
+        macros=r"CUB_\w+|CCCL_\w+|THRUST_\w+",
+        brings={
+            r"thrust::(?:make_)?pair": ("thrust/pair.h",),
+            r"thrust::(?:(?:make_)?tuple\w*|get|tie)": ("thrust/tuple.h",),
+            f"thrust::{_THRUSTS_FUNCTORS}": ("thrust/functional.h",),
+            r"thrust::swap": ("thrust/swap.h",),
+            **{f"thrust::(?:make_)?{kind}_iterator": (f"thrust/iterator/{kind}_iterator.h",) for kind in _THRUSTS_ITERATORS},
+        },
+    ),
+    HostHeaders(
+        headers=r"(?:torch|ATen|c10|THC?|caffe2)/.+",
+        names=r"(?:torch|at|c10|caffe2|py|pybind11)::\w+|(?:TORCH|STABLE_TORCH|AT|C10|THC|PYBIND11)_\w+"
+        r"|CUDA_KERNEL_(?:ASSERT|LOOP)\w*|gpuAtomic\w+",
+        macros=r"(?:TORCH|AT|ATEN|C10|CAFFE2|THC|PYBIND11|PY|Py|CUBLAS|CUSPARSE|CUSOLVER)_\w+|CUDA_VERSION"
+        r"|CUDA_KERNEL_\w+",
+        brings=_NUMBER_TYPES,
+        definitions={
+            "C10_HOST_DEVICE": "__host__ __device__",
+            "C10_DEVICE": "__device__",
+            "C10_HOST": "__host__",
+            "C10_RESTRICT": "__restrict",
+            "C10_WARP_SIZE": "32",
+        },
+    ),
+    HostHeaders(
+        headers=r"(?:pybind11|nanobind|numpy|python3\.\d+)/.+|Python\.h",
+        names=r"(?:py|pybind11|nb|nanobind)::\w+|(?:PYBIND11|NB|NPY|npy)_\w+|Py[A-Z_]\w+",
+        macros=r"(?:PYBIND11|NB|NPY|PY|Py)_\w+",
+    ),
+    HostHeaders(
+        headers=r"(?:gtest|gmock|catch2|doctest|benchmark|nvbench)/.+",
+        names=r"(?:TYPED_)?TEST(?:_[FP]|_CASE|_SUITE)?|INSTANTIATE_\w*TEST_\w+|(?:BENCHMARK|NVBENCH)(?:_\w+)?"
+        r"|(?:testing|benchmark|nvbench)::\w+",
+        macros=r"(?:GTEST|CATCH|DOCTEST|BENCHMARK|NVBENCH)_\w+",
+    ),
+    HostHeaders(
+        headers=r"(?:absl|boost|fmt|gflags|glog|nlohmann|opencv2|spdlog|tbb|tensorflow|xla)/.+"
+        r"|(?:cblas|fftw3|hdf5|lapacke|mkl|mpi|png|zlib)\.h",
+        names=r"(?:absl|boost|cv|fmt|nlohmann|spdlog|tbb|tensorflow|xla)::\w+|(?:MPI|BOOST|CV|ABSL|XLA|fftwf?)_\w+"
+        r"|REGISTER_(?:OP|KERNEL_BUILDER)|DEFINE_(?:bool|double|int32|int64|string)",
+        macros=r"(?:ABSL|BOOST|CV|FMT|H5|MKL|MPI|OMPI|OPENCV|PNG|SPDLOG|TBB|TF|XLA|ZLIB)_\w+",
+    ),
+)
+
+
+def row_of(header: str) -> HostHeaders | None:
+    return next((row for row in _TABLE if re.fullmatch(row.headers, header)), None)
+
+
+def is_of_the_system(header: str) -> bool:
+    row = row_of(header)
+    return row is not None and row.of_the_system
