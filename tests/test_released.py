@@ -154,7 +154,7 @@ def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_secon
     """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
     paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
     texts = "".join(path.read_text() for path in paths)
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "427cf770d3de1d0b"
+    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "d341c3a5aa2509a1"
 
 
 @needs_link

@@ -14,7 +14,7 @@ from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry
-from cudalink.cache.older import first_key_of
+from cudalink.cache.key import literal_key_of
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -152,7 +152,7 @@ class TestFormatOne:
 
     def test_a_key(self, stored, mocker):
         mocker.patch.object(Nvrtc, "identity", return_value=Identity(("build",), None))
-        assert first_key_of(plan_of(program("source", name="name"), "cubin", ["a<1>"])) == stored["key"]
+        assert literal_key_of(plan_of(program("source", name="name"), "cubin", ["a<1>"])) == stored["key"]
 
 
 def test_a_subclass_that_pickles_its_keys_hits():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cudalink.backends.base import Result
 from cudalink.build import Built
@@ -37,7 +37,7 @@ class Outcome:
 class Order(NamedTuple):
     program: Program
     target_type: str
-    name_expressions: object = ()
+    name_expressions: Sequence[str | bytes] = ()
     log_filter: Callable[[str], str] | None = None
 
 
@@ -104,7 +104,7 @@ def _order(index: int, item: object, target_type: str) -> Order:
         case Program():
             return Order(item, target_type)
         case (Program() as program, expressions):
-            return Order(program, target_type, expressions)
+            return Order(program, target_type, cast("Sequence[str | bytes]", expressions))
     raise InputTypeError(f"Item {index} is {item!r}, not a Program or a (Program, name_expressions) pair.")
 
 

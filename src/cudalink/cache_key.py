@@ -37,6 +37,8 @@ def make_program_cache_key(
         expressions = sorted(read_expressions(name_expressions), key=repr)
     plan = program._request(target_type, expressions).plan(Installed(may_guess=True))
     contents = [literal_key_of(plan)]
+    if plan.job.settings.is_on("skip_host_code"):
+        contents.append(b"skip_host_code")
     if extra_digest is not None:
         contents.append(bytes(extra_digest))
     return digest_of(f"cudalink manual 1 {plan.job.name!r} {expressions!r}", contents)

@@ -9,7 +9,7 @@ from cudalink import object_code
 from cudalink.build import Built, build
 from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.build.reusable import Reusable
-from cudalink.errors import ClosedError, InputTypeError, UnknownLanguage, warn
+from cudalink.errors import ClosedError, InputError, InputTypeError, UnknownLanguage, warn
 from cudalink.formats import files
 from cudalink.formats.source import Source
 from cudalink.linker import Linker
@@ -118,6 +118,19 @@ class Program(Reusable):
         if logs is not None and built.result.log.strip():
             logs.write(built.result.log)
         return request.wrap(built.plan, built.result)
+
+    def compiled_text(self, name_expressions: Sequence[str | bytes] = ()) -> dict[str, str]:
+        """The C++ that NVRTC is given, by file name, with the main source first. Skipped host code is blank.
+
+        This runs a compile, with no cache, and answers even if that fails.
+        """
+        from cudalink.build import texts
+
+        if self._kind != "c++":
+            raise InputError(f"compiled_text is for C++, not {self._kind}.")
+        request = self._request("ltoir" if self._settings.is_on("link_time_optimization") else "ptx", name_expressions)
+        assert isinstance(request, CompileRequest)
+        return {name: text.decode("utf-8", "surrogateescape") for name, text in texts.compiled_texts(request).items()}
 
     def _note(self, built: Built) -> None:
         """Keep the status of a compile, and warn if this machine cannot run what it gave."""

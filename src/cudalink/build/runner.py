@@ -43,12 +43,12 @@ class LocalRunner:
 
     def run(self, job: Job, options: RunOptions) -> Result:
         if not job.settings.is_on("skip_host_code") or job.sources[0].kind != "c++":
-            return self._run_with_remarks(job, options)
+            return self.run_as_it_is(job, options)
         from cudalink import skipping
 
-        return skipping.run(job, options, self._run_with_remarks)
+        return skipping.run(job, options, self.run_as_it_is)
 
-    def _run_with_remarks(self, job: Job, options: RunOptions) -> Result:
+    def run_as_it_is(self, job: Job, options: RunOptions) -> Result:
         return job.backend.with_remarks(job, self._run(job, options))
 
     def _run(self, job: Job, options: RunOptions) -> Result:

@@ -38,7 +38,8 @@ class Lookup:
             if result is None and with_older_keys:
                 from cudalink.cache import older
 
-                result = self._find_under(tier, older.first_key_of(self.plan))
+                found = (self._find_under(tier, key) for key in older.keys_of(self.plan, self.circumstances))
+                result = next(filter(None, found), None)
             if result is not None:
                 tier.count(hit=True)
                 for above in self.stores[:level]:

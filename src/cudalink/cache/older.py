@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import api
-from cudalink.cache.key import literal_key_of
+from cudalink.cache.key import Circumstances, key_of, literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
@@ -29,15 +31,22 @@ _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
 _NEW_HEADER = b"endian.h"
 _NEW_EVERYWHERE = (
     rb"ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M|_MAX__|\bpow\b"
+    rb"|CLOCKS_PER_SEC"
 )
 _NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
 _NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?)\b|\bpow\s*\("
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
 
-def first_key_of(plan: Plan) -> bytes:
-    """The key that 0.1.0 gave the plan."""
-    return literal_key_of(plan)
+def keys_of(plan: Plan, circumstances: Circumstances) -> Iterator[bytes]:
+    """The keys that 0.2.0 and 0.1.0 gave the plan, where they differ from today's.
+
+    Their command lines skipped no host code. What they stored compiled as it is, and so it is the result today too.
+    """
+    job = plan.job
+    if job.settings.is_on("skip_host_code"):
+        yield key_of(plan._replace(job=replace(job, settings=job.settings.without("skip_host_code"))), circumstances)
+    yield literal_key_of(plan)
 
 
 def as_recorded_by_0_2(request: Request) -> Request | None:
@@ -45,18 +54,19 @@ def as_recorded_by_0_2(request: Request) -> Request | None:
     if isinstance(request, LinkRequest):
         return _without_inherited_ptxas_options(request)
     if isinstance(request, CompileRequest):
-        return _without_suppressions(request)
+        return _without_newer_options(request)
     return None
 
 
-def _without_suppressions(request: CompileRequest) -> CompileRequest | None:
-    """The command line of 0.2.0 dropped -Xcudafe --diag_suppress, which changes no code."""
+def _without_newer_options(request: CompileRequest) -> CompileRequest | None:
+    """The command line of 0.2.0 skipped no host code, and dropped -Xcudafe --diag_suppress, which changes no code."""
     settings = request.inputs.settings
     flags = settings.fields.get("extra_flags", ())
     kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
-    if kept == flags:
+    if kept == flags and not settings.is_on("skip_host_code"):
         return None
-    return request._replace(inputs=request.inputs._replace(settings=settings.with_fields(extra_flags=kept)))
+    settings = settings.without("skip_host_code").with_fields(extra_flags=kept)
+    return request._replace(inputs=request.inputs._replace(settings=settings))
 
 
 def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:

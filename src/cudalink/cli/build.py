@@ -23,16 +23,14 @@ from cudalink.errors import BatchError
 from cudalink.fatbin import pack
 from cudalink.formats import files
 from cudalink.formats.source import Source
+from cudalink.formats.text import encode
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode, content
 from cudalink.options.table import rows_of
+from cudalink.plans.sources import language_of
 from cudalink.program import Program, ProgramOptions
 from cudalink.sources import UNLIKE_NVCC
 
-_LANGUAGES = {
-    **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
-    **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
-}
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
 _FLOAT_FIELDS = tuple(_FAST_MATH)
 _NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
@@ -73,6 +71,8 @@ def run(command: Command) -> None:
     own = system_headers.own_files(command, [source.name for source in inputs.sources if source.kind == "c++"])
     log_filter = functools.partial(_without_noise, command, own)
     orders = [_order(command, source, goal, log_filter) for goal in goals for source in inputs.sources]
+    if command.saved_source:
+        _save_source(command.saved_source, orders[: len(inputs.sources)])
     compiled = _compile(command, orders, caches, log_filter, list_headers=bool(outputs.depfile))
     codes = iter(compiled.codes)
     images = []
@@ -92,7 +92,8 @@ def run(command: Command) -> None:
 def _read_inputs(command: Command) -> _Inputs:
     inputs = _Inputs([], [])
     for path in command.files:
-        if language := "c++" if command.all_cpp else _LANGUAGES.get(os.path.splitext(path)[1].lower()):
+        language = "c++" if command.all_cpp else language_of(path)
+        if language in ("c++", "nvvm"):
             inputs.sources.append(Source(path, language, files.read_file(path, files.SOURCE_LIMIT)))
             continue
         binary = ObjectCode.from_file(path)
@@ -147,7 +148,7 @@ def _order(command: Command, source: Source, goal: _Goal, log_filter: Callable[[
         fields = command.options_among(_NVVM_FIELDS)
         fields["use_libdevice"] = b"__nv_" in source.data
     else:
-        fields = command.options_among(rows_of(ProgramOptions))
+        fields = {"skip_host_code": True} | command.options_among(rows_of(ProgramOptions))
         fields["include_path"] = [*command.include_path, *command.system_include]
         if command.jump_table_density is not None:
             density = f"--jump-table-density={command.jump_table_density}"
@@ -230,6 +231,16 @@ def _packing(command: Command, goals: list[_Goal]) -> Packing:
         flags.append("--generate-line-info")
     has_ptx = any(goal.target == "ptx" for goal in goals)
     return Packing(tuple(command.fatbin_flags), tuple(flags) if has_ptx else ())
+
+
+def _save_source(path: str, orders: list[Order]) -> None:
+    """Each file but the first has its name above it, so that the first keeps its lines."""
+    texts: list[str] = []
+    for order in orders:
+        if order.program._kind == "c++":
+            for name, text in order.program.compiled_text(order.name_expressions).items():
+                texts.append(f"\n// ==> {name} <==\n{text}" if texts else text)
+    write_whole(path, encode("".join(texts)))
 
 
 def _write_lowered_names(command: Command, output: ObjectCode) -> None:

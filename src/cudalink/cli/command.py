@@ -32,6 +32,7 @@ class Command(NamedTuple):
     system_include: Sequence[str] = ()
     expressions: Sequence[str] = ()
     lowered_names: str | None = None
+    saved_source: str | None = None
     dependencies: str | None = None
     depfile: str | None = None
     dependency_targets: Sequence[str] = ()
@@ -66,7 +67,7 @@ def outputs_of(command: Command) -> Outputs:
         if is_standard_output(path):
             raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
         depfile = f"{os.path.splitext(path)[0]}.d"
-    _check_writable([path, *filter(None, [command.lowered_names, depfile])], command.files)
+    _check_writable([path, *filter(None, [command.lowered_names, command.saved_source, depfile])], command.files)
     return Outputs(kind, path, depfile)
 
 

@@ -128,6 +128,13 @@ _INPUT_AND_OUTPUT = (
     Flag("--name-expression", NAME, Adds("expressions"), "instantiate, such as 'f<3>'"),
     Flag("--lowered-names", FILE, Sets("lowered_names"), "write their symbols to FILE as JSON (default: print them)"),
     Flag(
+        "--skip-host-code",
+        TRUTH,
+        Sets("skip_host_code"),
+        "compile the kernels of a file with host code (default: true)",
+    ),
+    Flag("--save-source", FILE, Sets("saved_source"), "write the C++ that is compiled, less its host code, to FILE"),
+    Flag(
         "-compress-mode --compress-mode",
         one_of("default", "size", "speed", "balance", "none"),
         Adds("fatbin_flags", "-compress-mode={}"),

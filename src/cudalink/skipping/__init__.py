@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
@@ -19,7 +20,7 @@ def run(job: Job, options: RunOptions, compile_job: Compile) -> Result:
     skipping = _start(job) if re.search(rb"\bmain\s*\(|<<<", job.sources[0].data) else None
     if skipping is None or not skipping.is_certainly_needed():
         try:
-            return compile_job(job, options)
+            return compile_job(replace(job, settings=job.settings.without("skip_host_code")), options)
         except WorkerLost:
             raise
         except NativeFailure as failure:

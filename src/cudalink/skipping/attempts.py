@@ -38,7 +38,9 @@ class Skipping:
 
     def _read(self) -> None:
         unit = reading.read(self._original, self._main, self._headers, self._known_branches)
-        self._outline = Outline(unit, device_is_default=self._original.settings.is_on("device_as_default_execution_space"))
+        self._outline = Outline(
+            unit, device_is_default=self._original.settings.is_on("device_as_default_execution_space")
+        )
         self._refusals: dict[Declaration, Refusal] = {}
         self._select()
 
@@ -56,7 +58,7 @@ class Skipping:
 
     def _job_with(self, includes: Includes) -> Job:
         unit = self._outline.unit
-        texts = {file.name: text for file, text in self._rewriting.texts().items()}
+        texts = {file.alias: text for file, text in self._rewriting.texts().items()}
         main, *in_memory = self._original.sources
         main = main._replace(data=texts.pop(main.name))
         pre_includes = tuple(filter(None, map(includes.replacement, unit.pre_includes)))
@@ -106,7 +108,7 @@ class Skipping:
             else:
                 break
         if result.manifest is not None:
-            result = result._replace(manifest=result.manifest.merge(self._headers.manifest))
+            result = result._replace(manifest=self._headers.added_to(result.manifest))
         return self._findings().checked(result)
 
     def _moved(self, opening: int) -> int:

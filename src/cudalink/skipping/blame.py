@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.explain.sources import WAY_ROUND
 from cudalink.errors import Diagnostic
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.headers import Line
@@ -13,7 +14,6 @@ from cudalink.skipping.outline import Outline, Space
 from cudalink.skipping.selection import Fate, Refusal, Selection
 
 _MOST_NOTES = 8
-_WAY_ROUND = "For device code that needs host code, build with nvcc -cubin, and load that with ObjectCode.from_file."
 
 
 def errors_in(log: str) -> list[Diagnostic]:
@@ -104,7 +104,7 @@ class Blame:
         """What device code needs of that which was skipped. `expressions` are the names in the name expressions."""
         notes = list(dict.fromkeys(self._notes(expressions)))[:_MOST_NOTES]
         if notes:
-            return "\n".join([*notes, _WAY_ROUND])
+            return "\n".join([*notes, WAY_ROUND])
         skipped = dict.fromkeys(f"<{header.name}>" for header in self._outline.unit.headers if header.row)
         if skipped and any(re.search("undefined|has no member|must be a class", one.message) for one in self._errors):
             return f"These host headers were skipped, with all that they declare: {', '.join(skipped)}."

@@ -40,8 +40,8 @@ class Declaration:
     """`tokens` are all of it, and `head` is what comes before a body or an initialiser.
 
     `words` are the tokens of the head that are in no bracket and come before any parameters. Every operator is called
-    "operator". `qualifier` is the name before the ``::`` in a qualified name, `arguments` are the template arguments after
-    the name, and `scope` is the namespace.
+    "operator". `qualifier` is the name before the ``::`` in a qualified name, `arguments` are the template arguments
+    after the name, and `scope` is the namespace.
     """
 
     kind: Kind
@@ -163,7 +163,7 @@ class Parser:
             if token in (b";", b"{", b"}", b"=") or self._starts_another(index, start):
                 break
             if found.parameters:
-                if token in (b":", b"try"):
+                if token in (b":", b"try", b","):
                     break
             elif token == b"operator":
                 index = self._read_operator(found, index, limit)
@@ -300,6 +300,8 @@ class Parser:
         first = self._at(found.parameters.start + 1)
         if found.has_body or b"operator" in found.words:
             return True
+        if self._at(found.head.stop) == b",":
+            return False
         if self._at(found.parameters.stop) in (b"(", b"[") and self._at(found.parameters.stop + 1) != b"[":
             return False
         return is_word(first) or first in (b")", b"::", b"...", b"[")
@@ -320,7 +322,7 @@ class Parser:
 
     def _declarators(self, within: range) -> list[bytes]:
         """The names that a list of declarators may declare. One too many does no harm."""
-        names = []
+        names: list[bytes] = []
         latest = b""
         is_initialiser = False
         for index in self._indices(within):

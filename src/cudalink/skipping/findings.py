@@ -19,7 +19,9 @@ from cudalink.sources import UNLIKE_NVCC, standard
 
 _LAUNCHES_SHOWN = 6
 _LONGEST_LAUNCH = 100
-_UNUSED = r'(?:function|variable) "(?:[^"\n]*::)?(~?\w+)[^"\n]*" was (?:declared but never referenced|set but never used)'
+_UNUSED = (
+    r'(?:function|variable) "(?:[^"\n]*::)?(~?\w+)[^"\n]*" was (?:declared but never referenced|set but never used)'
+)
 _UNDEFINED = r'function "(?:[^"\n]*::)?(~?\w+)[^"\n]*" (?:was referenced but not defined|has internal linkage)'
 _NO_RETURN = r'missing return statement at end of non-void function "(?:[^"\n]*::)?(\w+)[^"\n]*"'
 _WARNING = r"(?m)^\S.*: warning[^:\n]*: (?:%s).*\n(?: .*\n|\n)*"

@@ -31,10 +31,11 @@ class Line(NamedTuple):
 
 
 class File:
-    """The main source, or a header of the user's. `name` is what NVRTC is to know it by."""
+    """The main source, or a header of the user's. Messages call it `name`, and includes are to call it `alias`."""
 
-    def __init__(self, name: str, data: bytes) -> None:
+    def __init__(self, name: str, data: bytes, alias: str | None = None) -> None:
         self.name = name
+        self.alias = alias or name
         self.data = data
 
     @functools.cached_property
@@ -82,10 +83,10 @@ class Header(NamedTuple):
 
 
 class Headers:
-    """`manifest` has each file that was read, as it is on disk, and each place that was looked at."""
+    """It notes each file that it reads, as that is on disk, and each place that it looks at."""
 
     def __init__(self, job: Job) -> None:
-        self.manifest = Manifest({}, {})
+        self._manifest = Manifest({}, {})
         self._job = job
         self._folders = api.search_dirs(job)
         self._in_memory = {source.name: File(source.name, source.data) for source in job.sources[1:]}
@@ -110,25 +111,31 @@ class Headers:
             return Header(name, row=row)
         return Header(name, self._read(os.path.join(folder, name)))
 
+    def added_to(self, manifest: Manifest) -> Manifest:
+        """The manifest of a compile, with all that was read to prepare its text."""
+        names = {file.alias: file.name for file in self._on_disk.values()}
+        read = {names.get(path, path): state for path, state in manifest.files.items()}
+        return manifest._replace(files=read).merge(self._manifest)
+
     def _is_librarys(self, folder: str, name: str) -> bool:
         if re.match(_OF_A_LIBRARY, name) or api.is_toolkit_header(os.path.join(folder, name), self._job):
             return True
         return bool(folder) and any(self._is_file(os.path.join(folder, mark)) for mark in _MARKS_OF_A_TOOLKIT)
 
     def _is_file(self, path: str) -> bool:
-        if path not in self.manifest.searched:
-            self.manifest.searched[path] = presence(path)
-        return self.manifest.searched[path] == FILE
+        if path not in self._manifest.searched:
+            self._manifest.searched[path] = presence(path)
+        return self._manifest.searched[path] == FILE
 
     def _read(self, path: str) -> File:
         """A file that is reached by several paths is one file, so that ``#pragma once`` holds."""
         identity = os.path.realpath(path)
-        if identity not in self._on_disk or path not in self.manifest.files:
+        if identity not in self._on_disk or path not in self._manifest.files:
             data = files.read_file(path, files.SOURCE_LIMIT)
-            self.manifest.files[path] = digest(data)
+            self._manifest.files[path] = digest(data)
             with formats.blaming(f"The header '{path}'"):
                 cleaned = text.clean(data)
-            # A header in memory answers every include that is spelled like its name, whoever has that include.
-            name = path if os.path.dirname(path) else os.path.join(os.curdir, path)
-            self._on_disk.setdefault(identity, File(name, cleaned))
+            # A header in memory answers every include that is spelled like its name, even one of a library's.
+            alias = path if os.path.dirname(path) else os.path.join(os.curdir, path)
+            self._on_disk.setdefault(identity, File(path, cleaned, alias))
         return self._on_disk[identity]

@@ -31,7 +31,7 @@ class Includes:
     def replacement(self, header: Header) -> str | None:
         """The name to include in its place, or None if nothing is."""
         if header.file is not None:
-            return header.file.name
+            return header.file.alias
         if header.row is None and (not header.is_forwarded or header.name in self._needed):
             return header.name
         if header.name not in self._replacements:

@@ -101,7 +101,7 @@ class Macros:
         self._doubts: set[bytes] = set()
 
     def define(self, name: bytes, rest: bytes | None) -> None:
-        """With None, the macro is undefined. This replaces the definitions of the present branch, and of those in it."""
+        """None undefines the macro. Either replaces the definitions of the present branch, and of those in it."""
         if name in _NEVER_EXPANDED:
             return
         candidates = self._candidates.setdefault(name, [])

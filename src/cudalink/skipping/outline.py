@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -84,7 +85,7 @@ class Outline:
         return {first, *(Line(first.file, first.number + more) for more in range(1, count + 1))}
 
     def label(self, declaration: Declaration) -> str:
-        return f"'{decode_log(declaration.name)}', at {self.line_of(declaration.tokens.start)}"
+        return f"'{decode_log(declaration.name)}' of {self.line_of(declaration.tokens.start)}"
 
     def signs_of_host_code(self, function: Declaration) -> Iterator[int]:
         """The indices of its launches, and its own if it is the main function."""
@@ -116,6 +117,10 @@ class Outline:
         head = self.words_in(declaration.head)
         if declaration.kind is Kind.TYPE and declaration.members:
             head |= self.words_in(range(declaration.members[-1].tokens.stop, declaration.tokens.stop))
+        if b"__attribute__" in head:
+            # These are the spellings that the marks stand for.
+            named = (index for index in declaration.head if self.tokens[index - 2 : index] == [b"(", b"("])
+            head |= {b"__%s__" % self.tokens[index] for index in named}
         if not self._kernel_marks.isdisjoint(head):
             return Space.KERNEL
         if not self._device_marks.isdisjoint(head):
@@ -149,7 +154,7 @@ class Outline:
     def _parameter_types(self, function: Declaration) -> tuple[bytes, ...]:
         """Enough of the parameters to tell overloads apart: the first word of each."""
         tokens = [self.tokens[index] for index in function.parameters if self.tokens[index] not in (b"const", b"void")]
-        return tuple(after for before, after in zip(tokens, tokens[1:], strict=False) if before in (b"(", b","))
+        return tuple(after for before, after in itertools.pairwise(tokens) if before in (b"(", b","))
 
     def unevaluated_in(self, indices: Iterable[int]) -> set[bytes]:
         """The words that are only asked about, as in ``sizeof(f(x))``. Device code can see host code through those."""

@@ -76,7 +76,7 @@ class Rewriting:
         edits: dict[File, list[_Edit]] = defaultdict(list)
         for edit in itertools.chain(self._edits_of_tokens(), self._edits_of_directives()):
             edits[edit.place.file].append(edit)
-        return {file: _edited(file.data, edits[file]) for file in self._unit.files}
+        return {file: _naming(file) + _edited(file.data, edits[file]) for file in self._unit.files}
 
     def _edits_of_tokens(self) -> Iterator[_Edit]:
         """A file that is included twice has one text, so what stays in either reading stays."""
@@ -109,6 +109,10 @@ class Rewriting:
                 yield _Edit(place, f"#error {TRAP}".encode())
 
 
+def _naming(file: File) -> bytes:
+    return b"" if file.alias == file.name else b'#line 1 "%s"\n' % encode(file.name)
+
+
 def _edited(data: bytes, edits: list[_Edit]) -> bytes:
     blanked = bytearray(data)
     insertions = []
@@ -118,7 +122,7 @@ def _edited(data: bytes, edits: list[_Edit]) -> bytes:
             blanked[place.start : place.end] = re.sub(rb"[^\n]", b" ", data[place.start : place.end])
             done = place.end
             insertions += [_Edit(place, text)] if text else []
-    pieces = []
+    pieces: list[bytes | bytearray] = []
     done = 0
     for (place, text), following in zip(insertions, [*insertions[1:], None], strict=False):
         room = blanked[place.start : min(place.start + len(text), following.place.start if following else len(data))]

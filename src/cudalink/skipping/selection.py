@@ -15,7 +15,7 @@ _NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
 
 
 class Fate(enum.Enum):
-    """A function that is DECLARED loses its body. A STAND_IN keeps a class as it is, and has none of the member's types."""
+    """A function that is DECLARED loses its body. A STAND_IN shapes its class as the member did, without its types."""
 
     KEPT = enum.auto()
     DECLARED = enum.auto()
@@ -154,7 +154,7 @@ class Selection:
         return Refusal(f"needs {name}")
 
     def _select(self, asked: set[bytes]) -> set[bytes]:
-        """A class whose layout is unknown stays as a scope for its constants and types, if that is all it is used as."""
+        """A class that has lost a field stays as a scope for its constants and types, if it is used as no more."""
         hollow = self._spread_refusals()
         seen = self._select_with(asked, hollow)
         if not hollow:
@@ -162,7 +162,8 @@ class Selection:
         as_types = asked | set(self._not_as_scopes())
         for owner, refusal in list(hollow.items()):
             is_for_a_library = owner.is_specialisation and owner.name not in self._outline.templates
-            if is_for_a_library or owner.declares_objects or not as_types.isdisjoint(owner.names):
+            is_a_scope = owner in self.fates and not owner.declares_objects and as_types.isdisjoint(owner.names)
+            if is_for_a_library or not is_a_scope:
                 self.refusals[owner] = refusal
         return self._select_with(asked, self._spread_refusals())
 
@@ -183,7 +184,9 @@ class Selection:
             for index in self.visible(declaration) if fate is not Fate.STAND_IN else ():
                 following = self._outline.closers.get(index + 1, index) + 1
                 is_its_name = declaration.kind is Kind.TYPE and index in declaration.head
-                if tokens[following : following + 1] != [b"::"] and not (is_its_name and tokens[index] == declaration.name):
+                if tokens[following : following + 1] != [b"::"] and not (
+                    is_its_name and tokens[index] == declaration.name
+                ):
                     yield tokens[index]
 
     def _select_with(self, asked: set[bytes], hollow: Mapping[Declaration, Refusal]) -> set[bytes]:

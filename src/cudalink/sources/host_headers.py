@@ -35,8 +35,8 @@ _OF_CUB = (
     "block/block_adjacent_difference block/block_discontinuity block/block_exchange block/block_histogram "
     "block/block_load block/block_merge_sort block/block_radix_rank block/block_radix_sort block/block_reduce "
     "block/block_scan block/block_store warp/warp_exchange warp/warp_load warp/warp_merge_sort warp/warp_reduce "
-    "warp/warp_scan warp/warp_store thread/thread_load thread/thread_operators thread/thread_reduce thread/thread_store "
-    "iterator/cache_modified_input_iterator util_ptx util_type version"
+    "warp/warp_scan warp/warp_store thread/thread_load thread/thread_operators thread/thread_reduce "
+    "thread/thread_store iterator/cache_modified_input_iterator util_ptx util_type version"
 )
 _THRUSTS_ITERATORS = ("constant", "counting", "discard", "permutation", "reverse", "transform", "zip")
 _THRUSTS_FUNCTORS = _any_of(
@@ -99,7 +99,7 @@ _TABLE = (
         of_the_system=True,
     ),
     HostHeaders(
-        headers=r"(?:GL|GLES[23]?|GLFW|GLUT|EGL|KHR|OpenGL|SDL[23]|X11|glad|vulkan)/.+|SDL\.h"
+        headers=r"(?:GL|GLES[23]?|GLFW|GLUT|EGL|KHR|OpenGL|SDL[23]|X11|glad|vulkan)/.+|(?:SDL|drm_fourcc|xf86drm|xf86drmMode)\.h"
         r"|cuda(?:_(?:gl|egl|vdpau|d3d\d+)_interop|E?GL|VDPAU|D3D\d+)\.h",
         names=r"E?GL[A-Za-z]\w+|Vk[A-Z]\w+|SDL_\w+",
         macros=r"(?:E?GL|GLE[SW]|GLFW|GLUT|SDL|VK)_\w+",
@@ -156,7 +156,10 @@ _TABLE = (
             r"thrust::(?:(?:make_)?tuple\w*|get|tie)": ("thrust/tuple.h",),
             f"thrust::{_THRUSTS_FUNCTORS}": ("thrust/functional.h",),
             r"thrust::swap": ("thrust/swap.h",),
-            **{f"thrust::(?:make_)?{kind}_iterator": (f"thrust/iterator/{kind}_iterator.h",) for kind in _THRUSTS_ITERATORS},
+            **{
+                f"thrust::(?:make_)?{kind}_iterator": (f"thrust/iterator/{kind}_iterator.h",)
+                for kind in _THRUSTS_ITERATORS
+            },
         },
     ),
     HostHeaders(

@@ -49,7 +49,12 @@ def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
         return about_host_code
     in_use = compiler.describe()
     advice = _advice(failure, job, compiler)
-    lines = [f"Compiling '{job.name}' failed with {failure.name}.", failure.advice, advice, diagnostics.shorten(failure.log)]
+    lines = [
+        f"Compiling '{job.name}' failed with {failure.name}.",
+        failure.advice,
+        advice,
+        diagnostics.shorten(failure.log),
+    ]
     if in_use not in advice:
         lines.append(f"The compiler is {in_use}.")
     return "\n".join(filter(None, lines))

@@ -5,37 +5,33 @@ import re
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api, fallbacks, host_code, remarks
-from cudalink.sources import standard
+from cudalink.sources import host_headers, standard
 from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
 _NO_TWIN = r"<(\w+)> forwards to <cuda/std/\w+>, which was not found"
 _NOT_A_KERNEL = r"Name expression cannot form address of a non-__global__.*\n *#pragma nv_mangled_name (.+)"
-_HOST_ONLY = frozenset((
-    "any", "cctype", "cerrno", "cfenv", "clocale", "condition_variable", "csetjmp", "csignal", "ctype.h", "cwchar",
-    "deque", "dirent.h", "dlfcn.h", "errno.h", "exception", "fcntl.h", "fenv.h", "filesystem", "format", "forward_list",
-    "fstream", "future", "iomanip", "ios", "iosfwd", "iostream", "istream", "list", "locale", "map", "mpi.h", "mutex",
-    "omp.h", "ostream", "pthread.h", "queue", "regex", "set", "shared_mutex", "signal.h", "sstream", "stack",
-    "stdexcept", "streambuf", "string", "sys/mman.h", "sys/stat.h", "sys/time.h", "system_error", "thread", "typeindex",
-    "typeinfo", "unistd.h", "unordered_map", "unordered_set", "valarray", "vector", "wchar.h", "windows.h",
-))  # fmt: skip
 _NOT_OFFERED = ("compare", "coroutine", "version")
+WAY_ROUND = "Where device code needs host code, build with nvcc -cubin, and load that with ObjectCode.from_file."
+_SKIP_IT = "To compile the kernels alone, set skip_host_code=True in ProgramOptions, or use Program.from_file."
 _HIDE_IT = "put it between #ifndef __CUDACC_RTC__ and #endif"
 
 
 def host_code_message(job: Job, log: str) -> str | None:
     """The whole of the error for a source with host code. The log would only list what follows from it."""
+    if job.settings.is_on("skip_host_code"):
+        return None
     place = host_code.reported(job, log)
     header = _missing_header(log)
     about_header = ""
-    if place is None and header in _HOST_ONLY:
+    if place is None and header and host_headers.row_of(header):
         place = host_code.in_text(job)
-        about_header = f" The same goes for <{header}>, which is a host header."
+        about_header = f" <{header}> is a host header."
     if place is None:
         return None
     return (
-        f"'{job.name}' has host code, and NVRTC compiles only device code: {place.file}({place.line}) {place.what}.\n"
-        f"Move the host code to another file, or {_HIDE_IT}.{about_header}"
+        f"'{job.name}' has host code, and NVRTC compiles only device code: {place.file}({place.line}) {place.what}."
+        f"{about_header}\n{_SKIP_IT} Or move the host code to another file, or {_HIDE_IT}."
     )
 
 
@@ -49,6 +45,8 @@ def advice(job: Job, log: str) -> str | None:
     needs_tile_dialect = "cuda_tile.h" in log and not job.settings.is_on("tile")
     if needs_tile_dialect or fallbacks.has_unparsed_tile_code(job, log):
         return "This is Tile C++: set tile=True in ProgramOptions."
+    if job.settings.is_on("skip_host_code") and "kernel launch" in log:
+        return "A launch from device code needs relocatable_device_code=True."
     if refused := re.search(_NOT_A_KERNEL, log):
         return (
             f"The name expression '{refused[1].strip()}' names a function that is not a kernel. "
@@ -87,8 +85,11 @@ def _install_headers() -> str:
 
 
 def _about_header(job: Job, header: str) -> str:
-    if header in _HOST_ONLY:
-        return f"<{header}> is a host header, which makes no sense on a device. Remove the include, or {_HIDE_IT}."
+    if host_headers.is_of_the_system(header):
+        about_header = f"<{header}> is a host header, which makes no sense on a device."
+        if job.settings.is_on("skip_host_code"):
+            return f"{about_header} The header that includes it was not written for NVRTC. {WAY_ROUND}"
+        return f"{about_header} {_SKIP_IT} Or remove the include, or {_HIDE_IT}."
     if header in _NOT_OFFERED:
         return f"<{header}> is not among cudalink's standard headers. Remove the include, or {_HIDE_IT}."
     folder = header_wheels.folder_of(header, _major())
@@ -96,6 +97,8 @@ def _about_header(job: Job, header: str) -> str:
         where = f"in {folder}" if folder else "among cudalink's standard headers"
         return f"<{header}> is {where}, but fallbacks=False or CUDALINK_FALLBACKS=0 keeps it from being found."
     searched = f"Searched: {', '.join(api.search_dirs(job)) or 'no include path'}."
+    if host_headers.row_of(header) and not job.settings.is_on("skip_host_code"):
+        searched += f" If only host code uses it, it is not needed. {_SKIP_IT}"
     if package := header_wheels.package_of(header, _major()):
         return f"<{header}> was not found. Install it with: pip install {package}, or set include_path. {searched}"
     if header == "cuda_tile.h":

@@ -4,6 +4,7 @@ Each fallback answers one kind of error, and is used only after NVRTC has report
 is never sees any of them.
 """
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,13 +12,14 @@ from dataclasses import replace
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
-from cudalink.backends.nvrtc import host_code, remarks
+from cudalink.backends.nvrtc import api, host_code, remarks
 from cudalink.formats.files import read_or_empty
 from cudalink.sources import STANDARD_FOLDER, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
+_DEVICE_RUNTIME = "cuda_device_runtime_api.h"
 _UNDEFINED = r'identifier "(\w+)" is undefined'
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
@@ -58,11 +60,17 @@ def compile_with(job: Job, compile_once: Callable[[Job], Result]) -> Result:
 
 def next_attempt(job: Job, log: str) -> Job | None:
     """The job with every fallback that this log calls for, or None if there is no new one."""
-    if job.settings.get("fallbacks") is False or host_code.reported(job, log, certain=True):
+    if job.settings.get("fallbacks") is False:
+        return None
+    # With this option on, a job gets here only after its host code has gone.
+    is_skipped = job.settings.is_on("skip_host_code")
+    if not is_skipped and host_code.reported(job, log, certain=True):
         return None
     helped = job
     for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move, _give_way):
         helped = fallback(helped, log)
+    if is_skipped:
+        helped = _include_device_runtime(helped, log)
     if helped is job:
         helped = _spell_as_gnu(job, log)
     return None if helped is job else helped
@@ -147,6 +155,18 @@ def _include_home(job: Job, log: str) -> Job:
     if homes := sorted(filter(None, wanted)):
         return _including(job, *homes)
     return job
+
+
+def _include_device_runtime(job: Job, log: str) -> Job:
+    """NVRTC declares these functions only for relocatable code, although a few of them need no link."""
+    if not re.search(r'identifier "cuda[A-Z]\w+" is undefined', log) or _DEVICE_RUNTIME in job.settings.texts(
+        "pre_include"
+    ):
+        return job
+    job = _including(job)
+    if not any(os.path.isfile(os.path.join(folder, _DEVICE_RUNTIME)) for folder in api.search_dirs(job)):
+        return job
+    return job.with_options(pre_include=(*job.settings.fields["pre_include"], _DEVICE_RUNTIME))
 
 
 def _stops_for_want_of_host_macros(job: Job, log: str) -> bool:

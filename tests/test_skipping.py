@@ -1,0 +1,403 @@
+"""What a user sees of skipping host code: the option, the messages, and its work with the rest of cudalink."""
+
+import io
+import pathlib
+import re
+import time
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import KERNEL, TEMPLATE, build, ir, link, needs_cccl, needs_link, plan_of, program, ptx
+from whole_files import MAIN, SAMPLES, kernels_of, stored_by_got, whole, write
+
+from cudalink import (
+    CompileError,
+    CUDAError,
+    InputError,
+    NVRTCError,
+    Program,
+    ProgramOptions,
+    cli,
+    compile_many,
+)
+from cudalink.backends.nvrtc import api
+from cudalink.skipping import attempts, reading
+from cudalink.utils import Bundle, InMemoryProgramCache, make_program_cache_key, record_bundle
+
+GOT = 'extern "C" __global__ void got(int *p) { *p = %s; }\n'
+HOST = "#include <vector>\nint count() { return std::vector<int>(3).size(); }\n"
+TORCH = "#include <torch/extension.h>\n"
+LAUNCH = "void run(int *p) { fill<32><<<1, 1>>>(p); fill< 2 * 4 ><<<1, 1>>>(p); }\n"
+
+
+def compiled(text, target="ptx", names=(), cache=None, **options):
+    return whole(write("whole.cu", text), **options).compile(target, names, cache=cache)
+
+
+def got(text, **options):
+    return stored_by_got(compiled(text, **options).code)
+
+
+def refused(text, **options):
+    with pytest.raises(CompileError) as caught:
+        compiled(text, **options)
+    return caught.value
+
+
+@pytest.fixture
+def tries(mocker):
+    return mocker.spy(api, "compile_job")
+
+
+class TestFromFile:
+    def test_the_file_is_read_at_once_and_names_the_result(self):
+        path = write("kernels/a.CU", HOST + GOT % 1)
+        read = whole(path, name="other")
+        path.unlink()
+        assert read.compile("cubin").name == str(path)
+
+    def test_the_suffix_tells_the_language(self):
+        assert whole(write("a.ll", ir())).backend == "NVVM"
+        assert whole(write("a.ptx", ptx()))._kind == "ptx"
+        with pytest.raises(InputError, match=r"'a.txt' does not tell its language.*\.cu"):
+            whole(write("a.txt", KERNEL))
+
+    def test_what_is_no_file_is_refused(self):
+        with pytest.raises(FileNotFoundError, match=r"'none\.cu' cannot be read"):
+            whole("none.cu")
+        with pytest.raises(TypeError, match="must be a str or a Path, not int"):
+            whole(3)
+
+    def test_the_options_are_left_as_they_were(self):
+        options = ProgramOptions(arch="sm_80", define_macro=[("N", "3")])
+        assert stored_by_got(Program.from_file(write("a.cu", HOST + GOT % "N"), options).compile("ptx").code) == 3
+        assert options == ProgramOptions(arch="sm_80", define_macro=[("N", "3")])
+
+    @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+    def test_files_as_windows_saves_them(self, encoding):
+        write("n.h", (HOST + "#define N \\\n 5\n").replace("\n", "\r\n").encode(encoding))
+        assert got(('#include "n.h"\n' + GOT % "N" + MAIN).replace("\n", "\r\n").encode(encoding)) == 5
+
+
+class TestTheOption:
+    @pytest.mark.parametrize("text", [HOST + KERNEL, KERNEL + MAIN, "#include <torch/all.h>\n" + KERNEL])
+    def test_text_needs_it_and_the_error_says_so(self, text):
+        with pytest.raises(NVRTCError, match="skip_host_code=True"):
+            build(text)
+        assert "skip_host_code=True" in str(refused(text, skip_host_code=False))
+        assert b"store" in build(text, skip_host_code=True).code
+
+    @pytest.mark.parametrize(
+        "more", ["", "int helper() { return 1; }\n", "#ifndef __CUDACC_RTC__" + MAIN + "#endif\n",
+                 "#if __CUDA_ARCH__ < 100" + MAIN + "#endif\nint unused;\n"],
+    )  # fmt: skip
+    def test_a_source_that_compiles_as_it_is_keeps_its_bytes_and_its_tries(self, more, tries):
+        plain = compiled(more + KERNEL, skip_host_code=False).code
+        count = tries.call_count
+        assert compiled(more + KERNEL).code == plain
+        assert tries.call_count == 2 * count
+
+    def test_an_ordinary_program_takes_one_try(self, tries):
+        text = "#include <cstdio>\n#include <string>\nstruct A { int n; void f(std::string); int g() { throw 1; } };\n"
+        assert got(text + GOT % "sizeof(A)" + MAIN) == 4
+        assert tries.call_count == 1
+
+    def test_it_is_in_every_key(self):
+        cache = InMemoryProgramCache()
+        build(KERNEL + MAIN, skip_host_code=True, cache=cache)
+        with pytest.raises(NVRTCError):
+            build(KERNEL + MAIN, cache=cache)
+        options = [ProgramOptions(arch="sm_80", skip_host_code=value) for value in (None, False, True)]
+        unset, off, on = (
+            make_program_cache_key(code=KERNEL, code_type="c++", options=one, target_type="ptx") for one in options
+        )
+        assert unset == off != on
+
+    def test_unmarked_functions_stay_whole_if_they_are_meant_for_the_device(self):
+        text = HOST + "int seven() { return 7; }\n" + GOT % "seven()" + MAIN
+        assert got(text, device_as_default_execution_space=True) == 7
+        for options in ({}, {"relocatable_device_code": True}):
+            assert re.search(r"calls 'seven' of whole.cu\(3\), which is a host function", str(refused(text, **options)))
+
+    def test_macros_from_options_count(self):
+        text = "#ifdef WIDE\n#define MARK __device__\n#endif\nMARK int f() { return 2; }\n"
+        text += "#ifdef __linux__\n#error linux\n#endif\n"
+        assert got(text + GOT % "f()" + MAIN, define_macro="WIDE", undefine_macro="__linux__") == 2
+
+    def test_headers_in_memory_and_before_the_source_are_covered(self):
+        write("first.h", "#include <map>\nconst int A = 1;\nvoid f() { throw 1; }")
+        path = write("whole.cu", '#include "mem.h"\n' + GOT % "A + B")
+        read = whole(path, {"mem.h": HOST + "const int B = 2;"}, pre_include=["first.h", "iostream"])
+        assert stored_by_got(read.compile("ptx").code) == 3
+
+
+class TestErrors:
+    def test_lines_and_columns_stay(self):
+        write("inc/a.cuh", HOST + "void f() { throw 1; } __device__ int g() { return misspelt; }")
+        error = refused("#include <a.cuh>\nvoid h() {\n}\n" + GOT % "wrong", include_path="inc")
+        assert [(pathlib.Path(found.file), found.line) for found in error.diagnostics] == [
+            (pathlib.Path("inc/a.cuh"), 3),
+            (pathlib.Path("whole.cu"), 4),
+        ]
+
+    def test_debug_information_has_the_real_places(self):
+        write("a.cuh", HOST + "void f() { throw 1; } __device__ __noinline__ int g(int n) { return n * n; }")
+        text = compiled('#include "a.cuh"\n' + GOT % "g(*p)", lineinfo=True).code.decode()
+        number = re.search(r'\.file\s+(\d+) ".*a\.cuh"', text)[1]
+        assert re.search(rf"\.loc\s+{number} 3 (?:5[2-9]|6\d)", text)
+
+    @pytest.mark.parametrize("name", ["tuning.h", "cublas_common.h", "sys/mine.h"])
+    def test_a_missing_header_is_never_taken_for_a_host_header(self, name):
+        text = f'#include "{name}"\n#ifndef N\n#define N 1\n#endif\n' + GOT % "N" + MAIN
+        assert re.search(f"{name}. was not found", str(refused(text)))
+
+    @pytest.mark.parametrize(
+        ("text", "said"),
+        [
+            (TORCH + "__global__ void k(at::Half *p) {}", r"whole.cu\(2\) needs at::Half, from <torch/extension.h>"),
+            (TORCH + "using H = at::Half;\n__global__ void k(H *p) {}", "'H' .* it needs at::Half, from <torch/ext"),
+            (TORCH + "__device__ int f() {\nreturn sizeof(at::Half); }" + GOT % "f()", r"whole.cu\(3\) needs at::Half"),
+            (
+                "#include <iostream>\nstruct A { std::string s; };\nstruct B { A a; };\n__global__ void k(B b) {}",
+                "(?s)'B' of .*'A' of .* it needs std::string, from <string>",
+            ),
+            ("#include <mpi.h>\n" + GOT % "PMPI_Wtime()", "headers were skipped, .*<mpi.h>"),
+            ("int n = 3;\n" + GOT % "n", r"'n' of whole.cu\(1\) is a host variable"),
+            ("struct A { flaot x; };\n__global__ void k(A a) {}", r'whole.cu\(1\): error: identifier "flaot"'),
+            ('static_assert(sizeof(int) == 3, "odd");' + KERNEL, "odd"),
+            ("__device__ int unused() { return typo; }" + KERNEL, '"typo"'),
+            ("__glboal__ void k() {}" + KERNEL, "__glboal__"),
+            ("DEFINE_KERNL(float);" + KERNEL, r"whole.cu\(1\)"),
+            ("void open() { {" + KERNEL + "}", r"whole.cu\(1\)"),
+            ("void run() { ;" + KERNEL, r"whole.cu\(\d\)"),
+            ("__global__ void a() {}\n__global__ void b() { a<<<1, 1>>>(); }", "relocatable_device_code=True"),
+            (
+                "template <class T> constexpr int n(T t) { return t.n; }\n__device__ int n(...) { return 1; "
+                "}" + GOT % "n(1)",
+                "must have class type",
+            ),
+        ],
+    )  # fmt: skip
+    def test_the_error_names_the_cause(self, text, said):
+        assert re.search(said, str(refused(text + MAIN)))
+
+    def test_a_name_expression_can_need_a_host_header(self):
+        text = TORCH + "template <class T> __global__ void k(T *) {}"
+        assert "needs at::Half, from <torch/extension.h>" in str(refused(text, names=["k<at::Half>"]))
+
+    @pytest.mark.parametrize("text", ["int helper() { return typo; }" + GOT % "helper()", "int a b typo;\n" + KERNEL])
+    def test_a_fault_in_a_file_with_no_host_code_is_reported_as_it_is(self, text):
+        assert refused(text).log == refused(text, skip_host_code=False).log
+
+    def test_an_exported_device_function_is_never_lost(self):
+        text = TORCH + "__device__ int f(at::Half h) { return 1; }\n" + KERNEL
+        assert b"store" in compiled(text).code
+        assert "needs at::Half" in str(refused(text, relocatable_device_code=True))
+
+    @pytest.mark.parametrize(
+        ("text", "limit"),
+        [('#include "h0.h"\n', "headers deep"), ("#if __A\n" * 1100 + "#endif\n" * 1100, "#if more than"),
+         ('#include "big.h"\n' * 6, "too often")],
+        ids=["includes", "conditions", "repeats"],
+    )  # fmt: skip
+    def test_limits(self, text, limit):
+        write("big.h", "//" + "x" * (1 << 20))
+        for number in range(210):
+            write(f"h{number}.h", f'#include "h{number + 1}.h"\n')
+        with pytest.raises(InputError, match=limit):
+            compiled(text + KERNEL + MAIN)
+
+
+class TestNeverInSilence:
+    @pytest.mark.parametrize(
+        ("text", "said"),
+        [
+            (TORCH + "#ifdef TORCH_CHECK\n#define N 1\n#else\n#define N 2\n"
+             "#endif\n", r"\(2\): TORCH_CHECK .*<torch/ext"),
+            (TORCH + "#if CUDA_VERSION > 11000\nconst int N = 1;\n#else\nconst int N = 2;\n#endif\n", "<cuda.h>"),
+            ("#include <cublas_v2.h>\n#define NEW (CUBLAS_VERSION > 1)\n#if NEW\n#define N 1\n#else\n#define N 2\n"
+             "#endif\n",
+             "CUBLAS_VERSION"),
+            (HOST + "#ifdef INT32_MAX\n#define A\n#endif\n#ifdef A\n#define N 1\n#else\n#define N 2\n"
+             "#endif\n", "<cstdint>"),
+            ("#if __has_include(<torch/all.h>)\n#define N 1\n#else\n#define N 2\n"
+             "#endif\n", "<torch/all.h> is not found"),
+            ("#ifdef __GNUC__\n#define N 1\n#else\n#define N 2\n#endif\n", "does not define __GNUC__"),
+            (HOST + "template <class T> constexpr int v = 2;\n"
+             "template <> constexpr int v<int> = sizeof(std::vector<int>);\n"
+             "#define N v<int>\n", r"\(4\): 'v' is skipped here, because it needs std::vector"),
+            (HOST + "short f(...);\nstd::vector<int> f(int);\n#define N sizeof(f(1))\n", "'f' is skipped"),
+            (HOST + "struct B { using T = short; };\nstruct D : B { using T = std::vector<int>; };\n"
+             "#define N sizeof(D::T)\n",
+             "'T' is skipped"),
+            (HOST + "using T = short;\nnamespace n { struct T { std::vector<int> v; }; const int s = sizeof(T); }\n"
+             "#define N n::s\n", "'T' is skipped"),
+        ],
+    )  # fmt: skip
+    def test_what_may_differ_from_nvcc_warns_on_a_hit_too(self, text, said):
+        cache = InMemoryProgramCache()
+        for _ in range(2):
+            with pytest.warns(RuntimeWarning, match=said):
+                assert got(text + GOT % "N" + MAIN, cache=cache) == 2
+
+    def test_a_test_that_only_host_code_depends_on_is_quiet(self):
+        text = TORCH + "#if TORCH_VERSION_MAJOR < 2\n#error old\n#define OLD 1\nvoid f() {}\n#endif\n"
+        assert got(text + "#ifndef TORCH_CHECK\n#define TORCH_CHECK AT_CHECK\n#endif\n" + GOT % 1) == 1
+
+    def test_overloads_for_a_host_type_go_quietly(self):
+        text = TORCH + "__device__ int f(at::Half) { return 1; }\n__device__ int f(int) { return 2; }\n"
+        assert got(text + GOT % "f(0)") == 2
+
+    @needs_cccl
+    def test_a_host_header_still_brings_its_device_code(self):
+        text = TORCH + "C10_HOST_DEVICE int f() { return sizeof(half) + C10_WARP_SIZE; }\n"
+        assert got(text + "PYBIND11_MODULE(a, m) { m.def(1); }\n" + GOT % "f()") == 34
+
+    def test_a_host_librarys_header_is_skipped_where_it_is_installed_but_not_where_it_is_the_users(self):
+        write("inc/torch/extension.h", "#error host only")
+        write("inc/thread", "const int A = 1;")
+        write("mpi.h", "const int B = 2;")
+        assert got(TORCH + '#include <thread>\n#include "mpi.h"\n' + GOT % "A + B", include_path="inc") == 3
+
+    def test_templates_that_the_host_launches_are_listed(self):
+        with pytest.warns(RuntimeWarning, match=r"(?s)template fill .*name_expressions.*fill<32>, fill<2\*4>\."):
+            compiled(TEMPLATE + LAUNCH + KERNEL)
+        assert len(kernels_of(compiled(TEMPLATE + LAUNCH + KERNEL, names=["fill<32>"]).code)) == 2
+        compiled(TEMPLATE + LAUNCH + KERNEL, disable_warnings=True)
+
+    def test_an_instance_that_is_spelled_out_is_not_missed(self):
+        text = TEMPLATE + "template __global__ void fill<32>(int *);\nvoid run(int *p) { fill<32><<<1, 1>>>(p); }"
+        assert len(kernels_of(compiled(text).code)) == 1
+
+    @pytest.mark.parametrize("target", ["ptx", "cubin", "ltoir"])
+    def test_no_kernel_is_an_error(self, target):
+        assert re.search(r"(?s)has no kernel.*fill<32>", str(refused(TEMPLATE + LAUNCH, target=target)))
+
+    def test_no_kernel_and_no_launch(self):
+        assert "name_expressions: n::fill" in str(refused(f"namespace n {{ {TEMPLATE} }}" + MAIN))
+        assert "relocatable_device_code=True" in str(refused("__device__ int f() { return 1; }" + MAIN))
+
+    @needs_link
+    def test_a_part_of_a_link_needs_no_kernel(self):
+        part = compiled("__device__ int f() { return 1; }" + MAIN, "cubin", relocatable_device_code=True)
+        user = compiled("__device__ int f();" + GOT % "f()" + MAIN, "cubin", relocatable_device_code=True)
+        assert b"got" in link(part, user).code
+
+    def test_skipping_adds_no_warning_and_hides_none(self):
+        text = "static __global__ void k() { int idle; }\nconst int size = 1;\n__device__ int f(int size) { return 1; }"
+        log = io.StringIO()
+        whole(write("whole.cu", text + MAIN)).compile("ptx", logs=log)
+        assert re.findall(r'warning.*?"(\w+)"', log.getvalue()) == ["idle"]
+
+
+class TestWithTheRest:
+    def test_a_hit_does_none_of_the_work_and_follows_the_files_on_disk(self, mocker, tmp_path):
+        header = write("inc/n.h", HOST + "const int N = 1;")
+        text = "#include <n.h>\n" + GOT % "N" + MAIN
+        options = {"include_path": ["first", "inc"], "cache": tmp_path / "cache"}
+        reads = mocker.spy(reading, "read")
+        time.sleep(0.05)
+        assert [got(text, **options), got(text, **options), reads.call_count] == [1, 1, 1]
+        header.write_text(HOST + "const int N = 2;")
+        assert got(text, **options) == 2
+        write("first/n.h", "const int N = 3;")
+        assert got(text, **options) == 3
+
+    def test_a_new_file_with_a_host_headers_name_is_a_miss(self):
+        text = '#include "signal.h"\n#ifndef N\n#define N 1\n#endif\n' + GOT % "N" + MAIN
+        cache = InMemoryProgramCache()
+        with warnings.catch_warnings(action="ignore"):
+            assert got(text, cache=cache) == 1
+        write("signal.h", "#define N 2")
+        assert got(text, cache=cache) == 2
+
+    def test_a_batch_and_a_bundle(self):
+        write("n.h", HOST + "const int N = VALUE;")
+        path = write("whole.cu", '#include "n.h"\n' + GOT % "N" + MAIN)
+        time.sleep(0.05)
+        with record_bundle("kernels.bundle"):
+            codes = compile_many([whole(path, define_macro=f"VALUE={value}") for value in (1, 2)], "ptx")
+        assert [stored_by_got(code.code) for code in codes] == [1, 2]
+        bundle = Bundle("kernels.bundle")
+        assert whole(path, define_macro="VALUE=2").compile("ptx", cache=bundle).code == codes[1].code
+        assert bundle.hits == 1
+
+    def test_the_text_that_was_compiled(self):
+        write("lib/n.h", HOST + "const int N = 1;")
+        text = '#include "lib/n.h"\nint host() { return 1; } ' + GOT % "N + typo"
+        texts = whole(write("whole.cu", text)).compiled_text()
+        assert texts.pop("whole.cu") == text.replace("int host() { return 1; }", " " * 24)
+        assert [(pathlib.Path(name), text.split()) for name, text in texts.items()] == [
+            (pathlib.Path("lib/n.h"), ["const", "int", "N", "=", "1;"])
+        ]
+        assert program(KERNEL + MAIN).compiled_text() == {"default_program": KERNEL + MAIN}
+        with pytest.raises(InputError, match="for C\\+\\+"):
+            program(ir(), "nvvm").compiled_text()
+
+    def test_the_command_line(self, capsys):
+        write("n.h", HOST + "const int N = 4;")
+        write("whole.cu", '#include "n.h"\n' + GOT % "N" + MAIN)
+        command = ["compile", "whole.cu", "-arch=sm_80", "-o", "out.ptx"]
+        assert cli.main([*command, "-MMD", "--save-source", "seen.txt"]) == 0
+        assert stored_by_got(pathlib.Path("out.ptx").read_bytes()) == 4
+        assert [pathlib.Path(word).name for word in pathlib.Path("out.d").read_text().split()[1::2]] == [
+            "whole.cu",
+            "n.h",
+        ]
+        seen = pathlib.Path("seen.txt").read_text()
+        assert re.search(r"(?s)got.*==> .*n.h <==.*const int N", seen)
+        assert "main" not in seen
+        assert cli.main([*command, "--skip-host-code=false"]) == 1
+        assert "host header" in capsys.readouterr().err
+
+
+def skipped(text):
+    return attempts.Skipping(plan_of(program(text, skip_host_code=True)).job).job.sources[0].data
+
+
+PIECES = re.findall(r"\n#\w+ |\w+|\S", " ".join(sample.text for sample in SAMPLES.values()))
+PIECES = [*sorted(set(PIECES)), "\n", "\n#endif\n", "\n#else\n", "\\\n", "<<<", "::", "##", "...", "__VA_OPT__"]
+
+
+class TestAnyText:
+    @settings(max_examples=150)
+    @given(st.lists(st.sampled_from(PIECES) | st.sampled_from("{}()<>;,\n"), max_size=40))
+    def test_every_line_stays_and_no_kernel_is_lost(self, pieces):
+        text = " ".join(pieces)
+        assert skipped(text).count(b"\n") == text.count("\n")
+        if not re.search(r"""[#"'/\\]""", text):
+            assert skipped(text).count(b"__global__") == text.count("__global__")
+
+    @settings(max_examples=60)
+    @given(st.sampled_from(sorted(SAMPLES)), st.integers(0, 600), st.integers(0, 12), st.sampled_from(PIECES))
+    def test_a_damaged_program_gives_a_result_or_an_error_of_ours(self, name, start, length, piece):
+        text = re.sub("#include <(?:limits|type_traits|functional|chrono)>", "", SAMPLES[name].text)
+        start %= len(text)
+        text = f"{text[:start]} {piece} {text[start + length :]}\n{KERNEL}{MAIN}"
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                outcome = build(text, "ptx", skip_host_code=True).code.decode()
+            except CUDAError as error:
+                outcome = str(error)
+        assert re.search(r"\.entry|default_program", outcome)
+
+    @pytest.mark.parametrize(
+        "piece",
+        ["void f() { g<<<1, 1>>>(); }\n", "(", "{", "a<", "struct A {", "namespace a {", "F(",
+         "#define F(x) x x\nF(F(F(1)));\n",
+         "#if __A\n#define B 1\nB;\n#endif\n", "namespace ", "struct A { int n; void f(); };", "template <> ", "A::",
+         "void f() : a{1} ", "#line 5\nint a;\n"],
+    )  # fmt: skip
+    def test_the_time_is_linear(self, piece):
+        def seconds(count):
+            start = time.process_time()
+            skipped("#define F(x) x\n" + piece * count)
+            return time.process_time() - start
+
+        assert seconds(5000) < 25 * seconds(500) + 0.5
+
+    def test_macros_that_explode_are_left_to_the_compiler(self):
+        text = "#define A0 x;\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(60))
+        assert b"store" in build(text + "void f() { A60 }\n" + KERNEL + MAIN, skip_host_code=True).code
