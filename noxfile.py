@@ -50,8 +50,8 @@ ON_CUDA_13 = (
     "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
     "processes", "redis", "requirements", "resources", "structure", "windows",
 )  # fmt: skip
-ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc")
-ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "stores")
+ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
+ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "skipping", "stores")
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
@@ -160,7 +160,7 @@ def headers(session):
 
 @nox.session(reuse_venv=False)
 def benchmarks(session):
-    """cudalink beside cuda.core and CuPy. Arguments name the benchmarks to run."""
+    """cudalink beside cuda.core, CuPy and nvcc. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
     session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
     if "first_result" in session.posargs:
@@ -168,4 +168,8 @@ def benchmarks(session):
     if "cute" in session.posargs:
         session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
         session.install("--no-deps", "nvidia-cutlass==4.2.0.0")
+    if "whole" in session.posargs:
+        # nvcc needs the headers of PyTorch and of the libraries that those include. Nothing of them is run.
+        session.install("cuda-toolkit[nvcc]==13.*", "pyelftools")
+        session.install("--no-deps", "torch==2.9.*", *(f"nvidia-{name}" for name in ("cublas", "cusparse", "cusolver")))
     session.run("python", "benchmarks/run.py", *session.posargs)

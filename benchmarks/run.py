@@ -1,7 +1,7 @@
-"""cudalink beside cuda.core and CuPy: interleaved, byte-compiled, medians, and with their outputs compared.
+"""cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
 
-Usage: run.py [NAME ...]. With no name it runs all but "first_result", "gpu" and "cute", and "many64" only on 16 cores.
-Linux only.
+Usage: run.py [NAME ...]. With no name it runs all but "first_result", "gpu", "cute" and "whole", and "many64" only on
+16 cores. Linux only.
 """
 
 import collections
@@ -10,9 +10,12 @@ import functools
 import importlib.util
 import itertools
 import os
+import pathlib
+import re
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from typing import NamedTuple
@@ -231,6 +234,50 @@ def gpu():
             compare(f"Process start to first result, {cache}: {title}", process(job, cache=cache), 5)
 
 
+def whole():
+    """Whole files to cubins, by the two command lines, with no cache. Their kernels must have the same machine code."""
+    from elftools.elf.elffile import ELFFile
+
+    packages = pathlib.Path(sysconfig.get_path("purelib"))
+    for_torch = ["torch/include", "torch/include/torch/csrc/api/include", "nvidia/cu13/include"]
+    nvcc = [packages / "nvidia/cu13/bin/nvcc", "--expt-relaxed-constexpr", "-DTORCH_EXTENSION_NAME=extension"]
+    nvcc += [f"-I{folder}" for folder in (sysconfig.get_path("include"), *(packages / path for path in for_torch))]
+    ours = [sys.executable, "-m", "cudalink", "compile"]
+
+    def work(command, file):
+        source = pathlib.Path(jobs.__file__).with_name("whole") / file
+        subprocess.run(
+            [*command, source, "-cubin", f"-arch={jobs.ARCH}", "-o", "out.cubin"], check=True, stdout=subprocess.DEVNULL
+        )
+        with open("out.cubin", "rb") as cubin:
+            sections = ELFFile(cubin).iter_sections()
+            return frozenset(one.data() for one in sections if re.match(r"\.text\..*(saxpy|leaky)", one.name)), None
+
+    instances = [f"--name-expression=leaky_relu<{kind}>" for kind in ("float", "double")]
+    for title, file, names, rounds in (
+        ("A small complete program", "program.cu", [], 11),
+        ("A PyTorch extension", "extension.cu", instances, 3),
+    ):
+        works = {"nvcc": functools.partial(work, nvcc, file), "cudalink": functools.partial(work, ours + names, file)}
+        measured = measure(title, works, rounds)
+        ratio = measured["nvcc"].seconds / measured["cudalink"].seconds
+        TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": f"{ratio:.1f}x"})
+
+
+def skipping():
+    """The time to skip host code, without the compile."""
+    from cudalink.build.installed import Installed
+    from cudalink.skipping.attempts import Skipping
+
+    text = pathlib.Path(jobs.__file__).with_name("whole").joinpath("program.cu").read_text()
+    for copies in (30, 300, 3000):
+        source = "".join(re.sub(r"\b(saxpy|main|BLOCK)\b", rf"\g<1>{n}", text) for n in range(copies))
+        program = cudalink.Program(source, "c++", cudalink.ProgramOptions(arch=jobs.ARCH, skip_host_code=True))
+        job = program._request("cubin").plan(Installed()).job
+        measured = measure("skipping", {"cudalink": lambda job=job: (Skipping(job).job.sources[0].data, None)}, 5)
+        TABLE.add({"Lines to skip host code in": str(source.count("\n")), **time_cells(measured)})
+
+
 def compile_modules(*modules):
     """Byte-compile those that are installed."""
     for spec in filter(None, map(importlib.util.find_spec, modules)):
@@ -240,10 +287,10 @@ def compile_modules(*modules):
 
 def main(names):
     runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64)
-    benchmarks = {run.__name__: run for run in (*runs, first_result, gpu)}
+    benchmarks = {run.__name__: run for run in (*runs, skipping, first_result, gpu, whole)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = {"many64": len(CORES) < 16, "first_result": True, "gpu": True, "cute": True}
+    cannot = {"many64": len(CORES) < 16, "first_result": True, "gpu": True, "cute": True, "whole": True}
     compile_modules(*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

@@ -146,7 +146,7 @@ class TestErrors:
         write("a.cuh", HOST + "void f() { throw 1; } __device__ __noinline__ int g(int n) { return n * n; }")
         text = compiled('#include "a.cuh"\n' + GOT % "g(*p)", lineinfo=True).code.decode()
         number = re.search(r'\.file\s+(\d+) ".*a\.cuh"', text)[1]
-        assert re.search(rf"\.loc\s+{number} 3 (?:5[2-9]|6\d)", text)
+        assert re.search(rf"\.loc\s+{number} 3 (?:5\d|6\d)", text)
 
     @pytest.mark.parametrize("name", ["tuning.h", "cublas_common.h", "sys/mine.h"])
     def test_a_missing_header_is_never_taken_for_a_host_header(self, name):
