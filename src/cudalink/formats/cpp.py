@@ -122,7 +122,7 @@ def spliced(text: bytes) -> bytes:
 
 def tokens(text: bytes) -> Iterator[Token]:
     """Every token but comments and spaces."""
-    return (token for token in _lex(text, _first_offset(text)) if token.kind not in _BLANK_KINDS)
+    return _lex(text, _first_offset(text), with_blanks=False)
 
 
 def blanked(text: bytes) -> bytes:
@@ -183,13 +183,16 @@ def _first_offset(text: bytes) -> int:
     return len(_BYTE_ORDER_MARK) if text.startswith(_BYTE_ORDER_MARK) else 0
 
 
-def _lex(text: bytes, offset: int) -> Iterator[Token]:
-    """Every token from the offset on, with comments and spaces."""
+def _lex(text: bytes, offset: int, *, with_blanks: bool = True) -> Iterator[Token]:
+    """Every token from the offset on. The blanks are comments and spaces."""
     match_token = re.compile(_TOKEN).match
     match_header_name = re.compile(_HEADER_NAME).match
     last_two = (b"", b"")
     while match := (last_two in _BEFORE_HEADER_NAME and match_header_name(text, offset)) or match_token(text, offset):
         kind = match.lastgroup or ""
+        if not with_blanks and kind in _BLANK_KINDS:
+            offset = match.end()
+            continue
         spelling = match[0]
         if kind == "raw_string":
             # Between its quotes, a splice is not one.

@@ -1,6 +1,7 @@
 """Writing the files again without their host code. Every line and column that stays is where it was."""
 
 import itertools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from cudalink.skipping.selection import Fate, Selection, is_virtual
 
 # NVRTC stops here if it takes a branch that was not read. Then the branch is read, and the compile is tried again.
 TRAP = "cudalink took this branch for dead"
+_TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 _LASTING_PRAGMA = rb"pack|push_macro|pop_macro|(?:nv_)?diag|GCC\s+diagnostic|once"
 
 
@@ -81,18 +83,14 @@ class Rewriting:
     def _edits_of_tokens(self) -> Iterator[_Edit]:
         """A file that is included twice has one text, so what stays in either reading stays."""
         texts: dict[Place, bytes | None] = {}
-        places = self._unit.places
-        for _, group in itertools.groupby(range(len(places)), key=lambda index: id(places[index])):
-            indices = list(group)
-            place = places[indices[0]]
-            old = self._outline.tokens[indices[0] : indices[-1] + 1]
-            new = self.tokens[indices[0] : indices[-1] + 1]
+        rows = zip(self._unit.places, self._outline.tokens, self.tokens, strict=True)
+        for place, group in itertools.groupby(rows, key=operator.itemgetter(0)):
+            _, old, new = zip(*group, strict=True)
             text = None if new == old or (place.doubts and any(new)) else b" ".join(filter(None, new))
             place = place._replace(doubts=frozenset()) if place.doubts else place
-            earlier = texts.get(place, b"")
-            if earlier != text and text != b"":
+            earlier = texts.setdefault(place, text)
+            if text not in (earlier, b""):
                 texts[place] = text if earlier == b"" else None
-            texts.setdefault(place, text)
         return (_Edit(place, text) for place, text in texts.items() if text is not None)
 
     def _edits_of_directives(self) -> Iterator[_Edit]:
@@ -119,7 +117,7 @@ def _edited(data: bytes, edits: list[_Edit]) -> bytes:
     done = 0
     for place, text in sorted(edits, key=lambda edit: (edit.place.start, -edit.place.end)):
         if place.start >= done:
-            blanked[place.start : place.end] = re.sub(rb"[^\n]", b" ", data[place.start : place.end])
+            blanked[place.start : place.end] = data[place.start : place.end].translate(_TO_SPACES)
             done = place.end
             insertions += [_Edit(place, text)] if text else []
     pieces: list[bytes | bytearray] = []
