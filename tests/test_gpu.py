@@ -8,6 +8,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import whole_files
 from support import (
     CALLEE,
     CALLER,
@@ -395,3 +396,20 @@ def test_the_drivers_cache_never_answers_with_other_float_rules(option):
         print(code(3, cache={{}}) == code(3, no_cache=True))
     """
     assert python(script, CUDA_CACHE_PATH=os.getcwd()) == "True"
+
+
+@needs_nvcc
+def test_kernels_of_whole_files_give_the_numbers_of_nvccs_builds(launch):
+    arch = str(driver.device_arch())
+    files = [
+        (whole_files.SAMPLES["host and device members"].save, ["got"]),
+        (lambda: whole_files.write("whole.cu", whole_files.LIBRARIES), ["pairs"]),
+        (lambda: whole_files.generated(1, 80), None),
+    ]
+    for save, names in files:
+        path = save()
+        ours = whole_files.whole(path, arch=arch, include_path="inc").compile("cubin")
+        theirs = ObjectCode.from_cubin(whole_files.by_nvcc(path, kind="cubin", arch=arch))
+        numbers = [launch(theirs, name) for name in names or theirs.info.kernels]
+        assert any(map(any, numbers))
+        assert [launch(ours, name) for name in names or theirs.info.kernels] == numbers

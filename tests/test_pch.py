@@ -576,3 +576,21 @@ class EditsAcrossProcesses(RuleBasedStateMachine):
 def test_edits_at_random_across_processes():
     run_state_machine_as_test(EditsAcrossProcesses, settings=settings(max_examples=4, stateful_step_count=12))
     assert "reused a PCH" in pathlib.Path("told").read_text()
+
+
+class TestWholeFiles:
+    def source(self, gain):
+        write_heavy("#define VALUE 1\ninline void fail() { throw 1; }\n")
+        opening = '#include <iostream>\n#ifdef UNSET\n#include "none.h"\n#endif\n#include "heavy.h"\n'
+        return opening + BODY.replace("GAIN", str(gain)) + "int main() { std::cout << VALUE; }\n"
+
+    @needs_fixed_addresses
+    def test_edits_go_through_a_pch(self, miss):
+        warm(miss, self.source(0), skip_host_code=True)
+        assert "reused a PCH" in miss(self.source(1), skip_host_code=True)
+
+    def test_a_batch_shares_one(self, caplog):
+        sources = [self.source(gain) for gain in range(6)]
+        codes = compile_many([program(source, skip_host_code=True) for source in sources], "cubin", max_workers=1)
+        assert "reused a PCH" in caplog.text
+        assert codes[-1].code == build(sources[-1], skip_host_code=True).code

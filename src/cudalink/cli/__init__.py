@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 import cudalink
-from cudalink.cli import arguments, build, bundles, doctor, reports, usage
+from cudalink.cli import arguments, build, usage
 from cudalink.cli.output import Misuse
 from cudalink.sources import UnlikeNvccWarning
 
@@ -17,6 +17,9 @@ _VERSION = f"cudalink {cudalink.__version__}"
 
 def _parser() -> argparse.ArgumentParser:
     """For every command but compile and link, which have nvcc's grammar and are only listed here."""
+    # A build does not wait for these imports.
+    from cudalink.cli import bundles, doctor, reports
+
     top = argparse.ArgumentParser(prog="cudalink", description="Compile and link CUDA device code. No GPU is needed.")
     top.add_argument("--version", action="version", version=_VERSION)
     commands = top.add_subparsers(metavar="COMMAND", required=True)

@@ -10,7 +10,7 @@ from cudalink.backends.nvrtc import api
 from cudalink.formats import cpp
 from cudalink.includes.manifest import Include
 
-_MAY_BE_IN_A_PCH = (b"include", b"define", b"undef", b"pragma", b"if", b"ifdef", b"ifndef", b"elif", b"else", b"endif")
+_MAY_BE_IN_A_PCH = b"include define undef pragma error if ifdef ifndef elif else endif".split()
 _RENAMED = rb'#line 1( ".*")\n'
 # Each cut copies the source, so their number is limited.
 _MOST_CUTS = 64
