@@ -204,7 +204,7 @@ class TestErrors:
     )  # fmt: skip
     def test_limits(self, text, limit):
         write("big.h", "//" + "x" * (1 << 20))
-        for number in range(210):
+        for number in range(110):
             write(f"h{number}.h", f'#include "h{number + 1}.h"\n')
         with pytest.raises(InputError, match=limit):
             compiled(text + KERNEL + MAIN)

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.nvrtc import host_code
 
 if TYPE_CHECKING:
     from cudalink.skipping.attempts import Skipping
 
-Compile = Callable[[Job, RunOptions], Result]
 
+def run(job: Job, options: RunOptions, compile_job: Callable[[Job, RunOptions], Result]) -> Result:
+    """Compile the job as it is, or else without its host code.
 
-def run(job: Job, options: RunOptions, compile_job: Compile) -> Result:
-    """Compile the job as it is, or else without its host code. Raises `NativeFailure`."""
-    skipping = _start(job) if re.search(rb"\bmain\s*\(|<<<", job.sources[0].data) else None
+    Raises `NativeFailure`, or `CompileError` for a result that is of no use.
+    """
+    job = replace(job, settings=job.settings.without("skip_host_code"))
+    skipping = _start(job) if _seems_to_have_host_code(job) else None
     if skipping is None or not skipping.is_certainly_needed():
         try:
-            return compile_job(replace(job, settings=job.settings.without("skip_host_code")), options)
+            return compile_job(job, options)
         except WorkerLost:
             raise
         except NativeFailure as failure:
@@ -28,6 +30,14 @@ def run(job: Job, options: RunOptions, compile_job: Compile) -> Result:
             if not skipping.may_mend(failure.log):
                 raise
     return skipping.compile(options, compile_job)
+
+
+def _seems_to_have_host_code(job: Job) -> bool:
+    """With the device as the default, even a main function compiles."""
+    if job.settings.is_on("device_as_default_execution_space"):
+        return False
+    text = job.sources[0].data
+    return (b"main" in text or b"<<<" in text) and host_code.in_text(job) is not None
 
 
 def _start(job: Job) -> Skipping:

@@ -9,41 +9,55 @@ from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.sources import WAY_ROUND
 from cudalink.errors import Diagnostic
 from cudalink.skipping.declarations import Declaration, Kind
-from cudalink.skipping.headers import Line
-from cudalink.skipping.outline import Outline, Space
+from cudalink.skipping.places import Line
+from cudalink.skipping.reading import DeadBranch
+from cudalink.skipping.rewriting import TRAP
 from cudalink.skipping.selection import Fate, Refusal, Selection
+from cudalink.skipping.spaces import Space
 
 _MOST_NOTES = 8
-
-
-def errors_in(log: str) -> list[Diagnostic]:
-    return [found for found in diagnostics.parse(log, None) if found.severity == "error"]
-
-
-def line_of(error: Diagnostic) -> Line:
-    return Line(error.file or "", error.line or 0)
-
-
-def quoted_words(error: Diagnostic) -> set[bytes]:
-    quoted = " ".join(re.findall(r"""["']([^"']*)["']""", error.message))
-    return set(re.findall(rb"\w+", quoted.encode(errors="replace")))
+_UNDECLARED = "undefined|has no member|must be a class"
 
 
 class Blame:
-    def __init__(self, outline: Outline, selection: Selection, log: str) -> None:
-        self._outline = outline
+    def __init__(self, selection: Selection, log: str) -> None:
+        self._outline = selection.outline
         self._selection = selection
         self._log = log
-        self._errors = errors_in(log)
+        self._errors = [found for found in diagnostics.parse(log, None) if found.severity == "error"]
+
+    def is_on_host_code(self) -> bool:
+        """For the log of the source as it is: whether it failed in unused host code that has its syntax right."""
+        if "forwards to" in self._log:
+            return True
+        if not self._errors or self._errors[0].message.startswith("expected"):
+            return False
+        unused = (one for one in self._outline.everything if one.name not in self._selection.used_words)
+        of_the_host = (one for one in unused if self._selection.spaces[one] is Space.HOST and not one.members)
+        places = (self._outline.unit.places[index] for one in of_the_host for index in one.tokens)
+        return any(_line_of(self._errors[0]) in place.lines for place in places)
+
+    def branch_taken(self) -> DeadBranch | None:
+        """A branch that seemed dead, and whose trap NVRTC has reached."""
+        for error in self._errors:
+            if trap := re.fullmatch(rf"#error directive: {TRAP} (\d+)", error.message):
+                branches = self._outline.unit.dead_branches[int(trap[1]) :]
+                return branches[0] if branches and branches[0].place.line == _line_of(error) else None
+        return None
+
+    def overlooked(self) -> set[bytes]:
+        """The names that NVRTC misses and that nothing seemed to use, as when a library's macro pastes them."""
+        missed = (_quoted_words(error) for error in self._errors if re.search(_UNDECLARED, error.message))
+        return {word for words in missed for word in words if word in self._outline.named} - self._selection.kept_words
 
     @functools.cached_property
     def _on_line(self) -> dict[Line, dict[Declaration, list[int]]]:
         """The tokens that were compiled, for each line with an error."""
-        wanted = set(map(line_of, self._errors))
+        wanted = set(map(_line_of, self._errors))
         found: dict[Line, dict[Declaration, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for declaration, fate in self._selection.fates.items():
-            for index in self._selection.visible(declaration) if fate is not Fate.STAND_IN else ():
-                for line in wanted.intersection(self._outline.lines_of(index)):
+        for declaration in self._selection.kept():
+            for index in self._selection.visible(declaration):
+                for line in wanted.intersection(self._outline.unit.places[index].lines):
                     found[line][declaration].append(index)
         return found
 
@@ -52,44 +66,67 @@ class Blame:
         refusals: dict[Declaration, Refusal] = {}
         # In an instance of a template, the fault may be that of whoever asked for it.
         in_instances = re.findall(r"(?m)^(\S.*)\n(?: .*\n)*? +detected during", self._log)
-        spared = set(errors_in("\n".join(in_instances)))
+        passed_over = set(diagnostics.parse("\n".join(in_instances), None))
         for error in self._errors:
-            if error in spared or error.message.startswith("static assertion failed"):
-                continue
-            for declaration in self._culprits(error):
-                name = next(self._outline.host_names_in(self._on_line[line_of(error)][declaration]), None)
-                needs_host_header = bool(name or self._refused_among(quoted_words(error)))
-                if self._selection.can_do_without(declaration, needs_host_header=needs_host_header):
-                    cause = f"needs {name}" if name else f"does not compile: {error.message}"
-                    refusals.setdefault(declaration, Refusal(cause, f"{line_of(error)}: error: {error.message}\n"))
-        return refusals
+            if error not in passed_over and not error.message.startswith("static assertion failed"):
+                for declaration in self._culprits(error):
+                    if refusal := self._refusal_of(declaration, error):
+                        refusals.setdefault(declaration, refusal)
+        return self._constants_that_call_the_same(refusals) | refusals
+
+    def _refusal_of(self, declaration: Declaration, error: Diagnostic) -> Refusal | None:
+        indices = self._on_line[_line_of(error)][declaration]
+        host_name = next(self._selection.foreign.of_the_host_in(indices), None)
+        needs_host_code = bool(host_name or self._refused_among(self._outline.words_in(indices)))
+        if not self._selection.can_do_without(declaration, needs_host_code=needs_host_code):
+            return None
+        cause = f"needs {host_name}" if host_name else f"does not compile: {error.message}"
+        # The body goes first. If the error is still there after that, it is in the rest.
+        has_no_body = self._selection.fates[declaration] is Fate.DECLARED or not declaration.declaring
+        return Refusal(cause, is_total=has_no_body, error=f"{_line_of(error)}: error: {error.message}\n")
+
+    def _constants_that_call_the_same(self, refusals: dict[Declaration, Refusal]) -> dict[Declaration, Refusal]:
+        """NVRTC tells of an undefined function only once, which would cost a try for each constant that calls it."""
+        by_function = {}
+        for refusal in refusals.values():
+            if undefined := re.search(r'identifier "(\w+)" is undefined', refusal.error):
+                by_function[undefined[1]] = refusal
+        found = {}
+        for one in self._selection.kept():
+            if one.kind is Kind.VARIABLE and one.owner is None and self._selection.spaces[one] is Space.HOST:
+                for name, position in self._selection.foreign.all_in(one.tokens):
+                    is_call = self._outline.at(position + 1) == b"(" and position not in self._outline.unit.conditional
+                    if is_call and name in by_function:
+                        found[one] = by_function[name]._replace(is_total=True)
+        return found
 
     def _culprits(self, error: Diagnostic) -> list[Declaration]:
         """NVRTC gives no column, and a line can hold many declarations."""
-        suspects = self._on_line[line_of(error)]
-        quoted = {word for word in quoted_words(error) if word != b"std"}
+        quoted = _quoted_words(error) - {b"std"}
+        suspects = self._on_line[_line_of(error)]
+        if "incomplete type" in error.message:
+            suspects = {one: indices for one, indices in suspects.items() if one.name not in quoted}
+        subject = error.message.partition(" ")[0].encode(errors="replace")
         naming = [one for one, indices in suspects.items() if quoted & self._outline.words_in(indices)]
-        with_host_names = [one for one, indices in suspects.items() if any(self._outline.host_names_in(indices))]
-        if naming or with_host_names:
-            return naming or with_host_names
+        named = [one for one in suspects if subject in one.names]
+        of_the_host = [one for one, indices in suspects.items() if any(self._selection.foreign.of_the_host_in(indices))]
+        if naming or named or of_the_host:
+            return naming or named or of_the_host
         innermost = [one for one in suspects if not any(member in suspects for member in one.members)]
-        return innermost if all(self._outline.spaces[one] is Space.HOST for one in innermost) else []
+        with_refused = [one for one in innermost if self._refused_among(self._outline.words_in(suspects[one]))]
+        is_clear = len(innermost) == 1 or all(self._selection.spaces[one] is Space.HOST for one in innermost)
+        return with_refused or (innermost if is_clear else [])
 
     def _refused_among(self, words: set[bytes]) -> list[Declaration]:
         named = (one for word in sorted(words) for one in self._outline.named.get(word, ()))
         return [one for one in named if one in self._selection.refusals]
-
-    def overlooked(self) -> set[bytes]:
-        """The names that NVRTC misses and that nothing seemed to use, as when a library's macro pastes them."""
-        missed = (quoted_words(error) for error in self._errors if re.search("undefined|has no member", error.message))
-        return {word for words in missed for word in words if word in self._outline.named} - self._selection.seen
 
     def earlier_errors(self) -> str:
         """Those of the skipped declarations that device code turned out to need."""
         return "".join(dict.fromkeys(self._selection.refusals[one].error for one in self._needed_but_refused()))
 
     def _needed_but_refused(self) -> list[Declaration]:
-        words = set().union(*map(quoted_words, self._errors))
+        words = set().union(*map(_quoted_words, self._errors))
         for suspects in self._on_line.values():
             words = words.union(*map(self._outline.words_in, suspects.values()))
         needed = self._refused_among(words)[:_MOST_NOTES]
@@ -106,22 +143,31 @@ class Blame:
         if notes:
             return "\n".join([*notes, WAY_ROUND])
         skipped = dict.fromkeys(f"<{header.name}>" for header in self._outline.unit.headers if header.row)
-        if skipped and any(re.search("undefined|has no member|must be a class", one.message) for one in self._errors):
+        if skipped and any(re.search(_UNDECLARED, error.message) for error in self._errors):
             return f"These host headers were skipped, with all that they declare: {', '.join(skipped)}."
         return ""
 
     def _notes(self, expressions: set[str]) -> Iterator[str]:
-        outline = self._outline
+        selection = self._selection
         for line, suspects in self._on_line.items():
-            for name in outline.host_names_in(index for indices in suspects.values() for index in indices):
+            for name in selection.foreign.of_the_host_in(index for indices in suspects.values() for index in indices):
                 yield f"{line} needs {name}, which is a host header and was skipped."
         for expression in sorted(expressions):
-            if header := outline.header_of(expression):
+            if header := selection.foreign.header_of(expression):
                 yield f"A name expression needs {expression}, from <{header}>, which is a host header and was skipped."
         for one in self._needed_but_refused():
-            yield f"{outline.label(one)} was skipped, because it {self._selection.refusals[one].cause}."
-        for error in self._errors:
-            for one in (one for word in sorted(quoted_words(error)) for one in outline.named.get(word, ())):
-                is_skipped = one not in self._selection.fates and one not in self._selection.refusals
+            yield f"{self._outline.label(one)} was skipped, because it {selection.refusals[one].cause}."
+        for word in sorted(set().union(*map(_quoted_words, self._errors))):
+            for one in self._outline.named.get(word, ()):
+                is_skipped = one not in selection.fates and one not in selection.refusals
                 if is_skipped and one.kind is Kind.VARIABLE and one.owner is None:
-                    yield f"{outline.label(one)} is a host variable. Mark it __device__, or make it constexpr."
+                    yield f"{self._outline.label(one)} is a host variable. Mark it __device__, or make it constexpr."
+
+
+def _line_of(error: Diagnostic) -> Line:
+    return Line(error.file or "", error.line or 0)
+
+
+def _quoted_words(error: Diagnostic) -> set[bytes]:
+    quoted = " ".join(re.findall(r"""["']([^"']*)["']""", error.message))
+    return set(re.findall(rb"\w+", quoted.encode(errors="replace")))

@@ -1,26 +1,11 @@
-"""Splitting tokens into declarations, and telling what each one declares. What is not understood is UNKNOWN."""
+"""What is known of one declaration."""
 
 import enum
-import re
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from cudalink.skipping.brackets import is_word
-
-_CLASS_KEYS = frozenset(b"class struct union enum".split())
-# A parenthesis after one of these is no list of parameters.
-TAKE_AN_OPERAND = frozenset(
-    b"alignas alignof asm decltype explicit noexcept requires sizeof throw typeof __align__ __asm__ __attribute__ "
-    b"__builtin_align__ __cluster_dims__ __declspec __launch_bounds__ __maxnreg__ __typeof__ _Pragma".split()
-)
-_TYPES = frozenset(b"auto bool char double float int long short signed unsigned void".split())
-_SPECIFIERS = frozenset(
-    b"const consteval constexpr explicit extern friend inline static virtual volatile __forceinline__ __host__ "
-    b"__inline__ __noinline__ __restrict__".split()
-)
-_QUALIFIERS = frozenset(b"const volatile & && noexcept throw override final __attribute__".split())
-_CONTINUE_AN_EXPRESSION = frozenset(b", { ( . > + - * / % ? & | ^ && || == != << >> -> = catch".split())
-_DEEPEST_CLASS = 50
+from cudalink.formats.text import decode_log
 
 
 class Kind(enum.Enum):
@@ -41,7 +26,8 @@ class Declaration:
 
     `words` are the tokens of the head that are in no bracket and come before any parameters. Every operator is called
     "operator". `qualifier` is the name before the ``::`` in a qualified name, `arguments` are the template arguments
-    after the name, and `scope` is the namespace.
+    after the name, `declaring` is the part that would declare a function or a class without defining it,
+    and `scope` is the namespace.
     """
 
     kind: Kind
@@ -56,6 +42,7 @@ class Declaration:
     is_instantiation: bool = False
     declares_objects: bool = False
     arguments: range = range(0)
+    declaring: range = range(0)
     qualifier: bytes = b""
     scope: tuple[bytes, ...] = ()
     owner: "Declaration | None" = None
@@ -65,284 +52,38 @@ class Declaration:
     def name(self) -> bytes:
         return self.names[0] if self.names else b""
 
+    @property
+    def qualified_name(self) -> str:
+        return decode_log(b"::".join([*self.scope, self.name]))
+
+    @property
+    def has_empty_body(self) -> bool:
+        return self.has_body and len(self.tokens) == len(self.head) + len("{}")
+
+    @property
+    def is_instance(self) -> bool:
+        return self.is_instantiation or (self.is_specialisation and self.has_body)
+
+    @property
+    def is_constant(self) -> bool:
+        """A constexpr function is. In ``const char *name``, the variable is not."""
+        if b"constexpr" in self.words or b"consteval" in self.words:
+            return True
+        after_pointers = itertools.takewhile(lambda word: word != b"*", reversed(self.words))
+        return self.kind is Kind.VARIABLE and b"const" in after_pointers
+
+    @property
+    def is_field(self) -> bool:
+        """An anonymous union is one, and so is a type whose definition goes on to declare one."""
+        if self.owner is None or not {b"static", b"friend", b"typedef"}.isdisjoint(self.words):
+            return False
+        return self.kind is Kind.VARIABLE or self.declares_objects
+
+    @property
+    def needs_an_object(self) -> bool:
+        return self.is_field or (self.kind is Kind.FUNCTION and b"static" not in self.words)
+
     def with_members(self) -> "Iterator[Declaration]":
         yield self
         for member in self.members:
             yield from member.with_members()
-
-
-class Parser:
-    """`namespaces` gets the name of each namespace that is opened."""
-
-    def __init__(self, tokens: list[bytes], closers: dict[int, int]) -> None:
-        self.namespaces: set[bytes] = set()
-        self._tokens = tokens
-        self._closers = closers
-
-    def declarations(self) -> Iterator[Declaration]:
-        """Those of every namespace. The tokens that open and close a namespace belong to none."""
-        scopes: list[tuple[bytes, ...]] = [()]
-        index = 0
-        while index < len(self._tokens):
-            token = self._tokens[index]
-            if token in (b";", b"}"):
-                if token == b"}" and len(scopes) > 1:
-                    scopes.pop()
-                index += 1
-            elif brace := self._brace_of_scope(index):
-                names = [word for word in self._outermost(range(index, brace)) if _is_name(word)]
-                self.namespaces.update(names)
-                scopes.append((*scopes[-1][-_DEEPEST_CLASS:], *names))
-                index = brace + 1
-            else:
-                declaration = self._declaration(index, len(self._tokens), owner=None, depth=0)
-                declaration.scope = scopes[-1]
-                yield declaration
-                index = declaration.tokens.stop
-
-    def _at(self, index: int) -> bytes:
-        return self._tokens[index] if 0 <= index < len(self._tokens) else b""
-
-    def _after(self, index: int) -> int:
-        """The index after this token, and after all that it encloses."""
-        return self._closers.get(index, index) + 1
-
-    def _indices(self, within: range) -> Iterator[int]:
-        """Those of the tokens that are in no bracket."""
-        index = within.start
-        while index < within.stop:
-            yield index
-            index = self._after(index)
-
-    def _outermost(self, within: range) -> list[bytes]:
-        return [self._tokens[index] for index in self._indices(within)]
-
-    def _brace_of_scope(self, index: int) -> int | None:
-        if self._at(index) == b"extern" and self._at(index + 1).startswith(b'"') and self._at(index + 2) == b"{":
-            return index + 2
-        if b"namespace" not in (self._at(index), self._at(index + (self._at(index) == b"inline"))):
-            return None
-        for following in self._indices(range(index, len(self._tokens))):
-            if self._tokens[following] in (b"{", b"=", b";", b"}"):
-                return following if self._tokens[following] == b"{" else None
-            if following > index + 1 and self._tokens[following] == b"namespace":
-                break
-        return None
-
-    def _declaration(self, start: int, limit: int, owner: Declaration | None, depth: int) -> Declaration:
-        if self._at(start) == b"_Pragma":
-            whole = range(start, min(self._after(start + 1), limit))
-            return Declaration(Kind.UNKNOWN, whole, whole, owner=owner)
-        found = Declaration(Kind.UNKNOWN, range(0), range(0), owner=owner)
-        index = self._template_heads(found, start)
-        stop = self._read_head(found, index, limit)
-        found.head = range(start, stop)
-        end = self._end(found, stop, limit)
-        found.tokens = range(start, max(min(end, limit), start + 1))
-        self._classify(found, range(index, found.tokens.stop), depth)
-        return found
-
-    def _template_heads(self, found: Declaration, index: int) -> int:
-        if self._at(index) == b"extern" and self._at(index + 1) == b"template":
-            index += 1
-        while self._at(index) == b"template":
-            if self._at(index + 1) != b"<":
-                found.is_instantiation = True
-                return index + 1
-            is_empty = self._at(index + 2) == b">"
-            found.is_specialisation |= is_empty
-            found.is_template |= not is_empty
-            index = self._after(index + 1)
-        return index
-
-    def _read_head(self, found: Declaration, start: int, limit: int) -> int:
-        """Note the words and the parameters. Returns the index of the token that ends the head."""
-        index = start
-        while index < limit:
-            token = self._tokens[index]
-            if token in (b";", b"{", b"}", b"=") or self._starts_another(index, start):
-                break
-            if found.parameters:
-                if token in (b":", b"try", b","):
-                    break
-            elif token == b"operator":
-                index = self._read_operator(found, index, limit)
-                continue
-            elif token == b"(" and self._at(index - 1) not in TAKE_AN_OPERAND and not self._is_attribute(found, index):
-                found.parameters = range(index, self._after(index))
-            elif token == b"<" and index in self._closers:
-                found.arguments = range(index, self._after(index))
-            elif token not in (b"(", b"["):
-                found.words.append(token)
-                if token == b"::" or is_word(token):
-                    found.arguments = range(0)
-            index = self._after(index)
-        return min(index, limit)
-
-    def _starts_another(self, index: int, start: int) -> bool:
-        """A library's macro, with no semicolon after it, can stand before a declaration."""
-        if index == start or self._tokens[index] not in (b"namespace", b"template"):
-            return False
-        return self._tokens[index - 1] not in (b"using", b"::", b".", b"->")
-
-    def _is_attribute(self, found: Declaration, parenthesis: int) -> bool:
-        """Whether this is the argument of a macro that comes before the declared name."""
-        if not re.fullmatch(rb"_*[A-Z][A-Z\d_]+", self._at(parenthesis - 1)):
-            return False
-        following = self._at(self._after(parenthesis))
-        return is_word(following) and following not in _QUALIFIERS and following not in (b"try", b"requires")
-
-    def _read_operator(self, found: Declaration, index: int, limit: int) -> int:
-        found.words.append(b"operator")
-        index += 2 if self._at(index + 1) == b"(" else 1
-        while index < limit and self._tokens[index] not in (b"(", b";", b"{", b"}"):
-            index += 1
-        if self._at(index) != b"(":
-            return index
-        found.parameters = range(index, self._after(index))
-        return found.parameters.stop
-
-    def _end(self, found: Declaration, index: int, limit: int) -> int:
-        """The index after the last token, from the end of the head on."""
-        found.has_body = self._at(index) in (b"{", b":", b"try") and bool(found.parameters)
-        while index < limit:
-            token = self._tokens[index]
-            if token == b";":
-                return index + 1
-            if token == b"}" or (index == found.head.stop and token in (b"namespace", b"template")):
-                return index
-            if token in (b"{", b"(", b"[") and index not in self._closers:
-                found.words.clear()
-                return limit
-            following = self._after(index) if token != b"<" else index + 1
-            if found.has_body and token == b"{" and self._ends_function(found, index, following):
-                return following
-            index = following
-        found.words.clear()
-        return limit
-
-    def _ends_function(self, found: Declaration, brace: int, following: int) -> bool:
-        """Braces can also belong to an initialiser of a member, to a requirement or to a handler."""
-        if self._at(brace - 1) == b"requires" or self._at(following) == b"catch":
-            return False
-        if self._at(found.head.stop) == b"{":
-            return self._at(following) != b"{"
-        return self._at(following) not in _CONTINUE_AN_EXPRESSION and self._at(following) != b"..."
-
-    def _classify(self, found: Declaration, rest: range, depth: int) -> None:
-        words = found.words
-        if not words or self._at(rest.start) == b"<":
-            return
-        if words[0] in (b"static_assert", b"_Static_assert"):
-            found.kind = Kind.ASSERTION
-        elif words[:2] in ([b"using", b"namespace"], [b"using", b"enum"]):
-            found.kind = Kind.USING
-        elif words[0] in (b"using", b"namespace", b"concept"):
-            found.kind = Kind.ALIAS
-            found.names = self._declarators(rest)[:1] if words[0] != b"using" else self._declarators(rest)
-        elif not _CLASS_KEYS.isdisjoint(words) and not found.parameters and self._defines_type(found):
-            self._read_type(found, depth)
-        elif b"typedef" in words:
-            found.kind = Kind.ALIAS
-            found.names = self._declarators(rest)
-        elif found.parameters and self._has_parameters(found):
-            self._read_function(found)
-        elif len(words) > 1 or found.parameters:
-            found.kind = Kind.VARIABLE
-            found.names = self._declarators(rest)
-            found.is_specialisation |= bool(found.arguments)
-        if not found.names and found.kind is Kind.VARIABLE and found.owner is None:
-            found.kind = Kind.UNKNOWN
-
-    def _defines_type(self, found: Declaration) -> bool:
-        """Whether this is like ``struct A {`` or ``struct A;``, and not like ``struct A a;``."""
-        if self._at(found.head.stop) == b"{":
-            return self._at(found.head.stop - 1) != b"]" or self._at(found.head.stop - 2) == b"]"
-        names = [word for word in found.words if _is_name(word)]
-        return len(names) - found.words.count(b"::") == 1 or b":" in found.words
-
-    def _read_type(self, found: Declaration, depth: int) -> None:
-        found.kind = Kind.TYPE
-        before_bases = found.words[: found.words.index(b":")] if b":" in found.words else found.words
-        found.names = [word for word in before_bases if _is_name(word)][::-1]
-        found.arguments = range(0)
-        for index in self._indices(found.head):
-            if self._tokens[index] == b":":
-                break
-            if self._tokens[index] == b"<" and self._tokens[index - 1] == found.name:
-                found.is_specialisation = not found.is_instantiation
-                found.arguments = range(index, self._after(index))
-        brace = found.head.stop
-        if self._at(brace) != b"{":
-            return
-        inside = range(brace + 1, self._after(brace) - 1)
-        declarators = self._declarators(range(inside.stop + 1, found.tokens.stop))
-        is_anonymous = not found.names and b"enum" not in found.words
-        found.declares_objects = bool(declarators or is_anonymous) and b"typedef" not in found.words
-        found.names += declarators
-        if b"enum" in found.words:
-            found.names += [word for word in self._outermost(inside) if _is_name(word)]
-        elif depth < _DEEPEST_CLASS:
-            found.members = list(self._members(found, inside, depth))
-
-    def _members(self, owner: Declaration, inside: range, depth: int) -> Iterator[Declaration]:
-        index = inside.start
-        while index < inside.stop:
-            if self._tokens[index] in (b";", b":", b"public", b"protected", b"private"):
-                index += 1
-                continue
-            member = self._declaration(index, inside.stop, owner, depth + 1)
-            yield member
-            index = member.tokens.stop
-
-    def _has_parameters(self, found: Declaration) -> bool:
-        """The parenthesis can also hold a pointer's name, or a variable's first value."""
-        first = self._at(found.parameters.start + 1)
-        if found.has_body or b"operator" in found.words:
-            return True
-        if self._at(found.head.stop) == b",":
-            return False
-        if self._at(found.parameters.stop) in (b"(", b"[") and self._at(found.parameters.stop + 1) != b"[":
-            return False
-        return is_word(first) or first in (b")", b"::", b"...", b"[")
-
-    def _read_function(self, found: Declaration) -> None:
-        words = found.words
-        found.is_specialisation |= bool(found.arguments) and not found.is_instantiation
-        before = [word for word in words[:-1] if word not in _SPECIFIERS]
-        if before[-1:] == [b"~"]:
-            before.pop()
-        if before[-1:] == [b"::"] and len(before) > 1:
-            found.qualifier = before[-2]
-        is_guide = self._at(found.parameters.stop) == b"->"
-        is_special = found.owner is not None and words[-1] in (found.owner.name, b"operator")
-        if is_word(words[-1]) and (before or is_guide or is_special):
-            found.kind = Kind.FUNCTION
-            found.names = [words[-1]]
-
-    def _declarators(self, within: range) -> list[bytes]:
-        """The names that a list of declarators may declare. One too many does no harm."""
-        names: list[bytes] = []
-        latest = b""
-        is_initialiser = False
-        for index in self._indices(within):
-            token = self._tokens[index]
-            if token == b"(" and not is_initialiser and self._at(index - 1) not in TAKE_AN_OPERAND:
-                inner = self._outermost(range(index + 1, self._after(index) - 1))
-                if b"*" in inner[:3] or b"&" in inner[:1]:
-                    names += filter(_is_name, inner)
-            if token in (b",", b";", b"=", b"(", b"[", b"{", b":") and self._at(index - 1) not in TAKE_AN_OPERAND:
-                names += [latest] if latest else []
-                latest = b""
-                is_initialiser = token != b"," and (is_initialiser or token == b"=")
-            elif not is_initialiser and (_is_name(token) or token == b"operator"):
-                latest = token
-        return names
-
-
-def _is_name(token: bytes) -> bool:
-    return is_word(token) and token not in _KEYWORDS
-
-
-_KEYWORDS = _CLASS_KEYS | TAKE_AN_OPERAND | _TYPES | _SPECIFIERS | _QUALIFIERS
-_KEYWORDS |= frozenset(b"concept namespace operator template typedef typename using".split())

@@ -1,72 +1,23 @@
 """Finding the file that an include names, as NVRTC would, and telling whose it is."""
 
-import bisect
-import functools
 import os
 import re
 from typing import NamedTuple
 
-from cudalink import formats
 from cudalink.backends.base import Job
 from cudalink.backends.nvrtc import api
-from cudalink.formats import cpp, files, text
+from cudalink.formats import files, text
+from cudalink.formats.image import Damaged
 from cudalink.includes.manifest import FILE, Manifest, digest, presence
+from cudalink.skipping.places import File
 from cudalink.sources import host_headers, standard
 
 # NVIDIA's headers know NVRTC, wherever a copy of them is.
 _OF_A_LIBRARY = r"(?:cub|thrust|cutlass|cute|nv|cuda/std|cooperative_groups)/"
 _MARKS_OF_A_TOOLKIT = ("cuda_runtime.h", "curand_kernel.h", os.path.join("cuda", "std", "version"))
+_NVIDIAS_NOTICE = rb"(?s).{0,500}Copyright.{0,40}NVIDIA"
 # Device code can need these without naming anything in them.
 _IMPLICITLY_USED = ("initializer_list", "new")
-
-
-class Line(NamedTuple):
-    """A line, as the compiler's messages call it."""
-
-    file: str
-    number: int
-
-    def __str__(self) -> str:
-        return f"{self.file}({self.number})"
-
-
-class File:
-    """The main source, or a header of the user's. Messages call it `name`, and includes are to call it `alias`."""
-
-    def __init__(self, name: str, data: bytes, alias: str | None = None) -> None:
-        self.name = name
-        self.alias = alias or name
-        self.data = data
-
-    @functools.cached_property
-    def directives(self) -> list[cpp.Directive]:
-        return list(cpp.directives(self.data))
-
-    @functools.cached_property
-    def _line_ends(self) -> list[int]:
-        return [match.start() for match in re.finditer(b"\n", self.data)]
-
-    @functools.cached_property
-    def _renumberings(self) -> dict[int, Line]:
-        """What each ``#line`` calls the line after it, by that line's index."""
-        found = {0: Line(self.name, 1)}
-        name = self.name
-        for directive in self.directives:
-            given = re.match(rb'(\d{1,9})(?:\s*"(.*)")?', directive.operand)
-            if given and directive.name in (b"line", b""):
-                name = text.decode_log(re.sub(rb"\\(.)", rb"\1", given[2])) if given[2] else name
-                found[bisect.bisect_left(self._line_ends, directive.end)] = Line(name, int(given[1]))
-        return found
-
-    @functools.cached_property
-    def _renumbered(self) -> list[int]:
-        return list(self._renumberings)
-
-    def line_at(self, offset: int) -> Line:
-        index = bisect.bisect_left(self._line_ends, offset)
-        start = self._renumbered[bisect.bisect_right(self._renumbered, index) - 1]
-        first = self._renumberings[start]
-        return Line(first.file, first.number + index - start)
 
 
 class Header(NamedTuple):
@@ -91,25 +42,27 @@ class Headers:
         self._folders = api.search_dirs(job)
         self._in_memory = {source.name: File(source.name, source.data) for source in job.sources[1:]}
         self._on_disk: dict[str, File] = {}
+        self._copies: dict[tuple[File, int], File] = {}
 
     def find(self, name: str, beside: str | None) -> Header:
         """`beside` is the folder that a quoted include looks in first."""
         if name in self._in_memory:
             return Header(name, self._in_memory[name])
-        row = host_headers.row_of(name)
         if beside is not None and self._is_file(os.path.join(beside, name)):
-            return Header(name, self._read(os.path.join(beside, name)))
-        folder = next((folder for folder in self._folders if self._is_file(os.path.join(folder, name))), None)
-        if os.path.isabs(name) and self._is_file(name):
-            folder = ""
+            return Header(name, self._file_at(os.path.join(beside, name)))
+        row = host_headers.row_of(name)
+        folders = [""] if os.path.isabs(name) else self._folders
+        folder = next((folder for folder in folders if self._is_file(os.path.join(folder, name))), None)
         if folder is None:
             is_forwarded = name in standard.forwarded_headers() and name not in _IMPLICITLY_USED
             return Header(name, row=row, is_forwarded=is_forwarded, is_found=False)
-        if row is not None and not row.of_the_system:
+        if self._is_installed(folder, name, row):
             return Header(name, row=row)
-        if self._is_librarys(folder, name):
-            return Header(name, row=row)
-        return Header(name, self._read(os.path.join(folder, name)))
+        return Header(name, self._file_at(os.path.join(folder, name)))
+
+    def copy_of(self, file: File, number: int) -> File:
+        """A file with no guard can be host code at one include and device code at the next, so each has a text."""
+        return self._copies.setdefault((file, number), File(file.name, file.data, f"{file.alias}#{number}"))
 
     def added_to(self, manifest: Manifest) -> Manifest:
         """The manifest of a compile, with all that was read to prepare its text."""
@@ -117,25 +70,36 @@ class Headers:
         read = {names.get(path, path): state for path, state in manifest.files.items()}
         return manifest._replace(files=read).merge(self._manifest)
 
-    def _is_librarys(self, folder: str, name: str) -> bool:
-        if re.match(_OF_A_LIBRARY, name) or api.is_toolkit_header(os.path.join(folder, name), self._job):
+    def _is_installed(self, folder: str, name: str, row: host_headers.HostHeaders | None) -> bool:
+        """Whether the header is a library's. A file of the user's own may have the same name as one."""
+        path = os.path.join(folder, name)
+        if re.match(_OF_A_LIBRARY, name) or api.is_toolkit_header(path, self._job):
             return True
-        return bool(folder) and any(self._is_file(os.path.join(folder, mark)) for mark in _MARKS_OF_A_TOOLKIT)
+        landmarks = (*_MARKS_OF_A_TOOLKIT, *(row.landmarks if row else ()))
+        if folder and any(self._is_file(os.path.join(folder, landmark)) for landmark in landmarks):
+            return True
+        return row is not None and re.match(_NVIDIAS_NOTICE, self._read(path)) is not None
 
     def _is_file(self, path: str) -> bool:
         if path not in self._manifest.searched:
             self._manifest.searched[path] = presence(path)
         return self._manifest.searched[path] == FILE
 
-    def _read(self, path: str) -> File:
+    def _read(self, path: str) -> bytes:
+        data = files.read_file(path, files.SOURCE_LIMIT)
+        self._manifest.files.setdefault(path, digest(data))
+        return data
+
+    def _file_at(self, path: str) -> File | None:
         """A file that is reached by several paths is one file, so that ``#pragma once`` holds."""
         identity = os.path.realpath(path)
-        if identity not in self._on_disk or path not in self._manifest.files:
-            data = files.read_file(path, files.SOURCE_LIMIT)
-            self._manifest.files[path] = digest(data)
-            with formats.blaming(f"The header '{path}'"):
-                cleaned = text.clean(data)
-            # A header in memory answers every include that is spelled like its name, even one of a library's.
-            alias = path if os.path.dirname(path) else os.path.join(os.curdir, path)
-            self._on_disk.setdefault(identity, File(path, cleaned, alias))
-        return self._on_disk[identity]
+        if identity in self._on_disk and path in self._manifest.files:
+            return self._on_disk[identity]
+        try:
+            data = text.clean(self._read(path))
+        except Damaged:
+            # The include may be in a branch that is not taken. If it is taken, the compile tells of the damage.
+            return None
+        # A header in memory answers every include that is spelled like its name, even one of a library's.
+        alias = path if os.path.dirname(path) else os.path.join(os.curdir, path)
+        return self._on_disk.setdefault(identity, File(path, data, alias))

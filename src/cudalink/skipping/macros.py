@@ -10,16 +10,18 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cudalink.formats import cpp
+from cudalink.skipping.macro_graph import MacroGraph
 from cudalink.sources.conditions import Truth
 
 # Headers define these as nothing for host compilers, which must not hide the device code.
 KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))
 DEVICE_MARKS = KERNEL_MARKS | {b"__device__", b"__constant__", b"__managed__", b"__shared__", b"__tile__"}
 _NEVER_EXPANDED = DEVICE_MARKS | {b"__host__"}
+_BUILT_IN = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _OPERATORS = frozenset(b":: -> ->* .* .. ... ++ -- << >> <<< >>> <= >= <=> == != && || <<= >>=".split())
 _OPERATORS |= {symbol + b"=" for symbol in b"+ - * / % & | ^".split()}
 _STRUCTURE = frozenset(b"{ } ;".split())
-_DEEPEST = 100
+_DEEPEST = 50
 # Expansion can grow exponentially. Past this many tokens, and so many more for each one read, macros stay as they are.
 _FIRST_ALLOWANCE = 200_000
 _ALLOWANCE_PER_TOKEN = 10
@@ -87,14 +89,11 @@ class _Macro:
 
 
 class Macros:
-    """`words` has, for each macro, the words of every definition that it has had.
-
-    `may_be_foreign` tells the names that the compiler or a library's header may define.
-    """
+    """`may_be_foreign` tells the names that the compiler or a library's header may define."""
 
     def __init__(self, may_be_foreign: Callable[[bytes], bool]) -> None:
         self.branches: Branches = ()
-        self.words: dict[bytes, set[bytes]] = {}
+        self.graph = MacroGraph()
         self._may_be_foreign = may_be_foreign
         self._candidates: dict[bytes, list[_Macro]] = {}
         self._allowance = _FIRST_ALLOWANCE
@@ -109,9 +108,11 @@ class Macros:
             candidates.pop()
         candidates.append(_Macro(rest, self.branches))
         if rest is not None:
-            self.words.setdefault(name, set()).update(re.findall(rb"[A-Za-z_]\w*", rest))
+            self.graph.add(name, re.findall(rb"[A-Za-z_]\w*", rest))
 
     def is_defined(self, name: bytes) -> Truth:
+        if name in _BUILT_IN:
+            return Truth.TRUE
         if name not in self._candidates:
             return Truth.MAYBE if self._may_be_foreign(name) else Truth.FALSE
         if not self._is_certain(name):
@@ -153,9 +154,11 @@ class Macros:
         return done
 
     def _replacement(self, name: Lexeme, pending: list[Lexeme], depth: int) -> list[Lexeme] | None:
-        if name.text not in self._candidates or name.text in name.hidden:
+        if name.text not in self._candidates:
             return None
-        if self._allowance < 0 or depth + len(name.hidden) > _DEEPEST:
+        # If this name were written into the text, NVRTC would expand it where this does not.
+        if name.text in name.hidden or self._allowance < 0 or depth + len(name.hidden) > _DEEPEST:
+            self._doubts.add(name.text)
             return None
         macro = self._choose(name.text)
         if macro is None:
@@ -240,7 +243,7 @@ class Macros:
     def _spelled(self, argument: list[Lexeme]) -> list[Lexeme]:
         """An argument whose spelling matters. NVRTC may have expanded macros in it that are not known here."""
         for lexeme in argument:
-            if self.is_defined(lexeme.text) is Truth.MAYBE:
+            if lexeme.text in _BUILT_IN or self.is_defined(lexeme.text) is Truth.MAYBE:
                 self._doubts.add(lexeme.text)
         return argument
 

@@ -8,6 +8,7 @@ import itertools
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,29 +18,22 @@ from cudalink.errors import InputError
 from cudalink.formats import cpp
 from cudalink.formats.text import encode
 from cudalink.options.settings import Settings
-from cudalink.skipping.headers import File, Header, Headers
+from cudalink.skipping.headers import Header, Headers
+from cudalink.skipping.macro_graph import MacroGraph
 from cudalink.skipping.macros import Macros
+from cudalink.skipping.places import File, Place
 from cudalink.sources import conditions, standard
 from cudalink.sources.conditions import Truth
 
 # nvcc has these from the host compiler. The toolkit's headers do not mind them.
 _OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
-_BUILT_IN = ("__CUDACC__", "__CUDACC_RTC__", "__CUDA_ARCH__", "__cplusplus")
 _OF_THE_COMPILER_OR_A_LIBRARY = rb"_[A-Z_]\w*|(?:CUDA|CUDART|CU|CUB|CCCL|CUTE|CUTLASS|CURAND|NV|THRUST)_\w+|NDEBUG"
 _NESTING = {b"{": 1, b"(": 1, b"[": 1, b"}": -1, b")": -1, b"]": -1}
-_DEEPEST_INCLUDE = 200
+_DEEPEST_INCLUDE = 100
 _DEEPEST_CONDITION = 1000
 # A header with no guard is read at each include, until that adds up to this many bytes.
 _MOST_BYTES_READ_AGAIN = 4 << 20
-
-
-class Place(NamedTuple):
-    """Where a token stands. All that come from one use of a macro share a place, and its `doubts`."""
-
-    file: File
-    start: int
-    end: int
-    doubts: frozenset[bytes] = frozenset()
+_BYTES_FOR_A_FILE = 100
 
 
 class Include(NamedTuple):
@@ -47,12 +41,40 @@ class Include(NamedTuple):
     header: Header
 
 
-class Other(NamedTuple):
+class OtherDirective(NamedTuple):
     """A directive such as ``#pragma``, with the index of the token that follows it."""
 
     place: Place
     directive: cpp.Directive
     next_token: int
+
+
+class MacroChange(NamedTuple):
+    """A ``#define`` or an ``#undef``."""
+
+    name: bytes
+
+
+class DeadBranch(NamedTuple):
+    """It seems dead if its chain's `macros` are not a library's, or because a branch before it was `read_instead`."""
+
+    place: Place
+    macros: frozenset[bytes]
+    read_instead: Place | None
+
+
+@dataclass
+class Corrections:
+    """What NVRTC has shown: whether `branches` are taken, and which `macros` a library may define after all."""
+
+    branches: dict[Place, bool] = field(default_factory=dict)
+    macros: set[bytes] = field(default_factory=set)
+
+    def note_taken(self, branch: DeadBranch) -> None:
+        self.macros |= branch.macros
+        self.branches[branch.place] = True
+        if branch.read_instead is not None:
+            self.branches.setdefault(branch.read_instead, False)
 
 
 class Test(NamedTuple):
@@ -69,36 +91,36 @@ class Test(NamedTuple):
 
 @dataclass
 class Chain:
-    """From an ``#if`` to its ``#endif``. `tokens` are those in it, and `acts` are its other directives."""
+    """From an ``#if`` to its ``#endif``. `tokens` and `directives` are the indices of the unit's that are in it."""
 
     place: Place
     tokens: range
-    acts: range
+    directives: range
     tests: list[Test] = field(default_factory=list)
 
 
 @dataclass
 class Unit:
-    """`places` runs beside `tokens`. `acts` are the includes, the names that are defined or undefined, and the rest.
+    """`places` runs beside `tokens`. `conditional` are the indices of those in a branch that may not be taken.
 
-    `conditional` are the indices of the tokens in a branch that may not be taken.
-    `macro_words` has the words in each macro's definitions. `pre_includes` are the headers that options name.
-    `dead_branches` maps each branch that was not read to the one before it that was read in its stead, if any.
+    `directives` lacks those of conditions. `headers` are all that are included, and start with the `pre_includes`.
     """
 
-    conditional: set[int] = field(default_factory=set)
+    macros: MacroGraph
     files: list[File] = field(default_factory=list)
     tokens: list[bytes] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
-    acts: list[Include | Other | bytes] = field(default_factory=list)
+    conditional: set[int] = field(default_factory=set)
+    directives: list[Include | MacroChange | OtherDirective] = field(default_factory=list)
+    headers: list[Header] = field(default_factory=list)
     pre_includes: list[Header] = field(default_factory=list)
     chains: list[Chain] = field(default_factory=list)
-    dead_branches: dict[Place, Place | None] = field(default_factory=dict)
-    macro_words: dict[bytes, set[bytes]] = field(default_factory=dict)
+    dead_branches: list[DeadBranch] = field(default_factory=list)
 
     @property
-    def headers(self) -> list[Header]:
-        return [*self.pre_includes, *(act.header for act in self.acts if isinstance(act, Include))]
+    def tested_words(self) -> set[bytes]:
+        """Those that a condition which could not be worked out leads to."""
+        return self.macros.reached_from(word for chain in self.chains for test in chain.tests for word in test.macros)
 
 
 @dataclass
@@ -124,69 +146,71 @@ def may_be_foreign(name: bytes) -> bool:
     return is_standard or re.fullmatch(_OF_THE_COMPILER_OR_A_LIBRARY, name) is not None
 
 
-def read(job: Job, main: File, headers: Headers, known_branches: Mapping[Place, bool]) -> Unit:
-    """`known_branches` are those of which NVRTC has shown whether they are taken."""
-    reader = _Reader(headers, known_branches)
-    for macro in _BUILT_IN:
-        reader.macros.define(macro.encode(), b" " + macro.encode())
+def read(job: Job, main: File, headers: Headers, corrections: Corrections) -> Unit:
+    reader = _Reader(headers, corrections, looks_beside=not job.settings.is_on("no_source_include"))
     for given in (*macros_of_the_system(job.settings), *job.settings.texts("define_macro")):
         head, equals, body = given.partition("=")
         for name, rest in cpp.definitions(encode(f"#define {head} {body if equals else 1}")):
             reader.macros.define(name, rest)
     for given in job.settings.texts("undefine_macro"):
         reader.macros.define(encode(given), None)
-    reader.unit.files.append(main)
     for path in job.settings.texts("pre_include"):
-        reader.unit.pre_includes.append(headers.find(path, beside=""))
+        reader.unit.pre_includes.append(reader.admit(headers.find(path, beside="")))
         reader.enter(reader.unit.pre_includes[-1])
     reader.read_file(main)
-    return reader.finish()
+    return reader.unit
 
 
 class _Reader:
-    def __init__(self, headers: Headers, known_branches: Mapping[Place, bool]) -> None:
-        self.unit = Unit()
+    def __init__(self, headers: Headers, corrections: Corrections, *, looks_beside: bool) -> None:
         self.macros = Macros(self._may_be_foreign)
+        self.unit = Unit(self.macros.graph)
         self._headers = headers
-        self._known_branches = known_branches
-        self._live_branches: set[Place] = set()
-        self._open_files: list[File] = []
+        self._corrections = corrections
+        self._looks_beside = looks_beside
+        self._open_files: list[str] = []
         self._open_chains: list[_OpenChain] = []
-        self._read: set[File] = set()
+        self._readings: Counter[File] = Counter()
         self._guarded: set[File] = set()
         self._macros_of_host_headers: set[str] = set()
         self._bytes_read_again = 0
         self._nesting = 0
         self._branch_numbers = itertools.count()
 
-    def finish(self) -> Unit:
-        self.unit.macro_words = self.macros.words
-        for place in self._live_branches:
-            self.unit.dead_branches.pop(place, None)
-        return self.unit
-
     def _may_be_foreign(self, name: bytes) -> bool:
-        spelled = name.decode("latin-1")
-        return may_be_foreign(name) or any(re.fullmatch(macros, spelled) for macros in self._macros_of_host_headers)
+        if may_be_foreign(name) or name in self._corrections.macros:
+            return True
+        return any(re.fullmatch(macros, name.decode("latin-1")) for macros in self._macros_of_host_headers)
 
-    def enter(self, header: Header) -> None:
+    def admit(self, header: Header) -> Header:
+        """The header with the file that this include is to get."""
+        file = header.file
+        if (
+            file is not None
+            and file not in self._guarded
+            and self._readings[file]
+            and file.name not in self._open_files
+        ):
+            self._bytes_read_again += len(file.data) + _BYTES_FOR_A_FILE
+            if self._bytes_read_again > _MOST_BYTES_READ_AGAIN:
+                raise InputError(f"'{header.name}' is included too often to skip its host code. Give it #pragma once.")
+            self._readings[file] += 1
+            header = header._replace(file=self._headers.copy_of(file, self._readings[file]))
         if header.row is not None:
             self._macros_of_host_headers.add(header.row.macros)
-        file = header.file
-        if file is None or file in self._guarded or file in self._open_files:
+        self.unit.headers.append(header)
+        return header
+
+    def enter(self, header: Header) -> None:
+        if header.file is None or self._readings[header.file]:
             return
         if len(self._open_files) > _DEEPEST_INCLUDE:
             raise InputError(f"'{header.name}' is included more than {_DEEPEST_INCLUDE} headers deep. Nest fewer.")
-        if file in self._read:
-            self._bytes_read_again += len(file.data)
-        else:
-            self._read.add(file)
-            self.unit.files.append(file)
-        if self._bytes_read_again > _MOST_BYTES_READ_AGAIN:
-            raise InputError(f"'{header.name}' is included too often to skip its host code. Give it #pragma once.")
-        self.read_file(file)
+        self.read_file(header.file)
 
     def read_file(self, file: File) -> None:
+        self.unit.files.append(file)
+        self._readings[file] += 1
         directives = file.directives
         ends = _ends_of_branches(directives)
         guard = _guard_of(directives, ends)
@@ -194,7 +218,7 @@ class _Reader:
             self._guarded.add(file)
             del ends[0]
         closers = set(ends.values())
-        self._open_files.append(file)
+        self._open_files.append(file.name)
         offset = index = 0
         while index < len(directives):
             directive = directives[index]
@@ -231,7 +255,7 @@ class _Reader:
         if directive.name.startswith(b"if"):
             if len(self._open_chains) > _DEEPEST_CONDITION:
                 raise InputError(f"'{branch.file.name}' has #if more than {_DEEPEST_CONDITION} deep. Nest fewer.")
-            chain = Chain(place, range(len(self.unit.tokens), 0), range(len(self.unit.acts), 0))
+            chain = Chain(place, range(len(self.unit.tokens), 0), range(len(self.unit.directives), 0))
             self._open_chains.append(_OpenChain(chain, Truth.TRUE, self._nesting))
         opened = self._close_branch()
         # Two branches that each open a bracket cannot both be read.
@@ -242,16 +266,17 @@ class _Reader:
         if opened.is_open and holds is Truth.MAYBE:
             opened.chain.tests.append(self._test(place, condition))
         opened.is_taken = min(opened.is_open, holds)
-        if branch in self._known_branches:
-            holds = opened.is_taken = Truth.MAYBE if self._known_branches[branch] else Truth.FALSE
+        if branch in self._corrections.branches:
+            opened.is_taken = Truth.MAYBE if self._corrections.branches[branch] else Truth.FALSE
+            holds = opened.is_taken
         opened.is_open = min(opened.is_open, holds.negated)
         if opened.is_taken is Truth.MAYBE:
             self.macros.branches += (next(self._branch_numbers),)
         if opened.is_taken:
-            self._live_branches.add(branch)
             opened.last_read = branch
         else:
-            self.unit.dead_branches[branch] = opened.last_read
+            tested = frozenset(re.findall(rb"\w+", condition))
+            self.unit.dead_branches.append(DeadBranch(branch, tested, opened.last_read))
         return bool(opened.is_taken)
 
     def _close_branch(self) -> _OpenChain:
@@ -272,25 +297,27 @@ class _Reader:
         self._open_chains.pop()
         chain.place = chain.place._replace(end=endif.end)
         chain.tokens = range(chain.tokens.start, len(self.unit.tokens))
-        chain.acts = range(chain.acts.start, len(self.unit.acts))
+        chain.directives = range(chain.directives.start, len(self.unit.directives))
         self.unit.chains.append(chain)
 
     def _carry_out(self, directive: cpp.Directive, file: File) -> None:
         if directive.name == b"include":
             self._include(directive, file)
         elif directive.name == b"undef":
-            self.unit.acts.append(directive.operand)
+            self.unit.directives.append(MacroChange(directive.operand))
             self.macros.define(directive.operand, None)
         elif directive.name == b"pragma" and directive.operand == b"once":
             self._guarded.add(file)
         elif directive.name not in (b"define", b"error", b"warning", b"ifndef", b"if", b"endif"):
             self._note(directive, file)
         for name, rest in cpp.definitions_among([directive]):
-            self.unit.acts.append(name)
+            self.unit.directives.append(MacroChange(name))
             self.macros.define(name, rest)
 
     def _note(self, directive: cpp.Directive, file: File) -> None:
-        self.unit.acts.append(Other(Place(file, directive.start, directive.end), directive, len(self.unit.tokens)))
+        self.unit.directives.append(
+            OtherDirective(Place(file, directive.start, directive.end), directive, len(self.unit.tokens))
+        )
 
     def _include(self, directive: cpp.Directive, file: File) -> None:
         operand = directive.operand
@@ -302,13 +329,13 @@ class _Reader:
         if spelled is None:
             self._note(directive, file)
             return
-        header = self._find(file, spelled[1], spelled[2])
+        header = self.admit(self._find(file, spelled[1], spelled[2]))
         place = Place(file, directive.start, directive.end)
-        self.unit.acts.append(Include(place, header))
+        self.unit.directives.append(Include(place, header))
         self.enter(header)
 
     def _find(self, includer: File, bracket: bytes, name: bytes) -> Header:
-        beside = os.path.dirname(includer.name) if bracket == b'"' else None
+        beside = os.path.dirname(includer.name) if bracket == b'"' and self._looks_beside else None
         return self._headers.find(name.decode("utf-8", "surrogateescape"), beside)
 
 
@@ -334,6 +361,7 @@ def _guard_of(directives: list[cpp.Directive], ends: Mapping[int, int]) -> bytes
     if len(directives) < 3 or ends.get(0) != len(directives) - 1 or directives[1].name != b"define":
         return None
     tested = re.fullmatch(rb"!\s*defined[\s(]+(\w+)[\s)]*", conditions.condition_of(directives[0]))
-    if tested is None or directives[1].operand.split() not in ([tested[1]], [tested[1], b"1"]):
-        return None
-    return tested[1]
+    name, *value = directives[1].operand.split() or [b""]
+    # With a value and no other directive, it is more likely a default.
+    is_guard = not value or (value == [b"1"] and len(directives) > 3)
+    return name if tested and tested[1] == name and is_guard else None

@@ -1,5 +1,6 @@
 """The headers that only host code can use. No other include is ever skipped."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,7 +12,8 @@ class HostHeaders(NamedTuple):
     `names` are what they declare, with the outermost namespace and one name in it, and `macros` are what they define.
     `brings` maps names to the headers with device code that declare them, and that these include under nvcc.
     `definitions` are those of their macros that device code uses, and that are the same in every release.
-    Headers that are `of_the_system` are never on NVRTC's path, so a file that is found under such a name is the user's.
+    A folder with one of the `landmarks` holds the library itself. Elsewhere, a file with such a name is the user's.
+    Those `of_the_system` come with a host compiler or an operating system, and with no package.
     """
 
     headers: str
@@ -19,6 +21,7 @@ class HostHeaders(NamedTuple):
     macros: str = ""
     brings: Mapping[str, tuple[str, ...]] = {}
     definitions: Mapping[str, str] = {}
+    landmarks: tuple[str, ...] = ()
     of_the_system: bool = False
 
 
@@ -74,26 +77,30 @@ _TABLE = (
     ),
     HostHeaders(
         headers=_any_of(
-            r"aio alloca byteswap cpuid ctype dirent dlfcn elf err errno execinfo fcntl features fenv fnmatch getopt "
+            r"aio alloca byteswap complex cpuid ctype dirent dlfcn elf err errno execinfo fcntl features fenv "
+            r"fnmatch getopt "
             r"glob grp ifaddrs langinfo libgen locale malloc netdb numa omp poll pthread pwd regex sched semaphore "
             r"setjmp signal spawn strings syslog termios unistd utime wchar wctype \w*intrin arm_neon "
             r"(?:arpa|asm|linux|mach|net|netinet)/[\w/]+ "
-            r"sys/(?:auxv|epoll|file|inotify|io|ioctl|ipc|mman|mount|param|poll|prctl|queue|random|resource|select|sem"
+            r"sys/(?:auxv|epoll|file|inotify|io|ioctl|ipc|mman|mount|poll|prctl|queue|random|resource|select|sem"
             r"|shm|socket|stat|statvfs|syscall|sysctl|sysinfo|time|timeb|times|uio|un|utsname|wait)"
         )
         + r"\.h",
         names=r"FILE|DIR|time(?:val|spec)|(?:pid|mode|sem|pthread\w*)_t|omp_\w+|__m(?:64|128|256|512)[id]?",
-        macros=f"{_MACROS_OF_THE_SYSTEM}|PAGE_SIZE|MAXPATHLEN",
+        macros=f"{_MACROS_OF_THE_SYSTEM}|PAGE_SIZE",
         of_the_system=True,
     ),
+    HostHeaders(headers=r"sys/param\.h", macros=f"{_MACROS_OF_THE_SYSTEM}|MIN|MAX|MAXPATHLEN|NBBY", of_the_system=True),
     HostHeaders(
         headers=r"(?i:"
         + _any_of(
-            r"aclapi commctrl conio crtdbg d3d\w+ direct DirectXMath dxgi\w* initguid io mmsystem new process psapi "
+            r"aclapi commctrl conio crtdbg d3d\w+ DirectXMath dxgi\w* initguid mmsystem psapi "
             r"sddl shellapi shlobj strsafe tchar VersionHelpers windowsx? winsock2? winternl wrl(?:/[\w/]+)? ws2tcpip "
             r"xinput"
         )
-        + r")\.h",
+        + r")\.h"
+        # Anywhere else, a header with so plain a name is more likely one of the user's that is missing.
+        + (r"|(?:direct|io|new|process)\.h" if os.name == "nt" else ""),
         names=r"DWORD|HANDLE|HRESULT|HWND|LARGE_INTEGER|(?:DirectX|Microsoft)::\w+|XM[A-Z]+\w*|I?D3D\w+",
         macros=r"WINAPI|WINVER|_WIN32_WINNT|MAX_PATH",
         of_the_system=True,
@@ -142,6 +149,8 @@ _TABLE = (
         macros=r"CUB_\w+|CCCL_\w+|THRUST_\w+",
         brings={
             r"cub|CUB_\w+": tuple(f"cub/{name}.cuh" for name in _OF_CUB.split()),
+            r"(?:cub::)?BlockRunLengthDecode": ("cub/block/block_run_length_decode.cuh",),
+            r"(?:cub::)?(?:(?:Lower|Upper)Bound|MergePathSearch)": ("cub/thread/thread_search.cuh",),
             r"(?:cub::)?ArgIndexInputIterator": ("cub/iterator/arg_index_input_iterator.cuh",),
             r"(?:cub::)?CacheModifiedOutputIterator": ("cub/iterator/cache_modified_output_iterator.cuh",),
         },
@@ -176,17 +185,20 @@ _TABLE = (
             "C10_RESTRICT": "__restrict",
             "C10_WARP_SIZE": "32",
         },
+        landmarks=("torch/extension.h", "torch/all.h", "ATen/ATen.h"),
     ),
     HostHeaders(
         headers=r"(?:pybind11|nanobind|numpy|python3\.\d+)/.+|Python\.h",
         names=r"(?:py|pybind11|nb|nanobind)::\w+|(?:PYBIND11|NB|NPY|npy)_\w+|Py[A-Z_]\w+",
         macros=r"(?:PYBIND11|NB|NPY|PY|Py)_\w+",
+        landmarks=("pybind11/pybind11.h", "nanobind/nanobind.h", "numpy/arrayobject.h", "Python.h"),
     ),
     HostHeaders(
-        headers=r"(?:gtest|gmock|catch2|doctest|benchmark|nvbench)/.+",
+        headers=r"(?:gtest|gmock|catch2|doctest|nvbench)/.+|benchmark/benchmark\.h",
         names=r"(?:TYPED_)?TEST(?:_[FP]|_CASE|_SUITE)?|INSTANTIATE_\w*TEST_\w+|(?:BENCHMARK|NVBENCH)(?:_\w+)?"
-        r"|(?:testing|benchmark|nvbench)::\w+",
+        r"|SCENARIO|TEST_CASE_METHOD|TEMPLATE_TEST_CASE|(?:testing|benchmark|nvbench)::\w+",
         macros=r"(?:GTEST|CATCH|DOCTEST|BENCHMARK|NVBENCH)_\w+",
+        landmarks=("gtest/gtest.h", "catch2/catch_all.hpp", "benchmark/benchmark.h", "nvbench/nvbench.cuh"),
     ),
     HostHeaders(
         headers=r"(?:absl|boost|fmt|gflags|glog|nlohmann|opencv2|spdlog|tbb|tensorflow|xla)/.+"
@@ -194,6 +206,7 @@ _TABLE = (
         names=r"(?:absl|boost|cv|fmt|nlohmann|spdlog|tbb|tensorflow|xla)::\w+|(?:MPI|BOOST|CV|ABSL|XLA|fftwf?)_\w+"
         r"|REGISTER_(?:OP|KERNEL_BUILDER)|DEFINE_(?:bool|double|int32|int64|string)",
         macros=r"(?:ABSL|BOOST|CV|FMT|H5|MKL|MPI|OMPI|OPENCV|PNG|SPDLOG|TBB|TF|XLA|ZLIB)_\w+",
+        landmarks=("boost/version.hpp", "opencv2/core.hpp", "absl/base/config.h", "fmt/format.h", "xla/ffi/api/ffi.h"),
     ),
 )
 

@@ -62,22 +62,20 @@ def next_attempt(job: Job, log: str) -> Job | None:
     """The job with every fallback that this log calls for, or None if there is no new one."""
     if job.settings.get("fallbacks") is False:
         return None
-    # With this option on, a job gets here only after its host code has gone.
-    is_skipped = job.settings.is_on("skip_host_code")
-    if not is_skipped and host_code.reported(job, log, certain=True):
+    if not job.host_code_is_skipped and host_code.reported(job, log, certain=True):
         return None
     helped = job
     for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move, _give_way):
         helped = fallback(helped, log)
-    if is_skipped:
+    if job.host_code_is_skipped:
         helped = _include_device_runtime(helped, log)
     if helped is job:
         helped = _spell_as_gnu(job, log)
     return None if helped is job else helped
 
 
-def with_standard_headers(job: Job) -> Job:
-    return job if job.settings.get("fallbacks") is False else _including(job)
+def with_standard_headers(job: Job, *wanted: str) -> Job:
+    return job if job.settings.get("fallbacks") is False else _including(job, *wanted)
 
 
 def with_device_as_default(job: Job) -> Job:

@@ -1,0 +1,51 @@
+"""The results that are of no use because host code was skipped."""
+
+from collections.abc import Iterable
+
+from cudalink.backends.base import Job
+from cudalink.formats import names
+from cudalink.formats.image import Symbols
+from cudalink.skipping.declarations import Declaration, Kind
+from cudalink.skipping.selection import Fate, Selection
+from cudalink.skipping.spaces import Space
+from cudalink.sources import UNLIKE_NVCC
+
+
+def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -> str:
+    """A line for each of these symbols whose function has lost its body."""
+    lines = []
+    for symbol in sorted(undefined):
+        name = names.plain_name(symbol).rpartition("::")[2].encode()
+        functions = [one for one in selection.outline.named.get(name, ()) if one.kind is Kind.FUNCTION]
+        skipped = [one for one in functions if one.has_body and selection.fates.get(one) is not Fate.KEPT]
+        may_be_linked = any(not (one.has_body or selection.is_host_function(one)) for one in functions)
+        if not skipped or may_be_linked:
+            continue
+        function = next((one for one in skipped if one in selection.refusals), skipped[0])
+        if function in selection.refusals:
+            why = f"which was skipped, because it {selection.refusals[function].cause}."
+        else:
+            why = "which is a host function. Mark it __device__, or set device_as_default_execution_space=True."
+        lines.append(f"Device code calls {selection.outline.label(function)}, {why}")
+    return "\n".join(lines)
+
+
+def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, about_templates: list[str]) -> str:
+    """What to tell the user if no kernel is left. LTO-IR has no `symbols`."""
+    kernels = [one for one in selection.outline.top if selection.spaces[one] is Space.KERNEL]
+    has_kernel = bool(symbols.kernels) if symbols is not None else any(map(_gives_code, kernels))
+    # A part of a link can be useful with none.
+    is_for_a_link = job.lto or job.settings.is_on("relocatable_device_code")
+    if has_kernel or (is_for_a_link and not about_templates):
+        return ""
+    if about_templates:
+        advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()
+    elif templates := sorted({one.qualified_name for one in kernels if one.is_template}):
+        advice = f"Ask for instances of its templates in name_expressions: {', '.join(templates)}."
+    else:
+        advice = "For device functions alone, set relocatable_device_code=True."
+    return f"'{job.name}' has no kernel once its host code is skipped.\n{advice}"
+
+
+def _gives_code(kernel: Declaration) -> bool:
+    return not kernel.is_template and (kernel.has_body or kernel.is_instance or kernel.kind is not Kind.FUNCTION)
