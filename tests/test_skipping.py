@@ -99,6 +99,38 @@ class TestTheOption:
         assert compiled(more + KERNEL).code == plain
         assert tries.call_count == 2 * count
 
+    def test_a_launch_in_a_comment_starts_no_reading(self, mocker):
+        reads = mocker.spy(reading, "read")
+        compiled("// int main() { store<<<1, 1>>>(p); }\n" + KERNEL)
+        assert reads.call_count == 0
+
+    def test_an_unmarked_function_may_launch_from_the_device(self):
+        text = "__global__ void a() {}\nvoid go() { a<<<1, 1>>>(); }\n__global__ void b() { go(); }"
+        options = {"relocatable_device_code": True, "device_as_default_execution_space": True}
+        assert compiled(text, **options).code == compiled(text, skip_host_code=False, **options).code
+
+    def test_one_wrong_guess_about_a_macro_is_not_made_again(self, tries):
+        branches = "".join(f"#ifdef cudaStreamDefault\n#define N{n} 1\n#endif\n" for n in range(9))
+        assert got(branches + GOT % "N8" + MAIN) == 1
+        assert tries.call_count == 2
+
+    def test_constants_that_call_one_host_function_go_together(self, tries):
+        constants = "".join(f"const int {name} = getpid();\n" for name in "abc")
+        assert (
+            got("#include <unistd.h>\n" + constants + GOT % "[](int a, int b, int c) { return a; }(1, 2, 3)" + MAIN)
+            == 1
+        )
+        assert tries.call_count <= 3
+
+    def test_headers_are_found_as_nvrtc_finds_them(self):
+        write("n.h", "#define N 1")
+        write("inc/n.h", "#define N 2")
+        write("damaged.h", "\0 x")
+        text = '#if __CUDA_ARCH__ < 1\n#include "damaged.h"\n#endif\n#include "n.h"\n' + GOT % "N" + MAIN
+        assert got(text, include_path="inc") == 1
+        assert got(text, include_path="inc", no_source_include=True) == 2
+        assert stored_by_got(whole("whole.cu", {"whole.cu": "no"}).compile("ptx").code) == 1
+
     def test_an_ordinary_program_takes_one_try(self, tries):
         text = "#include <cstdio>\n#include <string>\nstruct A { int n; void f(std::string); int g() { throw 1; } };\n"
         assert got(text + GOT % "sizeof(A)" + MAIN) == 4
@@ -148,7 +180,7 @@ class TestErrors:
         number = re.search(r'\.file\s+(\d+) ".*a\.cuh"', text)[1]
         assert re.search(rf"\.loc\s+{number} 3 (?:5\d|6\d)", text)
 
-    @pytest.mark.parametrize("name", ["tuning.h", "cublas_common.h", "sys/mine.h"])
+    @pytest.mark.parametrize("name", ["tuning.h", "cublas_common.h", "sys/mine.h", "benchmark/config.h"])
     def test_a_missing_header_is_never_taken_for_a_host_header(self, name):
         text = f'#include "{name}"\n#ifndef N\n#define N 1\n#endif\n' + GOT % "N" + MAIN
         assert re.search(f"{name}. was not found", str(refused(text)))
@@ -164,6 +196,17 @@ class TestErrors:
                 "(?s)'B' of .*'A' of .* it needs std::string, from <string>",
             ),
             ("#include <mpi.h>\n" + GOT % "PMPI_Wtime()", "headers were skipped, .*<mpi.h>"),
+            (HOST + "using T = int;\nnamespace n { struct T { std::vector<int> v; }; const int s = sizeof(T); }\n"
+             + GOT % "n::s", "'T' of .* it needs std::vector"),
+            (HOST + "struct A { alignas(16) std::vector<int> *v; "
+             "};" + GOT % "sizeof(A)", "'A' of .* needs std::vector"),
+            (HOST + "__host__ __device__ int f() {\nreturn std::vector<int>().size(); }\n" + GOT % "f()",
+             "calls 'f' .* skipped, because it needs std::vector"),
+            ("#define K2(n) __global__ void k##n() {} void h() { throw 1; }\n#define K(n) K2(n)\nK(__CUDA_ARCH__)",
+             "exception"),
+            ("const int N = 1;\n#define N (N + 1)\n#define K __global__ void k(int *p) { *p = N; "
+             "} void h() { throw 1; }\n"
+             "K", "exception"),
             ("int n = 3;\n" + GOT % "n", r"'n' of whole.cu\(1\) is a host variable"),
             ("struct A { flaot x; };\n__global__ void k(A a) {}", r'whole.cu\(1\): error: identifier "flaot"'),
             ('static_assert(sizeof(int) == 3, "odd");' + KERNEL, "odd"),
@@ -232,15 +275,35 @@ class TestNeverInSilence:
             (HOST + "struct B { using T = short; };\nstruct D : B { using T = std::vector<int>; };\n"
              "#define N sizeof(D::T)\n",
              "'T' is skipped"),
-            (HOST + "using T = short;\nnamespace n { struct T { std::vector<int> v; }; const int s = sizeof(T); }\n"
-             "#define N n::s\n", "'T' is skipped"),
+            (HOST + "using T = short;\nstruct A { using T = std::vector<int>;\nT t; };\n#define N sizeof(A)\n",
+             "'T' is skipped"),
+            ("#include <cerrno>\nenum { B = 2 };\nnamespace n { enum { A, B = 7, C = EIO };\nconst int b = B; }\n"
+             "#define N n::b\n", "'B' is skipped"),
+            ("#include <unistd.h>\ntemplate <class T> const int v = 2;\ntemplate <> const int v<mode_t> = 1;\n"
+             "#define N v<unsigned>\n", "'v' is skipped"),
+            (HOST + "__device__ int f(int) { return 2; }\n__device__ int f(std::vector<int>::size_type) { return 1; }\n"
+             "#define N f(1ul)\n", "'f' is skipped"),
+            (HOST + "__device__ int f(long) { return 2; }\n__device__ int f(int, std::vector<int> * = 0) { return 1; "
+             "}\n"
+             "#define N f(1)\n", "'f' is skipped"),
+            ("#include <nccl.h>\n#define NEW (V > 1)\n#define V NCCL_MAJOR\n#if NEW\n#define N 1\n#else\n#define N 2\n"
+             "#endif\n", "NCCL_MAJOR"),
+            (TORCH + "#ifdef TORCH_CHECK\n#define A 1\n#endif\n#ifndef A\n#define A 1\n#define N 2\n"
+             "#endif\n", "TORCH_CHECK"),
+            (TORCH + '#include "default.h"\n#define N TORCH_VERSION_MAJOR + 1\n', "TORCH_VERSION_MAJOR"),
+            ("#include <sys/param.h>\n#ifndef MIN\n#define MIN 2\n#endif\n#define N MIN\n", "MIN is undefined"),
         ],
     )  # fmt: skip
     def test_what_may_differ_from_nvcc_warns_on_a_hit_too(self, text, said):
+        write("default.h", "#ifndef TORCH_VERSION_MAJOR\n#define TORCH_VERSION_MAJOR 1\n#endif")
         cache = InMemoryProgramCache()
         for _ in range(2):
             with pytest.warns(RuntimeWarning, match=said):
                 assert got(text + GOT % "N" + MAIN, cache=cache) == 2
+
+    def test_an_override_need_not_say_so(self):
+        text = "struct B { virtual void h() {} };\nstruct D : B { void h() { throw 1; } };\n"
+        assert b"make" in compiled(text + "__global__ void make(D **p) { *p = new D; }" + MAIN, "cubin").code
 
     def test_a_test_that_only_host_code_depends_on_is_quiet(self):
         text = TORCH + "#if TORCH_VERSION_MAJOR < 2\n#error old\n#define OLD 1\nvoid f() {}\n#endif\n"
@@ -254,12 +317,13 @@ class TestNeverInSilence:
     def test_a_host_header_still_brings_its_device_code(self):
         text = TORCH + "C10_HOST_DEVICE int f() { return sizeof(half) + C10_WARP_SIZE; }\n"
         assert got(text + "PYBIND11_MODULE(a, m) { m.def(1); }\n" + GOT % "f()") == 34
+        assert got("#include <cufft.h>\n" + GOT % "sizeof(cufftDoubleComplex)") == 16
 
     def test_a_host_librarys_header_is_skipped_where_it_is_installed_but_not_where_it_is_the_users(self):
         write("inc/torch/extension.h", "#error host only")
-        write("inc/thread", "const int A = 1;")
+        write("inc/nccl.h", "// Copyright (c) NVIDIA\n#error host only")
         write("mpi.h", "const int B = 2;")
-        assert got(TORCH + '#include <thread>\n#include "mpi.h"\n' + GOT % "A + B", include_path="inc") == 3
+        assert got(TORCH + '#include <nccl.h>\n#include "mpi.h"\n' + GOT % "B", include_path="inc") == 2
 
     def test_templates_that_the_host_launches_are_listed(self):
         with pytest.warns(RuntimeWarning, match=r"(?s)template fill .*name_expressions.*fill<32>, fill<2\*4>\."):
@@ -270,6 +334,20 @@ class TestNeverInSilence:
     def test_an_instance_that_is_spelled_out_is_not_missed(self):
         text = TEMPLATE + "template __global__ void fill<32>(int *);\nvoid run(int *p) { fill<32><<<1, 1>>>(p); }"
         assert len(kernels_of(compiled(text).code)) == 1
+
+    @pytest.mark.parametrize(
+        ("device", "host"),
+        [
+            ("template <int N, class T> __global__ void k(T *) {}\ntemplate __global__ void k<1>(int *);", "k<1>(p)"),
+            ("namespace a { template <int N> __global__ void k() {} template __global__ void k<1>(); }\n"
+             "template <int N> __global__ void k() {}", "k<1>"),
+            ("__global__ void k(auto *) {}", "k(p)"),
+            ("template <class T> __constant__ T k[4];", "k<float>"),
+        ],
+    )  # fmt: skip
+    def test_any_instance_that_may_be_missing_warns(self, device, host):
+        with pytest.warns(RuntimeWarning, match="any instance of the template k"):
+            compiled(f"{device}\nvoid run(float *p) {{ {host}; }}\n{KERNEL}{MAIN}", std="c++20")
 
     @pytest.mark.parametrize("target", ["ptx", "cubin", "ltoir"])
     def test_no_kernel_is_an_error(self, target):
@@ -286,7 +364,7 @@ class TestNeverInSilence:
         assert b"got" in link(part, user).code
 
     def test_skipping_adds_no_warning_and_hides_none(self):
-        text = "static __global__ void k() { int idle; }\nconst int size = 1;\n__device__ int f(int size) { return 1; }"
+        text = "static __global__ void k() { int idle; }\nconst int idle = 1;\n__device__ int f(int idle) { return 1; }"
         log = io.StringIO()
         whole(write("whole.cu", text + MAIN)).compile("ptx", logs=log)
         assert re.findall(r'warning.*?"(\w+)"', log.getvalue()) == ["idle"]

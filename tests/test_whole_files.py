@@ -4,6 +4,9 @@ import pytest
 from support import needs_cccl, needs_cub, needs_nvcc, on_one_toolchain
 from whole_files import LIBRARIES, MAIN, SAMPLES, by_nvcc, generated, kernels_of, stored_by_got, whole, write
 
+from cudalink import compile_many
+from cudalink.utils import Bundle, record_bundle
+
 pytestmark = needs_cccl
 
 
@@ -26,6 +29,18 @@ def test_nvcc_gives_the_same_kernels(name):
 def test_nvcc_gives_the_same_kernels_for_generated_programs(seed):
     path = generated(seed, 80)
     assert kernels_of(whole(path, include_path="inc").compile("ptx").code) == kernels_of(by_nvcc(path))
+
+
+@on_one_toolchain
+def test_a_hit_a_batch_and_a_bundle_give_what_a_plain_compile_gives():
+    for seed in range(2):
+        source = whole(generated(seed, 40), include_path="inc")
+        plain = source.compile("cubin", cache=False).code
+        with record_bundle("kernels.bundle"):
+            assert compile_many([source], "cubin", cache="cache")[0].code == plain
+        bundle = Bundle("kernels.bundle")
+        assert source.compile("cubin", cache="cache").code == source.compile("cubin", cache=bundle).code == plain
+        assert bundle.hits == 1
 
 
 @needs_cub

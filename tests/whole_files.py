@@ -255,6 +255,74 @@ SAMPLES = {
         "one() + two()", 6,
         {"body.h": "MARK int NAME() { return 3; }\nvoid NAME(int) { throw 1; }"},
     ),
+    "a list for both sides": Sample(
+        'enum Colour {\n#define X(name) name,\n#include "colours.def"\n#undef X\n};\n'
+        'const char *names[] = {\n#define X(name) #name,\n#include "colours.def"\n};',
+        "BLUE", 2, {"colours.def": "X(RED) X(GREEN) X(BLUE)"},
+    ),
+    "own headers with a library's names": Sample(
+        '#include "png.h"\n#include <torch/mine.h>\n#include <thread>', "A + B + C", 7,
+        {"inc/png.h": "#define A 1", "inc/torch/mine.h": "#define B 2", "inc/thread": "#define C 4"},
+    ),
+    "host code that a condition hides": Sample(
+        "#include <iostream>\n#include <string>\n#define DEBUG 0\nstruct A { int n;\n#if DEBUG\nstd::string s;\n"
+        "#endif\n"
+        "__host__ __device__ A &operator=(const A &a) {\n#if DEBUG\nstd::cout << 1;\n#endif\n"
+        "n = a.n + 10; return *this; } };\n__device__ int f() { A a{1}, b{2}; a = b; return a.n; }",
+        "f() + sizeof(A)", 16,
+    ),
+    "host code that a macro hides": Sample(
+        "#include <iostream>\n#include <nv/target>\n__host__ __device__ int f() {\n"
+        "NV_IF_ELSE_TARGET(NV_IS_HOST, (std::cout << 1; return 1;), (return 2;)) }",
+        "f()", 2,
+    ),
+    "a function for both sides that only the host can run": Sample(
+        "#include <iostream>\nstruct A { int n; __host__ __device__ void print() {\n#ifndef __CUDA_ARCH__\n"
+        "std::cout << n;\n#endif\n} };\ntemplate <class T> __host__ __device__ void fail(T) { std::cerr << 1; }",
+        "sizeof(A)", 4,
+    ),
+    "pack as an operator": Sample(
+        'void before() { _Pragma("pack(push, 1)") throw 1; }\nstruct Tight { char c; int n; };\n_Pragma("pack(pop)")',
+        "sizeof(Tight)", 5,
+    ),
+    "pointers to host types": Sample(
+        "#include <cstdio>\n#include <vector>\nstruct Owner { std::vector<int> v; };\n"
+        "struct View { char c; Owner *owner;\nstd::vector<int> *all = nullptr;\nFILE *log; char d; };\n"
+        "struct More : View { char e; };",
+        "sizeof(More)", 40,
+    ),
+    "a host class that host functions mention": Sample(
+        "#include <vector>\nstruct Grid { std::vector<int> v; static constexpr int n = 5; static Grid &get();\n"
+        "  struct View { friend struct Grid; View(Grid &); int a; }; };",
+        "Grid::n + sizeof(Grid::View)", 9,
+    ),
+    "a constexpr function that throws": Sample(
+        "#include <stdexcept>\nconstexpr int half(int n) { if (n % 2) throw std::invalid_argument(\"odd\");\n"
+        "  return n / 2; }\nconstexpr int n = half(8);",
+        "n", 4,
+    ),
+    "a host variable in a constant": Sample(
+        "const char table = 4;\nnamespace a { double table[7];\n"
+        "template <class T> constexpr int size(T &) { return sizeof(T); }\nconstexpr int n = size(table); }",
+        "a::n", 56,
+    ),
+    "constants that call the host": Sample(
+        "#include <unistd.h>\n#include <utility>\nconst int a = getpid();\nconst int b = getpid();\n"
+        "auto [c, d] = std::make_pair(1, 2);\n__device__ int f(int a, int b, int c) { return a + b + c; }",
+        "f(1, 2, 3)", 6,
+    ),
+    "what nvcc includes by itself": Sample(
+        "#include <iostream>\n#include <version>\n#ifndef M_PI\n#define M_PI 3.14f\n#endif\nusing namespace std;",
+        "sizeof(M_PI) + sizeof(fmax(1.f, 0)) + numeric_limits<char>::digits / 7 + CLOCKS_PER_SEC", 1000017,
+    ),
+    "specialisations for the host's library": Sample(
+        "#include <functional>\n#include <limits>\nstruct F {};\nnamespace std { template <> struct hash<F> {}; "
+        "template <> struct numeric_limits<F> { static constexpr int digits = 9; }; }",
+        "std::numeric_limits<F>::digits", 9,
+    ),
+    "a default after its own header": Sample(
+        "#include <float.h>\n#include <iostream>\n#ifndef FLT_DIG\n#define FLT_DIG 1\n#endif", "FLT_DIG", 6
+    ),
     "renumbered lines": Sample(
         '#include <cstdio>\n#line 500 "made.cu"\nstruct A { char c;\nvoid save(FILE *f); };', "sizeof(A)", 1
     ),
@@ -271,7 +339,8 @@ def generated(seed, count):
         host = choose.choice([
             f"std::string s{n}() const {{ return std::to_string({value}); }}", f"S{n}(std::vector<{kind}> v);",
             f"virtual void v{n}(FILE *) {{}}", f"__host__ int h{n}() {{ return puts(\"}}\"); }}", "",
-            f"static std::vector<int> all{n};", f"friend bool operator<(const S{n} &, std::string) {{ throw 1; }}",
+            f"static std::vector<int> all{n};", f"\n#if {n} < 0\nstd::string x{n};\n#endif\n", f"FILE *p{n};",
+            f"friend bool operator<(const S{n} &, std::string) {{ throw 1; }}",
         ])  # fmt: skip
         text, gives, is_type = choose.choice([
             (f"constexpr int c{n} = ({value} + {other}) % 97;", f"c{n}", False),
@@ -315,7 +384,7 @@ extern "C" __global__ void total(int *p) {
   cooperative_groups::this_thread_block().sync();
   cub::WarpScan<int>(warp).InclusiveSum(sum, p[threadIdx.x]);
 }
-extern "C" __global__ void pairs(int *p) { *p = thrust::make_pair(1, 2).second; }
+extern "C" __global__ void pairs(int *p) { *p = thrust::make_pair(1, 2).second + cub::LowerBound(p, 4, 1); }
 extern "C" __global__ void tiles(float *p) {
   nvcuda::wmma::fragment<nvcuda::wmma::accumulator, 16, 16, 16, float> c;
   nvcuda::wmma::fill_fragment(c, 1.f);

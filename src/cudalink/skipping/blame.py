@@ -16,6 +16,7 @@ from cudalink.skipping.selection import Fate, Refusal, Selection
 from cudalink.skipping.spaces import Space
 
 _MOST_NOTES = 8
+_NOT_ITS_OWN_FAULT = "^static assertion failed|was referenced but not defined"
 _UNDECLARED = "undefined|has no member|must be a class"
 
 
@@ -68,7 +69,7 @@ class Blame:
         in_instances = re.findall(r"(?m)^(\S.*)\n(?: .*\n)*? +detected during", self._log)
         passed_over = set(diagnostics.parse("\n".join(in_instances), None))
         for error in self._errors:
-            if error not in passed_over and not error.message.startswith("static assertion failed"):
+            if error not in passed_over and not re.search(_NOT_ITS_OWN_FAULT, error.message):
                 for declaration in self._culprits(error):
                     if refusal := self._refusal_of(declaration, error):
                         refusals.setdefault(declaration, refusal)

@@ -61,6 +61,10 @@ class Declaration:
         return self.has_body and len(self.tokens) == len(self.head) + len("{}")
 
     @property
+    def is_constructor(self) -> bool:
+        return self.kind is Kind.FUNCTION and self.owner is not None and self.name == self.owner.name
+
+    @property
     def is_instance(self) -> bool:
         return self.is_instantiation or (self.is_specialisation and self.has_body)
 

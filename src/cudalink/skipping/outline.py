@@ -12,6 +12,8 @@ from cudalink.skipping.places import Line
 from cudalink.skipping.reading import Unit
 
 _UNEVALUATED = b"sizeof alignof decltype noexcept requires typeof __typeof__ __alignof__".split()
+_NULL_INITIALISER = frozenset(b"= { } ; 0 NULL nullptr".split())
+_BEARING_ON_LAYOUT = frozenset(b"alignas __align__ __attribute__ [".split())
 _BEFORE_A_STATEMENT = (b";", b"{", b"}", b")", b"else")
 
 
@@ -62,6 +64,13 @@ class Outline:
         is_plain = not member.is_template and {b"static", b"friend"}.isdisjoint(member.words)
         is_named_so = member.name in self._virtual_names or (b"~" in member.words and bool(self._virtual_names))
         return is_plain and is_named_so and b":" in member.owner.words
+
+    def is_plain_pointer(self, field: Declaration) -> bool:
+        """Whether it is like ``T *p;`` or ``T *p = nullptr;``, so that its layout does not depend on T."""
+        ends_with_its_name = field.words[-2:] == [b"*", self.at(field.head.stop - 1)] and field.words[-3:-2] != [b"::"]
+        has_more = bool(field.parameters) or not _BEARING_ON_LAYOUT.isdisjoint(self.words_in(field.head))
+        is_null = _NULL_INITIALISER.issuperset(self.tokens[field.head.stop : field.tokens.stop])
+        return field.is_field and len(field.names) == 1 and ends_with_its_name and is_null and not has_more
 
     def throws_in(self, function: Declaration) -> Iterator[range]:
         """Each throw statement, without its semicolon."""

@@ -74,6 +74,8 @@ class Rewriting:
             self.new_tokens[declaration.head.stop] = b"{__trap();}"
 
     def _stand_in(self, member: Declaration, number: int) -> bytes:
+        if member.is_field:
+            return b" ".join([b"struct _skipped *", *self._unit.tokens[member.head.stop - 1 : member.tokens.stop]])
         if self._outline.is_virtual(member):
             return b"virtual void _%d(){}" % number
         return b"%s(char(*)[%d],int**);" % (member.name, number)

@@ -175,8 +175,7 @@ class Selection:
         takes_words = declaration.kind is Kind.UNKNOWN or (self.is_host_function(declaration) and not declaration.owner)
         conditional = self.outline.unit.conditional
         for name in self.foreign.of_the_host_in(indices):
-            is_compiled = name.position not in conditional or name.position == declaration.tokens.start
-            if is_compiled and (takes_words or "::" in name.name):
+            if name.position not in conditional and (takes_words or "::" in name.name):
                 if not self.can_do_without(declaration, needs_host_code=True):
                     return None
                 is_total = name.position in declaration.declaring or not declaration.declaring
@@ -202,7 +201,12 @@ class Selection:
         found: dict[Declaration, Refusal] = {}
         for declaration in reversed(self.outline.everything):
             refusal = self.refusals.get(declaration) or found.get(declaration)
-            if refusal and declaration.owner and declaration.is_field:
+            if (
+                refusal
+                and declaration.owner
+                and declaration.is_field
+                and not self.outline.is_plain_pointer(declaration)
+            ):
                 found[declaration.owner] = refusal
         return found
 
@@ -210,8 +214,9 @@ class Selection:
         """Those that no ``::`` follows. What a host function or a friend mentions is never laid out."""
         outline = self.outline
         for one in self.kept():
-            is_only_mentioned = self.fates[one] is Fate.DECLARED or not one.has_body
-            is_for_the_host = self.is_host_function(one) and is_only_mentioned and one.name not in self.unevaluated
+            has_no_body = self.fates[one] is Fate.DECLARED or not one.has_body
+            is_asked_about = one.name in self.unevaluated and not one.is_constructor
+            is_for_the_host = self.is_host_function(one) and has_no_body and not is_asked_about
             if is_for_the_host or (b"friend" in one.words and one.kind is not Kind.FUNCTION):
                 continue
             for index in self.visible(one):
@@ -264,6 +269,5 @@ class Selection:
         return declaration.is_specialisation and declaration.name not in self.outline.templates
 
     def _shapes_its_class(self, member: Declaration) -> bool:
-        """A virtual function adds a pointer to a class, and a constructor changes how it is padded and passed."""
-        is_constructor = member.kind is Kind.FUNCTION and member.owner is not None and member.name == member.owner.name
-        return is_constructor or self.outline.is_virtual(member)
+        """A virtual function adds a pointer too, and a constructor changes how a class is padded and passed."""
+        return member.is_constructor or self.outline.is_virtual(member) or self.outline.is_plain_pointer(member)

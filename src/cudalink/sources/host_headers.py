@@ -62,6 +62,7 @@ _TABLE = (
             r"list locale map memory_resource mutex ostream print queue regex scoped_allocator set shared_mutex "
             r"spanstream sstream stack stacktrace stdexcept stop_token streambuf string strstream syncstream "
             r"system_error thread typeindex typeinfo unordered_map unordered_set valarray vector cxxabi\.h "
+            r"compare coroutine version "
             r"(?:bits|ext|experimental)/(?:stdc\+\+\.h|filesystem|pb_ds/.+)"
         ),
         names="std::"
@@ -78,7 +79,7 @@ _TABLE = (
     HostHeaders(
         headers=_any_of(
             r"aio alloca byteswap complex cpuid ctype dirent dlfcn elf err errno execinfo fcntl features fenv "
-            r"fnmatch getopt "
+            r"fnmatch getopt stdatomic tgmath "
             r"glob grp ifaddrs langinfo libgen locale malloc netdb numa omp poll pthread pwd regex sched semaphore "
             r"setjmp signal spawn strings syslog termios unistd utime wchar wctype \w*intrin arm_neon "
             r"(?:arpa|asm|linux|mach|net|netinet)/[\w/]+ "

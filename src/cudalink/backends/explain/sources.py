@@ -85,13 +85,13 @@ def _install_headers() -> str:
 
 
 def _about_header(job: Job, header: str) -> str:
+    if header in _NOT_OFFERED:
+        return f"<{header}> is not among cudalink's standard headers. Remove the include, or {_HIDE_IT}."
     if host_headers.is_of_the_system(header):
         about_header = f"<{header}> is a host header, which makes no sense on a device."
         if job.settings.is_on("skip_host_code"):
             return f"{about_header} The header that includes it was not written for NVRTC. {WAY_ROUND}"
         return f"{about_header} {_SKIP_IT} Or remove the include, or {_HIDE_IT}."
-    if header in _NOT_OFFERED:
-        return f"<{header}> is not among cudalink's standard headers. Remove the include, or {_HIDE_IT}."
     folder = header_wheels.folder_of(header, _major())
     if job.settings.get("fallbacks") is False and (folder or standard.has(header)):
         where = f"in {folder}" if folder else "among cudalink's standard headers"
