@@ -111,6 +111,7 @@ _TABLE = (
         r"|cuda(?:_(?:gl|egl|vdpau|d3d\d+)_interop|E?GL|VDPAU|D3D\d+)\.h",
         names=r"E?GL[A-Za-z]\w+|Vk[A-Z]\w+|SDL_\w+",
         macros=r"(?:E?GL|GLE[SW]|GLFW|GLUT|SDL|VK)_\w+",
+        landmarks=("GL/gl.h", "GL/glew.h", "GLFW/glfw3.h", "glad/glad.h", "vulkan/vulkan.h", "SDL.h", "SDL2/SDL.h"),
     ),
     HostHeaders(
         headers=r"cublas(?:_v2|_api|Lt|Xt)?\.h|cusolver(?:_common|Dn|Mg|Rf|Sp\w*)\.h|cusparse(?:_v2|Lt)?\.h|cutensor\.h",
