@@ -26,6 +26,8 @@ from cudalink.backends.nvrtc import api
 from cudalink.skipping import attempts, reading
 from cudalink.utils import Bundle, InMemoryProgramCache, make_program_cache_key, record_bundle
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 GOT = 'extern "C" __global__ void got(int *p) { *p = %s; }\n'
 HOST = "#include <vector>\nint count() { return std::vector<int>(3).size(); }\n"
 TORCH = "#include <torch/extension.h>\n"
@@ -156,7 +158,8 @@ class TestTheOption:
     def test_macros_from_options_count(self):
         text = "#ifdef WIDE\n#define MARK __device__\n#endif\nMARK int f() { return 2; }\n"
         text += "#ifdef __linux__\n#error linux\n#endif\n"
-        assert got(text + GOT % "f()" + MAIN, define_macro="WIDE", undefine_macro="__linux__") == 2
+        with pytest.warns(RuntimeWarning, match="does not define __linux__"):
+            assert got(text + GOT % "f()" + MAIN, define_macro="WIDE", undefine_macro="__linux__") == 2
 
     def test_headers_in_memory_and_before_the_source_are_covered(self):
         write("first.h", "#include <map>\nconst int A = 1;\nvoid f() { throw 1; }")

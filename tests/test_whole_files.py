@@ -7,7 +7,7 @@ from whole_files import LIBRARIES, MAIN, SAMPLES, by_nvcc, generated, kernels_of
 from cudalink import compile_many
 from cudalink.utils import Bundle, record_bundle
 
-pytestmark = needs_cccl
+pytestmark = [needs_cccl, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 @pytest.mark.parametrize("name", SAMPLES)
