@@ -73,9 +73,9 @@ class TestFromFile:
             whole(3)
 
     def test_the_options_are_left_as_they_were(self):
-        options = ProgramOptions(arch="sm_80", define_macro=[("N", "3")])
-        assert stored_by_got(Program.from_file(write("a.cu", HOST + GOT % "N"), options).compile("ptx").code) == 3
-        assert options == ProgramOptions(arch="sm_80", define_macro=[("N", "3")])
+        options = ProgramOptions(arch="sm_80", define_macro=["A", ("N", "3")])
+        assert stored_by_got(Program.from_file(write("a.cu", HOST + GOT % "A + N"), options).compile("ptx").code) == 4
+        assert options == ProgramOptions(arch="sm_80", define_macro=["A", ("N", "3")])
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
     def test_files_as_windows_saves_them(self, encoding):

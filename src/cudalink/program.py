@@ -15,7 +15,7 @@ from cudalink.formats.source import Source
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions, read_settings
-from cudalink.options.settings import Settings
+from cudalink.options.settings import Settings, given_fields
 from cudalink.plans import read_target
 from cudalink.plans.compile import CompileInputs, CompileRequest, may_read_headers, request_for
 from cudalink.plans.link import LinkRequest
@@ -82,9 +82,9 @@ class Program(Reusable):
                 f"The suffix of '{name}' does not tell its language. Those that do are {', '.join(LANGUAGES)}. "
                 "For any other, read the file, and pass its text to Program."
             )
-        fields = {**Settings.read(options, ProgramOptions).fields, "name": name}
-        if language == "c++":
-            fields.setdefault("skip_host_code", True)
+        fields = {**given_fields(options, ProgramOptions), "name": name}
+        if language == "c++" and fields.get("skip_host_code") is None:
+            fields["skip_host_code"] = True
         return cls(files.read_file(name, files.SOURCE_LIMIT), language, ProgramOptions(**fields), headers=headers)
 
     def _request(self, target_type: object, name_expressions: object = ()) -> CompileRequest | LinkRequest:
@@ -128,7 +128,7 @@ class Program(Reusable):
 
         if self._kind != "c++":
             raise InputError(f"compiled_text is for C++, not {self._kind}.")
-        request = self._request("ltoir" if self._settings.is_on("link_time_optimization") else "ptx", name_expressions)
+        request = self._request("cubin" if self._settings.is_on("tile") else self._first_target(), name_expressions)
         assert isinstance(request, CompileRequest)
         return {name: text.decode("utf-8", "surrogateescape") for name, text in texts.compiled_texts(request).items()}
 
@@ -165,9 +165,11 @@ class Program(Reusable):
     def _request_for_handle(self) -> CompileRequest | LinkRequest:
         if self._linker is not None:
             return self._request("cubin")
-        if self._settings.is_on("link_time_optimization"):
-            return self._request("ltoir")
-        return self._request("ptx")
+        return self._request(self._first_target())
+
+    def _first_target(self) -> str:
+        """The least that the compiler can be asked for."""
+        return "ltoir" if self._settings.is_on("link_time_optimization") else "ptx"
 
     def _drop_inputs(self) -> None:
         self._inputs = None

@@ -42,18 +42,9 @@ class Settings(NamedTuple):
     @staticmethod
     def read(options: object, options_class: type) -> Settings:
         """`options` is ours, cuda.core's, a dict of fields or None."""
-        if options is None or isinstance(options, dict):
-            options = options_class(**options or {})
-        elif not isinstance(options, options_class) and not is_cuda_core(options, options_class.__name__):
-            raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
         fields = {}
         rows = rows_of(options_class)
-        # A dataclass with slots keeps its fields out of vars().
-        has_slots = hasattr(options, "__slots__")
-        attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
-        for field, given in attributes.items():
-            if given is None or field not in rows:
-                continue
+        for field, given in given_fields(options, options_class).items():
             read = rows[field].kind.read
             if given is False and read is not read_truth:
                 continue
@@ -156,6 +147,19 @@ class Settings(NamedTuple):
         for extra in self.extra:
             flags += [Flag("extra_flags", word) for word in extra.words]
         return flags
+
+
+def given_fields(options: object, options_class: type) -> dict[str, Any]:
+    """The fields that are set, as the user wrote them."""
+    if options is None or isinstance(options, dict):
+        options = options_class(**options or {})
+    elif not isinstance(options, options_class) and not is_cuda_core(options, options_class.__name__):
+        raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
+    rows = rows_of(options_class)
+    # A dataclass with slots keeps its fields out of vars().
+    has_slots = hasattr(options, "__slots__")
+    attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
+    return {field: given for field, given in attributes.items() if given is not None and field in rows}
 
 
 def _spell(row: Option, backend: CompilerBackendType, value: Any) -> list[str]:
