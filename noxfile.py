@@ -48,7 +48,7 @@ TOOLCHAINS = {
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
     "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
-    "processes", "redis", "requirements", "resources", "structure", "windows",
+    "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
 ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "skipping", "stores")

@@ -101,6 +101,11 @@ class TestTheOption:
         assert compiled(more + KERNEL).code == plain
         assert tries.call_count == 2 * count
 
+    def test_with_the_device_as_the_default_even_main_compiles_as_it_is(self):
+        options = {"device_as_default_execution_space": True, "relocatable_device_code": True}
+        text = KERNEL + "\n__device__ int f() { return 1; }\nint g() { return 2; }" + MAIN
+        assert compiled(text, **options).code == compiled(text, skip_host_code=False, **options).code
+
     def test_a_launch_in_a_comment_starts_no_reading(self, mocker):
         reads = mocker.spy(reading, "read")
         compiled("// int main() { store<<<1, 1>>>(p); }\n" + KERNEL)
@@ -148,6 +153,10 @@ class TestTheOption:
             make_program_cache_key(code=KERNEL, code_type="c++", options=one, target_type="ptx") for one in options
         )
         assert unset == off != on
+        build(KERNEL, cache=cache)
+        entries = len(cache)
+        build(KERNEL, cache=cache, skip_host_code=False)
+        assert len(cache) == entries
 
     def test_unmarked_functions_stay_whole_if_they_are_meant_for_the_device(self):
         text = HOST + "int seven() { return 7; }\n" + GOT % "seven()" + MAIN
@@ -229,6 +238,14 @@ class TestErrors:
     def test_the_error_names_the_cause(self, text, said):
         assert re.search(said, str(refused(text + MAIN)))
 
+    def test_an_error_of_a_skipped_file_never_says_to_skip(self):
+        write("inc/nv/a.h", "#include <vector>")
+        assert "not written for NVRTC" in str(refused("#include <nv/a.h>\n" + KERNEL + MAIN, include_path="inc"))
+        assert "skip_host_code" not in str(refused(GOT % "cudaSetDevice(0)" + MAIN))
+
+    def test_a_standard_header_that_fails_goes_if_nothing_needs_it(self):
+        assert got("#include <expected>\n#include <mdspan>\n" + GOT % 1, std="c++11") == 1
+
     def test_a_name_expression_can_need_a_host_header(self):
         text = TORCH + "template <class T> __global__ void k(T *) {}"
         assert "needs at::Half, from <torch/extension.h>" in str(refused(text, names=["k<at::Half>"]))
@@ -304,6 +321,16 @@ class TestNeverInSilence:
             with pytest.warns(RuntimeWarning, match=said):
                 assert got(text + GOT % "N" + MAIN, cache=cache) == 2
 
+    def test_namesakes_that_device_code_cannot_get_go_quietly(self):
+        text = HOST + "std::vector<int> a(int);\nstruct A { using T = std::vector<int>; __device__ void f(); };\n"
+        text += "struct B { using T = int; };\n__device__ int f(int a) { return a; }\n"
+        assert got(text + GOT % "f(sizeof(B::T))") == 4
+
+    def test_a_requirement_sees_host_functions(self):
+        text = HOST + "std::vector<int> f(int);\ntemplate <class T> concept C = requires(T t) { f(t); };\n"
+        with pytest.warns(RuntimeWarning, match="'f' is skipped"):
+            compiled(text + GOT % "C<int>", std="c++20")
+
     def test_an_override_need_not_say_so(self):
         text = "struct B { virtual void h() {} };\nstruct D : B { void h() { throw 1; } };\n"
         assert b"make" in compiled(text + "__global__ void make(D **p) { *p = new D; }" + MAIN, "cubin").code
@@ -356,7 +383,12 @@ class TestNeverInSilence:
     def test_no_kernel_is_an_error(self, target):
         assert re.search(r"(?s)has no kernel.*fill<32>", str(refused(TEMPLATE + LAUNCH, target=target)))
 
+    def test_many_launches_are_cut_short(self):
+        launches = "".join(f"fill<{n}><<<1, 1>>>(0);" for n in range(9))
+        assert "fill<5>, and more." in str(refused(f"{TEMPLATE}\nvoid run() {{ {launches} }}"))
+
     def test_no_kernel_and_no_launch(self):
+        assert "has no kernel" in str(refused("#if __CUDA_ARCH__ < 100\n" + KERNEL + "\n#endif" + MAIN))
         assert "name_expressions: n::fill" in str(refused(f"namespace n {{ {TEMPLATE} }}" + MAIN))
         assert "relocatable_device_code=True" in str(refused("__device__ int f() { return 1; }" + MAIN))
 
@@ -368,6 +400,8 @@ class TestNeverInSilence:
 
     def test_skipping_adds_no_warning_and_hides_none(self):
         text = "static __global__ void k() { int idle; }\nconst int idle = 1;\n__device__ int f(int idle) { return 1; }"
+        text += "\nstatic inline int host(int n) { throw n; }\ntemplate <class T> T t(T) { throw 1; }"
+        text += "\nstatic __host__ __device__ int g(int n) { return host(n) + t(n); }"
         log = io.StringIO()
         whole(write("whole.cu", text + MAIN)).compile("ptx", logs=log)
         assert re.findall(r'warning.*?"(\w+)"', log.getvalue()) == ["idle"]
@@ -414,6 +448,8 @@ class TestWithTheRest:
             (pathlib.Path("lib/n.h"), ["const", "int", "N", "=", "1;"])
         ]
         assert program(KERNEL + MAIN).compiled_text() == {"default_program": KERNEL + MAIN}
+        lto = program(KERNEL + MAIN, skip_host_code=True, link_time_optimization=True)
+        assert "main" not in lto.compiled_text()["default_program"]
         with pytest.raises(InputError, match="for C\\+\\+"):
             program(ir(), "nvvm").compiled_text()
 

@@ -29,10 +29,12 @@ class Blame:
 
     def is_on_host_code(self) -> bool:
         """For the log of the source as it is: whether it failed in unused host code that has its syntax right."""
-        if "forwards to" in self._log:
-            return True
         if not self._errors or self._errors[0].message.startswith("expected"):
             return False
+        # A header of the C++ library may fail, and be one that only host code needs.
+        is_in_users_file = self._errors[0].file in {None, *(file.name for file in self._outline.unit.files)}
+        if not is_in_users_file and any(header.is_forwarded for header in self._outline.unit.headers):
+            return True
         unused = (one for one in self._outline.everything if one.name not in self._selection.used_words)
         of_the_host = (one for one in unused if self._selection.spaces[one] is Space.HOST and not one.members)
         places = (self._outline.unit.places[index] for one in of_the_host for index in one.tokens)

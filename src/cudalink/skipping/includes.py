@@ -68,7 +68,7 @@ class Includes:
             if name in standard.homes_of_names_in_std():
                 homes.add(standard.homes_of_names_in_std()[name])
             elif candidates:
-                homes.add(name if name in candidates else min(candidates))
+                homes.add(min([header for header in candidates if header in name] or candidates))
         return homes
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cudalink.formats import cpp
 from cudalink.formats.text import encode
 from cudalink.skipping.chains import Chains
-from cudalink.skipping.declarations import Declaration
+from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.includes import Includes
 from cudalink.skipping.places import File, Place
 from cudalink.skipping.reading import Include, OtherDirective
@@ -24,6 +24,7 @@ TRAP = "cudalink did not expect branch"
 _TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 _LASTING_PRAGMA = rb'"?\s*(?:pack|push_macro|pop_macro|(?:nv_)?diag|GCC\s+diagnostic)'
 _PRAGMA_OPERATOR_TOKENS = 4
+_INLINE = {b"inline", b"__inline__", b"__forceinline__"}
 
 
 class _Edit(NamedTuple):
@@ -60,8 +61,13 @@ class Rewriting:
 
     def _restore(self, declaration: Declaration, fate: Fate) -> None:
         is_host_function = self._selection.is_host_function(declaration)
+        unwanted = {b"__host__"} if is_host_function else set()
+        is_bodiless = fate is Fate.DECLARED or (is_host_function and not declaration.has_body)
+        # NVRTC wants a body for a static or inline function that anything names, even code that is never used.
+        if is_bodiless and declaration.kind is Kind.FUNCTION:
+            unwanted |= _INLINE if declaration.owner else {b"static", *_INLINE}
         for index in self._selection.visible(declaration):
-            if not (is_host_function and self._unit.tokens[index] == b"__host__"):
+            if self._unit.tokens[index] not in unwanted:
                 self.new_tokens[index] = self._unit.tokens[index]
         if fate is Fate.DECLARED:
             self.new_tokens[declaration.declaring.stop] = b";"

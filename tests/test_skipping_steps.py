@@ -1,0 +1,139 @@
+"""The steps of skipping host code. A compile hides many of their faults, because the next try corrects them."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+from support import needs, needs_cccl, plan_of, program
+from whole_files import write
+
+from cudalink.skipping import attempts
+
+
+def skipping(text, **options):
+    return attempts.Skipping(plan_of(program(text, skip_host_code=True, **options)).job)
+
+
+def squeezed(text):
+    return re.sub(r"\s+", "", text if isinstance(text, str) else text.decode())
+
+
+@needs(shutil.which("cpp"), "a C preprocessor")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "#define F(a, ...) f(a __VA_OPT__(, (x)) __VA_ARGS__)\nF(1) F(1, 2, 3)",
+        "#define F(a, rest...) f(a, ##rest)\nF(1) F(1, 2, 3)",
+        "#define P(a, b) a##b\nP(, x) P(x, ) P(x y, z w) P(<, <)",
+        '#define S(a) #a\nS(a+b) S(a + "\\n")',
+        "#define F() 1\n#define G F\nF F() G() G",
+        "#define A B\n#define B A\n#define F(x) x F\nA F(F)(1) F(A)",
+        "#define A 1\nA\n#undef A\nA\n#ifdef A\nno\n#endif\n#define A 2\nA",
+        "#if defined(__cplusplus) && !defined(UNSET)\nyes\n#else\nno\n#endif",
+        "#ifndef A\n#define B\nonce\n#else\nno\n#endif",
+        "GIVEN ONE\n#ifndef ONE\n#define ONE\nno\n#endif",
+    ],
+)
+def test_macros_expand_as_the_preprocessor_expands_them(text):
+    command = ["cpp", "-P", "-x", "c++", "-std=gnu++20", "-DGIVEN=7", "-DONE"]
+    expected = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+    tokens = skipping(text, define_macro=["GIVEN=7", "ONE"])._outline.tokens
+    assert squeezed(b"".join(tokens)) == squeezed(expected)
+    assert re.findall(r'".*?[^\\]"', expected) == [token.decode() for token in tokens if token.startswith(b'"')]
+
+
+@pytest.mark.parametrize(
+    ("text", "outline"),
+    [
+        ('extern "C" { int a; } namespace n::m { int b; } namespace x = n;', "VARIABLE a; VARIABLE b; ALIAS x"),
+        ('_Pragma("x") int a; LIBRARY(1) namespace n { int b; }', "UNKNOWN; VARIABLE a; UNKNOWN; VARIABLE b"),
+        ("extern template void f<int>(int); LIBRARY template <class T> T v;", "FUNCTION f; UNKNOWN; VARIABLE v"),
+        ("void BOUNDS(1) f(int); void g(int) NOTHROW; static DEFINE(x);", "FUNCTION f; FUNCTION g; UNKNOWN"),
+        ("static_assert(true); using namespace n; using n::a, n::b;", "ASSERTION; USING; ALIAS a b"),
+        ("typedef int (*F)(int), G; typedef int A; int (*p)(int); int (&r)[2] = q;", "ALIAS F G; ALIAS A; "
+         "VARIABLE p; VARIABLE r"),
+        ("typedef void (*H)(Arg); T (p)[2]; const int a(N), b(M); unsigned int;", "ALIAS H; VARIABLE T; "
+         "VARIABLE a b; UNKNOWN"),
+        ("struct A; struct A a; struct B final : C<D>, E {}; enum class F { G = 1 };", "TYPE A; VARIABLE a; TYPE B; "
+         "TYPE F G"),
+        ("struct A { public: ~A(); int operator()(int); operator bool; int n }; A::~A() {} int b;",
+         "TYPE A; FUNCTION A; FUNCTION operator; UNKNOWN; UNKNOWN; FUNCTION A; VARIABLE b"),
+        ("void f() try {} catch (...) {} A::A() : a{1}, b{2} {} void g() {} -x;", "FUNCTION f; FUNCTION A; "
+         "FUNCTION g; VARIABLE x"),
+        ("template <class T> void f() requires requires { 1; } {} int a;", "FUNCTION f; VARIABLE a"),
+        ("template <int N, bool B = N < 2> void f() {} bool a = b < c; int d, e = f > 1;", "FUNCTION f; VARIABLE a; "
+         "VARIABLE d e"),
+    ],
+)  # fmt: skip
+def test_the_declarations_and_their_names(text, outline):
+    found = [" ".join([one.kind.name, *map(bytes.decode, one.names)]) for one in skipping(text)._outline.everything]
+    assert "; ".join(found) == outline
+
+
+KERNEL = "__global__ void k() { USES; }"
+
+
+@pytest.mark.parametrize(
+    ("uses", "text"),
+    [
+        ("0", "«int a; const int b = 1; struct C {}; typedef int D; void e() {}» using namespace n;"),
+        ("a", "«int a;» struct { int b; } __device__ c;"),
+        ("A", "struct A { «__host__» int f(int) «{ return 1; }»; }; «int A::g() { return 1; }»"),
+        ("f", "template <class T> void f(T) «{ 1; }»; «template void f<int>(int);»"),
+        ("A", "struct A { __device__ int f(const int); int f(long); }; int A::f(int n) { return n; "
+         "} «int A::f(long) { 1; }»"),
+        ("0", "#if __A\n#define MY_API\n#endif\n«MY_API void f() { 1; }» CUB_DEVICE void g() { 1; } «void h(int __shared) { 1; }»"),
+        ("0", "«template <class T> struct A {}; template <> struct A<int> {};» template <> struct B<int> {};"),
+        ("0", "#if __A\n#define G __global__\n#endif\nG void g() {}\n#define __device__\n__device__ void f() { 1; }"),
+        ("0", "#if __A\n#define OPEN(x) namespace x {\n#else\n#define OPEN(x)\n#endif\nOPEN(n) «void f() { 1; }» }"),
+        ("0", "#if __A\n#define B(x) __global__ void x() {} void h() { 1; }\n#endif\nB(a)"),
+        ("0", "#if __A\n#define N 1\n#endif\n#define B __global__ void b() { N; } void h() { 1; }\n"
+         "«B»__global__ void b() { N; }"),
+        ("0", "#if __A\n#define X\n#endif\n#ifdef X\n«void f() { 1; }»\n#else\n«void g() { 1; }»\n#endif"),
+        ("0", "«#include <gtest/gtest.h>\nTEST(a, b) { 1; }» MINE(a) { 1; }"),
+        ("a.std", "«#include <vector>\n»struct A { int vector; }; const A a = b.std::vector;"),
+        ("A::n", "«#include <vector>\n»struct A { «std::vector<int> v; int m; int f();» static const int n = 1; };"),
+        ("0", "«#include <algorithm>\n#include <random>\n#include <chrono>\n»#include <new>\n#include <cstdio>\n"),
+        ("std::array", "«#include <random>\n»#include <array>\n"),
+        ("array", "#include <array>\n«#include <bit>\n»using namespace std;"),
+        ("array", "«#include <array>\n»"),
+    ],
+)  # fmt: skip
+def test_what_goes(uses, text):
+    """What is between « and » does, and what follows » may take its place."""
+    kernel = "\n" + KERNEL.replace("USES", uses)
+    given = re.sub("[«»]", "", re.sub(r"(?<=«B»).*|(?<=}»);", "", text))
+    assert squeezed(skipping(given + kernel).job.sources[0].data) == squeezed(re.sub("(?s)«.*?»", "", text) + kernel)
+
+
+@pytest.mark.parametrize(
+    ("uses", "implied"),
+    [("std::array", ["array"]), ("std::make_tuple", ["tuple"]), ("std::is_same", ["type_traits"]),
+     ("numeric_limits", ["limits"]), ("size", []), ("INT_MAX", ["climits"])],
+)  # fmt: skip
+def test_only_the_standard_headers_in_use_are_implied(uses, implied):
+    job = skipping("using namespace std;" + KERNEL.replace("USES", uses)).job
+    assert [re.split(r"[/\\]", path)[-1] for path in job.settings.texts("pre_include")[2:]] == implied
+
+
+def test_no_fallback_is_used_unasked():
+    text = "#include <cstdio>\nint f();" + KERNEL.replace("USES", "f")
+    assert skipping(text, device_as_default_execution_space=False).job.settings.get("pre_include")
+    job = skipping(text, fallbacks=False).job
+    assert not job.settings.get("pre_include")
+    assert job.settings.get("device_as_default_execution_space") is None
+
+
+@needs_cccl
+def test_whose_headers_are_read(tmp_path):
+    write("inc/cutlass/a.h", "")
+    write("toolkit/cuda_runtime.h", "")
+    write("toolkit/b.h", "")
+    write("guarded.h", "#ifndef GUARD\n#define GUARD\nint a;\n#endif")
+    absolute = write(tmp_path / "far" / "c.h", "")
+    odd = write('in"c/d.h' if absolute.drive == "" else "inc/d.h", "")
+    names = ["<cutlass/a.h>", "<b.h>", "<cuda_fp16.h>", f"<{absolute}>", "<d.h>", '"guarded.h"', '"guarded.h"']
+    job = skipping("".join(f"#include {name}\n" for name in names), include_path=["inc", "toolkit", odd.parent]).job
+    assert [re.split(r"[/\\]", source.name)[-1] for source in job.sources[1:]] == ["c.h", "d.h", "guarded.h"]
+    assert re.search(rb'#include (?:<in"c/d.h>|"inc.d.h")', job.sources[0].data)
