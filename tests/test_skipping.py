@@ -224,7 +224,7 @@ class TestErrors:
             ('static_assert(sizeof(int) == 3, "odd");' + KERNEL, "odd"),
             ("__device__ int unused() { return typo; }" + KERNEL, '"typo"'),
             ("__glboal__ void k() {}" + KERNEL, "__glboal__"),
-            ("DEFINE_KERNL(float);" + KERNEL, r"whole.cu\(1\)"),
+            ("DEFINE_KERNL(float);\n" + KERNEL, r"whole.cu\(1\)"),
             ("void open() { {" + KERNEL + "}", r"whole.cu\(1\)"),
             ("void run() { ;" + KERNEL, r"whole.cu\(\d\)"),
             ("__global__ void a() {}\n__global__ void b() { a<<<1, 1>>>(); }", "relocatable_device_code=True"),
@@ -326,6 +326,17 @@ class TestNeverInSilence:
         text += "struct B { using T = int; };\n__device__ int f(int a) { return a; }\n"
         assert got(text + GOT % "f(sizeof(B::T))") == 4
 
+    @needs_cccl
+    def test_a_librarys_template_that_loses_a_specialisation_warns(self):
+        text = "#include <unistd.h>\n#include <mma.h>\n"
+        text += "template <> struct nvcuda::wmma::helper_traits<pid_t *> {};\n"
+        with pytest.warns(RuntimeWarning, match="'helper_traits' is skipped here, because it needs pid_t"):
+            compiled(text + KERNEL)
+
+    def test_a_warning_is_no_reason_to_refuse(self):
+        text = "#include <cstdio>\nconst unsigned char n = 257;\nstruct A { void f(FILE *); };\n"
+        assert got(text + GOT % "n * sizeof(A)" + MAIN) == 1
+
     def test_a_requirement_sees_host_functions(self):
         text = HOST + "std::vector<int> f(int);\ntemplate <class T> concept C = requires(T t) { f(t); };\n"
         with pytest.warns(RuntimeWarning, match="'f' is skipped"):
@@ -372,6 +383,7 @@ class TestNeverInSilence:
             ("namespace a { template <int N> __global__ void k() {} template __global__ void k<1>(); }\n"
              "template <int N> __global__ void k() {}", "k<1>"),
             ("__global__ void k(auto *) {}", "k(p)"),
+            ("#if __CUDA_ARCH__ > 1\n#define G __global__\n#endif\ntemplate <int N> G void k() {}", "k<1>"),
             ("template <class T> __constant__ T k[4];", "k<float>"),
         ],
     )  # fmt: skip

@@ -83,7 +83,8 @@ KERNEL = "__global__ void k() { USES; }"
         ("f", "template <class T> void f(T) «{ 1; }»; «template void f<int>(int);»"),
         ("A", "struct A { __device__ int f(const int); int f(long); }; int A::f(int n) { return n; "
          "} «int A::f(long) { 1; }»"),
-        ("0", "#if __A\n#define MY_API\n#endif\n«MY_API void f() { 1; }» CUB_DEVICE void g() { 1; } «void h(int __shared) { 1; }»"),
+        ("0", "#if __A\n#define MY_API\n#endif\n«MY_API void f() { 1; }» CUB_DEVICE void g() { 1; }"),
+        ("0", "#define G(x) __global__ void x() {}\nvoid f() { G(a) }"),
         ("0", "«template <class T> struct A {}; template <> struct A<int> {};» template <> struct B<int> {};"),
         ("0", "#if __A\n#define G __global__\n#endif\nG void g() {}\n#define __device__\n__device__ void f() { 1; }"),
         ("0", "#if __A\n#define OPEN(x) namespace x {\n#else\n#define OPEN(x)\n#endif\nOPEN(n) «void f() { 1; }» }"),

@@ -33,9 +33,6 @@ def run(job: Job, options: RunOptions, compile_job: Callable[[Job, RunOptions], 
 
 
 def _seems_to_have_host_code(job: Job) -> bool:
-    """With the device as the default, even a main function compiles."""
-    if job.settings.is_on("device_as_default_execution_space"):
-        return False
     text = job.sources[0].data
     return (b"main" in text or b"<<<" in text) and host_code.in_text(job) is not None
 
