@@ -139,13 +139,20 @@ class Macros:
             last = lexemes[len(lexemes) - len(pending) - 1]
             yield Expansion(tokens, first.start, last.end, frozenset(self._doubts))
 
+    def _expand_all(self, lexemes: list[Lexeme], depth: int) -> list[Lexeme]:
+        pending = lexemes[::-1]
+        done: list[Lexeme] = []
+        while pending:
+            done += self._expand_first(pending, depth)
+        return done
+
     def _expand_first(self, pending: list[Lexeme], depth: int) -> list[Lexeme]:
         """Take the next lexeme off the stack, with all that its expansion needs as arguments."""
         done = []
         untouched = len(pending) - 1
         while len(pending) > untouched:
             lexeme = pending.pop()
-            replacement = self._replacement(lexeme, pending, depth)
+            replacement = self._replacement(lexeme, pending, depth) if lexeme.text in self._candidates else None
             untouched = min(untouched, len(pending))
             if replacement is None:
                 done.append(lexeme)
@@ -154,8 +161,6 @@ class Macros:
         return done
 
     def _replacement(self, name: Lexeme, pending: list[Lexeme], depth: int) -> list[Lexeme] | None:
-        if name.text not in self._candidates:
-            return None
         # If this name were written into the text, NVRTC would expand it where this does not.
         if name.text in name.hidden or self._allowance < 0 or depth + len(name.hidden) > _DEEPEST:
             self._doubts.add(name.text)
@@ -173,7 +178,7 @@ class Macros:
         hidden = name.hidden | {name.text}
         substituted = self._substitute(macro, arguments, depth)
         self._allowance -= len(substituted) + 1
-        return [lexeme._replace(hidden=lexeme.hidden | hidden if lexeme.hidden else hidden) for lexeme in substituted]
+        return [Lexeme(text, start, end, hidden | earlier) for text, start, end, earlier in substituted]
 
     def _choose(self, name: bytes) -> _Macro | None:
         """A macro that is in doubt is expanded only if the declarations cannot be told apart without that."""
@@ -208,14 +213,7 @@ class Macros:
         return None
 
     def _substitute(self, macro: _Macro, arguments: dict[bytes, list[Lexeme]], depth: int) -> list[Lexeme]:
-        @functools.cache
-        def expanded(parameter: bytes) -> list[Lexeme]:
-            pending = arguments[parameter][::-1]
-            done: list[Lexeme] = []
-            while pending:
-                done += self._expand_first(pending, depth + 1)
-            return done
-
+        expanded: dict[bytes, list[Lexeme]] = {}
         body = _without_unused_options(macro.body, has_more=bool(arguments.get(b"__VA_ARGS__")))
         texts = [b"", *(lexeme.text for lexeme in body), b""]
         result: list[Lexeme] = []
@@ -230,7 +228,9 @@ class Macros:
             elif b"##" in (before, after):
                 operand = self._spelled(arguments[lexeme.text])
             else:
-                operand = expanded(lexeme.text)
+                if lexeme.text not in expanded:
+                    expanded[lexeme.text] = self._expand_all(arguments[lexeme.text], depth + 1)
+                operand = expanded[lexeme.text]
             if before == b"##" and left:
                 operand = _pasted(result.pop(), operand)
             result += operand
