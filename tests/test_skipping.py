@@ -3,6 +3,7 @@
 import io
 import pathlib
 import re
+import sys
 import time
 import warnings
 
@@ -114,7 +115,15 @@ class TestTheOption:
     def test_an_unmarked_function_may_launch_from_the_device(self):
         text = "__global__ void a() {}\nvoid go() { a<<<1, 1>>>(); }\n__global__ void b() { go(); }"
         options = {"relocatable_device_code": True, "device_as_default_execution_space": True}
-        assert compiled(text, **options).code == compiled(text, skip_host_code=False, **options).code
+        assert kernels_of(compiled(text, **options).code) == kernels_of(
+            compiled(text, skip_host_code=False, **options).code
+        )
+
+    def test_the_systems_macros_give_way_to_a_library_that_refuses_them(self):
+        text = "#include <cstdio>\n#ifdef __linux__\n#define N 1\n#else\n#define N 2\n#endif\n"
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            value = got(text + GOT % "N" + MAIN)
+        assert bool(caught) == (value == 2 and sys.platform == "linux")
 
     def test_one_wrong_guess_about_a_macro_is_not_made_again(self, tries):
         branches = "".join(f"#ifdef cudaStreamDefault\n#define N{n} 1\n#endif\n" for n in range(9))

@@ -66,7 +66,9 @@ class Skipping:
 
         settings = self._original.settings.without("pre_include")
         pre_includes = tuple(filter(None, map(includes.replacement, unit.pre_includes)))
-        macros = (*settings.fields.get("define_macro", ()), *reading.macros_of_the_system(settings))
+        of_the_system = reading.macros_of_the_system(settings, self._corrections)
+        mentioned = [macro for macro in of_the_system if any(macro.encode() in file.data for file in unit.files)]
+        macros = (*settings.fields.get("define_macro", ()), *mentioned)
         settings = settings.with_fields(pre_include=pre_includes, define_macro=macros)
         job = replace(self._original, settings=settings, sources=sources, host_code_is_skipped=True)
 
@@ -121,6 +123,9 @@ class Skipping:
         blame = Blame(self._selection, log)
         if branch := blame.branch_taken():
             self._corrections.note_taken(branch)
+            self._read()
+        elif self._corrections.has_system_macros and 'source file "features.h"' in log:
+            self._corrections.has_system_macros = False
             self._read()
         elif overlooked := blame.overlooked():
             self._wanted |= overlooked

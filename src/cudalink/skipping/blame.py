@@ -108,7 +108,11 @@ class Blame:
         quoted = _quoted_words(error) - {b"std"}
         suspects = self._on_line[_line_of(error)]
         if "incomplete type" in error.message:
-            suspects = {one: indices for one, indices in suspects.items() if one.name not in quoted}
+            # That type is the cause, and not the place.
+            declared = {
+                one for one in suspects if one.kind is Kind.TYPE and self._selection.fates[one] is Fate.DECLARED
+            }
+            suspects = {one: indices for one, indices in suspects.items() if one not in declared}
         subject = error.message.partition(" ")[0].encode(errors="replace")
         naming = [one for one, indices in suspects.items() if quoted & self._outline.words_in(indices)]
         named = [one for one in suspects if subject in one.names]

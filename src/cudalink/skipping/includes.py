@@ -62,7 +62,8 @@ class Includes:
 
     def _homes_in_std(self, names: set[str]) -> set[str]:
         """One header of the C++ library includes others, so a source can use ``std::array`` without its own."""
-        homes = set()
+        # Another header may only declare a class such as std::tuple.
+        homes = names & standard.forwarded_headers() - self._needed
         for name in names.difference(*map(standard.names_in_std, self._needed)):
             candidates = [header for header in standard.forwarded_headers() if name in standard.names_in_std(header)]
             if name in standard.homes_of_names_in_std():

@@ -25,7 +25,7 @@ from cudalink.skipping.places import File, Place
 from cudalink.sources import conditions, standard
 from cudalink.sources.conditions import Truth
 
-# nvcc has these from the host compiler. The toolkit's headers do not mind them.
+# nvcc has these from the host compiler.
 _OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
 _OF_THE_COMPILER_OR_A_LIBRARY = rb"_[A-Z_]\w*|(?:CUDA|CUDART|CU|CUB|CCCL|CUTE|CUTLASS|CURAND|NV|THRUST)_\w+|NDEBUG"
 _NESTING = {b"{": 1, b"(": 1, b"[": 1, b"}": -1, b")": -1, b"]": -1}
@@ -65,10 +65,14 @@ class DeadBranch(NamedTuple):
 
 @dataclass
 class Corrections:
-    """What NVRTC has shown: whether `branches` are taken, and which `macros` a library may define after all."""
+    """What NVRTC has shown: whether `branches` are taken, and which `macros` a library may define after all.
+
+    The libcu++ of older releases asks for the system's headers if it sees the system's macros, which then have to go.
+    """
 
     branches: dict[Place, bool] = field(default_factory=dict)
     macros: set[bytes] = field(default_factory=set)
+    has_system_macros: bool = True
 
     def note_taken(self, branch: DeadBranch) -> None:
         self.macros |= branch.macros
@@ -134,10 +138,12 @@ class _OpenChain:
     is_taken: Truth = Truth.FALSE
 
 
-def macros_of_the_system(settings: Settings) -> list[str]:
+def macros_of_the_system(settings: Settings, corrections: Corrections) -> list[str]:
     """Those that the options leave alone."""
+    if sys.platform != "linux" or not corrections.has_system_macros:
+        return []
     given = {macro.partition("=")[0] for field in ("define_macro", "undefine_macro") for macro in settings.texts(field)}
-    return [macro for macro in _OF_LINUX if sys.platform == "linux" and macro not in given]
+    return [macro for macro in _OF_LINUX if macro not in given]
 
 
 def may_be_foreign(name: bytes) -> bool:
@@ -148,7 +154,7 @@ def may_be_foreign(name: bytes) -> bool:
 
 def read(job: Job, main: File, headers: Headers, corrections: Corrections) -> Unit:
     reader = _Reader(headers, corrections, looks_beside=not job.settings.is_on("no_source_include"))
-    for given in (*macros_of_the_system(job.settings), *job.settings.texts("define_macro")):
+    for given in (*macros_of_the_system(job.settings, corrections), *job.settings.texts("define_macro")):
         head, equals, body = given.partition("=")
         for name, rest in cpp.definitions(encode(f"#define {head} {body if equals else 1}")):
             reader.macros.define(name, rest)
