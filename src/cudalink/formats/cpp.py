@@ -179,6 +179,11 @@ def leading_directives(text: bytes) -> Iterator[Directive]:
         offset = directive.end
 
 
+def line_directive(file_name: bytes) -> bytes:
+    """The line that makes the text after it seem to be the start of this file."""
+    return b'#line 1 "%s"\n' % file_name.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
+
+
 def _first_offset(text: bytes) -> int:
     return len(_BYTE_ORDER_MARK) if text.startswith(_BYTE_ORDER_MARK) else 0
 

@@ -99,8 +99,7 @@ def _ends_between_declarations(job: Job, cut: Cut, worker: BareWorker) -> bool:
     try:
         worker.compile(_prefix_alone(job, cut, strict=True))
     except NativeFailure as failure:
-        errors = [found for found in diagnostics.parse(failure.log, None) if found.severity == "error"]
-        return all(_STOP_WORD in error.message for error in errors)
+        return all(_STOP_WORD in error.message for error in diagnostics.errors_in(failure.log))
     return False
 
 

@@ -11,7 +11,7 @@ from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
-from cudalink.formats import text
+from cudalink.formats import cpp, text
 from cudalink.formats.source import Source
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
@@ -146,5 +146,4 @@ def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Sourc
     if not reads_headers:
         return source._replace(name=path)
     # A new name would move the search for quoted includes away from the working directory.
-    quoted = text.encode(path).replace(b"\\", b"\\\\").replace(b'"', b'\\"')
-    return source._replace(data=b'#line 1 "%s"\n%s' % (quoted, source.data))
+    return source._replace(data=cpp.line_directive(text.encode(path)) + source.data)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.sources import WAY_ROUND
+from cudalink.backends.nvrtc import fallbacks
 from cudalink.errors import Diagnostic
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.places import Line
@@ -25,7 +26,7 @@ class Blame:
         self._outline = selection.outline
         self._selection = selection
         self._log = log
-        self._errors = [found for found in diagnostics.parse(log, None) if found.severity == "error"]
+        self._errors = diagnostics.errors_in(log)
 
     def is_on_host_code(self) -> bool:
         """For the log of the source as it is: whether it failed in unused host code that has its syntax right."""
@@ -92,7 +93,7 @@ class Blame:
         """NVRTC tells of an undefined function only once, which would cost a try for each constant that calls it."""
         by_function = {}
         for refusal in refusals.values():
-            if undefined := re.search(r'identifier "(\w+)" is undefined', refusal.error):
+            if undefined := re.search(fallbacks.UNDEFINED, refusal.error):
                 by_function[undefined[1]] = refusal
         found = {}
         for one in self._selection.kept():
@@ -130,8 +131,9 @@ class Blame:
 
     def earlier_errors(self) -> str:
         """Those of the skipped declarations that device code turned out to need."""
-        return "".join(dict.fromkeys(self._selection.refusals[one].error for one in self._needed_but_refused()))
+        return "".join(dict.fromkeys(self._selection.refusals[one].error for one in self._needed_but_refused))
 
+    @functools.cached_property
     def _needed_but_refused(self) -> list[Declaration]:
         words = set().union(*map(_quoted_words, self._errors))
         for suspects in self._on_line.values():
@@ -162,7 +164,7 @@ class Blame:
         for expression in sorted(expressions):
             if header := selection.foreign.header_of(expression):
                 yield f"A name expression needs {expression}, from <{header}>, which is a host header and was skipped."
-        for one in self._needed_but_refused():
+        for one in self._needed_but_refused:
             yield f"{self._outline.label(one)} was skipped, because it {selection.refusals[one].cause}."
         for word in sorted(set().union(*map(_quoted_words, self._errors))):
             for one in self._outline.named.get(word, ()):

@@ -35,8 +35,7 @@ def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, abo
     kernels = [one for one in selection.outline.top if selection.spaces[one] is Space.KERNEL]
     has_kernel = bool(symbols.kernels) if symbols is not None else any(map(_gives_code, kernels))
     # A part of a link can be useful with none.
-    is_for_a_link = job.lto or job.settings.is_on("relocatable_device_code")
-    if has_kernel or (is_for_a_link and not about_templates):
+    if has_kernel or (selection.is_relocatable and not about_templates):
         return ""
     if about_templates:
         advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()

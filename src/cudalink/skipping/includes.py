@@ -21,8 +21,8 @@ class Includes:
 
     def __init__(self, selection: Selection, expressions: set[str]) -> None:
         outline = selection.outline
-        in_macros = selection.kept_words - outline.own_names - outline.words_in(selection.kept_tokens())
-        self._names = {found.name for found in selection.foreign.all_in(selection.kept_tokens())}
+        in_macros = selection.kept_words - outline.own_names - outline.words_in(selection.kept_tokens)
+        self._names = {found.name for found in selection.foreign.all_in(selection.kept_tokens)}
         self._names |= expressions | {word.decode("latin-1") for word in in_macros}
 
         in_std = {name.removeprefix("std::") for name in self._names if name.startswith("std::")}

@@ -12,12 +12,12 @@ from typing import NamedTuple
 from cudalink.formats import cpp
 from cudalink.skipping.macro_graph import MacroGraph
 from cudalink.sources.conditions import Truth
+from cudalink.sources.lacking import ALWAYS_DEFINED
 
 # Headers define these as nothing for host compilers, which must not hide the device code.
 KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))
 DEVICE_MARKS = KERNEL_MARKS | {b"__device__", b"__constant__", b"__managed__", b"__shared__", b"__tile__"}
 _NEVER_EXPANDED = DEVICE_MARKS | {b"__host__"}
-_BUILT_IN = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _OPERATORS = frozenset(b":: -> ->* .* .. ... ++ -- << >> <<< >>> <= >= <=> == != && || <<= >>=".split())
 _OPERATORS |= {symbol + b"=" for symbol in b"+ - * / % & | ^".split()}
 _STRUCTURE = frozenset(b"{ } ;".split())
@@ -111,7 +111,7 @@ class Macros:
             self.graph.add(name, re.findall(rb"[A-Za-z_]\w*", rest))
 
     def is_defined(self, name: bytes) -> Truth:
-        if name in _BUILT_IN:
+        if name in ALWAYS_DEFINED:
             return Truth.TRUE
         if name not in self._candidates:
             return Truth.MAYBE if self._may_be_foreign(name) else Truth.FALSE
@@ -243,7 +243,7 @@ class Macros:
     def _spelled(self, argument: list[Lexeme]) -> list[Lexeme]:
         """An argument whose spelling matters. NVRTC may have expanded macros in it that are not known here."""
         for lexeme in argument:
-            if lexeme.text in _BUILT_IN or self.is_defined(lexeme.text) is Truth.MAYBE:
+            if lexeme.text in ALWAYS_DEFINED or self.is_defined(lexeme.text) is Truth.MAYBE:
                 self._doubts.add(lexeme.text)
         return argument
 

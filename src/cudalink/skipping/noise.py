@@ -2,6 +2,7 @@
 
 import re
 
+from cudalink.backends.explain import diagnostics
 from cudalink.skipping.declarations import Kind
 from cudalink.skipping.places import Line
 from cudalink.skipping.selection import Selection
@@ -27,5 +28,4 @@ def without_noise(log: str, selection: Selection) -> str:
         line = Line(warning["file"], int(warning["line"]))
         return "" if (line, warning["name"].encode()) in declared else warning[0]
 
-    log = re.sub(_UNUSED, unless_declared_there, log)
-    return re.sub(r"(?m)^Remark: The warnings can be suppressed.*\n*", "", log)
+    return diagnostics.without_hint(re.sub(_UNUSED, unless_declared_there, log))

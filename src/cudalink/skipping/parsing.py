@@ -121,7 +121,7 @@ class Parser:
             elif token == b"operator":
                 index = self._read_operator(found, index, limit)
                 continue
-            elif token == b"(" and self._at(index - 1) not in _TAKE_AN_OPERAND and not self._is_attribute(found, index):
+            elif token == b"(" and self._at(index - 1) not in _TAKE_AN_OPERAND and not self._is_attribute(index):
                 found.parameters = range(index, self._after(index))
             elif token == b"<" and index in self._closers:
                 found.arguments = range(index, self._after(index))
@@ -138,7 +138,7 @@ class Parser:
             return False
         return self._tokens[index - 1] not in (b"using", b"::", b".", b"->")
 
-    def _is_attribute(self, found: Declaration, parenthesis: int) -> bool:
+    def _is_attribute(self, parenthesis: int) -> bool:
         """Whether this is the argument of a macro that comes before the declared name."""
         if not re.fullmatch(rb"_*[A-Z][A-Z\d_]+", self._at(parenthesis - 1)):
             return False

@@ -22,11 +22,9 @@ from cudalink.skipping.headers import Header, Headers
 from cudalink.skipping.macro_graph import MacroGraph
 from cudalink.skipping.macros import Macros
 from cudalink.skipping.places import File, Place
-from cudalink.sources import conditions, standard
+from cudalink.sources import conditions, lacking, standard
 from cudalink.sources.conditions import Truth
 
-# nvcc has these from the host compiler.
-_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
 _OF_THE_COMPILER_OR_A_LIBRARY = rb"_[A-Z_]\w*|(?:CUDA|CUDART|CU|CUB|CCCL|CUTE|CUTLASS|CURAND|NV|THRUST)_\w+|NDEBUG"
 _NESTING = {b"{": 1, b"(": 1, b"[": 1, b"}": -1, b")": -1, b"]": -1}
 _DEEPEST_INCLUDE = 100
@@ -143,7 +141,7 @@ def macros_of_the_system(settings: Settings, corrections: Corrections) -> list[s
     if sys.platform != "linux" or not corrections.has_system_macros:
         return []
     given = {macro.partition("=")[0] for field in ("define_macro", "undefine_macro") for macro in settings.texts(field)}
-    return [macro for macro in _OF_LINUX if macro not in given]
+    return [macro for macro in lacking.NAMES_OF_LINUX if macro not in given]
 
 
 def may_be_foreign(name: bytes) -> bool:

@@ -79,8 +79,8 @@ def _commas_after(outline: Outline, index: int) -> int:
 def about_refusals(selection: Selection) -> Iterator[str]:
     """One for each declaration that has gone, and whose place another may have taken."""
     outline = selection.outline
-    spelled = outline.words_in(selection.kept_tokens()) | IMPLICIT_NAMES
-    qualified = {outline.tokens[index] for index in selection.kept_tokens() if outline.at(index - 1) == b"::"}
+    spelled = outline.words_in(selection.kept_tokens) | IMPLICIT_NAMES
+    qualified = {outline.tokens[index] for index in selection.kept_tokens if outline.at(index - 1) == b"::"}
     namesakes = qualified.union(*(one.names for one in selection.kept() if not one.is_field))
     for one, refusal in selection.refusals.items():
         if not _can_be_missed(selection, one, refusal):

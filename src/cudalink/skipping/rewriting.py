@@ -17,14 +17,13 @@ from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.includes import Includes
 from cudalink.skipping.places import File, Place
 from cudalink.skipping.reading import Include, OtherDirective
-from cudalink.skipping.selection import Fate, Selection
+from cudalink.skipping.selection import NOT_EXPORTED, Fate, Selection
 
 # NVRTC stops here if it takes a branch that was not read. Then the branch is read, and the compile is tried again.
 TRAP = "cudalink did not expect branch"
 _TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 _LASTING_PRAGMA = rb'"?\s*(?:pack|push_macro|pop_macro|(?:nv_)?diag|GCC\s+diagnostic)'
 _PRAGMA_OPERATOR_TOKENS = 4
-_INLINE = {b"inline", b"__inline__", b"__forceinline__"}
 
 
 class _Edit(NamedTuple):
@@ -65,7 +64,7 @@ class Rewriting:
         is_bodiless = fate is Fate.DECLARED or (is_host_function and not declaration.has_body)
         # NVRTC wants a body for a static or inline function that anything names, even code that is never used.
         if is_bodiless and declaration.kind is Kind.FUNCTION:
-            unwanted |= _INLINE if declaration.owner else {b"static", *_INLINE}
+            unwanted |= NOT_EXPORTED - {b"static"} if declaration.owner else NOT_EXPORTED
         for index in self._selection.visible(declaration):
             if self._unit.tokens[index] not in unwanted:
                 self.new_tokens[index] = self._unit.tokens[index]
@@ -131,7 +130,7 @@ def _including(name: str | None) -> bytes:
 def _naming(file: File) -> bytes:
     if file.alias == file.name:
         return b""
-    return b'#line 1 "%s"\n' % re.sub(rb'[\\"]', rb"\\\g<0>", encode(file.name))
+    return cpp.line_directive(encode(file.name))
 
 
 def _edited(data: bytes, edits: list[_Edit]) -> bytes:

@@ -12,7 +12,7 @@ from cudalink.skipping.spaces import Space
 
 # The language calls these without naming them.
 IMPLICIT_NAMES = frozenset(b"operator begin end get".split())
-_NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
+NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
 
 
 class Fate(enum.Enum):
@@ -44,7 +44,7 @@ class Selection:
 
     `used_words` are those that kernels, device variables and the `wanted` words lead to. `kept_words` are those of all
     that stays, which includes device functions that nothing uses. `unevaluated` are the used ones under sizeof and
-    its kin.
+    its kin. `kept_tokens` are the indices of the tokens that stay in declarations.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Selection:
         self.fates: dict[Declaration, Fate] = {}
         self.unevaluated: set[bytes] = set()
         self._wanted = wanted
-        self._is_relocatable = is_relocatable
+        self.is_relocatable = is_relocatable
         # What is in use is found first, with nothing refused yet, because the refusals depend on it.
         in_use = self._reach(filter(self._is_entry, outline.top), outline.named, self._members_in_use)
         self.used_words = in_use.words
@@ -73,6 +73,7 @@ class Selection:
         foreseen = {one: refusals.get(one) or self._foreseen_refusal(one) for one in outline.everything}
         self.refusals = {one: refusal for one, refusal in foreseen.items() if refusal}
         self.kept_words = self._select()
+        self.kept_tokens = [index for declaration in self.kept() for index in self.visible(declaration)]
 
     def visible(self, declaration: Declaration) -> Iterator[int]:
         """The indices of the tokens that would stay, without those of members."""
@@ -93,9 +94,6 @@ class Selection:
     def kept(self) -> Iterator[Declaration]:
         """The declarations of which the user's own tokens stay."""
         return (declaration for declaration, fate in self.fates.items() if fate is not Fate.STAND_IN)
-
-    def kept_tokens(self) -> Iterator[int]:
-        return (index for declaration in self.kept() for index in self.visible(declaration))
 
     def is_host_function(self, declaration: Declaration) -> bool:
         return declaration.kind is Kind.FUNCTION and self.spaces[declaration] is Space.HOST
@@ -135,8 +133,8 @@ class Selection:
         space = self.spaces[declaration]
         if space is not Space.DEVICE or declaration.kind is not Kind.FUNCTION:
             return space >= Space.DEVICE
-        is_exported = not declaration.is_template and _NOT_EXPORTED.isdisjoint(declaration.words)
-        return self._is_relocatable and is_exported
+        is_exported = not declaration.is_template and NOT_EXPORTED.isdisjoint(declaration.words)
+        return self.is_relocatable and is_exported
 
     def _members_in_use(self, owner: Declaration) -> Iterable[Declaration]:
         return (one for one in owner.members if one.kind is not Kind.FUNCTION or self.outline.is_virtual(one))

@@ -11,14 +11,15 @@ from cudalink.sources.conditions import Truth, Use
 
 # No header defines these, because code behind them asks for the host's compiler or for its operating system.
 _OF_WINDOWS = ("__NVCC__", "_MSC_VER")
+NAMES_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
 _OF_LINUX = (
-    "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__", "__GNUG__", "__GLIBC__", "__ELF__", "__linux",
-    "__linux__", "__gnu_linux__", "__unix", "__unix__", "__SIZEOF_INT128__", "__GLIBCXX__",
+    "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__", "__GNUG__", "__GLIBC__", "__ELF__",
+    *NAMES_OF_LINUX, "__SIZEOF_INT128__", "__GLIBCXX__",
 )  # fmt: skip
 _OF_THE_PROCESSOR = {"x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__"), "aarch64": ("__aarch64__",)}
 # Each header of the host's C++ library defines some macros that start with this.
 _OF_THE_LIBRARY = b"__cpp_lib_"
-_ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
+ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
 _IS_BIG_ENDIAN = rb"\b__BYTE_ORDER__\s*+==\s*+__ORDER_BIG_ENDIAN__\b"
 
@@ -50,7 +51,7 @@ def macros_defined_in(own: Collection[bytes], others: Collection[bytes]) -> froz
 
 
 def is_defined(defined: frozenset[bytes], name: bytes) -> Truth:
-    if name in _ALWAYS_DEFINED:
+    if name in ALWAYS_DEFINED:
         return Truth.TRUE
     if name in defined or (re.match(_MAY_BE_BUILT_IN, name) and not is_nvccs(name)):
         return Truth.MAYBE

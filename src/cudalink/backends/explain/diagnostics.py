@@ -11,14 +11,24 @@ _FORMS = (
     r"(?P<file>\S.*?) \((?P<line>\d++), \d++\): ",
     r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
 )
+_HINT = "Remark: The warnings can be suppressed"
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:
     """`main` is the file meant by a message that has a line number and no file name."""
-    lines = [line for line in log.splitlines() if not line.startswith("Remark: The warnings can be suppressed")]
+    lines = [line for line in log.splitlines() if not line.startswith(_HINT)]
     return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
+
+
+def errors_in(log: str) -> list[Diagnostic]:
+    return [found for found in parse(log, None) if found.severity == "error"]
+
+
+def without_hint(log: str) -> str:
+    """NVRTC's hint on suppressing warnings follows whichever came first, and that one may have been taken out."""
+    return re.sub(rf"(?m)^{_HINT}.*\n*", "", log)
 
 
 def _parse_line(text: str, main: str | None) -> Diagnostic | None:

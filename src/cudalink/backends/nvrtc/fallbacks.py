@@ -20,7 +20,7 @@ from cudalink.toolchain import header_wheels, headers, libraries
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 _DEVICE_RUNTIME = "cuda_device_runtime_api.h"
-_UNDEFINED = r'identifier "(\w+)" is undefined'
+UNDEFINED = r'identifier "(\w+)" is undefined'
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
 _MIXES_LONG_AND_LONG_LONG = r'more than one instance of overloaded function "(?:min|max)"'
@@ -140,10 +140,10 @@ def _include_home(job: Job, log: str) -> Job:
     """nvcc includes much of the standard library before every source, so people use it without an include."""
     global_names = standard.homes_of_global_names()
     in_std = standard.homes_of_names_in_std()
-    wanted = {global_names.get(name) for name in re.findall(_UNDEFINED, log)}
+    wanted = {global_names.get(name) for name in re.findall(UNDEFINED, log)}
     wanted |= {in_std.get(name) for name in re.findall(MISSING_FROM_STD, log)}
     wanted.update(re.findall(_ONLY_DECLARED, log))
-    for name in re.findall(_UNDEFINED, log) + re.findall(_NO_FITTING_OVERLOAD, log):
+    for name in re.findall(UNDEFINED, log) + re.findall(_NO_FITTING_OVERLOAD, log):
         if in_std.get(name) == "cmath":
             wanted.add("cmath")
     if re.search(_MIXES_LONG_AND_LONG_LONG, log):
@@ -157,9 +157,8 @@ def _include_home(job: Job, log: str) -> Job:
 
 def _include_device_runtime(job: Job, log: str) -> Job:
     """NVRTC declares these functions only for relocatable code, although a few of them need no link."""
-    if not re.search(r'identifier "cuda[A-Z]\w+" is undefined', log) or _DEVICE_RUNTIME in job.settings.texts(
-        "pre_include"
-    ):
+    is_missed = re.search(r'identifier "cuda[A-Z]\w+" is undefined', log)
+    if not is_missed or _DEVICE_RUNTIME in job.settings.texts("pre_include"):
         return job
     job = _including(job)
     if not any(os.path.isfile(os.path.join(folder, _DEVICE_RUNTIME)) for folder in api.search_dirs(job)):
@@ -218,6 +217,4 @@ def without_noise(job: Job, log: str) -> str:
     if STANDARD_FOLDER not in job.toolkit_dirs:
         return log
     log = re.sub(_HARMLESS_REDEFINITION % re.escape(STANDARD_FOLDER), "", log)
-    log = remarks.about_pow(log)
-    # This remark follows whichever warning came first.
-    return re.sub(r"(?m)^Remark: The warnings can be suppressed.*\n*", "", log)
+    return diagnostics.without_hint(remarks.about_pow(log))

@@ -33,7 +33,7 @@ class _Main(NamedTuple):
 
 def reported(job: Job, log: str, *, certain: bool = False) -> HostCode | None:
     """The first host code that the log points at. With `certain`, only what no fallback could mend counts."""
-    errors = [found for found in diagnostics.parse(log, None) if found.severity == "error" and found.line]
+    errors = [found for found in diagnostics.errors_in(log) if found.line]
     if not errors:
         return None
     main = _read_main(job)
