@@ -48,7 +48,7 @@ TOOLCHAINS = {
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
     "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
-    "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "windows",
+    "occupancy", "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
 ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "skipping", "stores")
@@ -165,6 +165,9 @@ def benchmarks(session):
     session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
     if "first_result" in session.posargs:
         session.install("cupy-cuda13x>=14")
+    if {"extension", "one_launch"} & set(session.posargs):
+        # load_inline also needs a CUDA toolkit and a host compiler.
+        session.install("torch>=2.11", "ninja", "setuptools")
     if "cute" in session.posargs:
         session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
         session.install("--no-deps", "nvidia-cutlass==4.2.0.0")

@@ -31,9 +31,9 @@ def library(name):
 
 
 def open_cache(name, folder):
-    if name == "cupy":
-        # CuPy's cache is always on, and has no object to pass around.
-        os.environ["CUPY_CACHE_DIR"] = folder
+    if name in ("cupy", "torch"):
+        # Their caches are always on, and have no object to pass around.
+        os.environ["CUPY_CACHE_DIR"] = os.environ["TORCH_EXTENSIONS_DIR"] = folder
         return None
     return (
         __import__(f"{name}.utils", fromlist=["FileStreamProgramCache"]).FileStreamProgramCache(folder)
@@ -138,6 +138,7 @@ def launch(name, cache=None):
 
 
 def launch_cub(name, cache=None):
+    """cuda.core gets a hand-made key, which is blind to the headers."""
     import numpy
     from cuda import core
 
@@ -146,25 +147,29 @@ def launch_cub(name, cache=None):
     buffer = core.LegacyPinnedMemoryResource().allocate(128)
     values = numpy.from_dlpack(buffer).view(numpy.int32)
     values[:] = 1
-    kernel = cub(name, cache).get_kernel(f"sum{32 * EDIT}")
+    key = cub_source(32 * EDIT)
+    if found := cache.get(key):
+        code = core.ObjectCode.from_cubin(found)
+    else:
+        cache[key] = code = cub(name)
+    kernel = code.get_kernel(f"sum{32 * EDIT}")
     core.launch(device.default_stream, core.LaunchConfig(grid=1, block=32), kernel, buffer)
     device.sync()
     return values[:1].tobytes()
 
 
-def launch_cub_lean(name, cache=None):
-    """We launch through cuda-bindings alone, as examples/bindings_launch.py does."""
-    import ctypes
-
+def launch_cub_kernel(name, cache=None):
+    """Our Kernel, on memory from cuda-bindings."""
     from cuda.bindings import driver
 
+    from cudalink import Kernel
+
+    kernel = Kernel(cub_program(name, 32 * EDIT), f"sum{32 * EDIT}", cache=cache)
     driver.cuInit(0)
     driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
-    _, module = driver.cuModuleLoadData(cub(name, cache).code)
-    _, kernel = driver.cuModuleGetFunction(module, b"sum%d" % (32 * EDIT))
     _, memory = driver.cuMemAlloc(128)
     driver.cuMemsetD32(memory, 1, 32)
-    driver.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, 0, ((int(memory),), (ctypes.c_void_p,)), 0)
+    kernel(memory, grid=1, block=32)
     result = bytearray(4)
     driver.cuMemcpyDtoH(result, memory, 4)
     return bytes(result)
@@ -179,6 +184,26 @@ def launch_cub_cupy(name, cache=None):
     kernel = cupy.RawKernel(cub_source(32 * EDIT), f"sum{32 * EDIT}", options=("--std=c++17",))
     kernel((1,), (32,), (values,))
     return values.get()[:1].tobytes()
+
+
+def extension(name, cache=None):
+    """The file of a PyTorch extension, built for this GPU alone."""
+    import torch
+
+    path = os.path.join(os.path.dirname(__file__), "whole", "extension.cu")
+    x = torch.arange(-4.0, 4.0, device="cuda")
+    if name == "cudalink":
+        from cudalink import Kernel, Program
+
+        y = torch.empty_like(x)
+        Kernel(Program.from_file(path), "leaky_relu<float>", cache=cache)(x, y, 0.5, x.numel(), grid=1, block=256)
+    else:
+        from torch.utils.cpp_extension import load_inline
+
+        os.environ["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())
+        with open(path) as file:
+            y = load_inline("extension", "", file.read(), no_implicit_headers=True).forward(x, 0.5)
+    return repr(y.tolist()).encode()
 
 
 def numba_twenty(name, cache=None):
@@ -237,8 +262,9 @@ JOBS = {
     "variants": variants,
     "launch": launch,
     "launch-cub": launch_cub,
-    "launch-cub-lean": launch_cub_lean,
+    "launch-cub-kernel": launch_cub_kernel,
     "launch-cub-cupy": launch_cub_cupy,
+    "extension": extension,
     "numba-twenty": numba_twenty,
     "numba": numba,
     "many16": lambda name, cache: many(name, 16),

@@ -1,7 +1,7 @@
 """cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
 
-Usage: run.py [NAME ...]. With no name it runs all but "first_result", "gpu", "cute" and "whole", and "many64" only on
-16 cores. Linux only.
+Usage: run.py [NAME ...]. With no name it runs all but "cute", "whole" and those that need a GPU: "first_result",
+"extension", "one_launch" and "gpu". "many64" needs 16 cores. Linux only.
 """
 
 import collections
@@ -76,12 +76,17 @@ def memory_cell(measured):
     return " / ".join(str(one.peak_kib // 1024) for one in measured.values() if one.peak_kib)
 
 
+def ratio_cell(measured):
+    """The best of the others' times over ours."""
+    best = min(one.seconds for name, one in measured.items() if name != "cudalink")
+    return f"{best / measured['cudalink'].seconds:.2f}x"
+
+
 def compare(title, work, rounds, *, warm_up=True, calls=1):
     """Time `work(library)` for cuda.core and for cudalink, and print a row."""
     works = {name: functools.partial(work, name) for name in LIBRARIES}
     measured = measure(title, works, rounds, warm_up, calls)
-    ratio = measured["cuda.core"].seconds / measured["cudalink"].seconds
-    TABLE.add({"Work": title, **time_cells(measured), "Ratio": f"{ratio:.2f}x", "Peak MiB": memory_cell(measured)})
+    TABLE.add({"Work": title, **time_cells(measured), "Ratio": ratio_cell(measured), "Peak MiB": memory_cell(measured)})
 
 
 def process(job, *, cache=None, cores=None, edit=False):
@@ -220,11 +225,51 @@ def first_result():
         works = {
             "cuda.core": work_for("launch-cub", "cuda.core"),
             "CuPy": work_for("launch-cub-cupy", "cupy"),
-            "cudalink": work_for("launch-cub", "cudalink"),
-            "cudalink, launching through cuda-bindings": work_for("launch-cub-lean", "cudalink"),
+            "cudalink": work_for("launch-cub-kernel", "cudalink"),
         }
         measured = measure(title, works, 7)
-        TABLE.add({"Process start to first result": title, **time_cells(measured), "Peak MiB": memory_cell(measured)})
+        cells = {**time_cells(measured), "Ratio": ratio_cell(measured), "Peak MiB": memory_cell(measured)}
+        TABLE.add({"Process start to first result": title, **cells})
+
+
+def extension():
+    work = process("extension", cache="cold")
+    works = {"load_inline": functools.partial(work, "torch"), "cudalink": functools.partial(work, "cudalink")}
+    # This brings PyTorch's files into memory.
+    work("cudalink")
+    measured = measure("extension", works, 1, warm_up=False)
+    title = "A PyTorch extension's file, empty cache"
+    TABLE.add({"Process start to first result": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
+
+
+def one_launch():
+    """The host's time for a launch on three tensors, in the current stream. The GPU keeps up with it."""
+    import torch
+
+    source = """extern "C" __global__ void add(const float *a, const float *b, float *sum, int count) {
+        if (threadIdx.x < count) sum[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x];
+    }"""
+    ours = cudalink.Kernel(cudalink.Program(source, "c++"), "add")
+    theirs = torch.cuda._compile_kernel(source, "add")
+    a, b = torch.rand(2, 256, device="cuda")
+    calls = 2000
+
+    def with_ours(total):
+        ours(a, b, total, 256, grid=1, block=256)
+
+    def with_theirs(total):
+        theirs(grid=(1, 1, 1), block=(256, 1, 1), args=[a, b, total, 256])
+
+    def work(launch):
+        total = torch.zeros_like(a)
+        for _ in range(calls):
+            launch(total)
+        return tuple(total.tolist()), None
+
+    works = {"_compile_kernel": functools.partial(work, with_theirs), "cudalink": functools.partial(work, with_ours)}
+    measured = measure("one_launch", works, 21)
+    cells = {f"{name} (µs)": f"{1e6 * one.seconds / calls:.1f}" for name, one in measured.items()}
+    TABLE.add({"Work": "One launch on three PyTorch tensors", **cells, "Ratio": ratio_cell(measured)})
 
 
 def gpu():
@@ -260,8 +305,7 @@ def whole():
     ):
         works = {"nvcc": functools.partial(work, nvcc, file), "cudalink": functools.partial(work, ours + names, file)}
         measured = measure(title, works, rounds)
-        ratio = measured["nvcc"].seconds / measured["cudalink"].seconds
-        TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": f"{ratio:.1f}x"})
+        TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
 
 
 def skipping():
@@ -287,10 +331,11 @@ def compile_modules(*modules):
 
 def main(names):
     runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64)
-    benchmarks = {run.__name__: run for run in (*runs, skipping, first_result, gpu, whole)}
+    benchmarks = {run.__name__: run for run in (*runs, skipping, first_result, extension, one_launch, gpu, whole)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = {"many64": len(CORES) < 16, "first_result": True, "gpu": True, "cute": True, "whole": True}
+    cannot = dict.fromkeys(("first_result", "extension", "one_launch", "gpu", "cute", "whole"), True)
+    cannot["many64"] = len(CORES) < 16
     compile_modules(*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

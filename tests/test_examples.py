@@ -48,6 +48,7 @@ def test_numba_linked():
 
 
 @needs(HAS_CCCL and NVRTC >= (13, 0), "the CUB of CUDA 13")
+@needs(installed("cupy") or not HAS_GPU, "CuPy, where there is a GPU")
 def test_tune_cub():
     output = run("tune_cub.py")
     assert (output.count("kept"), output.count("pruned")) == (4, 2)
@@ -55,11 +56,17 @@ def test_tune_cub():
 
 
 @pytest.mark.gpu
-def test_bindings_launch():
-    assert run("bindings_launch.py") == "[0, 1, 4, 9]\ncalls: 4\n"
+def test_variables():
+    assert run("variables.py") == "[100, 101, 104, 109]\n"
 
 
 @pytest.mark.gpu
 @needs(installed("torch"), "PyTorch")
 def test_torch_launch():
     assert run("torch_launch.py") == "[1.0, 3.0, 5.0, 7.0]\n"
+
+
+@pytest.mark.gpu
+@needs(installed("torch"), "PyTorch")
+def test_torch_operator():
+    assert run("torch_operator.py") == "opcheck: SUCCESS\n42.0 [1.0, 4.0, 13.0, 28.0]\n"

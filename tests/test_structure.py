@@ -11,8 +11,8 @@ import cudalink
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
     "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "sources", "backends",
-    "runners", "pch", "skipping", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
-    "program", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
+    "runners", "pch", "skipping", "gpu", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
+    "program", "kernel", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # Loading may need a link, and the other two are there for pickles.
 UPWARD = {

@@ -1,5 +1,6 @@
 """Compile and link CUDA device code at run time. Importing this loads no CUDA module and no CUDA library."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cudalink.errors import (
@@ -20,15 +21,15 @@ from cudalink.utils import set_default_cache
 
 if TYPE_CHECKING:
     from cudalink.batch import Outcome, compile_each, compile_many
+    from cudalink.kernel import Kernel
 else:
 
     def __getattr__(name):
-        """Import the batch machinery when it is first used, which keeps it out of a warm start."""
-        if name not in ("Outcome", "compile_each", "compile_many"):
+        """Import these when they are first used, which keeps them out of a warm start."""
+        homes = {"Kernel": "kernel", "Outcome": "batch", "compile_each": "batch", "compile_many": "batch"}
+        if name not in homes:
             raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
-        import cudalink.batch
-
-        return getattr(cudalink.batch, name)
+        return getattr(import_module(f"cudalink.{homes[name]}"), name)
 
 
 __version__ = "0.2.0"
@@ -38,6 +39,7 @@ __all__ = [
     "CompileError",
     "Diagnostic",
     "InputError",
+    "Kernel",
     "LinkError",
     "Linker",
     "LinkerOptions",

@@ -50,6 +50,12 @@ class ToolchainError(CUDAError, RuntimeError):
     """What is installed cannot do what was asked."""
 
 
+class DriverError(ToolchainError):
+    """The driver refused a call. `status` is the name of its answer."""
+
+    status = ""
+
+
 class ClosedError(CUDAError, RuntimeError):
     """A Program or Linker was used after `close()`."""
 

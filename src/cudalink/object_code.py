@@ -19,6 +19,7 @@ from cudalink.options.values import is_cuda_core, string
 if TYPE_CHECKING:
     from cudalink.build.loading import Loaded
     from cudalink.formats.info import CodeInfo
+    from cudalink.gpu.modules import Module as GpuModule
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -36,7 +37,7 @@ class ObjectCode:
     `symbol_mapping` maps the names that `get_kernel` is asked for to the names in the code.
     """
 
-    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_name", "_names", "_origins")
+    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_modules", "_name", "_names", "_origins")
     _code: bytes | str
     _kind: str
     _name: str
@@ -44,6 +45,7 @@ class ObjectCode:
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
     _loaded: Loaded | None
+    _modules: dict[bytes, GpuModule]
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise NotConstructible("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
@@ -123,7 +125,7 @@ class ObjectCode:
         """What can be read from the code with no GPU."""
         from cudalink.formats.info import summarise
 
-        info = summarise(content(self), self._kind, self._origins)
+        info = summarise(content(self), self._kind, self._origins, self._names)
         if self._kernels is None:
             return info
         return replace(info, kernels=self._kernels)
@@ -224,6 +226,7 @@ def make(
     made._kernels = kernels
     made._origins = origins
     made._loaded = None
+    made._modules = {}
     return made
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from cudalink import object_code
 from cudalink.build import Built, build
@@ -23,6 +24,9 @@ from cudalink.plans.sources import LANGUAGES, language_of, read_companions, read
 from cudalink.toolchain import driver, wheels
 from cudalink.toolchain.fit import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
+
+if TYPE_CHECKING:
+    from cudalink.gpu.modules import Module
 
 __all__ = ["Program", "ProgramOptions"]
 
@@ -62,6 +66,7 @@ class Program(Reusable):
             reads_headers = may_read_headers(main, self._settings)
             self._inputs = CompileInputs((main, *companions), self._settings, arch, reads_headers)
         self._pch_status: PCHStatusType | None = None
+        self._modules: dict[bytes, Module] = {}
 
     @classmethod
     def from_file(
@@ -170,6 +175,19 @@ class Program(Reusable):
     def _first_target(self) -> str:
         """The least that the compiler can be asked for."""
         return "ltoir" if self._settings.is_on("link_time_optimization") else "ptx"
+
+    def _target_to_run(self) -> str:
+        """The nearest to machine code that the language and the options allow."""
+        if self._inputs is None:
+            return "cubin"
+        if self._kind == "nvvm" or self._inputs.arch.virtual or self._settings.is_on("link_time_optimization"):
+            return self._first_target()
+        return "cubin"
+
+    def _texts(self) -> list[bytes]:
+        """The C++ that it holds in memory."""
+        sources = self._inputs.sources if self._inputs else ()
+        return [source.data for source in sources if source.kind in ("c++", "header")]
 
     def _drop_inputs(self) -> None:
         self._inputs = None

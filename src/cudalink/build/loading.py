@@ -23,8 +23,6 @@ from cudalink.plans.link import LinkRequest
 from cudalink.toolchain import driver, numbers, probe, wheels
 from cudalink.typing import CompilerBackendType
 
-_KERNELS_SHOWN = 20
-
 
 def convert(code: bytes | str, kind: str, name: str, symbol_mapping: SymbolMapping) -> Any:
     try:
@@ -72,13 +70,12 @@ class Loaded:
 
     def _by_plain_name(self, name: str, cause: Exception) -> str:
         with formats.blaming(self._source.label):
-            kernels = sorted({kernel for image in self._images() if image.symbols for kernel in image.symbols.kernels})
-        fitting = [kernel for kernel in kernels if names.plain_name(kernel) == name]
-        fitting = fitting or [kernel for kernel in kernels if names.is_called(kernel, name)]
+            kernels = {kernel for image in self._images() if image.symbols for kernel in image.symbols.kernels}
+        fitting = names.symbols_called(name, kernels)
         if len(fitting) == 1:
             return fitting[0]
         problem = f"{self._source.label} has {len(fitting) or 'no'} kernels called '{name}'"
-        listed = ", ".join(map(names.quoted, (fitting or kernels)[:_KERNELS_SHOWN]))
+        listed = names.listed(fitting or kernels)
         remedy = f"Ask for one of: {listed}." if listed else "A template is compiled only if name_expressions lists it."
         raise _in_place_of(cause, f"{problem} (CUDA_ERROR_NOT_FOUND). {remedy}") from None
 

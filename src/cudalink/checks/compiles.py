@@ -3,9 +3,9 @@
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CompileError, NVRTCError, warn
+from cudalink.formats.cubin import MARK_OF_TILE_CODE
 from cudalink.sources import UNLIKE_NVCC, UnlikeNvccWarning
 
-_MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
 
 
@@ -60,7 +60,7 @@ def _warn_of_remarks(log: str, job: Job) -> None:
 
 
 def _check_tile_options(result: Result, job: Job) -> None:
-    if _MARK_OF_TILE_CODE not in result.code:
+    if MARK_OF_TILE_CODE.encode() not in result.code:
         return
     for field in filter(job.settings.is_on, _NOT_FOR_TILE_CODE):
         warn(f"{field} has no effect on the tile kernels of '{job.name}'.")

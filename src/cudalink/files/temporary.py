@@ -14,13 +14,13 @@ from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
 from cudalink.files.sweep import DAY, OWNED, OWNERS_LOCK, sweep, user_id
 
-_OURS = r"cudalink-(?:headers|pch|spool|tile|worker)-[a-z0-9_]{8}"
+_OURS = r"cudalink-(?:headers|pch|sass|spool|tile|worker)-[a-z0-9_]{8}"
 
 
 class Folder:
     """A private folder, removed with this object or at exit. If its owner is killed, the next sweep removes it."""
 
-    def __init__(self, purpose: Literal["pch", "spool", "tile", "worker"], parent: str | None = None) -> None:
+    def __init__(self, purpose: Literal["pch", "sass", "spool", "tile", "worker"], parent: str | None = None) -> None:
         _sweep_once(parent or tempfile.gettempdir())
         self.path = tempfile.mkdtemp(prefix=f"cudalink-{purpose}-", dir=parent)
         held = contextlib.ExitStack()

@@ -9,6 +9,7 @@ from cudalink.formats import elf
 from cudalink.formats.image import Image, Prototype, Symbols, Value, Variable
 from cudalink.formats.text import release_in
 
+MARK_OF_TILE_CODE = "___NV_TILE_LAUNCH_META_DATA___"
 _MACHINE = b"\xbe\0"
 _CUDA_12_LAYOUT, _CUDA_13_LAYOUT = 7, 8
 _RELOCATABLE_BY_TYPE = {1: True, 2: False}
@@ -150,6 +151,9 @@ class Cubin(Image):
 
     def prototype(self, name: str) -> Prototype | None:
         return _read_prototype(self._prototype_codes.get(name, ""))
+
+    def machine_code(self) -> bytes:
+        return bytes(self.elf.data)
 
     def is_irregular(self) -> bool:
         table = self.elf.symbol_table

@@ -62,6 +62,7 @@ class Symbol(NamedTuple):
     type: int
     other: int
     section: int
+    value: int
     size: int
 
 
@@ -171,7 +172,7 @@ class Elf:
             # A weak symbol may stay undefined, and the assembler puts several in every cubin.
             if (section == UNDEFINED and info >> 4 == _WEAK) or info & 0xF in _SECTION_AND_FILE_SYMBOLS:
                 continue
-            name_at, _, other, _, _, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
+            name_at, _, other, _, value, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
             if name_at:
                 binding, kind = divmod(info, 16)
-                yield Symbol(number, names[name_at], binding, kind, other, section, size)
+                yield Symbol(number, names[name_at], binding, kind, other, section, value, size)

@@ -91,6 +91,9 @@ class Packed(Image):
     def text(self) -> bytes | None:
         return self._inner.text()
 
+    def machine_code(self) -> bytes | None:
+        return self._inner.machine_code()
+
     def unpacked_size(self) -> int:
         if self._entry.flags & (_LZ4 | _ZSTD):
             return self._entry.unpacked_size

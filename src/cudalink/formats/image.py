@@ -98,6 +98,10 @@ class Image:
         """The text of a PTX image."""
         return None
 
+    def machine_code(self) -> bytes | None:
+        """The bytes of a cubin."""
+        return None
+
     def unpacked_size(self) -> int:
         """The bytes that unpacking it would take."""
         return 0

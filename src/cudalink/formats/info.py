@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Damaged, Image, Unit
-from cudalink.formats.resources import KernelResources, read_resources
+from cudalink.formats.resources import KernelResources, ResourcesByName, read_resources
 from cudalink.formats.source import Origin, restore_suffixes
 
 
@@ -32,16 +33,16 @@ class CodeInfo:
     resources: dict[str, KernelResources] | None = None
 
 
-def summarise(data: bytes, kind: str, origins: Sequence[Origin]) -> CodeInfo:
+def summarise(data: bytes, kind: str, origins: Sequence[Origin], lowered: Mapping[Any, Any]) -> CodeInfo:
     try:
         units = formats.read(data, kind).units
         restore_suffixes(units, origins)
-        return _summarise(units, kind)
+        return _summarise(units, kind, lowered)
     except Damaged:
         return CodeInfo(kind)
 
 
-def _summarise(units: Sequence[Unit], kind: str) -> CodeInfo:
+def _summarise(units: Sequence[Unit], kind: str, lowered: Mapping[Any, Any]) -> CodeInfo:
     images = [image for unit in units for image in unit.images]
     info = CodeInfo(
         kind,
@@ -53,7 +54,7 @@ def _summarise(units: Sequence[Unit], kind: str) -> CodeInfo:
     if info.archs and len(info.archs) == 1:
         info = replace(info, arch=info.archs[0])
     if kind == "cubin" and isinstance(images[0], Cubin) and images[0].arch:
-        info = replace(info, resources=read_resources(images[0]))
+        info = replace(info, resources=ResourcesByName(read_resources(images[0]).items(), lowered))
     if not all(any(image.symbols for image in unit.images) for unit in units):
         return info
     tables = [image.symbols for image in images if image.symbols]

@@ -1,7 +1,12 @@
 """C++ names as the Itanium ABI mangles them, which device code does on every platform."""
 
 import ctypes
+import os
 import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+_SYMBOLS_SHOWN = 20
 
 
 def plain_name(symbol: str) -> str:
@@ -25,6 +30,37 @@ def plain_name(symbol: str) -> str:
 def is_called(symbol: str, name: str) -> bool:
     """Whether `name` is the symbol's plain name, with or without its outer namespaces."""
     return f"::{plain_name(symbol)}".endswith(f"::{name}")
+
+
+def symbols_called(name: str, symbols: Collection[str]) -> list[str]:
+    """Those with this plain name, or if there are none, those that have it within some namespace."""
+    exactly = sorted(symbol for symbol in symbols if plain_name(symbol) == name)
+    return exactly or sorted(symbol for symbol in symbols if is_called(symbol, name))
+
+
+def symbols_named(name: str | bytes, symbols: Collection[str], lowered: Mapping[Any, Any]) -> list[str]:
+    """What a user may mean: a name expression in `lowered`, a symbol, a plain name, or an instance of a template."""
+    name = os.fsdecode(name)
+    symbol = lowered_name(name, lowered) or name
+    if symbol in symbols:
+        return [symbol]
+    template, bracket, _ = name.partition("<")
+    candidates = symbols_called(template, symbols)
+    if not bracket:
+        return candidates
+    wanted = f"{name}(".replace(" ", "")
+    return [symbol for symbol in candidates if wanted in demangle(symbol).replace(" ", "")]
+
+
+def lowered_name(expression: str, lowered: Mapping[Any, Any]) -> str | None:
+    """In `lowered`, both the expressions and their symbols may be str or bytes."""
+    symbol = lowered.get(expression) or lowered.get(os.fsencode(expression))
+    return os.fsdecode(symbol) if symbol else None
+
+
+def listed(symbols: Collection[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(map(quoted, sorted(symbols)[:_SYMBOLS_SHOWN]))
 
 
 def demangle(symbol: str) -> str:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from cudalink.formats import names
 from cudalink.formats.cubin import Cubin, is_kernel
+from cudalink.formats.nv_info import Attribute, records
 
-_SIZED_FORM = 4
-_MAX_THREADS, _REQUIRED_THREADS, _FRAME_SIZE, _STACK_SIZE, _REGISTER_COUNT = 0x05, 0x10, 0x11, 0x12, 0x2F
 _UNBOUNDED = 0xFFFFFFFF
 # From sm_90, the section of a finished kernel starts with these bytes, which ptxas and the driver do not count.
 _RESERVED_SHARED_MEMORY = 1024
@@ -31,6 +31,29 @@ class KernelResources:
     launch_bound: int | None = field(default=None, compare=False)
 
 
+class ResourcesByName(dict[str, KernelResources]):
+    """Its keys are symbols. It also answers to a name expression, or to a C++ name that only one kernel has."""
+
+    def __init__(self, by_symbol: Iterable[tuple[str, KernelResources]] = (), lowered: Mapping[Any, Any] = {}) -> None:
+        super().__init__(by_symbol)
+        self._lowered = dict(lowered)
+
+    def __missing__(self, name: object) -> KernelResources:
+        symbols = names.symbols_named(name, self.keys(), self._lowered) if isinstance(name, str | bytes) else []
+        if len(symbols) != 1:
+            raise KeyError(name)
+        return self[symbols[0]]
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def __contains__(self, name: object) -> bool:
+        return self.get(name) is not None
+
+
 def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     by_symbol = _by_symbol(cubin.elf.section(".nv.info"))
     sections = cubin.elf.sections_by_name()
@@ -43,10 +66,10 @@ def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
             shared -= _RESERVED_SHARED_MEMORY
         figures = by_symbol.get(symbol.number, {})
         # Relocatable code has only the kernel's own frame, and recursion has no bound.
-        stack = figures.get(_STACK_SIZE, figures.get(_FRAME_SIZE))
+        stack = figures.get(Attribute.STACK_SIZE, figures.get(Attribute.FRAME_SIZE))
         own_info = sections.get(f".nv.info.{symbol.name}")
         resources[symbol.name] = KernelResources(
-            registers=figures.get(_REGISTER_COUNT),
+            registers=figures.get(Attribute.REGISTER_COUNT),
             shared_memory=shared,
             stack_frame=None if stack == _UNBOUNDED else stack,
             constant_memory=sizes.get(".nv.constant3", 0),
@@ -56,25 +79,14 @@ def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     return resources
 
 
-def _attributes(info: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """The kind and the words of each (format, kind, size) record of an .nv.info section that has a body."""
-    at = 0
-    while at + 4 <= len(info):
-        form, kind, size = struct.unpack_from("<BBH", info, at)
-        at += 4
-        if form == _SIZED_FORM and at + size <= len(info):
-            yield kind, struct.unpack_from(f"<{size // 4}I", info, at)
-            at += size
-
-
 def _by_symbol(info: bytes) -> dict[int, dict[int, int]]:
     figures: dict[int, dict[int, int]] = {}
-    for kind, words in _attributes(info):
+    for attribute, words in records(info):
         if len(words) == 2:
-            figures.setdefault(words[0], {})[kind] = words[1]
+            figures.setdefault(words[0], {})[attribute] = words[1]
     return figures
 
 
 def _launch_bound(info: bytes) -> int | None:
-    bounds = [math.prod(words) for kind, words in _attributes(info) if kind in (_MAX_THREADS, _REQUIRED_THREADS)]
-    return min(bounds, default=None)
+    bounding = (Attribute.MAX_THREADS, Attribute.REQUIRED_THREADS)
+    return min((math.prod(words) for attribute, words in records(info) if attribute in bounding), default=None)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.nvrtc import api
 from cudalink.formats.text import decode_log, encode
 from cudalink.pch import Unusable, addresses
 from cudalink.runners.worker import Worker
@@ -70,7 +71,7 @@ class BareWorker(Worker):
             flag.removeprefix(start) for flag in more_flags for start in _WRITES_A_FILE if flag.startswith(start)
         ]
         task = {
-            "sources": [(encode(source.name), source.data) for source in job.sources],
+            "sources": [(encode(source.name), source.data) for source in api.sources_of(job)],
             "flags": list(map(encode, flags)),
             "expressions": list(job.name_expressions),
             "output": job.target.upper(),

@@ -33,7 +33,7 @@ def read_inputs(
     sources: tuple[Source, ...], names: SymbolMapping, settings: Settings, default_arch: Arch | None
 ) -> LinkInputs:
     """`default_arch` is that of the environment or the GPU."""
-    arch = settings.fields.get("arch") or _implied_arch(sources, default_arch)
+    arch = settings.fields.get("arch") or implied_arch(sources, default_arch)
     only_ltoir = tuple(part.label for part in parts_of(sources) if _has_only_ltoir(part, arch))
     lto = _decide_lto(sources, settings, arch, only_ltoir)
     warnings = []
@@ -51,7 +51,7 @@ def read_inputs(
     return LinkInputs(sources, settings, arch, names, only_ltoir, lto, finished, warnings)
 
 
-def _implied_arch(sources: Sequence[Source], default: Arch | None) -> Arch:
+def implied_arch(sources: Sequence[Source], default: Arch | None) -> Arch:
     """The default, or else the newest of the inputs, with the suffix that the inputs need."""
     arch = default or _newest_arch(sources)
     if arch is None:

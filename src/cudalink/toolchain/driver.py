@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from cudalink.arch import Arch, Release, parse_arch
-from cudalink.errors import InputError, ToolchainError
+from cudalink.errors import DriverError, InputError, ToolchainError
 from cudalink.toolchain import loader, wheels
 
 NO_ARCH = (
@@ -52,14 +52,30 @@ def identity() -> loader.LoadedFile:
     return loader.identify(library)
 
 
-def call(function: str, *arguments: object) -> Any:
-    """Call the driver through the bindings, and return the result that follows the status."""
+@functools.cache
+def bindings() -> Any:
     from cuda.bindings import driver
 
-    status, *results = getattr(driver, function)(*arguments)
+    return driver
+
+
+def call(function: str, *arguments: object) -> Any:
+    """Call the driver through the bindings, and return the result that follows the status."""
+    status, *results = getattr(bindings(), function)(*arguments)
     if status:
-        raise ToolchainError(f"The driver answered {function} with {getattr(status, 'name', status)}.")
+        raise refusal(function, status)
     return results[0] if results else None
+
+
+def refusal(function: str, status: object) -> DriverError:
+    name = getattr(status, "name", str(status))
+    error = DriverError(f"The driver answered {function} with {name}.")
+    error.status = name
+    return error
+
+
+def attribute(name: str, device: object) -> int:
+    return int(call("cuDeviceGetAttribute", bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
 
 
 def has_context() -> bool:
@@ -83,11 +99,11 @@ def device_arch() -> Arch | None:
     device = current_device()
     if device is None:
         return None
-    from cuda.bindings.driver import CUdevice_attribute
+    return arch_of(device)
 
-    major = call("cuDeviceGetAttribute", CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = call("cuDeviceGetAttribute", CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    return Arch(10 * major + minor)
+
+def arch_of(device: object) -> Arch:
+    return Arch(10 * attribute("COMPUTE_CAPABILITY_MAJOR", device) + attribute("COMPUTE_CAPABILITY_MINOR", device))
 
 
 def default_arch() -> Arch | None:

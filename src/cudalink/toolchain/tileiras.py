@@ -5,7 +5,7 @@ import os
 import shutil
 from typing import NamedTuple
 
-from cudalink.toolchain import libraries, loader, toolkits, wheels
+from cudalink.toolchain import loader, programs, wheels
 
 
 class Assembler(NamedTuple):
@@ -16,12 +16,7 @@ class Assembler(NamedTuple):
 
 
 def find() -> Assembler | None:
-    """The one from a wheel, else the one of NVRTC's toolkit or of another toolkit, else the one on PATH."""
-    homes = [os.path.join(root, "cu13") for root in wheels.roots()]
-    homes.append(os.path.dirname(os.path.dirname(os.path.realpath(libraries.require("nvrtc").path))))
-    homes += toolkits.roots().values()
-    folders = os.pathsep.join(os.path.join(home, "bin") for home in homes)
-    path = shutil.which("tileiras", path=folders) or shutil.which("tileiras")
+    path = programs.find("tileiras")
     if path is None:
         return None
     folder = os.path.dirname(os.path.realpath(path))

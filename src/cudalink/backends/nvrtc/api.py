@@ -9,7 +9,9 @@ from typing import Any
 
 from cudalink.arch import Release
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
+from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
+from cudalink.sources import signatures
 from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 
@@ -99,8 +101,14 @@ def is_toolkit_header(path: str, job: Job) -> bool:
     return any(path.startswith(folder + os.sep) for folder in nvidias)
 
 
-def create(job: Job) -> Any:
+def sources_of(job: Job) -> list[Source]:
+    """The job's sources as NVRTC gets them."""
     main, *headers = job.sources
+    return [main._replace(data=signatures.declared_in(main.data, job.name_expressions)), *headers]
+
+
+def create(job: Job) -> Any:
+    main, *headers = sources_of(job)
     texts = [header.data for header in headers]
     names = [encode(header.name) for header in headers]
     return _call("CreateProgram", main.data, paths.name_to_native(main.name), len(headers), texts, names)

@@ -1,0 +1,72 @@
+"""What a cubin says about launching each of its kernels."""
+
+from typing import NamedTuple
+
+from cudalink.arch import Arch
+from cudalink.formats import elf
+from cudalink.formats.cubin import MARK_OF_TILE_CODE, Cubin, is_kernel
+from cudalink.formats.nv_info import Attribute, records
+from cudalink.formats.resources import KernelResources, read_resources
+
+
+class EntryPoint(NamedTuple):
+    """A kernel in a cubin. `number` is its place in the table of symbols.
+
+    `needs_cluster` marks a kernel that cannot run outside a cluster, whether or not it has a `required_cluster`.
+    """
+
+    symbol: str
+    number: int
+    arch: Arch
+    resources: KernelResources
+    parameter_sizes: tuple[int, ...]
+    barriers: int
+    required_block: tuple[int, ...] | None
+    required_cluster: tuple[int, ...] | None
+    needs_cluster: bool
+    grid_counts_clusters: bool
+    is_tile: bool
+
+
+def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:
+    assert cubin.arch is not None
+    resources = read_resources(cubin)
+    sections = cubin.elf.sections_by_name()
+    symbols = list(cubin.elf.symbols())
+    is_tile = any(symbol.name == MARK_OF_TILE_CODE for symbol in symbols)
+    entry_points = {}
+    for symbol in filter(is_kernel, symbols):
+        section = sections.get(f".nv.info.{symbol.name}")
+        info = cubin.elf.content(section) if section else b""
+        attributes = dict(records(info))
+        entry_points[symbol.name] = EntryPoint(
+            symbol=symbol.name,
+            number=symbol.number,
+            arch=cubin.arch,
+            resources=resources[symbol.name],
+            parameter_sizes=_parameter_sizes(info),
+            barriers=_barriers(attributes, cubin.elf.section_at(symbol.section)),
+            required_block=attributes.get(Attribute.REQUIRED_THREADS),
+            required_cluster=attributes.get(Attribute.REQUIRED_CLUSTER),
+            needs_cluster=Attribute.EXPLICIT_CLUSTER in attributes,
+            grid_counts_clusters=Attribute.GRID_COUNTS_CLUSTERS in attributes,
+            is_tile=is_tile,
+        )
+    return entry_points
+
+
+def _parameter_sizes(info: bytes) -> tuple[int, ...]:
+    """The second word of a record has the parameter's position and its offset. The third has its size, among flags."""
+    sizes = {}
+    for attribute, words in records(info):
+        if attribute in (Attribute.PARAMETER, Attribute.LARGE_PARAMETER) and len(words) == 3:
+            position = words[1] & 0xFFFF
+            sizes[position] = words[2] >> 18 if attribute == Attribute.PARAMETER else words[2] & 0xFFFF
+    return tuple(sizes[position] for position in sorted(sizes))
+
+
+def _barriers(attributes: dict[int, tuple[int, ...]], code: elf.Section) -> int:
+    """Older cubins have the count among the flags of the kernel's section."""
+    if count := attributes.get(Attribute.BARRIER_COUNT):
+        return count[0]
+    return code.flags >> 20 & 0x1F

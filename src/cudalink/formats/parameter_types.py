@@ -1,0 +1,66 @@
+"""The parameter types that a mangled name spells."""
+
+import re
+from typing import NamedTuple
+
+from cudalink.formats import names
+
+
+class ParameterType(NamedTuple):
+    """`passed_as` differs from `declared` for an enumeration. It is None if the name does not settle the type."""
+
+    declared: str
+    passed_as: str | None
+
+
+def of_signature(symbol: str) -> list[ParameterType] | None:
+    """From the answer to `sources.signatures.expression_for`. None if that cannot be read."""
+    arguments = re.fullmatch(r"void \w+<(.*)>\(\)", names.demangle(symbol))
+    if arguments is None:
+        return None
+    declared, passed_as = map(_parameters_of, _split(arguments[1]))
+    if declared is None or passed_as is None:
+        return None
+    return list(map(ParameterType, declared, passed_as))
+
+
+def of_kernel(symbol: str) -> list[ParameterType] | None:
+    """From a kernel's own symbol. None for extern "C"."""
+    signature = names.demangle(symbol)
+    declared = _parameters_of(signature)
+    if declared is None:
+        return None
+    # Only a template's symbol has the result's type, and only there can a type be left to work out.
+    is_template = " " in signature.replace("(anonymous namespace)", "").partition("(")[0]
+    return [ParameterType(one, None if is_template and _may_be_dependent(one) else one) for one in declared]
+
+
+def _may_be_dependent(spelling: str) -> bool:
+    return not spelling.endswith("*") and ("::" in spelling or "decltype" in spelling)
+
+
+def _parameters_of(function: str) -> list[str] | None:
+    """What stands in its last pair of parentheses."""
+    function = function.strip().removesuffix(" noexcept")
+    if not function.endswith(")"):
+        return None
+    depth = 0
+    for at in reversed(range(len(function))):
+        depth += (function[at] == ")") - (function[at] == "(")
+        if depth == 0:
+            return _split(function[at + 1 : -1])
+    return None
+
+
+def _split(listed: str) -> list[str]:
+    """Within parentheses, an angle bracket may be an operator."""
+    items = []
+    start = parentheses = angles = 0
+    for at, character in enumerate(listed):
+        parentheses += (character in "({") - (character in ")}")
+        if not parentheses:
+            angles += (character == "<") - (character == ">")
+        if character == "," and not (parentheses or angles):
+            items.append(listed[start:at].strip())
+            start = at + 1
+    return [*items, listed[start:].strip()] if listed else []

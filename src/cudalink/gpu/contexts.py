@@ -1,0 +1,98 @@
+"""Finding the context for a piece of work, and leaving the thread's own as it was."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from cudalink.errors import ToolchainError
+from cudalink.gpu import streams
+from cudalink.gpu.arrays import DeviceArray
+from cudalink.toolchain import driver
+
+
+@functools.cache
+def start() -> None:
+    if driver.version() is None:
+        raise ToolchainError(
+            "A launch needs a GPU, and no NVIDIA driver was found. "
+            "Install one, or in a container, give it the GPU (docker run --gpus all)."
+        )
+    driver.call("cuInit", 0)
+
+
+class Entered:
+    """Within this, a context for the work is current, and its device is given.
+
+    A stream belongs to one context, and so decides. Else the thread's own will do, unless it is on another device.
+    """
+
+    def __init__(self, device: int | None, stream: int | None) -> None:
+        self._device = device
+        self._stream = stream
+        self._has_pushed = False
+
+    def __enter__(self) -> int:
+        start()
+        if self._stream is not None and streams.has_own_context(self._stream):
+            self._push(driver.call("cuStreamGetCtx", self._stream))
+            return _current_device() or 0
+        current = _current_device()
+        if current is None or self._device not in (None, current):
+            current = self._device or 0
+            self._push(_primary_context(current))
+        return current
+
+    def _push(self, context: object) -> None:
+        driver.call("cuCtxPushCurrent", context)
+        self._has_pushed = True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._has_pushed:
+            driver.bindings().cuCtxPopCurrent()
+
+
+def _current_device() -> int | None:
+    status, device = driver.bindings().cuCtxGetDevice()
+    return None if status else int(device)
+
+
+@functools.cache
+def _primary_context(device: int) -> object:
+    """It is never released, because its last release would free the memory and the work in it."""
+    return driver.call("cuDevicePrimaryCtxRetain", device)
+
+
+def located(array: DeviceArray) -> DeviceArray:
+    """The array with its device. Managed and pinned memory serve every GPU, and so get none."""
+    if array.device is not None or not array.address:
+        return array
+    start()
+    api = driver.bindings()
+    names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
+    attributes = [api.CUpointer_attribute[f"CU_POINTER_ATTRIBUTE_{name}"] for name in names]
+    memory, is_managed, device = driver.call("cuPointerGetAttributes", len(attributes), attributes, array.address)
+    if memory != api.CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
+        return array
+    return array._replace(device=int(device))
+
+
+@contextlib.contextmanager
+def in_order_with(stream: int, others: list[int]) -> Iterator[None]:
+    """What is put on `stream` meanwhile follows the work so far on the others, and comes before their later work."""
+    # A graph that is being captured cannot wait for anything outside it.
+    if driver.call("cuStreamIsCapturing", stream):
+        others = []
+    for other in others:
+        _wait(stream, other)
+    yield
+    for other in others:
+        _wait(other, stream)
+
+
+def _wait(waiter: int, awaited: int) -> None:
+    event = driver.call("cuEventCreate", driver.bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    try:
+        driver.call("cuEventRecord", event, awaited)
+        driver.call("cuStreamWaitEvent", waiter, event, 0)
+    finally:
+        driver.call("cuEventDestroy", event)

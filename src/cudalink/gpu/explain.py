@@ -1,0 +1,55 @@
+"""From the driver's status to an error that gives the cause and the remedy."""
+
+from cudalink.arch import dotted
+from cudalink.errors import DriverError
+from cudalink.toolchain import driver
+
+_FAULTS = {
+    "ILLEGAL_ADDRESS": "read or wrote memory that is not its own",
+    "MISALIGNED_ADDRESS": "used an address that is not aligned for its type",
+    "INVALID_ADDRESS_SPACE": "used an address in the wrong kind of memory",
+    "ILLEGAL_INSTRUCTION": "ran an illegal instruction",
+    "INVALID_PC": "jumped to a wrong address",
+    "HARDWARE_STACK_ERROR": "overran its stack",
+    "ASSERT": "failed an assert",
+    "LAUNCH_FAILED": "trapped, as one does that syncs its grid without cooperative=True",
+    "LAUNCH_TIMEOUT": "ran for longer than the display allows",
+}
+_AFTER_A_FAULT = (
+    "The context is lost until the process ends. Kernels run after their launch returns, so it may be an earlier "
+    "one. To find it, set CUDA_LAUNCH_BLOCKING=1, or compile with lineinfo=True and run under compute-sanitizer."
+)
+_STALE_STREAM = "The stream or its context has been destroyed, or the stream is another context's."
+_ADVICE = {
+    **{status: f"A kernel {fault}. {_AFTER_A_FAULT}" for status, fault in _FAULTS.items()},
+    **dict.fromkeys(("INVALID_HANDLE", "INVALID_CONTEXT", "CONTEXT_IS_DESTROYED"), _STALE_STREAM),
+    "NO_DEVICE": "The driver sees no GPU. Check nvidia-smi, and CUDA_VISIBLE_DEVICES.",
+    "NOT_INITIALIZED": "CUDA does not survive a fork. Start the process with multiprocessing's 'spawn' method.",
+    "SYSTEM_DRIVER_MISMATCH": "The driver's library and its kernel module differ, as after an upgrade. Reboot.",
+    "OUT_OF_MEMORY": "The GPU has no room for the code, its variables or its threads' stacks. Free some memory.",
+    "COOPERATIVE_LAUNCH_TOO_LARGE": (
+        "All blocks of a cooperative launch must run at once. The grid can have at most occupancy(block, "
+        "shared_memory).blocks times the GPU's count of multiprocessors."
+    ),
+    "INVALID_CLUSTER_SIZE": "This GPU cannot place such a cluster. Use a smaller one, or smaller blocks.",
+    "LAUNCH_OUT_OF_RESOURCES": "The block needs more registers than this GPU has. Use a smaller one.",
+    "STREAM_CAPTURE_INVALIDATED": "An earlier call broke the capture of this stream's graph. End it, and start again.",
+    "STREAM_CAPTURE_IMPLICIT": "A graph is being captured, which the default stream cannot join. Pass that stream=.",
+    "STREAM_CAPTURE_UNSUPPORTED": "This cannot be done while a graph is being captured. Do it before or after.",
+}
+
+
+def explain(cause: DriverError, action: str) -> DriverError:
+    """`action` is the subject of the first sentence."""
+    release = driver.version()
+    assert release is not None
+    status, description = driver.bindings().cuGetErrorString(driver.bindings().CUresult[cause.status])
+    log = "" if status else description.decode()
+    lines = [
+        f"{action} failed. {cause}",
+        _ADVICE.get(cause.status.removeprefix("CUDA_ERROR_"), log),
+        f"The driver is for CUDA {dotted(release)} ({driver.identity().path}).",
+    ]
+    error = DriverError("\n".join(filter(None, lines)), log)
+    error.status = cause.status
+    return error

@@ -1,0 +1,134 @@
+"""The grid, block, cluster and shared memory of a launch, and which of them a kernel can have."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from cudalink.formats.entry_points import EntryPoint
+from cudalink.gpu import Refused
+from cudalink.gpu.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, most_threads_for
+
+DimensionsArgument = int | Sequence[int]
+_FIRST_WITH_CLUSTERS = 90
+_MOST_BLOCKS_IN_A_CLUSTER = 16
+
+
+class Dimensions(NamedTuple):
+    x: int
+    y: int = 1
+    z: int = 1
+
+    def __str__(self) -> str:
+        return str(self.x) if self.y == self.z == 1 else f"({self.x}, {self.y}, {self.z})"
+
+    @property
+    def volume(self) -> int:
+        return self.x * self.y * self.z
+
+
+_LARGEST_GRID = Dimensions((1 << 31) - 1, 65535, 65535)
+_LARGEST_BLOCK = Dimensions(1024, 1024, 64)
+
+
+class Shape(NamedTuple):
+    """`shared_memory` is the dynamic bytes of each block. `cluster` is the one that was asked for at the launch."""
+
+    grid: Dimensions
+    block: Dimensions
+    shared_memory: int
+    cluster: Dimensions | None
+
+
+def read_dimensions(what: str, given: Any, *, least: int = 1) -> Dimensions:
+    """Raises `Refused`, with a whole sentence, as do the functions below."""
+    lengths = tuple(given) if isinstance(given, Sequence) and not isinstance(given, str | bytes) else (given,)
+    if not 1 <= len(lengths) <= len(Dimensions._fields):
+        raise Refused(f"{what} has {len(lengths)} dimensions, and must have one, two or three")
+    return Dimensions(*(read_count(what, length, least=least) for length in lengths))
+
+
+def read_count(what: str, given: Any, *, least: int = 0) -> int:
+    try:
+        count = operator.index(given)
+    except TypeError:
+        raise Refused(f"{what} has a {type(given).__name__}, where it must have an int") from None
+    if count < least:
+        raise Refused(f"{what} has {count}, where it must have at least {least}")
+    return count
+
+
+def read_shape(entry: EntryPoint, grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
+    """A grid may be empty."""
+    shape = Shape(
+        read_dimensions("grid", grid, least=0),
+        read_dimensions("block", block),
+        read_count("shared_memory", shared_memory),
+        None if cluster is None else read_dimensions("cluster", cluster),
+    )
+    _check_within("grid", shape.grid, _LARGEST_GRID)
+    _check_block(entry, shape.block)
+    _check_shared_memory(entry, shape.shared_memory)
+    _check_cluster(entry, shape)
+    return shape
+
+
+def threads_in(entry: EntryPoint, block: Dimensions) -> int:
+    """A tile kernel is given a block of one thread, and runs with as many as its compiler chose."""
+    if entry.is_tile and entry.required_block:
+        return Dimensions(*entry.required_block).volume
+    return block.volume
+
+
+def _check_within(what: str, given: Dimensions, largest: Dimensions) -> None:
+    if any(map(operator.gt, given, largest)):
+        raise Refused(f"{what} is {given}, and can be at most {largest}")
+
+
+def _check_block(entry: EntryPoint, block: Dimensions) -> None:
+    if entry.is_tile:
+        if block.volume != 1:
+            raise Refused(f"block is {block}, and must be 1, because a tile kernel chooses its own threads")
+        return
+    if entry.required_block and block != entry.required_block:
+        raise Refused(f"block is {block}, and the kernel was compiled for {Dimensions(*entry.required_block)}")
+    _check_within("block", block, _LARGEST_BLOCK)
+    threads = f"block has {block.volume} threads"
+    if block.volume > MOST_THREADS_IN_A_BLOCK:
+        raise Refused(f"{threads}, and can have at most {MOST_THREADS_IN_A_BLOCK}")
+    used = entry.resources
+    if used.launch_bound and block.volume > used.launch_bound:
+        raise Refused(f"{threads}, and the kernel's __launch_bounds__ allow {used.launch_bound}")
+    if block.volume > (most := most_threads_for(used.registers)):
+        raise Refused(
+            f"{threads}, and with {used.registers} registers each there is room for {most}. "
+            f"Use a smaller block, or give the kernel __launch_bounds__({block.volume})"
+        )
+
+
+def _check_shared_memory(entry: EntryPoint, dynamic: int) -> None:
+    multiprocessor = MULTIPROCESSORS.get(entry.arch.number)
+    # Of another architecture the driver is the judge, but it is given only 32 bits.
+    most = multiprocessor.most_shared_memory if multiprocessor else (1 << 31) - 1
+    static = entry.resources.shared_memory
+    if static + dynamic > most:
+        raise Refused(
+            f"shared_memory is {dynamic}, and can be at most {most - static}: "
+            f"a block on {entry.arch} has {most} bytes, of which the kernel declares {static}"
+        )
+
+
+def _check_cluster(entry: EntryPoint, shape: Shape) -> None:
+    required = Dimensions(*entry.required_cluster) if entry.required_cluster else None
+    cluster = shape.cluster or required
+    if cluster is None:
+        if entry.needs_cluster:
+            raise Refused("The kernel has __cluster_dims__ with no size, so the launch needs cluster=")
+        return
+    if required and cluster != required:
+        raise Refused(f"cluster is {cluster}, and the kernel was compiled for {required}")
+    if entry.arch.number < _FIRST_WITH_CLUSTERS:
+        raise Refused(f"cluster needs sm_{_FIRST_WITH_CLUSTERS} or newer, and the code is for {entry.arch}")
+    if cluster.volume > _MOST_BLOCKS_IN_A_CLUSTER:
+        raise Refused(f"cluster has {cluster.volume} blocks, and can have at most {_MOST_BLOCKS_IN_A_CLUSTER}")
+    if any(map(operator.mod, shape.grid, cluster)) and not entry.grid_counts_clusters:
+        raise Refused(f"grid is {shape.grid}, and must be a multiple of the cluster, {cluster}. Both count blocks")

@@ -1,0 +1,35 @@
+"""Asking NVRTC for a kernel's parameter types.
+
+The name expression of a template that is never defined adds no code, and its lowered name spells its arguments. Here
+those are the kernel's type, and the same with each enumeration as its integer type.
+"""
+
+from collections.abc import Sequence
+
+# Keys have the name and not the declarations, so a change in what they answer needs another name.
+TEMPLATE = "__cudalink_signature"
+_DECLARATIONS = b"""
+
+template <class, class> __global__ void __cudalink_signature();
+template <class _Kernel> struct __cudalink_as_passed { typedef _Kernel __type; };
+#if __cplusplus >= 201103L
+template <class _Tp, bool = __is_enum(_Tp)> struct __cudalink_plain { typedef _Tp __type; };
+template <class _Tp> struct __cudalink_plain<_Tp, true> { typedef __underlying_type(_Tp) __type; };
+template <class... _Tp> struct __cudalink_as_passed<void(_Tp...)> {
+    typedef void __type(typename __cudalink_plain<_Tp>::__type...);
+};
+template <class _Kernel> struct __cudalink_as_passed<_Kernel *> : __cudalink_as_passed<_Kernel> {};
+#endif
+"""
+
+
+def expression_for(kernel: str) -> str:
+    """`kernel` is a name expression."""
+    return f"{TEMPLATE}<__typeof__({kernel}), __cudalink_as_passed<__typeof__({kernel})>::__type>"
+
+
+def declared_in(text: bytes, expressions: Sequence[bytes]) -> bytes:
+    """The main source, followed by whatever these name expressions need."""
+    if any(expression.startswith(TEMPLATE.encode()) for expression in expressions):
+        return text + _DECLARATIONS
+    return text

@@ -1,0 +1,227 @@
+"""Kernels on the arrays and the streams of PyTorch, CuPy, numba and JAX."""
+
+import pytest
+from support import program, python
+
+from cudalink import InputError, Kernel
+
+pytestmark = pytest.mark.gpu
+SOURCE = """#include <cuda_bf16.h>
+template <class T> __global__ void axpy(T a, const T *x, T *y, int count) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < count) y[i] += a * x[i];
+}
+template <class T> __global__ void first(const T *x, unsigned char *bytes) { memcpy(bytes, x, sizeof(T)); }
+__constant__ float table[4];
+__global__ void slowly(float *x) {
+    for (long long start = clock64(); clock64() - start < 200000000;) {}
+    *x += 1 + *table;
+}"""
+ONE = {"grid": 1, "block": 1}
+FOUR = {"grid": 1, "block": 4}
+
+
+def kernel(name):
+    return Kernel(program(SOURCE, arch=None), name)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.mark.parametrize(
+    ("declared", "dtype"),
+    [
+        ("float", "float32"),
+        ("double", "float64"),
+        ("__half", "float16"),
+        ("__nv_bfloat16", "bfloat16"),
+        ("long", "int64"),
+    ],
+)
+def test_tensors(torch, declared, dtype):
+    x = torch.arange(4, device="cuda").to(getattr(torch, dtype))
+    y = torch.ones_like(x)
+    kernel(f"axpy<{declared}>")(2.0, x, y, x.numel(), **FOUR)
+    assert y.tolist() == [1, 3, 5, 7]
+
+
+def test_a_parameter_that_requires_grad_a_slice_and_an_empty_tensor(torch):
+    axpy = kernel("axpy<float>")
+    x = torch.nn.Parameter(torch.arange(8.0, device="cuda"))
+    y = torch.zeros(2, 4, device="cuda")
+    axpy(1, x[4:], y[1], 4, **FOUR)
+    axpy(1, x[:0], y[:0], 0, grid=0, block=4)
+    assert y.tolist() == [[0, 0, 0, 0], [4, 5, 6, 7]]
+
+
+def test_vectors_take_their_components(torch):
+    out = torch.zeros(4, device="cuda")
+    kernel("first<float4>")(torch.arange(8.0, device="cuda")[4:], out, **ONE)
+    assert out.tolist() == [4, 5, 6, 7]
+    kernel("first<float2>")(torch.tensor([1 + 2j], device="cuda"), out, **ONE)
+    assert out.tolist() == [1, 2, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda torch, x: x.double(), "holds float64, and must hold float32"),
+        (lambda torch, x: x.cpu(), "on the device 'cpu'"),
+        (lambda torch, x: x.cpu().pin_memory(), "on the device 'cpu'"),
+        (lambda torch, x: x.to("meta"), "on the device 'meta'"),
+        (lambda torch, x: x.t(), "not C-contiguous"),
+        (lambda torch, x: x[:1].expand(4, 4), "not C-contiguous"),
+        (lambda torch, x: x.to_sparse(), "no plain memory"),
+        (lambda torch, x: torch.complex(x, x).conj(), "other signs"),
+        (lambda torch, x: torch.complex(x, x)[0, :1].conj().imag, "other signs"),
+        (lambda torch, x: x.flatten()[1:], "multiple of 8"),
+        (lambda torch, x: torch._efficientzerotensor(4, device="cuda"), "no memory of its own"),
+    ],
+)
+def test_tensors_that_would_give_wrong_numbers(torch, make, message):
+    x = torch.ones(4, 4, device="cuda")
+    with pytest.raises(InputError, match=rf"Argument 1 \(const float2\* x\) .*{message}"):
+        kernel("first<float2>")(make(torch, x), x, **ONE)
+
+
+def test_a_tensor_is_no_number(torch):
+    x = torch.ones(1, device="cuda")
+    with pytest.raises(InputError, match=r"\(float a\) is an array"):
+        kernel("axpy<float>")(x[0], x, x, 1, **ONE)
+
+
+def test_pytorchs_current_stream_and_its_named_one(torch):
+    slowly, x, stream = kernel("slowly"), torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        slowly(x, **ONE)
+    assert (stream.query(), torch.cuda.default_stream().query()) == (False, True)
+    stream.synchronize()
+    slowly(x, stream=stream, **ONE)
+    assert (stream.query(), torch.cuda.default_stream().query()) == (False, True)
+    stream.synchronize()
+    assert x.item() == 2
+
+
+def test_autograds_backward(torch):
+    axpy = kernel("axpy<float>")
+
+    class Triple(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.result = torch.zeros_like(x)
+            return 3 * x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            axpy(3, gradient, ctx.result, 4, **FOUR)
+            return ctx.result
+
+    x = torch.ones(4, device="cuda", requires_grad=True)
+    Triple.apply(x).backward(torch.arange(4.0, device="cuda"))
+    assert x.grad.tolist() == [0, 3, 6, 9]
+
+
+def test_a_graph_captures_the_very_first_launch_and_outlives_the_kernel(torch):
+    axpy, x, y = kernel("axpy<float>"), torch.arange(4.0, device="cuda"), torch.zeros(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        axpy(1, x, y, 4, shared_memory=60_000, **FOUR)
+        axpy(10, x, y, 4, **FOUR)
+    del axpy
+    assert y.tolist() == [0, 0, 0, 0]
+    graph.replay()
+    graph.replay()
+    assert y.tolist() == [0, 22, 44, 66]
+
+
+def test_a_variable_from_a_tensor(torch):
+    slowly, x = kernel("slowly"), torch.zeros(1, device="cuda")
+    slowly.write("table", torch.full((4,), 10.0, device="cuda"))
+    slowly(x, **ONE)
+    assert x.item() == 11
+
+
+def test_cupy_arrays(cupy):
+    axpy, x, y = kernel("axpy<float>"), cupy.arange(8, dtype="f4"), cupy.ones(4, "f4")
+    axpy(2, x[4:], y, 4, **FOUR)
+    assert y.tolist() == [9, 11, 13, 15]
+    for wrong, message in ((x[::2], "not C-contiguous"), (x.astype("i4"), "holds int32"), (x.get(), "host's memory")):
+        with pytest.raises(InputError, match=message):
+            axpy(2, wrong, y, 4, **FOUR)
+
+
+def test_cupys_current_stream_and_its_named_one(cupy):
+    slowly, x, stream = kernel("slowly"), cupy.zeros(1, "f4"), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    with stream:
+        slowly(x, **ONE)
+    assert (stream.done, cupy.cuda.Stream.null.done) == (False, True)
+    stream.synchronize()
+    slowly(x, stream=stream, **ONE)
+    assert (stream.done, cupy.cuda.Stream.null.done) == (False, True)
+    stream.synchronize()
+    assert x.item() == 2
+
+
+def test_two_frameworks_on_two_streams_stay_in_order(torch, cupy):
+    slowly, axpy = kernel("slowly"), kernel("axpy<float>")
+    x, y = torch.zeros(1, device="cuda"), cupy.zeros(1, "f4")
+    axpy(1, x, y, 1, **ONE)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True):
+        slowly(y, **ONE)
+        axpy(5, y, x, 1, **ONE)
+        assert x.item() == 5
+
+
+def test_numba_arrays_and_streams():
+    cuda = pytest.importorskip("numba.cuda")
+    import numpy
+
+    slowly, stream = kernel("slowly"), cuda.stream()
+    x = cuda.to_device(numpy.zeros(1, "f4"), stream=stream)
+    slowly(x, **ONE)
+    slowly(x, stream=stream, **ONE)
+    assert x.copy_to_host().tolist() == [2]
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+        self.__dlpack_device__ = array.__dlpack_device__
+
+
+def test_dlpack(torch, cupy):
+    x, y = torch.arange(8, device="cuda").bfloat16(), torch.ones(4, device="cuda").bfloat16()
+    kernel("axpy<__nv_bfloat16>")(2, OnlyDLPack(x[4:]), OnlyDLPack(y), 4, **FOUR)
+    assert y.tolist() == [9, 11, 13, 15]
+    slowly, axpy, z = kernel("slowly"), kernel("axpy<float>"), cupy.zeros(1, "f4")
+    axpy(1, z, z, 1, **ONE)
+    with cupy.cuda.Stream(non_blocking=True):
+        slowly(z, **ONE)
+        axpy(1, OnlyDLPack(z), OnlyDLPack(z), 1, **ONE)
+    cupy.cuda.Device().synchronize()
+    assert z.item() == 2
+
+
+def test_jax_arrays_are_read_only():
+    pytest.importorskip("jax_plugins")
+    script = """
+        import cupy, jax.numpy
+        axpy = Kernel(Program(sys.argv[1], "c++"), "axpy<float>")
+        x, y = jax.numpy.arange(4.0), cupy.ones(4, "f4")
+        axpy(2, x, y, 4, grid=1, block=4)
+        try:
+            axpy(2, y, x, 4, grid=1, block=4)
+        except InputError as error:
+            print(y.tolist(), "read-only" in str(error))
+    """
+    assert python(script, SOURCE, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "[1.0, 3.0, 5.0, 7.0] True"
