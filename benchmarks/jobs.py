@@ -1,7 +1,7 @@
 """The work that is timed, written once for cudalink and cuda.core. Run as a script, it is one whole timed process.
 
 Usage: jobs.py JOB LIBRARY [CACHE_DIR]. The variable EDIT stands for an edit of the kernel's body.
-It prints a checksum of the output and its peak memory in KiB.
+It prints a checksum of the output, its peak memory in KiB, and the time on the system's clock when it had the output.
 Imports stay inside the functions, because they are part of what is measured.
 """
 
@@ -273,13 +273,17 @@ JOBS = {
 }
 
 if __name__ == "__main__":
-    import resource
-    import zlib
+    import time
 
     job, name, folder = [*sys.argv[1:], None][:3]
     output = JOBS[job](name, open_cache(name, folder))
+    finished = time.perf_counter()
+
+    import resource
+    import zlib
+
     data = b"".join(bytes(getattr(item, "code", item)) for item in (output if isinstance(output, list) else [output]))
     # The high-water mark of this process, or of its largest worker.
     with open("/proc/self/status") as status:
         own = int(status.read().partition("VmHWM:")[2].split()[0])
-    print(zlib.crc32(data), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
+    print(zlib.crc32(data), max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss), finished)

@@ -33,6 +33,14 @@ class Measurement(NamedTuple):
     peak_kib: int | None
 
 
+class Done(NamedTuple):
+    """What one piece of work gives. With no time at which it `finished`, that is when it returns."""
+
+    output: object
+    peak_kib: int | None = None
+    finished: float | None = None
+
+
 class Table:
     """Prints rows of Markdown, and starts another table whenever the columns change."""
 
@@ -51,7 +59,7 @@ TABLE = Table()
 
 
 def measure(title, works, rounds, warm_up=True, calls=1):
-    """Each of `works` returns (output, peak KiB or None), and the outputs have to be equal. A round times `calls`."""
+    """Each of `works` returns the fields of a `Done`, and the outputs have to be equal. A round times `calls`."""
     times = {name: [] for name in works}
     peaks = {}
     for number in range(-warm_up, rounds):
@@ -59,9 +67,9 @@ def measure(title, works, rounds, warm_up=True, calls=1):
         for name in works if number % 2 else reversed(works):
             start = time.perf_counter()
             for _ in range(calls):
-                output, peaks[name] = works[name]()
+                output, peaks[name], finished = Done(*works[name]())
             if number >= 0:
-                times[name].append((time.perf_counter() - start) / calls)
+                times[name].append(((finished or time.perf_counter()) - start) / calls)
             outputs.add(output)
         if len(outputs) > 1:
             sys.exit(f"{title}: the outputs differ")
@@ -89,10 +97,10 @@ def compare(title, work, rounds, *, warm_up=True, calls=1):
     TABLE.add({"Work": title, **time_cells(measured), "Ratio": ratio_cell(measured), "Peak MiB": memory_cell(measured)})
 
 
-def process(job, *, cache=None, cores=None, edit=False):
+def process(job, *, cache=None, cores=None, edit=False, with_exit=True):
     """`cache` is "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay on.
 
-    With `edit`, each run has another body than the one before.
+    With `edit`, each run has another body than the one before. Without `with_exit`, the time ends at the result.
     """
     root = tempfile.mkdtemp(dir=".")
     runs = collections.defaultdict(itertools.count)
@@ -108,15 +116,15 @@ def process(job, *, cache=None, cores=None, edit=False):
             stdout=subprocess.PIPE,
             check=True,
         )
-        checksum, peak = done.stdout.split()
-        return checksum, int(peak)
+        checksum, peak, finished = done.stdout.split()
+        return Done(checksum, int(peak), None if with_exit else float(finished))
 
     return work
 
 
-def editing(job, libraries=LIBRARIES):
+def editing(job, libraries=LIBRARIES, *, with_exit=True):
     """The second run makes the PCH, so one is done here, before the usual warm-up."""
-    work = process(job, cache="warm", edit=True)
+    work = process(job, cache="warm", edit=True, with_exit=with_exit)
     for name in libraries:
         work(name)
     return work
@@ -216,10 +224,10 @@ def first_result():
     compile_modules("cupy", "cupyx", "cupy_backends")
 
     def unchanged(job, library):
-        return functools.partial(process(job, cache="warm"), library)
+        return functools.partial(process(job, cache="warm", with_exit=False), library)
 
     def edited(job, library):
-        return functools.partial(editing(job, [library]), library)
+        return functools.partial(editing(job, [library], with_exit=False), library)
 
     for title, work_for in {"A CUB kernel, unchanged": unchanged, "The same, after an edit": edited}.items():
         works = {
@@ -233,7 +241,7 @@ def first_result():
 
 
 def extension():
-    work = process("extension", cache="cold")
+    work = process("extension", cache="cold", with_exit=False)
     works = {"load_inline": functools.partial(work, "torch"), "cudalink": functools.partial(work, "cudalink")}
     # This brings PyTorch's files into memory.
     work("cudalink")

@@ -39,7 +39,7 @@ def milliseconds(macros, kernel):
     shape = {"grid": COUNT // (macros["WIDTH"] * macros["DEPTH"]), "block": macros["WIDTH"]}
     kernel(values, total, **shape)
     assert total.item() == COUNT
-    return 1e3 * benchmark(kernel, (values, total), shape, n_repeat=10).gpu_times.min()
+    return 1e3 * benchmark(kernel, (values, total), shape, n_repeat=10, name="total").gpu_times.min()
 
 
 try:

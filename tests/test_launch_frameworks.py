@@ -1,9 +1,12 @@
 """Kernels on the arrays and the streams of PyTorch, CuPy, numba and JAX."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from support import program, python
 
 from cudalink import InputError, Kernel
+from cudalink.gpu.signature import Signature
 
 pytestmark = pytest.mark.gpu
 SOURCE = """#include <cuda_bf16.h>
@@ -85,10 +88,13 @@ def test_vectors_take_their_components(torch):
         (lambda torch, x: torch._efficientzerotensor(4, device="cuda"), "no memory of its own"),
     ],
 )
-def test_tensors_that_would_give_wrong_numbers(torch, make, message):
-    x = torch.ones(4, 4, device="cuda")
+@pytest.mark.parametrize("before", [None, "float32", "complex64"])
+def test_tensors_that_would_give_wrong_numbers(torch, make, message, before):
+    first, x = kernel("first<float2>"), torch.ones(4, 4, device="cuda")
+    if before:
+        first(torch.ones(2, dtype=getattr(torch, before), device="cuda"), x, **ONE)
     with pytest.raises(InputError, match=rf"Argument 1 \(const float2\* x\) .*{message}"):
-        kernel("first<float2>")(make(torch, x), x, **ONE)
+        first(make(torch, x), x, **ONE)
 
 
 def test_a_tensor_is_no_number(torch):
@@ -99,6 +105,7 @@ def test_a_tensor_is_no_number(torch):
 
 def test_pytorchs_current_stream_and_its_named_one(torch):
     slowly, x, stream = kernel("slowly"), torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    slowly(x, **ONE)
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         slowly(x, **ONE)
@@ -107,7 +114,7 @@ def test_pytorchs_current_stream_and_its_named_one(torch):
     slowly(x, stream=stream, **ONE)
     assert (stream.query(), torch.cuda.default_stream().query()) == (False, True)
     stream.synchronize()
-    assert x.item() == 2
+    assert x.item() == 3
 
 
 def test_autograds_backward(torch):
@@ -225,3 +232,18 @@ def test_jax_arrays_are_read_only():
             print(y.tolist(), "read-only" in str(error))
     """
     assert python(script, SOURCE, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "[1.0, 3.0, 5.0, 7.0] True"
+
+
+def test_a_repeated_call_follows_every_change(torch, mocker):
+    axpy, x, y = kernel("axpy<float>"), torch.arange(8.0, device="cuda"), torch.zeros(8, device="cuda")
+    axpy(1, x, y, 4, **FOUR)
+    whole_way = mocker.spy(Signature, "bind")
+    axpy(10, x[4:], y[4:], 3, grid=2, block=2)
+    assert (y.tolist(), whole_way.call_count) == ([0, 1, 2, 3, 40, 50, 60, 0], 0)
+    with pytest.raises(InputError, match=r"\(int count\) is 4294967296"):
+        axpy(1, x, y, 1 << 32, **FOUR)
+    with pytest.raises(InputError, match="nothing would run"):
+        axpy(1, x, y, 4, grid=0, block=4)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(axpy, 1, x, y, 2, **FOUR).result()
+    assert y[:3].tolist() == [0, 2, 2]

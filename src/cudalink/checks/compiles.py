@@ -60,7 +60,7 @@ def _warn_of_remarks(log: str, job: Job) -> None:
 
 
 def _check_tile_options(result: Result, job: Job) -> None:
-    if MARK_OF_TILE_CODE.encode() not in result.code:
+    if MARK_OF_TILE_CODE not in result.code:
         return
     for field in filter(job.settings.is_on, _NOT_FOR_TILE_CODE):
         warn(f"{field} has no effect on the tile kernels of '{job.name}'.")

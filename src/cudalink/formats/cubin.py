@@ -9,7 +9,7 @@ from cudalink.formats import elf
 from cudalink.formats.image import Image, Prototype, Symbols, Value, Variable
 from cudalink.formats.text import release_in
 
-MARK_OF_TILE_CODE = "___NV_TILE_LAUNCH_META_DATA___"
+MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
 _MACHINE = b"\xbe\0"
 _CUDA_12_LAYOUT, _CUDA_13_LAYOUT = 7, 8
 _RELOCATABLE_BY_TYPE = {1: True, 2: False}
@@ -136,6 +136,10 @@ class Cubin(Image):
             variables,
             frozenset(namesakes),
         )
+
+    @functools.cached_property
+    def kernel_symbols(self) -> list[elf.Symbol]:
+        return list(filter(is_kernel, self.elf.symbols()))
 
     @functools.cached_property
     def _prototype_codes(self) -> dict[str, str]:

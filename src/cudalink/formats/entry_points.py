@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import elf
-from cudalink.formats.cubin import MARK_OF_TILE_CODE, Cubin, is_kernel
+from cudalink.formats.cubin import MARK_OF_TILE_CODE, Cubin
 from cudalink.formats.nv_info import Attribute, records
 from cudalink.formats.resources import KernelResources, read_resources
 
@@ -32,10 +32,9 @@ def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:
     assert cubin.arch is not None
     resources = read_resources(cubin)
     sections = cubin.elf.sections_by_name()
-    symbols = list(cubin.elf.symbols())
-    is_tile = any(symbol.name == MARK_OF_TILE_CODE for symbol in symbols)
+    is_tile = MARK_OF_TILE_CODE in cubin.machine_code()
     entry_points = {}
-    for symbol in filter(is_kernel, symbols):
+    for symbol in cubin.kernel_symbols:
         section = sections.get(f".nv.info.{symbol.name}")
         info = cubin.elf.content(section) if section else b""
         attributes = dict(records(info))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cudalink.formats import names
-from cudalink.formats.cubin import Cubin, is_kernel
+from cudalink.formats.cubin import Cubin
 from cudalink.formats.nv_info import Attribute, records
 
 _UNBOUNDED = 0xFFFFFFFF
@@ -60,7 +60,7 @@ def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     sizes = {name: section.size for name, section in sections.items()}
     reserves_shared_memory = cubin.arch is not None and cubin.arch.number >= 90 and not cubin.relocatable
     resources = {}
-    for symbol in filter(is_kernel, cubin.elf.symbols()):
+    for symbol in cubin.kernel_symbols:
         shared = sizes.get(f".nv.shared.{symbol.name}", 0)
         if reserves_shared_memory and shared >= _RESERVED_SHARED_MEMORY:
             shared -= _RESERVED_SHARED_MEMORY

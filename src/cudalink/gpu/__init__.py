@@ -1,5 +1,0 @@
-"""Checking a launch, and making it. Only `contexts`, `modules` and `launching` touch the driver."""
-
-
-class Refused(Exception):
-    """A value cannot be used. The text completes a sentence whose subject is that value, and may go on to a remedy."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,18 +16,28 @@ _NOT_CONTIGUOUS = "is a view that is not C-contiguous, and a pointer has no stri
 _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there first"
 
 
+class Framework(NamedTuple):
+    """A package whose arrays are ordered on its current stream.
+
+    Of one array, `traits` gives all that its reader looks at, apart from its `address` and its size.
+    """
+
+    current_stream: Callable[[int], int]
+    address: Callable[[Any], int]
+    traits: Callable[[Any], object]
+
+
 class DeviceArray(NamedTuple):
     """`size` is in bytes. An `element` of None suits every pointer, and a `device` of None is for the driver to find.
 
-    The array's work is ordered on `stream`, or else on the one that `current_stream` gives for its device.
-    `owner` has to live until the launch is made.
+    An array with no `framework` may have a `stream` of its own. `owner` has to live until the launch is made.
     """
 
     address: int
     size: int
     element: str | None
     device: int | None
-    current_stream: Callable[[int], int] | None = None
+    framework: Framework | None = None
     stream: int | None = None
     is_read_only: bool = False
     owner: object = None
@@ -72,7 +83,11 @@ def _read_tensor(tensor: Any) -> DeviceArray:
         raise Refused(f"{_NOT_CONTIGUOUS}, from .contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise Refused("is a view whose memory has other signs. Pass its .resolve_conj().resolve_neg()")
-    return DeviceArray(address, size, _torch_element(tensor.dtype), tensor.get_device(), _torch_stream)
+    return DeviceArray(address, size, _torch_element(tensor.dtype), tensor.get_device(), _PYTORCH)
+
+
+def _traits_of_tensor(tensor: Any) -> object:
+    return tensor.is_cuda, tensor.get_device(), tensor.dtype, tensor.is_contiguous(), tensor.is_conj(), tensor.is_neg()
 
 
 @functools.cache
@@ -86,15 +101,13 @@ def _torch_stream(device: int) -> int:
     return stream
 
 
+_PYTORCH = Framework(_torch_stream, operator.methodcaller("data_ptr"), _traits_of_tensor)
+
+
 def _read_cupy(array: Any) -> DeviceArray:
     if not array.flags.c_contiguous:
         raise Refused(f"{_NOT_CONTIGUOUS}, from cupy.ascontiguousarray")
-    return DeviceArray(array.data.ptr, array.nbytes, _numpy_element(array.dtype), array.data.device_id, _cupy_stream)
-
-
-@functools.cache
-def _numpy_element(dtype: Any) -> str:
-    return str(dtype.name)
+    return DeviceArray(array.data.ptr, array.nbytes, array.dtype.name, array.data.device_id, _CUPY)
 
 
 def _cupy_stream(device: int) -> int:
@@ -102,11 +115,18 @@ def _cupy_stream(device: int) -> int:
     return stream
 
 
+_CUPY = Framework(
+    _cupy_stream, operator.attrgetter("data.ptr"), operator.attrgetter("data.device_id", "dtype", "flags.c_contiguous")
+)
+
+
 def _read_buffer(buffer: Any) -> DeviceArray:
-    address = int(buffer.handle)
-    if buffer.size and not address:
-        raise Refused("is a Buffer that has been closed")
-    if not buffer.is_device_accessible:
+    try:
+        address = int(buffer.handle)
+        is_for_gpus = buffer.is_device_accessible
+    except RuntimeError as error:
+        raise Refused(f"is a Buffer that cannot be used ({error})") from None
+    if not is_for_gpus:
         raise Refused(_ON_THE_HOST)
     return DeviceArray(address, buffer.size, element=None, device=None)
 

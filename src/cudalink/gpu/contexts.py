@@ -35,8 +35,8 @@ class Entered:
         start()
         if self._stream is not None and streams.has_own_context(self._stream):
             self._push(driver.call("cuStreamGetCtx", self._stream))
-            return _current_device() or 0
-        current = _current_device()
+            return current_device() or 0
+        current = current_device()
         if current is None or self._device not in (None, current):
             current = self._device or 0
             self._push(_primary_context(current))
@@ -51,7 +51,8 @@ class Entered:
             driver.bindings().cuCtxPopCurrent()
 
 
-def _current_device() -> int | None:
+def current_device() -> int | None:
+    """That of this thread's context, if it has one."""
     status, device = driver.bindings().cuCtxGetDevice()
     return None if status else int(device)
 
@@ -69,7 +70,7 @@ def located(array: DeviceArray) -> DeviceArray:
     start()
     api = driver.bindings()
     names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
-    attributes = [api.CUpointer_attribute[f"CU_POINTER_ATTRIBUTE_{name}"] for name in names]
+    attributes = [getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
     memory, is_managed, device = driver.call("cuPointerGetAttributes", len(attributes), attributes, array.address)
     if memory != api.CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
         return array
@@ -80,7 +81,7 @@ def located(array: DeviceArray) -> DeviceArray:
 def in_order_with(stream: int, others: list[int]) -> Iterator[None]:
     """What is put on `stream` meanwhile follows the work so far on the others, and comes before their later work."""
     # A graph that is being captured cannot wait for anything outside it.
-    if driver.call("cuStreamIsCapturing", stream):
+    if others and driver.call("cuStreamIsCapturing", stream):
         others = []
     for other in others:
         _wait(stream, other)

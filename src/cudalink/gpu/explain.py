@@ -43,7 +43,7 @@ def explain(cause: DriverError, action: str) -> DriverError:
     """`action` is the subject of the first sentence."""
     release = driver.version()
     assert release is not None
-    status, description = driver.bindings().cuGetErrorString(driver.bindings().CUresult[cause.status])
+    status, description = driver.bindings().cuGetErrorString(getattr(driver.bindings().CUresult, cause.status))
     log = "" if status else description.decode()
     lines = [
         f"{action} failed. {cause}",

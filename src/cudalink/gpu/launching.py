@@ -1,89 +1,50 @@
-"""Handing a checked call to the driver."""
+"""The way from a call to its launch: the arguments, then the device, the context and the stream."""
 
-import array
-import itertools
-import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from cudalink.gpu import Refused
-from cudalink.gpu.modules import Module
+from cudalink.gpu import Refused, contexts, streams
+from cudalink.gpu.functions import Function
+from cudalink.gpu.repeats import Repeat, repeat_of
 from cudalink.gpu.shapes import Shape
-from cudalink.toolchain import driver
-
-_SHARED_MEMORY_WITHOUT_ASKING = 48 << 10
-_PORTABLE_CLUSTER = 8
+from cudalink.gpu.signature import Arguments, Signature
 
 
-class Function:
-    """One kernel on one device. A context of that device has to be current for every call."""
+class Launcher:
+    """`load` gives the kernel for a device, and is called with a context of that device current."""
 
-    def __init__(self, module: Module, symbol: str, device: int) -> None:
-        self.module = module
-        self._entry = module.entry_points[symbol]
-        self._device = device
-        self._api = driver.bindings()
-        self._kernel = module.kernel(symbol)
-        self._function = self._api.CUfunction(int(self._kernel))
-        self._offsets = [0, *itertools.accumulate(self._entry.parameter_sizes)][:-1]
-        self._dynamic_allowed = _SHARED_MEMORY_WITHOUT_ASKING - self._entry.resources.shared_memory
-        if self._entry.required_cluster:
-            self._allow_cluster(math.prod(self._entry.required_cluster))
+    def __init__(self, signature: Signature, load: Callable[[int], Function]) -> None:
+        self._signature = signature
+        self._load = load
+        self._repeats: dict[tuple[type, ...], Repeat] = {}
 
-    def launch(self, values: list[bytes], shape: Shape, stream: int, *, cooperative: bool) -> None:
-        if shape.shared_memory > self._dynamic_allowed:
-            self._allow_all_shared_memory(shape.shared_memory)
-        # The driver takes a table of pointers to the values, and copies those before it returns.
-        data = array.array("B", b"".join(values))
-        start, _ = data.buffer_info()
-        table = array.array("Q", [start + offset for offset in self._offsets])
-        pointers, _ = table.buffer_info()
-        if shape.cluster or cooperative:
-            driver.call(
-                "cuLaunchKernelEx", self._configuration(shape, stream, cooperative), self._function, pointers, 0
-            )
+    def launch(self, given: Sequence[object], shape: Shape, stream: object, cooperative: bool) -> None:
+        """Raises `InputError`, `DriverError`, or `Refused` with a whole sentence."""
+        types = tuple(map(type, given))
+        repeat = self._repeats.get(types)
+        if repeat is not None and stream is None and repeat.launch(given, shape, cooperative):
             return
-        (status,) = self._api.cuLaunchKernel(
-            self._function, *shape.grid, *shape.block, shape.shared_memory, stream, pointers, 0
-        )
-        if status:
-            raise driver.refusal("cuLaunchKernel", status)
+        named = None if stream is None else streams.handle_of(stream)
+        arguments = self._signature.bind(given, named)
+        device = self._signature.device_of(arguments.arrays)
+        if 0 in shape.grid:
+            if all(array.size for array in arguments.arrays.values()):
+                raise Refused(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
+            return
+        function = self._launch_checked(arguments, shape, device, named, cooperative)
+        if stream is None and (repeat := repeat_of(function, self._signature.parameters, given, arguments.arrays)):
+            self._repeats[types] = repeat
 
-    def _set(self, name: str, value: int) -> None:
-        attribute = self._api.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
-        driver.call("cuKernelSetAttribute", attribute, value, self._kernel, self._device)
-
-    def _allow_all_shared_memory(self, wanted: int) -> None:
-        """Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes."""
-        most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self._device) - self._entry.resources.shared_memory
-        if wanted > most:
-            raise Refused(f"shared_memory is {wanted}, and on GPU {self._device} it can be at most {most}")
-        self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
-        self._dynamic_allowed = most
-
-    def _allow_cluster(self, blocks: int) -> None:
-        if blocks > _PORTABLE_CLUSTER:
-            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
-
-    def _configuration(self, shape: Shape, stream: int, cooperative: bool) -> Any:
-        attributes = []
-        if cooperative:
-            attributes.append(attribute := self._attribute("COOPERATIVE"))
-            attribute.value.cooperative = 1
-        if shape.cluster:
-            self._allow_cluster(shape.cluster.volume)
-            attributes.append(attribute := self._attribute("CLUSTER_DIMENSION"))
-            dimensions = attribute.value.clusterDim
-            dimensions.x, dimensions.y, dimensions.z = shape.cluster
-        configuration = self._api.CUlaunchConfig()
-        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = shape.grid
-        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = shape.block
-        configuration.sharedMemBytes = shape.shared_memory
-        configuration.hStream = stream
-        configuration.attrs = attributes
-        configuration.numAttrs = len(attributes)
-        return configuration
-
-    def _attribute(self, name: str) -> Any:
-        attribute = self._api.CUlaunchAttribute()
-        attribute.id = self._api.CUlaunchAttributeID[f"CU_LAUNCH_ATTRIBUTE_{name}"]
-        return attribute
+    def _launch_checked(
+        self, arguments: Arguments, shape: Shape, device: int | None, named: int | None, cooperative: bool
+    ) -> Function:
+        arrays = arguments.arrays
+        if any(array.device is None for array in arrays.values()):
+            device = self._signature.device_of({at: contexts.located(array) for at, array in arrays.items()})
+        with contexts.Entered(device, named) as current:
+            if device is not None and device != current:
+                raise Refused(f"stream is on GPU {current}, and the arrays are on GPU {device}")
+            function = self._load(current)
+            stream, *others = streams.streams_of(arrays.values(), current, named)
+            with contexts.in_order_with(stream, others):
+                function.launch(arguments.values, shape, stream, cooperative)
+        return function

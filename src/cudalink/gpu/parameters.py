@@ -24,6 +24,8 @@ _LOWEST_ADDRESS = 1 << 32
 class Parameter(abc.ABC):
     """A kernel's parameter. Its `str` is its C++ type, and `size` is in bytes."""
 
+    _alignment = 1
+
     def __init__(self, spelling: str, size: int) -> None:
         self._spelling = spelling
         self.size = size

@@ -1,14 +1,16 @@
 """The grid, block, cluster and shared memory of a launch, and which of them a kernel can have."""
 
+import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.gpu import Refused
 from cudalink.gpu.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, most_threads_for
 
-DimensionsArgument = int | Sequence[int]
+Ints = int | tuple[int, ...]
+DimensionsArgument = Ints | list[int]
+_SHAPES_KEPT = 1024
 _FIRST_WITH_CLUSTERS = 90
 _MOST_BLOCKS_IN_A_CLUSTER = 16
 
@@ -39,30 +41,53 @@ class Shape(NamedTuple):
     cluster: Dimensions | None
 
 
-def read_dimensions(what: str, given: Any, *, least: int = 1) -> Dimensions:
-    """Raises `Refused`, with a whole sentence, as do the functions below."""
-    lengths = tuple(given) if isinstance(given, Sequence) and not isinstance(given, str | bytes) else (given,)
+class Shapes:
+    """The shapes that one kernel can have. Here and below, `Refused` has a whole sentence."""
+
+    def __init__(self, entry: EntryPoint) -> None:
+        self._checked = functools.lru_cache(_SHAPES_KEPT)(functools.partial(_checked_shape, entry))
+
+    def read(self, grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
+        """A grid may be empty."""
+        return self._checked(
+            _as_ints("grid", grid),
+            _as_ints("block", block),
+            _as_ints("shared_memory", shared_memory),
+            None if cluster is None else _as_ints("cluster", cluster),
+        )
+
+
+def _as_ints(what: str, given: Any) -> Ints:
+    try:
+        if isinstance(given, (tuple, list)):
+            return tuple(map(operator.index, given))
+        return operator.index(given)
+    except TypeError:
+        raise Refused(f"{what} is {given!r}, and must be counted in ints") from None
+
+
+def read_dimensions(what: str, given: object, *, least: int = 1) -> Dimensions:
+    ints = _as_ints(what, given)
+    lengths = ints if isinstance(ints, tuple) else (ints,)
     if not 1 <= len(lengths) <= len(Dimensions._fields):
         raise Refused(f"{what} has {len(lengths)} dimensions, and must have one, two or three")
-    return Dimensions(*(read_count(what, length, least=least) for length in lengths))
+    if min(lengths) < least:
+        raise Refused(f"{what} is {ints}, and must be at least {least}")
+    return Dimensions(*lengths)
 
 
-def read_count(what: str, given: Any, *, least: int = 0) -> int:
-    try:
-        count = operator.index(given)
-    except TypeError:
-        raise Refused(f"{what} has a {type(given).__name__}, where it must have an int") from None
-    if count < least:
-        raise Refused(f"{what} has {count}, where it must have at least {least}")
-    return count
+def read_shared_memory(given: object) -> int:
+    size = _as_ints("shared_memory", given)
+    if isinstance(size, tuple) or size < 0:
+        raise Refused(f"shared_memory is {size}, and must be a count of bytes")
+    return size
 
 
-def read_shape(entry: EntryPoint, grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
-    """A grid may be empty."""
+def _checked_shape(entry: EntryPoint, grid: Ints, block: Ints, shared_memory: Ints, cluster: Ints | None) -> Shape:
     shape = Shape(
         read_dimensions("grid", grid, least=0),
         read_dimensions("block", block),
-        read_count("shared_memory", shared_memory),
+        read_shared_memory(shared_memory),
         None if cluster is None else read_dimensions("cluster", cluster),
     )
     _check_within("grid", shape.grid, _LARGEST_GRID)

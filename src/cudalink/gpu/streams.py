@@ -56,8 +56,8 @@ def streams_of(arrays: Iterable[DeviceArray], device: int, named: int | None) ->
     streams = [] if named is None else [named]
     for array in arrays:
         stream = array.stream
-        if array.current_stream is not None and named is None:
-            stream = array.current_stream(device)
+        if array.framework is not None and named is None:
+            stream = array.framework.current_stream(device)
         if stream is not None and stream not in streams:
             streams.append(stream)
     return streams or [DEFAULT_STREAM]

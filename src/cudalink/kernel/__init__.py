@@ -15,7 +15,8 @@ from cudalink.formats.resources import KernelResources
 from cudalink.formats.variables import Variable
 from cudalink.gpu import Refused, contexts, shapes, streams, transfers
 from cudalink.gpu.explain import explain
-from cudalink.gpu.launching import Function
+from cudalink.gpu.functions import Function
+from cudalink.gpu.launching import Launcher
 from cudalink.gpu.modules import Module
 from cudalink.gpu.occupancy import Occupancy, occupancy_of
 from cudalink.gpu.parameters import Parameter, parameters_of
@@ -61,7 +62,9 @@ class Kernel:
         in_source = names.plain_name(symbol).rpartition("::")[2]
         find_names = functools.partial(parameter_names.find, texts, in_source, len(parameters))
         self._signature = Signature(name, parameters, functools.cache(find_names))
+        self._shapes = shapes.Shapes(self._entry)
         self._functions: dict[int, Function] = {}
+        self._launcher = Launcher(self._signature, self._function_on)
         if isinstance(code, Program):
             self._warn_of_copied_variables()
 
@@ -99,7 +102,7 @@ class Kernel:
         """How many such blocks fit on one multiprocessor of the architecture that the code is for."""
         try:
             threads = shapes.threads_in(self._entry, shapes.read_dimensions("block", block))
-            return occupancy_of(self._entry, threads, shapes.read_count("shared_memory", shared_memory))
+            return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
         except Refused as refused:
             raise self._signature.error(str(refused)) from None
 
@@ -125,33 +128,13 @@ class Kernel:
         the kernel runs on the arrays' device, in the current stream of their framework.
         """
         try:
-            handle = None if stream is None else streams.handle_of(stream)
-            bound = self._signature.bind(arguments, handle)
-            shape = shapes.read_shape(self._entry, grid, block, shared_memory, cluster)
-            device = self._signature.device_of(bound.arrays)
-            if shape.grid.volume:
-                self._launch(bound, shape, device, handle, cooperative)
-            elif all(array.size for array in bound.arrays.values()):
-                raise Refused(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
+            self._launcher.launch(
+                arguments, self._shapes.read(grid, block, shared_memory, cluster), stream, cooperative
+            )
         except Refused as refused:
             raise self._signature.error(str(refused)) from None
         except DriverError as error:
             raise explain(error, f"Launching {self._signature}") from None
-
-    def _launch(self, bound: Arguments, shape: Shape, device: int | None, named: int | None, cooperative: bool) -> None:
-        arrays = bound.arrays
-        if any(array.device is None for array in arrays.values()):
-            device = self._signature.device_of({at: contexts.located(array) for at, array in arrays.items()})
-        with contexts.Entered(device, named) as current:
-            if device is not None and device != current:
-                raise Refused(f"stream is on GPU {current}, and the arrays are on GPU {device}")
-            function = self._function_on(current)
-            stream, *others = streams.streams_of(arrays.values(), current, named)
-            if not others:
-                function.launch(bound.values, shape, stream, cooperative=cooperative)
-                return
-            with contexts.in_order_with(stream, others):
-                function.launch(bound.values, shape, stream, cooperative=cooperative)
 
     def _function_on(self, device: int) -> Function:
         if device not in self._functions:

@@ -21,8 +21,9 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
     target = program._target_to_run()
     if program.backend != CompilerBackendType.NVRTC or name.startswith("_Z"):
         return program.compile(target, cache=cache)
+    expressions = [name] if program._settings.get("std") == "c++03" else [name, signatures.expression_for(name)]
     try:
-        return program.compile(target, [name, signatures.expression_for(name)], cache=cache)
+        return program.compile(target, expressions, cache=cache)
     except NVRTCError as error:
         errors = [found for found in error.diagnostics if found.severity == "error"]
         if not errors or any(found.file != _NAME_MAP for found in errors):

@@ -12,20 +12,18 @@ _DECLARATIONS = b"""
 
 template <class, class> __global__ void __cudalink_signature();
 template <class _Kernel> struct __cudalink_as_passed { typedef _Kernel __type; };
-#if __cplusplus >= 201103L
 template <class _Tp, bool = __is_enum(_Tp)> struct __cudalink_plain { typedef _Tp __type; };
 template <class _Tp> struct __cudalink_plain<_Tp, true> { typedef __underlying_type(_Tp) __type; };
 template <class... _Tp> struct __cudalink_as_passed<void(_Tp...)> {
     typedef void __type(typename __cudalink_plain<_Tp>::__type...);
 };
 template <class _Kernel> struct __cudalink_as_passed<_Kernel *> : __cudalink_as_passed<_Kernel> {};
-#endif
 """
 
 
 def expression_for(kernel: str) -> str:
-    """`kernel` is a name expression."""
-    return f"{TEMPLATE}<__typeof__({kernel}), __cudalink_as_passed<__typeof__({kernel})>::__type>"
+    """`kernel` is a name expression. This needs C++11."""
+    return f"{TEMPLATE}<decltype({kernel}), __cudalink_as_passed<decltype({kernel})>::__type>"
 
 
 def declared_in(text: bytes, expressions: Sequence[bytes]) -> bytes:

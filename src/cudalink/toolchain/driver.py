@@ -75,7 +75,9 @@ def refusal(function: str, status: object) -> DriverError:
 
 
 def attribute(name: str, device: object) -> int:
-    return int(call("cuDeviceGetAttribute", bindings().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+    return int(
+        call("cuDeviceGetAttribute", getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+    )
 
 
 def has_context() -> bool:

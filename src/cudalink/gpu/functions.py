@@ -1,0 +1,96 @@
+"""A loaded kernel, and the driver's calls that launch it."""
+
+import array
+import itertools
+import math
+import threading
+from typing import Any
+
+from cudalink.gpu import Refused
+from cudalink.gpu.modules import Module
+from cudalink.gpu.shapes import Shape
+from cudalink.toolchain import driver
+
+_SHARED_MEMORY_WITHOUT_ASKING = 48 << 10
+_PORTABLE_CLUSTER = 8
+
+
+class _Slots(threading.local):
+    """The driver takes a table of pointers to the arguments, and copies those before it returns."""
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        values = array.array("B", bytes(sum(sizes)))
+        start, _ = values.buffer_info()
+        self._table = array.array("Q", itertools.accumulate(sizes, initial=start))
+        self.values = memoryview(values)
+        self.pointers, _ = self._table.buffer_info()
+
+
+class Function:
+    """One kernel on one device. A context of that device has to be current for every call."""
+
+    def __init__(self, module: Module, symbol: str, device: int) -> None:
+        self.module = module
+        self.device = device
+        self._entry = module.entry_points[symbol]
+        self._api = driver.bindings()
+        self._kernel = module.kernel(symbol)
+        self._function = self._api.CUfunction(int(self._kernel))
+        self._slots = _Slots(self._entry.parameter_sizes)
+        self._dynamic_allowed = _SHARED_MEMORY_WITHOUT_ASKING - self._entry.resources.shared_memory
+        if self._entry.required_cluster:
+            self._allow_cluster(math.prod(self._entry.required_cluster))
+
+    def launch(self, values: list[bytes], shape: Shape, stream: int, cooperative: bool) -> None:
+        grid, block, shared_memory, cluster = shape
+        if shared_memory > self._dynamic_allowed:
+            self._allow_all_shared_memory(shared_memory)
+        slots = self._slots
+        slots.values[:] = b"".join(values)
+        if cluster or cooperative:
+            configuration = self._configuration(shape, stream, cooperative)
+            driver.call("cuLaunchKernelEx", configuration, self._function, slots.pointers, 0)
+            return
+        (status,) = self._api.cuLaunchKernel(self._function, *grid, *block, shared_memory, stream, slots.pointers, 0)
+        if status:
+            raise driver.refusal("cuLaunchKernel", status)
+
+    def _set(self, name: str, value: int) -> None:
+        attribute = getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        driver.call("cuKernelSetAttribute", attribute, value, self._kernel, self.device)
+
+    def _allow_all_shared_memory(self, wanted: int) -> None:
+        """Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes."""
+        most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - self._entry.resources.shared_memory
+        if wanted > most:
+            raise Refused(f"shared_memory is {wanted}, and on GPU {self.device} it can be at most {most}")
+        self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
+        self._dynamic_allowed = most
+
+    def _allow_cluster(self, blocks: int) -> None:
+        if blocks > _PORTABLE_CLUSTER:
+            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+
+    def _configuration(self, shape: Shape, stream: int, cooperative: bool) -> Any:
+        attributes = []
+        if cooperative:
+            attributes.append(attribute := self._attribute("COOPERATIVE"))
+            attribute.value.cooperative = 1
+        if shape.cluster:
+            self._allow_cluster(shape.cluster.volume)
+            attributes.append(attribute := self._attribute("CLUSTER_DIMENSION"))
+            dimensions = attribute.value.clusterDim
+            dimensions.x, dimensions.y, dimensions.z = shape.cluster
+        configuration = self._api.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = shape.grid
+        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = shape.block
+        configuration.sharedMemBytes = shape.shared_memory
+        configuration.hStream = stream
+        configuration.attrs = attributes
+        configuration.numAttrs = len(attributes)
+        return configuration
+
+    def _attribute(self, name: str) -> Any:
+        attribute = self._api.CUlaunchAttribute()
+        attribute.id = getattr(self._api.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute
