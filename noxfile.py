@@ -47,11 +47,12 @@ TOOLCHAINS = {
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
-    "arguments", "build_systems", "clients", "guards", "lexer", "manifests", "moving", "outputs", "packing",
-    "occupancy", "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "windows",
+    "arguments", "build_systems", "clients", "guards", "kernel_arguments", "lexer", "manifests", "moving", "occupancy",
+    "outputs", "packing", "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "two_gpus",
+    "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
-ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "object_code", "runner", "scan", "skipping", "stores")
+ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "kernel", "object_code", "runner", "scan", "skipping", "stores")
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),

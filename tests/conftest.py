@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 FIRST_RELEASE = "56495d9"
 SECOND_RELEASE = "9ecd034"
-POSIX_FIXTURES = {"driver_of", "first_release", "german", "second_release"}
+POSIX_FIXTURES = {"driver_of", "first_release", "german", "second_release", "two_gpus"}
 
 
 def pytest_runtest_setup(item):
@@ -42,17 +42,27 @@ def _isolated(tmp_path, monkeypatch):
     cudalink.set_default_cache(None)
 
 
-@pytest.fixture(scope="session")
-def driver_of(tmp_path_factory):
-    """The environment for a process that sees a driver of a given version and no GPU: a state that can't be had."""
+def _stand_in_driver(file, tmp_path_factory):
     if DRIVER or not shutil.which("cc"):
         pytest.skip("needs a C compiler and no real driver")
     folder = tmp_path_factory.mktemp("driver")
-    source = os.path.join(os.path.dirname(__file__), "data", "driver.c")
+    source = os.path.join(os.path.dirname(__file__), "data", file)
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1", source], check=True
     )
     return lambda major, minor: {"LD_LIBRARY_PATH": folder, "DRIVER_VERSION": 1000 * major + 10 * minor}
+
+
+@pytest.fixture(scope="session")
+def driver_of(tmp_path_factory):
+    """The environment for a process that sees a driver of a given version and no GPU: a state that can't be had."""
+    return _stand_in_driver("driver.c", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def two_gpus(tmp_path_factory):
+    """The same, with two GPUs of different architectures."""
+    return _stand_in_driver("two_gpus.c", tmp_path_factory)
 
 
 def _environment_of(commit, tmp_path_factory):

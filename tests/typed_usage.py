@@ -44,3 +44,9 @@ for outcome in cudalink.compile_each([(program, ["k"])], "cubin"):
         print(outcome.index, outcome.log, outcome.code.info.resources["k"].stack_frame)
 
 program.compile("ptx", logs="file.log")  # type: ignore[arg-type]
+
+kernel = cudalink.Kernel(program, "k", cache=store)
+kernel(2.0, None, grid=(4, 2), block=256, shared_memory=1024)
+types: list[str] = [f"{parameter} has {parameter.size} bytes" for parameter in kernel.parameters]
+blocks: int = kernel.occupancy(256).blocks + kernel.resources.shared_memory + len(kernel.read("table"))
+kernel(block=256)  # type: ignore[call-arg]

@@ -35,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         parsers[name].set_defaults(run=run)
     bundles.add_arguments(commands.add_parser("bundle", help="record builds into a bundle, or list one"))
     parsers["inspect"].add_argument("file", metavar="FILE")
+    parsers["inspect"].add_argument("--block", type=int, metavar="N", help="show the occupancy with N threads a block")
+    parsers["inspect"].add_argument("--sass", action="store_true", help="show the machine code, through nvdisasm")
     parsers["cache"].add_argument("action", choices=("info", "clear"))
     parsers["cache"].add_argument("--cache-dir", metavar="DIR", help="the cache (default: $CUDALINK_CACHE_DIR)")
     for name in ("doctor", "inspect", "cache"):

@@ -4,12 +4,18 @@ import argparse
 import dataclasses
 import json
 import os
+from typing import Any
 
 from cudalink.arch import dotted
 from cudalink.build import caches
 from cudalink.cache.stores import disk, layout
-from cudalink.cli.output import require_file
+from cudalink.cli.output import Misuse, require_file
+from cudalink.formats import blaming
+from cudalink.formats.entry_points import read_entry_points
 from cudalink.formats.resources import KernelResources
+from cudalink.gpu.occupancy import occupancy_of
+from cudalink.gpu.sass import disassemble
+from cudalink.kernel.machine_code import cubin_to_inspect
 from cudalink.object_code import ObjectCode
 from cudalink.pch.store import PchStore, default_folder
 
@@ -40,10 +46,14 @@ def _print_names(title: str, names: tuple[str, ...] | None, resources: dict[str,
 
 def inspect(arguments: argparse.Namespace) -> None:
     require_file(arguments.file)
-    info = ObjectCode.from_file(arguments.file).info
+    if arguments.block is not None and arguments.block < 1:
+        raise Misuse(f"--block must be at least 1, not {arguments.block}.")
+    code = ObjectCode.from_file(arguments.file)
+    info = code.info
     toolkit = dotted(info.toolkit) if info.toolkit else None
+    asked_for = _of_machine_code(code, arguments) if arguments.block or arguments.sass else {}
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(info) | {"toolkit": toolkit}, indent=2))
+        print(json.dumps(dataclasses.asdict(info) | {"toolkit": toolkit} | asked_for, indent=2))
         return
     _print_row("kind", info.kind)
     _print_row("arch", info.archs)
@@ -53,6 +63,25 @@ def inspect(arguments: argparse.Namespace) -> None:
     _print_names("kernels", info.kernels, info.resources or {})
     _print_names("defined", info.defined_symbols, {})
     _print_names("undefined", info.undefined_symbols, {})
+    if arguments.block:
+        _print_row("occupancy", f"with {arguments.block} threads a block, on {asked_for['machine_code_arch']}")
+        for name, one in asked_for["occupancy"].items():
+            print(f"  {name}  {one['blocks']} blocks, {one['fraction']:.0%}, limited by {one['limited_by']}")
+    if arguments.sass:
+        print(asked_for["sass"], end="")
+
+
+def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
+    """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
+    cubin = cubin_to_inspect(code, None)
+    found: dict[str, Any] = {"machine_code_arch": str(cubin.arch)}
+    if arguments.block:
+        with blaming(f"'{code.name}'"):
+            entry_points = sorted(read_entry_points(cubin).items())
+        found["occupancy"] = {name: occupancy_of(entry, arguments.block, 0)._asdict() for name, entry in entry_points}
+    if arguments.sass:
+        found["sass"] = disassemble(cubin)
+    return found
 
 
 def cache(arguments: argparse.Namespace) -> None:

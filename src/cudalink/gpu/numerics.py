@@ -1,5 +1,6 @@
 """The numeric types of CUDA C++, and the bytes that a Python number has as each of them."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -99,8 +100,8 @@ def encoder_for(element: str) -> Callable[[object], bytes]:
 
 def _encode_integer(allowed: range, size: int, value: object) -> bytes:
     number = _plain_number(value)
-    if isinstance(number, float):
-        if not number.is_integer():
+    if type(number) is not int:
+        if not math.isfinite(number) or int(number) != number:
             raise Refused(f"is {value}, and must be a whole number")
         number = int(number)
     if number not in allowed:
@@ -131,7 +132,8 @@ def _pack_bfloat16(number: float) -> bytes:
     return struct.pack("<f", number)[2:]
 
 
-def _plain_number(value: Any) -> int | float:
+def _plain_number(value: Any) -> Any:
+    """An int, or a real number that has lost no digit."""
     if type(value) is int or type(value) is float:
         return value
     if isinstance(value, ctypes._SimpleCData):
@@ -141,10 +143,10 @@ def _plain_number(value: Any) -> int | float:
         raise Refused("is an array, and must be a number. For an array of one element, pass its .item()")
     if isinstance(value, numbers.Complex) and not isinstance(value, numbers.Real):
         raise Refused(f"is {value}, and must be a real number")
+    if isinstance(value, numbers.Number):
+        return value
     if not isinstance(value, str | bytes):
         for convert in (operator.index, float):
-            try:
+            with contextlib.suppress(TypeError, ValueError):
                 return convert(value)
-            except (TypeError, ValueError):
-                continue
     raise Refused(f"is of type {type(value).__name__}, and must be a number")

@@ -1,5 +1,6 @@
 """How many blocks of a kernel a multiprocessor holds at once, with the default carve-out and no clusters."""
 
+import math
 from typing import NamedTuple
 
 from cudalink.errors import InputError
@@ -60,6 +61,9 @@ def occupancy_of(entry: EntryPoint, threads: int, dynamic_shared_memory: int) ->
     if multiprocessor is None:
         known = ", ".join(f"sm_{number}" for number in sorted(MULTIPROCESSORS))
         raise InputError(f"The limits of {entry.arch} are not known. Occupancy can be worked out for {known}.")
+    # A tile kernel runs with as many threads as its compiler chose.
+    if entry.is_tile and entry.required_block:
+        threads = math.prod(entry.required_block)
     warp_threads = _round_up(threads, _WARP)
     limits = {
         "threads": multiprocessor.threads // warp_threads if threads <= MOST_THREADS_IN_A_BLOCK else 0,

@@ -97,13 +97,6 @@ def _checked_shape(entry: EntryPoint, grid: Ints, block: Ints, shared_memory: In
     return shape
 
 
-def threads_in(entry: EntryPoint, block: Dimensions) -> int:
-    """A tile kernel is given a block of one thread, and runs with as many as its compiler chose."""
-    if entry.is_tile and entry.required_block:
-        return Dimensions(*entry.required_block).volume
-    return block.volume
-
-
 def _check_within(what: str, given: Dimensions, largest: Dimensions) -> None:
     if any(map(operator.gt, given, largest)):
         raise Refused(f"{what} is {given}, and can be at most {largest}")

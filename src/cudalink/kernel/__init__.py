@@ -13,15 +13,15 @@ from cudalink.formats import names
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.resources import KernelResources
 from cudalink.formats.variables import Variable
-from cudalink.gpu import Refused, contexts, shapes, streams, transfers
+from cudalink.gpu import Refused, contexts, shapes, transfers
 from cudalink.gpu.explain import explain
 from cudalink.gpu.functions import Function
 from cudalink.gpu.launching import Launcher
 from cudalink.gpu.modules import Module
 from cudalink.gpu.occupancy import Occupancy, occupancy_of
 from cudalink.gpu.parameters import Parameter, parameters_of
-from cudalink.gpu.shapes import DimensionsArgument, Shape
-from cudalink.gpu.signature import Arguments, Signature
+from cudalink.gpu.shapes import DimensionsArgument
+from cudalink.gpu.signature import Signature
 from cudalink.kernel import machine_code, naming
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
@@ -101,7 +101,7 @@ class Kernel:
     def occupancy(self, block: DimensionsArgument, shared_memory: int = 0) -> Occupancy:
         """How many such blocks fit on one multiprocessor of the architecture that the code is for."""
         try:
-            threads = shapes.threads_in(self._entry, shapes.read_dimensions("block", block))
+            threads = shapes.read_dimensions("block", block).volume
             return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
         except Refused as refused:
             raise self._signature.error(str(refused)) from None

@@ -35,10 +35,12 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
         in_full += "".join(name.partition("<")[1:])
         warn(f"The kernel '{name}' is in a namespace. Ask for '{in_full}', which takes one compile in place of three.")
         return compile_for(program, in_full, cache)
-    raise InputError(
-        f"'{name}' does not name a kernel of '{program._name}': {problem}. {_choices(symbols or kernels)}"
-        "A template needs all its arguments, as in 'scale<float>'."
-    )
+    if len(symbols) > 1:
+        advice = "Ask for one of these overloads by its symbol, or by a cast such as '(void (*)(int))scale'."
+    else:
+        advice = "A template needs all its arguments, as in 'scale<float>'."
+    found = f" Its kernels include {names.listed(symbols or kernels)}." if kernels else ""
+    raise InputError(f"'{name}' does not name a kernel of '{program._name}': {problem}.{found} {advice}")
 
 
 def _kernels_of(program: Program, target: str, cache: CacheArgument) -> Collection[str]:
@@ -57,12 +59,12 @@ def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str
     if len(fitting) == 1:
         return fitting[0]
     problem = f"'{code.name or code.code_type}' has {len(fitting) or 'no'} {what}s called '{name}'."
-    advice = "" if fitting else "A template is compiled only if name_expressions lists it."
-    raise InputError(f"{problem} {_choices(fitting or symbols)}{advice}".rstrip())
-
-
-def _choices(symbols: Collection[str]) -> str:
-    return f"Ask for one of: {names.listed(symbols)}. " if symbols else ""
+    sentences = [problem]
+    if symbols:
+        sentences.append(f"Ask for one of: {names.listed(fitting or symbols)}.")
+    if not fitting:
+        sentences.append("An instance of a template is there only if name_expressions lists it.")
+    raise InputError(" ".join(sentences))
 
 
 def types_of(code: ObjectCode, symbol: str) -> list[ParameterType] | None:

@@ -1,0 +1,321 @@
+"""What a Kernel knows with no GPU: its name, its parameters, its variables and its machine code."""
+
+import copy
+import json
+import pathlib
+import pickle
+import random
+import subprocess
+import sys
+
+import pytest
+from support import (
+    NVRTC,
+    TEMPLATE,
+    build,
+    ir,
+    link,
+    needs,
+    needs_link,
+    needs_no_driver,
+    needs_nvcc,
+    needs_nvfatbin,
+    needs_nvvm,
+    on_one_toolchain,
+    program,
+    python,
+    rdc,
+)
+
+from cudalink import InputError, Kernel, NVRTCError, ObjectCode, Program, ProgramOptions, ToolchainError, make_fatbin
+from cudalink.backends.nvrtc import api
+from cudalink.toolchain import programs
+from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+needs_nvdisasm = needs(programs.find("nvdisasm"), "the sass extra")
+DATA = pathlib.Path(__file__).with_name("data")
+SCALE = 'typedef float real;\nextern "C" __global__ void scale(real a, const real *__restrict__ x, size_t n) {}'
+LONG = "unsigned long long" if sys.platform == "win32" else "unsigned long"
+SCALE_TYPES = ["float", "const float*", LONG]
+PLAIN = "__global__ void k(float a, int *p) { *p = a; }"
+PRELUDE = """struct Pair { char c; double d; }; struct Empty {}; enum class Mode : short { On };
+namespace geo { template <class T, int N> struct Box { T sides[N]; }; }
+"""
+SIZES = {
+    "bool": 1, "char": 1, "unsigned char": 1, "short": 2, "int": 4, "unsigned int": 4, "long long": 8, "float": 4,
+    "double": 8, "float4": 16, "uchar3": 3, "Pair": 16, "Empty": 1, "Mode": 2, "geo::Box<float, 3>": 12,
+    "geo::Box<geo::Box<short, 2>, 700>": 2800, "void*": 8, "const void*": 8, "float*": 8, "const Pair*": 8,
+    "volatile int*": 8, "const geo::Box<int, 2>*": 8, "double**": 8, "const int&": 8, "float (*) [4]": 8,
+    "int (*)(int, float)": 8,
+}  # fmt: skip
+
+
+def types(kernel):
+    return [str(parameter) for parameter in kernel.parameters]
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_generated_signatures_from_the_compiler_and_from_symbols(arch):
+    draw = random.Random(arch)
+    for _ in range(10):
+        declared = draw.choices(list(SIZES), k=draw.randrange(12))
+        listed = ", ".join(declared)
+        source = f"""{PRELUDE}
+            extern "C" __global__ void c({listed}) {{}}
+            namespace {{ __global__ void cxx({listed}) {{}} }}
+            template <int N, class... T> __global__ void any(T...) {{}}"""
+        instance = f"any<{', '.join(['1', *declared])}>"
+        code = build(source, names=[instance], arch=arch)
+        for kernel in (Kernel(program(source, arch=arch), "c"), Kernel(code, "cxx"), Kernel(code, instance)):
+            assert types(kernel) == declared
+            assert [parameter.size for parameter in kernel.parameters] == [SIZES[one] for one in declared]
+
+
+@pytest.mark.parametrize("options", [{}, {"std": "c++11"}, {"fallbacks": False}, {"warnings_as_errors": True}], ids=str)
+@pytest.mark.parametrize("end", ["", "\n// a comment that goes on \\"])
+def test_asking_takes_one_compile_and_changes_no_byte(mocker, options, end):
+    compiles = mocker.spy(api, "compile_job")
+    kernel = Kernel(program(SCALE + end, **options), "scale")
+    assert (types(kernel), compiles.call_count) == (SCALE_TYPES, 1)
+    assert kernel._code.code == build(SCALE + end, **options).code
+
+
+def test_cxx03_has_only_what_the_symbol_spells():
+    assert types(Kernel(program(PLAIN, std="c++03"), "k")) == ["float", "int*"]
+
+
+DEPENDENT = """template <class T> struct Wide { using type = double; };
+template <class T> __global__ void k(typename Wide<T>::type a, T b, typename Wide<T>::type *c) {}"""
+
+
+def test_the_compiler_works_out_a_dependent_type_and_a_symbol_does_not():
+    assert types(Kernel(program(DEPENDENT), "k<int>")) == ["double", "int", "double*"]
+    kernel = Kernel(build(DEPENDENT, names=["k<int>"]), "k<int>")
+    assert types(kernel) == ["Wide<int>::type", "int", "Wide<int>::type*"]
+    with pytest.raises(InputError, match="a type of its own"):
+        kernel(1.0, 1, None, grid=1, block=1)
+
+
+def test_a_name_too_long_to_demangle_leaves_the_sizes():
+    name = "T" * 1100
+    assert types(Kernel(program(f"struct {name} {{ int i; }}; __global__ void k({name}) {{}}"), "k")) == ["<4 bytes>"]
+
+
+def test_types_survive_the_cache_a_bundle_and_a_pickle():
+    cache = InMemoryProgramCache()
+    with record_bundle("k.bundle"):
+        first = Kernel(program(SCALE), "scale", cache=cache)
+    bundle = Bundle("k.bundle")
+    again = [Kernel(program(SCALE), "scale", cache=one) for one in (cache, bundle)]
+    again += [pickle.loads(pickle.dumps(first)), copy.deepcopy(first)]
+    assert [types(kernel) for kernel in again] == [SCALE_TYPES] * 4
+    assert (cache.hits, bundle.hits) == (1, 1)
+
+
+@needs(NVRTC >= (12, 8), "precompiled headers")
+def test_types_through_a_precompiled_header():
+    source = program(f"#include <cuda_fp16.h>\n{SCALE}", pch=True)
+    assert (types(Kernel(source, "scale")), source.pch_status) == (SCALE_TYPES, "created")
+
+
+@pytest.mark.posix
+def test_a_hit_imports_no_cuda_module():
+    script = f"""
+        kernel = Kernel(program({SCALE!r}), "scale", cache="cache")
+        print(kernel.occupancy(32).blocks, any(name.startswith("cuda.") for name in sys.modules))
+    """
+    assert (python(script), python(script)) == ("32 True", "32 False")
+
+
+def test_a_whole_file():
+    pathlib.Path("app.cu").write_text(
+        f"#include <iostream>\n{TEMPLATE}\nint main() {{ fill<3><<<1, 1>>>(nullptr); std::cout << 1; }}"
+    )
+    whole = Program.from_file("app.cu", ProgramOptions(arch=80))
+    assert repr(Kernel(whole, "fill<3>")) == "<Kernel fill<3>(int* out) for sm_80>"
+    with pytest.raises(InputError, match=r"'fill' does not name a kernel of 'app.cu'.*needs all its arguments"):
+        Kernel(whole, "fill")
+
+
+KINDS_OF_CODE = {
+    "PTX": lambda: build(PLAIN, "ptx"),
+    "relocatable": lambda: rdc(PLAIN),
+    "LTO-IR": lambda: build(PLAIN, "ltoir"),
+    "linked": lambda: link(rdc(PLAIN)),
+    "cuda.core's": lambda: build(PLAIN).to_cuda_core(),
+    "a Program of PTX": lambda: program(build(PLAIN, "ptx").code, "ptx"),
+    "a virtual architecture": lambda: program(f'extern "C" {PLAIN}', arch="compute_80"),
+    "a Program with LTO": lambda: program(f'extern "C" {PLAIN}', link_time_optimization=True),
+    "a relocatable Program": lambda: program(f'extern "C" {PLAIN}', relocatable_device_code=True),
+    "a fatbin": pytest.param(lambda: make_fatbin(build(PLAIN, arch=75), build(PLAIN)), marks=needs_nvfatbin),
+}
+
+
+@needs_link
+@needs_no_driver
+@pytest.mark.parametrize("make", KINDS_OF_CODE.values(), ids=KINDS_OF_CODE)
+def test_every_kind_of_code(make):
+    kernel = Kernel(make(), "k")
+    assert (types(kernel), kernel.resources.registers > 0) == (["float", "int*"], True)
+    assert repr(kernel).endswith("for sm_80>")
+
+
+@needs_link
+@needs_nvvm
+def test_nvvm_ir_has_sizes():
+    assert types(Kernel(program(ir(), "nvvm"), "from_ir")) == ["<8 bytes>"]
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("suffix", "flag"), [(".cubin", "-cubin"), (".fatbin", "-fatbin"), (".o", "-c"), (".o", "-dc")]
+)
+def test_what_nvcc_built(nvcc, suffix, flag):
+    source = f"{SCALE}\nnamespace lib {{ {TEMPLATE} template __global__ void fill<3>(int *); }}"
+    code = ObjectCode.from_file(nvcc(source, suffix, flag, "-arch=sm_90"))
+    assert types(Kernel(code, "scale")) == ["<4 bytes>", "<8 bytes>", "<8 bytes>"]
+    assert [types(Kernel(code, name)) for name in ("fill", "fill<3>", "lib::fill< 3 >")] == [["int*"]] * 3
+
+
+def test_a_tile_kernel_takes_a_block_of_one():
+    kernel = Kernel(ObjectCode.from_file(DATA / "tile-sm90.cubin"), "count")
+    assert kernel.occupancy(1) == (16, 1.0, "threads")
+    with pytest.raises(InputError, match="must be 1, because a tile kernel"):
+        kernel(None, 1, grid=1, block=128)
+
+
+def test_barriers_are_read_from_every_layout():
+    source = '__global__ void k() { asm volatile("bar.sync 7;"); }'
+    assert Kernel(build(source, arch=90), "k").occupancy(32) == (8, 0.125, "barriers")
+
+
+OVERLOADS = """namespace lib { __global__ void inner(int) {} }
+__global__ void twin(int) {} __global__ void twin(float) {} __device__ int table;"""
+
+
+def test_names_in_a_program():
+    source = program(OVERLOADS)
+    for name in ("lib::inner", "&lib::inner", b"_ZN3lib5innerEi", "(void (*)(int))twin"):
+        assert types(Kernel(source, name)) == ["int"]
+    with pytest.warns(RuntimeWarning, match="Ask for 'lib::inner'"):
+        assert types(Kernel(source, "inner")) == ["int"]
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "message"),
+    [
+        (program, "innr", r'identifier "innr" is undefined. Its kernels include .*lib::inner\(int\)'),
+        (program, "twin", r"include '_Z4twinf' \(twin\(float\)\), '_Z4twini' [^,]*overloads by its symbol"),
+        (program, "table", "'table' does not name a kernel"),
+        (program, "", "does not name a kernel"),
+        (build, "twin", r"has 2 kernels called 'twin'. Ask for one of: '_Z4twinf'"),
+        (build, "innr", r"has no kernels called 'innr'. Ask for .*lib::inner.*name_expressions"),
+    ],
+)
+def test_a_wrong_name_lists_the_right_ones(make, name, message):
+    with pytest.raises(InputError, match=message):
+        Kernel(make(OVERLOADS), name)
+
+
+def test_an_error_in_the_source_is_the_compilers():
+    with pytest.raises(NVRTCError, match="too large") as caught:
+        Kernel(program('template <int N> __global__ void k() { static_assert(N < 4, "too large"); }'), "k<5>")
+    assert "__cudalink" not in str(caught.value)
+
+
+def test_what_is_no_code_or_no_name():
+    with pytest.raises(TypeError, match=r"not from str.*Program.from_file"):
+        Kernel("k.cu", "k")
+    with pytest.raises(TypeError, match="name must be a str"):
+        Kernel(build(PLAIN), None)
+    with pytest.raises(InputError, match="no device code in a format"):
+        Kernel(ObjectCode.from_cubin(b"not a cubin at all"), "k")
+    with pytest.raises(InputError, match="truncated"):
+        Kernel(ObjectCode.from_cubin(build(PLAIN).code[:300]), "k")
+
+
+def test_resources_answer_to_cxx_names():
+    code = build(f"{OVERLOADS}\n{TEMPLATE}", names=["fill<1 + 2>", "fill<4>"])
+    resources = pickle.loads(pickle.dumps(code.info.resources))
+    assert sorted(resources) == list(code.info.kernels)
+    assert resources["fill<1 + 2>"] is resources[b"fill<3>"] is resources["_Z4fillILi3EEvPi"]
+    assert resources.get("inner") is resources["lib::inner"] == Kernel(code, "inner").resources
+    assert [name in resources for name in ("inner", "twin", "fill", "table", 3)] == [True, False, False, False, False]
+    with pytest.raises(KeyError):
+        resources["twin"]
+
+
+COUNTING = "__device__ int calls VALUE; template <int N> __global__ void k() { calls += N; }"
+
+
+def test_instances_that_cannot_share_a_variable_are_a_warning():
+    source = program(COUNTING, define_macro="VALUE=")
+    assert Kernel(source, "k<1>")._module is Kernel(source, "k<1>")._module
+    with pytest.warns(RuntimeWarning, match="k<2> has its own copy of calls.*compile once"):
+        Kernel(source, "k<2>")
+
+
+@pytest.mark.parametrize(
+    "source", [COUNTING.replace("VALUE", "= 3"), COUNTING.replace("int calls VALUE", "char calls")]
+)
+def test_tables_and_tags_are_no_warning(source):
+    source = program(source)
+    assert Kernel(source, "k<1>")._module is not Kernel(source, "k<2>")._module
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("table", bytes(8), "has 8 bytes, and the variable has 16"),
+        ("table", [1.0, 2.0, 3.0, 4.0], "of type list, and must come with a C type"),
+        ("tabel", bytes(16), "no variables called 'tabel'. Ask for one of: 'table'."),
+    ],
+)
+def test_a_variable_is_checked_before_the_driver(name, value, message):
+    kernel = Kernel(program("__constant__ float table[4]; __global__ void k(float *p) { *p = *table; }"), "k")
+    with pytest.raises(InputError, match=message):
+        kernel.write(name, value)
+
+
+TWO = "__global__ void add(float *p) { p[0] += p[1]; } __global__ void multiply(double *p) { p[0] *= p[1]; }"
+
+
+@needs_nvdisasm
+@pytest.mark.parametrize("arch", [75, 90])
+def test_sass_is_that_of_one_kernel(arch):
+    code = build(TWO, arch=arch, lineinfo=True, name="two.cu")
+    add, multiply = Kernel(code, "add").sass(), Kernel(code, "multiply").sass()
+    assert ("FADD" in add, "DMUL" in add, "FADD" in multiply, "DMUL" in multiply) == (True, False, False, True)
+    assert 'two.cu", line 1' in add
+
+
+def test_sass_with_no_nvdisasm_or_one_that_fails(mocker):
+    kernel = Kernel(build(TWO), "add")
+    find = mocker.patch.object(programs, "find", return_value=None)
+    with pytest.raises(ToolchainError, match=r'pip install "cudalink\[sass\]"'):
+        kernel.sass()
+    find.return_value = sys.executable
+    with pytest.raises(ToolchainError, match=r"failed with status 2 on code for sm_80"):
+        kernel.sass()
+    find.return_value = "gone"
+    with pytest.raises(ToolchainError, match="cannot be run"):
+        kernel.sass()
+
+
+def inspect(*words):
+    return subprocess.run([sys.executable, "-m", "cudalink", "inspect", *words], capture_output=True, text=True)
+
+
+@on_one_toolchain
+@needs_nvdisasm
+@pytest.mark.parametrize("target", ["cubin", "ptx"])
+def test_inspect_shows_occupancy_and_sass(target, monkeypatch):
+    monkeypatch.setenv("CUDALINK_ARCH", "86")
+    pathlib.Path("code").write_bytes(build(TWO, target, arch=86).code)
+    text = inspect("code", "--block", "1024", "--sass").stdout
+    assert "with 1024 threads a block, on sm_86\n  _Z3addPf  1 blocks, 67%, limited by threads\n" in text
+    assert ("FADD" in text, "DMUL" in text, "FADD" in inspect("code").stdout) == (True, True, False)
+    report = json.loads(inspect("code", "--block=32", "--json").stdout)
+    assert report["occupancy"]["_Z3addPf"] == {"blocks": 16, "fraction": 1 / 3, "limited_by": "blocks"}
+    assert inspect("code", "--block", "0").returncode == 2

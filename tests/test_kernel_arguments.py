@@ -1,0 +1,443 @@
+"""Every check of a call, and the bytes that it gives. None of this needs a GPU."""
+
+import ctypes
+import enum
+import functools
+import math
+import struct
+import types
+from decimal import Decimal
+from fractions import Fraction
+
+import ml_dtypes
+import numpy
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from support import NVRTC, build, needs, needs_no_driver, program, python
+
+from cudalink import InputError, Kernel, ObjectCode, ToolchainError
+from cudalink.gpu import streams
+from cudalink.sources import parameter_names
+
+ADDRESS = 1 << 40
+HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "cuda::std::complex": "cuda/std/complex"}
+TYPES = "struct Pair { char tag; double value; }; struct Box { void *p; }; enum class Mode : unsigned char { On = 1 };"
+
+
+@functools.cache
+def taking(declared):
+    includes = "".join(f"#include <{header}>\n" for name, header in HEADERS.items() if name in declared)
+    source = f"{includes}{TYPES} template <class T> using Is = T; __global__ void k(Is<{declared}> x) {{}}"
+    return Kernel(program(source, device_int128=True), "k")
+
+
+def passed(declared, value):
+    """The bytes that the driver would get."""
+    kernel = taking(declared) if isinstance(declared, str) else declared
+    return b"".join(kernel._signature.bind([value], None).values)
+
+
+def refusal(declared, value):
+    kernel = taking(declared) if isinstance(declared, str) else declared
+    with pytest.raises(InputError) as caught:
+        kernel(value, grid=1, block=1)
+    return str(caught.value)
+
+
+def array(typestr="<f4", shape=(8,), address=ADDRESS, read_only=False, **more):
+    interface = {"version": 3, "data": (address, read_only), "typestr": typestr, "shape": shape, **more}
+    return types.SimpleNamespace(__cuda_array_interface__=interface)
+
+
+def as_address(address):
+    return address.to_bytes(8, "little")
+
+
+INTEGERS = {
+    "char": "i1", "unsigned char": "u1", "short": "i2", "unsigned short": "u2", "int": "i4", "unsigned": "u4",
+    "long long": "i8", "size_t": "u8", "char16_t": "u2", "Mode": "u1",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("declared", "dtype"), INTEGERS.items())
+def test_integers_equal_numpys_up_to_their_ends(declared, dtype):
+    ends = numpy.iinfo(dtype)
+    for value in (ends.min, 0, 1, ends.max):
+        assert passed(declared, value) == numpy.array(value, dtype).tobytes()
+    for value in (ends.min - 1, ends.max + 1):
+        assert f"is {value}, and must be from {ends.min} to {ends.max}" in refusal(declared, value)
+
+
+def test_the_narrowest_and_the_widest_integers():
+    assert [passed("bool", value) for value in (True, 0, numpy.True_)] == [b"\1", b"\0", b"\1"]
+    assert "from 0 to 1" in refusal("bool", 2)
+    assert passed("__int128", -2) == b"\xfe" + b"\xff" * 15
+    assert "a number of 100001 bits" in refusal("int", 1 << 100_000)
+
+
+FLOATS = {"double": numpy.float64, "float": numpy.float32, "__half": numpy.float16}
+
+
+@pytest.mark.parametrize(("declared", "dtype"), FLOATS.items())
+@given(value=st.floats(allow_nan=False) | st.floats(-70_000, 70_000))
+def test_floats_equal_numpys(declared, dtype, value):
+    with numpy.errstate(over="ignore"):
+        expected = dtype(value)
+    if math.isfinite(value) and numpy.isinf(expected):
+        assert "too large" in refusal(declared, value)
+    else:
+        assert passed(declared, value) == expected.tobytes()
+
+
+@given(bits=st.integers(0, 0xFFFF), rest=st.sampled_from([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF]))
+@example(bits=0x7F7F, rest=0x8000)
+@example(bits=0x7F80, rest=0)
+@example(bits=0x8000, rest=1)
+def test_bfloat16_equals_that_of_ml_dtypes(bits, rest):
+    (value,) = struct.unpack("<f", struct.pack("<HH", rest, bits))
+    with numpy.errstate(all="ignore"):
+        expected = numpy.float32(value).astype(ml_dtypes.bfloat16)
+    if math.isnan(value):
+        assert numpy.isnan(numpy.frombuffer(passed("__nv_bfloat16", value), ml_dtypes.bfloat16).astype("f4")).all()
+    elif math.isfinite(value) and math.isinf(expected):
+        assert "too large" in refusal("__nv_bfloat16", value)
+    else:
+        assert passed("__nv_bfloat16", value) == expected.tobytes()
+
+
+def test_bfloat16_is_rounded_once():
+    assert passed("__nv_bfloat16", 1 + 2**-8 + 2**-40) == passed("__nv_bfloat16", 1 + 2**-7)
+
+
+@pytest.mark.parametrize(
+    "eight",
+    [8, 8.0, numpy.int8(8), numpy.float64(8), ctypes.c_long(8), ctypes.c_float(8), Fraction(8), Decimal(8)]
+    + [ml_dtypes.bfloat16(8), enum.IntEnum("Level", {"HIGH": 8}).HIGH],
+    ids=repr,
+)
+def test_every_kind_of_number_becomes_the_declared_type(eight):
+    assert (passed("int", eight), passed("float", eight)) == (struct.pack("<i", 8), struct.pack("<f", 8))
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "message"),
+    [
+        ("int", 8.5, "is 8.5, and must be a whole number"),
+        ("int", math.nan, "must be a whole number"),
+        ("long long", Fraction(2**60 * 2 + 1, 2), "must be a whole number"),
+        ("double", 10**400, "too large"),
+        ("float", "2", "is of type str, and must be a number"),
+        ("float", None, "is of type NoneType"),
+        ("float", numpy.complex64(1j), "must be a real number"),
+        ("float", array(), "is an array"),
+        ("float", numpy.ones(1), "is an array"),
+        ("float4", (1, 2, 3), "has 3 components, and must have 4"),
+        ("int2", (1, 2.5), "has a component that is 2.5"),
+        ("int2", 1, "Pass a tuple"),
+        ("Pair", bytes(9), "has 9 bytes, and must have 16"),
+        ("Pair", numpy.zeros(1, "i1,f8")[0], "has 9 bytes, and must have 16"),
+        ("Pair", (1, 2.0), "Pass a ctypes structure"),
+        ("Pair", numpy.array([None, None]), "Pass a ctypes structure"),
+        ("Box", array(), "Pass a ctypes structure"),
+        ("float*", numpy.zeros(8, "f4"), "in the host's memory"),
+        ("float*", [1.0], "is of type list, and must be an array on a GPU"),
+        ("float*", 2.0, "is of type float"),
+        ("float*", True, "is of type bool"),
+        ("float*", -1, "must be from 0 to"),
+        ("float*", array(read_only=True), "is read-only"),
+        ("void*", array(read_only=True), "is read-only"),
+        ("const float**", array("<u8", read_only=True), "is read-only"),
+        ("float*", array(mask=array("|b1")), "has a mask"),
+        ("float*", array(shape=None), "cannot be read"),
+        ("float4*", array(address=ADDRESS + 8), "multiple of 16"),
+        ("double*", array("<f8", address=ADDRESS + 4), "multiple of 8"),
+    ],
+    ids=str,
+)
+def test_what_is_refused(declared, value, message):
+    assert message in refusal(declared, value)
+
+
+def test_vectors_and_structs():
+    class Pair(ctypes.Structure):
+        _fields_ = (("tag", ctypes.c_char), ("value", ctypes.c_double))
+
+    record = numpy.zeros(1, numpy.dtype("i1,f8", align=True))
+    record[0] = (65, 2)
+    for value in (Pair(b"A", 2), record, record[0], struct.pack("bd", 65, 2)):
+        assert struct.unpack("bd", passed("Pair", value)) == (65, 2)
+    for value in ((1, 2), [1.0, 2.0], 1 + 2j, numpy.int32([1, 2]), (ctypes.c_int * 2)(1, 2), struct.pack("ff", 1, 2)):
+        assert passed("float2", value) == passed("cuda::std::complex<float>", value) == struct.pack("ff", 1, 2)
+    assert passed("__half2", (1, 2)) == numpy.float16([1, 2]).tobytes()
+    assert passed("int1", [3]) == struct.pack("i", 3)
+
+
+EVERY = {
+    "|b1",
+    "|i1",
+    "|u1",
+    "<i2",
+    "<i4",
+    "<u4",
+    "<i8",
+    "<u8",
+    "<f2",
+    "<V2",
+    "<f4",
+    ">f4",
+    "<f8",
+    "<c8",
+    "<c16",
+    "|V16",
+}
+TAKES = {
+    "float*": {"<f4"}, "const volatile double*": {"<f8"}, "int*": {"<i4"}, "unsigned*": {"<u4"}, "bool*": {"|b1"},
+    "long long*": {"<i8"}, "size_t*": {"<u8"}, "__half*": {"<f2"}, "const __nv_bfloat16*": {"<V2"}, "float4*": {"<f4"},
+    "__half2*": {"<f2"}, "uchar4*": {"|u1"}, "float2*": {"<f4", "<c8"}, "cuda::std::complex<double>*": {"<f8", "<c16"},
+    "float (*)[2][3]": {"<f4"}, "const short&": {"<i2"}, "float**": {"<i8", "<u8"}, "void*": EVERY, "char*": EVERY,
+    "const unsigned char*": EVERY, "Pair*": EVERY, "void (*)(int)": EVERY,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(("declared", "taken"), TAKES.items(), ids=TAKES)
+def test_the_elements_that_a_pointer_takes(declared, taken):
+    for typestr in taken:
+        assert passed(declared, array(typestr)) == as_address(ADDRESS)
+    for typestr in EVERY - taken:
+        assert "and must hold" in refusal(declared, array(typestr))
+
+
+def test_addresses_and_read_only_arrays():
+    from cuda.bindings.driver import CUdeviceptr
+
+    for value in (3, numpy.uint64(3), ctypes.c_void_p(3), CUdeviceptr(3)):
+        assert passed("float4*", value) == as_address(3)
+    assert passed("float*", None) == passed("float*", ctypes.c_void_p()) == as_address(0)
+    assert passed("const float*", array(read_only=True)) == as_address(ADDRESS)
+    assert passed("float3*", array(address=ADDRESS + 4)) == as_address(ADDRESS + 4)
+
+
+class OnGpu:
+    """NumPy's export through DLPack, which is said to be on a GPU."""
+
+    def __init__(self, values, device=(2, 0), copy=None):
+        self.values, self.copy, self.streams = values, copy, []
+        self.__dlpack_device__ = lambda: device
+
+    def __dlpack__(self, *, stream, max_version=None):
+        self.streams.append(stream)
+        return self.values.__dlpack__(max_version=max_version, copy=self.copy)
+
+
+class OnGpuBeforeVersion1(OnGpu):
+    def __dlpack__(self, *, stream):
+        return self.values.__dlpack__()
+
+
+@st.composite
+def views(draw):
+    shape = draw(st.lists(st.integers(0, 3), max_size=3))
+    values = numpy.zeros(shape, "f4").transpose(draw(st.permutations(range(len(shape)))))
+    return values[(*(draw(st.slices(length)) for length in values.shape), ...)]
+
+
+@given(views())
+def test_contiguity_is_numpys(view):
+    for value in (
+        array(shape=view.shape, strides=view.strides, address=view.ctypes.data),
+        OnGpu(view),
+        OnGpuBeforeVersion1(view),
+    ):
+        if view.flags.c_contiguous:
+            assert passed("float*", value) == as_address(view.ctypes.data)
+        else:
+            assert "not C-contiguous" in refusal("float*", value)
+
+
+def test_dlpack():
+    frozen = numpy.zeros(4, "f4")
+    frozen.flags.writeable = False
+    assert passed("const float*", OnGpu(frozen, (13, 0))) == as_address(frozen.ctypes.data)
+    assert "is read-only" in refusal("float*", OnGpu(frozen))
+    assert "cannot be exported" in refusal("const float*", OnGpuBeforeVersion1(frozen))
+    assert "exports a copy" in refusal("const float*", OnGpu(frozen, copy=True))
+    assert "host's memory" in refusal("const float*", OnGpu(frozen, (3, 0)))
+    for dtype in ("bool", "int16", "uint8", "float64", "complex64"):
+        assert f"holds {dtype}," in refusal("float*", OnGpu(numpy.zeros(4, dtype)))
+
+
+def test_a_producer_is_told_the_stream():
+    values = OnGpu(numpy.zeros(4, "f4"))
+    for stream in (None, 0, ADDRESS):
+        taking("float*")._signature.bind([values], stream)
+    assert values.streams == [1, 1, ADDRESS]
+
+
+def foreign(declared):
+    return Kernel(ObjectCode.from_cubin(build(f'extern "C" __global__ void k({declared} x) {{}}').code), "k")
+
+
+def test_with_only_sizes_a_number_needs_a_type_of_its_own():
+    narrow, wide = foreign("float"), foreign("double")
+    for kernel, value in ((narrow, 2.0), (narrow, 2), (narrow, None), (narrow, array()), (wide, 2.0), (wide, 2)):
+        assert "must come with a type of its own, such as numpy.float32(2)" in refusal(kernel, value)
+    assert "has 8 bytes, and must have 4" in refusal(narrow, numpy.float64(2))
+    assert "host's memory" in refusal(wide, numpy.zeros(2, "f4"))
+    assert passed(narrow, numpy.float32(2)) == passed(narrow, ctypes.c_float(2)) == struct.pack("f", 2)
+    assert passed(wide, numpy.float64(2)) == passed(wide, numpy.array([(2,)], [("d", "f8")])) == struct.pack("d", 2)
+    assert passed(wide, array("<i4")) == passed(wide, ADDRESS) == as_address(ADDRESS)
+    assert passed(wide, None) == passed(wide, 0) == as_address(0)
+
+
+AXPY = "template <class T> __global__ void axpy(T a, const T *x, T *y, int count) {}"
+SIGNATURE = "\nThe kernel is axpy<float>(float a, const float* x, float* y, int count)."
+
+
+@pytest.mark.parametrize(
+    ("arguments", "start"),
+    [
+        ((2, array("<f8"), None, 1), "Argument 2 (const float* x) holds float64, and must hold float32."),
+        ((2, None), "axpy<float> takes 4 arguments, and got 2. Argument 3 (float* y) is the first that is missing."),
+        ((2, None, None, 1, 1), "axpy<float> takes 4 arguments, and got 5.\n"),
+        (([2, None, None, 1],), "axpy<float> takes 4 arguments, and got 1. Unpack a list with *."),
+        (
+            (2, OnGpu(numpy.zeros(1, "f4")), OnGpu(numpy.zeros(1, "f4"), (2, 1)), 1),
+            "Argument 2 (const float* x) is on GPU 0, and argument 3 (float* y) is on GPU 1.",
+        ),
+    ],
+)
+def test_a_message_names_the_parameter_and_shows_the_signature(arguments, start):
+    with pytest.raises(InputError) as caught:
+        Kernel(program(AXPY), "axpy<float>")(*arguments, grid=1, block=1)
+    assert str(caught.value).startswith(start)
+    assert str(caught.value).endswith(SIGNATURE)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("__global__ void __launch_bounds__(64, 2)\nk(const float *__restrict__ x, int n) {}", ("x", "n")),
+        ("__global__ void k(float x, // first, (\n int n = f(1, 2)) {}", ("x", "n")),
+        ("__global__ void k(Box<int, (2)> box, float rows[][4]) { k(1, 2); }", ("box", "rows")),
+        ("__global__ void k(unsigned int, const real) {}", ("", "")),
+        ("__global__ void k(lib::Mode, float *) {}", ("", "")),
+        ("__global__ void k(int a, int b); void k(int c, int d) {} __global__ void k(int e, int f) {}", ("e", "f")),
+        ("__global__ void k(int a, int b) {} __global__ void k(int c) {}", ("a", "b")),
+        ("__global__ void k(int a, int b) {} __global__ void k(float c, int d) {}", None),
+        ("__global__ void k(int a,\n#if A\nint b\n#else\nint c\n#endif\n) {}", None),
+        ("__global__ void k(PARAMETERS) {}", None),
+    ],
+)  # fmt: skip
+def test_names_are_shown_only_where_they_are_certain(text, expected):
+    assert parameter_names.find([text.encode()], "k", 2) == expected
+
+
+HUNGRY = """float v[100]; _Pragma("unroll") for (int j = 0; j < 100; ++j) v[j] = p[j]; __syncthreads();
+    _Pragma("unroll") for (int j = 0; j < 100; ++j) p[j] = v[99 - j];"""
+SHAPED = f"""__global__ void plain(float *p) {{}}
+__global__ void __launch_bounds__(128) bounded(float *p) {{}}
+__global__ void hungry(float *p) {{ {HUNGRY} }}
+__global__ void tiled(float *p) {{ __shared__ volatile float t[1000]; t[int(*p)] = 1; }}
+#if __CUDA_ARCH__ >= 900
+__global__ void __cluster_dims__(2, 2, 1) paired(float *p) {{}}
+__global__ void __cluster_dims__() clustered(float *p) {{}}
+__global__ void __block_size__((8, 4, 1), (2, 1, 1)) sized(float *p) {{}}
+#endif"""
+
+
+@functools.cache
+def shaped(name, arch=90):
+    return Kernel(build(SHAPED, arch=arch), name)
+
+
+@needs(NVRTC >= (13, 0), "__block_size__")
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [
+        ("plain", {"block": 0}, "block is 0, and must be at least 1"),
+        ("plain", {"block": 32.0}, "block is 32.0, and must be counted in ints"),
+        ("plain", {"block": (1, 1, 65)}, r"block is \(1, 1, 65\), and can be at most \(1024, 1024, 64\)"),
+        ("plain", {"block": (32, 33)}, "block has 1056 threads, and can have at most 1024"),
+        ("plain", {"grid": ()}, "grid has 0 dimensions"),
+        ("plain", {"grid": (1, 1, 1, 1)}, "grid has 4 dimensions"),
+        ("plain", {"grid": -1}, "grid is -1"),
+        ("plain", {"grid": 1 << 31}, "grid is 2147483648, and can be at most"),
+        ("plain", {"grid": (1, 65536)}, "can be at most"),
+        ("plain", {"grid": (4, 0)}, "nothing would run"),
+        ("plain", {"shared_memory": -1}, "must be a count of bytes"),
+        ("plain", {"grid": 3, "cluster": 2}, "must be a multiple of the cluster"),
+        ("plain", {"grid": 32, "cluster": 32}, "can have at most 16"),
+        ("plain", {"stream": "default"}, "stream is of type str"),
+        ("plain", {"stream": True}, "stream is of type bool"),
+        ("plain", {"stream": types.SimpleNamespace(ptr=ADDRESS)}, "stream is of type SimpleNamespace"),
+        ("plain", {"stream": 7}, "no stream's handle"),
+        ("plain", {"stream": -1}, "no stream's handle"),
+        ("bounded", {"block": 129}, "__launch_bounds__ allow 128"),
+        ("hungry", {"block": 1024}, r"registers each there is room for \d+.*__launch_bounds__\(1024\)"),
+        ("tiled", {"shared_memory": 228_449}, "at most 228448: a block on sm_90 has 232448 bytes.* declares 4000"),
+        ("paired", {"grid": (4, 3)}, r"multiple of the cluster, \(2, 2, 1\)"),
+        ("paired", {"grid": 4, "cluster": 4}, r"compiled for \(2, 2, 1\)"),
+        ("clustered", {}, "needs cluster="),
+        ("sized", {"block": 32}, r"compiled for \(8, 4, 1\)"),
+    ],
+)
+def test_a_shape_that_the_kernel_cannot_have(name, shape, message):
+    with pytest.raises(InputError, match=rf"{message}.*\nThe kernel is {name}\(float\*\)"):
+        shaped(name)(array(), **{"grid": 1, "block": 1, **shape})
+
+
+@needs(NVRTC >= (13, 0), "__block_size__")
+@needs_no_driver
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("plain", {"grid": [(1 << 31) - 1, 65535, numpy.int64(65535)], "block": (4, 4, 64)}),
+        ("bounded", {"block": (64, 2)}),
+        ("tiled", {"shared_memory": 228_448}),
+        ("paired", {"grid": (4, 2)}),
+        ("clustered", {"grid": 16, "cluster": 16}),
+        ("sized", {"grid": 3, "block": (8, 4)}),
+    ],
+)
+def test_a_right_call_gets_as_far_as_the_missing_gpu(name, shape):
+    with pytest.raises(ToolchainError, match="no NVIDIA driver was found"):
+        shaped(name)(array(), **{"grid": 1, "block": 1, **shape})
+
+
+def test_clusters_need_sm_90():
+    with pytest.raises(InputError, match="cluster needs sm_90 or newer, and the code is for sm_80"):
+        shaped("plain", 80)(None, grid=2, block=1, cluster=2)
+
+
+def test_an_empty_grid_for_an_empty_array_does_nothing():
+    assert shaped("plain", 80)(array(shape=(0,), address=0), grid=0, block=32) is None
+
+
+def test_every_spelling_of_a_stream():
+    from cuda.bindings.driver import CUstream
+
+    spellings = [
+        ADDRESS,
+        CUstream(ADDRESS),
+        ctypes.c_void_p(ADDRESS),
+        types.SimpleNamespace(__cuda_stream__=lambda: (0, ADDRESS)),
+        types.SimpleNamespace(__cuda_stream__=(0, ADDRESS)),
+        types.SimpleNamespace(cuda_stream=ADDRESS),
+        type("ExternalStream", (), {"ptr": ADDRESS})(),
+    ]
+    assert [streams.handle_of(stream) for stream in spellings] == [ADDRESS] * len(spellings)
+
+
+def test_a_driver_with_no_gpu(driver_of):
+    message = python(
+        """
+        try:
+            Kernel(program(KERNEL), "store")(None, grid=1, block=1)
+        except ToolchainError as error:
+            print(error)
+        """,
+        **driver_of(13, 0),
+    )
+    assert "CUDA_ERROR_NO_DEVICE.\nThe driver sees no GPU. Check nvidia-smi" in message
+    assert "The driver is for CUDA 13.0 (" in message

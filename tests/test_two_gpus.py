@@ -1,0 +1,118 @@
+"""Launches on a machine with two kinds of GPU. No test machine has that, so its driver is pretended."""
+
+import pathlib
+import textwrap
+
+import pytest
+from support import NVRTC, build, needs, python
+
+from cudalink import make_fatbin
+
+pytestmark = needs(NVRTC >= (13, 0), "the cubins of CUDA 13")
+SOURCE = "__global__ void k(float *a, float *b) {}"
+PRELUDE = """
+import types
+from cudalink.toolchain import driver
+ON_0, ON_1, MANAGED = 1 << 40, 1 << 44, 1 << 45
+
+def array(address):
+    return types.SimpleNamespace(__cuda_array_interface__={"data": (address, False), "shape": (1,), "typestr": "<f4"})
+
+class Tensor:
+    __module__, is_cuda, dtype, nbytes = "torch", True, "torch.float32", 4
+    def __init__(self, device): self.get_device = lambda: device
+    data_ptr, is_contiguous, is_conj, is_neg = lambda _: ON_0, lambda _: True, lambda _: False, lambda _: False
+
+sys.modules["torch"] = types.SimpleNamespace(_C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda n: 0xA0 + n))
+enter = lambda device: driver.call("cuCtxPushCurrent", device + 1)
+
+def launch(*arguments, **keywords):
+    before = int(driver.call("cuCtxGetCurrent"))
+    try:
+        k(*arguments, **{"grid": 1, "block": 1, **keywords})
+    except CUDAError as error:
+        print(str(error).splitlines()[0], flush=True)
+    assert int(driver.call("cuCtxGetCurrent")) == before
+
+k = Kernel(ObjectCode.from_file("code"), "k")
+"""
+
+
+@pytest.fixture
+def run(two_gpus):
+    def run(script, archs=(80, 90), release=(13, 0)):
+        pathlib.Path("code").write_bytes(make_fatbin(*(build(SOURCE, arch=arch) for arch in archs)).code)
+        return python(PRELUDE + textwrap.dedent(script), **two_gpus(*release)).splitlines()
+
+    return run
+
+
+def test_it_runs_where_the_arrays_are_with_the_code_for_that_gpu(run):
+    assert run("""
+        launch(array(ON_1), None)
+        launch(None, ON_1)
+        enter(0)
+        launch(array(ON_1), array(MANAGED))
+        enter(1)
+        launch(array(ON_0), array(0))
+        launch(None, array(MANAGED))
+    """) == [f"sm_{80 + 10 * gpu} on GPU {gpu} in stream 0" for gpu in (1, 0, 1, 0, 1)]
+
+
+def test_arrays_on_two_gpus_are_refused(run):
+    message = "Argument 1 (float*) is on GPU 0, and argument 2 (float*) is on GPU 1."
+    lines = run("launch(array(ON_0), array(ON_1)); launch(Tensor(0), array(ON_1)); launch(Tensor(0), Tensor(1))")
+    assert [line[: len(message)] for line in lines] == [message] * 3
+
+
+def test_a_stream_brings_its_gpu(run):
+    assert run("enter(0); launch(None, None, stream=ON_1); launch(array(ON_0), None, stream=ON_1)") == [
+        "sm_90 on GPU 1 in stream 100000000000",
+        "stream is on GPU 1, and the arrays are on GPU 0.",
+    ]
+
+
+def test_a_repeated_call_follows_the_tensors_the_context_and_the_stream(run):
+    assert run("""
+        enter(0)
+        for device in (0, 0, 1, 1, 0):
+            launch(Tensor(device), Tensor(device))
+        launch(Tensor(0), Tensor(0), stream=2)
+        launch(Tensor(0), Tensor(0), grid=0)
+    """) == [
+        *(f"sm_{80 + 10 * gpu} on GPU {gpu} in stream a{gpu}" for gpu in (0, 0, 1, 1, 0)),
+        "sm_80 on GPU 0 in stream 2",
+        "grid is 0, so nothing would run, although no array is empty. Round it up.",
+    ]
+
+
+def test_resources_are_those_of_the_current_gpus_code(run):
+    assert run('print(k); enter(1); print(Kernel(ObjectCode.from_file("code"), "k"))') == [
+        "<Kernel k(float*, float*) for sm_80>",
+        "<Kernel k(float*, float*) for sm_90>",
+    ]
+
+
+def test_a_gpu_that_the_code_does_not_serve(run):
+    assert run("launch(array(ON_1), None); launch(array(ON_0), None)", archs=(90, 100)) == [
+        "sm_90 on GPU 1 in stream 0",
+        "'code' was built for sm_90, sm_100, which cannot run on GPU 0, an sm_80. "
+        "Build it with arch='sm_80', or leave arch unset.",
+    ]
+
+
+def test_a_driver_of_an_older_major(run):
+    (line,) = run("launch(None, None)", release=(12, 8))
+    assert "but the driver supports CUDA 12.8. Upgrade the driver, or compile with cudalink's cu12 extra" in line
+
+
+def test_a_gpu_with_less_shared_memory_than_the_code_allows(run):
+    assert run("launch(None, None, shared_memory=120_000)") == [
+        "shared_memory is 120000, and on GPU 0 it can be at most 101376."
+    ]
+
+
+def test_an_answer_with_no_advice_still_names_the_call(run):
+    assert run("launch(None, None, cooperative=True)") == [
+        "Launching k(float*, float*) failed. The driver answered cuLaunchKernelEx with CUDA_ERROR_NOT_SUPPORTED."
+    ]
