@@ -29,6 +29,7 @@ from support import (
 
 from cudalink import InputError, Kernel, NVRTCError, ObjectCode, Program, ProgramOptions, ToolchainError, make_fatbin
 from cudalink.backends.nvrtc import api
+from cudalink.formats import names
 from cudalink.toolchain import programs
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -55,8 +56,9 @@ def types(kernel):
     return [str(parameter) for parameter in kernel.parameters]
 
 
-@pytest.mark.parametrize("arch", [75, 90])
-def test_generated_signatures_from_the_compiler_and_from_symbols(arch):
+@pytest.mark.parametrize(("arch", "platform"), [(75, sys.platform), (90, sys.platform), (80, "win32")])
+def test_generated_signatures_from_the_compiler_and_from_symbols(mocker, arch, platform):
+    mocker.patch.object(names, "sys", platform=platform)
     draw = random.Random(arch)
     for _ in range(10):
         declared = draw.choices(list(SIZES), k=draw.randrange(12))

@@ -320,6 +320,7 @@ def test_an_array_with_a_stream_of_its_own_stays_in_order(device, out):
     code = build(SLOW, arch=None)
     slow, twice = Kernel(code, "k"), Kernel(code, "twice")
     twice(out, grid=1, block=1)
+    driver.call("cuCtxSynchronize")
     own, other = device.create_stream(), device.create_stream()
     array = on_stream(out, own)
     slow(array, 5, grid=1, block=1)

@@ -19,8 +19,9 @@ def array(address):
     return types.SimpleNamespace(__cuda_array_interface__={"data": (address, False), "shape": (1,), "typestr": "<f4"})
 
 class Tensor:
-    __module__, is_cuda, dtype, nbytes = "torch", True, "torch.float32", 4
-    def __init__(self, device): self.get_device = lambda: device
+    __module__, is_cuda, nbytes = "torch", True, 4
+    dtype = type("dtype", (str,), {"is_complex": False})("torch.float32")
+    def __init__(self, device): self.device, self.get_device = device, lambda: device
     data_ptr, is_contiguous, is_conj, is_neg = lambda _: ON_0, lambda _: True, lambda _: False, lambda _: False
 
 sys.modules["torch"] = types.SimpleNamespace(_C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda n: 0xA0 + n))
@@ -78,10 +79,12 @@ def test_a_repeated_call_follows_the_tensors_the_context_and_the_stream(run):
         for device in (0, 0, 1, 1, 0):
             launch(Tensor(device), Tensor(device))
         launch(Tensor(0), Tensor(0), stream=2)
+        launch(Tensor(0), Tensor(0), stream=ON_1)
         launch(Tensor(0), Tensor(0), grid=0)
     """) == [
         *(f"sm_{80 + 10 * gpu} on GPU {gpu} in stream a{gpu}" for gpu in (0, 0, 1, 1, 0)),
         "sm_80 on GPU 0 in stream 2",
+        "stream is on GPU 1, and the arrays are on GPU 0.",
         "grid is 0, so nothing would run, although no array is empty. Round it up.",
     ]
 

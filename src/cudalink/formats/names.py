@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -64,9 +65,16 @@ def listed(symbols: Collection[str]) -> str:
 
 
 def demangle(symbol: str) -> str:
-    """The full signature. Where the system has no C++ library to work that out, the plain name."""
+    """The full signature. Where that cannot be worked out, as for a name of over 1,024 bytes, the plain name."""
     if not symbol.startswith("_Z"):
         return symbol
+    if sys.platform == "win32":
+        import pycxxfilt
+
+        try:
+            return str(pycxxfilt.itanium_demangle(symbol))
+        except ValueError:
+            return plain_name(symbol)
     try:
         function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
     except OSError:

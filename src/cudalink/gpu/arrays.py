@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,12 +18,11 @@ _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there fir
 class Framework(NamedTuple):
     """A package whose arrays are ordered on its current stream.
 
-    Of one array, `traits` gives all that its reader looks at, apart from its `address` and its size.
+    `glance` gives an array's address, and its traits: all else that its reader looks at, apart from its size.
     """
 
     current_stream: Callable[[int], int]
-    address: Callable[[Any], int]
-    traits: Callable[[Any], object]
+    glance: Callable[[Any], tuple[int, object]]
 
 
 class DeviceArray(NamedTuple):
@@ -86,8 +84,10 @@ def _read_tensor(tensor: Any) -> DeviceArray:
     return DeviceArray(address, size, _torch_element(tensor.dtype), tensor.get_device(), _PYTORCH)
 
 
-def _traits_of_tensor(tensor: Any) -> object:
-    return tensor.is_cuda, tensor.get_device(), tensor.dtype, tensor.is_contiguous(), tensor.is_conj(), tensor.is_neg()
+def _glance_at_tensor(tensor: Any) -> tuple[int, object]:
+    dtype = tensor.dtype
+    is_conjugate = dtype.is_complex and tensor.is_conj()
+    return tensor.data_ptr(), (tensor.device, dtype, tensor.is_contiguous(), tensor.is_neg(), is_conjugate)
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def _torch_stream(device: int) -> int:
     return stream
 
 
-_PYTORCH = Framework(_torch_stream, operator.methodcaller("data_ptr"), _traits_of_tensor)
+_PYTORCH = Framework(_torch_stream, _glance_at_tensor)
 
 
 def _read_cupy(array: Any) -> DeviceArray:
@@ -115,9 +115,11 @@ def _cupy_stream(device: int) -> int:
     return stream
 
 
-_CUPY = Framework(
-    _cupy_stream, operator.attrgetter("data.ptr"), operator.attrgetter("data.device_id", "dtype", "flags.c_contiguous")
-)
+def _glance_at_cupy(array: Any) -> tuple[int, object]:
+    return array.data.ptr, (array.data.device_id, array.dtype, array.flags.c_contiguous)
+
+
+_CUPY = Framework(_cupy_stream, _glance_at_cupy)
 
 
 def _read_buffer(buffer: Any) -> DeviceArray:

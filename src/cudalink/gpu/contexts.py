@@ -57,6 +57,11 @@ def current_device() -> int | None:
     return None if status else int(device)
 
 
+def has_stream(stream: int) -> bool:
+    """Whether it belongs to this thread's context."""
+    return int(driver.call("cuStreamGetCtx", stream)) == int(driver.call("cuCtxGetCurrent"))
+
+
 @functools.cache
 def _primary_context(device: int) -> object:
     """It is never released, because its last release would free the memory and the work in it."""

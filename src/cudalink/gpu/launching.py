@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cudalink.gpu import Refused, contexts, streams
 from cudalink.gpu.functions import Function
-from cudalink.gpu.repeats import Repeat, repeat_of
+from cudalink.gpu.repeats import Repeat
 from cudalink.gpu.shapes import Shape
 from cudalink.gpu.signature import Arguments, Signature
 
@@ -19,11 +19,11 @@ class Launcher:
 
     def launch(self, given: Sequence[object], shape: Shape, stream: object, cooperative: bool) -> None:
         """Raises `InputError`, `DriverError`, or `Refused` with a whole sentence."""
+        named = None if stream is None else streams.handle_of(stream)
         types = tuple(map(type, given))
         repeat = self._repeats.get(types)
-        if repeat is not None and stream is None and repeat.launch(given, shape, cooperative):
+        if repeat is not None and repeat.launch(given, shape, named, cooperative):
             return
-        named = None if stream is None else streams.handle_of(stream)
         arguments = self._signature.bind(given, named)
         device = self._signature.device_of(arguments.arrays)
         if 0 in shape.grid:
@@ -31,8 +31,9 @@ class Launcher:
                 raise Refused(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
             return
         function = self._launch_checked(arguments, shape, device, named, cooperative)
-        if stream is None and (repeat := repeat_of(function, self._signature.parameters, given, arguments.arrays)):
-            self._repeats[types] = repeat
+        frameworks = {array.framework for array in arguments.arrays.values()}
+        if len(frameworks) == 1 and (framework := frameworks.pop()):
+            self._repeats[types] = Repeat(function, framework, self._signature, given, arguments)
 
     def _launch_checked(
         self, arguments: Arguments, shape: Shape, device: int | None, named: int | None, cooperative: bool

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import math
 import numbers
 import operator
@@ -89,32 +88,42 @@ def numeric_type(spelling: str) -> Numeric | None:
 def encoder_for(element: str) -> Callable[[object], bytes]:
     """A function that raises `Refused` for what is no number, or does not fit."""
     if element == "bfloat16":
-        return functools.partial(_encode_float, _pack_bfloat16)
+        return _float_encoder(_pack_bfloat16)
     if element in _FLOAT_FORMATS:
-        return functools.partial(_encode_float, struct.Struct(_FLOAT_FORMATS[element]).pack)
+        return _float_encoder(struct.Struct(_FLOAT_FORMATS[element]).pack)
     size = size_of(element)
     count = 2 if element == "bool" else 1 << 8 * size
     least = -count // 2 if element.startswith("int") else 0
-    return functools.partial(_encode_integer, range(least, least + count), size)
+    return _integer_encoder(least, least + count - 1, size)
 
 
-def _encode_integer(allowed: range, size: int, value: object) -> bytes:
+def _integer_encoder(least: int, most: int, size: int) -> Callable[[object], bytes]:
+    def encode(value: object) -> bytes:
+        number = value if type(value) is int else _whole_number(value)
+        if not least <= number <= most:
+            raise Refused(f"is {_shown(number)}, and must be from {least} to {most}")
+        return number.to_bytes(size, "little", signed=number < 0)
+
+    return encode
+
+
+def _whole_number(value: object) -> int:
     number = _plain_number(value)
-    if type(number) is not int:
-        if not math.isfinite(number) or int(number) != number:
-            raise Refused(f"is {value}, and must be a whole number")
-        number = int(number)
-    if number not in allowed:
-        raise Refused(f"is {_shown(number)}, and must be from {allowed[0]} to {allowed[-1]}")
-    return number.to_bytes(size, "little", signed=number < 0)
+    with contextlib.suppress(ValueError, OverflowError):
+        if int(number) == number:
+            return int(number)
+    raise Refused(f"is {value}, and must be a whole number")
 
 
-def _encode_float(pack: Callable[[float], bytes], value: object) -> bytes:
-    number = _plain_number(value)
-    try:
-        return pack(float(number))
-    except OverflowError:
-        raise Refused(f"is {_shown(number)}, which is too large for that type") from None
+def _float_encoder(pack: Callable[[float], bytes]) -> Callable[[object], bytes]:
+    def encode(value: object) -> bytes:
+        number = _plain_number(value)
+        try:
+            return pack(float(number))
+        except OverflowError:
+            raise Refused(f"is {_shown(number)}, which is too large for that type") from None
+
+    return encode
 
 
 def _shown(number: float) -> str:

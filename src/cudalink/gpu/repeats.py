@@ -4,51 +4,52 @@ It refuses nothing itself. Whatever differs goes the whole way, which gives the 
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cudalink.gpu import Refused, contexts
-from cudalink.gpu.arrays import DeviceArray, Framework
+from cudalink.gpu.arrays import Framework
 from cudalink.gpu.functions import Function
-from cudalink.gpu.parameters import Parameter
 from cudalink.gpu.shapes import Shape
+from cudalink.gpu.signature import Arguments, Signature
 
 
-class Repeat(NamedTuple):
-    """For arguments of the same classes as before. `traits` has those of each array, and None for other arguments."""
+class Repeat:
+    """For arguments of the same classes as those `given`, whose arrays are all of one framework."""
 
-    function: Function
-    framework: Framework
-    parameters: Sequence[Parameter]
-    traits: Sequence[object]
+    def __init__(
+        self, function: Function, framework: Framework, signature: Signature, given: Sequence[object], bound: Arguments
+    ) -> None:
+        self._function = function
+        self._glance = framework.glance
+        self._current_stream = framework.current_stream
+        self._arrays = []
+        self._others = []
+        for index, parameter in enumerate(signature.parameters):
+            if index + 1 in bound.arrays:
+                _, traits = framework.glance(given[index])
+                self._arrays.append((index, parameter._alignment, traits))
+            else:
+                self._others.append((index, parameter))
 
-    def launch(self, given: Sequence[Any], shape: Shape, cooperative: bool) -> bool:
-        """Returns whether it did."""
-        function, framework, parameters, all_traits = self
-        values: list[Any] = []
+    def launch(self, given: Sequence[Any], shape: Shape, stream: int | None, cooperative: bool) -> bool:
+        """Returns whether it did. `stream` is the one that the user named."""
+        values = list(given)
         try:
-            for value, parameter, traits in zip(given, parameters, all_traits):  # noqa: B905
-                if traits is None:
-                    values.append(parameter._convert(value, None))
-                    continue
-                address = framework.address(value)
-                if not address or address % parameter._alignment or framework.traits(value) != traits:
+            for index, alignment, expected in self._arrays:
+                address, traits = self._glance(given[index])
+                if traits != expected or not address or address % alignment:
                     return False
-                values.append(address.to_bytes(8, "little"))
+                values[index] = address.to_bytes(8, "little")
+            for index, parameter in self._others:
+                values[index] = parameter._convert(given[index], None)
         except (Refused, RuntimeError):
             return False
-        if 0 in shape.grid or contexts.current_device() != function.device:
+        device = self._function.device
+        if 0 in shape.grid or contexts.current_device() != device:
             return False
-        function.launch(values, shape, framework.current_stream(function.device), cooperative)
+        if stream is None:
+            stream = self._current_stream(device)
+        elif not contexts.has_stream(stream):
+            return False
+        self._function.launch(values, shape, stream, cooperative)
         return True
-
-
-def repeat_of(
-    function: Function, parameters: Sequence[Parameter], given: Sequence[object], arrays: dict[int, DeviceArray]
-) -> Repeat | None:
-    """None unless the arrays are all of one framework, which so gives the stream."""
-    frameworks = {array.framework for array in arrays.values()}
-    framework = frameworks.pop() if len(frameworks) == 1 else None
-    if framework is None:
-        return None
-    traits = [framework.traits(value) if position in arrays else None for position, value in enumerate(given, 1)]
-    return Repeat(function, framework, parameters, traits)

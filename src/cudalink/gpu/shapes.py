@@ -58,8 +58,10 @@ class Shapes:
 
 
 def _as_ints(what: str, given: Any) -> Ints:
+    if type(given) is int:
+        return given
     try:
-        if isinstance(given, (tuple, list)):
+        if isinstance(given, tuple | list):
             return tuple(map(operator.index, given))
         return operator.index(given)
     except TypeError:
