@@ -139,7 +139,8 @@ class Cubin(Image):
 
     @functools.cached_property
     def kernel_symbols(self) -> list[elf.Symbol]:
-        return list(filter(is_kernel, self.elf.symbols()))
+        """A cubin with CUB has hundreds of variables, whose names this does not read."""
+        return list(filter(is_kernel, self.elf.symbols(_FUNCTION)))
 
     @functools.cached_property
     def _prototype_codes(self) -> dict[str, str]:

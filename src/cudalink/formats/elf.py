@@ -159,7 +159,7 @@ class Elf:
         table = self.symbol_table
         return Strings(self.content(self.section_at(table.link)) if table else b"")
 
-    def symbols(self) -> Iterator[Symbol]:
+    def symbols(self, only_type: int | None = None) -> Iterator[Symbol]:
         """The functions and variables that the file defines or needs, each with its number in the table."""
         table = self.symbol_table
         if table is None:
@@ -171,6 +171,8 @@ class Elf:
         for number, (info, section) in enumerate(_INFO_AND_SECTION.iter_unpack(rows)):
             # A weak symbol may stay undefined, and the assembler puts several in every cubin.
             if (section == UNDEFINED and info >> 4 == _WEAK) or info & 0xF in _SECTION_AND_FILE_SYMBOLS:
+                continue
+            if only_type is not None and info & 0xF != only_type:
                 continue
             name_at, _, other, _, value, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
             if name_at:
