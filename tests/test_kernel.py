@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+import weakref
 
 import pytest
 from support import (
@@ -16,6 +17,7 @@ from support import (
     ir,
     link,
     needs,
+    needs_cub,
     needs_link,
     needs_no_driver,
     needs_nvcc,
@@ -48,7 +50,9 @@ SIZES = {
     "double": 8, "float4": 16, "uchar3": 3, "Pair": 16, "Empty": 1, "Mode": 2, "geo::Box<float, 3>": 12,
     "geo::Box<geo::Box<short, 2>, 700>": 2800, "void*": 8, "const void*": 8, "float*": 8, "const Pair*": 8,
     "volatile int*": 8, "const geo::Box<int, 2>*": 8, "double**": 8, "const int&": 8, "float (*) [4]": 8,
-    "int (*)(int, float)": 8,
+    "int (*)(int, float)": 8, "geo::Box<const float*, 2>": 16, "geo::Box<const float*, 2>*": 8,
+    "const geo::Box<const float*, 2>*": 8, "const volatile int* const*": 8, "float* const*": 8,
+    "int (*)(float const*)": 8, "const float (*) [4]": 8,
 }  # fmt: skip
 
 
@@ -70,7 +74,8 @@ def test_generated_signatures_from_the_compiler_and_from_symbols(mocker, arch, p
         instance = f"any<{', '.join(['1', *declared])}>"
         code = build(source, names=[instance], arch=arch)
         for kernel in (Kernel(program(source, arch=arch), "c"), Kernel(code, "cxx"), Kernel(code, instance)):
-            assert types(kernel) == declared
+            # Within the arguments of a template, const stays where the demangler puts it.
+            assert [one.replace("<float const*", "<const float*") for one in types(kernel)] == declared
             assert [parameter.size for parameter in kernel.parameters] == [SIZES[one] for one in declared]
 
 
@@ -200,15 +205,15 @@ def test_names_in_a_program():
     source = program(OVERLOADS)
     for name in ("lib::inner", "&lib::inner", b"_ZN3lib5innerEi", "(void (*)(int))twin"):
         assert types(Kernel(source, name)) == ["int"]
-    with pytest.warns(RuntimeWarning, match="Ask for 'lib::inner'"):
+    with pytest.warns(RuntimeWarning, match=r"does not take 'inner'.*Write its namespaces.*lib::inner\(int\)"):
         assert types(Kernel(source, "inner")) == ["int"]
 
 
 @pytest.mark.parametrize(
     ("make", "name", "message"),
     [
-        (program, "innr", r'identifier "innr" is undefined. Its kernels include .*lib::inner\(int\)'),
-        (program, "twin", r"include '_Z4twinf' \(twin\(float\)\), '_Z4twini' [^,]*overloads by its symbol"),
+        (program, "innr", r'"innr" is undefined. Its kernels include .*lib::inner\(int\).*with its namespaces'),
+        (program, "twin", r"include '_Z4twinf' \(twin\(float\)\), '_Z4twini' [^,]*overload by its symbol"),
         (program, "table", "'table' does not name a kernel"),
         (program, "", "does not name a kernel"),
         (build, "twin", r"has 2 kernels called 'twin'. Ask for one of: '_Z4twinf'"),
@@ -248,22 +253,53 @@ def test_resources_answer_to_cxx_names():
         resources["twin"]
 
 
-COUNTING = "__device__ int calls VALUE; template <int N> __global__ void k() { calls += N; }"
+COUNTING = """__device__ bool flag; __constant__ int step = 1; namespace cub { __device__ int tag; }
+template <int N> __global__ void k(int *p) { flag = N + step + cub::tag; printf("text"); }"""
 
 
 def test_instances_that_cannot_share_a_variable_are_a_warning():
-    source = program(COUNTING, define_macro="VALUE=")
+    source = program(COUNTING)
     assert Kernel(source, "k<1>")._module is Kernel(source, "k<1>")._module
-    with pytest.warns(RuntimeWarning, match="k<2> has its own copy of calls.*compile once"):
+    with pytest.warns(RuntimeWarning, match="k<2> has its own copy of flag, step, apart.*explicitly"):
         Kernel(source, "k<2>")
 
 
-@pytest.mark.parametrize(
-    "source", [COUNTING.replace("VALUE", "= 3"), COUNTING.replace("int calls VALUE", "char calls")]
-)
-def test_tables_and_tags_are_no_warning(source):
-    source = program(source)
+def test_explicit_instances_share_their_variables():
+    source = program(f"{COUNTING} template __global__ void k<1>(int *); template __global__ void k<2>(int *);")
+    assert Kernel(source, "k<2>")._module is Kernel(source, "k<1>")._module
+
+
+@needs_cub
+@on_one_toolchain
+def test_the_variables_of_libraries_are_no_warning():
+    source = program(
+        "#include <cub/warp/warp_reduce.cuh>\ntemplate <int N> __global__ void k(float *p) { *p = sin(*p); }"
+    )
     assert Kernel(source, "k<1>")._module is not Kernel(source, "k<2>")._module
+
+
+def test_the_instance_of_a_variable_template():
+    kernel = Kernel(program("template <class T> __device__ T v; __global__ void k() { v<float> = v<double>; }"), "k")
+    with pytest.raises(InputError, match="the variable has 8"):
+        kernel.write("v<double>", bytes(4))
+
+
+@pytest.mark.parametrize(("start", "name"), [("", "scale"), ("template <class T = int>", "scale<>")])
+def test_a_launcher_may_have_its_kernels_name(mocker, start, name):
+    pathlib.Path("app.cu").write_text(f"""{start} __global__ void scale(int *x) {{ *x *= 2; }}
+        {start} void scale(int *x, int blocks) {{ {name}<<<blocks, 1>>>(x); }}""")
+    compiles = mocker.spy(api, "compile_job")
+    kernel = Kernel(Program.from_file("app.cu", ProgramOptions(arch=80)), name)
+    assert (types(kernel), compiles.call_count) == (["int*"], 1)
+
+
+def test_a_kernel_and_a_closed_program_let_go_of_the_code():
+    source = program(PLAIN)
+    kernel = Kernel(source, "k")
+    module = weakref.ref(kernel._module)
+    source.close()
+    del kernel
+    assert module() is None
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_bfloat16_is_rounded_once():
 @pytest.mark.parametrize(
     "eight",
     [8, 8.0, numpy.int8(8), numpy.float64(8), ctypes.c_long(8), ctypes.c_float(8), Fraction(8), Decimal(8)]
-    + [ml_dtypes.bfloat16(8), enum.IntEnum("Level", {"HIGH": 8}).HIGH],
+    + [numpy.array(8), ml_dtypes.bfloat16(8), enum.IntEnum("Level", {"HIGH": 8}).HIGH],
     ids=repr,
 )
 def test_every_kind_of_number_becomes_the_declared_type(eight):
@@ -134,7 +134,15 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("float", numpy.ones(1), "is an array"),
         ("float4", (1, 2, 3), "has 3 components, and must have 4"),
         ("int2", (1, 2.5), "has a component that is 2.5"),
-        ("int2", 1, "Pass a tuple"),
+        ("int2", numpy.float64(2), "Pass a tuple of its 2 components"),
+        ("float2", 2.0, "Pass a tuple"),
+        ("float4", numpy.complex128(1j), "Pass a tuple"),
+        ("float1", ctypes.c_int(2), "Pass a tuple"),
+        ("float4", numpy.ones(2), "has 2 components"),
+        ("float2", bytes(4), "has 4 bytes"),
+        ("double", Decimal("1e400"), "too large"),
+        ("double", Decimal("sNaN"), "cannot be read"),
+        ("Pair", numpy.float32, "cannot be read"),
         ("Pair", bytes(9), "has 9 bytes, and must have 16"),
         ("Pair", numpy.zeros(1, "i1,f8")[0], "has 9 bytes, and must have 16"),
         ("Pair", (1, 2.0), "Pass a ctypes structure"),
@@ -170,6 +178,7 @@ def test_vectors_and_structs():
     for value in ((1, 2), [1.0, 2.0], 1 + 2j, numpy.int32([1, 2]), (ctypes.c_int * 2)(1, 2), struct.pack("ff", 1, 2)):
         assert passed("float2", value) == passed("cuda::std::complex<float>", value) == struct.pack("ff", 1, 2)
     assert passed("__half2", (1, 2)) == numpy.float16([1, 2]).tobytes()
+    assert passed("cuda::std::complex<float>", 2) == struct.pack("ff", 2, 0)
     assert passed("int1", [3]) == struct.pack("i", 3)
 
 
@@ -196,7 +205,7 @@ TAKES = {
     "long long*": {"<i8"}, "size_t*": {"<u8"}, "__half*": {"<f2"}, "const __nv_bfloat16*": {"<V2"}, "float4*": {"<f4"},
     "__half2*": {"<f2"}, "uchar4*": {"|u1"}, "float2*": {"<f4", "<c8"}, "cuda::std::complex<double>*": {"<f8", "<c16"},
     "float (*)[2][3]": {"<f4"}, "const short&": {"<i2"}, "float**": {"<i8", "<u8"}, "void*": EVERY, "char*": EVERY,
-    "const unsigned char*": EVERY, "Pair*": EVERY, "void (*)(int)": EVERY,
+    "const unsigned char*": EVERY, "Pair*": EVERY, "void (*)(int)": EVERY, "void (**)(int)": EVERY,
 }  # fmt: skip
 
 
@@ -260,7 +269,7 @@ def test_dlpack():
     frozen.flags.writeable = False
     assert passed("const float*", OnGpu(frozen, (13, 0))) == as_address(frozen.ctypes.data)
     assert "is read-only" in refusal("float*", OnGpu(frozen))
-    assert "cannot be exported" in refusal("const float*", OnGpuBeforeVersion1(frozen))
+    assert "cannot be read: BufferError" in refusal("const float*", OnGpuBeforeVersion1(frozen))
     assert "exports a copy" in refusal("const float*", OnGpu(frozen, copy=True))
     assert "host's memory" in refusal("const float*", OnGpu(frozen, (3, 0)))
     for dtype in ("bool", "int16", "uint8", "float64", "complex64"):
@@ -272,6 +281,14 @@ def test_a_producer_is_told_the_stream():
     for stream in (None, 0, ADDRESS):
         taking("float*")._signature.bind([values], stream)
     assert values.streams == [1, 1, ADDRESS]
+
+
+def test_dlpack_orders_an_array_whose_interface_cannot():
+    values = OnGpu(numpy.zeros(4, "f4"))
+    values.__cuda_array_interface__ = array(read_only=True).__cuda_array_interface__
+    assert ("is read-only" in refusal("float*", values), values.streams) == (True, [1])
+    values.__cuda_array_interface__["stream"] = None
+    assert (passed("const float*", values), values.streams) == (as_address(ADDRESS), [1])
 
 
 def foreign(declared):
@@ -336,10 +353,10 @@ def test_names_are_shown_only_where_they_are_certain(text, expected):
 HUNGRY = """float v[100]; _Pragma("unroll") for (int j = 0; j < 100; ++j) v[j] = p[j]; __syncthreads();
     _Pragma("unroll") for (int j = 0; j < 100; ++j) p[j] = v[99 - j];"""
 SHAPED = f"""__global__ void plain(float *p) {{}}
-__global__ void __launch_bounds__(128) bounded(float *p) {{}}
 __global__ void hungry(float *p) {{ {HUNGRY} }}
 __global__ void tiled(float *p) {{ __shared__ volatile float t[1000]; t[int(*p)] = 1; }}
 #if __CUDA_ARCH__ >= 900
+__global__ void __launch_bounds__(128, 1, 2) bounded(float *p) {{}}
 __global__ void __cluster_dims__(2, 2, 1) paired(float *p) {{}}
 __global__ void __cluster_dims__() clustered(float *p) {{}}
 __global__ void __block_size__((8, 4, 1), (2, 1, 1)) sized(float *p) {{}}
@@ -371,6 +388,8 @@ def shaped(name, arch=90):
         ("plain", {"stream": "default"}, "stream is of type str"),
         ("plain", {"stream": True}, "stream is of type bool"),
         ("plain", {"stream": types.SimpleNamespace(ptr=ADDRESS)}, "stream is of type SimpleNamespace"),
+        ("plain", {"stream": types.SimpleNamespace(__cuda_stream__=lambda: 1)}, "stream cannot be read"),
+        ("bounded", {"grid": 4, "cluster": 4}, "__launch_bounds__ allow 2"),
         ("plain", {"stream": 7}, "no stream's handle"),
         ("plain", {"stream": -1}, "no stream's handle"),
         ("bounded", {"block": 129}, "__launch_bounds__ allow 128"),
@@ -405,6 +424,12 @@ def test_a_right_call_gets_as_far_as_the_missing_gpu(name, shape):
         shaped(name)(array(), **{"grid": 1, "block": 1, **shape})
 
 
+@needs_no_driver
+def test_with_no_gpu_ptx_is_judged_by_its_own_architecture():
+    with pytest.raises(InputError, match="allow 128"):
+        Kernel(build(SHAPED, "ptx", arch=90), "bounded")(None, grid=1, block=256)
+
+
 def test_clusters_need_sm_90():
     with pytest.raises(InputError, match="cluster needs sm_90 or newer, and the code is for sm_80"):
         shaped("plain", 80)(None, grid=2, block=1, cluster=2)
@@ -424,6 +449,7 @@ def test_every_spelling_of_a_stream():
         types.SimpleNamespace(__cuda_stream__=lambda: (0, ADDRESS)),
         types.SimpleNamespace(__cuda_stream__=(0, ADDRESS)),
         types.SimpleNamespace(cuda_stream=ADDRESS),
+        type("Stream", (), {"native_handle": ADDRESS})(),
         type("ExternalStream", (), {"ptr": ADDRESS})(),
     ]
     assert [streams.handle_of(stream) for stream in spellings] == [ADDRESS] * len(spellings)

@@ -94,7 +94,7 @@ def test_a_buffer_on_the_device_and_one_that_is_closed(device, out):
     driver.call("cuMemcpy", int(out.handle), int(buffer.handle), 16)
     assert seen(out) == FILLED
     buffer.close()
-    with pytest.raises(InputError, match="Buffer that cannot be used"):
+    with pytest.raises(InputError, match="has been closed"):
         k(buffer, 7, grid=1, block=4)
 
 

@@ -81,9 +81,10 @@ def test_vectors_take_their_components(torch):
         (lambda torch, x: x.to("meta"), "on the device 'meta'"),
         (lambda torch, x: x.t(), "not C-contiguous"),
         (lambda torch, x: x[:1].expand(4, 4), "not C-contiguous"),
-        (lambda torch, x: x.to_sparse(), "no plain memory"),
+        (lambda torch, x: x.to_sparse(), "cannot be read"),
         (lambda torch, x: torch.complex(x, x).conj(), "other signs"),
         (lambda torch, x: torch.complex(x, x)[0, :1].conj().imag, "other signs"),
+        (lambda torch, x: (view := x.clone()[2:], view.untyped_storage().resize_(0))[0], "has been freed"),
         (lambda torch, x: x.flatten()[1:], "multiple of 8"),
         (lambda torch, x: torch._efficientzerotensor(4, device="cuda"), "no memory of its own"),
     ],
@@ -149,6 +150,27 @@ def test_a_graph_captures_the_very_first_launch_and_outlives_the_kernel(torch):
     assert y.tolist() == [0, 22, 44, 66]
 
 
+def test_a_graph_captures_addresses_dlpack_and_another_frameworks_arrays(torch, cupy):
+    axpy, x, y = kernel("axpy<float>"), cupy.arange(4, dtype="f4"), torch.zeros(4, device="cuda")
+    ones = torch.ones(4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        axpy(1, x, y, 4, **FOUR)
+        axpy(10, ones.data_ptr(), y.data_ptr(), 4, **FOUR)
+        axpy(100, OnlyDLPack(ones), y, 4, **FOUR)
+    assert y.tolist() == [0, 0, 0, 0]
+    graph.replay()
+    assert y.tolist() == [110, 111, 112, 113]
+
+
+def test_pytorchs_class_of_stream_for_any_device(torch):
+    x, stream = torch.zeros(1, device="cuda"), torch.Stream("cuda")
+    torch.cuda.synchronize()
+    kernel("slowly")(x, stream=stream, **ONE)
+    assert (stream.query(), torch.cuda.default_stream().query()) == (False, True)
+    stream.synchronize()
+
+
 def test_a_variable_from_a_tensor(torch):
     slowly, x = kernel("slowly"), torch.zeros(1, device="cuda")
     slowly.write("table", torch.full((4,), 10.0, device="cuda"))
@@ -160,7 +182,12 @@ def test_cupy_arrays(cupy):
     axpy, x, y = kernel("axpy<float>"), cupy.arange(8, dtype="f4"), cupy.ones(4, "f4")
     axpy(2, x[4:], y, 4, **FOUR)
     assert y.tolist() == [9, 11, 13, 15]
-    for wrong, message in ((x[::2], "not C-contiguous"), (x.astype("i4"), "holds int32"), (x.get(), "host's memory")):
+    for wrong, message in (
+        (x[::2], "not C-contiguous"),
+        (x.astype("i4"), "holds int32"),
+        (x.get(), "host's memory"),
+        (x.view(">f4"), "holds '>f4'"),
+    ):
         with pytest.raises(InputError, match=message):
             axpy(2, wrong, y, 4, **FOUR)
 
@@ -219,19 +246,24 @@ def test_dlpack(torch, cupy):
     assert z.item() == 2
 
 
-def test_jax_arrays_are_read_only():
+def test_jax_arrays_are_waited_for_and_are_read_only():
     pytest.importorskip("jax_plugins")
     script = """
         import cupy, jax.numpy
         axpy = Kernel(Program(sys.argv[1], "c++"), "axpy<float>")
-        x, y = jax.numpy.arange(4.0), cupy.ones(4, "f4")
-        axpy(2, x, y, 4, grid=1, block=4)
+        big, y = jax.numpy.ones((8192, 8192)), cupy.ones(4, "f4")
+        slowly = jax.jit(lambda big, n: (big @ big @ big @ big)[0, :4] * 0 + n * jax.numpy.arange(4.0))
+        for n in range(5):
+            axpy(1, x := slowly(big, n), y, 4, grid=1, block=4)
+            cupy.cuda.Device().synchronize()
+        axpy.write("table", x)
+        assert axpy.read("table") == jax.device_get(x).tobytes()
         try:
             axpy(2, y, x, 4, grid=1, block=4)
         except InputError as error:
             print(y.tolist(), "read-only" in str(error))
     """
-    assert python(script, SOURCE, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "[1.0, 3.0, 5.0, 7.0] True"
+    assert python(script, SOURCE, XLA_PYTHON_CLIENT_PREALLOCATE="false") == "[1.0, 11.0, 21.0, 31.0] True"
 
 
 def test_a_repeated_call_follows_every_change(torch, mocker):

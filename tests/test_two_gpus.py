@@ -22,6 +22,7 @@ class Tensor:
     __module__, is_cuda, nbytes = "torch", True, 4
     dtype = type("dtype", (str,), {"is_complex": False})("torch.float32")
     def __init__(self, device): self.device, self.get_device = device, lambda: device
+    storage_offset = element_size = lambda _: 0
     data_ptr, is_contiguous, is_conj, is_neg = lambda _: ON_0, lambda _: True, lambda _: False, lambda _: False
 
 sys.modules["torch"] = types.SimpleNamespace(_C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda n: 0xA0 + n))
@@ -41,8 +42,8 @@ k = Kernel(ObjectCode.from_file("code"), "k")
 
 @pytest.fixture
 def run(two_gpus):
-    def run(script, archs=(80, 90), release=(13, 0)):
-        pathlib.Path("code").write_bytes(make_fatbin(*(build(SOURCE, arch=arch) for arch in archs)).code)
+    def run(script, archs=(80, 90), release=(13, 0), source=SOURCE):
+        pathlib.Path("code").write_bytes(make_fatbin(*(build(source, arch=arch) for arch in archs)).code)
         return python(PRELUDE + textwrap.dedent(script), **two_gpus(*release)).splitlines()
 
     return run
@@ -96,6 +97,47 @@ def test_resources_are_those_of_the_current_gpus_code(run):
     ]
 
 
+def test_each_gpus_own_build_judges_the_shape(run):
+    source = SOURCE.replace("void", "void __launch_bounds__(__CUDA_ARCH__ == 900 ? 512 : 128)")
+    assert run("launch(array(ON_1), None, block=512); launch(array(ON_0), None, block=512)", source=source) == [
+        "sm_90 on GPU 1 in stream 0",
+        "block has 512 threads, and the kernel's __launch_bounds__ allow 128.",
+    ]
+
+
+def test_a_build_with_other_parameters_is_refused(run):
+    source = 'extern "C" __global__ void k(float *a,\n#if __CUDA_ARCH__ == 900\nint n,\n#endif\nfloat *b) {}'
+    (line,) = run("launch(array(ON_1), None)", source=source)
+    assert line.startswith("The code for GPU 1 has no such kernel as that for sm_80 has.")
+
+
+def test_code_is_read_and_linked_once(run):
+    assert run("""
+        from cudalink.backends.nvjitlink import NvJitLink
+        k = Kernel(ObjectCode.from_fatbin("code"), "k")
+        os.remove("code")
+        launch(None, None)
+        text = "__device__ int v; __global__ void a() {} __global__ void b() {}"
+        source = Program(text, "c++", ProgramOptions(arch="compute_80"))
+        warnings.filterwarnings("error", ".*own copy")
+        k = Kernel(source, "a")
+        enter(1)
+        launch()
+        k = Kernel(source, "b", cache=False)
+        NvJitLink.run = None
+        launch()
+    """) == ["sm_80 on GPU 0 in stream 0", "sm_90 on GPU 1 in stream 0", "sm_90 on GPU 1 in stream 0"]
+
+
+def test_addresses_go_on_the_current_stream_of_a_framework_that_has_started(run):
+    assert run("""
+        for has_started in (False, True):
+            sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: has_started)
+            launch(ON_0, None)
+        launch(array(ON_0), None)
+    """) == [f"sm_80 on GPU 0 in stream {stream}" for stream in ("0", "a0", "0")]
+
+
 def test_a_gpu_that_the_code_does_not_serve(run):
     assert run("launch(array(ON_1), None); launch(array(ON_0), None)", archs=(90, 100)) == [
         "sm_90 on GPU 1 in stream 0",
@@ -111,7 +153,7 @@ def test_a_driver_of_an_older_major(run):
 
 def test_a_gpu_with_less_shared_memory_than_the_code_allows(run):
     assert run("launch(None, None, shared_memory=120_000)") == [
-        "shared_memory is 120000, and on GPU 0 it can be at most 101376."
+        "shared_memory is 120000, and GPU 0 allows at most 101376."
     ]
 
 

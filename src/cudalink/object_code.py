@@ -250,6 +250,11 @@ def content(code: ObjectCode) -> bytes:
     return code._code
 
 
+def in_memory(code: ObjectCode) -> ObjectCode:
+    """The same code, no longer tied to a file."""
+    return make(content(code), code._kind, _name_or_path(code), code._names, code._kernels, code._origins)
+
+
 def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
     """Read and check the inputs of a link, keeping the first of those that are the same byte for byte."""
     uses = Counter(map(_name_or_path, codes))

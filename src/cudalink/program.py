@@ -191,6 +191,7 @@ class Program(Reusable):
 
     def _drop_inputs(self) -> None:
         self._inputs = None
+        self._modules = {}
         if self._linker is not None:
             self._linker.close()
 

@@ -10,6 +10,8 @@ static __thread int depth;
 
 int cuDriverGetVersion(int *version) { *version = atoi(getenv("DRIVER_VERSION")); return 0; }
 int cuInit(void) { return 0; }
+/* The compilers ask for this to reach the cache of the driver. */
+int cuGetExportTable(void **table) { *table = 0; return NOT_SUPPORTED; }
 static int unsupported(void) { return NOT_SUPPORTED; }
 static int get(int *device, int ordinal) { *device = ordinal; return 0; }
 static int retain(long *context, int device) { *context = device + 1; return 0; }

@@ -10,12 +10,10 @@ from cudalink.arch import dotted
 from cudalink.build import caches
 from cudalink.cache.stores import disk, layout
 from cudalink.cli.output import Misuse, require_file
-from cudalink.formats import blaming
-from cudalink.formats.entry_points import read_entry_points
 from cudalink.formats.resources import KernelResources
 from cudalink.gpu.occupancy import occupancy_of
 from cudalink.gpu.sass import disassemble
-from cudalink.kernel.machine_code import cubin_to_inspect
+from cudalink.kernel.machine_code import MachineCode
 from cudalink.object_code import ObjectCode
 from cudalink.pch.store import PchStore, default_folder
 
@@ -73,14 +71,13 @@ def inspect(arguments: argparse.Namespace) -> None:
 
 def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
     """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
-    cubin = cubin_to_inspect(code, None)
-    found: dict[str, Any] = {"machine_code_arch": str(cubin.arch)}
+    module = MachineCode(code, caches.resolve_caches(None), {}).to_inspect()
+    found: dict[str, Any] = {"machine_code_arch": str(module.cubin.arch)}
     if arguments.block:
-        with blaming(f"'{code.name}'"):
-            entry_points = sorted(read_entry_points(cubin).items())
+        entry_points = sorted(module.entry_points.items())
         found["occupancy"] = {name: occupancy_of(entry, arguments.block, 0)._asdict() for name, entry in entry_points}
     if arguments.sass:
-        found["sass"] = disassemble(cubin)
+        found["sass"] = disassemble(module.cubin)
     return found
 
 

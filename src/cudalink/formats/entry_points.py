@@ -23,6 +23,7 @@ class EntryPoint(NamedTuple):
     barriers: int
     required_block: tuple[int, ...] | None
     required_cluster: tuple[int, ...] | None
+    cluster_bound: int | None
     needs_cluster: bool
     grid_counts_clusters: bool
     is_tile: bool
@@ -47,6 +48,7 @@ def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:
             barriers=_barriers(attributes, cubin.elf.section_at(symbol.section)),
             required_block=attributes.get(Attribute.REQUIRED_THREADS),
             required_cluster=attributes.get(Attribute.REQUIRED_CLUSTER),
+            cluster_bound=min(attributes.get(Attribute.MAX_CLUSTER_BLOCKS, ()), default=None),
             needs_cluster=Attribute.EXPLICIT_CLUSTER in attributes,
             grid_counts_clusters=Attribute.GRID_COUNTS_CLUSTERS in attributes,
             is_tile=is_tile,

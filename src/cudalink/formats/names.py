@@ -50,7 +50,8 @@ def symbols_named(name: str | bytes, symbols: Collection[str], lowered: Mapping[
     if not bracket:
         return candidates
     wanted = f"{name}(".replace(" ", "")
-    return [symbol for symbol in candidates if wanted in demangle(symbol).replace(" ", "")]
+    # A variable has no parameters to end its name.
+    return [symbol for symbol in candidates if wanted in f"{demangle(symbol)}(".replace(" ", "")]
 
 
 def lowered_name(expression: str, lowered: Mapping[Any, Any]) -> str | None:

@@ -18,6 +18,7 @@ class Attribute(IntEnum):
     REGISTER_COUNT = 0x2F
     REQUIRED_CLUSTER = 0x3D
     EXPLICIT_CLUSTER = 0x3E
+    MAX_CLUSTER_BLOCKS = 0x3F
     # Every parameter of a kernel has this form once they take more than 4 KiB.
     LARGE_PARAMETER = 0x45
     BARRIER_COUNT = 0x4C

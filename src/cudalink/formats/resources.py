@@ -34,9 +34,11 @@ class KernelResources:
 class ResourcesByName(dict[str, KernelResources]):
     """Its keys are symbols. It also answers to a name expression, or to a C++ name that only one kernel has."""
 
-    def __init__(self, by_symbol: Iterable[tuple[str, KernelResources]] = (), lowered: Mapping[Any, Any] = {}) -> None:
+    def __init__(
+        self, by_symbol: Iterable[tuple[str, KernelResources]], lowered: Mapping[Any, Any] | None = None
+    ) -> None:
         super().__init__(by_symbol)
-        self._lowered = dict(lowered)
+        self._lowered = dict(lowered or {})
 
     def __missing__(self, name: object) -> KernelResources:
         symbols = names.symbols_named(name, self.keys(), self._lowered) if isinstance(name, str | bytes) else []

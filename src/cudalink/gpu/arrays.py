@@ -1,13 +1,16 @@
 """Reading the arrays of other packages. None of those is imported here: whoever has such an array has done that."""
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cudalink.gpu import Refused
+from cudalink.gpu import UNREADABLE, Refused
 
+# No GPU has memory below this.
+LOWEST_ADDRESS = 1 << 32
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 # NumPy has no code for bfloat16, and the packages that add it use these.
 _OTHER_TYPES = {"|b1": "bool", "<V2": "bfloat16", "<E2": "bfloat16"}
@@ -18,9 +21,11 @@ _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there fir
 class Framework(NamedTuple):
     """A package whose arrays are ordered on its current stream.
 
-    `glance` gives an array's address, and its traits: all else that its reader looks at, apart from its size.
+    `has_started` is whether it can be asked for that stream. `glance` gives an array's address, and its traits:
+    all else that its reader looks at, apart from its size.
     """
 
+    has_started: Callable[[], bool]
     current_stream: Callable[[int], int]
     glance: Callable[[Any], tuple[int, object]]
 
@@ -42,23 +47,39 @@ class DeviceArray(NamedTuple):
 
 
 def read_array(value: object, stream: int | None) -> DeviceArray | None:
-    """None if the value is no kind of array. `stream` is the one that the user named for the launch."""
-    cls: type = type(value)
-    if reader := _reader_for(cls):
+    """None if the value is no kind of array. `stream` is the one that the launch will go on, if that is known."""
+    if reader := _reader_of(value):
         return reader(value)
     interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is not None:
-        return _read_interface(interface)
-    if hasattr(value, "__dlpack_device__"):
-        return _read_dlpack(value, stream)
-    if hasattr(value, "__array_interface__") and hasattr(value, "__len__"):
-        raise Refused(_ON_THE_HOST)
+    has_dlpack = hasattr(value, "__dlpack_device__")
+    if interface is None:
+        return _read_dlpack(value, stream) if has_dlpack else None
+    array = _read_interface(interface)
+    if "stream" in interface or not has_dlpack:
+        return array
+    # An older interface, such as JAX's, does not say when the array is ready. DLPack sees to that.
+    return _read_dlpack(value, stream)._replace(is_read_only=array.is_read_only)
+
+
+def current_stream_among(values: Iterable[object]) -> int | None:
+    """That of the first value that is a framework's array."""
+    for value in values:
+        reader = _reader_of(value)
+        with contextlib.suppress(Refused, *UNREADABLE):
+            array = reader(value) if reader else None
+            if array and array.framework and array.device is not None:
+                return array.framework.current_stream(array.device)
     return None
 
 
-@functools.lru_cache
-def _reader_for(cls: type) -> Callable[[Any], DeviceArray] | None:
+def _reader_of(value: object) -> Callable[[Any], DeviceArray] | None:
     """These know their device and their framework's stream, and some have no protocol for every element type."""
+    cls: type = type(value)
+    return _reader_of_class(cls)
+
+
+@functools.lru_cache
+def _reader_of_class(cls: type) -> Callable[[Any], DeviceArray] | None:
     readers = {"torch.Tensor": _read_tensor, "cupy.ndarray": _read_cupy, "cuda.Buffer": _read_buffer}
     for base in cls.__mro__:
         package = base.__module__.partition(".")[0]
@@ -70,13 +91,10 @@ def _reader_for(cls: type) -> Callable[[Any], DeviceArray] | None:
 def _read_tensor(tensor: Any) -> DeviceArray:
     if not tensor.is_cuda:
         raise Refused(f"is on the device '{tensor.device}', and must be on a GPU. Move it there with .cuda()")
-    try:
-        address = tensor.data_ptr()
-        size = tensor.nbytes
-    except RuntimeError as error:
-        raise Refused(f"is a tensor with no plain memory, such as a sparse or a fake one ({error})") from None
-    if size and not address:
-        raise Refused("is a tensor with no memory of its own. Pass the plain tensor that it wraps")
+    address = tensor.data_ptr()
+    size = tensor.nbytes
+    if size and address == tensor.storage_offset() * tensor.element_size():
+        raise Refused("is a tensor with no memory of its own: its storage has been freed, or it wraps other tensors")
     if not tensor.is_contiguous():
         raise Refused(f"{_NOT_CONTIGUOUS}, from .contiguous()")
     if tensor.is_conj() or tensor.is_neg():
@@ -101,13 +119,18 @@ def _torch_stream(device: int) -> int:
     return stream
 
 
-_PYTORCH = Framework(_torch_stream, _glance_at_tensor)
+def _torch_has_started() -> bool:
+    return "torch.cuda" in sys.modules and bool(sys.modules["torch.cuda"].is_initialized())
+
+
+_PYTORCH = Framework(_torch_has_started, _torch_stream, _glance_at_tensor)
 
 
 def _read_cupy(array: Any) -> DeviceArray:
     if not array.flags.c_contiguous:
         raise Refused(f"{_NOT_CONTIGUOUS}, from cupy.ascontiguousarray")
-    return DeviceArray(array.data.ptr, array.nbytes, array.dtype.name, array.data.device_id, _CUPY)
+    element = array.dtype.name if array.dtype.isnative else f"'{array.dtype.str}'"
+    return DeviceArray(array.data.ptr, array.nbytes, element, array.data.device_id, _CUPY)
 
 
 def _cupy_stream(device: int) -> int:
@@ -119,43 +142,33 @@ def _glance_at_cupy(array: Any) -> tuple[int, object]:
     return array.data.ptr, (array.data.device_id, array.dtype, array.flags.c_contiguous)
 
 
-_CUPY = Framework(_cupy_stream, _glance_at_cupy)
+_CUPY = Framework(lambda: "cupy.cuda" in sys.modules, _cupy_stream, _glance_at_cupy)
+FRAMEWORKS = (_PYTORCH, _CUPY)
 
 
 def _read_buffer(buffer: Any) -> DeviceArray:
-    try:
-        address = int(buffer.handle)
-        is_for_gpus = buffer.is_device_accessible
-    except RuntimeError as error:
-        raise Refused(f"is a Buffer that cannot be used ({error})") from None
-    if not is_for_gpus:
+    if not buffer.is_device_accessible:
         raise Refused(_ON_THE_HOST)
-    return DeviceArray(address, buffer.size, element=None, device=None)
+    return DeviceArray(int(buffer.handle), buffer.size, element=None, device=None)
 
 
 def _read_interface(interface: Any) -> DeviceArray:
-    try:
-        address, is_read_only = interface["data"]
-        type_code = interface["typestr"]
-        element_size = int(type_code[2:].partition("[")[0])
-        shape = tuple(interface["shape"])
-        size = element_size * math.prod(shape)
-        array = DeviceArray(
-            int(address or 0),
-            size,
-            _element_of(type_code, element_size),
-            device=None,
-            stream=interface.get("stream"),
-            is_read_only=is_read_only,
-        )
-        is_contiguous = _is_contiguous(shape, interface.get("strides"), element_size)
-    except (KeyError, TypeError, ValueError) as error:
-        raise Refused(f"has a __cuda_array_interface__ that cannot be read ({error!r})") from None
+    address, is_read_only = interface["data"]
+    type_code = interface["typestr"]
+    element_size = int(type_code[2:].partition("[")[0])
+    shape = tuple(interface["shape"])
     if interface.get("mask") is not None:
         raise Refused("has a mask, which the kernel would not see. Pass its data and its mask apart")
-    if not is_contiguous:
+    if not _is_contiguous(shape, interface.get("strides"), element_size):
         raise Refused(_NOT_CONTIGUOUS)
-    return array
+    return DeviceArray(
+        int(address or 0),
+        element_size * math.prod(shape),
+        _element_of(type_code, element_size),
+        device=None,
+        stream=interface.get("stream"),
+        is_read_only=is_read_only,
+    )
 
 
 def _element_of(type_code: str, size: int) -> str:

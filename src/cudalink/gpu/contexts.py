@@ -1,8 +1,6 @@
 """Finding the context for a piece of work, and leaving the thread's own as it was."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 
 from cudalink.errors import ToolchainError
 from cudalink.gpu import streams
@@ -80,25 +78,3 @@ def located(array: DeviceArray) -> DeviceArray:
     if memory != api.CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
         return array
     return array._replace(device=int(device))
-
-
-@contextlib.contextmanager
-def in_order_with(stream: int, others: list[int]) -> Iterator[None]:
-    """What is put on `stream` meanwhile follows the work so far on the others, and comes before their later work."""
-    # A graph that is being captured cannot wait for anything outside it.
-    if others and driver.call("cuStreamIsCapturing", stream):
-        others = []
-    for other in others:
-        _wait(stream, other)
-    yield
-    for other in others:
-        _wait(other, stream)
-
-
-def _wait(waiter: int, awaited: int) -> None:
-    event = driver.call("cuEventCreate", driver.bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-    try:
-        driver.call("cuEventRecord", event, awaited)
-        driver.call("cuStreamWaitEvent", waiter, event, 0)
-    finally:
-        driver.call("cuEventDestroy", event)

@@ -82,13 +82,10 @@ def export(array: Any, stream: int | None) -> Exported:
 
 def _capsule_of(array: Any, stream: int) -> object:
     try:
-        try:
-            return array.__dlpack__(stream=stream, max_version=(1, 0))
-        except TypeError:
-            # This is how the protocol tells a producer that is older than its version 1.
-            return array.__dlpack__(stream=stream)
-    except BufferError as error:
-        raise Refused(f"cannot be exported through DLPack ({error})") from None
+        return array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        # This is how the protocol tells a producer that is older than its version 1.
+        return array.__dlpack__(stream=stream)
 
 
 def _element_of(tensor: _Tensor) -> str:

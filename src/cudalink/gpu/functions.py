@@ -6,9 +6,10 @@ import math
 import threading
 from typing import Any
 
-from cudalink.gpu import Refused
+from cudalink.formats.entry_points import EntryPoint
+from cudalink.gpu import WrongCall
 from cudalink.gpu.modules import Module
-from cudalink.gpu.shapes import Shape
+from cudalink.gpu.shapes import Shape, check_shape
 from cudalink.toolchain import driver
 
 _SHARED_MEMORY_WITHOUT_ASKING = 48 << 10
@@ -29,22 +30,19 @@ class _Slots(threading.local):
 class Function:
     """One kernel on one device. A context of that device has to be current for every call."""
 
-    def __init__(self, module: Module, symbol: str, device: int) -> None:
-        self.module = module
+    def __init__(self, module: Module, entry: EntryPoint, device: int) -> None:
         self.device = device
-        self._entry = module.entry_points[symbol]
+        self._entry = entry
         self._api = driver.bindings()
-        self._kernel = module.kernel(symbol)
+        self._kernel = module.kernel(entry.symbol)
         self._function = self._api.CUfunction(int(self._kernel))
         self._slots = _Slots(self._entry.parameter_sizes)
-        self._dynamic_allowed = _SHARED_MEMORY_WITHOUT_ASKING - self._entry.resources.shared_memory
-        if self._entry.required_cluster:
-            self._allow_cluster(math.prod(self._entry.required_cluster))
+        self._prepared_for: Shape | None = None
 
     def launch(self, values: list[bytes], shape: Shape, stream: int, cooperative: bool) -> None:
+        if shape is not self._prepared_for:
+            self._prepare(shape)
         grid, block, shared_memory, cluster = shape
-        if shared_memory > self._dynamic_allowed:
-            self._allow_all_shared_memory(shared_memory)
         slots = self._slots
         slots.values[:] = b"".join(values)
         if cluster or cooperative:
@@ -55,21 +53,23 @@ class Function:
         if status:
             raise driver.refusal("cuLaunchKernel", status)
 
+    def _prepare(self, shape: Shape) -> None:
+        """Check the shape, and opt in to what it needs."""
+        check_shape(self._entry, shape)
+        static = self._entry.resources.shared_memory
+        if static + shape.shared_memory > _SHARED_MEMORY_WITHOUT_ASKING:
+            # Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes.
+            most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - static
+            if shape.shared_memory > most:
+                raise WrongCall(f"shared_memory is {shape.shared_memory}, and GPU {self.device} allows at most {most}")
+            self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
+        if math.prod(shape.cluster or self._entry.required_cluster or ()) > _PORTABLE_CLUSTER:
+            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
+        self._prepared_for = shape
+
     def _set(self, name: str, value: int) -> None:
         attribute = getattr(self._api.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         driver.call("cuKernelSetAttribute", attribute, value, self._kernel, self.device)
-
-    def _allow_all_shared_memory(self, wanted: int) -> None:
-        """Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes."""
-        most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - self._entry.resources.shared_memory
-        if wanted > most:
-            raise Refused(f"shared_memory is {wanted}, and on GPU {self.device} it can be at most {most}")
-        self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
-        self._dynamic_allowed = most
-
-    def _allow_cluster(self, blocks: int) -> None:
-        if blocks > _PORTABLE_CLUSTER:
-            self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def _configuration(self, shape: Shape, stream: int, cooperative: bool) -> Any:
         attributes = []
@@ -77,7 +77,6 @@ class Function:
             attributes.append(attribute := self._attribute("COOPERATIVE"))
             attribute.value.cooperative = 1
         if shape.cluster:
-            self._allow_cluster(shape.cluster.volume)
             attributes.append(attribute := self._attribute("CLUSTER_DIMENSION"))
             dimensions = attribute.value.clusterDim
             dimensions.x, dimensions.y, dimensions.z = shape.cluster

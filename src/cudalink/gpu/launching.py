@@ -2,50 +2,80 @@
 
 from collections.abc import Callable, Sequence
 
-from cudalink.gpu import Refused, contexts, streams
+from cudalink.formats.entry_points import EntryPoint
+from cudalink.gpu import WrongCall, contexts, streams
+from cudalink.gpu.arrays import current_stream_among
 from cudalink.gpu.functions import Function
+from cudalink.gpu.modules import Module
 from cudalink.gpu.repeats import Repeat
-from cudalink.gpu.shapes import Shape
+from cudalink.gpu.shapes import Shape, check_shape
 from cudalink.gpu.signature import Arguments, Signature
+from cudalink.toolchain import driver
 
 
 class Launcher:
-    """`load` gives the kernel for a device, and is called with a context of that device current."""
+    """`module_for` gives the code for a device. With `is_only_build`, that is always the one that `entry` is from."""
 
-    def __init__(self, signature: Signature, load: Callable[[int], Function]) -> None:
+    def __init__(
+        self, signature: Signature, entry: EntryPoint, module_for: Callable[[int], Module], *, is_only_build: bool
+    ) -> None:
         self._signature = signature
-        self._load = load
+        self._entry = entry
+        self._module_for = module_for
+        self._is_only_build = is_only_build
+        self._functions: dict[int, Function] = {}
         self._repeats: dict[tuple[type, ...], Repeat] = {}
 
     def launch(self, given: Sequence[object], shape: Shape, stream: object, cooperative: bool) -> None:
-        """Raises `InputError`, `DriverError`, or `Refused` with a whole sentence."""
+        """Raises `WrongCall` or `DriverError`."""
         named = None if stream is None else streams.handle_of(stream)
         types = tuple(map(type, given))
         repeat = self._repeats.get(types)
         if repeat is not None and repeat.launch(given, shape, named, cooperative):
             return
-        arguments = self._signature.bind(given, named)
+        arguments = self._signature.bind(given, current_stream_among(given) if named is None else named)
         device = self._signature.device_of(arguments.arrays)
+        self._check_early(shape)
         if 0 in shape.grid:
             if all(array.size for array in arguments.arrays.values()):
-                raise Refused(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
+                raise WrongCall(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
             return
         function = self._launch_checked(arguments, shape, device, named, cooperative)
         frameworks = {array.framework for array in arguments.arrays.values()}
         if len(frameworks) == 1 and (framework := frameworks.pop()):
             self._repeats[types] = Repeat(function, framework, self._signature, given, arguments)
 
+    def _check_early(self, shape: Shape) -> None:
+        """Where a GPU may get another build, with other limits, that one is the judge."""
+        try:
+            check_shape(self._entry, shape)
+        except WrongCall:
+            if self._is_only_build or driver.current_device() is None:
+                raise
+
     def _launch_checked(
         self, arguments: Arguments, shape: Shape, device: int | None, named: int | None, cooperative: bool
     ) -> Function:
         arrays = arguments.arrays
         if any(array.device is None for array in arrays.values()):
-            device = self._signature.device_of({at: contexts.located(array) for at, array in arrays.items()})
+            device = self._signature.device_of({index: contexts.located(array) for index, array in arrays.items()})
         with contexts.Entered(device, named) as current:
             if device is not None and device != current:
-                raise Refused(f"stream is on GPU {current}, and the arrays are on GPU {device}")
-            function = self._load(current)
+                raise WrongCall(f"stream is on GPU {current}, and the arrays are on GPU {device}")
+            function = self._function_on(current)
             stream, *others = streams.streams_of(arrays.values(), current, named)
-            with contexts.in_order_with(stream, others):
+            with streams.in_order_with(stream, others):
                 function.launch(arguments.values, shape, stream, cooperative)
         return function
+
+    def _function_on(self, device: int) -> Function:
+        if device not in self._functions:
+            module = self._module_for(device)
+            entry = module.entry_points.get(self._entry.symbol)
+            if entry is None or entry.parameter_sizes != self._entry.parameter_sizes:
+                raise WrongCall(
+                    f"The code for GPU {device} has no such kernel as that for {self._entry.arch} has. "
+                    "Make the Kernel while that GPU is current"
+                )
+            self._functions[device] = Function(module, entry, device)
+        return self._functions[device]

@@ -46,8 +46,9 @@ _BFLOAT16_DIGITS, _BFLOAT16_LEAST_EXPONENT = 8, -125
 
 
 class Numeric(NamedTuple):
-    """`length` elements in a row, which must lie at a multiple of `alignment` bytes."""
+    """`length` elements in a row, at a multiple of `alignment` bytes. `form` is "scalar", "vector" or "complex"."""
 
+    form: str
     element: str
     length: int
     alignment: int
@@ -71,17 +72,17 @@ def size_of(element: str) -> int:
 def numeric_type(spelling: str) -> Numeric | None:
     """None for any type that is not a number, or a vector of numbers."""
     if element := _ELEMENTS.get(spelling):
-        return Numeric(element, 1, size_of(element))
+        return Numeric("scalar", element, 1, size_of(element))
     if spelling == "dim3":
-        return Numeric("uint32", 3, 4)
+        return Numeric("vector", "uint32", 3, 4)
     if match := re.fullmatch(_COMPLEX, spelling):
         element = _ELEMENTS[match[1]]
-        return Numeric(element, 2, 2 * size_of(element))
+        return Numeric("complex", element, 2, 2 * size_of(element))
     if match := re.fullmatch(_VECTOR, spelling):
         element = _ELEMENTS[_COMPONENTS[match[1]]]
         length = int(match[2])
         natural = size_of(element) if length == 3 else min(length * size_of(element), 16)
-        return Numeric(element, length, int(match[3] or natural))
+        return Numeric("vector", element, length, int(match[3] or natural))
     return None
 
 
@@ -119,9 +120,12 @@ def _float_encoder(pack: Callable[[float], bytes]) -> Callable[[object], bytes]:
     def encode(value: object) -> bytes:
         number = _plain_number(value)
         try:
-            return pack(float(number))
+            # A Decimal or a long double becomes infinite with no error.
+            if not math.isinf(number) or number == float(number):
+                return pack(float(number))
         except OverflowError:
-            raise Refused(f"is {_shown(number)}, which is too large for that type") from None
+            pass
+        raise Refused(f"is {_shown(number)}, which is too large for that type")
 
     return encode
 
@@ -147,6 +151,8 @@ def _plain_number(value: Any) -> Any:
         return value
     if isinstance(value, ctypes._SimpleCData):
         return _plain_number(value.value)
+    if hasattr(value, "__array_interface__") and value.ndim == 0 and hasattr(value, "__dlpack__"):
+        return _plain_number(value[()])
     # Taking the value of an array with one element would wait for the GPU, and hide a mistake in the order.
     if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         raise Refused("is an array, and must be a number. For an array of one element, pass its .item()")

@@ -6,8 +6,9 @@ It refuses nothing itself. Whatever differs goes the whole way, which gives the 
 from collections.abc import Sequence
 from typing import Any
 
-from cudalink.gpu import Refused, contexts
-from cudalink.gpu.arrays import Framework
+from cudalink.gpu import UNREADABLE, Refused, contexts
+from cudalink.gpu.arrays import LOWEST_ADDRESS, Framework
+from cudalink.gpu.converters import POINTER_SIZE
 from cudalink.gpu.functions import Function
 from cudalink.gpu.shapes import Shape
 from cudalink.gpu.signature import Arguments, Signature
@@ -22,27 +23,22 @@ class Repeat:
         self._function = function
         self._glance = framework.glance
         self._current_stream = framework.current_stream
-        self._arrays = []
-        self._others = []
-        for index, parameter in enumerate(signature.parameters):
-            if index + 1 in bound.arrays:
-                _, traits = framework.glance(given[index])
-                self._arrays.append((index, parameter._alignment, traits))
-            else:
-                self._others.append((index, parameter))
+        self._converters = signature.converters
+        self._traits = {index: framework.glance(given[index])[1] for index in bound.arrays}
+        self._others = [index for index in range(len(given)) if index not in bound.arrays]
 
     def launch(self, given: Sequence[Any], shape: Shape, stream: int | None, cooperative: bool) -> bool:
         """Returns whether it did. `stream` is the one that the user named."""
         values = list(given)
         try:
-            for index, alignment, expected in self._arrays:
+            for index, expected in self._traits.items():
                 address, traits = self._glance(given[index])
-                if traits != expected or not address or address % alignment:
+                if traits != expected or address < LOWEST_ADDRESS or address % self._converters[index].alignment:
                     return False
-                values[index] = address.to_bytes(8, "little")
-            for index, parameter in self._others:
-                values[index] = parameter._convert(given[index], None)
-        except (Refused, RuntimeError):
+                values[index] = address.to_bytes(POINTER_SIZE, "little")
+            for index in self._others:
+                values[index] = self._converters[index].convert(given[index], None)
+        except (Refused, *UNREADABLE):
             return False
         device = self._function.device
         if 0 in shape.grid or contexts.current_device() != device:

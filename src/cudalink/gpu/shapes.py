@@ -5,7 +5,7 @@ import operator
 from typing import Any, NamedTuple
 
 from cudalink.formats.entry_points import EntryPoint
-from cudalink.gpu import Refused
+from cudalink.gpu import WrongCall
 from cudalink.gpu.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, most_threads_for
 
 Ints = int | tuple[int, ...]
@@ -41,20 +41,14 @@ class Shape(NamedTuple):
     cluster: Dimensions | None
 
 
-class Shapes:
-    """The shapes that one kernel can have. Here and below, `Refused` has a whole sentence."""
-
-    def __init__(self, entry: EntryPoint) -> None:
-        self._checked = functools.lru_cache(_SHAPES_KEPT)(functools.partial(_checked_shape, entry))
-
-    def read(self, grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
-        """A grid may be empty."""
-        return self._checked(
-            _as_ints("grid", grid),
-            _as_ints("block", block),
-            _as_ints("shared_memory", shared_memory),
-            None if cluster is None else _as_ints("cluster", cluster),
-        )
+def read_shape(grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
+    """One that some kernel could have. Its grid may be empty."""
+    return _shape_of(
+        _as_ints("grid", grid),
+        _as_ints("block", block),
+        _as_ints("shared_memory", shared_memory),
+        None if cluster is None else _as_ints("cluster", cluster),
+    )
 
 
 def _as_ints(what: str, given: Any) -> Ints:
@@ -65,27 +59,28 @@ def _as_ints(what: str, given: Any) -> Ints:
             return tuple(map(operator.index, given))
         return operator.index(given)
     except TypeError:
-        raise Refused(f"{what} is {given!r}, and must be counted in ints") from None
+        raise WrongCall(f"{what} is {given!r}, and must be counted in ints") from None
 
 
 def read_dimensions(what: str, given: object, *, least: int = 1) -> Dimensions:
     ints = _as_ints(what, given)
     lengths = ints if isinstance(ints, tuple) else (ints,)
     if not 1 <= len(lengths) <= len(Dimensions._fields):
-        raise Refused(f"{what} has {len(lengths)} dimensions, and must have one, two or three")
+        raise WrongCall(f"{what} has {len(lengths)} dimensions, and must have one, two or three")
     if min(lengths) < least:
-        raise Refused(f"{what} is {ints}, and must be at least {least}")
+        raise WrongCall(f"{what} is {ints}, and must be at least {least}")
     return Dimensions(*lengths)
 
 
 def read_shared_memory(given: object) -> int:
     size = _as_ints("shared_memory", given)
     if isinstance(size, tuple) or size < 0:
-        raise Refused(f"shared_memory is {size}, and must be a count of bytes")
+        raise WrongCall(f"shared_memory is {size}, and must be a count of bytes")
     return size
 
 
-def _checked_shape(entry: EntryPoint, grid: Ints, block: Ints, shared_memory: Ints, cluster: Ints | None) -> Shape:
+@functools.lru_cache(_SHAPES_KEPT)
+def _shape_of(grid: Ints, block: Ints, shared_memory: Ints, cluster: Ints | None) -> Shape:
     shape = Shape(
         read_dimensions("grid", grid, least=0),
         read_dimensions("block", block),
@@ -93,33 +88,37 @@ def _checked_shape(entry: EntryPoint, grid: Ints, block: Ints, shared_memory: In
         None if cluster is None else read_dimensions("cluster", cluster),
     )
     _check_within("grid", shape.grid, _LARGEST_GRID)
+    _check_within("block", shape.block, _LARGEST_BLOCK)
+    if shape.block.volume > MOST_THREADS_IN_A_BLOCK:
+        raise WrongCall(f"block has {shape.block.volume} threads, and can have at most {MOST_THREADS_IN_A_BLOCK}")
+    return shape
+
+
+def check_shape(entry: EntryPoint, shape: Shape) -> None:
+    """Refuse one that this machine code cannot have."""
     _check_block(entry, shape.block)
     _check_shared_memory(entry, shape.shared_memory)
     _check_cluster(entry, shape)
-    return shape
 
 
 def _check_within(what: str, given: Dimensions, largest: Dimensions) -> None:
     if any(map(operator.gt, given, largest)):
-        raise Refused(f"{what} is {given}, and can be at most {largest}")
+        raise WrongCall(f"{what} is {given}, and can be at most {largest}")
 
 
 def _check_block(entry: EntryPoint, block: Dimensions) -> None:
     if entry.is_tile:
         if block.volume != 1:
-            raise Refused(f"block is {block}, and must be 1, because a tile kernel chooses its own threads")
+            raise WrongCall(f"block is {block}, and must be 1, because a tile kernel chooses its own threads")
         return
     if entry.required_block and block != entry.required_block:
-        raise Refused(f"block is {block}, and the kernel was compiled for {Dimensions(*entry.required_block)}")
-    _check_within("block", block, _LARGEST_BLOCK)
+        raise WrongCall(f"block is {block}, and the kernel was compiled for {Dimensions(*entry.required_block)}")
     threads = f"block has {block.volume} threads"
-    if block.volume > MOST_THREADS_IN_A_BLOCK:
-        raise Refused(f"{threads}, and can have at most {MOST_THREADS_IN_A_BLOCK}")
     used = entry.resources
     if used.launch_bound and block.volume > used.launch_bound:
-        raise Refused(f"{threads}, and the kernel's __launch_bounds__ allow {used.launch_bound}")
+        raise WrongCall(f"{threads}, and the kernel's __launch_bounds__ allow {used.launch_bound}")
     if block.volume > (most := most_threads_for(used.registers)):
-        raise Refused(
+        raise WrongCall(
             f"{threads}, and with {used.registers} registers each there is room for {most}. "
             f"Use a smaller block, or give the kernel __launch_bounds__({block.volume})"
         )
@@ -131,7 +130,7 @@ def _check_shared_memory(entry: EntryPoint, dynamic: int) -> None:
     most = multiprocessor.most_shared_memory if multiprocessor else (1 << 31) - 1
     static = entry.resources.shared_memory
     if static + dynamic > most:
-        raise Refused(
+        raise WrongCall(
             f"shared_memory is {dynamic}, and can be at most {most - static}: "
             f"a block on {entry.arch} has {most} bytes, of which the kernel declares {static}"
         )
@@ -142,13 +141,15 @@ def _check_cluster(entry: EntryPoint, shape: Shape) -> None:
     cluster = shape.cluster or required
     if cluster is None:
         if entry.needs_cluster:
-            raise Refused("The kernel has __cluster_dims__ with no size, so the launch needs cluster=")
+            raise WrongCall("The kernel has __cluster_dims__ with no size, so the launch needs cluster=")
         return
     if required and cluster != required:
-        raise Refused(f"cluster is {cluster}, and the kernel was compiled for {required}")
+        raise WrongCall(f"cluster is {cluster}, and the kernel was compiled for {required}")
     if entry.arch.number < _FIRST_WITH_CLUSTERS:
-        raise Refused(f"cluster needs sm_{_FIRST_WITH_CLUSTERS} or newer, and the code is for {entry.arch}")
+        raise WrongCall(f"cluster needs sm_{_FIRST_WITH_CLUSTERS} or newer, and the code is for {entry.arch}")
     if cluster.volume > _MOST_BLOCKS_IN_A_CLUSTER:
-        raise Refused(f"cluster has {cluster.volume} blocks, and can have at most {_MOST_BLOCKS_IN_A_CLUSTER}")
+        raise WrongCall(f"cluster has {cluster.volume} blocks, and can have at most {_MOST_BLOCKS_IN_A_CLUSTER}")
+    if entry.cluster_bound and cluster.volume > entry.cluster_bound:
+        raise WrongCall(f"cluster has {cluster.volume} blocks, and its __launch_bounds__ allow {entry.cluster_bound}")
     if any(map(operator.mod, shape.grid, cluster)) and not entry.grid_counts_clusters:
-        raise Refused(f"grid is {shape.grid}, and must be a multiple of the cluster, {cluster}. Both count blocks")
+        raise WrongCall(f"grid is {shape.grid}, and must be a multiple of the cluster, {cluster}. Both count blocks")

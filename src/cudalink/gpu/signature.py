@@ -1,29 +1,56 @@
 """Checking a call's arguments against a kernel's parameters."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cudalink.errors import InputError
-from cudalink.gpu import Refused
+from cudalink.formats.parameter_types import ParameterType
+from cudalink.gpu import UNREADABLE, Refused, WrongCall
 from cudalink.gpu.arrays import DeviceArray
-from cudalink.gpu.parameters import Parameter
+from cudalink.gpu.converters import POINTER_SIZE, converter_for
+
+# This is the qualifier of a pointee, and not of an argument of a template or a function.
+_QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"
+
+
+class Parameter:
+    """A kernel's parameter. Its `str` is its C++ type, and `size` is in bytes."""
+
+    def __init__(self, declared: str, size: int) -> None:
+        # A demangler writes float const*, and people write const float*.
+        self._spelling = re.sub(_QUALIFIER_LAST, r"\2 \1", declared)
+        self.size = size
+
+    def __str__(self) -> str:
+        return self._spelling
+
+    def __repr__(self) -> str:
+        return f"<Parameter {self}>"
 
 
 class Arguments(NamedTuple):
-    """`values` has the bytes of each argument. `arrays` has those that are arrays, by their position from 1."""
+    """`values` has the bytes of each argument. `arrays` has those that are arrays, by their index."""
 
     values: list[bytes]
     arrays: dict[int, DeviceArray]
 
 
 class Signature:
-    """`find_names` gives the names of the parameters, if it can. It is called only for a message."""
+    """`sizes` are those in the cubin. `find_names` gives the parameters' names if it can, and only messages need it."""
 
     def __init__(
-        self, name: str, parameters: tuple[Parameter, ...], find_names: Callable[[], Sequence[str] | None]
+        self,
+        name: str,
+        types: list[ParameterType] | None,
+        sizes: tuple[int, ...],
+        find_names: Callable[[], Sequence[str] | None],
     ) -> None:
+        if types is None or len(types) != len(sizes):
+            types = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes]
         self.name = name
-        self.parameters = parameters
+        self.parameters = tuple(Parameter(one.declared, size) for one, size in zip(types, sizes, strict=True))
+        self.converters = tuple(converter_for(one.passed_as, size) for one, size in zip(types, sizes, strict=True))
         self._find_names = find_names
 
     def __str__(self) -> str:
@@ -33,47 +60,49 @@ class Signature:
         names = self._find_names() or [""] * len(self.parameters)
         return [f"{parameter} {name}".rstrip() for parameter, name in zip(self.parameters, names, strict=True)]
 
-    def describe(self, position: int) -> str:
-        return f"{position} ({self._declarations()[position - 1]})"
+    def _describe(self, index: int) -> str:
+        return f"{index + 1} ({self._declarations()[index]})"
 
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{problem}.\nThe kernel is {self}.")
+    def error(self, wrong: WrongCall) -> InputError:
+        return InputError(f"{wrong}.\nThe kernel is {self}.")
 
     def bind(self, given: Sequence[object], stream: int | None) -> Arguments:
-        """`stream` is the one that the user named for the launch."""
+        """`stream` is the one that the launch will go on, if that is known."""
         if len(given) != len(self.parameters):
-            raise self._wrong_count(given)
+            raise WrongCall(self._about_count(given))
         arguments = Arguments([], {})
-        for position, parameter in enumerate(self.parameters, 1):
+        for index, converter in enumerate(self.converters):
             try:
-                value = parameter._convert(given[position - 1], stream)
+                value = converter.convert(given[index], stream)
             except Refused as refused:
-                raise self.error(f"Argument {self.describe(position)} {refused}") from None
+                raise WrongCall(f"Argument {self._describe(index)} {refused}") from None
+            except UNREADABLE as error:
+                raise WrongCall(f"Argument {self._describe(index)} cannot be read: {error!r}") from error
             if isinstance(value, DeviceArray):
-                arguments.arrays[position] = value
-                value = value.address.to_bytes(parameter.size, "little")
+                arguments.arrays[index] = value
+                value = value.address.to_bytes(POINTER_SIZE, "little")
             arguments.values.append(value)
         return arguments
 
-    def _wrong_count(self, given: Sequence[object]) -> InputError:
+    def _about_count(self, given: Sequence[object]) -> str:
         count = len(self.parameters)
         problem = f"{self.name} takes {count} argument{'s' * (count != 1)}, and got {len(given)}"
         if len(given) == 1 and isinstance(given[0], tuple | list):
-            return self.error(f"{problem}. Unpack a {type(given[0]).__name__} with *")
+            return f"{problem}. Unpack a {type(given[0]).__name__} with *"
         if len(given) < count:
-            return self.error(f"{problem}. Argument {self.describe(len(given) + 1)} is the first that is missing")
-        return self.error(problem)
+            return f"{problem}. Argument {self._describe(len(given))} is the first that is missing"
+        return problem
 
     def device_of(self, arrays: dict[int, DeviceArray]) -> int | None:
         """The one GPU that these arrays are known to be on."""
         first = device = None
-        for position, array in arrays.items():
+        for index, array in arrays.items():
             if array.device is None or array.device == device:
                 continue
             if first is not None:
-                raise self.error(
-                    f"Argument {self.describe(first)} is on GPU {device}, and argument {self.describe(position)} is on "
+                raise WrongCall(
+                    f"Argument {self._describe(first)} is on GPU {device}, and argument {self._describe(index)} is on "
                     f"GPU {array.device}. Copy one of them, or for peer access pass its address as an int"
                 )
-            first, device = position, array.device
+            first, device = index, array.device
         return device

@@ -1,17 +1,20 @@
 """Writing and reading a module's variables. Both wait for every stream, so that no kernel sees half a value."""
 
 from cudalink.formats.variables import Variable
-from cudalink.gpu import Refused
+from cudalink.gpu import UNREADABLE, Refused
 from cudalink.gpu.arrays import DeviceArray, read_array
+from cudalink.gpu.converters import host_bytes
 from cudalink.gpu.modules import Module
-from cudalink.gpu.parameters import host_bytes
 from cudalink.toolchain import driver
 
 
 def checked(value: object, variable: Variable) -> bytes | DeviceArray:
     """The code tells a variable's size, and not its type."""
-    data = host_bytes(value)
-    source = read_array(value, None) if data is None else data
+    try:
+        data = host_bytes(value)
+        source = read_array(value, None) if data is None else data
+    except UNREADABLE as error:
+        raise Refused(f"cannot be read: {error!r}") from error
     if source is None:
         raise Refused(
             f"is of type {type(value).__name__}, and must come with a C type of its own. "

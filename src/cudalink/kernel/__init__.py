@@ -6,29 +6,30 @@ import functools
 import os
 from typing import Any
 
-from cudalink import formats, object_code
+from cudalink import object_code
 from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.errors import DriverError, InputError, InputTypeError, warn
 from cudalink.formats import names
-from cudalink.formats.cubin import Cubin
 from cudalink.formats.resources import KernelResources
 from cudalink.formats.variables import Variable
-from cudalink.gpu import Refused, contexts, shapes, transfers
+from cudalink.gpu import Refused, WrongCall, contexts, shapes, transfers
 from cudalink.gpu.explain import explain
-from cudalink.gpu.functions import Function
 from cudalink.gpu.launching import Launcher
 from cudalink.gpu.modules import Module
 from cudalink.gpu.occupancy import Occupancy, occupancy_of
-from cudalink.gpu.parameters import Parameter, parameters_of
 from cudalink.gpu.shapes import DimensionsArgument
-from cudalink.gpu.signature import Signature
-from cudalink.kernel import machine_code, naming
+from cudalink.gpu.signature import Parameter, Signature
+from cudalink.kernel import naming
+from cudalink.kernel.machine_code import MachineCode
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
 from cudalink.sources import parameter_names
 
 __all__ = ["Kernel"]
+
+# Libraries and the compiler add hundreds of constants to a cubin. The last stands for a static of a function.
+_NOT_THE_USERS = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__", "_ZZ")
 
 
 class Kernel:
@@ -46,47 +47,31 @@ class Kernel:
         if not isinstance(name, str | bytes):
             raise InputTypeError(f"A kernel's name must be a str, not {type(name).__name__}.")
         name = os.fsdecode(name)
-        self._caches = resolve_caches(cache)
+        caches = resolve_caches(cache)
         if isinstance(code, Program):
-            self._code = naming.compile_for(code, name, self._caches)
-            self._modules = code._modules
+            self._machine_code = MachineCode(naming.compile_for(code, name, caches), caches, code._modules)
             texts = code._texts()
         else:
-            self._code = object_code.coerce(code)
-            self._modules = self._code._modules
+            code = object_code.coerce(code)
+            self._machine_code = MachineCode(code, caches, code._modules)
             texts = []
-        self._module = self._module_of(machine_code.cubin_to_inspect(self._code, self._caches))
-        symbol = naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
-        self._entry = self._module.entry_points[symbol]
-        parameters = parameters_of(naming.types_of(self._code, symbol), self._entry.parameter_sizes)
-        in_source = names.plain_name(symbol).rpartition("::")[2]
-        find_names = functools.partial(parameter_names.find, texts, in_source, len(parameters))
-        self._signature = Signature(name, parameters, functools.cache(find_names))
-        self._shapes = shapes.Shapes(self._entry)
-        self._functions: dict[int, Function] = {}
-        self._launcher = Launcher(self._signature, self._function_on)
-        if isinstance(code, Program):
-            self._warn_of_copied_variables()
-
-    def _module_of(self, cubin: Cubin) -> Module:
-        """Kernels that come from the same object and the same bytes share one, and so their variables."""
-        data = cubin.machine_code()
-        with formats.blaming(f"'{self._code.name or self._code.code_type}'"):
-            return self._modules.get(data) or self._modules.setdefault(data, Module(cubin))
-
-    def _warn_of_copied_variables(self) -> None:
-        """A variable that starts as zero is there to be written. Libraries have many of one byte that never are."""
-        others = [module for module in list(self._modules.values()) if module is not self._module]
-        copied = [
-            names.plain_name(symbol)
-            for symbol, variable in (self._module.variables.items() if others else ())
-            if variable.starts_as_zero and variable.size > 1 and any(symbol in other.variables for other in others)
+        self._code = self._machine_code.code
+        self._module = self._machine_code.to_inspect()
+        self._entry = self._module.entry_points[
+            naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
         ]
-        if copied:
-            warn(
-                f"{self._signature.name} has its own copy of {', '.join(copied)}, apart from that of an earlier Kernel "
-                "of this Program. To share them, compile once with all the names, and make each Kernel from the result."
-            )
+        self._signature = self._read_signature(name, texts)
+        self._launcher = Launcher(
+            self._signature, self._entry, self._machine_code.to_run, is_only_build=self._machine_code.has_one_build
+        )
+        if isinstance(code, Program):
+            _warn_of_copied_variables(name, self._module, first=next(iter(code._modules.values()), self._module))
+
+    def _read_signature(self, name: str, texts: list[bytes]) -> Signature:
+        symbol, sizes = self._entry.symbol, self._entry.parameter_sizes
+        in_source = names.plain_name(symbol).rpartition("::")[2]
+        find_names = functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
+        return Signature(name, naming.types_of(self._code, symbol), sizes, find_names)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -103,8 +88,8 @@ class Kernel:
         try:
             threads = shapes.read_dimensions("block", block).volume
             return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
-        except Refused as refused:
-            raise self._signature.error(str(refused)) from None
+        except WrongCall as wrong:
+            raise self._signature.error(wrong) from wrong.__cause__
 
     def sass(self) -> str:
         """Its machine code as text. This needs nvdisasm, which the `sass` extra brings."""
@@ -129,19 +114,12 @@ class Kernel:
         """
         try:
             self._launcher.launch(
-                arguments, self._shapes.read(grid, block, shared_memory, cluster), stream, cooperative
+                arguments, shapes.read_shape(grid, block, shared_memory, cluster), stream, cooperative
             )
-        except Refused as refused:
-            raise self._signature.error(str(refused)) from None
+        except WrongCall as wrong:
+            raise self._signature.error(wrong) from wrong.__cause__
         except DriverError as error:
             raise explain(error, f"Launching {self._signature}") from None
-
-    def _function_on(self, device: int) -> Function:
-        if device not in self._functions:
-            module = self._module_of(machine_code.cubin_to_run(self._code, device, self._caches))
-            symbol = naming.find_symbol(self._code, self._entry.symbol, module.entry_points, "kernel")
-            self._functions[device] = Function(module, symbol, device)
-        return self._functions[device]
 
     def write(self, name: str, value: object) -> None:
         """Set a __constant__, __device__ or __managed__ variable on the current device, once its work is done.
@@ -152,9 +130,9 @@ class Kernel:
         try:
             data = transfers.checked(value, variable)
             with contexts.Entered(None, None) as device:
-                transfers.write(self._function_on(device).module, variable, data)
+                transfers.write(self._machine_code.to_run(device), variable, data)
         except Refused as refused:
-            raise InputError(f"The value for '{name}' {refused}.") from None
+            raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
         except DriverError as error:
             raise explain(error, f"Writing '{name}'") from None
 
@@ -163,7 +141,7 @@ class Kernel:
         variable = self._variable(name)
         try:
             with contexts.Entered(None, None) as device:
-                return transfers.read(self._function_on(device).module, variable)
+                return transfers.read(self._machine_code.to_run(device), variable)
         except DriverError as error:
             raise explain(error, f"Reading '{name}'") from None
 
@@ -178,3 +156,15 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self._signature} for {self._entry.arch}>"
+
+
+def _warn_of_copied_variables(name: str, module: Module, first: Module) -> None:
+    """`first` is that of the Program's first Kernel."""
+    if module is first or module.cubin.arch != first.cubin.arch:
+        return
+    in_both = map(names.plain_name, module.variables.keys() & first.variables.keys())
+    if copied := sorted(variable for variable in in_both if not variable.startswith(_NOT_THE_USERS)):
+        warn(
+            f"{name} has its own copy of {', '.join(copied)}, apart from that of an earlier Kernel of this Program. "
+            "To share them, instantiate each template explicitly in the source."
+        )

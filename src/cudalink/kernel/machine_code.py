@@ -1,61 +1,88 @@
-"""From any kind of ObjectCode to a finished cubin."""
+"""From any kind of ObjectCode to finished cubins."""
 
 from cudalink import formats, object_code
 from cudalink.arch import Arch, dotted
-from cudalink.build.caches import CacheArgument
+from cudalink.build.caches import Caches
 from cudalink.errors import InputError, ToolchainError
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.source import Source
+from cudalink.formats.image import Image, Unit
+from cudalink.gpu.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.plans.inputs import implied_arch
 from cudalink.toolchain import driver
 
 
-def cubin_to_inspect(code: ObjectCode, cache: CacheArgument) -> Cubin:
-    """The one for the default architecture if the code has or gives one, and else the one for its newest."""
-    (source,) = object_code.read_sources([code])
-    archs = _archs_of(source)
-    if not archs:
-        raise InputError(f"{source.label} has no device code in a format that cudalink can read.")
-    arch = archs[-1]
-    # A cubin has no choice to make, so it does not start the driver.
-    if source.kind != "cubin" and (default := driver.default_arch()) and _serves(source, default):
-        arch = default
-    return _cubin(code, source, arch, cache)
+class MachineCode:
+    """The builds of one code, as it is now, for each GPU that it serves.
+
+    `modules` has a module for the bytes of each cubin. Those who share it share their variables.
+    """
+
+    def __init__(self, code: ObjectCode, caches: Caches, modules: dict[bytes, Module]) -> None:
+        self.code = object_code.in_memory(code)
+        (self._source,) = object_code.read_sources([self.code])
+        self._archs = sorted({image.arch for image in self._images() if image.arch}, key=Arch.order)
+        if not self._archs:
+            raise InputError(f"{self._source.label} has no device code in a format that cudalink can read.")
+        self._caches = caches
+        self._modules = modules
+        self._by_arch: dict[int, Module] = {}
+
+    @property
+    def has_one_build(self) -> bool:
+        return self._source.kind == "cubin"
+
+    def to_inspect(self) -> Module:
+        """That for the default architecture if the code serves it, and else that for its newest."""
+        # A cubin has no choice to make, so it does not start the driver.
+        default = None if self.has_one_build else driver.default_arch()
+        return self._module_for(default if default and self._serves(default) else self._archs[-1])
+
+    def to_run(self, device: int) -> Module:
+        label = self._source.label
+        arch = driver.arch_of(device)
+        if not self._serves(arch):
+            raise InputError(
+                f"{label} was built for {', '.join(map(str, self._archs))}, which cannot run on GPU {device}, "
+                f"an {arch}. Build it with arch='{arch}', or leave arch unset."
+            )
+        module = self._module_for(self._archs[-1] if self.has_one_build else arch)
+        toolkit, installed = module.cubin.toolkit, driver.version()
+        if toolkit and installed and toolkit[0] > installed[0]:
+            raise ToolchainError(
+                f"{label} is from CUDA {dotted(toolkit)}, but the driver supports CUDA {dotted(installed)}. "
+                f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
+            )
+        return module
+
+    def _images(self) -> list[Image]:
+        return [image for unit in self._source.units for image in unit.images]
+
+    def _serves(self, arch: Arch) -> bool:
+        return all(_image_for(unit, arch) for unit in self._source.units)
+
+    def _module_for(self, arch: Arch) -> Module:
+        if arch.number not in self._by_arch:
+            with formats.blaming(self._source.label):
+                data = self._finished_cubin(arch) or self._link(arch)
+                module = self._modules.get(data) or self._modules.setdefault(data, Module(Cubin(data)))
+            self._by_arch.setdefault(arch.number, module)
+        return self._by_arch[arch.number]
+
+    def _finished_cubin(self, arch: Arch) -> bytes | None:
+        unit, *others = self._source.units
+        image = _image_for(unit, arch)
+        if others or image is None or image.relocatable is not False:
+            return None
+        return image.machine_code()
+
+    def _link(self, arch: Arch) -> bytes:
+        """This also assembles PTX."""
+        options = LinkerOptions(arch=str(implied_arch([self._source], arch.as_real())), name=self._source.name or None)
+        return bytes(Linker(self.code, options=options).link("cubin", cache=self._caches).code)
 
 
-def cubin_to_run(code: ObjectCode, device: int, cache: CacheArgument) -> Cubin:
-    (source,) = object_code.read_sources([code])
-    arch = driver.arch_of(device)
-    if not _serves(source, arch):
-        raise InputError(
-            f"{source.label} was built for {', '.join(map(str, _archs_of(source)))}, which cannot run on GPU {device}, "
-            f"an {arch}. Build it with arch='{arch}', or leave arch unset."
-        )
-    cubin = _cubin(code, source, arch, cache)
-    installed = driver.version()
-    if installed and cubin.toolkit and cubin.toolkit[0] > installed[0]:
-        raise ToolchainError(
-            f"{source.label} is from CUDA {dotted(cubin.toolkit)}, but the driver supports CUDA {dotted(installed)}. "
-            f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
-        )
-    return cubin
-
-
-def _archs_of(source: Source) -> list[Arch]:
-    return sorted({image.arch for unit in source.units for image in unit.images if image.arch}, key=Arch.order)
-
-
-def _serves(source: Source, arch: Arch) -> bool:
-    return all(unit.pick(arch._replace(suffix="a"), lto=False) for unit in source.units)
-
-
-def _cubin(code: ObjectCode, source: Source, arch: Arch, cache: CacheArgument) -> Cubin:
-    """A finished cubin is taken as it is. Anything else is linked, which also assembles PTX."""
-    with formats.blaming(source.label):
-        image = source.units[0].pick(arch._replace(suffix="a"), lto=False)
-        if len(source.units) == 1 and image and image.relocatable is False and (data := image.machine_code()):
-            return Cubin(data)
-    options = LinkerOptions(arch=str(implied_arch([source], arch.as_real())), name=source.name or None)
-    return Cubin(Linker(code, options=options).link("cubin", cache=cache).code)
+def _image_for(unit: Unit, arch: Arch) -> Image | None:
+    """A GPU also runs the code that is specific to it."""
+    return unit.pick(arch._replace(suffix="a"), lto=False)

@@ -1,6 +1,6 @@
 """Compiling a Program for a kernel's name, and finding that name in code."""
 
-import warnings
+import contextlib
 from collections.abc import Collection
 
 from cudalink.build.caches import CacheArgument
@@ -9,11 +9,16 @@ from cudalink.formats import names, parameter_types
 from cudalink.formats.parameter_types import ParameterType
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
-from cudalink.sources import UnlikeNvccWarning, signatures
+from cudalink.sources import signatures
 from cudalink.typing import CompilerBackendType
 
 # NVRTC reports a fault in a name expression as one in this file.
 _NAME_MAP = "__nv_name_map"
+_IN_FULL = "Name a __global__ function, with its namespaces."
+_ADVICE = {
+    "overloaded": "Ask for an overload by its symbol, or by a cast such as '(void (*)(int))scale'.",
+    "template": "A template needs all its arguments, as in 'scale<float>'.",
+}
 
 
 def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode:
@@ -29,27 +34,28 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
         if not errors or any(found.file != _NAME_MAP for found in errors):
             raise
         problem = errors[0].message
-    kernels = _kernels_of(program, target, cache)
+    return _compile_plainly(program, name, problem, cache)
+
+
+def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgument) -> ObjectCode:
+    """For a name that C++ does not take. Only one kernel may have it all the same, and else the others are listed."""
+    code = None
+    # Without its host code, a file of templates has no kernel, which is an error.
+    with contextlib.suppress(CompileError):
+        code = program.compile(program._target_to_run(), cache=cache)
+    kernels = (code.info.kernels if code else None) or ()
     symbols = names.symbols_named(name, kernels, {})
-    if len(symbols) == 1 and (in_full := names.plain_name(symbols[0])) != name.partition("<")[0]:
-        in_full += "".join(name.partition("<")[1:])
-        warn(f"The kernel '{name}' is in a namespace. Ask for '{in_full}', which takes one compile in place of three.")
-        return compile_for(program, in_full, cache)
-    if len(symbols) > 1:
-        advice = "Ask for one of these overloads by its symbol, or by a cast such as '(void (*)(int))scale'."
-    else:
-        advice = "A template needs all its arguments, as in 'scale<float>'."
-    found = f" Its kernels include {names.listed(symbols or kernels)}." if kernels else ""
-    raise InputError(f"'{name}' does not name a kernel of '{program._name}': {problem}.{found} {advice}")
-
-
-def _kernels_of(program: Program, target: str, cache: CacheArgument) -> Collection[str]:
-    """Those that need no name expression. Without its host code, a file of templates has none, which is an error."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=UnlikeNvccWarning):
-            return program.compile(target, cache=cache).info.kernels or ()
-    except CompileError:
-        return ()
+    if code is not None and len(symbols) == 1:
+        warn(
+            f"C++ does not take '{name}' for a kernel ({problem}), which costs a compile each time. "
+            f"Write its namespaces, or if it is overloaded, ask for its symbol: {names.quoted(symbols[0])}."
+        )
+        return code
+    sentences = [f"'{name}' does not name a kernel of '{program._name}': {problem}."]
+    if kernels:
+        sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
+    sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _IN_FULL))
+    raise InputError(" ".join(sentences))
 
 
 def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str) -> str:

@@ -163,6 +163,8 @@ class Selection:
 
     def _foreseen_refusal(self, declaration: Declaration) -> Refusal | None:
         """This spares NVRTC a try, where it is sure to fail."""
+        if self._is_namesake_of_a_wanted_kernel(declaration):
+            return Refusal("has the name of a kernel that is asked for", is_total=True)
         indices: Iterable[int] = self.visible(declaration)
         if declaration.kind is Kind.UNKNOWN:
             indices = declaration.tokens[:1]
@@ -179,6 +181,13 @@ class Selection:
                 is_total = name.position in declaration.declaring or not declaration.declaring
                 return Refusal(f"needs {name}", is_total)
         return None
+
+    def _is_namesake_of_a_wanted_kernel(self, declaration: Declaration) -> bool:
+        """A launcher is often named as its kernel is, and would make the name expression ambiguous."""
+        if not self.is_host_function(declaration) or declaration.owner or declaration.is_constant:
+            return False
+        names = self._wanted.intersection(declaration.names) - self.unevaluated
+        return any(self.spaces[one] is Space.KERNEL for name in names for one in self.outline.named[name])
 
     def _select(self) -> set[bytes]:
         """A class that has lost a field stays as a scope for its constants and types, if it is used as no more."""

@@ -11,13 +11,13 @@ TEMPLATE = "__cudalink_signature"
 _DECLARATIONS = b"""
 
 template <class, class> __global__ void __cudalink_signature();
-template <class _Kernel> struct __cudalink_as_passed { typedef _Kernel __type; };
-template <class _Tp, bool = __is_enum(_Tp)> struct __cudalink_plain { typedef _Tp __type; };
-template <class _Tp> struct __cudalink_plain<_Tp, true> { typedef __underlying_type(_Tp) __type; };
-template <class... _Tp> struct __cudalink_as_passed<void(_Tp...)> {
-    typedef void __type(typename __cudalink_plain<_Tp>::__type...);
+template <class __Kernel> struct __cudalink_as_passed { typedef __Kernel __type; };
+template <class __Type, bool = __is_enum(__Type)> struct __cudalink_plain { typedef __Type __type; };
+template <class __Type> struct __cudalink_plain<__Type, true> { typedef __underlying_type(__Type) __type; };
+template <class... __Type> struct __cudalink_as_passed<void(__Type...)> {
+    typedef void __type(typename __cudalink_plain<__Type>::__type...);
 };
-template <class _Kernel> struct __cudalink_as_passed<_Kernel *> : __cudalink_as_passed<_Kernel> {};
+template <class __Kernel> struct __cudalink_as_passed<__Kernel *> : __cudalink_as_passed<__Kernel> {};
 """
 
 
