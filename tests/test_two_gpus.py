@@ -82,11 +82,21 @@ def test_a_repeated_call_follows_the_tensors_the_context_and_the_stream(run):
         launch(Tensor(0), Tensor(0), stream=2)
         launch(Tensor(0), Tensor(0), stream=ON_1)
         launch(Tensor(0), Tensor(0), grid=0)
+        launch(Tensor(0), Tensor(0), None)
+        launch(Tensor(0), None)
+        launch(Tensor(0), -1)
+        launch(Tensor(0), 0)
+        launch(Tensor(0), -1)
+        launch(Tensor(0), Tensor(1))
     """) == [
         *(f"sm_{80 + 10 * gpu} on GPU {gpu} in stream a{gpu}" for gpu in (0, 0, 1, 1, 0)),
         "sm_80 on GPU 0 in stream 2",
         "stream is on GPU 1, and the arrays are on GPU 0.",
         "grid is 0, so nothing would run, although no array is empty. Round it up.",
+        "k takes 2 arguments, and got 3.",
+        *["sm_80 on GPU 0 in stream a0", f"Argument 2 (float*) is -1, and must be from 0 to {2**64 - 1}."] * 2,
+        "Argument 1 (float*) is on GPU 0, and argument 2 (float*) is on GPU 1. "
+        "Copy one of them, or for peer access pass its address as an int.",
     ]
 
 

@@ -1,6 +1,7 @@
 """A loaded kernel, and the driver's calls that launch it."""
 
 import array
+import functools
 import itertools
 import math
 import threading
@@ -36,6 +37,8 @@ class Function:
         self._api = driver.bindings()
         self._kernel = module.kernel(entry.symbol)
         self._function = self._api.CUfunction(int(self._kernel))
+        # The bindings take longer over a stream that is a plain int.
+        self._as_stream = functools.lru_cache(self._api.CUstream)
         self._slots = _Slots(self._entry.parameter_sizes)
         self._prepared_for: Shape | None = None
 
@@ -49,7 +52,8 @@ class Function:
             configuration = self._configuration(shape, stream, cooperative)
             driver.call("cuLaunchKernelEx", configuration, self._function, slots.pointers, 0)
             return
-        (status,) = self._api.cuLaunchKernel(self._function, *grid, *block, shared_memory, stream, slots.pointers, 0)
+        handle = self._as_stream(stream)
+        (status,) = self._api.cuLaunchKernel(self._function, *grid, *block, shared_memory, handle, slots.pointers, 0)
         if status:
             raise driver.refusal("cuLaunchKernel", status)
 

@@ -24,14 +24,12 @@ class Launcher:
         self._module_for = module_for
         self._is_only_build = is_only_build
         self._functions: dict[int, Function] = {}
-        self._repeats: dict[tuple[type, ...], Repeat] = {}
+        self._repeat: Repeat | None = None
 
     def launch(self, given: Sequence[object], shape: Shape, stream: object, cooperative: bool) -> None:
         """Raises `WrongCall` or `DriverError`."""
         named = None if stream is None else streams.handle_of(stream)
-        types = tuple(map(type, given))
-        repeat = self._repeats.get(types)
-        if repeat is not None and repeat.launch(given, shape, named, cooperative):
+        if self._repeat is not None and self._repeat.launch(given, shape, named, cooperative):
             return
         arguments = self._signature.bind(given, current_stream_among(given) if named is None else named)
         device = self._signature.device_of(arguments.arrays)
@@ -43,7 +41,7 @@ class Launcher:
         function = self._launch_checked(arguments, shape, device, named, cooperative)
         frameworks = {array.framework for array in arguments.arrays.values()}
         if len(frameworks) == 1 and (framework := frameworks.pop()):
-            self._repeats[types] = Repeat(function, framework, self._signature, given, arguments)
+            self._repeat = Repeat(function, framework, self._signature, given, arguments)
 
     def _check_early(self, shape: Shape) -> None:
         """Where a GPU may get another build, with other limits, that one is the judge."""

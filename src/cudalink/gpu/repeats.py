@@ -15,7 +15,7 @@ from cudalink.gpu.signature import Arguments, Signature
 
 
 class Repeat:
-    """For arguments of the same classes as those `given`, whose arrays are all of one framework."""
+    """For calls like the one `given`, whose arrays are all of one framework. Its other arguments keep their classes."""
 
     def __init__(
         self, function: Function, framework: Framework, signature: Signature, given: Sequence[object], bound: Arguments
@@ -25,18 +25,22 @@ class Repeat:
         self._current_stream = framework.current_stream
         self._converters = signature.converters
         self._traits = {index: framework.glance(given[index])[1] for index in bound.arrays}
-        self._others = [index for index in range(len(given)) if index not in bound.arrays]
+        self._others = {index: type(value) for index, value in enumerate(given) if index not in bound.arrays}
 
     def launch(self, given: Sequence[Any], shape: Shape, stream: int | None, cooperative: bool) -> bool:
         """Returns whether it did. `stream` is the one that the user named."""
         values = list(given)
+        if len(values) != len(self._converters):
+            return False
         try:
             for index, expected in self._traits.items():
                 address, traits = self._glance(given[index])
                 if traits != expected or address < LOWEST_ADDRESS or address % self._converters[index].alignment:
                     return False
                 values[index] = address.to_bytes(POINTER_SIZE, "little")
-            for index in self._others:
+            for index, cls in self._others.items():
+                if type(given[index]) is not cls:
+                    return False
                 values[index] = self._converters[index].convert(given[index], None)
         except (Refused, *UNREADABLE):
             return False
