@@ -9,8 +9,10 @@ import subprocess
 import sys
 import weakref
 
+import numpy
 import pytest
 from support import (
+    CALLER,
     NVRTC,
     TEMPLATE,
     build,
@@ -29,7 +31,17 @@ from support import (
     rdc,
 )
 
-from cudalink import InputError, Kernel, NVRTCError, ObjectCode, Program, ProgramOptions, ToolchainError, make_fatbin
+from cudalink import (
+    InputError,
+    Kernel,
+    LinkError,
+    NVRTCError,
+    ObjectCode,
+    Program,
+    ProgramOptions,
+    ToolchainError,
+    make_fatbin,
+)
 from cudalink.backends.nvrtc import api
 from cudalink.formats import names
 from cudalink.toolchain import programs
@@ -104,9 +116,14 @@ def test_the_compiler_works_out_a_dependent_type_and_a_symbol_does_not():
         kernel(1.0, 1, None, grid=1, block=1)
 
 
-def test_a_name_too_long_to_demangle_leaves_the_sizes():
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("platform", "expected"), [("linux", "<4 bytes>"), ("win32", "T" * 1100)], ids=["linux", "win32"]
+)
+def test_a_name_too_long_to_demangle_leaves_the_sizes(mocker, platform, expected):
+    mocker.patch.object(names, "sys", platform=platform)
     name = "T" * 1100
-    assert types(Kernel(program(f"struct {name} {{ int i; }}; __global__ void k({name}) {{}}"), "k")) == ["<4 bytes>"]
+    assert types(Kernel(program(f"struct {name} {{ int i; }}; __global__ void k({name}) {{}}"), "k")) == [expected]
 
 
 def test_types_survive_the_cache_a_bundle_and_a_pickle():
@@ -169,6 +186,12 @@ def test_every_kind_of_code(make):
 
 
 @needs_link
+def test_relocatable_code_has_to_be_whole():
+    with pytest.raises(LinkError, match="'shift' is undefined"):
+        Kernel(rdc(CALLER), "caller")
+
+
+@needs_link
 @needs_nvvm
 def test_nvvm_ir_has_sizes():
     assert types(Kernel(program(ir(), "nvvm"), "from_ir")) == ["<8 bytes>"]
@@ -198,7 +221,7 @@ def test_barriers_are_read_from_every_layout():
 
 
 OVERLOADS = """namespace lib { __global__ void inner(int) {} }
-__global__ void twin(int) {} __global__ void twin(float) {} __device__ int table;"""
+__global__ void twin(int) { int unused; } __global__ void twin(float) {} __device__ int table;"""
 
 
 def test_names_in_a_program():
@@ -236,6 +259,8 @@ def test_what_is_no_code_or_no_name():
         Kernel("k.cu", "k")
     with pytest.raises(TypeError, match="name must be a str"):
         Kernel(build(PLAIN), None)
+    with pytest.raises(TypeError, match="variable's name must be a str"):
+        Kernel(build(PLAIN), "k").read(None)
     with pytest.raises(InputError, match="no device code in a format"):
         Kernel(ObjectCode.from_cubin(b"not a cubin at all"), "k")
     with pytest.raises(InputError, match="truncated"):
@@ -305,6 +330,8 @@ def test_a_kernel_and_a_closed_program_let_go_of_the_code():
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
+        ("table", numpy.zeros(4), "has 32 bytes, and the variable has 16"),
+        ("table", numpy.float32, "cannot be read"),
         ("table", bytes(8), "has 8 bytes, and the variable has 16"),
         ("table", [1.0, 2.0, 3.0, 4.0], "of type list, and must come with a C type"),
         ("tabel", bytes(16), "no variables called 'tabel'. Ask for one of: 'table'."),

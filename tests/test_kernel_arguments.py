@@ -179,6 +179,7 @@ def test_vectors_and_structs():
         assert passed("float2", value) == passed("cuda::std::complex<float>", value) == struct.pack("ff", 1, 2)
     assert passed("__half2", (1, 2)) == numpy.float16([1, 2]).tobytes()
     assert passed("cuda::std::complex<float>", 2) == struct.pack("ff", 2, 0)
+    assert passed("dim3", (1, 2, 3)) == struct.pack("III", 1, 2, 3)
     assert passed("int1", [3]) == struct.pack("i", 3)
 
 
@@ -225,6 +226,18 @@ def test_addresses_and_read_only_arrays():
     assert passed("float*", None) == passed("float*", ctypes.c_void_p()) == as_address(0)
     assert passed("const float*", array(read_only=True)) == as_address(ADDRESS)
     assert passed("float3*", array(address=ADDRESS + 4)) == as_address(ADDRESS + 4)
+
+
+def test_a_buffer_that_no_gpu_can_reach():
+    from cuda.core import Buffer, MemoryResource
+
+    class HostMemory(MemoryResource):
+        is_device_accessible, is_host_accessible, device_id = False, True, -1
+
+        def deallocate(self, *arguments, **keywords):
+            pass
+
+    assert "host's memory" in refusal("float*", Buffer.from_handle(ADDRESS, 16, HostMemory()))
 
 
 class OnGpu:

@@ -279,3 +279,10 @@ def test_a_repeated_call_follows_every_change(torch, mocker):
     with ThreadPoolExecutor() as pool:
         pool.submit(axpy, 1, x, y, 2, **FOUR).result()
     assert y[:3].tolist() == [0, 2, 2]
+
+
+def test_a_negative_view_after_a_plain_tensor(torch):
+    first, x = kernel("first<float>"), torch.ones(1, device="cuda")
+    first(x, x, **ONE)
+    with pytest.raises(InputError, match="other signs"):
+        first(torch.complex(x, x).conj().imag, x, **ONE)

@@ -145,7 +145,16 @@ def test_addresses_go_on_the_current_stream_of_a_framework_that_has_started(run)
             sys.modules["torch.cuda"] = types.SimpleNamespace(is_initialized=lambda: has_started)
             launch(ON_0, None)
         launch(array(ON_0), None)
-    """) == [f"sm_80 on GPU 0 in stream {stream}" for stream in ("0", "a0", "0")]
+        sys.modules["cupy.cuda"] = types.SimpleNamespace(get_current_stream=lambda n: types.SimpleNamespace(ptr=0))
+        sys.modules["cupy"] = types.SimpleNamespace(cuda=sys.modules["cupy.cuda"])
+        launch(ON_0, None)
+    """) == [f"sm_80 on GPU 0 in stream {stream}" for stream in ("0", "a0", "0", "a0")]
+
+
+def test_a_cubin_does_not_start_the_driver_until_it_is_called(two_gpus):
+    pathlib.Path("code").write_bytes(build(SOURCE).code)
+    script = 'Kernel(ObjectCode.from_file("code"), "k").occupancy(32); print("cuda.bindings" in sys.modules)'
+    assert python(script, **two_gpus(13, 0)) == "False"
 
 
 def test_a_gpu_that_the_code_does_not_serve(run):

@@ -18,9 +18,7 @@ def of_signature(symbol: str) -> list[ParameterType] | None:
     arguments = re.fullmatch(r"void \w+<(.*)>\(\)", names.demangle(symbol))
     if arguments is None:
         return None
-    declared, passed_as = map(_parameters_of, _split(arguments[1]))
-    if declared is None or passed_as is None:
-        return None
+    declared, passed_as = (_parameters_of(function) or [] for function in _split(arguments[1]))
     return list(map(ParameterType, declared, passed_as))
 
 

@@ -71,7 +71,7 @@ class Kernel:
         symbol, sizes = self._entry.symbol, self._entry.parameter_sizes
         in_source = names.plain_name(symbol).rpartition("::")[2]
         find_names = functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
-        return Signature(name, naming.types_of(self._code, symbol), sizes, find_names)
+        return Signature(name, naming.types_of(self._code, name, symbol), sizes, find_names)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:

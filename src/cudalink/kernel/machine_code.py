@@ -47,7 +47,7 @@ class MachineCode:
                 f"{label} was built for {', '.join(map(str, self._archs))}, which cannot run on GPU {device}, "
                 f"an {arch}. Build it with arch='{arch}', or leave arch unset."
             )
-        module = self._module_for(self._archs[-1] if self.has_one_build else arch)
+        module = self._module_for(arch)
         toolkit, installed = module.cubin.toolkit, driver.version()
         if toolkit and installed and toolkit[0] > installed[0]:
             raise ToolchainError(

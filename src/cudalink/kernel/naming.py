@@ -73,10 +73,8 @@ def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str
     raise InputError(" ".join(sentences))
 
 
-def types_of(code: ObjectCode, symbol: str) -> list[ParameterType] | None:
+def types_of(code: ObjectCode, name: str, symbol: str) -> list[ParameterType] | None:
     """As the compiler told them, or else as the kernel's symbol spells them."""
-    lowered = code.symbol_mapping
-    for expression in (expression for expression in lowered if lowered[expression] == symbol.encode()):
-        if signature := names.lowered_name(signatures.expression_for(expression), lowered):
-            return parameter_types.of_signature(signature)
+    if signature := names.lowered_name(signatures.expression_for(name), code.symbol_mapping):
+        return parameter_types.of_signature(signature)
     return parameter_types.of_kernel(symbol)
