@@ -57,9 +57,8 @@ class Kernel:
             texts = []
         self._code = self._machine_code.code
         self._module = self._machine_code.to_inspect()
-        self._entry = self._module.entry_points[
-            naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
-        ]
+        symbol = naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
+        self._entry = self._module.entry_points[symbol]
         self._signature = self._read_signature(name, texts)
         self._launcher = Launcher(
             self._signature, self._entry, self._machine_code.to_run, is_only_build=self._machine_code.has_one_build
@@ -113,9 +112,8 @@ class Kernel:
         the kernel runs on the arrays' device, in the current stream of their framework.
         """
         try:
-            self._launcher.launch(
-                arguments, shapes.read_shape(grid, block, shared_memory, cluster), stream, cooperative
-            )
+            shape = shapes.read_shape(grid, block, shared_memory, cluster)
+            self._launcher.launch(arguments, shape, stream, cooperative)
         except WrongCall as wrong:
             raise self._signature.error(wrong) from wrong.__cause__
         except DriverError as error:
@@ -152,6 +150,7 @@ class Kernel:
         return variables[naming.find_symbol(self._code, name, variables, "variable")]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # The ObjectCode has the format's version, and its `symbol_mapping` has the signature.
         return Kernel, (self._code, self._signature.name)
 
     def __repr__(self) -> str:

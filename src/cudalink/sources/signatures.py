@@ -6,7 +6,7 @@ those are the kernel's type, and the same with each enumeration as its integer t
 
 from collections.abc import Sequence
 
-# Keys have the name and not the declarations, so a change in what they answer needs another name.
+# Keys, bundles and pickles have the expression and not the declarations. So neither may change what it means.
 TEMPLATE = "__cudalink_signature"
 _DECLARATIONS = b"""
 
