@@ -100,6 +100,19 @@ def test_a_repeated_call_follows_the_tensors_the_context_and_the_stream(run):
     ]
 
 
+def test_calls_that_take_turns_are_each_checked_the_whole_way_once(run):
+    lines = run("""
+        enter(0)
+        whole_way = []
+        bind = k._signature.bind
+        k._signature.bind = lambda *arguments: whole_way.append(1) or bind(*arguments)
+        for second in [None, Tensor(0)] * 3:
+            launch(Tensor(0), second)
+        print(len(whole_way))
+    """)
+    assert lines == ["sm_80 on GPU 0 in stream a0"] * 6 + ["2"]
+
+
 def test_resources_are_those_of_the_current_gpus_code(run):
     assert run('print(k); enter(1); print(Kernel(ObjectCode.from_file("code"), "k"))') == [
         "<Kernel k(float*, float*) for sm_80>",

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from cudalink.formats.cubin import Cubin
 
 _SECTIONS = (".nv.global", ".nv.global.init", ".nv.constant3")
-_MANAGED = 0x4
 
 
 class Variable(NamedTuple):
@@ -13,7 +12,6 @@ class Variable(NamedTuple):
 
     symbol: str
     size: int
-    is_managed: bool
 
 
 def read_variables(cubin: Cubin) -> dict[str, Variable]:
@@ -22,7 +20,7 @@ def read_variables(cubin: Cubin) -> dict[str, Variable]:
     homes = [sections[name] for name in _SECTIONS if name in sections]
     numbers = {number for number in range(cubin.elf.section_count) if cubin.elf.section_at(number) in homes}
     return {
-        symbol.name: Variable(symbol.name, symbol.size, bool(symbol.other & _MANAGED))
+        symbol.name: Variable(symbol.name, symbol.size)
         for symbol in cubin.elf.symbols()
         if symbol.section in numbers and not symbol.name.startswith("$")
     }

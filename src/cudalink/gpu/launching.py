@@ -12,6 +12,8 @@ from cudalink.gpu.shapes import Shape, check_shape
 from cudalink.gpu.signature import Arguments, Signature
 from cudalink.toolchain import driver
 
+_REPEATS_KEPT = 4
+
 
 class Launcher:
     """`module_for` gives the code for a device. With `is_only_build`, that is always the one that `entry` is from."""
@@ -24,13 +26,14 @@ class Launcher:
         self._module_for = module_for
         self._is_only_build = is_only_build
         self._functions: dict[int, Function] = {}
-        self._repeat: Repeat | None = None
+        self._repeats: tuple[Repeat, ...] = ()
 
     def launch(self, given: Sequence[object], shape: Shape, stream: object, cooperative: bool) -> None:
         """Raises `WrongCall` or `DriverError`."""
         named = None if stream is None else streams.handle_of(stream)
-        if self._repeat is not None and self._repeat.launch(given, shape, named, cooperative):
-            return
+        for repeat in self._repeats:
+            if repeat.launch(given, shape, named, cooperative):
+                return
         arguments = self._signature.bind(given, current_stream_among(given) if named is None else named)
         device = self._signature.device_of(arguments.arrays)
         self._check_early(shape)
@@ -41,7 +44,8 @@ class Launcher:
         function = self._launch_checked(arguments, shape, device, named, cooperative)
         frameworks = {array.framework for array in arguments.arrays.values()}
         if len(frameworks) == 1 and (framework := frameworks.pop()):
-            self._repeat = Repeat(function, framework, self._signature, given, arguments)
+            latest = Repeat(function, framework, self._signature, given, arguments)
+            self._repeats = (latest, *self._repeats)[:_REPEATS_KEPT]
 
     def _check_early(self, shape: Shape) -> None:
         """Where a GPU may get another build, with other limits, that one is the judge."""

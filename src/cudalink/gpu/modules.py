@@ -38,5 +38,4 @@ class Module:
 
     def address_of(self, variable: Variable) -> Any:
         """On the current device."""
-        function = "cuLibraryGetManaged" if variable.is_managed else "cuLibraryGetGlobal"
-        return driver.call(function, self._loaded(), variable.symbol.encode())
+        return driver.call("cuLibraryGetGlobal", self._loaded(), variable.symbol.encode())
