@@ -40,6 +40,7 @@ class Function:
         # The bindings take longer over a stream that is a plain int.
         self._as_stream = functools.lru_cache(self._api.CUstream)
         self._slots = _Slots(self._entry.parameter_sizes)
+        self._most_shared_memory = _SHARED_MEMORY_WITHOUT_ASKING
         self._prepared_for: Shape | None = None
 
     def launch(self, values: list[bytes], shape: Shape, stream: int, cooperative: bool) -> None:
@@ -61,12 +62,13 @@ class Function:
         """Check the shape, and opt in to what it needs."""
         check_shape(self._entry, shape)
         static = self._entry.resources.shared_memory
-        if static + shape.shared_memory > _SHARED_MEMORY_WITHOUT_ASKING:
+        if static + shape.shared_memory > self._most_shared_memory:
             # Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes.
             most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - static
             if shape.shared_memory > most:
                 raise WrongCall(f"shared_memory is {shape.shared_memory}, and GPU {self.device} allows at most {most}")
             self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)
+            self._most_shared_memory = static + most
         if math.prod(shape.cluster or self._entry.required_cluster or ()) > _PORTABLE_CLUSTER:
             self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
         self._prepared_for = shape
