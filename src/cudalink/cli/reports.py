@@ -11,9 +11,6 @@ from cudalink.build import caches
 from cudalink.cache.stores import disk, layout
 from cudalink.cli.output import Misuse, require_file
 from cudalink.formats.resources import KernelResources
-from cudalink.gpu.occupancy import occupancy_of
-from cudalink.gpu.sass import disassemble
-from cudalink.kernel.machine_code import MachineCode
 from cudalink.object_code import ObjectCode
 from cudalink.pch.store import PchStore, default_folder
 
@@ -71,6 +68,11 @@ def inspect(arguments: argparse.Namespace) -> None:
 
 def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
     """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
+    # The other commands do not wait for these imports.
+    from cudalink.gpu.occupancy import occupancy_of
+    from cudalink.gpu.sass import disassemble
+    from cudalink.kernel.machine_code import MachineCode
+
     module = MachineCode(code, caches.resolve_caches(None), {}).to_inspect()
     found: dict[str, Any] = {"machine_code_arch": str(module.cubin.arch)}
     if arguments.block:
