@@ -12,7 +12,7 @@ from cudalink.build.caches import resolve_caches
 from cudalink.build.installed import read_override
 from cudalink.errors import CUDAError, InputError, MissingPackage, ToolchainError, catchable_as
 from cudalink.formats import names
-from cudalink.formats.image import Image
+from cudalink.formats.image import Image, archs_of, images_of
 from cudalink.formats.source import Source
 from cudalink.object_code import SymbolMapping
 from cudalink.options.linker import LinkerOptions
@@ -66,7 +66,7 @@ class Loaded:
             return self._code.handle
 
     def _images(self) -> list[Image]:
-        return [image for unit in self._source.units for image in unit.images]
+        return images_of(self._source.units)
 
     def _by_plain_name(self, name: str, cause: Exception) -> str:
         with formats.blaming(self._source.label):
@@ -86,7 +86,7 @@ class Loaded:
         except CUDAError:
             raise
         except Exception as cause:
-            archs = sorted({image.arch for image in self._images() if image.arch}, key=Arch.order)
+            archs = archs_of(self._images())
             device = driver.device_arch()
             if (
                 not archs

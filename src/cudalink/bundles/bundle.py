@@ -18,7 +18,7 @@ from cudalink.cache import entry, notes, older
 from cudalink.cache.key import Asked
 from cudalink.cache.roots import Roots
 from cudalink.errors import InputTypeError, warn
-from cudalink.formats.image import Damaged
+from cudalink.formats.image import Damaged, images_of
 from cudalink.formats.lists import unpack_list
 from cudalink.formats.source import Source
 from cudalink.includes.manifest import Manifest
@@ -172,7 +172,7 @@ class Bundle(bundles.BundleBase):
         installed = driver.version()
         if installed is None:
             return None
-        images = [image for unit in formats.read(code, kind).units for image in unit.images]
+        images = images_of(formats.read(code, kind).units)
         needs = max((image.needs for image in images if image.needs), default=installed)
         is_linked_later = self._index is not None and any(self._index.with_key(key_of_input(code)))
         if needs[0] > installed[0] or (kind == "ptx" and needs > installed and not is_linked_later):

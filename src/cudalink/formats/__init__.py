@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cudalink.errors import InputError
 from cudalink.formats import cubin, elf, files, ltoir, text
-from cudalink.formats.image import Damaged, Image, Unit
+from cudalink.formats.image import Damaged, Image, Unit, images_of
 
 NOUNS = {
     "cubin": "a cubin",
@@ -103,7 +103,7 @@ def _read_container(data: bytes, kind: str) -> list[Unit]:
 
 
 def _check_unpacked_size(units: tuple[Unit, ...]) -> None:
-    images = [image for unit in units for image in unit.images]
+    images = images_of(units)
     of_ptx = sum(image.unpacked_size() for image in images if image.kind == "ptx")
     of_all = sum(image.unpacked_size() for image in images)
     for size, limit in ((of_ptx, files.SOURCE_LIMIT), (of_all, files.BINARY_LIMIT)):

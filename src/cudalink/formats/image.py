@@ -1,7 +1,7 @@
 """What the readers return. None always means "could not be read", never "absent"."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import NamedTuple
 
@@ -158,6 +158,15 @@ class Unit(NamedTuple):
         """Whether it can be linked for `target` without LTO."""
         image = self.pick(target, lto=False)
         return image is not None and image.kind != "ltoir" and image.relocatable is not False
+
+
+def images_of(units: Iterable[Unit]) -> list[Image]:
+    return [image for unit in units for image in unit.images]
+
+
+def archs_of(images: Iterable[Image]) -> list[Arch]:
+    """Those that can be read, each once, with the newest last."""
+    return sorted({image.arch for image in images if image.arch}, key=Arch.order)
 
 
 def __getattr__(name: str) -> object:

@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cudalink import formats
-from cudalink.arch import Arch
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.image import Damaged, Image, Unit
+from cudalink.formats.image import Damaged, Image, Unit, archs_of, images_of
 from cudalink.formats.resources import KernelResources, ResourcesByName, read_resources
 from cudalink.formats.source import Origin, restore_suffixes
 
@@ -43,7 +42,7 @@ def summarise(data: bytes, kind: str, origins: Sequence[Origin], lowered: Mappin
 
 
 def _summarise(units: Sequence[Unit], kind: str, lowered: Mapping[Any, Any]) -> CodeInfo:
-    images = [image for unit in units for image in unit.images]
+    images = images_of(units)
     info = CodeInfo(
         kind,
         archs=_archs(images),
@@ -70,10 +69,10 @@ def _summarise(units: Sequence[Unit], kind: str, lowered: Mapping[Any, Any]) -> 
 
 
 def _archs(images: list[Image]) -> tuple[str, ...] | None:
-    archs = {image.arch for image in images if image.arch}
+    archs = archs_of(images)
     if images and not archs:
         return None
-    return tuple(map(str, sorted(archs, key=Arch.order)))
+    return tuple(map(str, archs))
 
 
 def _relocatable(units: Sequence[Unit], images: list[Image]) -> bool | None:

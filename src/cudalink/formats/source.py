@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blame, blaming
-from cudalink.formats.image import Damaged, Prototype, Symbols, Unit
+from cudalink.formats.image import Damaged, Prototype, Symbols, Unit, images_of
 
 
 class Origin(NamedTuple):
@@ -105,6 +105,6 @@ def restore_suffixes(units: Sequence[Unit], origins: Sequence[Origin]) -> None:
     """The header of LTO-IR does not record the suffix "f", so it is taken from what the code remembers."""
     for origin in origins:
         if origin.kind == "ltoir" and origin.arch.suffix == "f":
-            for image in (image for unit in units for image in unit.images):
+            for image in images_of(units):
                 if image.kind == "ltoir" and image.arch == Arch(origin.arch.number):
                     image.arch = origin.arch.as_real()

@@ -5,7 +5,7 @@ from cudalink.arch import Arch, dotted
 from cudalink.build.caches import Caches
 from cudalink.errors import InputError, ToolchainError
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.image import Image, Unit
+from cudalink.formats.image import Image, Unit, archs_of, images_of
 from cudalink.gpu.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
@@ -22,7 +22,7 @@ class MachineCode:
     def __init__(self, code: ObjectCode, caches: Caches, modules: dict[bytes, Module]) -> None:
         self.code = object_code.in_memory(code)
         (self._source,) = object_code.read_sources([self.code])
-        self._archs = sorted({image.arch for image in self._images() if image.arch}, key=Arch.order)
+        self._archs = archs_of(images_of(self._source.units))
         if not self._archs:
             raise InputError(f"{self._source.label} has no device code in a format that cudalink can read.")
         self._caches = caches
@@ -55,9 +55,6 @@ class MachineCode:
                 f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
             )
         return module
-
-    def _images(self) -> list[Image]:
-        return [image for unit in self._source.units for image in unit.images]
 
     def _serves(self, arch: Arch) -> bool:
         return all(_image_for(unit, arch) for unit in self._source.units)

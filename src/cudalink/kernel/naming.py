@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Collection
 
+from cudalink.backends.explain import diagnostics
 from cudalink.build.caches import CacheArgument
 from cudalink.errors import CompileError, InputError, NVRTCError, warn
 from cudalink.formats import names, parameter_types
@@ -30,7 +31,7 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
     try:
         return program.compile(target, expressions, cache=cache)
     except NVRTCError as error:
-        errors = [found for found in error.diagnostics if found.severity == "error"]
+        errors = diagnostics.errors_in(error.log)
         if not errors or any(found.file != _NAME_MAP for found in errors):
             raise
         problem = errors[0].message

@@ -13,16 +13,16 @@ def find(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | N
     """None unless all definitions of that name with so many parameters agree. One that has no name gets ""."""
     found: set[tuple[str, ...]] = set()
     for text in texts:
-        found.update(names for names in _definitions(list(cpp.tokens(text)), kernel.encode()) if len(names) == count)
+        found.update(names for names in _definitions(cpp.tokens(text), kernel.encode()) if len(names) == count)
     return found.pop() if len(found) == 1 else None
 
 
-def _definitions(tokens: list[cpp.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
+def _definitions(tokens: Iterable[cpp.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
     parameters: list[list[cpp.Token]] | None = None
     is_kernel = False
     depth = 0
     for token in tokens:
-        if token.text in (b";", b"{", b"}") or token.text == b"#":
+        if token.text in (b";", b"{", b"}", b"#"):
             if token.text == b"{" and parameters and not depth:
                 yield tuple(map(_name_of, parameters))
             parameters, is_kernel, depth = None, False, 0
