@@ -149,8 +149,7 @@ def test_a_bad_url_is_refused_without_being_shown(url):
     assert PASSWORD[:4] not in "".join(traceback.format_exception(caught.value))
 
 
-def test_a_lock_that_is_held_for_too_long_is_not_taken(server, monkeypatch):
-    monkeypatch.setattr("cudalink.cache.stores.redis.LONGEST_WAIT", 0.2)
+def test_a_lock_that_is_held_for_too_long_is_not_taken(server):
     tier = tier_of(RedisProgramCache(server.url))
-    with tier.lock(b"key"):
-        assert tier.lock(b"key") is None
+    with tier.lock(b"key", 0.2):
+        assert tier.lock(b"key", 0.2) is None

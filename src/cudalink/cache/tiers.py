@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 
 from cudalink.cache.stores.base import Tier
 from cudalink.errors import warn
+from cudalink.files.locks import LONGEST_WAIT
 
 # A store that is slow to fail is left alone for this many times as long, and twice that after each further failure.
 _SLOW_FAILURE_SECONDS = 0.1
@@ -78,14 +79,21 @@ def write(tier: Tier, key: bytes, value: bytes) -> bool:
 
 
 @contextlib.contextmanager
-def exclusive(tiers: Sequence[Tier], key: bytes) -> Iterator[None]:
-    """Keep other threads and processes from building this key."""
+def exclusive(tiers: Sequence[Tier], key: bytes, wait: float | None = None) -> Iterator[None]:
+    """Keep other threads and processes from building this key. After `wait` seconds in all, go on without a lock."""
+    deadline = time.monotonic() + (LONGEST_WAIT if wait is None else min(wait, LONGEST_WAIT))
+
+    def time_left() -> float:
+        return max(0.0, deadline - time.monotonic())
+
     with _thread_locks_guard:
         thread_lock = _thread_locks.setdefault((os.getpid(), id(tiers[0].store), key), threading.Semaphore())
-    with thread_lock, contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as held:
+        if thread_lock.acquire(timeout=time_left()):
+            held.callback(thread_lock.release)
         # The last tier is shared most widely, so its lock is the one to take.
         for tier in reversed(tiers):
-            if lock := guarded(tier, "locked", functools.partial(tier.lock, key)):
+            if lock := guarded(tier, "locked", functools.partial(tier.lock, key, time_left())):
                 held.enter_context(lock)
                 break
         yield

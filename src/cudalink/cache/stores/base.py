@@ -55,8 +55,8 @@ class Tier:
     def count(self, *, hit: bool) -> None:
         """Count one build, which may have read several keys."""
 
-    def lock(self, key: bytes) -> Lock | None:
-        """A lock that keeps other processes from building the same key, if the store can offer one."""
+    def lock(self, key: bytes, wait: float) -> Lock | None:
+        """A lock that keeps other processes from building the same key, if one can be had in `wait` seconds."""
         return None
 
     def read_notes(self, shelf: str) -> bytes:

@@ -164,7 +164,7 @@ class _DiskTier(CountingTier):
     def name(self) -> str:
         return repr(self.store)
 
-    def lock(self, key: bytes) -> Lock | None:
+    def lock(self, key: bytes, wait: float) -> Lock | None:
         files = self.store._layout
         try:
             files.make_folder(files.staging)
@@ -172,7 +172,7 @@ class _DiskTier(CountingTier):
             mode = os.stat(files.staging).st_mode & files.file_mode
         except OSError:
             return None
-        return locked(os.path.join(files.staging, f"{key.hex()}.lock"), mode=mode)
+        return locked(os.path.join(files.staging, f"{key.hex()}.lock"), wait=wait, mode=mode)
 
     def read_notes(self, shelf: str) -> bytes:
         return read_or_empty(self.store._layout.notes(shelf))

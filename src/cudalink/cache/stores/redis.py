@@ -11,7 +11,6 @@ from typing import Any
 
 from cudalink.cache.stores.base import CountingTier, Lock, ProgramCacheResource, Tier, Value, key_bytes, value_bytes
 from cudalink.errors import InputError, ToolchainError
-from cudalink.files.locks import LONGEST_WAIT
 from cudalink.toolchain.wheels import install_extra_command
 
 SCHEMES = ("redis", "rediss", "unix")
@@ -149,10 +148,10 @@ class _RedisTier(CountingTier):
     def write_notes(self, shelf: str, notes: bytes) -> None:
         self.store._set(self.store._name("notes", shelf), notes)
 
-    def lock(self, key: bytes) -> Lock | None:
+    def lock(self, key: bytes, wait: float) -> Lock | None:
         with self.store._server() as server:
             lock = server.lock(self.store._name("lock", key), timeout=_LOCK_SECONDS, thread_local=False)
-            if not lock.acquire(sleep=_POLL_SECONDS, blocking_timeout=LONGEST_WAIT):
+            if not lock.acquire(sleep=_POLL_SECONDS, blocking_timeout=wait):
                 return None
         return _holding(lock)
 
