@@ -6,6 +6,8 @@ import os
 import pathlib
 import pickle
 import stat
+import types
+import warnings
 
 import pytest
 from support import KERNEL, build, finish, plan_of, program, start_python
@@ -13,8 +15,9 @@ from support import KERNEL, build, finish, plan_of, program, start_python
 from cudalink import ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.cache import entry
+from cudalink.cache import entry, tiers
 from cudalink.cache.key import literal_key_of
+from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -172,3 +175,55 @@ def test_a_subclass_that_pickles_its_keys_hits():
         assert build(KERNEL, cache=store) == first
     # 0.2.0 wrote its keys under this name.
     assert all(b"cudalink.cache.base" in key and b"BuildKey" in key for key in store._entries)
+
+
+class TestBackOff:
+    @pytest.fixture(autouse=True)
+    def _store_and_clock(self, monkeypatch, recwarn):
+        self.now = 0
+        self.tier = Tier({})
+        monkeypatch.setattr(tiers, "time", types.SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(tiers, "_troubles", {})
+        warnings.simplefilter("always")
+        yield
+        assert len(recwarn) == 1
+
+    def fail(self, action, after=0):
+        def work():
+            self.now += 1
+            raise TimeoutError
+
+        self.now += after
+        tiers.guarded(self.tier, action, work)
+
+    def works(self, action):
+        return tiers.guarded(self.tier, action, lambda: True)
+
+    def pause(self, action):
+        """The seconds until the action is tried again, and succeeds."""
+        start = self.now
+        while not self.works(action):
+            self.now += 1
+        return self.now - start
+
+    @pytest.mark.parametrize("action", ["read", "written", "locked"])
+    def test_a_success_ends_the_doubling(self, action):
+        self.fail(action)
+        self.fail(action, after=100)
+        assert self.pause(action) == 200
+        self.fail(action)
+        assert self.pause(action) == 100
+
+    def test_quick_reads_and_locks_do_not_end_that_of_writes(self):
+        self.fail("written")
+        self.now += 100
+        assert self.works("read")
+        assert self.works("locked")
+        self.fail("written")
+        assert self.pause("written") == 200
+
+    def test_a_slow_read_does_not_shorten_the_pause_of_writes(self):
+        self.fail("written")
+        self.fail("written", after=100)
+        self.fail("read")
+        assert self.pause("written") == 199

@@ -1,5 +1,6 @@
 """Using stores so that no fault of one ever fails a build. This owns the back-off and the locking."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -14,8 +15,11 @@ from cudalink.errors import warn
 from cudalink.files.locks import LONGEST_WAIT
 
 # A store that is slow to fail is left alone for this many times as long, and twice that after each further failure.
+# A success at the same action ends the doubling.
 _SLOW_FAILURE_SECONDS = 0.1
 _PAUSE_FACTOR = 100
+# The time that a lock took to fail may have gone into waiting for its holder, so no more than this counts.
+_SLOWEST_LOCK_FAILURE_SECONDS = 1.0
 
 _Action = Literal["read", "written", "locked"]
 _Value = TypeVar("_Value")
@@ -26,13 +30,20 @@ class _Trouble:
 
     def __init__(self, tier: Tier) -> None:
         self.tier = tier
-        self.slow_failures = 0
+        self.slow_failures: collections.Counter[_Action] = collections.Counter()
         self.reads_paused_until = 0.0
         self.writes_paused_until = 0.0
 
     def is_paused(self, action: _Action) -> bool:
         """A store that is slow to write may still serve hits."""
         return time.monotonic() < (self.reads_paused_until if action == "read" else self.writes_paused_until)
+
+    def pause(self, action: _Action, seconds_to_fail: float) -> None:
+        until = time.monotonic() + seconds_to_fail * _PAUSE_FACTOR * 2 ** self.slow_failures[action]
+        self.slow_failures[action] += 1
+        self.writes_paused_until = max(self.writes_paused_until, until)
+        if action == "read":
+            self.reads_paused_until = until
 
 
 _troubles: dict[str, _Trouble] = {}
@@ -44,24 +55,27 @@ def guarded(tier: Tier, action: _Action, work: Callable[[], _Value]) -> _Value |
     """What `work` returns, or None if the store fails, is being left alone, or is read-only and would be changed."""
     if action != "read" and tier.is_read_only:
         return None
-    if _troubles and (trouble := _troubles.get(tier.name)) and trouble.is_paused(action):
+    trouble = _troubles.get(tier.name) if _troubles else None
+    if trouble and trouble.is_paused(action):
         return None
     start = time.monotonic()
     try:
-        return work()
+        value = work()
     except Exception as error:
         _note_failure(tier, action, error, time.monotonic() - start)
         return None
+    if trouble:
+        trouble.slow_failures[action] = 0
+    return value
 
 
 def _note_failure(tier: Tier, action: _Action, error: Exception, seconds: float) -> None:
     new = _Trouble(tier)
     trouble = _troubles.setdefault(tier.name, new)
+    if action == "locked":
+        seconds = min(seconds, _SLOWEST_LOCK_FAILURE_SECONDS)
     if seconds > _SLOW_FAILURE_SECONDS and not tier.limits_its_waits and not trouble.is_paused(action):
-        trouble.writes_paused_until = time.monotonic() + seconds * _PAUSE_FACTOR * 2**trouble.slow_failures
-        if action == "read":
-            trouble.reads_paused_until = trouble.writes_paused_until
-        trouble.slow_failures += 1
+        trouble.pause(action, seconds)
     if trouble is new:
         warn(f"The cache {tier.name} cannot be {action} ({error}). Builds go on without it until that is fixed.")
 

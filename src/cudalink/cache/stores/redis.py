@@ -1,22 +1,20 @@
-"""The store that is a Redis server, for many machines at once."""
+"""The store that is a Redis server or cluster, for many machines at once."""
 
 import contextlib
-import functools
 import importlib.util
 import re
-import threading
 import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
+from cudalink.cache.stores import redis_lock
 from cudalink.cache.stores.base import CountingTier, Lock, ProgramCacheResource, Tier, Value, key_bytes, value_bytes
 from cudalink.errors import InputError, ToolchainError
 from cudalink.toolchain.wheels import install_extra_command
 
 SCHEMES = ("redis", "rediss", "unix")
-# A builder renews its lock while it lives, so this is how long a dead one holds up the others.
-_LOCK_SECONDS = 10
-_POLL_SECONDS = 0.05
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
 _BAD_URL = "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any / ? # or @ in the password."
 
 
@@ -25,8 +23,11 @@ class RedisProgramCache(ProgramCacheResource):
 
     Machines that miss together wait for one of them. With `ttl`, an entry expires that many seconds after it is
     written. With `read_only`, builds write nothing. `timeout` is in seconds, for connecting and for each reply.
-    The URL can set these too, as in ``redis://host/0?ttl=86400&read_only=1``.
+    The URL can set these too, as in ``redis://host/0?ttl=86400&read_only=1``. For a cluster, give any node's URL.
     """
+
+    # No pickle holds this attribute.
+    _client: Any = None
 
     def __init__(
         self,
@@ -44,7 +45,8 @@ class RedisProgramCache(ProgramCacheResource):
         self._prefix = query.pop("prefix", prefix)
         self._ttl = _seconds("ttl", query.pop("ttl", ttl))
         self._timeout = _seconds("timeout", query.pop("timeout", timeout))
-        self._is_read_only = str(query.pop("read_only", read_only)).lower() in ("1", "true")
+        self._is_read_only = _is_read_only(parts.query, read_only)
+        query.pop("read_only", None)
         self._url = f"{parts.scheme}://{parts.netloc}{parts.path}?{urllib.parse.urlencode(query)}"
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         passwords = (parts.password, urllib.parse.unquote(parts.password or ""), query.get("password"))
@@ -56,26 +58,21 @@ class RedisProgramCache(ProgramCacheResource):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_client"}
 
-    @functools.cached_property
-    def _client(self) -> Any:
-        """redis-py is slow to import, so that waits until the tiers above have missed."""
-        import redis
-        from redis.backoff import NoBackoff
-        from redis.retry import Retry
-
-        # The one retry is for a connection that the server closed while it was idle. A timeout gets none.
-        retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
-        return redis.Redis.from_url(
-            self._url, socket_timeout=self._timeout, socket_connect_timeout=self._timeout, retry=retry
-        )
-
     @contextlib.contextmanager
     def _server(self) -> Iterator[Any]:
         """The client. Its errors become an OSError without the password, which a server can echo."""
+        # redis-py is slow to import, so that waits until the tiers above have missed.
+        from cudalink.cache.stores import redis_client
+
         try:
-            yield self._client
+            # Threads do not take turns to connect, or each would add its own timeout to the wait of the next.
+            client = self._client or redis_client.connect(self._url, self._timeout)
+            self._client = client
+            yield client
         except Exception as error:
-            message = f"{type(error).__name__}: {error}"
+            if redis_client.has_lost_the_cluster(error):
+                self._client = None
+            message = redis_client.describe(error)
             for password in self._passwords:
                 message = message.replace(password, "***")
             raise OSError(message) from None
@@ -150,29 +147,7 @@ class _RedisTier(CountingTier):
 
     def lock(self, key: bytes, wait: float) -> Lock | None:
         with self.store._server() as server:
-            lock = server.lock(self.store._name("lock", key), timeout=_LOCK_SECONDS, thread_local=False)
-            if not lock.acquire(sleep=_POLL_SECONDS, blocking_timeout=wait):
-                return None
-        return _holding(lock)
-
-
-@contextlib.contextmanager
-def _holding(lock: Any) -> Iterator[None]:
-    """A lock that is lost only costs another machine a build, so no failure here matters."""
-    done = threading.Event()
-
-    def renew() -> None:
-        while not done.wait(_LOCK_SECONDS / 4):
-            with contextlib.suppress(Exception):
-                lock.reacquire()
-
-    threading.Thread(target=renew, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-        with contextlib.suppress(Exception):
-            lock.release()
+            return redis_lock.acquire(server, self.store._name("lock", key), wait)
 
 
 def _split(url: object) -> urllib.parse.SplitResult:
@@ -185,6 +160,16 @@ def _split(url: object) -> urllib.parse.SplitResult:
     if not is_sound or "@" in parts.path + parts.query.partition("=")[0]:
         raise InputError(_BAD_URL)
     return parts
+
+
+def _is_read_only(query: str, keyword: object) -> bool:
+    """A value that is unclear or empty is refused, because it must never mean writable."""
+    settings = dict(urllib.parse.parse_qsl(query, keep_blank_values=True))
+    value = settings.get("read_only", False if keyword is None else keyword)
+    word = str(value).lower()
+    if word not in _YES + _NO:
+        raise InputError(f"read_only must be one of {', '.join(_YES + _NO)}.")
+    return word in _YES
 
 
 def _seconds(name: str, value: Any) -> float | None:
