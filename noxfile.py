@@ -47,9 +47,9 @@ TOOLCHAINS = {
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
-    "arguments", "build_systems", "clients", "guards", "kernel_arguments", "lexer", "manifests", "moving", "occupancy",
-    "outputs", "packing", "processes", "redis", "requirements", "resources", "skipping_steps", "structure", "two_gpus",
-    "windows",
+    "arguments", "build_systems", "bundle_tools", "clients", "cupy", "guards", "kernel_arguments", "lexer", "manifests",
+    "moving", "occupancy", "outputs", "packing", "processes", "redis", "requirements", "resources", "serving",
+    "skipping_steps", "structure", "two_gpus", "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
 ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "kernel", "object_code", "runner", "scan", "skipping", "stores")
@@ -121,6 +121,9 @@ def tests(session, toolchain):
         session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
         env["OLDER_REDIS"] = str(session.cache_dir.resolve() / "older-redis")
         session.install("--target", env["OLDER_REDIS"], "redis==5.0.0")
+        env["CUPY_RELEASES"] = str(session.cache_dir.resolve() / "cupy")
+        session.install("--no-deps", "--target", f"{env['CUPY_RELEASES']}/13", "cupy-cuda13x==13.*", "fastrlock")
+        session.install("--no-deps", "--target", f"{env['CUPY_RELEASES']}/14", "cupy-cuda13x==14.*")
     if toolchain in ("cu13", "cu12.9"):
         env["CURAND_WHEELS"] = str(session.cache_dir.resolve() / "curand")
         session.install("--target", f"{env['CURAND_WHEELS']}/12", "nvidia-curand-cu12")
@@ -166,7 +169,7 @@ def benchmarks(session):
     """cudalink beside cuda.core, CuPy and nvcc. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
     session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
-    if "first_result" in session.posargs:
+    if {"first_result", "cupy"} & set(session.posargs):
         session.install("cupy-cuda13x>=14")
     if {"extension", "one_launch"} & set(session.posargs):
         # load_inline also needs a CUDA toolkit and a host compiler.

@@ -186,6 +186,26 @@ def launch_cub_cupy(name, cache=None):
     return values.get()[:1].tobytes()
 
 
+def through_cudalink(name):
+    """Nothing is configured, so the cache is the one in the user's cache folder."""
+    if name == "cudalink":
+        import cudalink.integrations.cupy
+
+        assert cudalink.integrations.cupy.install()
+
+
+def cupy_cub(name, cache=None):
+    through_cudalink(name)
+    return launch_cub_cupy(name, cache)
+
+
+def cupy_thirty(name, cache=None):
+    import cupy_operations
+
+    through_cudalink(name)
+    return b"".join(result.get().tobytes() for result in cupy_operations.thirty())
+
+
 def extension(name, cache=None):
     """The file of a PyTorch extension, built for this GPU alone."""
     import torch
@@ -264,6 +284,8 @@ JOBS = {
     "launch-cub": launch_cub,
     "launch-cub-kernel": launch_cub_kernel,
     "launch-cub-cupy": launch_cub_cupy,
+    "cupy-cub": cupy_cub,
+    "cupy-thirty": cupy_thirty,
     "extension": extension,
     "numba-twenty": numba_twenty,
     "numba": numba,

@@ -1,7 +1,7 @@
 """cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
 
 Usage: run.py [NAME ...]. With no name it runs all but "cute", "whole" and those that need a GPU: "first_result",
-"extension", "one_launch" and "gpu". "many64" needs 16 cores. Linux only.
+"cupy", "extension", "one_launch" and "gpu". "many64" needs 16 cores. Linux only.
 """
 
 import collections
@@ -97,7 +97,7 @@ def compare(title, work, rounds, *, warm_up=True, calls=1):
     TABLE.add({"Work": title, **time_cells(measured), "Ratio": ratio_cell(measured), "Peak MiB": memory_cell(measured)})
 
 
-def process(job, *, cache=None, cores=None, edit=False, with_exit=True):
+def process(job, *, cache=None, cores=None, edit=False, with_exit=True, variables=None):
     """`cache` is "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay on.
 
     With `edit`, each run has another body than the one before. Without `with_exit`, the time ends at the result.
@@ -108,7 +108,7 @@ def process(job, *, cache=None, cores=None, edit=False, with_exit=True):
     def work(name):
         run = next(runs[name])
         folder = os.path.abspath(f"{root}/{name}-{run if cache == 'cold' else ''}")
-        environment = {"CUDA_CACHE_PATH": f"{folder}-driver", "XDG_CACHE_HOME": f"{folder}-home"}
+        environment = {"CUDA_CACHE_PATH": f"{folder}-driver", "XDG_CACHE_HOME": f"{folder}-home"} | (variables or {})
         done = subprocess.run(
             [sys.executable, jobs.__file__, job, name, *[folder] * bool(cache)],
             env=os.environ | environment | {"EDIT": str(run * edit), "PYTHONWARNINGS": "ignore"},
@@ -240,6 +240,26 @@ def first_result():
         TABLE.add({"Process start to first result": title, **cells})
 
 
+def cupy():
+    """CuPy as it comes, and with the integration."""
+    compile_modules("cupy", "cupyx", "cupy_backends")
+    libraries = ("cupy", "cudalink")
+    bundle = os.path.abspath("cupy.bundle")
+    record = [sys.executable, "-m", "cudalink", "bundle", "record", "-o", bundle, "--"]
+    subprocess.run([*record, sys.executable, jobs.__file__, "cupy-thirty", "cudalink"], check=True, capture_output=True)
+    only_the_bundle = {"CUDALINK_BUNDLE": bundle, "CUDALINK_ON_MISS": "error"}
+    thirty = functools.partial(process, "cupy-thirty", with_exit=False)
+    for title, work, rounds in (
+        ("A CUB kernel, after an edit", editing("cupy-cub", libraries, with_exit=False), 7),
+        ("The same, unchanged", process("cupy-cub", cache="warm", with_exit=False), 15),
+        ("Thirty operations, with only a bundle", thirty(cache="cold", variables=only_the_bundle), 3),
+        ("The same, with empty caches", thirty(cache="cold"), 1),
+        ("The same, with warm caches", thirty(cache="warm"), 15),
+    ):
+        measured = measure(title, {name: functools.partial(work, name) for name in libraries}, rounds)
+        TABLE.add({"Process start to last result": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
+
+
 def extension():
     work = process("extension", cache="cold", with_exit=False)
     works = {"load_inline": functools.partial(work, "torch"), "cudalink": functools.partial(work, "cudalink")}
@@ -339,10 +359,11 @@ def compile_modules(*modules):
 
 def main(names):
     runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64)
-    benchmarks = {run.__name__: run for run in (*runs, skipping, first_result, extension, one_launch, gpu, whole)}
+    on_a_gpu = (first_result, cupy, extension, one_launch, gpu)
+    benchmarks = {run.__name__: run for run in (*runs, skipping, *on_a_gpu, whole)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = dict.fromkeys(("first_result", "extension", "one_launch", "gpu", "cute", "whole"), True)
+    cannot = dict.fromkeys([*(run.__name__ for run in on_a_gpu), "cute", "whole"], True)
     cannot["many64"] = len(CORES) < 16
     compile_modules(*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock")
     with tempfile.TemporaryDirectory() as folder:

@@ -14,6 +14,7 @@ import warnings
 
 import pytest
 
+import cudalink
 from cudalink import Linker, LinkerOptions, Program, ProgramOptions
 from cudalink.backends.nvrtc import api
 from cudalink.build.installed import Installed
@@ -182,3 +183,18 @@ def finish(process):
 
 def python(code, *arguments, **keywords):
     return finish(start_python(code, *arguments, **keywords))
+
+
+def define(path, value):
+    path = pathlib.Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"#define VALUE %d\n" % value)
+
+
+def bare_python(*arguments, cwd, path=(), **environment):
+    """An interpreter that can import cudalink, and no other package: so it has no compiler and no bindings."""
+    site = pathlib.Path(cwd, "site")
+    if not site.exists():
+        shutil.copytree(os.path.dirname(cudalink.__file__), site / "cudalink")
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, [site, *path]))}
+    return subprocess.run([sys.executable, "-S", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)

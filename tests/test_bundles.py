@@ -20,7 +20,9 @@ from support import (
     NVRTC,
     TEMPLATE,
     USES_VALUE,
+    bare_python,
     build,
+    define,
     finish,
     installed,
     ir,
@@ -36,7 +38,6 @@ from support import (
     start_python,
 )
 
-import cudalink
 from cudalink import InputError, ToolchainError, compile_many
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
@@ -61,21 +62,6 @@ packed = make_fatbin(assembled, from_ir)
 assert here + "/k.cu(" in logs.getvalue()
 print(hashlib.sha256(linked.code + packed.code).hexdigest(), linked.info.arch, linked.symbol_mapping)
 """
-
-
-def define(path, value):
-    path = pathlib.Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(b"#define VALUE %d\n" % value)
-
-
-def bare_python(*arguments, cwd, path=(), **environment):
-    """An interpreter that can import cudalink, and no other package: so it has no compiler and no bindings."""
-    site = pathlib.Path(cwd, "site")
-    if not site.exists():
-        shutil.copytree(os.path.dirname(cudalink.__file__), site / "cudalink")
-    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, [site, *path]))}
-    return subprocess.run([sys.executable, "-S", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def in_process(source=KERNEL, **options):
@@ -311,17 +297,16 @@ def test_the_first_format_still_answers():
 @needs(installed("hatchling"), "hatchling")
 def test_the_example_package(tmp_path):
     source = shutil.copytree(pathlib.Path(__file__).parents[1] / "examples/shipped", tmp_path / "source")
-    record = ["bundle", "record", "-o", "gain/kernels.bundle", "--arch", "sm_80", "--arch", "sm_90"]
-    warm_up = [sys.executable, "-m", "gain", "--warm-up"]
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    subprocess.run([sys.executable, "-m", "cudalink", *record, "--", *warm_up], cwd=source, env=hidden, check=True)
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, check=True)
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, env=hidden, check=True)
+    assert not list(source.glob("**/*.bundle"))
     (wheel,) = source.glob("dist/*.whl")
     installed_at = tmp_path / "elsewhere"
     shutil.unpack_archive(wheel, installed_at, "zip")
     shutil.rmtree(source)
-    done = bare_python("-Werror", "-m", "gain", "--no-launch", cwd=tmp_path, path=[installed_at], CUDALINK_ARCH="sm_90")
-    assert (done.stderr, done.stdout) == ("", "sm_90\n")
+    for gpu, served in (("sm_90", "sm_90\n"), ("sm_89", "sm_80\n")):
+        done = bare_python("-Werror", "-m", "gain", "--no-launch", cwd=tmp_path, path=[installed_at], CUDALINK_ARCH=gpu)
+        assert (done.stderr, done.stdout) == ("", served)
     if HAS_GPU:
         script = """
             import re, runpy

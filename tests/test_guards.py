@@ -191,15 +191,6 @@ class TestBundles:
         with pytest.raises(ToolchainError, match="^It is not installed"):
             make_fatbin(code)
 
-    def test_a_recording_keeps_the_first_result_of_this_release(self):
-        source = f'#include "heavy.h"\n{KERNEL}'
-        pathlib.Path("heavy.h").write_text(f"// {'x' * (1 << 20)}\n")
-        with record_bundle("b"):
-            build(source)
-        with record_bundle("b"):
-            build(source, cache=(bundle := Bundle("b")))
-        assert bundle.hits == 1
-
 
 @needs(NVRTC >= (12, 9), "an NVRTC with PCH")
 class TestPch:

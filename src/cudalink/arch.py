@@ -84,6 +84,20 @@ class Arch(NamedTuple):
             return self.number // 10 == target.number // 10
         return True
 
+    def runs_on(self, gpu: Arch, *, machine_code: bool) -> bool:
+        """Whether a GPU can run code for this architecture. It also runs the code that is specific to it."""
+        return self.serves(Arch(gpu.number, "a"), machine_code=machine_code)
+
+
+def every_arch() -> list[Arch]:
+    """Each real architecture that is known, with each of its suffixes."""
+    return [
+        Arch(number, suffix)
+        for number in EVERY_NUMBER
+        for suffix, first in _FIRST_WITH_SUFFIX.items()
+        if number >= first
+    ]
+
 
 def known_to(release: Release) -> list[int]:
     """The architectures of a release, for the libraries that cannot be asked."""

@@ -88,6 +88,10 @@ class NotRelocatable(LinkError, InputError):
     """A link failed because the linker left out an input."""
 
 
+class ForbiddenMiss(CUDAError):
+    """CUDALINK_ON_MISS=error kept a build from running."""
+
+
 class MissingFile(InputError, FileNotFoundError):
     """An input's file does not exist."""
 

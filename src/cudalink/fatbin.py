@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -43,18 +44,24 @@ def pack(codes: Sequence[object_code.ObjectCode], caches: Caches, packing: Packi
 def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, packing: Packing) -> bytes:
     """A fatbin is quick to make and is never cached, but a machine with a bundle may have no nvFatbin."""
     from cudalink.bundles import matching, recording
-    from cudalink.bundles.bundle import Question
+    from cudalink.bundles.search import Question
     from cudalink.cache import misses
 
     asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags], sources)
     # 0.2.0 stored no flags with PTX.
     as_in_0_2 = asked._replace(flags=list(packing.flags)) if packing.ptx_flags else None
-    result = found = matching.ask(caches.bundles, Question(asked, as_in_0_2=as_in_0_2))
-    builds = []
-    if isinstance(result, str):
-        if caches.bundles:
-            misses.report(sources[0].name, lambda: str(found))
-        with matching.saying_what_differed(sources[0].name, result):
+    question = Question(asked, as_in_0_2=as_in_0_2)
+    why_not = functools.partial(matching.explain, caches.bundles, question)
+    # A recording packs anew if it can, or else it would copy what is stale.
+    bundles = () if active_spools() and libraries.locate("nvfatbin") else caches.bundles
+    answer = matching.ask(bundles, question)
+    matching.count(bundles, served_by=answer and answer.bundle)
+    if answer:
+        result, builds = answer.found.result, []
+    else:
+        if bundles:
+            misses.report(sources[0].name, why_not)
+        with matching.saying_what_differed(sources[0].name, why_not):
             result = Result(_pack(sources, archs, packing))
         builds = [libraries.require("nvfatbin").build]
     if active_spools():

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 
 from cudalink import bundles, object_code
+from cudalink.arch import Arch
 from cudalink.backends.base import Backend
-from cudalink.build import build
-from cudalink.build.caches import CacheArgument, bundles_of_environment, resolve_caches
+from cudalink.build import Built, build, served
+from cudalink.build.caches import CacheArgument, Caches, bundles_of_environment, resolve_caches
 from cudalink.build.installed import Installed, read_override
 from cudalink.build.reusable import Reusable
 from cudalink.errors import ClosedError, CUDAError, InputError, warn
+from cudalink.formats.source import Source
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import read_target
@@ -45,20 +48,22 @@ class Linker(Reusable):
         self._override = read_override(backend)
         settings = Settings.read(options, LinkerOptions)
         sources = object_code.read_sources(codes)
-        default_arch = None if "arch" in settings.fields else driver.default_arch()
+        default_arch = None if "arch" in settings.fields else self._default_arch()
         inputs = read_inputs(sources, object_code.merged_names(codes), settings, default_arch)
         self._inputs: LinkInputs | None = inputs
         self._backend: CompilerBackendType | None = None
         self._info_log = ""
         self._error_log = ""
-        # This refuses what no linker here can do. The call's cache= is not known yet, so a link that some bundle has
+        # This refuses what no linker here can do. The call's cache= is not known yet, so a link that a bundle may have
         # must wait for its miss, and so must an install that has no bindings because it only serves bundles.
-        bundles_of_environment()
-        if not any(bundle._has_built(sources) for bundle in list(bundles.opened.values())):
+        if not _may_be_in_a_bundle(sources):
             with contextlib.suppress(ImportError):
                 self._choose(inputs, Installed(may_guess=True))
         for message in inputs.warnings:
             warn(message)
+
+    def _default_arch(self) -> Arch | None:
+        return driver.default_arch()
 
     def _choose(self, inputs: LinkInputs, toolchain: Installed) -> None:
         backend = choose_route(toolchain.linkers(self._override), inputs).backend
@@ -99,7 +104,7 @@ class Linker(Reusable):
         """
         request = self._request(target_type)
         try:
-            plan, result, from_bundle = build(request, resolve_caches(cache))
+            request, (plan, result, from_bundle) = _build(request, resolve_caches(cache))
         except CUDAError as error:
             self._info_log = ""
             self._error_log = error.log
@@ -135,3 +140,24 @@ class Linker(Reusable):
 
     def __repr__(self) -> str:
         return f"<Linker backend='{self._backend}'>"
+
+
+def _may_be_in_a_bundle(sources: Sequence[Source]) -> bool:
+    if all(map(served.origin_of, sources)):
+        return True
+    bundles_of_environment()
+    return any(bundle._has_built(sources) for bundle in list(bundles.opened.values()))
+
+
+def _build(request: LinkRequest, caches: Caches) -> tuple[LinkRequest, Built]:
+    """A bundle may have given the link an input that is too new for the linker. It is then compiled here after all."""
+    try:
+        return request, build(request, caches)
+    except CUDAError:
+        if not any(map(served.origin_of, request.inputs.sources)):
+            raise
+        from cudalink.build import serving
+
+        if (rebuilt := serving.with_inputs_built_here(request, caches)) is None:
+            raise
+    return rebuilt, build(rebuilt, caches)

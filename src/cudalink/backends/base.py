@@ -22,6 +22,7 @@ class Job:
     """What one native library is to build. `name` is what messages call it.
 
     `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
+    `fixed_dirs` have a front end's own headers, which are taken not to change while the process runs.
     `host_code_is_skipped` marks the job that is made from one with `skip_host_code`.
     `flags` are for the library and for keys. Decisions are made from the other fields.
     """
@@ -36,6 +37,7 @@ class Job:
     name_expressions: tuple[bytes, ...] = ()
     reads_headers: bool = False
     toolkit_dirs: tuple[str, ...] = ()
+    fixed_dirs: tuple[str, ...] = ()
     host_code_is_skipped: bool = False
     flags: tuple[Flag, ...] = field(init=False)
 

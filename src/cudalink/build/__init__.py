@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.backends.base import Result, RunOptions
+from cudalink.build import served
 from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
 from cudalink.bundles import active_spools
@@ -30,28 +33,30 @@ def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runn
     """With no `runner`, a job runs on this machine."""
     if not active_spools():
         return _from_bundle_or_toolchain(request, caches, options, runner)
-    from cudalink.bundles import recording
+    from cudalink.build import recorded
 
-    plan, result, from_bundle = _from_bundle_or_toolchain(request, caches, options._replace(list_headers=True), runner)
-    return Built(plan, recording.record_build(request, plan, result, from_bundle=from_bundle), from_bundle)
+    listing = options._replace(list_headers=True)
+    return recorded.build_and_record(request, lambda one: _from_bundle_or_toolchain(one, caches, listing, runner))
 
 
 def _from_bundle_or_toolchain(request: Request, caches: Caches, options: RunOptions, runner: Runner | None) -> Built:
     if not caches.bundles:
-        return _from_toolchain(request, caches, options, runner, why_no_bundle="")
-    from cudalink.bundles import matching
+        return _from_toolchain(request, caches, options, runner)
+    from cudalink.build import serving
 
-    plan, result, why_not = matching.find(caches.bundles, request)
-    if result is not None:
-        request.check(plan, result)
-        return Built(plan, result, from_bundle=True)
-    with matching.saying_what_differed(plan.job.name, why_not):
-        return _from_toolchain(request, caches, options, runner, why_not)
+    return serving.from_bundles_or(
+        functools.partial(_from_toolchain, request, caches, options, runner), request, caches
+    )
 
 
 def _from_toolchain(
-    request: Request, caches: Caches, options: RunOptions, runner: Runner | None, why_no_bundle: str
+    request: Request,
+    caches: Caches,
+    options: RunOptions,
+    runner: Runner | None,
+    why_no_bundle: Callable[[], str] | None = None,
 ) -> Built:
+    request = served.with_quiet_linker(request)
     plan = request.plan(Installed(may_guess=True))
     lookup = _lookup(plan, caches)
     write_debug_source(plan)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard, cast
 
 from cudalink.bundles import BundleBase
@@ -37,12 +37,23 @@ def set_default_cache(cache: CacheArgument) -> None:
     None goes back to what the environment says, and False turns the default off whatever it says.
     """
     global _default
-    _default = None if cache is None else resolve_caches(cache)
+    _default = None if cache is None else _resolve(cache, from_environment)
+
+
+def default_caches() -> Caches:
+    return _default or from_environment()
+
+
+def is_default_off() -> bool:
+    return _default == Caches()
 
 
 def resolve_caches(cache: CacheArgument) -> Caches:
-    if cache is None:
-        return _default or from_environment()
+    return default_caches() if cache is None else _resolve(cache, default_caches)
+
+
+def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
+    """Bundles that are given with no store go in front of the `default`, which keeps what they lack."""
     if cache is False:
         return Caches()
     if isinstance(cache, Caches):
@@ -63,7 +74,10 @@ def resolve_caches(cache: CacheArgument) -> Caches:
                 "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, False or None, "
                 f"not {type(item).__name__}."
             )
-    return Caches(stores, bundles)
+    if stores or not bundles:
+        return Caches(stores, bundles)
+    behind = default()
+    return Caches(behind.stores, list(dict.fromkeys([*bundles, *behind.bundles])))
 
 
 def _is_store(item: object) -> TypeGuard[Store]:

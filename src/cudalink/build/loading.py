@@ -15,11 +15,8 @@ from cudalink.formats import names
 from cudalink.formats.image import Image, archs_of, images_of
 from cudalink.formats.source import Source
 from cudalink.object_code import SymbolMapping
-from cudalink.options.linker import LinkerOptions
-from cudalink.options.settings import Settings
 from cudalink.plans import Override
-from cudalink.plans.inputs import LinkInputs
-from cudalink.plans.link import LinkRequest
+from cudalink.plans.link import assembly_of
 from cudalink.toolchain import driver, numbers, probe, wheels
 from cudalink.typing import CompilerBackendType
 
@@ -158,6 +155,4 @@ def _assemble(source: Source, image: Image, arch: Arch, linker: Override) -> Sou
     if text := image.text():
         data, units = formats.read(text, "ptx")
         source = source._replace(kind="ptx", data=data, units=units)
-    settings = Settings.read({"name": source.name or None}, LinkerOptions)
-    request = LinkRequest(LinkInputs((source,), settings, arch, {}), "cubin", linker, expects_a_kernel=False)
-    return Source(source.name, "cubin", build(request, resolve_caches(None)).result.code)
+    return Source(source.name, "cubin", build(assembly_of(source, arch, linker), resolve_caches(None)).result.code)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions
+from cudalink.build import served
 from cudalink.build.runner import LocalRunner, Runner
 from cudalink.cache import misses, tiers
 from cudalink.cache.lookup import Lookup
@@ -12,15 +13,21 @@ from cudalink.runners import here
 
 
 def make(
-    request: Request, plan: Plan, lookup: Lookup | None, options: RunOptions, runner: Runner | None, why_no_bundle: str
+    request: Request,
+    plan: Plan,
+    lookup: Lookup | None,
+    options: RunOptions,
+    runner: Runner | None,
+    why_no_bundle: Callable[[], str] | None,
 ) -> Result:
     """Run the plan's job and check its result. With a `lookup`, one process does that for all, and stores it."""
 
     def report(why_not_cached: Callable[[], str], *, is_cache_on: bool = True) -> None:
         def explain() -> str:
-            return "; ".join(filter(None, [why_no_bundle, why_not_cached()])) or "no cache is on"
+            return "; ".join(filter(None, [why_no_bundle and why_no_bundle(), why_not_cached()])) or "no cache is on"
 
-        misses.report(plan.job.name, explain, is_cache_on=is_cache_on)
+        if not served.is_only_assembled(request):
+            misses.report(plan.job.name, explain, is_cache_on=is_cache_on)
 
     if lookup is None:
         reason = plan.why_uncacheable() or ""
@@ -30,7 +37,7 @@ def make(
         return result
 
     keep_pch = any(tier.is_on_disk for tier in lookup.stores)
-    with tiers.exclusive(lookup.stores, lookup.key):
+    with tiers.exclusive(lookup.stores, lookup.key, options.timeout):
         # Whoever held the lock may have built it.
         if found := lookup.find(with_older_keys=False):
             request.check(plan, found)

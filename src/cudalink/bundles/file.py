@@ -1,8 +1,9 @@
 """The bytes of a bundle. docs/deployment.md has the layout.
 
-The index has rows of one size, so opening a bundle parses nothing, however many entries it has.
+The index has sorted rows of one size, so opening a bundle parses nothing, and a key is found by bisection.
 """
 
+import bisect
 import os
 import struct
 import zlib
@@ -13,14 +14,16 @@ from cudalink.formats.files import BINARY_LIMIT
 from cudalink.formats.image import Damaged
 
 _MAGIC = b"CLKB"
-_VERSION = 1
+# From 2, a value has three more items, and there are more kinds of rows with no value.
+_VERSION = 2
+_READABLE_VERSIONS = (1, 2)
 _HEADER = struct.Struct("<4sIQI")
 _ROW = struct.Struct("<32s8s8sQQQI")
 _FAMILY_AT = 40
 
 
 class Row(NamedTuple):
-    """Rows of one `key` differ in `variant`, a digest of their headers. `size` is that of the unpacked value."""
+    """Rows of one `key` differ in `variant`. `size` is that of the unpacked value, and 0 for a marker."""
 
     key: bytes
     variant: bytes
@@ -39,17 +42,23 @@ class Index(NamedTuple):
         return map(Row._make, _ROW.iter_unpack(self.table))
 
     def with_key(self, key: bytes) -> Iterator[Row]:
-        return self._having(key, 0)
+        """The start of a key will do."""
+        starts = range(0, len(self.table), _ROW.size)
+        first = bisect.bisect_left(starts, key, key=lambda at: self.table[at : at + len(key)])
+        for at in starts[first:]:
+            if not self.table.startswith(key, at):
+                break
+            yield self._row_at(at)
 
     def with_family(self, family: bytes) -> Iterator[Row]:
-        return self._having(family, _FAMILY_AT)
-
-    def _having(self, value: bytes, field_at: int) -> Iterator[Row]:
-        at = self.table.find(value)
+        at = self.table.find(family)
         while at >= 0:
-            if at % _ROW.size == field_at:
-                yield Row._make(_ROW.unpack_from(self.table, at - field_at))
-            at = self.table.find(value, at + 1)
+            if at % _ROW.size == _FAMILY_AT:
+                yield self._row_at(at - _FAMILY_AT)
+            at = self.table.find(family, at + 1)
+
+    def _row_at(self, at: int) -> Row:
+        return Row._make(_ROW.unpack_from(self.table, at))
 
 
 def read_index(file: IO[bytes], known: Index | None = None) -> Index:
@@ -60,7 +69,7 @@ def read_index(file: IO[bytes], known: Index | None = None) -> Index:
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise Damaged("is not a cudalink bundle")
     _, version, count, checksum = _HEADER.unpack(header)
-    if version != _VERSION:
+    if version not in _READABLE_VERSIONS:
         raise Damaged(f"has format {version}, which needs a newer cudalink")
     table = _read_exactly(file, _HEADER.size, count * _ROW.size)
     if zlib.crc32(table) != checksum:

@@ -1,57 +1,132 @@
-"""Asking bundles for a request's result, and saying why none had it."""
+"""Asking bundles for a request's result, for its own architecture or the nearest, and saying why none had it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from cudalink.backends.base import Result
-from cudalink.bundles.bundle import Bundle, Question
+from cudalink.arch import Arch, every_arch
+from cudalink.bundles.bundle import Bundle
+from cudalink.bundles.search import Found, Question, Search
 from cudalink.cache import older
 from cudalink.cache.key import asked_of
 from cudalink.errors import ToolchainError
 from cudalink.plans import Plan, Request, Toolchain
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import LinkRequest
+
+Portable = CompileRequest | LinkRequest
+"""The requests that can be made for another architecture."""
 
 
 class Answer(NamedTuple):
-    """`plan` is the one with no toolchain. There is a `result`, or else the reason why there is none."""
+    bundle: Bundle
+    found: Found
 
+
+class Match(NamedTuple):
+    """What a bundle has for a request, whose `plan` is the one with no toolchain."""
+
+    request: Request
     plan: Plan
-    result: Result | None = None
-    why_not: str = ""
+    bundle: Bundle
+    found: Found
 
 
-def find(bundles: Sequence[Bundle], request: Request) -> Answer:
-    plan = request.plan(Toolchain())
-    if plan.finished is not None:
-        return Answer(plan, plan.finished)
-    if reason := plan.why_uncacheable():
-        return Answer(plan, why_not=f"no bundle can have it, because {reason}")
+def find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
+    answer = ask(bundles, _question(request, plan))
+    return answer and Match(request, plan, *answer)
+
+
+def ask(bundles: Sequence[Bundle], question: Question) -> Answer | None:
+    for bundle in bundles:
+        found = bundle._ask(functools.partial(Search.find, question=question))
+        if isinstance(found, Found):
+            return Answer(bundle, found)
+    return None
+
+
+def _question(request: Request, plan: Plan) -> Question:
+    asked = asked_of(plan.job, movable=True)
+    nested = asked_of(plan.job)
     former = older.as_recorded_by_0_2(request)
-    former_asked = asked_of(former.plan(Toolchain()).job) if former else None
-    found = ask(bundles, Question(asked_of(plan.job), plan.job, former_asked))
-    if isinstance(found, Result):
-        return Answer(plan, found)
-    return Answer(plan, why_not=found)
+    as_in_0_2 = asked_of(former.plan(Toolchain()).job) if former else None
+    return Question(asked, plan.job, None if nested.flags == asked.flags else nested, as_in_0_2)
 
 
-def ask(bundles: Sequence[Bundle], question: Question) -> Result | str:
-    """The first bundle's result, or why none has one."""
+def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
+    """The best build that the GPU can run, for a request that names no architecture. It may be PTX for a cubin."""
+    if not isinstance(request, Portable) or "arch" in request.inputs.settings.fields:
+        return None
+    matches = (find(bundles, other, other.plan(Toolchain())) for other in _stand_ins(request))
+    return next(filter(None, matches), None)
+
+
+def _stand_ins(request: Portable) -> Iterator[Portable]:
+    """The requests whose results the GPU could run, with the best first."""
+    gpu = request.inputs.arch
+    archs = sorted((arch for arch in every_arch() if arch.runs_on(gpu, machine_code=False)), key=_nearness)
+    of_its_family = [arch for arch in archs if arch.runs_on(gpu, machine_code=True)]
+    either_way = [spelled for arch in archs for spelled in (arch, arch.as_virtual())]
+    if request.target == "cubin":
+        yield from (request.for_arch(arch, "cubin") for arch in of_its_family)
+        yield from (request.for_arch(arch, "ptx") for arch in either_way)
+    elif request.target == "ltoir":
+        # The link has to be there too. Its cubin serves the family, and only a virtual architecture has its PTX.
+        in_order = dict.fromkeys([*of_its_family, *map(Arch.as_virtual, archs), *archs])
+        yield from (request.for_arch(arch, "ltoir") for arch in in_order)
+    else:
+        yield from (request.for_arch(arch, "ptx") for arch in either_way)
+
+
+def _nearness(arch: Arch) -> tuple[int, int]:
+    return -arch.number, ("a", "f", "").index(arch.suffix)
+
+
+def why_not(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
     reasons = []
     for bundle in bundles:
-        found = bundle._find(question)
-        if isinstance(found, Result):
-            return found
-        reasons.append(f"in {bundle!r}, {found}")
+        reason = explain([bundle], _question(request, plan))
+        if archs := _recorded_archs(bundle, request):
+            reason += f" (it has this build for {', '.join(map(str, archs))})"
+        reasons.append(reason)
     return "; ".join(reasons)
 
 
+def explain(bundles: Sequence[Bundle], question: Question) -> str:
+    why_not = functools.partial(Search.why_not, question=question)
+    return "; ".join(f"in {bundle!r}, {bundle._ask(why_not)}" for bundle in bundles)
+
+
+def _recorded_archs(bundle: Bundle, request: Request) -> list[Arch]:
+    if not isinstance(request, Portable):
+        return []
+    target = request.target
+    others = [request.for_arch(arch, target) for arch in every_arch()]
+    others += [request.for_arch(arch.as_virtual(), "ptx" if target == "cubin" else target) for arch in every_arch()]
+
+    def recorded(search: Search) -> list[Arch]:
+        return [other.inputs.arch for other in others if search.has(_question(other, other.plan(Toolchain())))]
+
+    archs = bundle._ask(recorded)
+    return [] if isinstance(archs, str) else archs
+
+
+def count(bundles: Sequence[Bundle], served_by: Bundle | None) -> None:
+    """One build is one lookup in each bundle, up to the one that served it."""
+    for bundle in bundles:
+        bundle._count(hit=bundle is served_by)
+        if bundle is served_by:
+            return
+
+
 @contextlib.contextmanager
-def saying_what_differed(name: str, why_not: str) -> Iterator[None]:
+def saying_what_differed(name: str, why_not: Callable[[], str]) -> Iterator[None]:
     """Where a bundle was meant to answer, why it did not matters more than what is not installed."""
     try:
         yield
     except (ToolchainError, ImportError) as error:
-        if not why_not:
+        if not (reason := why_not()):
             raise
-        message = f"'{name}' is a miss: {why_not}. Record the bundle again.\nIt cannot be built here either: {error}"
+        message = f"'{name}' is a miss: {reason}. Record the bundle again.\nIt cannot be built here either: {error}"
         raise ToolchainError(message, getattr(error, "log", "")) from None

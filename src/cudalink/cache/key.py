@@ -44,8 +44,9 @@ def portable_name(source: Source) -> str:
     return source.name
 
 
-def asked_of(job: Job) -> Asked:
-    flags = [*roots.flags_of(job), *job.settings.flagless_values()]
+def asked_of(job: Job, *, movable: bool = False) -> Asked:
+    """Bundles are `movable`: an installed package has its folders side by side, wherever they were as it was built."""
+    flags = [*roots.flags_of(job, movable=movable), *job.settings.flagless_values()]
     return Asked(job.backend.kind, job.target, flags, job.sources, job.name_expressions)
 
 

@@ -64,8 +64,7 @@ class Lookup:
     def _follow(self, tier: Tier, key: bytes, manifests: Sequence[bytes]) -> Result | None:
         digests: dict[str, bytes] = {}
         for packed in manifests:
-            manifest = self._roots.expand(Manifest.unpack(packed))
-            changed = manifest.first_change(digests)
+            manifest, changed = self._roots.check(packed, digests)
             # An entry of 0.2.0 can outlast a change of the standard headers.
             may_serve = changed is None or is_standard_header(changed)
             found = _read(tier, _result_key(key, packed)) if may_serve else None

@@ -8,7 +8,7 @@ from cudalink.backends.base import Result
 from cudalink.cache import notes
 from cudalink.cache.key import circumstances_of
 from cudalink.cache.lookup import Lookup
-from cudalink.errors import CUDAError, InputError, warn
+from cudalink.errors import ForbiddenMiss, InputError, warn
 
 _log = logging.getLogger("cudalink.cache")
 
@@ -25,7 +25,7 @@ def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -
     if policy == "warn":
         warn(message)
     elif policy == "error":
-        raise CUDAError(f"{message} CUDALINK_ON_MISS=error forbids building it.")
+        raise ForbiddenMiss(f"{message} CUDALINK_ON_MISS=error forbids building it.")
 
 
 def explain(lookup: Lookup) -> str:

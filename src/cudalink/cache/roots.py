@@ -7,6 +7,7 @@ NUL, the role, NUL and the rest. At a lookup, each role stands for the folder th
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from cudalink.backends.base import Job
 from cudalink.formats import cpp
@@ -29,8 +30,8 @@ def users_roots(job: Job) -> dict[str, str]:
     return {role: folder.rstrip(_SEPARATORS) for role, folder in folders.items() if os.path.isabs(folder)}
 
 
-def flags_of(job: Job) -> list[str]:
-    """The job's flags, with each path as its role."""
+def flags_of(job: Job, *, movable: bool = False) -> list[str]:
+    """The job's flags, with each path as its role. With `movable`, they do not say which folder is below another."""
     settings = job.settings
     if not job.toolkit_dirs and settings.values.keys().isdisjoint(_PATH_FIELDS):
         return job.arguments
@@ -42,19 +43,22 @@ def flags_of(job: Job) -> list[str]:
         flags.append(f"pre_include={'.../' + os.path.basename(path) if os.path.isabs(path) else path}")
     if settings.get("use_bundled_headers"):
         flags.append("use_bundled_headers=True")
-    return flags + _nesting(users_roots(job))
+    return flags + _nesting(users_roots(job), movable)
 
 
-def _nesting(roots: dict[str, str]) -> list[str]:
+def _nesting(roots: dict[str, str], movable: bool) -> list[str]:
     """A file under two roots is stored under one of them, which is right only while they lie the same way.
 
-    Installed packages move by themselves, and are left out. `Roots.shorten` sees to text that reaches into one.
+    Installed packages move by themselves, and are left out, as is every inner folder with `movable`.
+    `Roots.shorten` sees to text that reaches into one.
     """
     relations = []
     for inner, folder in roots.items():
         for outer, parent in roots.items():
             rest = _rest_of(folder, parent)
-            if inner != outer and rest is not None and "-packages" not in rest:
+            if inner == outer or rest is None:
+                continue
+            if not (rest and (movable or "-packages" in rest)):
                 relations.append(f"{inner}={outer}{rest}")
     return relations
 
@@ -79,6 +83,23 @@ def _fallback_roots(job: Job) -> dict[str, str]:
     if not job.reads_headers:
         roots |= {f"toolkit {n}": folder for n, folder in enumerate(headers.toolkit_dirs())}
     return roots
+
+
+class Checked(NamedTuple):
+    """A stored manifest with its paths on this machine, and one of those that has `changed`, if any has."""
+
+    manifest: Manifest
+    changed: str | None
+
+
+class _Passed(NamedTuple):
+    """A manifest that has held once, and the part of it that lies outside the job's fixed folders."""
+
+    whole: Manifest
+    changeable: Manifest
+
+
+_passed: dict[object, _Passed] = {}
 
 
 class Roots:
@@ -111,7 +132,7 @@ class Roots:
             for _, inner in roots
             for role, outer in roots
             if (rest := _rest_of(inner, outer))
-            and self._names_folder(rest[1:].replace(os.sep, "/").split("/")[0], texts)
+            and all(self._names_folder(step, texts) for step in rest[1:].replace(os.sep, "/").split("/"))
         ]
 
         def shortened(states: dict[str, bytes]) -> dict[str, bytes]:
@@ -129,6 +150,15 @@ class Roots:
             return result
 
         return Manifest(shortened(manifest.files), shortened(manifest.searched))
+
+    def shorten_path(self, path: str) -> str:
+        return _shorten(path, self._deepest_first(with_fallbacks=False))
+
+    def places_of(self, short: str, toolkit_dirs: Sequence[str]) -> list[str]:
+        """Where a stored path may lie, on a machine whose toolkit may be split into other folders."""
+        if short.startswith("\0toolkit"):
+            return [folder + short.split("\0")[2] for folder in toolkit_dirs]
+        return [self._expand(short)]
 
     def _has_strays(self, manifest: Manifest) -> bool:
         """Whether a fallback may have brought in folders. The source's own folder can have the packages in it."""
@@ -158,11 +188,24 @@ class Roots:
         return any(start in text for text in texts for start in starts)
 
     def _names_folder(self, name: str, texts: Sequence[bytes]) -> bool:
+        """An include has to name each folder on its way, though another include may have taken it part of the way."""
         settings = self._job.settings
         relative = [path for path in settings.texts("pre_include") if not os.path.isabs(path)]
         if any(name in text for text in (*settings.texts("define_macro"), *relative)):
             return True
         return is_in_a_directive(os.fsencode(name), texts)
+
+    def check(self, packed: bytes, digests: dict[str, bytes] | None = None) -> Checked:
+        """Compare a stored manifest with the disk. The job's fixed folders are looked at until it has held once."""
+        fixed = self._job.fixed_dirs
+        name = (packed, fixed, *self._known.items()) if fixed else None
+        if passed := _passed.get(name):
+            return Checked(passed.whole, passed.changeable.first_change(digests))
+        manifest = self.expand(Manifest.unpack(packed))
+        changed = manifest.first_change(digests)
+        if fixed and changed is None:
+            _passed[name] = _Passed(manifest, manifest.outside(fixed))
+        return Checked(manifest, changed)
 
     def expand(self, manifest: Manifest) -> Manifest:
         def expanded(states: dict[str, bytes]) -> dict[str, bytes]:
@@ -202,6 +245,8 @@ def _shorten(path: str, roots: list[tuple[str, str]]) -> str:
     return path
 
 
-def is_in_a_directive(word: bytes, texts: Iterable[bytes]) -> bool:
-    suspects = (text for text in texts if word in cpp.spliced(text))
-    return any(word in directive.operand for text in suspects for directive in cpp.directives(text))
+def is_in_a_directive(ending: bytes, texts: Iterable[bytes]) -> bool:
+    """Whether a directive has a name with this ending, which may be a folder's. "dep" is not the end of "dep.h"."""
+    pattern = re.compile(re.escape(ending) + rb"(?![\w.])")
+    suspects = (text for text in texts if ending in cpp.spliced(text))
+    return any(pattern.search(directive.operand) for text in suspects for directive in cpp.directives(text))

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
-    bundles.add_arguments(commands.add_parser("bundle", help="record builds into a bundle, or list one"))
+    bundles.add_arguments(commands.add_parser("bundle", help="record, merge or list bundles"))
     parsers["inspect"].add_argument("file", metavar="FILE")
     parsers["inspect"].add_argument("--block", type=int, metavar="N", help="show the occupancy with N threads a block")
     parsers["inspect"].add_argument("--sass", action="store_true", help="show the machine code, through nvdisasm")

@@ -53,7 +53,7 @@ def _named(name: str, kind: str) -> list[Wanted]:
     is_lto = name.startswith("lto_")
     if is_lto and kind not in ("fatbin", "ltoir"):
         raise Misuse(f"-arch={name} needs an output that ends in .fatbin or .ltoir.")
-    return [Wanted(arch, arch, is_lto) for arch in _archs_named(name.removeprefix("lto_"))]
+    return [Wanted(arch, arch, is_lto) for arch in archs_named(name.removeprefix("lto_"))]
 
 
 def _gencode(given: str) -> list[Wanted]:
@@ -63,7 +63,7 @@ def _gencode(given: str) -> list[Wanted]:
     raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
 
 
-def _archs_named(name: str) -> list[Arch]:
+def archs_named(name: str) -> list[Arch]:
     if name == "native":
         if (arch := driver.device_arch()) is None:
             raise Misuse("-arch=native needs a GPU, and there is none. Name the architecture, such as sm_90.")

@@ -1,43 +1,61 @@
 """The bundle commands."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
+from collections.abc import Callable, Iterator, Sequence
 
 from cudalink import formats, object_code
-from cudalink.arch import dotted, parse_arch
+from cudalink.arch import Arch, dotted, parse_arch
 from cudalink.bundles import recording
-from cudalink.bundles.bundle import Bundle
-from cudalink.bundles.file import Index
-from cudalink.cache.notes import Note
+from cudalink.bundles.coverage import Build, Coverage
+from cudalink.bundles.merging import rows_in
+from cudalink.bundles.value import Recorded
+from cudalink.bundles.writing import Target
+from cudalink.cli.archs import archs_named
 from cudalink.cli.output import STANDARD_OUTPUT, Misuse, require_file
-from cudalink.errors import CUDAError, InputError
+from cudalink.errors import CUDAError, InputError, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(metavar="ACTION", required=True)
     record = actions.add_parser("record", help="run a command for each architecture, and record what it builds")
     record.add_argument("-o", "--output-file", dest="output", required=True, metavar="FILE", help="made, or added to")
-    record.add_argument("--arch", "-arch", action="append", help="such as sm_90; repeat it for more")
+    record.add_argument("--arch", "-arch", action="append", help="sm_90, compute_90, all or all-major; may be repeated")
+    record.add_argument("--fresh", action="store_true", help="drop whatever the command does not build")
     record.add_argument("warm_up", nargs="+", metavar="COMMAND", help="after --, the command and its arguments")
     record.set_defaults(run=_record)
-    info = actions.add_parser("info", help="list what a bundle holds")
+    merge = actions.add_parser("merge", help="join bundles into one")
+    merge.add_argument("-o", "--output-file", dest="output", required=True, metavar="FILE", help="made, or replaced")
+    merge.add_argument("files", nargs="+", metavar="FILE", help="where two have the same build, the later one wins")
+    merge.set_defaults(run=_merge)
+    info = actions.add_parser("info", help="list what a bundle holds, and the GPUs and drivers that it serves")
     info.add_argument("file", metavar="FILE")
+    info.add_argument("--require", action="append", metavar="ARCH", help="fail if a build is lacking for such a GPU")
     info.add_argument("--json", action="store_true", help="print JSON")
     info.set_defaults(run=_info)
 
 
-def _record(arguments: argparse.Namespace) -> None:
+def _archs(given: Sequence[str] | None, read: Callable[[str], list[Arch]]) -> list[Arch]:
     try:
-        archs = [str(parse_arch(name, "--arch")) for given in arguments.arch or () for name in given.split(",")]
+        return list(dict.fromkeys(arch for names in given or () for name in names.split(",") for arch in read(name)))
     except InputError as error:
         raise Misuse(str(error)) from None
+
+
+def _output(arguments: argparse.Namespace) -> str:
     if arguments.output == STANDARD_OUTPUT:
-        raise Misuse("A bundle cannot go to standard output, which the command writes to. Name a file.")
+        raise Misuse("A bundle cannot go to standard output. Name a file.")
+    return str(arguments.output)
+
+
+def _record(arguments: argparse.Namespace) -> None:
+    settings = [{"CUDALINK_ARCH": str(arch)} for arch in _archs(arguments.arch, archs_named)]
     inherited = {name: value for name, value in os.environ.items() if name != "CUDALINK_ON_MISS"}
-    with recording.spool_for(arguments.output) as spool:
-        for setting in [{"CUDALINK_ARCH": arch} for arch in dict.fromkeys(archs)] or [{}]:
+    with recording.spool_for(_output(arguments), fresh=arguments.fresh) as spool:
+        for setting in settings or [{}]:
             status = subprocess.call(arguments.warm_up, env=inherited | setting | {"CUDALINK_RECORD_INTO": spool})
             if status:
                 where = f" for {setting['CUDALINK_ARCH']}" if setting else ""
@@ -46,34 +64,77 @@ def _record(arguments: argparse.Namespace) -> None:
             raise CUDAError("The command built nothing through cudalink, so nothing was recorded.")
 
 
-def _entries(path: str) -> list[dict[str, object]]:
-    entries: list[dict[str, object]] = []
-    with formats.blaming(f"'{path}'"):
-        for row, value in Bundle(path)._values(Index.rows):
-            note = Note(**json.loads(value.note))
-            code = value.read(row.key).result.code
-            info = object_code.make(code, note.target, "", {}).info
-            entries.append(
-                {
-                    "names": note.names,
-                    "backend": note.kind,
-                    "target": note.target,
-                    "archs": list(info.archs or ()),
-                    "toolkit": dotted(info.toolkit) if info.toolkit else None,
-                    "bytes": len(code),
-                    "asked": note.facts,
-                }
-            )
-    return sorted(entries, key=lambda found: json.dumps(list(found.values())))
+def _merge(arguments: argparse.Namespace) -> None:
+    for path in arguments.files:
+        require_file(path)
+    target = Target(_output(arguments), fresh=True)
+    with target.guarded(), contextlib.ExitStack() as files:
+        merger = target.write([files.enter_context(rows_in(path)) for path in arguments.files])
+    if lost := merger.lost_inputs():
+        warn(
+            f"The bundles have different code for the same build of {', '.join(map(repr, lost))}, so the links that "
+            "took the earlier code will not be found. Record them with the same toolchain, in the same folder."
+        )
+
+
+def _recorded_in(path: str) -> Iterator[Recorded]:
+    with rows_in(path) as rows:
+        yield from (stored.read() for stored in rows if stored.row.size)
+
+
+def _entry(recorded: Recorded, build: Build) -> dict[str, object]:
+    note = recorded.note
+    info = object_code.make(recorded.result.code, note.target, "", {}).info
+    return {
+        "names": note.names,
+        "backend": note.kind,
+        "target": note.target,
+        "archs": list(info.archs or ()),
+        "toolkit": dotted(info.toolkit) if info.toolkit else None,
+        "bytes": len(recorded.result.code),
+        "asked": note.facts,
+        "gpus": list(map(str, build.gpus())),
+        "newer_gpus": build.serves_future_gpus(),
+        "driver": dotted(build.oldest_driver()),
+    }
+
+
+def _line(entry: dict[str, object]) -> str:
+    shown = {key: ", ".join(value) if isinstance(value, list) else value for key, value in entry.items()}
+    first = "  {backend:9} {target:6} {archs:10} CUDA {toolkit!s:5} {bytes:>9} bytes  {names}".format(**shown)
+    gpus = f"{shown['gpus']} and newer GPUs" if entry["newer_gpus"] else shown["gpus"]
+    once = ", once it is linked" if entry["target"] == "ltoir" else ""
+    return f"{first}\n{'':12}serves {gpus}, on drivers for CUDA {entry['driver']} or newer{once}"
 
 
 def _info(arguments: argparse.Namespace) -> None:
+    required = _archs(arguments.require, lambda name: [parse_arch(name, "--require")])
     require_file(arguments.file)
-    entries = _entries(arguments.file)
+    builds = []
+    entries = []
+    with formats.blaming(f"'{arguments.file}'"):
+        for recorded in _recorded_in(arguments.file):
+            builds.append(Build.of(recorded))
+            entries.append(_entry(recorded, builds[-1]))
+    entries.sort(key=lambda entry: json.dumps(list(entry.values())))
     if arguments.json:
         print(json.dumps(entries, indent=2))
-        return
-    print(f"{len(entries)} entries, {os.path.getsize(arguments.file)} bytes")
-    for found in entries:
-        shown = {key: ", ".join(value) if isinstance(value, list) else value for key, value in found.items()}
-        print("  {backend:9} {target:6} {archs:10} CUDA {toolkit!s:5} {bytes:>9} bytes  {names}".format(**shown))
+    else:
+        print(f"{len(entries)} entries, {os.path.getsize(arguments.file)} bytes")
+        print(*map(_line, entries), sep="\n")
+    _require(required, builds, arguments.file)
+
+
+def _require(gpus: Sequence[Arch], builds: Sequence[Build], path: str) -> None:
+    if gpus and not builds:
+        raise CUDAError(f"'{path}' is empty, so it serves no GPU.")
+    coverage = Coverage(builds)
+    faults = []
+    for gpu in gpus:
+        for program in coverage.lacking(gpu):
+            note = program[0].note
+            archs = sorted({code.arch for build in program for code in build.codes}, key=Arch.order)
+            what = f"the {note.target} of {', '.join(map(repr, note.names))} ({note.kind})"
+            faults.append(f"{gpu} lacks {what}, which is there for {', '.join(map(str, archs))}.")
+    if faults:
+        raise CUDAError("\n".join([f"'{path}' leaves out a GPU. Record it again, with one more --arch.", *faults]))

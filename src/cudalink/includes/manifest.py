@@ -6,6 +6,7 @@ import hashlib
 import os
 import stat
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.formats.lists import pack_list, unpack_list
@@ -71,6 +72,22 @@ class Manifest(NamedTuple):
             if digests[path] != state:
                 return path
         return None
+
+    def outside(self, folders: Sequence[str]) -> Manifest:
+        """The part that is about other paths than those in these folders."""
+        prefixes = tuple(folder + os.sep for folder in folders)
+        files = {path: state for path, state in self.files.items() if not path.startswith(prefixes)}
+        return Manifest(files, {path: state for path, state in self.searched.items() if not path.startswith(prefixes)})
+
+    def contradicts(self, other: Manifest) -> bool:
+        """Whether no state of the disk could match both."""
+        if any(other.files.get(path, state) != state for path, state in self.files.items()):
+            return True
+        theirs = other._presences()
+        return any(theirs.get(path, state) != state for path, state in self._presences().items())
+
+    def _presences(self) -> dict[str, bytes]:
+        return self.searched | dict.fromkeys(self.files, FILE)
 
     def merge(self, other: Manifest) -> Manifest:
         files = self.files | other.files

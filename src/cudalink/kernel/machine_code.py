@@ -9,7 +9,6 @@ from cudalink.formats.image import Image, Unit, archs_of, images_of
 from cudalink.gpu.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
-from cudalink.plans.inputs import implied_arch
 from cudalink.toolchain import driver
 
 
@@ -76,8 +75,19 @@ class MachineCode:
 
     def _link(self, arch: Arch) -> bytes:
         """This also assembles PTX."""
-        options = LinkerOptions(arch=str(implied_arch([self._source], arch.as_real())), name=self._source.name or None)
-        return bytes(Linker(self.code, options=options).link("cubin", cache=self._caches).code)
+        linker = _LinkerForGpu(self.code, arch.as_real(), self._source.name)
+        return bytes(linker.link("cubin", cache=self._caches).code)
+
+
+class _LinkerForGpu(Linker):
+    """The architecture is a GPU's, and not the user's choice. So a bundle may answer with the nearest that it has."""
+
+    def __init__(self, code: ObjectCode, gpu: Arch, name: str) -> None:
+        self._gpu = gpu
+        super().__init__(code, options=LinkerOptions(name=name or None))
+
+    def _default_arch(self) -> Arch:
+        return self._gpu
 
 
 def _image_for(unit: Unit, arch: Arch) -> Image | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.errors import InputError
+from cudalink.options.settings import Settings
 from cudalink.typing import CompilerBackendType
 
 # The flags of this release are in the keys of stored bundles, so it must never change.
@@ -100,6 +101,10 @@ def read_target(target_type: object, allowed: Sequence[str], of: str) -> str:
     return target
 
 
-def require_real_arch(arch: Arch, target: str) -> None:
-    if target == "cubin" and arch.virtual:
+def arch_for(target: str, arch: Arch, settings: Settings) -> Arch:
+    """A cubin needs a real architecture. A default that is virtual stands for its real one."""
+    if target != "cubin" or not arch.virtual:
+        return arch
+    if "arch" in settings.fields:
         raise InputError(f"The target 'cubin' needs a real architecture: use {arch.as_real()}, not {arch}.")
+    return arch.as_real()

@@ -15,18 +15,23 @@ from cudalink.formats import cpp, text
 from cudalink.formats.source import Source
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
-from cudalink.plans import DebugSource, Plan, Toolchain, read_target, require_real_arch
+from cudalink.plans import DebugSource, Plan, Toolchain, arch_for, read_target
 from cudalink.plans.inherit import origin_of
 from cudalink.plans.sources import as_bytes, read_expressions
 
 
 class CompileInputs(NamedTuple):
-    """A compile before its target is chosen. After the main source come headers in memory, or further modules."""
+    """A compile before its target is chosen. After the main source come headers in memory, or further modules.
+
+    A front end may bring `toolkit_dirs` in place of the toolchain's, and `fixed_dirs` as a Job has them.
+    """
 
     sources: tuple[Source, ...]
     settings: Settings
     arch: Arch
     reads_headers: bool
+    toolkit_dirs: tuple[str, ...] = ()
+    fixed_dirs: tuple[str, ...] = ()
 
 
 class CompileRequest(NamedTuple):
@@ -53,6 +58,9 @@ class CompileRequest(NamedTuple):
         if self.log_filter:
             result = result._replace(log=self.log_filter(result.log))
         check_compile(result, plan.job, self.driver)
+
+    def for_arch(self, arch: Arch, target: str) -> "CompileRequest":
+        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
 
     def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
         """The result as the user gets it."""
@@ -92,14 +100,14 @@ def request_for(
             f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
             "Compile to 'ltoir' and link that, or leave the option unset."
         )
-    require_real_arch(inputs.arch, target)
+    inputs = inputs._replace(arch=arch_for(target, inputs.arch, inputs.settings))
     return CompileRequest(inputs, target, read_expressions(expressions), driver)
 
 
 def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
     from cudalink.backends.nvvm import Nvvm
 
-    sources, settings, arch, _ = request.inputs
+    sources, settings, arch, *_ = request.inputs
     if settings.is_on("use_libdevice") and (libdevice := toolchain.libdevice()) is not None:
         sources += (Source("libdevice", "lazy", libdevice),)
     lto = request.target == "ltoir"
@@ -107,7 +115,7 @@ def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
 
 
 def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
-    (main, *headers), settings, arch, reads_headers = request.inputs
+    (main, *headers), settings, arch, reads_headers, toolkit_dirs, fixed_dirs = request.inputs
     name = main.name
     debug_source = None
     if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
@@ -124,7 +132,8 @@ def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
         lto=request.target == "ltoir",
         name_expressions=tuple(map(as_bytes, request.expressions)),
         reads_headers=reads_headers,
-        toolkit_dirs=toolchain.toolkit_dirs() if wants_toolkit else (),
+        toolkit_dirs=(toolkit_dirs or toolchain.toolkit_dirs()) if wants_toolkit else (),
+        fixed_dirs=fixed_dirs,
     )
     return Plan(job, debug_source=debug_source)
 

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 from cudalink import object_code
+from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result
 from cudalink.checks.outputs import check_output
 from cudalink.errors import InputError, warn
-from cudalink.formats.source import parts_of
-from cudalink.options.linker import DEFAULT_NAME
-from cudalink.plans import Override, Plan, Toolchain, require_real_arch
+from cudalink.formats.source import Source, parts_of
+from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
+from cudalink.options.settings import Settings
+from cudalink.plans import Override, Plan, Toolchain, arch_for
 from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.inputs import LinkInputs
 from cudalink.plans.route import choose_route
@@ -46,12 +48,21 @@ class LinkRequest(NamedTuple):
             warn(message)
         check_output(result, plan.job, expects_a_kernel=self.expects_a_kernel)
 
+    def for_arch(self, arch: Arch, target: str) -> "LinkRequest":
+        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
+
     def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
         """The result as the user gets it."""
         job = plan.job
         origin = origin_of_link(job)
         origins = () if origin is None else (origin,)
         return object_code.make(result.code, job.target, job.name, self.inputs.names, _hidden_kernels(job), origins)
+
+
+def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> LinkRequest:
+    """The link that makes a cubin of one text of PTX."""
+    settings = Settings.read({"name": source.name or None}, LinkerOptions)
+    return LinkRequest(LinkInputs((source,), settings, arch, {}), "cubin", linker, expects_a_kernel=False)
 
 
 def _hidden_kernels(job: Job) -> tuple[str, ...] | None:
@@ -71,9 +82,8 @@ def for_target(inputs: LinkInputs, target: str) -> LinkInputs:
     fields = inputs.settings.fields
     if fields.get("ptx", target == "ptx") != (target == "ptx"):
         raise InputError(f"The target '{target}' contradicts ptx={fields['ptx']}. Leave the option unset.")
-    require_real_arch(inputs.arch, target)
     if target == "cubin":
-        return inputs
+        return inputs._replace(arch=arch_for(target, inputs.arch, inputs.settings))
     for part in parts_of(inputs.sources):
         has_ltoir = part.unit.has_ltoir(inputs.arch)
         if has_ltoir is False or (has_ltoir is None and not inputs.lto):

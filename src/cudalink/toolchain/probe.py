@@ -28,15 +28,28 @@ def nvjitlink_version() -> Release | None:
     """Ask the library, once per process. None, with one warning, when it is missing or older than 12.3."""
     global _answer
     with _lock:
-        if _answer is None:
-            _answer = _ask()
-            if _answer.problem:
-                file = "nvJitLink*.dll" if wheels.WINDOWS else "libnvJitLink.so*"
-                warn(
-                    f"{file} is {_answer.problem}, so links go to the driver, which needs a GPU and cannot do LTO. "
-                    f"Fix it with: {upgrade_command()}"
-                )
-        return _answer.version
+        version, problem = _answer or _ask()
+        _answer = _Answer(version)
+        if problem:
+            file = "nvJitLink*.dll" if wheels.WINDOWS else "libnvJitLink.so*"
+            warn(
+                f"{file} is {problem}, so links go to the driver, which needs a GPU and cannot do LTO. "
+                f"Fix it with: {upgrade_command()}"
+            )
+        return version
+
+
+def quiet_nvjitlink_version() -> Release | None:
+    """The same with no warning, for a process that may need no linker. It loads nothing that comes from a wheel."""
+    global _answer
+    try:
+        if expected := expected_nvjitlink_version():
+            return expected
+        with _lock:
+            _answer = _answer or _ask()
+            return _answer.version
+    except ImportError:
+        return None
 
 
 def upgrade_command(major: int | None = None) -> str:

@@ -97,8 +97,9 @@ def search_dirs(job: Job) -> list[str]:
 
 
 def is_toolkit_header(path: str, job: Job) -> bool:
-    nvidias = filter(None, (*job.toolkit_dirs, job.settings.get("use_bundled_headers")))
-    return any(path.startswith(folder + os.sep) for folder in nvidias)
+    """Whether it came with the toolkit or with a front end, and so was written for NVRTC."""
+    folders = filter(None, (*job.toolkit_dirs, *job.fixed_dirs, job.settings.get("use_bundled_headers")))
+    return any(path.startswith(folder + os.sep) for folder in folders)
 
 
 def sources_of(job: Job) -> list[Source]:

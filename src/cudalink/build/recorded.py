@@ -1,0 +1,82 @@
+"""A build while a bundle is being recorded. It also records what other machines will ask for in its place."""
+
+import contextlib
+from collections.abc import Callable
+
+from cudalink.backends.base import Result
+from cudalink.build import Built
+from cudalink.bundles import recording
+from cudalink.bundles.matching import Portable
+from cudalink.cache.key import asked_of
+from cudalink.errors import CUDAError, InputError, warn
+from cudalink.plans import Request, Toolchain
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import for_target
+from cudalink.plans.sources import as_bytes
+from cudalink.sources import signatures
+from cudalink.toolchain import driver
+
+Unrecorded = Callable[[Request], Built]
+"""Builds a request, and lists its headers."""
+
+
+def build_and_record(request: Request, unrecorded: Unrecorded) -> Built:
+    built = unrecorded(request)
+    built = built._replace(result=_record(request, built, unrecorded))
+    if built.plan.finished is None and (as_ptx := _as_ptx(request)):
+        _record(as_ptx, unrecorded(as_ptx), unrecorded)
+    return built
+
+
+def _record(request: Request, built: Built, unrecorded: Unrecorded) -> Result:
+    """Returns the result to use."""
+    plan, result, from_bundle = built
+    if plan.finished is not None:
+        return result
+    if reason := plan.why_uncacheable():
+        recording.warn_not_recorded(plan.job.name, reason)
+        return result
+    if from_bundle:
+        return recording.record(asked_of(plan.job, movable=True), plan.job, result, ())
+    asked = asked_of(request.plan(Toolchain()).job, movable=True)
+    builds = plan.job.backend.identity().builds
+    return recording.record(asked, plan.job, result, builds, _signatures(request, unrecorded))
+
+
+def _signatures(request: Request, unrecorded: Unrecorded) -> dict[bytes, bytes]:
+    """A Kernel asks for its signature beside its name. That changes no code, so one build can answer both."""
+    if not isinstance(request, CompileRequest):
+        return {}
+    names = [as_bytes(name).decode(errors="replace") for name in request.expressions]
+    kernels = [name for name in names if not name.startswith(signatures.TEMPLATE)]
+    lacking = [wanted for wanted in map(signatures.expression_for, kernels) if wanted not in names]
+    if lacking:
+        # Without them the build is still recorded, and a Kernel misses.
+        with contextlib.suppress(CUDAError):
+            result = unrecorded(request._replace(expressions=(*request.expressions, *lacking))).result
+            return dict(zip(map(as_bytes, lacking), result.lowered[len(names) :], strict=True))
+    return {}
+
+
+def _as_ptx(request: Request) -> Request | None:
+    """Under a virtual default architecture, the PTX for a cubin is recorded too. Newer GPUs assemble that."""
+    if not isinstance(request, Portable) or request.target != "cubin" or "arch" in request.inputs.settings.fields:
+        return None
+    default = driver.default_arch()
+    if default is None or not default.virtual:
+        return None
+    virtual = request.inputs.arch.as_virtual()
+    if isinstance(request, CompileRequest):
+        # Tile kernels have no PTX.
+        return None if request.inputs.settings.is_on("tile") else request.for_arch(virtual, "ptx")
+    # With no LTO, the driver can link the PTX of the inputs.
+    if not request.inputs.lto:
+        return None
+    try:
+        for_target(request.inputs, "ptx")
+    except InputError as error:
+        warn(
+            f"The bundle gets no PTX of this link, which so serves no GPU beyond {virtual.as_real()}'s family: {error}"
+        )
+        return None
+    return request.for_arch(virtual, "ptx")

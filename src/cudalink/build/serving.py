@@ -1,0 +1,118 @@
+"""Choosing between what bundles have and what the toolchain can build, so that a bundle never makes things worse."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+from cudalink import formats, object_code
+from cudalink.backends.base import Result
+from cudalink.build import Built, build, served
+from cudalink.build.caches import Caches
+from cudalink.build.installed import read_override
+from cudalink.bundles import active_spools, matching
+from cudalink.bundles.matching import Match, Portable
+from cudalink.errors import CUDAError, ForbiddenMiss, ToolchainError
+from cudalink.formats.source import restore_suffixes
+from cudalink.plans import Plan, Request, Toolchain
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.inputs import implied_arch
+from cudalink.plans.link import LinkRequest, assembly_of
+from cudalink.plans.route import why_not_nvjitlink
+from cudalink.toolchain import driver, libraries, probe
+from cudalink.typing import CompilerBackendType
+
+FromToolchain = Callable[[Callable[[], str]], Built]
+"""Builds the request here. Its argument says why no bundle had it."""
+
+
+def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Caches) -> Built:
+    """The order is: the very build from a bundle, the toolchain, and the nearest build that the GPU can run."""
+    plan = request.plan(Toolchain())
+    if plan.finished is not None:
+        request.check(plan, plan.finished)
+        return Built(plan, plan.finished, from_bundle=True)
+    if reason := plan.why_uncacheable():
+        return _explained(from_toolchain, plan, lambda: f"no bundle can have it, because {reason}")
+
+    bundles = caches.bundles
+    exact = functools.cache(lambda: matching.find(bundles, request, plan))
+    stand_in = functools.cache(lambda: exact() or matching.find_nearest(bundles, request))
+    # A recording builds anew, or else it would copy what is stale.
+    if not active_spools() and (match := exact()) and not match.found.is_too_new:
+        return _serve(match, plan, caches)
+    if not _has_toolchain(plan) and (match := stand_in()):
+        return _serve(match, plan, caches)
+    try:
+        built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
+    except CUDAError as error:
+        # With a toolchain, the lack of the very build is a miss, which the user may want to hear of.
+        if match := exact() if isinstance(error, ForbiddenMiss) else stand_in():
+            return _serve(match, plan, caches)
+        matching.count(bundles, served_by=None)
+        raise
+    matching.count(bundles, served_by=None)
+    return built
+
+
+def _explained(from_toolchain: FromToolchain, plan: Plan, why_not: Callable[[], str]) -> Built:
+    with matching.saying_what_differed(plan.job.name, why_not):
+        return from_toolchain(why_not)
+
+
+def _has_toolchain(plan: Plan) -> bool:
+    """Whether the libraries for the job are installed, and give code that this driver runs. It warns of nothing."""
+    job = plan.job
+    is_link = job.backend.kind is CompilerBackendType.NVJITLINK
+    if (is_link or job.target == "ltoir") and not _has_linker():
+        return False
+    if is_link:
+        return True
+    try:
+        compiler = job.backend.identity().library
+    except (ToolchainError, ImportError):
+        return False
+    return compiler is not None and driver.can_run(libraries.major_of(compiler))
+
+
+def _has_linker() -> bool:
+    installed = driver.version()
+    return why_not_nvjitlink(installed[0] if installed else None, probe.quiet_nvjitlink_version()) is None
+
+
+def _serve(match: Match, asked: Plan, caches: Caches) -> Built:
+    matching.count(caches.bundles, served_by=match.bundle)
+    request, plan, result = match.request, match.plan, match.found.result
+    # The bundle has seen to the driver, and the compiler that a warning would speak of is not in use.
+    (request._replace(driver=None) if isinstance(request, CompileRequest) else request).check(plan, result)
+    served.remember(request, plan.job, result)
+    # Relocatable code is on its way to a linker, which takes PTX as well.
+    if plan.job.target == asked.job.target or asked.job.settings.is_on("relocatable_device_code"):
+        return Built(plan, result, from_bundle=True)
+    assert isinstance(request, Portable)
+    cubin = _assembled(request.wrap(plan, result), asked, caches)
+    return Built(asked, result._replace(code=cubin.code), from_bundle=True)
+
+
+def _assembled(ptx: object_code.ObjectCode, asked: Plan, caches: Caches) -> Result:
+    sources = object_code.read_sources([ptx])
+    request = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
+    return build(request, Caches(caches.stores)).result
+
+
+def with_inputs_built_here(request: LinkRequest, caches: Caches) -> LinkRequest | None:
+    """The link, with the installed compiler's code in place of what bundles gave it. None if that changes nothing."""
+    sources = []
+    renamed: dict[bytes, bytes] = {}
+    for source in request.inputs.sources:
+        if origin := served.origin_of(source):
+            with contextlib.suppress(CUDAError, ImportError):
+                result = build(origin.request, Caches(caches.stores)).result
+                data, units = formats.read(result.code, source.kind)
+                restore_suffixes(units, source.origins)
+                source = source._replace(data=data, units=units, kernels=result.kernels)
+                renamed.update(zip(origin.lowered, result.lowered, strict=True))
+        sources.append(source)
+    if all(new.data == old.data for new, old in zip(sources, request.inputs.sources, strict=True)):
+        return None
+    names = {expression: renamed.get(symbol, symbol) for expression, symbol in request.inputs.names.items()}
+    return request._replace(inputs=request.inputs._replace(sources=tuple(sources), names=names))

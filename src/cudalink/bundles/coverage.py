@@ -1,0 +1,98 @@
+"""Which GPUs and drivers the builds in a bundle serve."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from cudalink.arch import EVERY_NUMBER, Arch, Release, arch_named
+from cudalink.bundles.value import Recorded, key_of_input
+from cudalink.cache.notes import Note
+from cudalink.formats.lists import unpack_list
+
+_ARCH_FACT = "the option -arch="
+_LTO_FACT = "the option -lto"
+_PTX_FACT = "the option -ptx"
+
+
+class Code(NamedTuple):
+    """One image of a build. PTX and LTO-IR become machine code only where they are used."""
+
+    arch: Arch
+    is_machine_code: bool
+
+    def runs_on(self, gpu: Arch) -> bool:
+        return self.arch.runs_on(gpu, machine_code=self.is_machine_code)
+
+
+class Build(NamedTuple):
+    """What is known of one build without its code. A link's `inputs` are the `key` of the builds that gave them."""
+
+    note: Note
+    codes: list[Code]
+    needs: Release
+    key: bytes
+    inputs: list[bytes]
+
+    @staticmethod
+    def of(recorded: Recorded) -> "Build":
+        note = recorded.note
+        # The header of LTO-IR lacks the suffix "f", which the flag has.
+        asked = [arch_named(fact.removeprefix(_ARCH_FACT)) for fact in note.facts if fact.startswith(_ARCH_FACT)]
+        codes = []
+        for image in recorded.images():
+            if arch := (asked[0] if asked else image.arch):
+                codes.append(Code(arch, image.kind == "cubin"))
+        key = key_of_input(recorded.result.code)
+        return Build(note, codes, recorded.needs(), key, unpack_list(recorded.value.inputs))
+
+    def runs_on(self, gpu: Arch) -> bool:
+        return any(code.runs_on(gpu) for code in self.codes)
+
+    def gpus(self) -> list[Arch]:
+        """Those that are known today."""
+        return [gpu for gpu in map(Arch, EVERY_NUMBER) if self.runs_on(gpu)]
+
+    def serves_future_gpus(self) -> bool:
+        return self.runs_on(Arch(10 * EVERY_NUMBER[-1]))
+
+    def oldest_driver(self) -> Release:
+        """PTX needs a driver that knows its very release, and other code one of its major."""
+        return self.needs if self.note.target == "ptx" else (self.needs[0], 0)
+
+
+class Coverage:
+    """Builds that differ only in their architecture are one *program*, of which a GPU needs one build."""
+
+    def __init__(self, builds: Sequence[Build]) -> None:
+        self._by_key = {build.key: build for build in builds}
+        self._programs: dict[object, list[Build]] = {}
+        for build in builds:
+            self._programs.setdefault(self._program_of(build), []).append(build)
+
+    def lacking(self, gpu: Arch) -> list[list[Build]]:
+        """The builds of each program that has none for the GPU."""
+        return [builds for builds in self._programs.values() if not any(self._serves(one, gpu) for one in builds)]
+
+    def _program_of(self, build: Build) -> object:
+        note = build.note
+        facts = tuple(fact for fact in note.facts if not fact.startswith(_ARCH_FACT) and fact != _PTX_FACT)
+        # PTX stands in for a cubin.
+        target = "cubin" if note.target == "ptx" else note.target
+        sources: object = note.family
+        if note.kind in ("nvJitLink", "nvFatbin"):
+            # The inputs' bytes differ with the architecture. A link can give back the very bytes that it took.
+            sources = tuple(self._program_of(one) for one in self._inputs_of(build) if one.key != build.key)
+        return note.kind, target, tuple(note.names), facts, sources
+
+    def _inputs_of(self, build: Build) -> Iterable[Build]:
+        return (self._by_key[key] for key in build.inputs if key in self._by_key)
+
+    def _serves(self, build: Build, gpu: Arch) -> bool:
+        if build.runs_on(gpu):
+            return True
+        if build.note.kind != "nvJitLink" or _LTO_FACT in build.note.facts or not build.inputs:
+            return False
+        # With no LTO, the driver links whatever PTX the bundle gives it.
+        return all(key in self._by_key and self._has_ptx(self._by_key[key], gpu) for key in build.inputs)
+
+    def _has_ptx(self, build: Build, gpu: Arch) -> bool:
+        return any(one.note.target == "ptx" and one.runs_on(gpu) for one in self._programs[self._program_of(build)])

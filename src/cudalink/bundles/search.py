@@ -1,0 +1,152 @@
+"""Finding the best build for a question in one open bundle."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+from cudalink import bundles
+from cudalink.arch import Release, dotted
+from cudalink.backends.base import Job, Result
+from cudalink.bundles import file as bundle_file
+from cudalink.bundles import toolkit_folders
+from cudalink.bundles.file import Index, Row
+from cudalink.bundles.value import Recorded, Value, key_of_input, keys_of_instances
+from cudalink.cache import entry, notes
+from cudalink.cache.key import Asked
+from cudalink.cache.roots import Roots
+from cudalink.includes.manifest import Manifest
+from cudalink.toolchain import driver, majors, probe
+
+# A source may have been built in thousands of ways. No question reads more of them than this.
+_MOST_READ = 32
+
+
+class Question(NamedTuple):
+    """`job` is None for a fatbin.
+
+    Bundles of format 1 have a key for the folders as they were `nested`, and may have `as_in_0_2` in its place.
+    """
+
+    asked: Asked
+    job: Job | None = None
+    nested: Asked | None = None
+    as_in_0_2: Asked | None = None
+
+
+class Found(NamedTuple):
+    """`is_too_new` marks LTO-IR that no recorded link takes, and that the installed nvJitLink cannot read."""
+
+    result: Result
+    needs: Release
+    is_too_new: bool
+
+
+class Search:
+    def __init__(self, file: IO[bytes], index: Index) -> None:
+        self._file = file
+        self._index = index
+
+    def find(self, question: Question) -> Found | None:
+        for candidates in self._candidates(question):
+            verdicts = [self._judge(recorded, question) for recorded in candidates]
+            if usable := [verdict for verdict in verdicts if isinstance(verdict, Found)]:
+                return _best(usable, question.asked.target)
+        return None
+
+    def has(self, question: Question) -> bool:
+        """Whether it was recorded, whatever has become of its headers and whichever driver it needs."""
+        return any(self._candidates(question))
+
+    def why_not(self, question: Question) -> str:
+        for recorded in itertools.chain.from_iterable(self._candidates(question)):
+            if isinstance(verdict := self._judge(recorded, question), str):
+                return verdict
+        wanted = notes.note_of(question.asked, [])
+        family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MOST_READ)
+        return notes.difference(wanted, (recorded.note for recorded in self._read(family)))
+
+    def _read(self, rows: Iterable[Row]) -> Iterator[Recorded]:
+        for row in rows:
+            yield Value.unpack(bundle_file.read_value(self._file, row)).read(row.key)
+
+    def _with_key(self, key: bytes) -> list[Recorded]:
+        """A recording by an earlier release can stand beside the one that replaced it, so the newest come first."""
+        return sorted(self._read(self._index.with_key(key)), key=lambda recorded: -recorded.version)
+
+    def _candidates(self, question: Question) -> Iterator[list[Recorded]]:
+        """The builds under each key that can answer, with the most fitting key first."""
+        asked = question.asked
+        own = asked.digest()
+        # Markers lead to the newest recording of each instance, which may have more of them than were asked for.
+        for key in sorted(self._keys_with_instances(asked), key=lambda start: not own.startswith(start)):
+            answers = ((recorded, recorded.lowered_for(asked.expressions)) for recorded in self._with_key(key))
+            yield [_with_lowered(recorded, lowered) for recorded, lowered in answers if lowered]
+        for key in [own, question.nested.digest()] if question.nested else [own]:
+            yield [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in self._with_key(key)]
+        # A new recording takes nothing that 0.2.0 built for another request.
+        if question.as_in_0_2 is not None and not bundles.active_spools():
+            yield [old for old in self._with_key(question.as_in_0_2.digest()) if old.version < entry.TRUSTED_SINCE]
+
+    def _keys_with_instances(self, asked: Asked) -> list[bytes]:
+        """How the keys start of the newest builds that have one of the name expressions, the rarest first."""
+        if not asked.expressions:
+            return []
+        instances = keys_of_instances(asked, asked.expressions)
+        markers = [list(itertools.islice(self._index.with_key(key), _MOST_READ)) for key in instances]
+        if not all(markers):
+            return []
+        keys = dict.fromkeys(marker.variant for of_one in sorted(markers, key=len) for marker in of_one)
+        return list(keys)[:_MOST_READ]
+
+    def _judge(self, recorded: Recorded, question: Question) -> Found | str:
+        """The build as this machine gets it, or why it does not."""
+        job = question.job
+        result = recorded.result
+        if job is not None and job.sources[0].kind == "c++":
+            roots = Roots(job)
+            manifest, changed = roots.check(recorded.value.manifest)
+            changed = changed or toolkit_folders.first_change(job, Manifest.unpack(recorded.value.among_toolkit))
+            if changed:
+                return f"the header '{changed}' has changed, or has come or gone"
+            result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
+        if bundles.active_spools() and not recorded.is_trusted(job, result.manifest):
+            return "an earlier release recorded it, and may have got it wrong"
+        needs = recorded.needs()
+        installed = driver.version()
+        if installed and not self._can_run(recorded, needs, installed):
+            return f"its code is from CUDA {dotted(needs)}, which this driver, for CUDA {dotted(installed)}, cannot run"
+        return Found(result, needs, self._is_too_new(recorded, needs))
+
+    def _can_run(self, recorded: Recorded, needs: Release, installed: Release) -> bool:
+        """Machine code runs on any driver of its major or newer. PTX needs a driver that knows its very release."""
+        if needs[0] > installed[0]:
+            return False
+        return recorded.note.target != "ptx" or needs <= installed or self._is_linked_later(recorded)
+
+    def _is_too_new(self, recorded: Recorded, needs: Release) -> bool:
+        # 0.2.0 did not mark the LTO-IR that its links took.
+        if recorded.note.target != "ltoir" or recorded.version < entry.TRUSTED_SINCE or self._is_linked_later(recorded):
+            return False
+        linker = probe.quiet_nvjitlink_version()
+        return linker is not None and linker < needs
+
+    def _is_linked_later(self, recorded: Recorded) -> bool:
+        return any(self._index.with_key(key_of_input(recorded.result.code)))
+
+
+def _with_lowered(recorded: Recorded, lowered: tuple[bytes, ...]) -> Recorded:
+    return recorded._replace(result=recorded.result._replace(lowered=lowered))
+
+
+def _best(usable: list[Found], target: str) -> Found:
+    """The first of those that need nothing more and are of the machine's own CUDA major, or else of the newest."""
+    installed = driver.version()
+    if len({found.needs for found in usable}) == 1:
+        return usable[0]
+    own_major = installed[0] if installed else majors.preferred()
+
+    def merits(found: Found) -> tuple[bool, bool, int]:
+        needs_a_linker = target == "ptx" and installed is not None and found.needs > installed
+        return not (found.is_too_new or needs_a_linker), found.needs[0] == own_major, found.needs[0]
+
+    return max(usable, key=merits)
