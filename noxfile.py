@@ -119,6 +119,8 @@ def tests(session, toolchain):
         session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
         env["NVJITLINK_13_3"] = str(session.cache_dir.resolve() / "nvjitlink-13.3")
         session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
+        env["OLDER_MAJOR"] = str(session.cache_dir.resolve() / "cuda-12")
+        session.install("--target", env["OLDER_MAJOR"], *CUDA_12, "nvidia-nvjitlink-cu12==12.9.*")
         env["OLDER_REDIS"] = str(session.cache_dir.resolve() / "older-redis")
         session.install("--target", env["OLDER_REDIS"], "redis==5.0.0")
         env["CUPY_RELEASES"] = str(session.cache_dir.resolve() / "cupy")

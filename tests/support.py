@@ -151,9 +151,7 @@ def wait_for(look, seconds=60):
     return found
 
 
-def start_python(code, *arguments, cwd=None, **environment):
-    """A new interpreter that has this module's sources and shortcuts, but has not touched CUDA."""
-    prelude = f"""import os, sys, warnings, cudalink
+PRELUDE = f"""import os, sys, warnings, cudalink
 from cudalink import *
 from cudalink.utils import *
 KERNEL, CALLER, CALLEE, USES_VALUE = {(KERNEL, CALLER, CALLEE, USES_VALUE)!r}
@@ -165,7 +163,11 @@ def run_unchecked(linker):
     here.run(linker._request("cubin").plan(Installed()).job, RunOptions())
 def ptx(isa="7.8"): return ObjectCode.from_ptx({ptx("ISA")!r}.replace(b"ISA", isa.encode()), name="idle.ptx")
 """
-    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+
+
+def start_python(code, *arguments, cwd=None, **environment):
+    """A new interpreter that has this module's sources and shortcuts, but has not touched CUDA."""
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.Popen(
         command, cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
@@ -198,3 +200,19 @@ def bare_python(*arguments, cwd, path=(), **environment):
         shutil.copytree(os.path.dirname(cudalink.__file__), site / "cudalink")
     environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, [site, *path]))}
     return subprocess.run([sys.executable, "-S", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def without_compiler(code, *arguments, **environment):
+    """As `python`, on a machine that has cudalink and the bindings, and none of NVIDIA's libraries. Warnings fail."""
+    bindings = pathlib.Path("bindings").absolute()
+    if not bindings.exists():
+        (bindings / "cuda").mkdir(parents=True)
+        for name in ("bindings", "pathfinder"):
+            (bindings / "cuda" / name).symlink_to(
+                importlib.util.find_spec(f"cuda.{name}").submodule_search_locations[0]
+            )
+    variables = {name: str(value) for name, value in environment.items()} | {"CUDA_HOME": "", "CUDA_PATH": ""}
+    script = PRELUDE + textwrap.dedent(code)
+    done = bare_python("-Werror", "-c", script, *map(str, arguments), cwd=os.getcwd(), path=[bindings], **variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

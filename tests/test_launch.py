@@ -416,3 +416,35 @@ def test_a_fork_is_explained():
             os._exit(0)
         os.wait()
     """)
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("route", ["ptx", "cubin", "lto", "program"])
+def test_ptx_of_an_older_architecture_runs_with_no_compiler(route):
+    """This machine's libraries cannot be uninstalled, so the process is kept from finding them."""
+    script = """
+        import array, contextlib, re
+        warnings.simplefilter("error")
+        route, *is_recording = sys.argv[1:]
+        if not is_recording:
+            from cudalink.toolchain import libraries, probe
+            libraries.locate = lambda name: None
+            probe._ask = lambda: probe._Answer(None, "not available")
+        source = "__device__ int out[4];"
+        source += "template <int N> __global__ void k() { out[threadIdx.x] = shift(N * threadIdx.x); }"
+        with record_bundle("b") if is_recording else contextlib.nullcontext():
+            if route == "lto":
+                parts = [Program('extern "C" __device__ int shift(int);' + source, "c++").compile("ltoir", ["k<3>"])]
+                code = Linker(*parts, Program(CALLEE, "c++").compile("ltoir")).link("cubin")
+            elif route == "program" and not is_recording:
+                code = Program(CALLEE + source, "c++")
+            else:
+                code = Program(CALLEE + source, "c++").compile("ptx" if route == "program" else route, ["k<3>", "k<4>"])
+        if not is_recording:
+            kernel = Kernel(code, "k<3>")
+            kernel(grid=1, block=4)
+            compilers = re.findall("libnv(?:rtc|JitLink)", open("/proc/self/maps").read())
+            print(array.array("i", kernel.read("out")).tolist(), compilers)
+    """
+    python(script, route, "record", CUDALINK_ARCH="compute_75")
+    assert python(script, route, CUDALINK_BUNDLE="b", CUDALINK_ON_MISS="error") == "[10, 13, 16, 19] []"

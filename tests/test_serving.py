@@ -1,0 +1,451 @@
+"""Bundles on machines other than their author's: other GPUs, drivers, toolchains and folders."""
+
+import json
+import os
+import pathlib
+import random
+import shutil
+import time
+import warnings
+
+import pytest
+from support import (
+    CALLEE,
+    CALLER,
+    KERNEL,
+    NOISY,
+    NVRTC,
+    TEMPLATE,
+    USES_VALUE,
+    build,
+    define,
+    link,
+    needs,
+    needs_no_driver,
+    on_one_toolchain,
+    program,
+    python,
+    without_compiler,
+)
+
+import cudalink
+from cudalink import CUDAError, Kernel, Linker, make_fatbin, object_code
+from cudalink.arch import EVERY_NUMBER, Arch
+from cudalink.backends.nvrtc import api
+from cudalink.bundles import file as bundle_file
+from cudalink.cache import entry
+from cudalink.cli import main
+from cudalink.formats.lists import pack_list
+from cudalink.toolchain import headers, libraries
+from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
+
+pytestmark = [on_one_toolchain, pytest.mark.posix]
+needs_cuda_12 = needs(os.environ.get("OLDER_MAJOR"), "CUDA 12 beside 13")
+needs_older_linker = needs(os.environ.get("NVJITLINK_13_3") and NVRTC > (13, 3), "an older toolchain")
+
+LTO_APP = """
+    parts = [Program(source, "c++").compile("ltoir") for source in (CALLER, CALLEE)]
+    print(Linker(*parts).link("cubin").info.arch)
+"""
+
+
+@pytest.fixture
+def record(monkeypatch):
+    """Record what a function builds, once for each default architecture."""
+
+    def run(work, *archs, path="b"):
+        with record_bundle(path), monkeypatch.context() as patch:
+            for arch in archs:
+                patch.setenv("CUDALINK_ARCH", arch)
+                work()
+
+    return run
+
+
+def plain():
+    return build(KERNEL, arch=None)
+
+
+def through_lto():
+    return Linker(build(CALLER, "ltoir", arch=None), build(CALLEE, "ltoir", arch=None)).link("cubin")
+
+
+@needs_no_driver
+class TestNearest:
+    def test_it_is_what_a_fatbin_would_give(self, record):
+        archs = ["sm_75", "sm_80", "sm_86", "sm_87", "sm_90a", "sm_100f", "sm_103", "sm_120a"]
+        cubins = {arch: build(KERNEL, arch=arch) for arch in archs}
+        expected = {}
+        for arch in archs:
+            record(plain, arch, path=arch)
+        for seed in range(12):
+            chosen = random.Random(seed).sample(archs, 3)
+            assert main(["bundle", "merge", "-o", f"{seed}", *chosen]) == 0
+            (fatbin,) = object_code.read_sources([make_fatbin(*map(cubins.get, chosen))])
+            picks = [fatbin.units[0].pick(Arch(number, "a"), lto=False) for number in EVERY_NUMBER]
+            expected[f"{seed}"] = [pick and pick.arch.number for pick in picks]
+        script = """
+            import json
+            from cudalink.arch import EVERY_NUMBER, parse_arch
+            def served(path, number):
+                os.environ["CUDALINK_ARCH"] = str(number)
+                try:
+                    return parse_arch(Program(KERNEL, "c++").compile("cubin", cache=Bundle(path)).info.arch).number
+                except ToolchainError:
+                    return None
+            print(json.dumps({path: [served(path, number) for number in EVERY_NUMBER] for path in sys.argv[1:]}))
+        """
+        assert json.loads(without_compiler(script, *expected)) == expected
+
+    def test_the_gpu_decides_and_the_lookup_counts_once(self, record, two_gpus):
+        record(plain, "sm_80", "sm_90")
+        script = """
+            bundle = Bundle("b")
+            print(Program(KERNEL, "c++").compile("cubin", cache=bundle).info.arch, bundle.hits, bundle.misses)
+        """
+        assert without_compiler(script, FIRST_GPU=86, CUDALINK_ON_MISS="error", **two_gpus(13, 0)) == "sm_80 1 0"
+
+    def test_an_architecture_that_is_given_gets_no_other(self, record):
+        record(plain, "sm_80")
+        with pytest.raises(AssertionError, match="-arch=sm_86 is new"):
+            without_compiler('Program(KERNEL, "c++", ProgramOptions(arch=86)).compile("cubin")', CUDALINK_BUNDLE="b")
+
+    @pytest.mark.parametrize("policy", ["", "error"])
+    def test_a_gpu_that_nothing_serves_is_told_what_there_is(self, record, policy):
+        record(plain, "sm_80", "sm_90a", "compute_100")
+        variables = {"CUDALINK_BUNDLE": "b", "CUDALINK_ARCH": "sm_75", "CUDALINK_ON_MISS": policy}
+        with pytest.raises(AssertionError, match="has this build for sm_80, sm_90a, sm_100, compute_100"):
+            without_compiler('Program(KERNEL, "c++").compile("cubin")', **variables)
+
+    def test_a_compiler_gives_the_exact_build(self, record, monkeypatch):
+        record(plain, "sm_80")
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
+        bundle = Bundle("b")
+        assert (build(KERNEL, arch=None, cache=bundle).info.arch, bundle.hits, bundle.misses) == ("sm_86", 0, 1)
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        with pytest.raises(CUDAError, match="forbids"):
+            build(KERNEL, arch=None, cache=bundle)
+
+    def test_a_compiler_that_fails_leaves_the_nearest(self, record, monkeypatch):
+        source = f"#if __CUDA_ARCH__ == 860\n#error\n#endif\n{KERNEL}"
+        record(lambda: build(source, arch=None), "sm_80")
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
+        assert build(source, arch=None, cache=Bundle("b")).info.arch == "sm_80"
+
+    def test_it_holds_through_lto(self, record):
+        """The LTO-IR of sm_87 is nearer, and its cubin runs on no other GPU."""
+        record(through_lto, "sm_80", "sm_87")
+        assert without_compiler(LTO_APP, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_89") == "sm_80"
+
+    def test_a_kernel_of_lto_ir(self, record):
+        record(lambda: Kernel(program(KERNEL, arch=None, link_time_optimization=True), "store"), "sm_80")
+        script = 'print(Kernel(Program(KERNEL, "c++", ProgramOptions(link_time_optimization=True)), "store"))'
+        assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86").endswith("for sm_80>")
+
+    def test_ptx_serves_any_newer_gpu(self, record):
+        record(lambda: build(KERNEL, "ptx", arch=None), "sm_75", "compute_80", "sm_90a", "sm_100f")
+        script = """
+            for gpu in (75, 89, 90, 103, 120):
+                os.environ["CUDALINK_ARCH"] = str(gpu)
+                print(Program(KERNEL, "c++").compile("ptx").code.split(b".target ")[1].split()[0].decode())
+        """
+        assert without_compiler(script, CUDALINK_BUNDLE="b").split() == ["sm_75", "sm_80", "sm_90a", "sm_100f", "sm_80"]
+
+    def test_a_virtual_architecture_gives_ptx_to_assemble(self, record, monkeypatch, mocker):
+        """Here there is a linker, and no compiler."""
+        record(lambda: build(TEMPLATE, names=["fill<2>"], arch=None, max_register_count=32), "compute_80")
+        record(lambda: build(KERNEL, arch=None, relocatable_device_code=True), "compute_80")
+        locate = libraries.locate
+        mocker.patch("cudalink.toolchain.libraries.locate", lambda name: None if name == "nvrtc" else locate(name))
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_120")
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        code = build(TEMPLATE, names=["fill<2>"], arch=None, max_register_count=32, cache=Bundle("b"))
+        assert (code.code_type, code.info.arch, code.info.kernels) == ("cubin", "sm_120", ("_Z4fillILi2EEvPi",))
+        assert code.symbol_mapping == {"fill<2>": b"_Z4fillILi2EEvPi"}
+        assert build(KERNEL, arch=None, relocatable_device_code=True, cache=Bundle("b")).code_type == "ptx"
+
+    def test_an_lto_link_gives_ptx_too(self, record, two_gpus):
+        """The stand-in driver cannot assemble, which shows that the link's PTX got as far as that."""
+        record(through_lto, "compute_80", "sm_90")
+        with pytest.raises(AssertionError, match="undefined symbol: cuLinkCreate"):
+            without_compiler(LTO_APP, CUDALINK_BUNDLE="b", FIRST_GPU=120, **two_gpus(*NVRTC))
+
+    def test_a_link_that_has_no_ptx_says_so(self, record):
+        with pytest.warns(RuntimeWarning, match="gets no PTX of this link"):
+            record(
+                lambda: link(build(CALLER, "ltoir"), build(CALLEE, "ptx", relocatable_device_code=True), arch=None),
+                "compute_80",
+            )
+
+
+@needs_cuda_12
+class TestTwoMajors:
+    APP = """
+        parts = [Program(source, "c++").compile("ltoir") for source in (CALLER, CALLEE)]
+        print(*(code.info.toolkit[0] for code in (*parts, Linker(*parts).link("cubin"))), end=" ")
+        print(Program(KERNEL, "c++").compile("ptx").info.toolkit[0])
+    """
+    RECORD = 'with record_bundle("b"): exec("if 1:" + sys.argv[1])'
+
+    @pytest.mark.parametrize("step", [1, -1])
+    def test_each_driver_gets_its_own(self, driver_of, monkeypatch, step):
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_80")
+        for path in [os.environ["OLDER_MAJOR"], ""][::step]:
+            python(self.RECORD, self.APP, PYTHONPATH=path)
+        monkeypatch.setenv("CUDALINK_BUNDLE", "b")
+        served = [without_compiler(self.APP, **driver_of(*release)) for release in ((12, 9), (13, 0), NVRTC)]
+        assert served == ["12 12 12 12", "13 13 13 12", "13 13 13 13"]
+        assert python(self.APP, PYTHONPATH=os.environ["OLDER_MAJOR"], CUDALINK_ON_MISS="error") == "12 12 12 12"
+
+    def test_a_compiler_whose_code_cannot_run_is_passed_over(self, driver_of):
+        script = 'print(Program(KERNEL, "c++").compile("cubin").info.arch)'
+        python(self.RECORD, script, PYTHONPATH=os.environ["OLDER_MAJOR"], CUDALINK_ARCH="sm_80")
+        variables = {"CUDALINK_BUNDLE": "b", "CUDALINK_ARCH": "sm_86", "PYTHONWARNINGS": "error"}
+        assert python(script, **variables, **driver_of(12, 9)) == "sm_80"
+
+
+class TestInstances:
+    SOURCE = """template <class T> struct Wide { typedef double type; };
+    template <class T> __global__ void scale(T *x, typename Wide<T>::type by) { *x *= by; }"""
+    NAMES = ("scale<float>", "scale<int>", "scale<short>")
+
+    def test_some_are_served_from_all(self, mocker):
+        with record_bundle("b"):
+            whole = build(self.SOURCE, names=self.NAMES)
+        assert whole == build(self.SOURCE, names=self.NAMES)
+        plainly = Kernel(program(self.SOURCE), "scale<int>").parameters
+        compiles = mocker.spy(api, "compile_job")
+        bundle = Bundle("b")
+        for names in (self.NAMES, self.NAMES[1:2], self.NAMES[::-2]):
+            code = build(self.SOURCE, names=names, cache=bundle)
+            assert (code.code, code.symbol_mapping) == (
+                whole.code,
+                {name: whole.symbol_mapping[name] for name in names},
+            )
+        served = Kernel(program(self.SOURCE), "scale<int>", cache=bundle).parameters
+        assert list(map(str, served)) == list(map(str, plainly)) == ["int*", "double"]
+        assert (compiles.call_count, bundle.hits) == (0, 4)
+
+    def test_instances_of_different_builds_are_not_mixed(self):
+        with record_bundle("b"):
+            for name in self.NAMES[:2]:
+                build(self.SOURCE, names=[name])
+        bundle = Bundle("b")
+        for names in (self.NAMES[:2], self.NAMES[::2]):
+            assert len(build(self.SOURCE, names=names, cache=bundle).info.kernels) == 2
+        assert (bundle.hits, bundle.misses) == (0, 2)
+
+    def test_the_newest_recording_of_an_instance_wins(self):
+        for count in (1, 3, 2):
+            with record_bundle("b"):
+                build(self.SOURCE, names=self.NAMES[:count])
+            assert len(build(self.SOURCE, names=self.NAMES[:1], cache=Bundle("b")).info.kernels) == count
+
+
+class TestHeaders:
+    SOURCE = f"#include <cuda_fp16.h>\n#include <cuda/std/cstdint>\n#include <dep.h>\n{USES_VALUE}"
+
+    @pytest.fixture
+    def toolkit(self, tmp_path, mocker):
+        """A folder of the toolkit's that may be written to, as a conda prefix has."""
+        folders = (str(tmp_path / "prefix"), *headers.toolkit_dirs())
+        mocker.patch.object(headers, "toolkit_dirs", return_value=folders)
+        return tmp_path / "prefix"
+
+    def test_a_dependency_may_leave_the_source_tree(self, tmp_path):
+        def built(source_folder, include_folder, source=self.SOURCE, cache=None):
+            return build(
+                source, name=f"{tmp_path}/{source_folder}/k.cu", include_path=tmp_path / include_folder, cache=cache
+            )
+
+        through_the_tree = self.SOURCE.replace("<dep.h>", '"dep/include/dep.h"')
+        for path, value in (("checkout/dep/include", 1), ("site/dep", 1), ("site/pkg/dep/include", 2)):
+            define(f"{path}/dep.h", value)
+        with record_bundle("b"):
+            one = built("checkout", "checkout/dep/include")
+            built("checkout", "checkout/dep/include", through_the_tree)
+        bundle = Bundle("b")
+        two = built("site/pkg", "site/dep", through_the_tree, bundle)
+        assert (two.code, bundle.hits) == (built("site/pkg", "site/dep", through_the_tree).code, 0)
+        shutil.rmtree("site/pkg/dep")
+        assert (built("site/pkg", "site/dep", cache=bundle).code, bundle.hits) == (one.code, 1)
+
+    def test_folders_that_were_one_do_not_part(self, tmp_path):
+        source = f'#include "v.h"\n{USES_VALUE}'
+        for folder, value in (("one", 1), ("source", 2), ("include", 1)):
+            define(f"{folder}/v.h", value)
+        with record_bundle("b"):
+            build(source, name=f"{tmp_path}/one/k.cu", include_path=tmp_path / "one")
+        apart = {"name": f"{tmp_path}/source/k.cu", "include_path": tmp_path / "include"}
+        assert build(source, cache=Bundle("b"), **apart) == build(source, **apart)
+
+    def test_a_bundle_of_0_2_with_nested_folders_still_serves(self, second_release):
+        define("inc/v.h", 1)
+        script = """
+            options = dict(name=os.path.abspath("k.cu"), include_path=os.path.abspath("inc"))
+            with record_bundle("b") if sys.argv[1:] else warnings.catch_warnings():
+                print(program("#include <v.h>\\n" + USES_VALUE, **options).compile("cubin").info.kernels)
+        """
+        assert python(script, "record", **second_release) == without_compiler(script, CUDALINK_BUNDLE="b")
+
+    @pytest.mark.parametrize("is_named", [False, True])
+    def test_the_users_own_among_the_toolkits_are_checked(self, toolkit, is_named):
+        options = {"include_path": toolkit} if is_named else {}
+        define(toolkit / "dep.h", 1)
+        with record_bundle("b"):
+            one = build(self.SOURCE, **options)
+        bundle = Bundle("b")
+        assert (build(self.SOURCE, cache=bundle, **options), bundle.hits) == (one, 1)
+        define(toolkit / "dep.h", 2)
+        assert build(self.SOURCE, cache=bundle, **options) == build(self.SOURCE, **options) != one
+        (toolkit / "dep.h").unlink()
+        assert build(self.SOURCE, cache=bundle, **options) == one
+
+    @needs_no_driver
+    def test_a_machine_with_no_toolkit_needs_none_of_them(self, toolkit):
+        define(toolkit / "dep.h", 1)
+        with record_bundle("b"):
+            build(self.SOURCE)
+        assert (
+            without_compiler(f"print(program({self.SOURCE!r}).compile('cubin').info.arch)", CUDALINK_BUNDLE="b")
+            == "sm_80"
+        )
+
+    @pytest.mark.parametrize("name", ["dep.h", "cub/dep.h"])
+    def test_nvidias_are_not_checked_and_recording_again_takes_their_change(self, toolkit, name):
+        source = f"#include <{name}>\n{USES_VALUE}"
+        notice = "" if "/" in name else "/* NOTICE TO LICENSEE: */\n"
+        (toolkit / "cub").mkdir(parents=True)
+        bundle = Bundle("b")
+        recorded = None
+        for value in (1, 2):
+            (toolkit / name).write_text(f"{notice}#define VALUE {value}\n")
+            if recorded:
+                assert build(source, cache=bundle) == recorded
+            with record_bundle("b"), warnings.catch_warnings(action="error"):
+                recorded = build(source, cache=bundle)
+            assert build(source, cache=bundle) == recorded == build(source)
+
+    def test_a_recording_replaces_what_could_not_be_told_from_it(self, toolkit):
+        """The toolkit's new header takes in one of the user's, so both manifests hold."""
+        source = f"#include <cub/dep.h>\n{USES_VALUE}"
+        define("inc/v.h", 2)
+        define(toolkit / "cub/dep.h", 1)
+        for _ in range(2):
+            with record_bundle("b"):
+                build(source, include_path="inc")
+            (toolkit / "cub/dep.h").write_text("#include <v.h>\n")
+        assert len(list(Bundle("b")._values(bundle_file.Index.rows))) == 1
+        assert build(source, include_path="inc", cache=Bundle("b")) == build(source, include_path="inc")
+
+    def test_builds_with_different_headers_stay_side_by_side(self):
+        source = f'#include "v.h"\n{USES_VALUE}'
+        for value in (1, 2):
+            define("v.h", value)
+            with record_bundle("b"):
+                build(source)
+        bundle = Bundle("b")
+        for value in (1, 2):
+            define("v.h", value)
+            assert build(source, cache=bundle) == build(source)
+        assert bundle.hits == 2
+
+
+@needs_older_linker
+class TestAnotherToolchain:
+    def older(self, script, **variables):
+        return python(script, PYTHONPATH=os.environ["NVJITLINK_13_3"], PYTHONWARNINGS="error", **variables)
+
+    def test_the_newest_recording_wins(self):
+        script = """
+            with record_bundle("b"):
+                print(program(KERNEL).compile("cubin", cache=Bundle("b")).info.toolkit)
+            print(program(KERNEL).compile("cubin", cache=Bundle("b")).info.toolkit)
+        """
+        assert [python(script), self.older(script)] == [f"{NVRTC}\n{NVRTC}", "(13, 3)\n(13, 3)"]
+
+    def test_lto_ir_that_is_too_new_to_link_is_not_served(self):
+        with record_bundle("b"):
+            build(KERNEL, "ltoir")
+        script = 'print(program(KERNEL).compile("ltoir").info.toolkit)'
+        assert self.older(script, CUDALINK_BUNDLE="b") == "(13, 3)"
+        assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ON_MISS="error") == str(NVRTC)
+
+    @pytest.mark.parametrize("target", ["ltoir", "ptx", "cubin"])
+    def test_a_link_that_was_not_recorded_still_works(self, target):
+        source = f"namespace {{ {TEMPLATE} }}\n{CALLER}"
+        script = f"""
+            options = dict(relocatable_device_code=True)
+            parts = [program({source!r}, **options).compile({target!r}, ["fill<1>"])]
+            parts += [program(CALLEE, **options).compile({target!r})]
+            for registers in sys.argv[1:]:
+                code = Linker(*parts, options=LinkerOptions(arch=80, max_register_count=int(registers))).link("cubin")
+                print(code.info.toolkit, code.symbol_mapping["fill<1>"].decode() in code.info.kernels)
+        """
+        python(TestTwoMajors.RECORD, script.replace("sys.argv[1:]", "[40]"))
+        os.mkdir("elsewhere")
+        served = self.older(script.replace("sys.argv[1:]", "[40, 48]"), CUDALINK_BUNDLE="../b", cwd="elsewhere")
+        assert served.splitlines() == [f"{NVRTC} True", "(13, 3) True"]
+
+
+class TestBesideOtherCaches:
+    @pytest.fixture
+    def bundles(self):
+        for path, source in (("one", KERNEL), ("two", NOISY)):
+            with record_bundle(path):
+                build(source)
+        return Bundle("one"), Bundle("two")
+
+    def test_the_default_keeps_what_a_bundle_lacks(self, bundles):
+        one, two = bundles
+        store = InMemoryProgramCache()
+        cudalink.set_default_cache([two, store])
+        for source in (KERNEL, NOISY, CALLEE, CALLEE):
+            build(source, cache=one)
+        assert (one.hits, two.hits, store.hits, store.misses) == (1, 1, 1, 1)
+        build(CALLEE, cache=[one, InMemoryProgramCache()])
+        assert store.hits == 1
+
+    def test_a_default_bundle_leaves_the_environments_cache_on(self, bundles, monkeypatch):
+        monkeypatch.setenv("CUDALINK_CACHE_DIR", "cache")
+        cudalink.set_default_cache(bundles[0])
+        build(CALLEE)
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(CALLEE)
+
+    def test_two_libraries_keep_apart(self, bundles):
+        one, two = bundles
+        for source in (KERNEL, NOISY):
+            build(source, cache=one)
+        assert (one.hits, one.misses, two.hits, two.misses) == (1, 1, 0, 0)
+
+
+@needs(NVRTC >= (13, 1), "a toolkit that is newer than 13.0")
+def test_served_ptx_gives_no_warning_about_its_compiler(driver_of):
+    with record_bundle("b"):
+        link(build(KERNEL, "ptx"))
+    script = 'print(Linker(program(KERNEL).compile("ptx")).link("cubin").info.kernels)'
+    assert without_compiler(script, CUDALINK_BUNDLE="b", **driver_of(13, 0)) == "('store',)"
+
+
+@pytest.mark.parametrize("policy", ["", "error"])
+def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, monkeypatch):
+    with record_bundle("b"):
+        build(KERNEL, define_macro="N=0")
+    ((row, value),) = Bundle("b")._values(bundle_file.Index.rows)
+    result = value.read(row.key).result
+    monkeypatch.setenv("CUDALINK_ON_MISS", policy)
+
+    def seconds(count):
+        packed = []
+        for key in (number.to_bytes(32) for number in range(count)):
+            copy = value._replace(entry=entry.encode_result(key, result))
+            packed.append(bundle_file.pack(key, row.variant, row.family, pack_list(copy)))
+        rows, values = zip(*packed, strict=True)
+        pathlib.Path("many").write_bytes(bundle_file.head_for(rows) + b"".join(values))
+        start = time.process_time()
+        with pytest.raises(CUDAError, match="N=1 is new") if policy else warnings.catch_warnings(action="error"):
+            build(KERNEL, define_macro="N=1", cache=Bundle("many"))
+        return time.process_time() - start
+
+    assert seconds(10_000) - seconds(10) < 0.1
