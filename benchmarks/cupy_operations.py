@@ -72,14 +72,14 @@ def others():
     from cupyx.scipy import ndimage, signal, sparse, special
 
     @jit.rawkernel()
-    def double(values):
+    def twice(values):
         values[jit.threadIdx.x] *= 2
 
     random = numpy.random.default_rng(1)
     x = cupy.asarray(random.random(256))
     square = x.reshape(16, 16)
     doubled = x.copy()
-    double[1, 256](doubled)
+    twice[1, 256](doubled)
     yield doubled
     yield cupy.fuse(lambda a, b: (a * b + 1).sum(axis=0))(square, square)
     yield cupy.vectorize(lambda a: a if a > 0.5 else -a)(x)

@@ -1,4 +1,4 @@
-"""The bytes of a bundle. docs/deployment.md has the layout.
+"""The bytes of a bundle. docs/bundles.md has the layout.
 
 The index has sorted rows of one size, so opening a bundle parses nothing, and a key is found by bisection.
 """

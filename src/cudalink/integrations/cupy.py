@@ -35,6 +35,11 @@ _NO_VECTOR_WARNINGS = "-D__NV_NO_VECTOR_DEPRECATION_DIAG"
 _patch = Patch("CuPy", lambda module: module.partition(".")[0] in ("cupy", "cupyx"), ("nvrtc", "nvvm", "link"))
 
 
+class _Options(NamedTuple):
+    settings: Settings
+    toolkit_dirs: tuple[str, ...]
+
+
 def install() -> bool:
     """Route CuPy's NVRTC compiles through cudalink, and return True. Call it before the first operation.
 
@@ -123,11 +128,6 @@ def _program_class(compiler: Any, own_headers: str) -> type:
             return result.code.rstrip(b"\0") if self.method == "ptx" else result.code, mapping or None
 
     return NVRTCProgram
-
-
-class _Options(NamedTuple):
-    settings: Settings
-    toolkit_dirs: tuple[str, ...]
 
 
 @functools.lru_cache
