@@ -29,6 +29,14 @@ def raw_module(x):
     return y
 
 
+def dot_plus_one(a, b):
+    return cupy.sum(a * b + 1, axis=0)
+
+
+def flip_small(a):
+    return a if a > 0.5 else -a
+
+
 def thirty():
     random = numpy.random.default_rng(0)
     x = cupy.asarray(random.random(256, dtype=numpy.float32))
@@ -81,8 +89,8 @@ def others():
     doubled = x.copy()
     twice[1, 256](doubled)
     yield doubled
-    yield cupy.fuse(lambda a, b: (a * b + 1).sum(axis=0))(square, square)
-    yield cupy.vectorize(lambda a: a if a > 0.5 else -a)(x)
+    yield cupy.fuse(dot_plus_one)(square, square)
+    yield cupy.vectorize(flip_small)(x)
     yield cupy.nansum(x)
     yield cupy.unique((x * 9).astype(cupy.int8))
     yield cupy.partition(x, 3)[3]
