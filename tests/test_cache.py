@@ -487,6 +487,8 @@ def test_a_directory_that_cannot_be_written_warns_once(tmp_path):
 def test_a_full_disk_warns_once():
     assert "1 True" == python("""
         import resource
+        # The limit would cut short the bytecode of later imports, which other interpreters then load.
+        sys.dont_write_bytecode = True
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
         with warnings.catch_warnings(record=True, action="always") as caught:
             results = [program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache")) for _ in range(2)]
