@@ -126,6 +126,17 @@ class TestNearest:
         with pytest.raises(CUDAError, match="forbids"):
             build(KERNEL, arch=None, cache=bundle)
 
+    def test_a_virtual_architecture_is_exact_for_its_own_gpu(self, record, monkeypatch):
+        def work():
+            return build(KERNEL, "ptx", arch=None).code, through_lto().code
+
+        record(work, "compute_90")
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_90")
+        expected = work()
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        cudalink.utils.set_default_cache(Bundle("b"))
+        assert work() == expected
+
     def test_a_compiler_that_fails_leaves_the_nearest(self, record, monkeypatch):
         source = f"#if __CUDA_ARCH__ == 860\n#error\n#endif\n{KERNEL}"
         record(lambda: build(source, arch=None), "sm_80")

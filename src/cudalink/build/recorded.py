@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cudalink.backends.base import Result
 from cudalink.build import Built
 from cudalink.bundles import recording
-from cudalink.bundles.matching import Portable
+from cudalink.bundles.matching import is_for_any_gpu
 from cudalink.cache.key import asked_of
 from cudalink.errors import CUDAError, InputError, warn
 from cudalink.plans import Request, Toolchain
@@ -60,7 +60,7 @@ def _signatures(request: Request, unrecorded: Unrecorded) -> dict[bytes, bytes]:
 
 def _as_ptx(request: Request) -> Request | None:
     """Under a virtual default architecture, the PTX for a cubin is recorded too. Newer GPUs assemble that."""
-    if not isinstance(request, Portable) or request.target != "cubin" or "arch" in request.inputs.settings.fields:
+    if not is_for_any_gpu(request) or request.target != "cubin":
         return None
     default = driver.default_arch()
     if default is None or not default.virtual:

@@ -35,7 +35,7 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
         return _explained(from_toolchain, plan, lambda: f"no bundle can have it, because {reason}")
 
     bundles = caches.bundles
-    exact = functools.cache(lambda: matching.find(bundles, request, plan))
+    exact = functools.cache(lambda: matching.find_exact(bundles, request, plan))
     stand_in = functools.cache(lambda: exact() or matching.find_nearest(bundles, request))
     # A recording builds anew, or else it would copy what is stale.
     if not active_spools() and (match := exact()) and not match.found.is_too_new:

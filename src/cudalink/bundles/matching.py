@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from cudalink.arch import Arch, every_arch
 from cudalink.bundles.bundle import Bundle
@@ -33,7 +33,22 @@ class Match(NamedTuple):
     found: Found
 
 
-def find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
+def find_exact(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
+    """PTX and LTO-IR for the GPU's virtual architecture are the same code as for the GPU's own."""
+    if match := _find(bundles, request, plan):
+        return match
+    if not is_for_any_gpu(request) or request.target == "cubin":
+        return None
+    virtual = request.for_arch(request.inputs.arch.as_virtual(), request.target)
+    return _find(bundles, virtual, virtual.plan(Toolchain()))
+
+
+def is_for_any_gpu(request: Request) -> TypeGuard[Portable]:
+    """Whether it names no architecture, and so takes that of the machine."""
+    return isinstance(request, Portable) and "arch" not in request.inputs.settings.fields
+
+
+def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
     answer = ask(bundles, _question(request, plan))
     return answer and Match(request, plan, *answer)
 
@@ -56,9 +71,9 @@ def _question(request: Request, plan: Plan) -> Question:
 
 def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
     """The best build that the GPU can run, for a request that names no architecture. It may be PTX for a cubin."""
-    if not isinstance(request, Portable) or "arch" in request.inputs.settings.fields:
+    if not is_for_any_gpu(request):
         return None
-    matches = (find(bundles, other, other.plan(Toolchain())) for other in _stand_ins(request))
+    matches = (_find(bundles, other, other.plan(Toolchain())) for other in _stand_ins(request))
     return next(filter(None, matches), None)
 
 
