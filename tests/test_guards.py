@@ -16,6 +16,7 @@ from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_link, n
 from cudalink import CUDAError, InputError, ToolchainError, compile_many, make_fatbin
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
+from cudalink.bundles.merging import rows_in
 from cudalink.cache import entry
 from cudalink.formats.image import Damaged
 from cudalink.includes.manifest import Manifest
@@ -174,8 +175,8 @@ class TestBundles:
     def test_the_standard_headers_are_not_in_its_manifests(self):
         with record_bundle("b"):
             build(f"#include <stdint.h>\n{WITH_HEADER}")
-        ((_, value),) = Bundle("b")._values(bundle_file.Index.rows)
-        assert list(Manifest.unpack(value.manifest).files) == ["v.h"]
+        (stored,) = rows_in("b")
+        assert list(Manifest.unpack(stored.read().value.manifest).files) == ["v.h"]
 
     @needs_nvfatbin
     def test_a_fatbin_of_an_earlier_release_is_recorded_again(self, monkeypatch):

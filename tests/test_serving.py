@@ -33,6 +33,7 @@ from cudalink import CUDAError, Kernel, Linker, make_fatbin, object_code
 from cudalink.arch import EVERY_NUMBER, Arch
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
+from cudalink.bundles.merging import rows_in
 from cudalink.cache import entry
 from cudalink.cli import main
 from cudalink.formats.lists import pack_list
@@ -346,7 +347,7 @@ class TestHeaders:
             with record_bundle("b"):
                 build(source, include_path="inc")
             (toolkit / "cub/dep.h").write_text("#include <v.h>\n")
-        assert len(list(Bundle("b")._values(bundle_file.Index.rows))) == 1
+        assert len(list(rows_in("b"))) == 1
         assert build(source, include_path="inc", cache=Bundle("b")) == build(source, include_path="inc")
 
     def test_builds_with_different_headers_stay_side_by_side(self):
@@ -443,8 +444,9 @@ def test_served_ptx_gives_no_warning_about_its_compiler(driver_of):
 def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, monkeypatch):
     with record_bundle("b"):
         build(KERNEL, define_macro="N=0")
-    ((row, value),) = Bundle("b")._values(bundle_file.Index.rows)
-    result = value.read(row.key).result
+    (stored,) = rows_in("b")
+    row = stored.row
+    value, _, result, _ = stored.read()
     monkeypatch.setenv("CUDALINK_ON_MISS", policy)
 
     def seconds(count):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from cudalink import bundles, object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import Backend
-from cudalink.build import Built, build, served
+from cudalink.build import Built, build, link_inputs
 from cudalink.build.caches import CacheArgument, Caches, bundles_of_environment, resolve_caches
 from cudalink.build.installed import Installed, read_override
 from cudalink.build.reusable import Reusable
@@ -143,7 +143,7 @@ class Linker(Reusable):
 
 
 def _may_be_in_a_bundle(sources: Sequence[Source]) -> bool:
-    if all(map(served.origin_of, sources)):
+    if all(map(link_inputs.origin_of, sources)):
         return True
     bundles_of_environment()
     return any(bundle._has_built(sources) for bundle in list(bundles.opened.values()))
@@ -154,7 +154,7 @@ def _build(request: LinkRequest, caches: Caches) -> tuple[LinkRequest, Built]:
     try:
         return request, build(request, caches)
     except CUDAError:
-        if not any(map(served.origin_of, request.inputs.sources)):
+        if not any(map(link_inputs.origin_of, request.inputs.sources)):
             raise
         from cudalink.build import serving
 

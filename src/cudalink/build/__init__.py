@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.backends.base import Result, RunOptions
-from cudalink.build import served
+from cudalink.build import link_inputs
 from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
 from cudalink.bundles import active_spools
@@ -33,10 +33,12 @@ def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runn
     """With no `runner`, a job runs on this machine."""
     if not active_spools():
         return _from_bundle_or_toolchain(request, caches, options, runner)
-    from cudalink.build import recorded
+    from cudalink.build import while_recording
 
     listing = options._replace(list_headers=True)
-    return recorded.build_and_record(request, lambda one: _from_bundle_or_toolchain(one, caches, listing, runner))
+    return while_recording.build_and_record(
+        request, lambda one: _from_bundle_or_toolchain(one, caches, listing, runner)
+    )
 
 
 def _from_bundle_or_toolchain(request: Request, caches: Caches, options: RunOptions, runner: Runner | None) -> Built:
@@ -56,7 +58,7 @@ def _from_toolchain(
     runner: Runner | None,
     why_no_bundle: Callable[[], str] | None = None,
 ) -> Built:
-    request = served.with_quiet_linker(request)
+    request = link_inputs.with_quiet_linker(request)
     plan = request.plan(Installed(may_guess=True))
     lookup = _lookup(plan, caches)
     write_debug_source(plan)

@@ -45,7 +45,7 @@ def default_caches() -> Caches:
 
 
 def is_default_off() -> bool:
-    return _default == Caches()
+    return _default is not None and not _default.stores and not _default.bundles
 
 
 def resolve_caches(cache: CacheArgument) -> Caches:

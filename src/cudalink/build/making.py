@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions
-from cudalink.build import served
+from cudalink.build import link_inputs
 from cudalink.build.runner import LocalRunner, Runner
 from cudalink.cache import misses, tiers
 from cudalink.cache.lookup import Lookup
@@ -26,7 +26,7 @@ def make(
         def explain() -> str:
             return "; ".join(filter(None, [why_no_bundle and why_no_bundle(), why_not_cached()])) or "no cache is on"
 
-        if not served.is_only_assembled(request):
+        if not link_inputs.is_only_assembled(request):
             misses.report(plan.job.name, explain, is_cache_on=is_cache_on)
 
     if lookup is None:

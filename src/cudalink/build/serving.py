@@ -1,12 +1,11 @@
 """Choosing between what bundles have and what the toolchain can build, so that a bundle never makes things worse."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 
 from cudalink import formats, object_code
 from cudalink.backends.base import Result
-from cudalink.build import Built, build, served
+from cudalink.build import Built, build, link_inputs
 from cudalink.build.caches import Caches
 from cudalink.build.installed import read_override
 from cudalink.bundles import active_spools, matching
@@ -35,23 +34,37 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
         return _explained(from_toolchain, plan, lambda: f"no bundle can have it, because {reason}")
 
     bundles = caches.bundles
-    exact = functools.cache(lambda: matching.find_exact(bundles, request, plan))
-    stand_in = functools.cache(lambda: exact() or matching.find_nearest(bundles, request))
     # A recording builds anew, or else it would copy what is stale.
-    if not active_spools() and (match := exact()) and not match.found.is_too_new:
+    match = None if active_spools() else matching.find_exact(bundles, request, plan)
+    if match and not match.found.is_too_new:
         return _serve(match, plan, caches)
-    if not _has_toolchain(plan) and (match := stand_in()):
+    if not _has_toolchain(plan) and (match := _stand_in(request, plan, caches)):
         return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
     except CUDAError as error:
-        # With a toolchain, the lack of the very build is a miss, which the user may want to hear of.
-        if match := exact() if isinstance(error, ForbiddenMiss) else stand_in():
+        if match := _in_place_of(error, request, plan, caches):
             return _serve(match, plan, caches)
         matching.count(bundles, served_by=None)
         raise
     matching.count(bundles, served_by=None)
     return built
+
+
+def _stand_in(request: Request, plan: Plan, caches: Caches) -> Match | None:
+    """A recording takes no other architecture's build for the one that it was asked for."""
+    match = matching.find_exact(caches.bundles, request, plan)
+    return match if match or active_spools() else matching.find_nearest(caches.bundles, request)
+
+
+def _in_place_of(error: CUDAError, request: Request, plan: Plan, caches: Caches) -> Match | None:
+    # With a toolchain, the lack of the very build is a miss, which the user may want to hear of.
+    if isinstance(error, ForbiddenMiss):
+        return matching.find_exact(caches.bundles, request, plan)
+    # An author has to hear that the source no longer builds.
+    if active_spools() and not isinstance(error, ToolchainError):
+        return None
+    return _stand_in(request, plan, caches)
 
 
 def _explained(from_toolchain: FromToolchain, plan: Plan, why_not: Callable[[], str]) -> Built:
@@ -84,7 +97,7 @@ def _serve(match: Match, asked: Plan, caches: Caches) -> Built:
     request, plan, result = match.request, match.plan, match.found.result
     # The bundle has seen to the driver, and the compiler that a warning would speak of is not in use.
     (request._replace(driver=None) if isinstance(request, CompileRequest) else request).check(plan, result)
-    served.remember(request, plan.job, result)
+    link_inputs.remember(request, plan.job, result)
     # Relocatable code is on its way to a linker, which takes PTX as well.
     if plan.job.target == asked.job.target or asked.job.settings.is_on("relocatable_device_code"):
         return Built(plan, result, from_bundle=True)
@@ -104,7 +117,7 @@ def with_inputs_built_here(request: LinkRequest, caches: Caches) -> LinkRequest 
     sources = []
     renamed: dict[bytes, bytes] = {}
     for source in request.inputs.sources:
-        if origin := served.origin_of(source):
+        if origin := link_inputs.origin_of(source):
             with contextlib.suppress(CUDAError, ImportError):
                 result = build(origin.request, Caches(caches.stores)).result
                 data, units = formats.read(result.code, source.kind)

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, TYPE_CHECKING, TypeVar
 
 from cudalink import bundles
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import Index, Row
+from cudalink.bundles.file import Index
 from cudalink.bundles.search import Search
-from cudalink.bundles.value import Value
 from cudalink.cache import notes
 from cudalink.errors import InputTypeError, warn
 from cudalink.formats.image import Damaged
@@ -43,7 +42,7 @@ class Bundle(bundles.BundleBase):
         self.hits = 0
         self.misses = 0
         self._index: Index | None = None
-        self._has_warned = False
+        self._fault = ""
         bundles.opened[repr(self)] = self
 
     def __repr__(self) -> str:
@@ -57,20 +56,14 @@ class Bundle(bundles.BundleBase):
         self._index = bundle_file.read_index(file, self._index)
         return self._index
 
-    def _values(self, pick: Callable[[Index], Iterator[Row]]) -> Iterator[tuple[Row, Value]]:
-        with self._open() as file:
-            for row in pick(self._read_index(file)):
-                if row.size:
-                    yield row, Value.unpack(bundle_file.read_value(file, row))
-
     def _has_built(self, sources: Sequence[Source]) -> bool:
         """Whether it holds a build of these inputs, with whatever options."""
         with contextlib.suppress(OSError, Damaged), self._open() as file:
             return any(self._read_index(file).with_family(bytes.fromhex(notes.family_of(sources))))
         return False
 
-    def _ask(self, work: Callable[[Search], _Answer]) -> _Answer | str:
-        """What `work` finds, or else what is wrong with the file. That warns once, and never fails a build."""
+    def _ask(self, work: Callable[[Search], _Answer]) -> _Answer | None:
+        """What `work` finds. A fault of the file warns once, is kept in `_fault`, and never fails a build."""
         try:
             with self._open() as file:
                 return work(Search(file, self._read_index(file)))
@@ -78,10 +71,11 @@ class Bundle(bundles.BundleBase):
             fault = f"it {damage}"
         except OSError as error:
             fault = f"it cannot be read ({error})"
-        if not self._has_warned:
-            self._has_warned = True
+        has_warned = bool(self._fault)
+        self._fault = fault
+        if not has_warned:
             warn(f"{self!r} gives no answer: {fault}.")
-        return fault
+        return None
 
     def _count(self, *, hit: bool) -> None:
         with _counter_lock:

@@ -63,11 +63,9 @@ class Index(NamedTuple):
 
 def read_index(file: IO[bytes], known: Index | None = None) -> Index:
     """`known` is given back if the file still has it."""
-    header = file.read(_HEADER.size)
+    header = read_header(file)
     if known is not None and header == known.header:
         return known
-    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
-        raise Damaged("is not a cudalink bundle")
     _, version, count, checksum = _HEADER.unpack(header)
     if version not in _READABLE_VERSIONS:
         raise Damaged(f"has format {version}, which needs a newer cudalink")
@@ -75,6 +73,13 @@ def read_index(file: IO[bytes], known: Index | None = None) -> Index:
     if zlib.crc32(table) != checksum:
         raise Damaged("is damaged: the checksum of its index is wrong")
     return Index(header, table)
+
+
+def read_header(file: IO[bytes]) -> bytes:
+    header = file.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise Damaged("is not a cudalink bundle")
+    return header
 
 
 def _read_exactly(file: IO[bytes], offset: int, size: int) -> bytes:

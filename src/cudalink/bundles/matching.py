@@ -55,8 +55,7 @@ def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | No
 
 def ask(bundles: Sequence[Bundle], question: Question) -> Answer | None:
     for bundle in bundles:
-        found = bundle._ask(functools.partial(Search.find, question=question))
-        if isinstance(found, Found):
+        if found := bundle._ask(functools.partial(Search.find, question=question)):
             return Answer(bundle, found)
     return None
 
@@ -110,7 +109,7 @@ def why_not(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
 
 def explain(bundles: Sequence[Bundle], question: Question) -> str:
     why_not = functools.partial(Search.why_not, question=question)
-    return "; ".join(f"in {bundle!r}, {bundle._ask(why_not)}" for bundle in bundles)
+    return "; ".join(f"in {bundle!r}, {bundle._ask(why_not) or bundle._fault}" for bundle in bundles)
 
 
 def _recorded_archs(bundle: Bundle, request: Request) -> list[Arch]:
@@ -123,8 +122,7 @@ def _recorded_archs(bundle: Bundle, request: Request) -> list[Arch]:
     def recorded(search: Search) -> list[Arch]:
         return [other.inputs.arch for other in others if search.has(_question(other, other.plan(Toolchain())))]
 
-    archs = bundle._ask(recorded)
-    return [] if isinstance(archs, str) else archs
+    return bundle._ask(recorded) or []
 
 
 def count(bundles: Sequence[Bundle], served_by: Bundle | None) -> None:

@@ -1,58 +1,71 @@
 """Writing a bundle from others, of which the later ones win."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import Row
-from cudalink.bundles.value import Recorded, Value, key_of_input
+from cudalink.bundles.value import Recorded, key_of_input, read_recorded
 from cudalink.errors import InputError
 from cudalink.formats import blaming
 from cudalink.includes.manifest import Manifest
 
-_Open = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
-
 
 class Stored(NamedTuple):
-    """A row, and the file that has its value."""
+    """A row, and the file that has its value. No file stays open, because a recording has one for each row."""
 
     row: Row
     path: str
-    open: _Open
 
     def packed(self) -> bytes:
-        with blaming(f"'{self.path}'"), self.open() as file:
+        with _opened(self.path) as file:
             return bundle_file.read_packed(file, self.row)
 
     def read(self) -> Recorded:
-        with blaming(f"'{self.path}'"), self.open() as file:
-            return Value.unpack(bundle_file.read_value(file, self.row)).read(self.row.key)
+        with _opened(self.path) as file:
+            return read_recorded(file, self.row)
+
+
+class _Circumstances(NamedTuple):
+    """What tells a machine which of the builds under one key is its own."""
+
+    major: int
+    headers: Manifest
+
+    def could_be(self, other: "_Circumstances") -> bool:
+        return self.major == other.major and not self.headers.contradicts(other.headers)
+
+
+def _circumstances(stored: Stored) -> _Circumstances:
+    recorded = stored.read()
+    return _Circumstances(recorded.needs()[0], Manifest.unpack(recorded.value.manifest))
 
 
 @contextlib.contextmanager
-def rows_in(path: str) -> Iterator[list[Stored]]:
-    """The file stays open, so it may be replaced meanwhile. An empty one has no rows."""
-    with contextlib.ExitStack() as stack:
-        try:
-            file = stack.enter_context(open(path, "rb"))
-        except OSError as error:
-            raise InputError(f"The bundle '{path}' cannot be read: {error.strerror}.") from None
-        with blaming(f"'{path}'"):
-            rows = bundle_file.read_index(file).rows() if os.path.getsize(path) else ()
-        yield [Stored(row, path, lambda: contextlib.nullcontext(file)) for row in rows]
+def _opened(path: str) -> Iterator[IO[bytes]]:
+    try:
+        with blaming(f"'{path}'"), open(path, "rb") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"The bundle '{path}' cannot be read: {error.strerror}.") from None
 
 
-def rows_in_each(paths: Iterable[str]) -> Iterator[Stored]:
-    """For more files than a process may have open."""
+def rows_in(*paths: str) -> Iterator[Stored]:
+    """An empty file has no rows."""
     for path in paths:
-        with rows_in(path) as rows:
-            yield from (stored._replace(open=_opener(path)) for stored in rows)
+        with _opened(path) as file:
+            rows = bundle_file.read_index(file).rows() if os.path.getsize(path) else ()
+        yield from (Stored(row, path) for row in rows)
 
 
-def _opener(path: str) -> _Open:
-    return lambda: open(path, "rb")
+def require_bundle(path: str) -> None:
+    """Refuse a file that never was a bundle. A damaged one passes, as does an empty file."""
+    with _opened(path) as file:
+        if os.path.getsize(path):
+            bundle_file.read_header(file)
 
 
 class Merger:
@@ -66,21 +79,23 @@ class Merger:
         for stored in rows:
             added.setdefault(stored.row.key, []).append(stored)
         for key, newer in added.items():
-            kept = [old for old in self._by_key.get(key, ()) if not any(self._replaces(new, old) for new in newer)]
-            self._by_key[key] = kept + newer
+            self._by_key[key] = [*self._outlasting(self._by_key.get(key, []), newer), *newer]
 
-    def _replaces(self, new: Stored, old: Stored) -> bool:
+    def _outlasting(self, older: list[Stored], newer: list[Stored]) -> Iterator[Stored]:
         """Builds stay side by side if a machine can tell which is its own: by their CUDA majors, or their headers."""
-        if not (new.row.size and old.row.size):
-            return new.row.family == old.row.family
-        now, then = new.read(), old.read()
-        if now.needs()[0] != then.needs()[0]:
-            return False
-        if Manifest.unpack(now.value.manifest).contradicts(Manifest.unpack(then.value.manifest)):
-            return False
-        if now.result.code != then.result.code:
-            self._replaced.append(then)
-        return True
+        circumstances = functools.cache(_circumstances)
+        variants = {new.row.variant: new for new in newer}
+        for old in older:
+            if not old.row.size:
+                if old.row.family not in {new.row.family for new in newer}:
+                    yield old
+                continue
+            rivals = (new for new in newer if circumstances(new).could_be(circumstances(old)))
+            new = variants.get(old.row.variant) or next(rivals, None)
+            if new is None:
+                yield old
+            elif new.read().result.code != old.read().result.code:
+                self._replaced.append(old.read())
 
     def lost_inputs(self) -> list[str]:
         """The names of the replaced builds that a recorded link takes. Nothing leads to that link any more."""

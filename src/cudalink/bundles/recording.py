@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from cudalink.backends.base import Job, Result
 from cudalink.bundles import active_spools, spools, toolkit_folders
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import Row
-from cudalink.bundles.merging import rows_in_each
-from cudalink.bundles.value import Recorded, Value, key_of_input, keys_of_instances, release_needed
-from cudalink.bundles.writing import Target
+from cudalink.bundles.file import Index, Row
+from cudalink.bundles.merging import rows_in
+from cudalink.bundles.value import Recorded, Value, key_of_input, keys_of_instances, read_recorded, release_needed
+from cudalink.bundles.writing import BundleWriter
 from cudalink.cache import entry, notes
 from cudalink.cache.key import Asked, digest_of
 from cudalink.cache.roots import Roots
@@ -27,6 +27,9 @@ from cudalink.includes.manifest import Manifest
 _EARLIER = "earlier"
 _SPOOLED = ".entry"
 _SHORT = 8
+
+# Each build looks into the bundle that is being added to, whose index may be large.
+_earlier_indexes: dict[str, Index] = {}
 
 
 @contextlib.contextmanager
@@ -47,14 +50,14 @@ def record_bundle(path: str | os.PathLike[str], *, fresh: bool = False) -> Itera
 @contextlib.contextmanager
 def spool_for(path: str | os.PathLike[str], *, fresh: bool) -> Iterator[str]:
     """A folder to record into, whose builds are added to the bundle at the end."""
-    target = Target(path, fresh=fresh)
+    writer = BundleWriter(path, fresh=fresh)
     folder = Folder("spool")
-    with target.guarded(folder.path), contextlib.ExitStack() as stack:
+    with writer.guarded(folder.path), contextlib.ExitStack() as stack:
         stack.callback(folder.remove)
         if not fresh:
-            pathlib.Path(folder.path, _EARLIER).write_bytes(os.fsencode(target.path))
+            pathlib.Path(folder.path, _EARLIER).write_bytes(os.fsencode(writer.path))
         yield folder.path
-        target.write([rows_in_each(_spooled_in(folder.path))])
+        writer.write([rows_in(*_spooled_in(folder.path))])
 
 
 def is_empty(spool: str) -> bool:
@@ -142,12 +145,13 @@ def _spooled_path(spool: str, *identity: bytes) -> str:
 
 def _recorded(spool: str, key: bytes, variant: bytes) -> Recorded | None:
     """What this recording has for a build, or else the bundle that it adds to."""
-    paths = [_spooled_path(spool, key, variant)]
-    with contextlib.suppress(FileNotFoundError):
-        paths.append(os.fsdecode(pathlib.Path(spool, _EARLIER).read_bytes()))
-    for path in paths:
-        with contextlib.suppress(OSError, Damaged), open(path, "rb") as file:
-            for row in bundle_file.read_index(file).with_key(key):
+    with contextlib.suppress(OSError, Damaged), open(_spooled_path(spool, key, variant), "rb") as file:
+        return read_recorded(file, next(bundle_file.read_index(file).rows()))
+    with contextlib.suppress(OSError, Damaged):
+        path = os.fsdecode(pathlib.Path(spool, _EARLIER).read_bytes())
+        with open(path, "rb") as file:
+            _earlier_indexes[path] = bundle_file.read_index(file, _earlier_indexes.get(path))
+            for row in _earlier_indexes[path].with_key(key):
                 if row.variant == variant:
-                    return Value.unpack(bundle_file.read_value(file, row)).read(key)
+                    return read_recorded(file, row)
     return None

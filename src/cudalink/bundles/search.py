@@ -7,29 +7,28 @@ from typing import IO, NamedTuple
 from cudalink import bundles
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
-from cudalink.bundles import file as bundle_file
 from cudalink.bundles import toolkit_folders
 from cudalink.bundles.file import Index, Row
-from cudalink.bundles.value import Recorded, Value, key_of_input, keys_of_instances
+from cudalink.bundles.value import Recorded, key_of_input, keys_of_instances, read_recorded
 from cudalink.cache import entry, notes
 from cudalink.cache.key import Asked
 from cudalink.cache.roots import Roots
 from cudalink.includes.manifest import Manifest
 from cudalink.toolchain import driver, majors, probe
 
-# A source may have been built in thousands of ways. No question reads more of them than this.
+# A source may have been built with thousands of options or instances. No question reads more of those than this.
 _MOST_READ = 32
 
 
 class Question(NamedTuple):
     """`job` is None for a fatbin.
 
-    Bundles of format 1 have a key for the folders as they were `nested`, and may have `as_in_0_2` in its place.
+    A key of format 1 also says how the folders were nested. 0.2.0 had other flags for some requests.
     """
 
     asked: Asked
     job: Job | None = None
-    nested: Asked | None = None
+    as_in_format_1: Asked | None = None
     as_in_0_2: Asked | None = None
 
 
@@ -45,6 +44,7 @@ class Search:
     def __init__(self, file: IO[bytes], index: Index) -> None:
         self._file = file
         self._index = index
+        self._digests: dict[str, bytes] = {}
 
     def find(self, question: Question) -> Found | None:
         for candidates in self._candidates(question):
@@ -66,8 +66,7 @@ class Search:
         return notes.difference(wanted, (recorded.note for recorded in self._read(family)))
 
     def _read(self, rows: Iterable[Row]) -> Iterator[Recorded]:
-        for row in rows:
-            yield Value.unpack(bundle_file.read_value(self._file, row)).read(row.key)
+        return (read_recorded(self._file, row) for row in rows)
 
     def _with_key(self, key: bytes) -> list[Recorded]:
         """A recording by an earlier release can stand beside the one that replaced it, so the newest come first."""
@@ -81,7 +80,7 @@ class Search:
         for key in sorted(self._keys_with_instances(asked), key=lambda start: not own.startswith(start)):
             answers = ((recorded, recorded.lowered_for(asked.expressions)) for recorded in self._with_key(key))
             yield [_with_lowered(recorded, lowered) for recorded, lowered in answers if lowered]
-        for key in [own, question.nested.digest()] if question.nested else [own]:
+        for key in [own, question.as_in_format_1.digest()] if question.as_in_format_1 else [own]:
             yield [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in self._with_key(key)]
         # A new recording takes nothing that 0.2.0 built for another request.
         if question.as_in_0_2 is not None and not bundles.active_spools():
@@ -104,7 +103,7 @@ class Search:
         result = recorded.result
         if job is not None and job.sources[0].kind == "c++":
             roots = Roots(job)
-            manifest, changed = roots.check(recorded.value.manifest)
+            manifest, changed = roots.check(recorded.value.manifest, self._digests)
             changed = changed or toolkit_folders.first_change(job, Manifest.unpack(recorded.value.among_toolkit))
             if changed:
                 return f"the header '{changed}' has changed, or has come or gone"

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from cudalink import formats
 from cudalink.arch import Release
 from cudalink.backends.base import Job, Result
+from cudalink.bundles.file import Row, read_value
 from cudalink.cache import entry, older
 from cudalink.cache.key import Asked, digest_of
 from cudalink.cache.notes import Note
 from cudalink.formats.image import Damaged, Image, images_of
 from cudalink.formats.lists import pack_list, unpack_list
 from cudalink.includes.manifest import Manifest
-
-_UNREADABLE = "has an entry that this cudalink cannot read"
 
 
 class Value(NamedTuple):
@@ -32,17 +31,6 @@ class Value(NamedTuple):
     expressions: bytes = pack_list([])
     inputs: bytes = pack_list([])
     among_toolkit: bytes = Manifest({}, {}).pack()
-
-    @staticmethod
-    def unpack(data: bytes) -> Value:
-        return Value(*unpack_list(data))
-
-    def read(self, key: bytes) -> Recorded:
-        found = entry.decode(key, self.entry)
-        note = Note.from_json(self.note)
-        if found is None or found.result is None or note is None:
-            raise Damaged(_UNREADABLE)
-        return Recorded(self, note, found.result, found.version)
 
 
 class Recorded(NamedTuple):
@@ -70,6 +58,15 @@ class Recorded(NamedTuple):
         if not known.keys() >= set(expressions):
             return None
         return tuple(known[expression] for expression in expressions)
+
+
+def read_recorded(file: IO[bytes], row: Row) -> Recorded:
+    value = Value(*unpack_list(read_value(file, row)))
+    found = entry.decode(row.key, value.entry)
+    note = Note.from_json(value.note)
+    if found is None or found.result is None or note is None:
+        raise Damaged("has an entry that this cudalink cannot read")
+    return Recorded(value, note, found.result, found.version)
 
 
 def images_in(result: Result, kind: str) -> list[Image]:

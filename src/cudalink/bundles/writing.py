@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 
-from cudalink.bundles.merging import Merger, Stored, rows_in
+from cudalink.bundles.merging import Merger, Stored, require_bundle, rows_in
 from cudalink.errors import InputError
 from cudalink.files import janitor
 from cudalink.files.atomic import replacing
@@ -14,10 +14,10 @@ from cudalink.files.locks import locked
 from cudalink.options.values import string
 
 
-class Target:
-    """The bundle to write. What would keep it from being written is found at once, before any work is done.
+class BundleWriter:
+    """What would keep the bundle from being written is found at once, before any work is done.
 
-    With `fresh`, what it holds is dropped.
+    With `fresh`, what the bundle holds is dropped.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, fresh: bool) -> None:
@@ -28,14 +28,16 @@ class Target:
         self._staging = os.path.join(folder, f".cudalink-{os.urandom(8).hex()}")
         if (os.path.exists(self.path) and not os.path.isfile(self.path)) or not os.path.isdir(folder):
             raise InputError(f"The bundle '{self.path}' must be a regular file in a folder that exists.")
-        # A file that is not a bundle is refused, so that it is not replaced.
-        with self._rows():
-            pass
+        # What is not a bundle must not be replaced, and what is damaged cannot be added to.
+        if os.path.exists(self.path):
+            require_bundle(self.path)
+        next(self._kept_rows(), None)
         with self._blaming():
             tempfile.TemporaryFile(dir=folder).close()
 
-    def _rows(self) -> contextlib.AbstractContextManager[list[Stored]]:
-        return rows_in(self.path) if os.path.exists(self.path) else contextlib.nullcontext([])
+    def _kept_rows(self) -> Iterator[Stored]:
+        if os.path.exists(self.path) and not self.is_fresh:
+            yield from rows_in(self.path)
 
     @contextlib.contextmanager
     def _blaming(self) -> Iterator[None]:
@@ -54,11 +56,8 @@ class Target:
         with self._blaming(), locked(self._lock), contextlib.ExitStack() as stack:
             os.mkdir(self._staging)
             stack.callback(shutil.rmtree, self._staging, ignore_errors=True)
-            out = stack.enter_context(replacing(self.path, staging=self._staging))
-            # Windows replaces no file that is open, so this one is entered last, and closed first.
-            if not self.is_fresh:
-                merger.add(stack.enter_context(self._rows()))
-            for rows in recordings:
+            for rows in (self._kept_rows(), *recordings):
                 merger.add(rows)
-            merger.write(out)
+            with replacing(self.path, staging=self._staging) as out:
+                merger.write(out)
         return merger

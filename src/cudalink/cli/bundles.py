@@ -1,7 +1,6 @@
 """The bundle commands."""
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
@@ -13,7 +12,7 @@ from cudalink.bundles import recording
 from cudalink.bundles.coverage import Build, Coverage
 from cudalink.bundles.merging import rows_in
 from cudalink.bundles.value import Recorded
-from cudalink.bundles.writing import Target
+from cudalink.bundles.writing import BundleWriter
 from cudalink.cli.archs import archs_named
 from cudalink.cli.output import STANDARD_OUTPUT, Misuse, require_file
 from cudalink.errors import CUDAError, InputError, warn
@@ -67,9 +66,9 @@ def _record(arguments: argparse.Namespace) -> None:
 def _merge(arguments: argparse.Namespace) -> None:
     for path in arguments.files:
         require_file(path)
-    target = Target(_output(arguments), fresh=True)
-    with target.guarded(), contextlib.ExitStack() as files:
-        merger = target.write([files.enter_context(rows_in(path)) for path in arguments.files])
+    writer = BundleWriter(_output(arguments), fresh=True)
+    with writer.guarded():
+        merger = writer.write([rows_in(path) for path in arguments.files])
     if lost := merger.lost_inputs():
         warn(
             f"The bundles have different code for the same build of {', '.join(map(repr, lost))}, so the links that "
@@ -78,8 +77,7 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 
 def _recorded_in(path: str) -> Iterator[Recorded]:
-    with rows_in(path) as rows:
-        yield from (stored.read() for stored in rows if stored.row.size)
+    return (stored.read() for stored in rows_in(path) if stored.row.size)
 
 
 def _entry(recorded: Recorded, build: Build) -> dict[str, object]:

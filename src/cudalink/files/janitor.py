@@ -9,17 +9,24 @@ from collections.abc import Iterator, Sequence
 
 from cudalink.files.locks import locked
 
-# Its input ends when its caller dies.
-_SCRIPT = "import sys; sys.stdin.read(); sys.path[:] = %a; import cudalink.files.janitor as j; j.clean(%a, %a)"
+_SCRIPT = """
+import sys
+sys.stdin.read()  # This returns when the caller dies.
+sys.path[:] = {path!a}
+from cudalink.files.janitor import clean
+clean({folders!a}, {lock!a})
+"""
 
 
 @contextlib.contextmanager
 def watching(folders: Sequence[str], lock: str) -> Iterator[None]:
     """If this process dies within the block, the folders and the lock's file are removed."""
+    # A frozen application has no interpreter to start. It would start itself again.
     if not sys.executable or getattr(sys, "frozen", False):
         yield
         return
-    command = [sys.executable, "-c", _SCRIPT % (list(map(os.path.abspath, sys.path)), list(folders), lock)]
+    script = _SCRIPT.format(path=list(map(os.path.abspath, sys.path)), folders=list(folders), lock=lock)
+    command = [sys.executable, "-c", script]
     quiet = subprocess.DEVNULL
     # In a session of its own, it outlives a signal to the whole process group.
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
@@ -32,8 +39,9 @@ def watching(folders: Sequence[str], lock: str) -> Iterator[None]:
 
 
 def clean(folders: Sequence[str], lock: str) -> None:
-    # A child of the dead process may add a file during the first pass.
-    for folder in [*folders] * 2:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+        # A child of the dead process may have added a file meanwhile.
         shutil.rmtree(folder, ignore_errors=True)
     # Its file goes with a lock, unless another process holds that.
     with locked(lock, wait=0):

@@ -138,7 +138,7 @@ def _read_options(flags: tuple[str, ...], own_headers: str) -> _Options:
     toolkit_dirs = tuple(flag.removeprefix("-I") for flag in flags[end:] if flag.startswith("-I"))
     others = [*flags[:end], *(flag for flag in flags[end:] if not flag.startswith("-I"))]
     given = read_settings({"extra_flags": [*others, _NO_VECTOR_WARNINGS]})
-    # These two have to be fields.
+    # A plan sets the architecture and LTO itself, so it refuses them among extra flags.
     fields = {field: given.get(field) for field in ("arch", "link_time_optimization") if given.is_on(field)}
     # NVRTC's own PCH would keep the result out of the cache, and cudalink makes one where that pays.
     return _Options(given.without(*fields, "pch").with_fields(**fields), toolkit_dirs)

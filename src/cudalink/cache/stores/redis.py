@@ -66,8 +66,8 @@ class RedisProgramCache(ProgramCacheResource):
 
         try:
             # Threads do not take turns to connect, or each would add its own timeout to the wait of the next.
-            client = self._client or redis_client.connect(self._url, self._timeout)
-            self._client = client
+            if (client := self._client) is None:
+                client = self._client = redis_client.connect(self._url, self._timeout)
             yield client
         except Exception as error:
             if redis_client.has_lost_the_cluster(error):
