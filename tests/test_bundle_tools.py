@@ -13,7 +13,9 @@ from support import (
     KERNEL,
     NOISY,
     NVRTC,
+    USES_VALUE,
     build,
+    define,
     link,
     on_one_toolchain,
     python,
@@ -23,6 +25,8 @@ from support import (
 
 from cudalink import InputError, Kernel, Linker, Program, make_fatbin
 from cudalink.backends.nvrtc import api
+from cudalink.bundles import merging
+from cudalink.bundles.merging import rows_in
 from cudalink.cli import main
 from cudalink.utils import Bundle, record_bundle
 
@@ -109,6 +113,28 @@ def test_fresh_drops_what_is_no_longer_built(record, bundle):
     assert bundle("record", "-o", "b", "--fresh", "--arch", "sm_90", "--", sys.executable, "-c", script)[0] == 0
     record("only", "sm_90", plain)
     assert pathlib.Path("b").read_bytes() == pathlib.Path("only").read_bytes()
+
+
+def test_fresh_replaces_a_damaged_bundle_and_no_other_file(record):
+    record("b", "sm_80", plain)
+    os.truncate("b", 40)
+    pathlib.Path("notes").write_text("These are no bundle, and must be kept.")
+    for path, fresh, says in (("b", False, "truncated"), ("notes", True, "not a cudalink bundle")):
+        with pytest.raises(InputError, match=says), record_bundle(path, fresh=fresh):
+            pytest.fail("The work began.")
+    with record_bundle("b", fresh=True):
+        build(KERNEL)
+    assert [stored.read().note.target for stored in rows_in("b")] == ["cubin"]
+
+
+def test_recording_again_reads_each_variant_of_a_header_a_few_times(mocker):
+    for _ in range(2):
+        reads = mocker.spy(merging, "read_recorded")
+        with record_bundle("b"):
+            for value in range(12):
+                define("v.h", value)
+                build(f'#include "v.h"\n{USES_VALUE}', "ptx")
+    assert 0 < reads.call_count <= 2 * 12
 
 
 def test_fresh_keeps_no_earlier_bytes(monkeypatch, tmp_path):

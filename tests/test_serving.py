@@ -400,6 +400,26 @@ class TestAnotherToolchain:
         assert served.splitlines() == [f"{NVRTC} True", "(13, 3) True"]
 
 
+class TestWhileRecording:
+    def test_a_source_that_no_longer_builds_fails(self, monkeypatch, mocker, tmp_path):
+        mocker.patch.object(headers, "toolkit_dirs", return_value=(str(tmp_path / "prefix"),))
+        source = f"#include <cub/dep.h>\n{USES_VALUE}"
+        define("prefix/cub/dep.h", 1)
+        with record_bundle("b"):
+            build(source)
+        pathlib.Path("prefix/cub/dep.h").write_text("#error gone\n")
+        with pytest.raises(CUDAError, match="gone"), record_bundle("b", fresh=True):
+            build(source, cache=Bundle("b"))
+
+    @needs_no_driver
+    def test_with_no_compiler_it_takes_the_very_build_and_no_other(self, record):
+        record(plain, "sm_80")
+        script = 'with record_bundle("copy"): print(Program(KERNEL, "c++").compile("cubin").info.arch)'
+        assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == "sm_80"
+        with pytest.raises(AssertionError, match="has this build for sm_80"):
+            without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86")
+
+
 class TestBesideOtherCaches:
     @pytest.fixture
     def bundles(self):

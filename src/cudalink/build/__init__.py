@@ -36,9 +36,8 @@ def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runn
     from cudalink.build import while_recording
 
     listing = options._replace(list_headers=True)
-    return while_recording.build_and_record(
-        request, lambda one: _from_bundle_or_toolchain(one, caches, listing, runner)
-    )
+    unrecorded = functools.partial(_from_bundle_or_toolchain, caches=caches, options=listing, runner=runner)
+    return while_recording.build_and_record(request, unrecorded)
 
 
 def _from_bundle_or_toolchain(request: Request, caches: Caches, options: RunOptions, runner: Runner | None) -> Built:
