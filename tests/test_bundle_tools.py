@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -128,8 +129,8 @@ def test_fresh_replaces_a_damaged_bundle_and_no_other_file(record):
 
 
 def test_recording_again_reads_each_variant_of_a_header_a_few_times(mocker):
+    reads = mocker.spy(merging, "read_recorded")
     for _ in range(2):
-        reads = mocker.spy(merging, "read_recorded")
         with record_bundle("b"):
             for value in range(12):
                 define("v.h", value)
@@ -193,6 +194,29 @@ class TestRequire:
         record("b", "sm_90", lto)
         assert (len(self.lacking(bundle, "sm_89")), len(self.lacking(bundle, "sm_90"))) == (0, 1)
 
+    def test_links_of_inputs_from_elsewhere_are_counted(self, record, bundle):
+        caller, *callees = [build(source, "ltoir") for source in (CALLER, CALLEE, CALLEE.replace("10", "11"))]
+        record("b", "sm_80", lambda: [Linker(caller, callee).link("cubin") for callee in callees])
+        record("b", "sm_90", lambda: Linker(caller, callees[0]).link("cubin"))
+        assert (len(self.lacking(bundle, "sm_80")), len(self.lacking(bundle, "sm_90"))) == (0, 1)
+
+    def test_a_build_of_an_older_header_does_not_count(self, record, bundle):
+        for value, archs in ((1, ["sm_80", "sm_90"]), (2, ["sm_90"])):
+            define("v.h", value)
+            for arch in archs:
+                record("b", arch, lambda: build(f'#include "v.h"\n{USES_VALUE}', arch=None))
+        assert (len(self.lacking(bundle, "sm_90")), len(self.lacking(bundle, "sm_86"))) == (0, 1)
+
+    def test_an_lto_link_needs_a_build_of_its_own(self, record, bundle):
+        record("b", "sm_80", lto)
+        assert self.lacking(bundle, "sm_90") == [
+            "sm_90 lacks the cubin of 'default_program', 'default_program' (nvJitLink), which is there for sm_80."
+        ]
+
+    def test_a_kernel_needs_no_link_where_its_fatbin_has_a_cubin(self, record, bundle):
+        record("b", "sm_90", lambda: Kernel(make_fatbin(build(KERNEL), build(KERNEL, "ptx")), "store"))
+        assert self.lacking(bundle, "sm_86") == []
+
     def test_ptx_covers_newer_gpus(self, record, bundle):
         record("b", "compute_80", lambda: (plain(), lto(), Kernel(Program(NOISY, "c++"), "noisy")))
         assert (self.lacking(bundle, "sm_86,sm_90,sm_120"), bool(self.lacking(bundle, "sm_75"))) == ([], True)
@@ -221,6 +245,24 @@ def test_a_path_that_cannot_be_used_is_refused_before_any_work(locked, says, tmp
             print(error)
     """
     assert python(script) == f"The bundle '{tmp_path}/folder/b' {says}: Permission denied."
+
+
+def test_a_name_of_a_folder_is_no_bundle():
+    with pytest.raises(InputError, match="must be a regular file"), record_bundle("new/"):
+        pytest.fail("The work began.")
+
+
+def test_the_command_may_build_where_misses_are_forbidden(bundle, monkeypatch):
+    monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+    script = f"import cudalink; cudalink.Program({KERNEL!r}, 'c++').compile('cubin')"
+    assert bundle("record", "-o", "b", "--arch", "sm_80", "--", sys.executable, "-c", script) == (0, "")
+
+
+def test_a_frozen_application_does_not_start_itself_again(record, monkeypatch, mocker):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    started = mocker.spy(subprocess, "Popen")
+    record("b", "sm_80", plain)
+    assert (len(list(rows_in("b"))), started.call_count) == (1, 0)
 
 
 def test_a_folder_that_goes_meanwhile_is_named():

@@ -121,7 +121,7 @@ def test_its_own_headers_are_checked_once_in_each_process(run, home, tmp_path):
 def test_it_has_a_disk_cache_unless_told_otherwise(run):
     script = """
         integration.install()
-        for setting in (False, InMemoryProgramCache(), None):
+        for setting in ([], False, InMemoryProgramCache(), None):
             set_default_cache(setting)
             os.environ["CUPY_CACHE_IN_MEMORY"] = "1" if setting is None else "0"
             module(KERNEL)
@@ -137,11 +137,12 @@ def test_it_has_a_disk_cache_unless_told_otherwise(run):
 def test_errors_are_cupys(run):
     script = """
         integration.install()
-        for source, option in (("nonsense", "-DA"), (KERNEL, "--no-such-flag"), (KERNEL, "-dlto")):
+        cases = [("nonsense", "-DA", "nonsense"), (KERNEL, "--odd", "--odd"), (KERNEL, "-dlto", "LTO")]
+        for source, option, cause in cases:
             try:
                 module(source, option)
             except compiler.CompileException as error:
-                print(error.source == source, error.backend, len(error.get_message()) > 40)
+                print(error.source == source, error.backend, cause in error.get_message())
     """
     assert run(script).splitlines() == ["True nvrtc True"] * 3
 

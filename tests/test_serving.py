@@ -4,10 +4,12 @@ import json
 import os
 import pathlib
 import random
+import re
 import shutil
 import time
 import warnings
 
+import filelock
 import pytest
 from support import (
     CALLEE,
@@ -17,6 +19,7 @@ from support import (
     NVRTC,
     TEMPLATE,
     USES_VALUE,
+    bare_python,
     build,
     define,
     link,
@@ -25,14 +28,16 @@ from support import (
     on_one_toolchain,
     program,
     python,
+    rdc,
     without_compiler,
 )
 
 import cudalink
-from cudalink import CUDAError, Kernel, Linker, make_fatbin, object_code
-from cudalink.arch import EVERY_NUMBER, Arch
+from cudalink import CUDAError, Kernel, Linker, Program, make_fatbin, object_code
+from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Arch
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
+from cudalink.bundles import value as bundle_value
 from cudalink.bundles.merging import rows_in
 from cudalink.cache import entry
 from cudalink.cli import main
@@ -144,6 +149,61 @@ class TestNearest:
         monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
         assert build(source, arch=None, cache=Bundle("b")).info.arch == "sm_80"
 
+    def test_specific_code_comes_before_that_of_the_family(self, record):
+        record(plain, "sm_100f", "sm_100a")
+        script = 'print(Program(KERNEL, "c++").compile("cubin").info.arch)'
+        assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_100") == "sm_100a"
+
+    def test_an_error_says_why_the_nearest_was_refused(self, record, two_gpus):
+        record(plain, "sm_80")
+        with pytest.raises(AssertionError, match=r"which this driver, for CUDA 12\.8, cannot run"):
+            without_compiler(
+                'Program(KERNEL, "c++").compile("cubin")', CUDALINK_BUNDLE="b", FIRST_GPU=86, **two_gpus(12, 8)
+            )
+
+    def test_ptx_that_nothing_can_assemble_says_so(self, record):
+        record(plain, "compute_80")
+        script = f"import cudalink; cudalink.Program({KERNEL!r}, 'c++').compile('cubin')"
+        done = bare_python("-c", script, cwd=os.getcwd(), CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_90")
+        assert "For sm_90, the bundle has only the PTX" in done.stderr
+
+    @pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+    def test_a_kernel_under_a_virtual_architecture_records_its_cubin(self, record, gpu):
+        record(lambda: Kernel(Program(KERNEL, "c++"), "store"), "sm_80", "compute_90")
+        assert main(["bundle", "info", "b", "--require", "sm_80,sm_90,sm_120"]) == 0
+        script = 'print(Kernel(Program(KERNEL, "c++"), "store"))'
+        assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH=gpu).endswith(f"for {gpu}>")
+
+    def test_a_kernel_is_found_in_a_plain_build_only_if_its_symbol_has_its_types(self, record):
+        source = f"namespace lib {{ __global__ void scale(float *x) {{ *x *= 2; }} }}\n{KERNEL}"
+        record(lambda: build(source, arch=None), "sm_80")
+        script = f'print(*Kernel(Program({source!r}, "c++"), sys.argv[1]).parameters)'
+        assert without_compiler(script, "scale", CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == "float*"
+        with pytest.raises(AssertionError, match="is a miss"):
+            without_compiler(script, "store", CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80")
+
+    def test_a_link_to_lto_ir_under_a_virtual_architecture(self, record):
+        def work():
+            parts = [build(source, "ltoir", arch=None) for source in (CALLER, CALLEE)]
+            Linker(Linker(*parts).link("ltoir")).link("cubin")
+
+        record(work, "compute_80")
+        script = LTO_APP.replace("Linker(*parts)", 'Linker(Linker(*parts).link("ltoir"))')
+        assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86") == "sm_80"
+
+    @needs(NVRTC <= NEWEST_KNOWN, "a release that cudalink knows")
+    def test_a_gpu_after_every_known_one_is_left_to_its_driver(self, two_gpus):
+        script = 'print(Linker(program(KERNEL).compile("ptx")).backend)'
+        backends = [python(script, FIRST_GPU=gpu, **two_gpus(14, 0)) for gpu in (120, 130)]
+        assert backends == ["nvJitLink", "driver"]
+
+    def test_a_compiler_with_no_linker_leaves_lto_to_the_bundle(self, record, monkeypatch, mocker):
+        record(through_lto, "sm_80")
+        mocker.patch("cudalink.toolchain.probe.quiet_nvjitlink_version", return_value=None)
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
+        cudalink.set_default_cache(Bundle("b"))
+        assert through_lto().info.arch == "sm_80"
+
     def test_it_holds_through_lto(self, record):
         """The LTO-IR of sm_87 is nearer, and its cubin runs on no other GPU."""
         record(through_lto, "sm_80", "sm_87")
@@ -182,6 +242,13 @@ class TestNearest:
         with pytest.raises(AssertionError, match="undefined symbol: cuLinkCreate"):
             without_compiler(LTO_APP, CUDALINK_BUNDLE="b", FIRST_GPU=120, **two_gpus(*NVRTC))
 
+    def test_a_link_with_no_lto_needs_no_ptx_of_its_own(self, record):
+        with warnings.catch_warnings(action="error"):
+            record(
+                lambda: Linker(rdc(CALLER, "ptx", arch=None), rdc(CALLEE, "ptx", arch=None)).link("cubin"), "compute_80"
+            )
+        assert main(["bundle", "info", "b", "--require", "sm_120"]) == 0
+
     def test_a_link_that_has_no_ptx_says_so(self, record):
         with pytest.warns(RuntimeWarning, match="gets no PTX of this link"):
             record(
@@ -208,6 +275,23 @@ class TestTwoMajors:
         served = [without_compiler(self.APP, **driver_of(*release)) for release in ((12, 9), (13, 0), NVRTC)]
         assert served == ["12 12 12 12", "13 13 13 12", "13 13 13 13"]
         assert python(self.APP, PYTHONPATH=os.environ["OLDER_MAJOR"], CUDALINK_ON_MISS="error") == "12 12 12 12"
+
+    def test_the_older_serves_where_the_link_of_the_newer_cannot(self, driver_of):
+        """The PTX of the newer link is too new for this driver, which only shows once its inputs have been served."""
+        script = LTO_APP.replace('"cubin").info.arch', '"ptx").info.toolkit[0]')
+        for path in (os.environ["OLDER_MAJOR"], ""):
+            python(self.RECORD, script, PYTHONPATH=path, CUDALINK_ARCH="compute_80")
+        variables = {"CUDALINK_BUNDLE": "b", "CUDALINK_ARCH": "sm_120"}
+        assert [without_compiler(script, **variables, **driver_of(*one)) for one in ((13, 0), NVRTC)] == ["12", "13"]
+
+    def test_a_gpu_that_only_the_newer_serves_is_pointed_out(self, capfd):
+        script = 'Program(KERNEL, "c++").compile("cubin")'
+        for path, arch in ((os.environ["OLDER_MAJOR"], "sm_80"), ("", "sm_90")):
+            python(self.RECORD, script, PYTHONPATH=path, CUDALINK_ARCH=arch)
+        assert main(["bundle", "info", "b", "--require", "sm_80,sm_90"]) == 0
+        assert re.findall(r"sm_\d+ needs a driver for CUDA \d+", capfd.readouterr().err) == [
+            "sm_90 needs a driver for CUDA 13"
+        ]
 
     def test_a_compiler_whose_code_cannot_run_is_passed_over(self, driver_of):
         script = 'print(Program(KERNEL, "c++").compile("cubin").info.arch)'
@@ -252,6 +336,16 @@ class TestInstances:
             with record_bundle("b"):
                 build(self.SOURCE, names=self.NAMES[:count])
             assert len(build(self.SOURCE, names=self.NAMES[:1], cache=Bundle("b")).info.kernels) == count
+
+    def test_a_build_that_a_link_takes_keeps_its_place(self):
+        def linked(names, cache=None):
+            return link(build(self.SOURCE, "ltoir", names=names, cache=cache), cache=cache)
+
+        for count in (1, 2):
+            with record_bundle("b"):
+                linked(self.NAMES[:count])
+        bundle = Bundle("b")
+        assert (linked(self.NAMES[:1], bundle), bundle.hits) == (linked(self.NAMES[:1]), 2)
 
 
 class TestHeaders:
@@ -323,6 +417,19 @@ class TestHeaders:
             == "sm_80"
         )
 
+    @needs_no_driver
+    def test_they_are_checked_with_no_compiler_too(self, tmp_path, mocker):
+        mocker.patch.object(headers, "toolkit_dirs", return_value=(str(tmp_path / "conda/include"),))
+        source = f"#include <dep.h>\n{USES_VALUE}"
+        define("conda/include/dep.h", 1)
+        with record_bundle("b"):
+            build(source)
+        define("conda/include/dep.h", 2)
+        with pytest.raises(AssertionError, match=r"dep\.h' has changed"):
+            without_compiler(
+                f"program({source!r}).compile('cubin')", CUDALINK_BUNDLE="b", CONDA_PREFIX=tmp_path / "conda"
+            )
+
     @pytest.mark.parametrize("name", ["dep.h", "cub/dep.h"])
     def test_nvidias_are_not_checked_and_recording_again_takes_their_change(self, toolkit, name):
         source = f"#include <{name}>\n{USES_VALUE}"
@@ -383,6 +490,17 @@ class TestAnotherToolchain:
         assert self.older(script, CUDALINK_BUNDLE="b") == "(13, 3)"
         assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ON_MISS="error") == str(NVRTC)
 
+    def test_served_ptx_is_assembled_by_a_program_and_in_a_batch(self):
+        with record_bundle("b"):
+            build(KERNEL, "ptx")
+        script = """
+            served = program(KERNEL).compile("ptx")
+            assembly = Program(served.code, "ptx", ProgramOptions(arch=80))
+            cubins = [assembly.compile("cubin"), *compile_many([assembly], "cubin")]
+            print(*(code.info.toolkit for code in (served, *cubins)))
+        """
+        assert self.older(script, CUDALINK_BUNDLE="b") == f"{NVRTC} (13, 3) (13, 3)"
+
     @pytest.mark.parametrize("target", ["ltoir", "ptx", "cubin"])
     def test_a_link_that_was_not_recorded_still_works(self, target):
         source = f"namespace {{ {TEMPLATE} }}\n{CALLER}"
@@ -414,10 +532,19 @@ class TestWhileRecording:
     @needs_no_driver
     def test_with_no_compiler_it_takes_the_very_build_and_no_other(self, record):
         record(plain, "sm_80")
+        os.symlink(filelock.__path__[0], "filelock")
         script = 'with record_bundle("copy"): print(Program(KERNEL, "c++").compile("cubin").info.arch)'
         assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == "sm_80"
         with pytest.raises(AssertionError, match="has this build for sm_80"):
             without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86")
+
+    def test_a_warning_is_given_once(self, record):
+        source = f"#ifdef __GNUC__\n#endif\n{TEMPLATE}"
+        with warnings.catch_warnings(record=True, action="always") as plainly:
+            build(source, names=["fill<2>"])
+        with warnings.catch_warnings(record=True, action="always") as recording:
+            record(lambda: build(source, names=["fill<2>"], arch=None), "compute_80")
+        assert len(recording) == len(plainly) > 0
 
 
 class TestBesideOtherCaches:
@@ -447,9 +574,10 @@ class TestBesideOtherCaches:
 
     def test_two_libraries_keep_apart(self, bundles):
         one, two = bundles
-        for source in (KERNEL, NOISY):
-            build(source, cache=one)
-        assert (one.hits, one.misses, two.hits, two.misses) == (1, 1, 0, 0)
+        for bundle in (one, two, one):
+            for source in (KERNEL, NOISY):
+                assert build(source, cache=bundle) == build(source)
+        assert (one.hits, one.misses, two.hits, two.misses) == (2, 2, 1, 1)
 
 
 @needs(NVRTC >= (13, 1), "a toolkit that is newer than 13.0")
@@ -461,7 +589,7 @@ def test_served_ptx_gives_no_warning_about_its_compiler(driver_of):
 
 
 @pytest.mark.parametrize("policy", ["", "error"])
-def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, monkeypatch):
+def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, monkeypatch, mocker):
     with record_bundle("b"):
         build(KERNEL, define_macro="N=0")
     (stored,) = rows_in("b")
@@ -469,16 +597,20 @@ def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, mo
     value, _, result, _ = stored.read()
     monkeypatch.setenv("CUDALINK_ON_MISS", policy)
 
-    def seconds(count):
+    reads = mocker.spy(bundle_value, "read_value")
+
+    def cost(count):
         packed = []
         for key in (number.to_bytes(32) for number in range(count)):
             copy = value._replace(entry=entry.encode_result(key, result))
             packed.append(bundle_file.pack(key, row.variant, row.family, pack_list(copy)))
         rows, values = zip(*packed, strict=True)
         pathlib.Path("many").write_bytes(bundle_file.head_for(rows) + b"".join(values))
+        reads.reset_mock()
         start = time.process_time()
         with pytest.raises(CUDAError, match="N=1 is new") if policy else warnings.catch_warnings(action="error"):
             build(KERNEL, define_macro="N=1", cache=Bundle("many"))
+        assert reads.call_count <= (32 if policy else 0)
         return time.process_time() - start
 
-    assert seconds(10_000) - seconds(10) < 0.1
+    assert cost(10_000) - cost(10) < 0.1

@@ -7,8 +7,9 @@ import pytest
 from support import KERNEL, NVRTC, build, needs, program, python
 
 from cudalink import CompileError, InputError, NVRTCError, ToolchainError, compile_many
+from cudalink.bundles.merging import rows_in
 from cudalink.toolchain import tileiras
-from cudalink.utils import InMemoryProgramCache
+from cudalink.utils import InMemoryProgramCache, record_bundle
 
 TWICE = """#include <cuda_tile.h>
 namespace ct = cuda::tiles;
@@ -29,6 +30,14 @@ def test_a_tile_kernel_by_its_name_expression(arch):
     code = build(TWICE, names=NAMES, arch=arch, tile=True)
     assert (code.info.kernels, code.symbol_mapping) == ((LOWERED,), {NAMES[0]: LOWERED.encode()})
     assert code.info.arch.rstrip("a") == arch.rstrip("a")
+
+
+@needs_tile
+def test_a_recording_for_a_virtual_architecture_has_no_ptx_of_it(monkeypatch):
+    monkeypatch.setenv("CUDALINK_ARCH", "compute_80")
+    with record_bundle("b"):
+        build(TWICE, names=NAMES, arch=None, tile=True)
+    assert [stored.read().note.target for stored in rows_in("b") if stored.row.size] == ["cubin"]
 
 
 @needs_tile

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from cudalink import bundles, object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import Backend
-from cudalink.build import Built, build, link_inputs
-from cudalink.build.caches import CacheArgument, Caches, bundles_of_environment, resolve_caches
+from cudalink.build import build, link_inputs
+from cudalink.build.caches import CacheArgument, bundles_of_environment, resolve_caches
 from cudalink.build.installed import Installed, read_override
 from cudalink.build.reusable import Reusable
 from cudalink.errors import ClosedError, CUDAError, InputError, warn
@@ -104,7 +104,7 @@ class Linker(Reusable):
         """
         request = self._request(target_type)
         try:
-            request, (plan, result, from_bundle) = _build(request, resolve_caches(cache))
+            plan, result, from_bundle = build(request, resolve_caches(cache))
         except CUDAError as error:
             self._info_log = ""
             self._error_log = error.log
@@ -147,17 +147,3 @@ def _may_be_in_a_bundle(sources: Sequence[Source]) -> bool:
         return True
     bundles_of_environment()
     return any(bundle._has_built(sources) for bundle in list(bundles.opened.values()))
-
-
-def _build(request: LinkRequest, caches: Caches) -> tuple[LinkRequest, Built]:
-    """A bundle may have given the link an input that is too new for the linker. It is then compiled here after all."""
-    try:
-        return request, build(request, caches)
-    except CUDAError:
-        if not any(map(link_inputs.origin_of, request.inputs.sources)):
-            raise
-        from cudalink.build import serving
-
-        if (rebuilt := serving.with_inputs_built_here(request, caches)) is None:
-            raise
-    return rebuilt, build(rebuilt, caches)

@@ -10,6 +10,7 @@ from cudalink import object_code
 from cudalink.build import Built, build
 from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.build.reusable import Reusable
+from cudalink.bundles import active_spools
 from cudalink.errors import ClosedError, InputError, InputTypeError, UnknownLanguage, warn
 from cudalink.formats import files
 from cudalink.formats.source import Source
@@ -180,7 +181,10 @@ class Program(Reusable):
         """The nearest to machine code that the language and the options allow."""
         if self._inputs is None:
             return "cubin"
-        if self._kind == "nvvm" or self._inputs.arch.virtual or self._settings.is_on("link_time_optimization"):
+        # A recording for a virtual architecture gets the PTX of each cubin as well.
+        records_both = bool(active_spools()) and "arch" not in self._settings.fields
+        is_virtual = self._inputs.arch.virtual and not records_both
+        if self._kind == "nvvm" or is_virtual or self._settings.is_on("link_time_optimization"):
             return self._first_target()
         return "cubin"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +13,7 @@ from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
 from cudalink.bundles import active_spools
 from cudalink.cache.lookup import Lookup
+from cudalink.errors import CUDAError
 from cudalink.plans import Plan, Request
 from cudalink.toolchain import probe
 
@@ -30,7 +32,17 @@ class Built(NamedTuple):
 
 
 def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
-    """With no `runner`, a job runs on this machine."""
+    """With no `runner`, a job runs on this machine. A link that fails gets other code for a bundle's inputs."""
+    try:
+        return _as_asked(request, caches, options, runner)
+    except CUDAError:
+        for other in link_inputs.alternatives(request, lambda one: _as_asked(one, Caches(caches.stores)).result):
+            with contextlib.suppress(CUDAError):
+                return _as_asked(other, caches, options, runner)
+        raise
+
+
+def _as_asked(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
     if not active_spools():
         return _from_bundle_or_toolchain(request, caches, options, runner)
     from cudalink.build import while_recording

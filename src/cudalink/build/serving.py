@@ -1,21 +1,20 @@
 """Choosing between what bundles have and what the toolchain can build, so that a bundle never makes things worse."""
 
-import contextlib
 from collections.abc import Callable
 
-from cudalink import formats, object_code
+from cudalink import object_code
 from cudalink.backends.base import Result
 from cudalink.build import Built, build, link_inputs
 from cudalink.build.caches import Caches
 from cudalink.build.installed import read_override
+from cudalink.build.link_inputs import Served
 from cudalink.bundles import active_spools, matching
 from cudalink.bundles.matching import Match, Portable
-from cudalink.errors import CUDAError, ForbiddenMiss, ToolchainError
-from cudalink.formats.source import restore_suffixes
+from cudalink.errors import CUDAError, ForbiddenMiss, MissingPackage, ToolchainError
 from cudalink.plans import Plan, Request, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.inputs import implied_arch
-from cudalink.plans.link import LinkRequest, assembly_of
+from cudalink.plans.link import assembly_of
 from cudalink.plans.route import why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe
 from cudalink.typing import CompilerBackendType
@@ -97,7 +96,7 @@ def _serve(match: Match, asked: Plan, caches: Caches) -> Built:
     request, plan, result = match.request, match.plan, match.found.result
     # The bundle has seen to the driver, and the compiler that a warning would speak of is not in use.
     (request._replace(driver=None) if isinstance(request, CompileRequest) else request).check(plan, result)
-    link_inputs.remember(request, plan.job, result)
+    link_inputs.remember(plan.job, Served(request, result, match.found.of_older_major))
     # Relocatable code is on its way to a linker, which takes PTX as well.
     if plan.job.target == asked.job.target or asked.job.settings.is_on("relocatable_device_code"):
         return Built(plan, result, from_bundle=True)
@@ -109,23 +108,10 @@ def _serve(match: Match, asked: Plan, caches: Caches) -> Built:
 def _assembled(ptx: object_code.ObjectCode, asked: Plan, caches: Caches) -> Result:
     sources = object_code.read_sources([ptx])
     request = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
-    return build(request, Caches(caches.stores)).result
-
-
-def with_inputs_built_here(request: LinkRequest, caches: Caches) -> LinkRequest | None:
-    """The link, with the installed compiler's code in place of what bundles gave it. None if that changes nothing."""
-    sources = []
-    renamed: dict[bytes, bytes] = {}
-    for source in request.inputs.sources:
-        if origin := link_inputs.origin_of(source):
-            with contextlib.suppress(CUDAError, ImportError):
-                result = build(origin.request, Caches(caches.stores)).result
-                data, units = formats.read(result.code, source.kind)
-                restore_suffixes(units, source.origins)
-                source = source._replace(data=data, units=units, kernels=result.kernels)
-                renamed.update(zip(origin.lowered, result.lowered, strict=True))
-        sources.append(source)
-    if all(new.data == old.data for new, old in zip(sources, request.inputs.sources, strict=True)):
-        return None
-    names = {expression: renamed.get(symbol, symbol) for expression, symbol in request.inputs.names.items()}
-    return request._replace(inputs=request.inputs._replace(sources=tuple(sources), names=names))
+    try:
+        return build(request, Caches(caches.stores)).result
+    except ImportError as error:
+        raise MissingPackage(
+            f"For {asked.job.arch}, the bundle has only the PTX of '{asked.job.name}'. "
+            f"Assembling that needs cuda-bindings, and a driver or nvJitLink: {error}"
+        ) from None

@@ -53,9 +53,14 @@ def _signatures(request: Request, unrecorded: Unrecorded) -> dict[bytes, bytes]:
     if lacking:
         # Without them the build is still recorded, and a Kernel misses.
         with contextlib.suppress(CUDAError):
-            result = unrecorded(request._replace(expressions=(*request.expressions, *lacking))).result
+            result = unrecorded(_quiet(request)._replace(expressions=(*request.expressions, *lacking))).result
             return dict(zip(map(as_bytes, lacking), result.lowered[len(names) :], strict=True))
     return {}
+
+
+def _quiet(request: CompileRequest) -> CompileRequest:
+    """The user has had the warnings of this source once."""
+    return request._replace(log_filter=lambda log: "")
 
 
 def _as_ptx(request: Request) -> Request | None:
@@ -68,7 +73,7 @@ def _as_ptx(request: Request) -> Request | None:
     virtual = request.inputs.arch.as_virtual()
     if isinstance(request, CompileRequest):
         # Tile kernels have no PTX.
-        return None if request.inputs.settings.is_on("tile") else request.for_arch(virtual, "ptx")
+        return None if request.inputs.settings.is_on("tile") else _quiet(request).for_arch(virtual, "ptx")
     # With no LTO, the driver can link the PTX of the inputs.
     if not request.inputs.lto:
         return None

@@ -1,6 +1,6 @@
 """Which GPUs and drivers the builds in a bundle serve."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.arch import EVERY_NUMBER, Arch, Release, arch_named
@@ -59,29 +59,54 @@ class Build(NamedTuple):
         return self.needs if self.note.target == "ptx" else (self.needs[0], 0)
 
 
+class _Program(NamedTuple):
+    """What the builds have in common that differ only in their architecture."""
+
+    backend: str
+    target: str
+    names: tuple[str, ...]
+    facts: tuple[str, ...]
+    sources: Hashable
+
+
 class Coverage:
-    """Builds that differ only in their architecture are one *program*, of which a GPU needs one build."""
+    """Whether each GPU has a build of each program."""
 
     def __init__(self, builds: Sequence[Build]) -> None:
         self._by_key = {build.key: build for build in builds}
-        self._programs: dict[object, list[Build]] = {}
+        self._programs: dict[_Program, list[Build]] = {}
         for build in builds:
             self._programs.setdefault(self._program_of(build), []).append(build)
 
-    def lacking(self, gpu: Arch) -> list[list[Build]]:
-        """The builds of each program that has none for the GPU."""
-        return [builds for builds in self._programs.values() if not any(self._serves(one, gpu) for one in builds)]
+    def lacking(self, gpu: Arch) -> Iterator[list[Build]]:
+        """For each program that leaves the GPU out, the builds of the architectures that have all of it.
 
-    def _program_of(self, build: Build) -> object:
+        One architecture has several builds of a program if they differ in a header, or in an input from elsewhere.
+        """
+        for builds in self._programs.values():
+            by_arch: dict[Hashable, list[Build]] = {}
+            for build in builds:
+                by_arch.setdefault((build.note.target, build.needs[0], *build.codes), []).append(build)
+            most = max(map(len, by_arch.values()))
+            complete = [build for group in by_arch.values() if len(group) == most for build in group]
+            if not any(self._serves(build, gpu) for build in complete):
+                yield complete
+
+    def major_needed(self, gpu: Arch) -> int:
+        """The oldest CUDA major whose drivers get every program on a GPU that lacks none."""
+        serving = ([one for one in builds if self._serves(one, gpu)] for builds in self._programs.values())
+        return max(min(build.needs[0] for build in builds) for builds in serving)
+
+    def _program_of(self, build: Build) -> _Program:
         note = build.note
         facts = tuple(fact for fact in note.facts if not fact.startswith(_ARCH_FACT) and fact != _PTX_FACT)
         # PTX stands in for a cubin.
         target = "cubin" if note.target == "ptx" else note.target
-        sources: object = note.family
+        sources: Hashable = note.family
         if note.kind in ("nvJitLink", "nvFatbin"):
             # The inputs' bytes differ with the architecture. A link can give back the very bytes that it took.
             sources = tuple(self._program_of(one) for one in self._inputs_of(build) if one.key != build.key)
-        return note.kind, target, tuple(note.names), facts, sources
+        return _Program(note.kind, target, tuple(note.names), facts, sources)
 
     def _inputs_of(self, build: Build) -> Iterable[Build]:
         return (self._by_key[key] for key in build.inputs if key in self._by_key)
@@ -91,8 +116,8 @@ class Coverage:
             return True
         if build.note.kind != "nvJitLink" or _LTO_FACT in build.note.facts or not build.inputs:
             return False
-        # With no LTO, the driver links whatever PTX the bundle gives it.
-        return all(key in self._by_key and self._has_ptx(self._by_key[key], gpu) for key in build.inputs)
+        # With no LTO, the driver links whatever the bundle gives it.
+        return all(key in self._by_key and self._is_there_for(self._by_key[key], gpu) for key in build.inputs)
 
-    def _has_ptx(self, build: Build, gpu: Arch) -> bool:
-        return any(one.note.target == "ptx" and one.runs_on(gpu) for one in self._programs[self._program_of(build)])
+    def _is_there_for(self, build: Build, gpu: Arch) -> bool:
+        return any(one.runs_on(gpu) for one in self._programs[self._program_of(build)])

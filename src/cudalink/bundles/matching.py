@@ -100,11 +100,22 @@ def _nearness(arch: Arch) -> tuple[int, int]:
 def why_not(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
     reasons = []
     for bundle in bundles:
-        reason = explain([bundle], _question(request, plan))
+        reason = _why_not_nearest(bundle, request) or explain([bundle], _question(request, plan))
         if archs := _recorded_archs(bundle, request):
             reason += f" (it has this build for {', '.join(map(str, archs))})"
         reasons.append(reason)
     return "; ".join(reasons)
+
+
+def _why_not_nearest(bundle: Bundle, request: Request) -> str | None:
+    """Where the bundle has a build that the GPU could run, the architecture is not to blame."""
+    if not is_for_any_gpu(request):
+        return None
+    for other in _stand_ins(request):
+        question = _question(other, other.plan(Toolchain()))
+        if refusal := bundle._ask(functools.partial(Search.why_refused, question=question)):
+            return f"in {bundle!r}, {refusal}"
+    return None
 
 
 def explain(bundles: Sequence[Bundle], question: Question) -> str:

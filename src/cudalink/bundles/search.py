@@ -33,11 +33,15 @@ class Question(NamedTuple):
 
 
 class Found(NamedTuple):
-    """`is_too_new` marks LTO-IR that no recorded link takes, and that the installed nvJitLink cannot read."""
+    """`is_too_new` marks LTO-IR that no recorded link takes, and that the installed nvJitLink cannot read.
+
+    `of_older_major` is the same build, for a link that turns out not to work with this one.
+    """
 
     result: Result
     needs: Release
     is_too_new: bool
+    of_older_major: Result | None = None
 
 
 class Search:
@@ -50,17 +54,24 @@ class Search:
         for candidates in self._candidates(question):
             verdicts = [self._judge(recorded, question) for recorded in candidates]
             if usable := [verdict for verdict in verdicts if isinstance(verdict, Found)]:
-                return _best(usable, question.asked.target)
+                best = _best(usable, question.asked.target)
+                older = (found.result for found in usable if found.needs[0] < best.needs[0])
+                return best._replace(of_older_major=next(older, None))
         return None
 
     def has(self, question: Question) -> bool:
         """Whether it was recorded, whatever has become of its headers and whichever driver it needs."""
         return any(self._candidates(question))
 
+    def why_refused(self, question: Question) -> str | None:
+        """Why this machine does not get a build that was recorded."""
+        candidates = itertools.chain.from_iterable(self._candidates(question))
+        verdicts = (self._judge(recorded, question) for recorded in candidates)
+        return next((verdict for verdict in verdicts if isinstance(verdict, str)), None)
+
     def why_not(self, question: Question) -> str:
-        for recorded in itertools.chain.from_iterable(self._candidates(question)):
-            if isinstance(verdict := self._judge(recorded, question), str):
-                return verdict
+        if refusal := self.why_refused(question):
+            return refusal
         wanted = notes.note_of(question.asked, [])
         family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MOST_READ)
         return notes.difference(wanted, (recorded.note for recorded in self._read(family)))
@@ -76,12 +87,17 @@ class Search:
         """The builds under each key that can answer, with the most fitting key first."""
         asked = question.asked
         own = asked.digest()
+        exact = [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in self._with_key(own)]
+        # A recorded link is found by the bytes of its inputs, so a build with more instances would not lead to it.
+        if any(map(self._is_linked_later, exact)):
+            yield exact
         # Markers lead to the newest recording of each instance, which may have more of them than were asked for.
         for key in sorted(self._keys_with_instances(asked), key=lambda start: not own.startswith(start)):
             answers = ((recorded, recorded.lowered_for(asked.expressions)) for recorded in self._with_key(key))
             yield [_with_lowered(recorded, lowered) for recorded, lowered in answers if lowered]
-        for key in [own, question.as_in_format_1.digest()] if question.as_in_format_1 else [own]:
-            yield [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in self._with_key(key)]
+        yield exact
+        if question.as_in_format_1 is not None:
+            yield self._with_key(question.as_in_format_1.digest())
         # A new recording takes nothing that 0.2.0 built for another request.
         if question.as_in_0_2 is not None and not bundles.active_spools():
             yield [old for old in self._with_key(question.as_in_0_2.digest()) if old.version < entry.TRUSTED_SINCE]

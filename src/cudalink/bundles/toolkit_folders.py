@@ -6,6 +6,7 @@ installed. A machine with no toolkit has no such folder, so one that is missing 
 
 import contextlib
 import os
+from collections.abc import Sequence
 
 from cudalink.backends.base import Job
 from cudalink.cache.roots import Roots
@@ -45,7 +46,7 @@ def first_change(job: Job, stored: Manifest) -> str | None:
     return None
 
 
-def _toolkit_dirs(job: Job) -> tuple[str, ...]:
+def _toolkit_dirs(job: Job) -> Sequence[str]:
     with contextlib.suppress(ToolchainError, ImportError):
         return job.toolkit_dirs or headers.toolkit_dirs()
-    return ()
+    return headers.possible_dirs()

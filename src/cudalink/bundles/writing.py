@@ -21,12 +21,14 @@ class BundleWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, fresh: bool) -> None:
-        self.path = os.path.realpath(os.path.expanduser(string("path", path)))
+        given = string("path", path)
+        self.path = os.path.realpath(os.path.expanduser(given))
         self.is_fresh = fresh
         folder = os.path.dirname(self.path)
         self._lock = f"{self.path}.lock"
         self._staging = os.path.join(folder, f".cudalink-{os.urandom(8).hex()}")
-        if (os.path.exists(self.path) and not os.path.isfile(self.path)) or not os.path.isdir(folder):
+        is_a_file = os.path.isfile(self.path) if os.path.exists(self.path) else bool(os.path.basename(given))
+        if not is_a_file or not os.path.isdir(folder):
             raise InputError(f"The bundle '{self.path}' must be a regular file in a folder that exists.")
         # What is not a bundle must not be replaced, and what is damaged cannot be added to.
         if os.path.exists(self.path):

@@ -135,4 +135,9 @@ def _require(gpus: Sequence[Arch], builds: Sequence[Build], path: str) -> None:
             what = f"the {note.target} of {', '.join(map(repr, note.names))} ({note.kind})"
             faults.append(f"{gpu} lacks {what}, which is there for {', '.join(map(str, archs))}.")
     if faults:
-        raise CUDAError("\n".join([f"'{path}' leaves out a GPU. Record it again, with one more --arch.", *faults]))
+        advice = "Record it again with an --arch for each, and with --fresh if it has builds of older headers."
+        raise CUDAError("\n".join([f"'{path}' leaves out a GPU. {advice}", *faults]))
+    for gpu in gpus:
+        oldest = min(build.needs[0] for build in builds)
+        if (needed := coverage.major_needed(gpu)) > oldest:
+            warn(f"{gpu} needs a driver for CUDA {needed}: it lacks some of the builds of CUDA {oldest}.")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from cudalink.backends.explain import diagnostics
 from cudalink.build.caches import CacheArgument
-from cudalink.errors import CompileError, InputError, NVRTCError, warn
+from cudalink.errors import CompileError, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names, parameter_types
 from cudalink.formats.parameter_types import ParameterType
 from cudalink.object_code import ObjectCode
@@ -35,7 +35,21 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
         if not errors or any(found.file != _NAME_MAP for found in errors):
             raise
         problem = errors[0].message
+    except ToolchainError:
+        if code := _recorded_plainly(program, name, cache):
+            return code
+        raise
     return _compile_plainly(program, name, problem, cache)
+
+
+def _recorded_plainly(program: Program, name: str, cache: CacheArgument) -> ObjectCode | None:
+    """With no compiler, a bundle may have the build with no name. That will do if the symbol spells the signature."""
+    with contextlib.suppress(ToolchainError):
+        code = program.compile(program._target_to_run(), cache=cache)
+        symbols = names.symbols_named(name, code.info.kernels or (), {})
+        if len(symbols) == 1 and symbols[0].startswith("_Z"):
+            return code
+    return None
 
 
 def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgument) -> ObjectCode:

@@ -68,7 +68,7 @@ class Plan(NamedTuple):
     """`key_notes` are what the result depends on besides the job, and `warnings` are about its options.
 
     `finished` is a result that needs no job at all. `guessed_nvjitlink` is set if the plan rests on a release that the
-    probe has not confirmed, which is enough for a cache lookup.
+    probe has not confirmed, which is enough for a cache lookup. `names` is the symbol mapping of a link's inputs.
     """
 
     job: Job
@@ -77,6 +77,7 @@ class Plan(NamedTuple):
     debug_source: DebugSource | None = None
     finished: Result | None = None
     guessed_nvjitlink: Release | None = None
+    names: dict[str | bytes, bytes] | None = None
 
     def why_uncacheable(self) -> str | None:
         if option := self.job.settings.untraceable():

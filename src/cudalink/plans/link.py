@@ -41,6 +41,7 @@ class LinkRequest(NamedTuple):
             warnings=warnings,
             finished=Result(inputs.sources[0].data) if inputs.finished else None,
             guessed_nvjitlink=linkers.nvjitlink if linkers.guessed else None,
+            names=inputs.names,
         )
 
     def check(self, plan: Plan, result: Result) -> None:
@@ -56,7 +57,7 @@ class LinkRequest(NamedTuple):
         job = plan.job
         origin = origin_of_link(job)
         origins = () if origin is None else (origin,)
-        return object_code.make(result.code, job.target, job.name, self.inputs.names, _hidden_kernels(job), origins)
+        return object_code.make(result.code, job.target, job.name, plan.names or {}, _hidden_kernels(job), origins)
 
 
 def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> LinkRequest:
@@ -84,6 +85,9 @@ def for_target(inputs: LinkInputs, target: str) -> LinkInputs:
         raise InputError(f"The target '{target}' contradicts ptx={fields['ptx']}. Leave the option unset.")
     if target == "cubin":
         return inputs._replace(arch=arch_for(target, inputs.arch, inputs.settings))
+    if target == "ltoir" and "arch" not in fields:
+        # nvJitLink takes a virtual architecture only for PTX.
+        inputs = inputs._replace(arch=inputs.arch.as_real())
     for part in parts_of(inputs.sources):
         has_ltoir = part.unit.has_ltoir(inputs.arch)
         if has_ltoir is False or (has_ltoir is None and not inputs.lto):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cudalink.arch import Release, dotted
+from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Release, dotted
 from cudalink.backends.base import Backend
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import ToolchainError
@@ -120,4 +120,6 @@ def _driver_can_rescue(inputs: LinkInputs, nvjitlink: Release, driver: Release |
         driver_needs = max(driver_needs, image.needs)
         if image.kind != "cubin" or nvjitlink != _TAKES_NEWER_CUBINS:
             nvjitlink_needs = max(nvjitlink_needs, image.needs)
-    return nvjitlink_needs > nvjitlink and driver_needs <= driver
+    # A GPU that came after every known release is known to its own driver.
+    is_a_later_gpu = inputs.arch.number > EVERY_NUMBER[-1] and nvjitlink <= NEWEST_KNOWN < driver
+    return (nvjitlink_needs > nvjitlink or is_a_later_gpu) and driver_needs <= driver

@@ -36,6 +36,13 @@ def toolkit_dirs() -> tuple[str, ...]:
     return tuple(dict.fromkeys(found.path for found in find_headers(libraries.require("nvrtc"))))
 
 
+def possible_dirs() -> list[str]:
+    """Where a toolkit of any major would have its headers, for a machine with no NVRTC to tell which."""
+    in_wheels = [folder for major in wheels.MAJORS for folder in wheels.include_dirs(major)]
+    roots = toolkits.roots().values()
+    return in_wheels + [os.path.join(root, inner, "include") for root in roots for inner in _INSIDE_A_TOOLKIT]
+
+
 @functools.cache
 def find_headers(nvrtc: libraries.Library) -> tuple[HeaderDir, ...]:
     """Each part of the headers, from the first place that has it. Places of NVRTC's own release come first."""
