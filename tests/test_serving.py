@@ -501,6 +501,16 @@ class TestAnotherToolchain:
         """
         assert self.older(script, CUDALINK_BUNDLE="b") == f"{NVRTC} (13, 3) (13, 3)"
 
+    @pytest.mark.parametrize("target", ["ltoir", "ptx"])
+    def test_served_code_in_a_fatbin_still_links(self, target):
+        with record_bundle("b"):
+            link(rdc(CALLER, target), rdc(CALLEE, target))
+        script = f"""
+            parts = [program(source, relocatable_device_code=True).compile({target!r}) for source in (CALLER, CALLEE)]
+            print(parts[0].info.toolkit, Linker(*map(make_fatbin, parts)).link("cubin").info.toolkit)
+        """
+        assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == f"{NVRTC} (13, 3)"
+
     @pytest.mark.parametrize("target", ["ltoir", "ptx", "cubin"])
     def test_a_link_that_was_not_recorded_still_works(self, target):
         source = f"namespace {{ {TEMPLATE} }}\n{CALLER}"

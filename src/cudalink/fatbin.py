@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import NativeFailure, Result
+from cudalink.build import link_inputs
 from cudalink.build.caches import CacheArgument, Caches, resolve_caches
 from cudalink.bundles import active_spools
 from cudalink.cache.key import Asked
@@ -37,6 +38,7 @@ def pack(codes: Sequence[object_code.ObjectCode], caches: Caches, packing: Packi
     sources = object_code.read_sources(codes)
     archs = _archs(sources)
     packed = _find_or_pack(sources, archs, caches, packing)
+    link_inputs.remember_fatbin(packed, sources, functools.partial(_pack, archs=archs, packing=packing))
     origins = tuple(origin for source in sources for origin in source.origins)
     return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
 

@@ -5,7 +5,7 @@ They are known by their bytes, because front ends pass code on without its Objec
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink import formats
@@ -24,12 +24,26 @@ class Served(NamedTuple):
     of_older_major: Result | None
 
 
+class _Fatbin(NamedTuple):
+    sources: Sequence[Source]
+    pack: Callable[[Sequence[Source]], bytes]
+
+
+_Substitute = Callable[[Served], Result | None]
+
 _served: dict[bytes, Served] = {}
+_fatbins: dict[bytes, _Fatbin] = {}
 
 
 def remember(job: Job, served: Served) -> None:
     if job.target != "cubin" or job.settings.is_on("relocatable_device_code"):
         _served[_digest(served.result.code)] = served
+
+
+def remember_fatbin(code: bytes, sources: Sequence[Source], pack: Callable[[Sequence[Source]], bytes]) -> None:
+    """A fatbin that holds served code can be packed again, with other code in its place."""
+    if any(map(origin_of, sources)):
+        _fatbins[_digest(code)] = _Fatbin(sources, pack)
 
 
 def origin_of(source: Source) -> Served | None:
@@ -42,33 +56,32 @@ def _digest(code: bytes) -> bytes:
 
 def alternatives(request: Request, build_here: Callable[[Request], Result]) -> Iterator[LinkRequest]:
     """The link with other code for what bundles gave it: that of an older CUDA major, then the compiler's own."""
+    if not isinstance(request, LinkRequest) or not _served:
+        return
+    inputs = request.inputs
+    for substitute in (lambda served: served.of_older_major, lambda served: build_here(served.request)):
+        renamed: dict[bytes, bytes] = {}
+        sources = tuple(_substituted(source, substitute, renamed) for source in inputs.sources)
+        if any(new.data != old.data for new, old in zip(sources, inputs.sources, strict=True)):
+            names = {expression: renamed.get(symbol, symbol) for expression, symbol in inputs.names.items()}
+            yield request._replace(inputs=inputs._replace(sources=sources, names=names))
 
-    def built_here(served: Served) -> Result | None:
-        with contextlib.suppress(CUDAError, ImportError):
-            return build_here(served.request)
-        return None
 
-    if isinstance(request, LinkRequest):
-        for substitute in (lambda served: served.of_older_major, built_here):
-            if other := _with_substitutes(request, substitute):
-                yield other
-
-
-def _with_substitutes(request: LinkRequest, substitute: Callable[[Served], Result | None]) -> LinkRequest | None:
-    """None if that changes nothing."""
-    sources = []
-    renamed: dict[str | bytes, bytes] = {}
-    for source in request.inputs.sources:
+def _substituted(source: Source, substitute: _Substitute, renamed: dict[bytes, bytes]) -> Source:
+    """`renamed` gets the new symbol for each old one. A source that has no substitute stays as it is."""
+    with contextlib.suppress(CUDAError, ImportError):
         if (served := origin_of(source)) and (result := substitute(served)):
-            data, units = formats.read(result.code, source.kind)
-            restore_suffixes(units, source.origins)
-            source = source._replace(data=data, units=units, kernels=result.kernels)
             renamed.update(zip(served.result.lowered, result.lowered, strict=True))
-        sources.append(source)
-    if all(new.data == old.data for new, old in zip(sources, request.inputs.sources, strict=True)):
-        return None
-    names = {expression: renamed.get(symbol, symbol) for expression, symbol in request.inputs.names.items()}
-    return request._replace(inputs=request.inputs._replace(sources=tuple(sources), names=names))
+            return _with_code(source, result.code)._replace(kernels=result.kernels)
+        if fatbin := _fatbins.get(_digest(source.data)):
+            return _with_code(source, fatbin.pack([_substituted(one, substitute, renamed) for one in fatbin.sources]))
+    return source
+
+
+def _with_code(source: Source, code: bytes) -> Source:
+    data, units = formats.read(code, source.kind)
+    restore_suffixes(units, source.origins)
+    return source._replace(data=data, units=units)
 
 
 def with_quiet_linker(request: Request) -> Request:
