@@ -513,11 +513,12 @@ class TestAnotherToolchain:
 
     @pytest.mark.parametrize("target", ["ltoir", "ptx", "cubin"])
     def test_a_link_that_was_not_recorded_still_works(self, target):
-        source = f"namespace {{ {TEMPLATE} }}\n{CALLER}"
+        """With no external symbol beside it, the name of an anonymous namespace differs in each process."""
+        source = f"namespace {{ {TEMPLATE} }}"
         script = f"""
             options = dict(relocatable_device_code=True)
             parts = [program({source!r}, **options).compile({target!r}, ["fill<1>"])]
-            parts += [program(CALLEE, **options).compile({target!r})]
+            parts += [program(text, **options).compile({target!r}) for text in (CALLER, CALLEE)]
             for registers in sys.argv[1:]:
                 code = Linker(*parts, options=LinkerOptions(arch=80, max_register_count=int(registers))).link("cubin")
                 print(code.info.toolkit, code.symbol_mapping["fill<1>"].decode() in code.info.kernels)
@@ -547,6 +548,17 @@ class TestWhileRecording:
         assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == "sm_80"
         with pytest.raises(AssertionError, match="has this build for sm_80"):
             without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86")
+
+    @needs_no_driver
+    def test_it_does_not_copy_what_an_earlier_release_may_have_got_wrong(self, monkeypatch):
+        source = f'#include "site-packages/v.h"\n{USES_VALUE}'
+        define("site-packages/v.h", 1)
+        with monkeypatch.context() as patch, record_bundle("b"):
+            patch.setattr(entry, "VERSION", 3)
+            build(source)
+        os.symlink(filelock.__path__[0], "filelock")
+        with pytest.raises(AssertionError, match="may have got it wrong"):
+            without_compiler(f'with record_bundle("copy"): program({source!r}).compile("cubin")', CUDALINK_BUNDLE="b")
 
     def test_a_warning_is_given_once(self, record):
         source = f"#ifdef __GNUC__\n#endif\n{TEMPLATE}"
@@ -588,6 +600,13 @@ class TestBesideOtherCaches:
             for source in (KERNEL, NOISY):
                 assert build(source, cache=bundle) == build(source)
         assert (one.hits, one.misses, two.hits, two.misses) == (2, 2, 1, 1)
+
+
+def test_a_linker_of_served_code_gives_no_warning_about_nvjitlink(driver_of):
+    with record_bundle("b"):
+        rdc(CALLEE)
+    script = 'print(Linker(program(CALLEE, relocatable_device_code=True).compile("cubin")).is_closed)'
+    assert without_compiler(script, CUDALINK_BUNDLE="b", **driver_of(*NVRTC)) == "False"
 
 
 @needs(NVRTC >= (13, 1), "a toolkit that is newer than 13.0")

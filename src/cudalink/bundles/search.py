@@ -80,8 +80,7 @@ class Search:
         return (read_recorded(self._file, row) for row in rows)
 
     def _with_key(self, key: bytes) -> list[Recorded]:
-        """A recording by an earlier release can stand beside the one that replaced it, so the newest come first."""
-        return sorted(self._read(self._index.with_key(key)), key=lambda recorded: -recorded.version)
+        return list(self._read(self._index.with_key(key)))
 
     def _candidates(self, question: Question) -> Iterator[list[Recorded]]:
         """The builds under each key that can answer, with the most fitting key first."""
