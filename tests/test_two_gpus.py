@@ -61,6 +61,16 @@ def test_it_runs_where_the_arrays_are_with_the_code_for_that_gpu(run):
     """) == [f"sm_{80 + 10 * gpu} on GPU {gpu} in stream 0" for gpu in (1, 0, 1, 0, 1)]
 
 
+def test_ptx_is_assembled_for_each_gpu(run):
+    script = """
+        os.environ["CUDALINK_ARCH"] = "sm_80"
+        k = Kernel(program("__global__ void k(float *a) {}").compile("ptx"), "k")
+        launch(array(ON_0))
+        launch(array(ON_1))
+    """
+    assert run(script, release=NVRTC) == ["sm_80 on GPU 0 in stream 0", "sm_90 on GPU 1 in stream 0"]
+
+
 def test_arrays_on_two_gpus_are_refused(run):
     message = "Argument 1 (float*) is on GPU 0, and argument 2 (float*) is on GPU 1."
     lines = run("launch(array(ON_0), array(ON_1)); launch(Tensor(0), array(ON_1)); launch(Tensor(0), Tensor(1))")
