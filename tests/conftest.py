@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import DRIVER, HAS_GPU, tool
 
 import cudalink
+from cudalink.build import link_inputs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -40,6 +41,8 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     cudalink.set_default_cache(None)
+    # Many tests build the same bytes, which must not pass for a bundle's in the next one.
+    link_inputs._served.clear()
 
 
 def _stand_in_driver(file, tmp_path_factory):
