@@ -43,6 +43,7 @@ def _isolated(tmp_path, monkeypatch):
     cudalink.set_default_cache(None)
     # Many tests build the same bytes, which must not pass for a bundle's in the next one.
     link_inputs._served.clear()
+    link_inputs._fatbins.clear()
 
 
 def _stand_in_driver(file, tmp_path_factory):

@@ -90,9 +90,8 @@ def with_quiet_linker(request: Request) -> Request:
         return request
     if not all(map(origin_of, request.inputs.sources)) or probe.quiet_nvjitlink_version():
         return request
-    installed = driver.version()
     # This refuses LTO, for which a bundle may yet have another answer.
-    backend = choose_backend(installed[0] if installed else None, None, request.inputs.lto, lto_requested=False)
+    backend = choose_backend(driver.major(), None, request.inputs.lto, lto_requested=False)
     return request._replace(override=Override(backend, "with no usable nvJitLink, backend"))
 
 

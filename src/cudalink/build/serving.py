@@ -1,5 +1,6 @@
 """Choosing between what bundles have and what the toolchain can build, so that a bundle never makes things worse."""
 
+import functools
 from collections.abc import Callable
 
 from cudalink import object_code
@@ -33,16 +34,17 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
         return _explained(from_toolchain, plan, lambda: f"no bundle can have it, because {reason}")
 
     bundles = caches.bundles
+    find_exact = functools.cache(functools.partial(matching.find_exact, bundles, request, plan))
     # A recording builds anew, or else it would copy what is stale.
-    match = None if active_spools() else matching.find_exact(bundles, request, plan)
+    match = None if active_spools() else find_exact()
     if match and not match.found.is_too_new:
         return _serve(match, plan, caches)
-    if not _has_toolchain(plan) and (match := _stand_in(request, plan, caches)):
+    if not _has_toolchain(plan) and (match := find_exact() or _nearest(request, caches)):
         return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
     except CUDAError as error:
-        if match := _in_place_of(error, request, plan, caches):
+        if match := _in_place_of(error, find_exact, request, caches):
             return _serve(match, plan, caches)
         matching.count(bundles, served_by=None)
         raise
@@ -50,20 +52,21 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     return built
 
 
-def _stand_in(request: Request, plan: Plan, caches: Caches) -> Match | None:
+def _nearest(request: Request, caches: Caches) -> Match | None:
     """A recording takes no other architecture's build for the one that it was asked for."""
-    match = matching.find_exact(caches.bundles, request, plan)
-    return match if match or active_spools() else matching.find_nearest(caches.bundles, request)
+    return None if active_spools() else matching.find_nearest(caches.bundles, request)
 
 
-def _in_place_of(error: CUDAError, request: Request, plan: Plan, caches: Caches) -> Match | None:
+def _in_place_of(
+    error: CUDAError, find_exact: Callable[[], Match | None], request: Request, caches: Caches
+) -> Match | None:
     # With a toolchain, the lack of the very build is a miss, which the user may want to hear of.
     if isinstance(error, ForbiddenMiss):
-        return matching.find_exact(caches.bundles, request, plan)
+        return find_exact()
     # An author has to hear that the source no longer builds.
     if active_spools() and not isinstance(error, ToolchainError):
         return None
-    return _stand_in(request, plan, caches)
+    return find_exact() or _nearest(request, caches)
 
 
 def _explained(from_toolchain: FromToolchain, plan: Plan, why_not: Callable[[], str]) -> Built:
@@ -87,8 +90,7 @@ def _has_toolchain(plan: Plan) -> bool:
 
 
 def _has_linker() -> bool:
-    installed = driver.version()
-    return why_not_nvjitlink(installed[0] if installed else None, probe.quiet_nvjitlink_version()) is None
+    return why_not_nvjitlink(driver.major(), probe.quiet_nvjitlink_version()) is None
 
 
 def _serve(match: Match, asked: Plan, caches: Caches) -> Built:

@@ -53,14 +53,10 @@ def _signatures(request: Request, unrecorded: Unrecorded) -> dict[bytes, bytes]:
     if lacking:
         # Without them the build is still recorded, and a Kernel misses.
         with contextlib.suppress(CUDAError):
-            result = unrecorded(_quiet(request)._replace(expressions=(*request.expressions, *lacking))).result
+            with_signatures = request._replace(expressions=(*request.expressions, *lacking))
+            result = unrecorded(with_signatures.without_warnings()).result
             return dict(zip(map(as_bytes, lacking), result.lowered[len(names) :], strict=True))
     return {}
-
-
-def _quiet(request: CompileRequest) -> CompileRequest:
-    """The user has had the warnings of this source once."""
-    return request._replace(log_filter=lambda log: "")
 
 
 def _as_ptx(request: Request) -> Request | None:
@@ -73,7 +69,7 @@ def _as_ptx(request: Request) -> Request | None:
     virtual = request.inputs.arch.as_virtual()
     if isinstance(request, CompileRequest):
         # Tile kernels have no PTX.
-        return None if request.inputs.settings.is_on("tile") else _quiet(request).for_arch(virtual, "ptx")
+        return None if request.inputs.settings.is_on("tile") else request.for_arch(virtual, "ptx").without_warnings()
     # With no LTO, the driver can link the PTX of the inputs.
     if not request.inputs.lto:
         return None

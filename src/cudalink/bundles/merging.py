@@ -85,17 +85,20 @@ class Merger:
         """Builds stay side by side if a machine can tell which is its own: by their CUDA majors, or their headers."""
         circumstances = functools.cache(_circumstances)
         variants = {new.row.variant: new for new in newer}
+        families = {new.row.family for new in newer}
         for old in older:
             if not old.row.size:
-                if old.row.family not in {new.row.family for new in newer}:
+                if old.row.family not in families:
                     yield old
                 continue
             rivals = (new for new in newer if circumstances(new).could_be(circumstances(old)))
             new = variants.get(old.row.variant) or next(rivals, None)
             if new is None:
                 yield old
-            elif new.read().result.code != old.read().result.code:
-                self._replaced.append(old.read())
+                continue
+            replaced = old.read()
+            if replaced.result.code != new.read().result.code:
+                self._replaced.append(replaced)
 
     def lost_inputs(self) -> list[str]:
         """The names of the replaced builds that a recorded link takes. Nothing leads to that link any more."""

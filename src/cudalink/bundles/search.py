@@ -86,13 +86,16 @@ class Search:
         """The builds under each key that can answer, with the most fitting key first."""
         asked = question.asked
         own = asked.digest()
-        exact = [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in self._with_key(own)]
-        # A recorded link is found by the bytes of its inputs, so a build with more instances would not lead to it.
-        if any(map(self._is_linked_later, exact)):
-            yield exact
+        own_builds = self._with_key(own)
+        exact = [_with_lowered(one, one.result.lowered[: len(asked.expressions)]) for one in own_builds]
         # Markers lead to the newest recording of each instance, which may have more of them than were asked for.
-        for key in sorted(self._keys_with_instances(asked), key=lambda start: not own.startswith(start)):
-            answers = ((recorded, recorded.lowered_for(asked.expressions)) for recorded in self._with_key(key))
+        marked = sorted(self._keys_with_instances(asked), key=lambda start: not own.startswith(start))
+        # A recorded link is found by the bytes of its inputs, so a build with more instances would not lead to it.
+        if marked and any(map(self._is_linked_later, exact)):
+            yield exact
+        for key in marked:
+            builds = own_builds if own.startswith(key) else self._with_key(key)
+            answers = ((recorded, recorded.lowered_for(asked.expressions)) for recorded in builds)
             yield [_with_lowered(recorded, lowered) for recorded, lowered in answers if lowered]
         yield exact
         if question.as_in_format_1 is not None:

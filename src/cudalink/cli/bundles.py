@@ -137,7 +137,7 @@ def _require(gpus: Sequence[Arch], builds: Sequence[Build], path: str) -> None:
     if faults:
         advice = "Record it again with an --arch for each, and with --fresh if it has builds of older headers."
         raise CUDAError("\n".join([f"'{path}' leaves out a GPU. {advice}", *faults]))
+    oldest = min((build.needs[0] for build in builds), default=0)
     for gpu in gpus:
-        oldest = min(build.needs[0] for build in builds)
         if (needed := coverage.major_needed(gpu)) > oldest:
             warn(f"{gpu} needs a driver for CUDA {needed}: it lacks some of the builds of CUDA {oldest}.")

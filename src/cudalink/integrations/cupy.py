@@ -119,7 +119,7 @@ def _program_class(compiler: Any, own_headers: str) -> type:
                 inputs = _inputs(main, self._headers, options, own_headers)
                 request = request_for(inputs, _TARGETS[self.method], self.name_expressions, None)
                 # These sources were written for NVRTC, so remarks on how nvcc differs stay in the log, with no warning.
-                result = _build(request._replace(log_filter=lambda log: ""), _caches(in_memory))
+                result = _build(request.without_warnings(), _caches(in_memory))
             except (CompileError, InputError) as error:
                 raise compiler.CompileException(str(error), self.src, self.name, options, "nvrtc") from None
             if log_stream is not None:

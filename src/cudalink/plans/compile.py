@@ -59,6 +59,10 @@ class CompileRequest(NamedTuple):
             result = result._replace(log=self.log_filter(result.log))
         check_compile(result, plan.job, self.driver)
 
+    def without_warnings(self) -> "CompileRequest":
+        """The result keeps its log, but nothing in that counts as a warning."""
+        return self._replace(log_filter=lambda log: "")
+
     def for_arch(self, arch: Arch, target: str) -> "CompileRequest":
         return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
 

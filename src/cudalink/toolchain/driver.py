@@ -32,6 +32,11 @@ def version() -> Release | None:
     return number.value // 1000, number.value % 1000 // 10
 
 
+def major() -> int | None:
+    installed = version()
+    return installed[0] if installed else None
+
+
 def can_run(major: int) -> bool:
     """Whether code from this CUDA major suits the machine.
 

@@ -39,8 +39,11 @@ def toolkit_dirs() -> tuple[str, ...]:
 def possible_dirs() -> list[str]:
     """Where a toolkit of any major would have its headers, for a machine with no NVRTC to tell which."""
     in_wheels = [folder for major in wheels.MAJORS for folder in wheels.include_dirs(major)]
-    roots = toolkits.roots().values()
-    return in_wheels + [os.path.join(root, inner, "include") for root in roots for inner in _INSIDE_A_TOOLKIT]
+    return in_wheels + [folder for root in toolkits.roots().values() for folder in _include_dirs(root)]
+
+
+def _include_dirs(root: str) -> list[str]:
+    return [os.path.join(root, inner, "include") for inner in _INSIDE_A_TOOLKIT]
 
 
 @functools.cache
@@ -77,8 +80,7 @@ def _places(nvrtc: libraries.Library) -> Iterator[_Place]:
         yield _Place([bundled], "bundled with NVRTC", None)
     beside = os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path)))
     for found_via, root in {"beside NVRTC": beside, **toolkits.roots()}.items():
-        for inner in _INSIDE_A_TOOLKIT:
-            folder = os.path.join(root, inner, "include")
+        for folder in _include_dirs(root):
             release = release_of(folder)
             if release and release[0] == major:
                 yield _Place([os.path.abspath(folder)], found_via, release)
