@@ -1,8 +1,11 @@
 """`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
 
 import os
+import pathlib
+import re
 import shutil
 import subprocess
+import sys
 
 import nox
 
@@ -12,8 +15,15 @@ nox.options.sessions = ["lint", "plain_install", "tests"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PURE_PYTHON_NEEDS = [name for name in PROJECT["project"]["dependencies"] if not name.startswith("cuda-")]
-CUDA_12 = ["cuda-bindings==12.9.*", "cuda-toolkit[nvrtc,nvcc,nvfatbin,cudart,cccl]==12.9.*"]
-CUDA_13 = ["cuda-bindings==13.*", "cuda-toolkit[nvrtc,nvjitlink,nvvm,nvfatbin,cudart,cccl,crt]==13.*"]
+# Everything that CI installs has a fixed version. The versions that differ between toolchains are in this file, and
+# all others are in constraints.txt, which `nox -s pin` writes.
+CONSTRAINTS = "constraints.txt"
+BINDINGS_12, BINDINGS_13 = "cuda-bindings==12.9.11", "cuda-bindings==13.5.1"
+TOOLKIT_13 = "13.5.1"
+CUDA_12 = [BINDINGS_12, "cuda-toolkit[nvrtc,nvcc,nvfatbin,cudart,cccl]==12.9.2.0"]
+CUDA_13 = [BINDINGS_13, f"cuda-toolkit[nvrtc,nvjitlink,nvvm,nvfatbin,cudart,cccl,crt]=={TOOLKIT_13}"]
+NVJITLINK_12_9 = "nvidia-nvjitlink-cu12==12.9.86"
+NEWEST_PYTHON = "3.15"
 NVCC_PARTS = (
     "nvcc-tools",
     "nvcc-dev_linux-64",
@@ -32,16 +42,13 @@ def group(name):
 # name: (what to install, the nvJitLink that the tests must then find)
 TOOLCHAINS = {
     "cu13": ([*CUDA_13, *group("neighbours")], "13"),
-    "cu12.9": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.9.*"], "12.9"),
+    "cu12.9": ([*CUDA_12, NVJITLINK_12_9], "12.9"),
     # This is what older PyTorch installs.
-    "cu12.4": (["cuda-bindings==12.9.*", "cuda-toolkit[nvrtc,nvjitlink,nvcc,nvfatbin,cudart,cccl]==12.4.*"], "12.4"),
-    "nvjitlink12.4": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.4.*"], "12.4"),
-    "nvjitlink12.0": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.0.*"], "too old"),
+    "cu12.4": ([BINDINGS_12, "cuda-toolkit[nvrtc,nvjitlink,nvcc,nvfatbin,cudart,cccl]==12.4.1"], "12.4"),
+    "nvjitlink12.4": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.4.127"], "12.4"),
+    "nvjitlink12.0": ([*CUDA_12, "nvidia-nvjitlink-cu12==12.0.140"], "too old"),
     "no-nvjitlink": (CUDA_12, "not available"),
-    "cu12-and-cu13": (
-        [*CUDA_12, "nvidia-nvjitlink-cu12==12.9.*", "nvidia-cuda-nvrtc", "nvidia-nvjitlink", "nvidia-nvvm"],
-        "12.9",
-    ),
+    "cu12-and-cu13": ([*CUDA_12, NVJITLINK_12_9, "nvidia-cuda-nvrtc", "nvidia-nvjitlink", "nvidia-nvvm"], "12.9"),
 }
 
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
@@ -62,10 +69,21 @@ ONLY_ON = {
 }
 
 
+def install_pinned(session, *arguments):
+    session.install("-c", CONSTRAINTS, *arguments, env={"UV_BUILD_CONSTRAINT": CONSTRAINTS})
+
+
 def install(session, *packages):
     """The project's own CUDA dependencies are skipped, so that `packages` alone decide the toolchain."""
-    session.install("--upgrade", *packages, *PURE_PYTHON_NEEDS)
-    session.install("--no-deps", "-e", ".")
+    install_pinned(session, *packages, *PURE_PYTHON_NEEDS)
+    install_pinned(session, "--no-deps", "-e", ".")
+
+
+def install_apart(session, name, *packages):
+    """Install packages, without their dependencies, into a folder that only some tests use. Returns its path."""
+    folder = str(session.cache_dir.resolve() / name)
+    session.install("--no-deps", "--target", folder, *packages)
+    return folder
 
 
 def nvcc_12_9(session):
@@ -87,7 +105,7 @@ def changes_in_tree():
 @nox.session
 def lint(session):
     """ruff on all code, strict mypy on the source, and mypy and pyright on a user's script."""
-    session.install(*group("lint"), *PURE_PYTHON_NEEDS)
+    install_pinned(session, *group("lint"), *PURE_PYTHON_NEEDS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -99,7 +117,7 @@ def lint(session):
 @nox.session(reuse_venv=False)
 def plain_install(session):
     """With no extra, and so no cuda.core and no header wheel, it compiles and links."""
-    session.install(".")
+    install_pinned(session, ".", BINDINGS_13, f"cuda-toolkit=={TOOLKIT_13}")
     session.run("python", "examples/jit_front_end.py", "sm_90")
     include = "cudalink.Program('#include <cuda_fp16.h>', 'c++', cudalink.ProgramOptions(arch=90)).compile('ptx')"
     session.run("python", "-c", f"import cudalink; {include}", env={"XDG_CACHE_HOME": session.create_tmp()})
@@ -115,32 +133,52 @@ def tests(session, toolchain):
     env = {"EXPECTED_NVJITLINK": expected, "PYTHONDONTWRITEBYTECODE": None}
     if toolchain == "cu13":
         # Some tests upgrade a wheel, give a worker another toolchain, or need one faulty build.
-        env["OLDER_NVRTC"] = str(session.cache_dir.resolve() / "older-nvrtc")
-        session.install("--target", env["OLDER_NVRTC"], "nvidia-cuda-nvrtc==13.1.*")
-        env["NVJITLINK_13_3"] = str(session.cache_dir.resolve() / "nvjitlink-13.3")
-        session.install("--target", env["NVJITLINK_13_3"], "nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
+        env["OLDER_NVRTC"] = install_apart(session, "older-nvrtc", "nvidia-cuda-nvrtc==13.1.115")
+        cuda_13_3 = ("nvidia-cuda-nvrtc==13.3.33", "nvidia-nvjitlink==13.3.33")
+        env["NVJITLINK_13_3"] = install_apart(session, "nvjitlink-13.3", *cuda_13_3)
         env["OLDER_MAJOR"] = str(session.cache_dir.resolve() / "cuda-12")
-        session.install("--target", env["OLDER_MAJOR"], *CUDA_12, "nvidia-nvjitlink-cu12==12.9.*")
-        env["OLDER_REDIS"] = str(session.cache_dir.resolve() / "older-redis")
-        session.install("--target", env["OLDER_REDIS"], "redis==5.0.0")
-        env["CUPY_RELEASES"] = str(session.cache_dir.resolve() / "cupy")
-        session.install("--no-deps", "--target", f"{env['CUPY_RELEASES']}/13", "cupy-cuda13x==13.*", "fastrlock")
-        session.install("--no-deps", "--target", f"{env['CUPY_RELEASES']}/14", "cupy-cuda13x==14.*")
+        install_pinned(session, "--target", env["OLDER_MAJOR"], *CUDA_12, NVJITLINK_12_9)
+        env["OLDER_REDIS"] = install_apart(session, "older-redis", "redis==5.0.0")
+        install_apart(session, "cupy/13", "cupy-cuda13x==13.6.0", "fastrlock==0.8.4")
+        env["CUPY_RELEASES"] = os.path.dirname(install_apart(session, "cupy/14", "cupy-cuda13x==14.3.0"))
+        # The tests of remedies make environments of their own, and run each message's pip command in them.
+        env["UV_FOR_REMEDIES"] = shutil.which("uv", path=os.path.dirname(sys.executable)) or ""
     if toolchain in ("cu13", "cu12.9"):
-        env["CURAND_WHEELS"] = str(session.cache_dir.resolve() / "curand")
-        session.install("--target", f"{env['CURAND_WHEELS']}/12", "nvidia-curand-cu12")
-        session.install("--target", f"{env['CURAND_WHEELS']}/13", "nvidia-curand")
+        install_apart(session, "curand/12", "nvidia-curand-cu12==10.3.10.19")
+        env["CURAND_WHEELS"] = os.path.dirname(install_apart(session, "curand/13", "nvidia-curand==10.4.5.76"))
     if toolchain == "cu12.9":
         env |= nvcc_12_9(session)
         # This CUTLASS does not compile with the newest CCCL.
-        cutlass = session.cache_dir.resolve() / "cutlass"
-        session.install("--no-deps", "--target", str(cutlass), "nvidia-cutlass==4.2.0.0")
-        env["CUTLASS_INCLUDE"] = str(cutlass / "cutlass_library/source/include")
+        cutlass = install_apart(session, "cutlass", "nvidia-cutlass==4.2.0.0")
+        env["CUTLASS_INCLUDE"] = os.path.join(cutlass, "cutlass_library/source/include")
     ignored = [f"--ignore=tests/test_{name}.py" for name, toolchains in ONLY_ON.items() if toolchain not in toolchains]
     before = changes_in_tree()
     session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
     if left := changes_in_tree() - before:
         session.error(f"The tests changed the working tree: {', '.join(sorted(left))}")
+
+
+@nox.session(python=NEWEST_PYTHON, reuse_venv=False)
+def newest(session):
+    """The tests on the newest Python, with the newest release of every package, as a new user would get them."""
+    # numba-cuda and the other clients of cuda.core are left out, because they hold NumPy back.
+    unpinned = [name.partition("==")[0] for name in group("test")]
+    session.install("-e", ".[tile,launch,sass]", "cuda-toolkit[cuobjdump,nvcc]", "cupy-cuda13x", *unpinned)
+    session.run("pytest", "-q", "-n", "auto", *session.posargs, env={"PYTHONDONTWRITEBYTECODE": None})
+
+
+@nox.session(venv_backend="none")
+def pin(session):
+    """Write constraints.txt again, with the newest releases that fit together."""
+    wanted = ["nox", "uv", *PROJECT["build-system"]["requires"], "editables", *PURE_PYTHON_NEEDS, *CUDA_13]
+    wanted += [*group("lint"), *group("test"), *group("neighbours")]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate"]
+    command += ["--universal", "--python-version", PROJECT["project"]["requires-python"].removeprefix(">=")]
+    resolved = subprocess.check_output(command, input="\n".join(wanted), text=True)
+    # A constraint installs nothing, so it needs no marker for the platform.
+    same_on_every_toolchain = re.sub(r"(?m)^cuda-(bindings|toolkit)==.*\n| ;.*", "", resolved)
+    heading = "# The versions that CI installs. `nox -s pin` writes this file, and noxfile.py pins each toolchain.\n"
+    pathlib.Path(CONSTRAINTS).write_text(heading + same_on_every_toolchain)
 
 
 @nox.session

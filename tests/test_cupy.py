@@ -151,13 +151,15 @@ def test_a_bundle_serves_another_install_and_has_the_architecture_that_was_named
     if not home:
         pytest.skip("needs a CuPy of its own")
     script = """
+        from cudalink.backends.nvrtc import api
         warnings.simplefilter("error")
         integration.install()
         with record_bundle("b") if sys.argv[1:] else contextlib.nullcontext():
             module("#include <cuda_fp16.h>\\n#ifdef __NVCC__\\n#endif\\n" + KERNEL, headers=True)
-        print("nvrtc" in " ".join(name for name in sys.modules if name.startswith("cuda.bindings")))
+        # From 14.3, CuPy imports NVRTC's bindings itself. This shows whether cudalink has called them.
+        print(api._bindings.cache_info().misses > 0)
     """
-    run(script, "record", CUDALINK_ARCH="sm_90")
+    assert run(script, "record", CUDALINK_ARCH="sm_90") == "True"
     assert main(["bundle", "info", "b", "--json"]) == 0
     assert [entry["archs"] for entry in json.loads(capfd.readouterr().out)] == [["sm_80"], ["sm_90"]]
     shutil.copytree(home, "site", copy_function=os.symlink)

@@ -32,7 +32,7 @@ else:
         return getattr(import_module(f"cudalink.{homes[name]}"), name)
 
 
-__version__ = "0.2.0"
+__version__ = "0.4.0"
 __all__ = [
     "BatchError",
     "CUDAError",

@@ -50,6 +50,8 @@ def read_array(value: object, stream: int | None) -> DeviceArray | None:
     """None if the value is no kind of array. `stream` is the one that the launch will go on, if that is known."""
     if reader := _reader_of(value):
         return reader(value)
+    if is_numpy_scalar(value):
+        return None
     interface = getattr(value, "__cuda_array_interface__", None)
     has_dlpack = hasattr(value, "__dlpack_device__")
     if interface is None:
@@ -59,6 +61,11 @@ def read_array(value: object, stream: int | None) -> DeviceArray | None:
         return array
     # An older interface, such as JAX's, does not say when the array is ready. DLPack sees to that.
     return _read_dlpack(value, stream)._replace(is_read_only=array.is_read_only)
+
+
+def is_numpy_scalar(value: object) -> bool:
+    """Detect a value such as numpy.float32(2). From NumPy 2.6 it has the DLPack methods, like an array."""
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
 
 
 def current_stream_among(values: Iterable[object]) -> int | None:

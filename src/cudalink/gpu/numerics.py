@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cudalink.gpu import Refused
+from cudalink.gpu.arrays import is_numpy_scalar
 
 _LONG_BITS = 8 * ctypes.sizeof(ctypes.c_long)
 # The elements have NumPy's names.
@@ -151,10 +152,10 @@ def _plain_number(value: Any) -> Any:
         return value
     if isinstance(value, ctypes._SimpleCData):
         return _plain_number(value.value)
-    if hasattr(value, "__array_interface__") and value.ndim == 0 and hasattr(value, "__dlpack__"):
-        return _plain_number(value[()])
-    # Taking the value of an array with one element would wait for the GPU, and hide a mistake in the order.
-    if hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+    if not is_numpy_scalar(value) and (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")):
+        if hasattr(value, "__array_interface__") and value.ndim == 0:
+            return _plain_number(value[()])
+        # Taking the value of an array with one element would wait for the GPU, and hide a mistake in the order.
         raise Refused("is an array, and must be a number. For an array of one element, pass its .item()")
     if isinstance(value, numbers.Complex) and not isinstance(value, numbers.Real):
         raise Refused(f"is {value}, and must be a real number")
