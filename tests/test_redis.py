@@ -442,3 +442,61 @@ def test_a_faulty_node_costs_seconds_and_one_warning(cluster, redis_py, fault):
     assert float(seconds) < 5
     assert count == "1"
     assert "s3cr" not in message
+
+
+@contextlib.contextmanager
+def slow_link(server, bytes_per_second):
+    """The URL of a proxy on the loopback address that passes requests on slowly, and replies at once."""
+
+    def copy(source, destination, rate):
+        with contextlib.suppress(OSError):
+            while data := source.recv(16384):
+                time.sleep(len(data) / rate)
+                destination.sendall(data)
+
+    def serve(listener, connections):
+        with contextlib.suppress(OSError):
+            while True:
+                near = connections.enter_context(listener.accept()[0])
+                far = connections.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+                threading.Thread(target=copy, args=(near, far, bytes_per_second), daemon=True).start()
+                threading.Thread(target=copy, args=(far, near, float("inf")), daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as connections:
+        threading.Thread(target=serve, args=(listener, connections), daemon=True).start()
+        yield server.url.replace(f":{server.port}/", f":{listener.getsockname()[1]}/")
+
+
+def test_an_upload_may_take_longer_than_the_timeout(server):
+    value = os.urandom(4 << 20)
+    with slow_link(server, 2 << 20) as url, RedisProgramCache(url) as store:
+        store["key"] = value
+        assert store["key"] == value
+    (name,) = server.client.keys()
+    assert server.client.ttl(name) == -1
+
+
+@pytest.mark.parametrize("prefix", ["cudalink:", "{one node}:"])
+def test_a_large_entry_in_a_cluster_keeps_its_time_to_live(cluster, prefix):
+    value = os.urandom(300_000)
+    with RedisProgramCache(cluster[0].url, prefix=prefix, ttl=500) as store:
+        for key in "abcd":
+            store[key] = value
+        assert [store[key] for key in "abcd"] == [value] * 4
+    lives = [node.client.ttl(name) for node in cluster for name in node.client.scan_iter()]
+    assert [400 < seconds <= 500 for seconds in lives] == [True] * 4
+
+
+def test_an_upload_that_is_evicted_halfway_stores_nothing(server, monkeypatch):
+    import redis
+
+    append = redis.Redis.append
+
+    def evict_and_append(client, name, piece):
+        server.client.delete(name)
+        return append(client, name, piece)
+
+    monkeypatch.setattr(redis.Redis, "append", evict_and_append)
+    with pytest.raises(OSError, match="lost a part"):
+        RedisProgramCache(server.url)["key"] = bytes(300_000)
+    assert server.client.keys() == []

@@ -12,12 +12,13 @@ import warnings
 import pytest
 from support import KERNEL, build, finish, plan_of, program, start_python
 
-from cudalink import ObjectCode
+from cudalink import InputError, ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache import entry, tiers
 from cudalink.cache.key import literal_key_of
 from cudalink.cache.stores.base import Tier
+from cudalink.cli import main
 from cudalink.includes.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -227,3 +228,47 @@ class TestBackOff:
         self.fail("written", after=100)
         self.fail("read")
         assert self.pause("written") == 199
+
+
+@pytest.mark.parametrize("url", ["redis://:s3cret@127.0.0.1:1/0", "unix://:s3cret@/absent", " rediss://u:s3cret@[::1]"])
+def test_a_url_is_no_directory_and_is_not_shown(url, monkeypatch, capsys):
+    for path in (url, pathlib.Path(url)):
+        with pytest.raises(InputError, match="CUDALINK_CACHE_URL") as caught:
+            FileStreamProgramCache(path)
+        assert "s3cret" not in str(caught.value)
+    pathlib.Path("k.cu").write_text(KERNEL)
+    compile_it = ["compile", "k.cu", "--arch", "80", "-o", "k.ptx"]
+    assert main([*compile_it, "--cache-dir", url]) == main(["cache", "info", "--cache-dir", url]) == 1
+    monkeypatch.setenv("CUDALINK_CACHE_DIR", url)
+    assert main(compile_it) == main(["cache", "clear"]) == main(["cache", "info", "--cache-dir", "other"]) == 1
+    monkeypatch.delenv("CUDALINK_CACHE_DIR")
+    monkeypatch.setenv("CUDALINK_BUNDLE", url)
+    assert main(compile_it) == 1
+    assert "s3cret" not in "".join(capsys.readouterr())
+    assert os.listdir() == ["k.cu"]
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("outer", "inner", "owner", "is_used"),
+    [
+        (0o777, 0o700, None, False),
+        (0o755, 0o777, None, False),
+        (0o1777, 0o755, 4321, False),
+        (0o1777, 0o700, None, True),
+        (0o775, 0o775, 4321, True),
+    ],
+)
+def test_a_directory_that_anyone_can_write_to_has_to_be_shared(outer, inner, owner, is_used):
+    if owner and os.geteuid():
+        pytest.skip("needs the right to give a folder away")
+    code = build(KERNEL, cache=FileStreamProgramCache("cache"))
+    os.chmod("cache", outer)
+    os.chmod("cache/cudalink-v1", inner)
+    os.chown("cache/cudalink-v1", owner or -1, -1)
+    private, shared = FileStreamProgramCache("cache"), FileStreamProgramCache("cache", shared=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert build(KERNEL, cache=private) == build(KERNEL, cache=shared) == code
+        build(KERNEL, "ptx", cache=private)
+    assert (private.hits, shared.hits, len(shared)) == (is_used, 1, 1 + is_used)
+    assert ["CUDALINK_CACHE_SHARED=1" in str(warning.message) for warning in caught] == [True] * (not is_used)

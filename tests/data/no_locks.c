@@ -1,4 +1,5 @@
-/* Preloaded, this makes every file lock fail, as on NFS with no lock daemon. */
+/* Preloaded, this makes every file lock fail with the error FAILURE: ENOLCK on NFS with no lock daemon, and ENOSYS on
+   Lustre with no flock option. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -6,7 +7,7 @@
 enum { GET_LOCK = 5, SET_LOCK = 6, SET_LOCK_AND_WAIT = 7 };
 
 int flock(int file, int operation) {
-    errno = ENOLCK;
+    errno = FAILURE;
     return -1;
 }
 

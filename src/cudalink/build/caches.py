@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard, cast
 
 from cudalink.bundles import BundleBase
 from cudalink.cache.stores.base import Store, Tier, tier_of
-from cudalink.cache.stores.disk import FileStreamProgramCache, is_shared_by_default
-from cudalink.errors import InputTypeError
+from cudalink.cache.stores.disk import FileStreamProgramCache, absolute_path, is_shared_by_default, is_url
+from cudalink.errors import InputError, InputTypeError
 from cudalink.options.values import size_from_environment
 
 if TYPE_CHECKING:
@@ -95,7 +95,10 @@ def from_environment(folder: str | None = None) -> Caches:
 
 
 def bundles_of_environment() -> list[Bundle]:
-    paths = os.environ.get("CUDALINK_BUNDLE", "").split(os.pathsep)
+    listed = os.environ.get("CUDALINK_BUNDLE", "")
+    if is_url(listed):
+        raise InputError("CUDALINK_BUNDLE takes the paths of files. For a Redis server, use CUDALINK_CACHE_URL.")
+    paths = listed.split(os.pathsep)
     return [_bundle(os.path.abspath(os.path.expanduser(path))) for path in paths if path]
 
 
@@ -116,7 +119,7 @@ def _server(url: str) -> Store:
 def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
     """The process's store for a directory that was given by name, with the default size cap."""
     cap = size_from_environment("CUDALINK_CACHE_MAX_BYTES", _DEFAULT_CAP)
-    return _directory(os.path.abspath(os.path.expanduser(path)), max_size_bytes=cap, shared=is_shared_by_default())
+    return _directory(absolute_path(path), max_size_bytes=cap, shared=is_shared_by_default())
 
 
 _directory = functools.cache(FileStreamProgramCache)

@@ -85,7 +85,8 @@ def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[st
 
 def cache(arguments: argparse.Namespace) -> None:
     configured = os.environ.get("CUDALINK_CACHE_DIR")
-    path = os.path.abspath(os.path.expanduser(arguments.cache_dir or configured or disk.default_directory()))
+    default = disk.absolute_path(configured or disk.default_directory())
+    path = disk.absolute_path(arguments.cache_dir or default)
     root = os.path.join(path, layout.FOLDER)
     sizes = [entry.size for entry in layout.Layout(root).statuses()]
     # Opening a store creates its folder, which this command must not do.

@@ -43,7 +43,8 @@ def locks_work(folder: str) -> bool:
 def _acquire(path: str, wait: float, mode: int) -> "BaseFileLock | None":
     from filelock import FileLock
 
-    lock = FileLock(path, mode=mode, thread_local=False)
+    # Where the system has no locks, filelock would fall back to a marker file, which a killed process leaves behind.
+    lock = FileLock(path, mode=mode, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire(timeout=wait, poll_interval=0.01)
     # filelock's Timeout is an OSError.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import binascii
 import contextlib
-import functools
 import hashlib
 import os
+import stat
 import time
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ from cudalink.cache.stores.base import (
     key_bytes,
     value_bytes,
 )
+from cudalink.errors import InputError
 from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
 from cudalink.formats.files import read_or_empty
@@ -37,6 +38,38 @@ _SMALL_FILE = 1 << 16
 
 def default_directory() -> str:
     return os.path.join(user_cache_dir(), "cudalink", "programs")
+
+
+def is_url(text: str) -> bool:
+    """Detect a URL that was given as a path. pathlib turns the two slashes of a URL into one."""
+    return "://" in text or text.lstrip().startswith(("redis:/", "rediss:/", "unix:/"))
+
+
+def absolute_path(path: str | os.PathLike[str]) -> str:
+    """Return the absolute path of a cache directory. A URL is refused, and is not shown: it may hold a password."""
+    text = string("path", path)
+    if is_url(text):
+        raise InputError(
+            "A URL was given where a cache directory belongs, as in CUDALINK_CACHE_DIR or --cache-dir. "
+            "For a Redis server, use CUDALINK_CACHE_URL, or pass the URL as a str to cache=."
+        )
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _is_open_to_everyone(path: str, root: str) -> bool:
+    """Detect a cache in which any user could plant code. `root` is cudalink's own folder within `path`."""
+    if os.name != "posix":
+        return False
+    try:
+        outer = os.stat(path).st_mode
+        if outer & stat.S_IWOTH and not outer & stat.S_ISVTX:
+            return True
+        inner = os.stat(root)
+        # In a sticky folder such as /tmp, nobody can replace our folder, but another user may have made it first.
+        is_planted = bool(outer & stat.S_IWOTH) and os.lstat(root).st_uid not in (0, os.geteuid())
+    except OSError:
+        return False
+    return is_planted or bool(inner.st_mode & stat.S_IWOTH)
 
 
 def is_shared_by_default() -> bool:
@@ -69,6 +102,7 @@ class FileStreamProgramCache(ProgramCacheResource):
 
     The least recently used are dropped once the values exceed `max_size_bytes`. A damaged entry reads as absent.
     New files are private to the user. With `shared`, or ``CUDALINK_CACHE_SHARED=1``, they follow the umask instead.
+    Without that, a directory that every user can write to is not used.
     """
 
     # A pickle of the first release has no such attribute.
@@ -85,7 +119,7 @@ class FileStreamProgramCache(ProgramCacheResource):
             path = default_directory()
         # Stored pickles hold these attributes.
         self._cap = check_cap(max_size_bytes)
-        self._path = os.path.abspath(os.path.expanduser(string("path", path)))
+        self._path = absolute_path(path)
         self._root = os.path.join(self._path, layout.FOLDER)
         self._shared = is_shared_by_default() if shared is None else shared
         # The first write reports a failure. Reading may still work.
@@ -95,8 +129,14 @@ class FileStreamProgramCache(ProgramCacheResource):
     def __repr__(self) -> str:
         return f"FileStreamProgramCache({self._path!r})"
 
-    @functools.cached_property
+    @property
     def _layout(self) -> layout.Layout:
+        """The places of the files. Every access starts here, so this is where an unsafe directory is refused."""
+        if not self._shared and _is_open_to_everyone(self._path, self._root):
+            raise PermissionError(
+                "any user of this machine can write to it, and so could plant code in it. Remove that right with "
+                "chmod -R o-w, or if you trust every user, pass shared=True or set CUDALINK_CACHE_SHARED=1"
+            )
         return layout.Layout(self._root, self._shared)
 
     @property

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 import urllib.parse
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from cudalink.toolchain.wheels import install_extra_command
 SCHEMES = ("redis", "rediss", "unix")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
+_PIECE = 128 << 10
+_UNFINISHED_UPLOAD_SECONDS = 3600
 _BAD_URL = "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any / ? # or @ in the password."
 
 
@@ -88,7 +91,18 @@ class RedisProgramCache(ProgramCacheResource):
     def _set(self, name: str, value: bytes) -> None:
         self._require_writable()
         with self._server() as server:
-            server.set(name, value, px=None if self._ttl is None else max(1, round(1000 * self._ttl)))
+            milliseconds = None if self._ttl is None else max(1, round(1000 * self._ttl))
+            if len(value) <= _PIECE:
+                server.set(name, value, px=milliseconds)
+                return
+            # In a cluster, the braces put the upload on the same node as the entry, which RENAME requires.
+            upload = f"{self._prefix}v1:upload:{{{name}}}:{os.urandom(8).hex()}"
+            _upload_in_pieces(server, upload, value)
+            server.rename(upload, name)
+            if milliseconds is None:
+                server.persist(name)
+            else:
+                server.pexpire(name, milliseconds)
 
     def _require_writable(self) -> None:
         if self._is_read_only:
@@ -148,6 +162,17 @@ class _RedisTier(CountingTier):
     def lock(self, key: bytes, wait: float) -> Lock | None:
         with self.store._server() as server:
             return redis_lock.acquire(server, self.store._name("lock", key), wait)
+
+
+def _upload_in_pieces(server: Any, name: str, value: bytes) -> None:
+    """Store a large value with one command for each piece, so that the timeout applies to each piece separately."""
+    server.set(name, b"", px=1000 * _UNFINISHED_UPLOAD_SECONDS)
+    for start in range(0, len(value), _PIECE):
+        piece = value[start : start + _PIECE]
+        # The server may evict the unfinished value, and the client may repeat a command after a lost connection.
+        if server.append(name, piece) != start + len(piece):
+            server.unlink(name)
+            raise OSError("the server lost a part of the upload")
 
 
 def _split(url: object) -> urllib.parse.SplitResult:
