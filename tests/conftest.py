@@ -16,7 +16,16 @@ settings.load_profile("seeded")
 
 FIRST_RELEASE = "56495d9"
 SECOND_RELEASE = "9ecd034"
-POSIX_FIXTURES = {"driver_of", "first_release", "german", "second_release", "two_gpus"}
+THIRD_RELEASE = "d77a3cd"
+POSIX_FIXTURES = {
+    "driver_of",
+    "failing_driver",
+    "first_release",
+    "german",
+    "second_release",
+    "third_release",
+    "two_gpus",
+}
 
 
 def pytest_runtest_setup(item):
@@ -36,7 +45,7 @@ def _own_cache_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("CUDALINK_")]:
+    for name in [name for name in os.environ if name.startswith(("CUDALINK_", "NVCC_", "CPATH", "CPLUS_"))]:
         monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
     yield
@@ -69,6 +78,12 @@ def two_gpus(tmp_path_factory):
     return _stand_in_driver("two_gpus.c", tmp_path_factory)
 
 
+@pytest.fixture(scope="session")
+def failing_driver(tmp_path_factory):
+    """The same, with a cuInit that returns the status in the variable INIT_STATUS."""
+    return _stand_in_driver("failing_driver.c", tmp_path_factory)
+
+
 def _environment_of(commit, tmp_path_factory):
     """The environment for a process that imports the cudalink of a commit, taken from the repository's history."""
     repository = os.path.dirname(os.path.dirname(__file__))
@@ -90,6 +105,12 @@ def first_release(tmp_path_factory):
 def second_release(tmp_path_factory):
     """The environment for a process that imports cudalink 0.2.0."""
     return _environment_of(SECOND_RELEASE, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def third_release(tmp_path_factory):
+    """The environment for a process that imports cudalink 0.3.0."""
+    return _environment_of(THIRD_RELEASE, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -199,7 +199,9 @@ def bare_python(*arguments, cwd, path=(), **environment):
     if not site.exists():
         shutil.copytree(os.path.dirname(cudalink.__file__), site / "cudalink")
     environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, [site, *path]))}
-    return subprocess.run([sys.executable, "-S", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    # From Python 3.14, -S leaves sys.prefix in the virtual environment, where cuda-pathfinder would find the wheels.
+    interpreter = os.path.realpath(sys.executable)
+    return subprocess.run([interpreter, "-S", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 def without_compiler(code, *arguments, **environment):

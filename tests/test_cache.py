@@ -379,8 +379,8 @@ def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamb
 
 @pytest.mark.parametrize("answer", ["ignores", "refuses"])
 def test_an_nvrtc_that_does_not_list_headers(cache, mocker, answer):
-    def run_without(job, options, more_flags=(), run=api.compile_job):
-        return run(job, options, ["-unknown" for _ in more_flags if answer == "refuses"])
+    def run_without(job, more_flags=(), run=api.compile_job):
+        return run(job, ["-unknown" for _ in more_flags if answer == "refuses"])
 
     define("v.h", 1)
     mocker.patch.object(api, "compile_job", run_without)
@@ -498,9 +498,10 @@ def test_a_full_disk_warns_once():
 
 @pytest.mark.posix
 @needs(shutil.which("cc"), "a C compiler")
-def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait():
+@pytest.mark.parametrize("failure", ["ENOLCK", "ENOSYS"])
+def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait(failure):
     source = pathlib.Path(__file__).parent / "data" / "no_locks.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", "no_locks.so", source, "-ldl"], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", f"-DFAILURE={failure}", "-o", "no_locks.so", source, "-ldl"], check=True)
     code = """
         import time
         warnings.simplefilter("error")

@@ -147,6 +147,45 @@ def test_errors_are_cupys(run):
     assert run(script).splitlines() == ["True nvrtc True"] * 3
 
 
+def test_errors_and_logs_have_cupys_name_for_the_source(run):
+    script = """
+        integration.install()
+        log = io.StringIO()
+        compiler.compile_using_nvrtc("__global__ void k() { int unused; }", arch="80", filename="a.cu", log_stream=log)
+        try:
+            compiler.compile_using_nvrtc("oops", arch="80")
+        except compiler.CompileException as error:
+            print("kern.cu(1)" in str(error), "a.cu(1)" in log.getvalue(), "cupy-kernel" in f"{error}{log.getvalue()}")
+    """
+    assert run(script) == "True True False"
+
+
+def test_a_suffix_among_the_options_holds_as_it_does_in_stock_cupy(run):
+    script = """
+        def archs():
+            for gpu, *options in map(str.split, ["90 sm_90a", "100 compute_90a", "103 sm_100f", "100 sm_100a sm_100f"]):
+                flags = tuple(f"-arch={option}" for option in options)
+                code, _ = compiler.compile_using_nvrtc(KERNEL, flags, gpu)
+                print(ObjectCode.from_cubin(code + bytes(1)).info.arch)
+        archs()
+        integration.install()
+        archs()
+    """
+    assert run(script).split() == ["sm_90a", "sm_100a", "sm_103f", "sm_100a"] * 2
+
+
+def test_a_recording_keeps_the_suffix_for_each_gpu_that_has_it(run, capfd):
+    script = """
+        integration.install()
+        with record_bundle("b"):
+            for os.environ["CUDALINK_ARCH"] in ("sm_80", "sm_100"):
+                compiler.compile_using_nvrtc(KERNEL, ("-arch=sm_90a",), "90")
+    """
+    run(script)
+    assert main(["bundle", "info", "b", "--json"]) == 0
+    assert [entry["archs"] for entry in json.loads(capfd.readouterr().out)] == [["sm_100a"], ["sm_90a"]]
+
+
 def test_a_bundle_serves_another_install_and_has_the_architecture_that_was_named(run, home, tmp_path, capfd):
     if not home:
         pytest.skip("needs a CuPy of its own")

@@ -1,6 +1,7 @@
 """Link through each backend, launch, and check the numbers."""
 
 import io
+import itertools
 import os
 import pickle
 import re
@@ -35,6 +36,7 @@ from support import (
 from cudalink import (
     CUDAError,
     InputError,
+    Kernel,
     Linker,
     LinkError,
     ObjectCode,
@@ -43,6 +45,8 @@ from cudalink import (
     compile_many,
     make_fatbin,
 )
+from cudalink.arch import Arch
+from cudalink.backends.nvrtc import Nvrtc
 from cudalink.toolchain import driver, header_wheels, tileiras
 from cudalink.utils import InMemoryProgramCache
 
@@ -393,7 +397,7 @@ def test_the_drivers_cache_never_answers_with_other_float_rules(option):
         assert code(2) != code(2, **{option}) == code(2, no_cache=True, **{option})
         from cuda import core
         core.Program(source(3), "c++", core.ProgramOptions(arch="sm_80", **{option})).compile("cubin")
-        print(code(3, cache={{}}) == code(3, no_cache=True))
+        print(code(3) == code(3, no_cache=True) != code(3, **{option}))
     """
     assert python(script, CUDA_CACHE_PATH=os.getcwd()) == "True"
 
@@ -413,3 +417,82 @@ def test_kernels_of_whole_files_give_the_numbers_of_nvccs_builds(launch):
         numbers = [launch(theirs, name) for name in names or theirs.info.kernels]
         assert any(map(any, numbers))
         assert [launch(ours, name) for name in names or theirs.info.kernels] == numbers
+
+
+@needs_link
+def test_a_child_that_is_forked_after_a_compile_and_a_link_can_use_the_gpu():
+    script = f"""
+        options = ProgramOptions(arch="{driver.device_arch()}", relocatable_device_code=True)
+        for kind in ("ptx", "ltoir"):
+            parts = [Program(source, "c++", options).compile(kind) for source in (CALLER, CALLEE)]
+            Linker(*parts, options=LinkerOptions(arch=options.arch)).link("cubin")
+        source = "__device__ int v; __global__ void k() {{ v = 7; }}"
+        kernel = Kernel(Program(source, "c++", ProgramOptions(arch=options.arch)), "k")
+        def in_a_child(action):
+            if os.fork() == 0:
+                try:
+                    print(action(), flush=True)
+                except CUDAError as error:
+                    print("'spawn'" in str(error) and "CUDA_ERROR_NOT_INITIALIZED" in str(error), flush=True)
+                os._exit(0)
+            os.wait()
+        def launch():
+            kernel(grid=1, block=1)
+            return kernel.read("v")[0]
+        in_a_child(launch)
+        launch()
+        in_a_child(launch), in_a_child(lambda: Program(KERNEL, "c++"))
+    """
+    assert python(script).split() == ["7", "True", "True"]
+
+
+@needs_link
+@needs(NVJITLINK and NVJITLINK >= (12, 9), "an nvJitLink that uses the driver's cache")
+def test_a_link_uses_the_drivers_cache_only_once_the_driver_has_started():
+    script = """
+        import glob
+        from cudalink.toolchain import driver
+        for number in range(2):
+            Linker(program(KERNEL).compile("ltoir"), options=LinkerOptions(arch=80)).link("cubin")
+            print(driver.has_started(), bool(glob.glob("cache/*/*/*")))
+            driver.call("cuInit", 0)
+    """
+    assert python(script, CUDA_CACHE_PATH=os.path.abspath("cache")).splitlines() == ["False False", "True True"]
+
+
+@needs_link
+@needs_nvfatbin
+@needs(driver.device_arch() and driver.device_arch().number >= 90, "a GPU that has specific code")
+def test_a_kernel_runs_the_image_that_the_driver_runs(launch):
+    import cuda.core
+    import numpy
+
+    gpu = driver.device_arch().number
+    kinds = [("ptx", "compute_80"), *((kind, f"sm_{gpu}{suffix}") for kind in ("cubin", "ptx") for suffix in ("", "a"))]
+    images = [build(KERNEL.replace("42", str(number)), kind, arch=arch) for number, (kind, arch) in enumerate(kinds, 1)]
+    buffer = cuda.core.LegacyPinnedMemoryResource().allocate(16)
+    for pair in itertools.permutations(images, 2):
+        fatbin = make_fatbin(*pair)
+        Kernel(fatbin, "store")(buffer, grid=1, block=4)
+        cuda.core.Device().sync()
+        assert numpy.from_dlpack(buffer).view(numpy.int32).tolist() == launch(fatbin, "store"), fatbin.info
+
+
+@needs_nvcc
+@needs(driver.device_arch() == Arch(90), "an sm_90")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_link_of_nvccs_object_runs_the_specific_code(launch, nvcc, backend):
+    source = f"#ifndef __CUDA_ARCH_FEAT_SM90_ALL\n{KERNEL.replace('42', '1')}\n#else\n{KERNEL}\n#endif"
+    code = ObjectCode.from_file(nvcc(source, ".o", "-dc", "-arch=sm_90a"))
+    assert launch(Linker(code, backend=backend).link("cubin"), "store") == [42] * 4
+
+
+@needs_link
+@pytest.mark.filterwarnings("ignore:This GPU is an")
+def test_a_compiler_that_does_not_know_the_gpu(launch, mocker):
+    """No NVRTC that runs here is that old, so the list of its architectures is cut short."""
+    mocker.patch("cudalink.build.newer_gpus._OLDEST_RELEASE", (11, 0))
+    mocker.patch.object(Nvrtc, "supported_archs", return_value=[75])
+    source = KERNEL.replace("42", "__CUDA_ARCH__")
+    code = build(source, arch=None)
+    assert (code.code_type, launch(code, "store")) == ("cubin", [750] * 4)

@@ -480,3 +480,17 @@ def test_a_driver_with_no_gpu(driver_of):
     )
     assert "CUDA_ERROR_NO_DEVICE.\nThe driver sees no GPU. Check nvidia-smi" in message
     assert "The driver is for CUDA 13.0 (" in message
+
+
+def as_in_numpy_2_6(kind, value):
+    """From NumPy 2.6 a scalar has the DLPack methods, and indexing it gives itself. CI has an older NumPy."""
+    methods = {"__dlpack__": None, "__dlpack_device__": lambda self: (1, 0), "__getitem__": lambda self, index: self}
+    return kind(value) if hasattr(kind, "__dlpack__") else type("Scalar", (kind,), methods)(value)
+
+
+def test_numpys_scalars_are_numbers_and_addresses_although_they_have_dlpack():
+    assert passed("float", as_in_numpy_2_6(numpy.float32, 2)) == struct.pack("<f", 2)
+    assert passed("int", as_in_numpy_2_6(numpy.int64, 8)) == struct.pack("<i", 8)
+    assert passed("float *", as_in_numpy_2_6(numpy.uint64, ADDRESS)) == as_address(ADDRESS)
+    untyped = Kernel(build('extern "C" __global__ void k(double x) {}'), "k")
+    assert passed(untyped, as_in_numpy_2_6(numpy.float64, 3)) == struct.pack("<d", 3)

@@ -33,7 +33,7 @@ from support import (
 )
 
 import cudalink
-from cudalink import CUDAError, Kernel, Linker, Program, make_fatbin, object_code
+from cudalink import CUDAError, Kernel, Linker, NVRTCError, Program, make_fatbin, object_code
 from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Arch
 from cudalink.backends.nvrtc import api
 from cudalink.bundles import file as bundle_file
@@ -88,7 +88,7 @@ class TestNearest:
             chosen = random.Random(seed).sample(archs, 3)
             assert main(["bundle", "merge", "-o", f"{seed}", *chosen]) == 0
             (fatbin,) = object_code.read_sources([make_fatbin(*map(cubins.get, chosen))])
-            picks = [fatbin.units[0].pick(Arch(number, "a"), lto=False) for number in EVERY_NUMBER]
+            picks = [fatbin.units[0].pick_to_run(Arch(number)) for number in EVERY_NUMBER]
             expected[f"{seed}"] = [pick and pick.arch.number for pick in picks]
         script = """
             import json
@@ -143,11 +143,27 @@ class TestNearest:
         cudalink.utils.set_default_cache(Bundle("b"))
         assert work() == expected
 
-    def test_a_compiler_that_fails_leaves_the_nearest(self, record, monkeypatch):
-        source = f"#if __CUDA_ARCH__ == 860\n#error\n#endif\n{KERNEL}"
-        record(lambda: build(source, arch=None), "sm_80")
+    @pytest.mark.parametrize("target", ["cubin", "ltoir"])
+    @pytest.mark.parametrize(
+        "fault", ["#error not here", '#include "not here"', "not here", "not here;\n#include <nccl.h>"]
+    )
+    def test_no_stand_in_hides_a_compile_error(self, record, monkeypatch, mocker, fault, target):
+        """With no linker, LTO-IR is left to the bundle, although there is a compiler."""
+        source = f"#if __CUDA_ARCH__ == 860\n{fault}\n#endif\n{KERNEL}"
+        record(lambda: build(source, target, arch=None), "compute_80")
+        mocker.patch("cudalink.toolchain.probe.quiet_nvjitlink_version", return_value=None)
         monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
-        assert build(source, arch=None, cache=Bundle("b")).info.arch == "sm_80"
+        with pytest.raises(NVRTCError, match="not here"):
+            build(source, target, arch=None, cache=Bundle("b"))
+
+    @pytest.mark.parametrize(("gpu", "lacking"), [("sm_86", "#include <nccl.h>"), ("sm_200", "")])
+    def test_a_compiler_that_lacks_nvidias_header_or_the_gpu_leaves_the_nearest(
+        self, record, monkeypatch, gpu, lacking
+    ):
+        source = f"#if __CUDA_ARCH__ > 800\n{lacking}\n#endif\n{KERNEL}"
+        record(lambda: build(source, "ptx", arch=None), "sm_80")
+        monkeypatch.setenv("CUDALINK_ARCH", gpu)
+        assert build(source, "ptx", arch=None, cache=Bundle("b")).info.arch == "sm_80"
 
     def test_specific_code_comes_before_that_of_the_family(self, record):
         record(plain, "sm_100f", "sm_100a")

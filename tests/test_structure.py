@@ -66,6 +66,7 @@ def test_importing_and_plain_objects_touch_no_cuda():
 def test_plans_and_checks_write_no_file_and_load_no_library():
     assert "[] False" == python("""
         from cudalink import object_code
+        from cudalink.arch import Arch
         from cudalink.backends.base import Result
         from cudalink.options.settings import Settings
         from cudalink.plans import Toolchain, inputs, link
@@ -78,7 +79,7 @@ def test_plans_and_checks_write_no_file_and_load_no_library():
         sources = object_code.read_sources([ptx()])
         sys.addaudithook(lambda event, _: event in watched and events.append(event))
         debug.check(debug.plan(Pretended()), Result(b"code"))
-        asked = link.LinkRequest(inputs.read_inputs(sources, {}, Settings.read(None, LinkerOptions), None), "cubin")
+        asked = link.LinkRequest(inputs.read_inputs(sources, {}, Settings.read(None, LinkerOptions), Arch(80)), "cubin")
         asked.check(asked.plan(Pretended()), Result(b"a cubin of a layout that is not known"))
         print(events, any(name.startswith("cuda.") for name in sys.modules))
     """)

@@ -29,6 +29,9 @@ _INTRODUCED: dict[int, Release] = {
 EVERY_NUMBER = tuple(sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}))
 # Machine code does not carry over between these and their neighbours.
 _JETSON = (53, 62, 72, 87, 101)
+# CUDA 13 calls this GPU sm_110. It is not of sm_100's family, under either name.
+_RENAMED = {101: 110}
+_SUFFIXES_BY_SPECIFICITY = ("", "f", "a")
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 
 
@@ -53,9 +56,13 @@ class Arch(NamedTuple):
     def as_virtual(self) -> Arch:
         return self._replace(virtual=True)
 
-    def order(self) -> tuple[int, str]:
+    def as_specific(self) -> Arch:
+        """Return the architecture with the suffix "a". All code that such a GPU can run serves that architecture."""
+        return self._replace(suffix="a")
+
+    def order(self) -> tuple[int, int]:
         """A sort key that puts the newest and most specific architecture last."""
-        return self.number, self.suffix
+        return self.number, _SUFFIXES_BY_SPECIFICITY.index(self.suffix)
 
     @property
     def introduced(self) -> Release:
@@ -74,19 +81,20 @@ class Arch(NamedTuple):
 
     def serves(self, target: Arch, *, machine_code: bool) -> bool:
         """Whether code built for this architecture can be linked for `target`."""
-        if self.suffix == "a":
-            return self.number == target.number and target.suffix == "a"
         if self.number > target.number:
             return False
+        own, targets = (_RENAMED.get(number, number) for number in (self.number, target.number))
         if machine_code and self.number != target.number and (self.number in _JETSON or target.number in _JETSON):
             return False
+        if self.suffix == "a":
+            return own == targets and target.suffix == "a"
         if machine_code or self.suffix == "f":
-            return self.number // 10 == target.number // 10
+            return own // 10 == targets // 10
         return True
 
     def runs_on(self, gpu: Arch, *, machine_code: bool) -> bool:
         """Whether a GPU can run code for this architecture. It also runs the code that is specific to it."""
-        return self.serves(Arch(gpu.number, "a"), machine_code=machine_code)
+        return self.serves(gpu.as_specific(), machine_code=machine_code)
 
 
 def every_arch() -> list[Arch]:

@@ -64,6 +64,8 @@ class CompileError(CUDAError):
     """A compiler refused the source. `diagnostics` is its log, parsed."""
 
     diagnostics: Sequence[Diagnostic] = ()
+    # True if the compiler lacks the architecture, an option or one of NVIDIA's headers, and never judged the source.
+    _blames_toolchain = False
 
 
 class NVRTCError(CompileError):

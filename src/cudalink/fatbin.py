@@ -49,14 +49,20 @@ def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, 
     from cudalink.bundles.search import Question
     from cudalink.cache import misses
 
-    asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags], sources)
+    as_in_0_3 = asked = Asked("nvFatbin", "fatbin", [*packing.flags, *packing.ptx_flags], sources)
     # 0.2.0 stored no flags with PTX.
     as_in_0_2 = asked._replace(flags=list(packing.flags)) if packing.ptx_flags else None
+    command_lines = list(map(packing.command_line, sources))
+    if set(command_lines) - {"", " ".join(packing.ptx_flags)}:
+        asked = asked._replace(flags=[*asked.flags, *command_lines])
     question = Question(asked, as_in_0_2=as_in_0_2)
     why_not = functools.partial(matching.explain, caches.bundles, question)
     # A recording packs anew if it can, or else it would copy what is stale.
     bundles = () if active_spools() and libraries.locate("nvfatbin") else caches.bundles
     answer = matching.ask(bundles, question)
+    if answer is None and asked != as_in_0_3 and bundles and not libraries.locate("nvfatbin"):
+        # The fatbin that 0.3.0 recorded lacks the options of its inputs, so it serves only where none can be packed.
+        answer = matching.ask(bundles, Question(as_in_0_3))
     matching.count(bundles, served_by=answer and answer.bundle)
     if answer:
         result, builds = answer.found.result, []

@@ -17,7 +17,7 @@ from cudalink.formats.source import Source
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import read_target
-from cudalink.plans.inputs import LinkInputs, read_inputs
+from cudalink.plans.inputs import LinkInputs, implied_arch, newest_arch, read_inputs
 from cudalink.plans.link import LinkRequest, for_target
 from cudalink.plans.route import choose_backend, choose_route
 from cudalink.toolchain import driver
@@ -48,8 +48,8 @@ class Linker(Reusable):
         self._override = read_override(backend)
         settings = Settings.read(options, LinkerOptions)
         sources = object_code.read_sources(codes)
-        default_arch = None if "arch" in settings.fields else self._default_arch()
-        inputs = read_inputs(sources, object_code.merged_names(codes), settings, default_arch)
+        arch = settings.fields.get("arch") or self._arch_for(sources)
+        inputs = read_inputs(sources, object_code.merged_names(codes), settings, arch)
         self._inputs: LinkInputs | None = inputs
         self._backend: CompilerBackendType | None = None
         self._info_log = ""
@@ -61,6 +61,13 @@ class Linker(Reusable):
                 self._choose(inputs, Installed(may_guess=True))
         for message in inputs.warnings:
             warn(message)
+
+    def _arch_for(self, sources: Sequence[Source]) -> Arch:
+        """Choose the architecture of a link whose options name none."""
+        default = self._default_arch() or newest_arch(sources)
+        if default is None:
+            raise InputError(f"The inputs do not settle on one architecture. {driver.missing_arch_message()}")
+        return implied_arch(sources, default)
 
     def _default_arch(self) -> Arch | None:
         return driver.default_arch()

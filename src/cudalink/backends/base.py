@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
@@ -48,6 +48,14 @@ class Job:
     def arguments(self) -> list[str]:
         return [flag.text for flag in self.flags]
 
+    def arguments_without_driver_cache(self, release: Release) -> list[str]:
+        """Return the arguments, with the flag that turns off the driver's own cache if this release has such a flag."""
+        no_cache = self.settings.row("no_cache")
+        flag = no_cache.spellings[self.backend.kind].flag
+        if release < no_cache.since or flag in self.arguments:
+            return self.arguments
+        return [flag, *self.arguments]
+
     def with_options(self, **fields: object) -> Job:
         return replace(self, settings=self.settings.with_fields(**fields))
 
@@ -63,15 +71,7 @@ class RunOptions(NamedTuple):
     list_headers: bool = False
     keep_pch: bool = False
     shared_opening: int = 0
-    bypass_driver_cache: bool = False
     timeout: float | None = None
-
-    def arguments_for(self, job: Job, release: Release) -> list[str]:
-        """The job's arguments for this run, on this release of its library."""
-        no_cache = job.settings.row("no_cache")
-        if self.bypass_driver_cache and release >= no_cache.since and not job.settings.is_on("no_cache"):
-            return [no_cache.spellings[job.backend.kind].flag, *job.arguments]
-        return job.arguments
 
 
 class Result(NamedTuple):
@@ -186,12 +186,12 @@ class Backend(abc.ABC):
     def warn_about_options(self, settings: Settings) -> None:  # noqa: B027
         """Warn about the options that it ignores."""
 
+    def supported_archs(self) -> Sequence[int] | None:
+        """Return the numbers of the architectures that the library can build for, or None if they are not known."""
+        return None
+
     def records_directory(self, job: Job) -> bool:
         """Whether the output holds the path of the working directory."""
-        return False
-
-    def distrusts_driver_cache(self, job: Job, options: RunOptions) -> bool:
-        """Whether the driver's cache of earlier builds could answer this job with another's code."""
         return False
 
     def is_risky(self, job: Job) -> bool:

@@ -88,6 +88,8 @@ def _unusable(problem: str) -> ToolchainError:
         remedy = "pass backend='nvJitLink', with an nvJitLink at least as new as the inputs."
     else:
         remedy = f"install nvJitLink 12.3 or newer with: {probe.upgrade_command()}"
+    if failure := driver.start_failure():
+        return ToolchainError(f"This link has to go to the driver's linker. {failure}\nTo link with no GPU, {remedy}")
     return ToolchainError(f"This link has to go to the driver's linker, but {problem}. To link with no GPU, {remedy}")
 
 

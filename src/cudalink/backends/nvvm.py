@@ -1,5 +1,6 @@
 """libNVVM: NVVM IR to PTX or LTO-IR."""
 
+import functools
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
@@ -29,6 +30,9 @@ class Nvvm(Backend):
 
     def flags(self, job: Job) -> list[Flag]:
         return nvvm_flags(job.settings, job.arch, lto=job.lto)
+
+    def supported_archs(self) -> list[int]:
+        return supported_archs()
 
     def run(self, job: Job, options: RunOptions) -> Result:
         """For LTO, kernels that are missing from ``@llvm.used`` are added to it, because the link would drop them."""
@@ -134,5 +138,6 @@ def version() -> Release | None:
     return release_in(_compile_nothing(90))
 
 
+@functools.cache
 def supported_archs() -> list[int]:
     return [number for number in EVERY_NUMBER if _compile_nothing(number)]

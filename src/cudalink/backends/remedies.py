@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cudalink.arch import Arch, Release, dotted
+from cudalink.arch import EVERY_NUMBER, Arch, Release, dotted
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import wheels
 
@@ -53,6 +53,8 @@ def option_refused(library: str, in_use: str, installed: Release | None, setting
 def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: Sequence[int]) -> str:
     if installed and arch.introduced > installed:
         remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade(library, installed, arch.introduced)}"
+    elif supported and arch.number > supported[-1] and arch.number not in EVERY_NUMBER:
+        remedy = "If that is a new GPU, upgrade CUDA's wheels. Otherwise choose one of those for arch=."
     elif arch.number in supported:
         remedy = "The suffix 'a' starts with sm_90, and 'f' with sm_100."
     elif installed and installed >= (13, 0) and 50 <= arch.number < 75:

@@ -28,6 +28,9 @@ class Tile(Nvrtc):
             return compiler
         return compiler._replace(builds=compiler.builds + assembler.builds)
 
+    def supported_archs(self) -> None:
+        """A tile kernel runs only on the GPU that it was built for, so no other architecture can replace that one."""
+
     def run(self, job: Job, options: RunOptions) -> Result:
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:

@@ -7,14 +7,18 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from cudalink import object_code
 from cudalink.backends.base import Result, RunOptions
 from cudalink.build import link_inputs
 from cudalink.build.caches import Caches
-from cudalink.build.installed import Installed
+from cudalink.build.installed import Installed, read_override
 from cudalink.bundles import active_spools
 from cudalink.cache.lookup import Lookup
 from cudalink.errors import CUDAError
 from cudalink.plans import Plan, Request
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.inputs import implied_arch
+from cudalink.plans.link import LinkRequest, assembly_of
 from cudalink.toolchain import probe
 
 if TYPE_CHECKING:
@@ -78,12 +82,27 @@ def _from_toolchain(
         return Built(plan, result)
 
     # A hit needs nothing below, and importing it would slow a warm start.
-    from cudalink.build import making
+    from cudalink.build import making, newer_gpus
 
     if plan.guessed_nvjitlink and plan.guessed_nvjitlink != probe.nvjitlink_version():
         plan = request.plan(Installed())
         lookup = _lookup(plan, caches)
+    if older := newer_gpus.older_request(request, plan.job):
+        newer_gpus.warn_once(plan.job, older.inputs.arch)
+        built = _from_toolchain(older, caches, options, runner, why_no_bundle)
+        return built if older.target == plan.job.target else assemble(older, built, plan, caches)
     return Built(plan, making.make(request, plan, lookup, options, runner, why_no_bundle))
+
+
+def assemble(request: CompileRequest | LinkRequest, ptx: Built, asked: Plan, caches: Caches) -> Built:
+    """Turn the PTX that `request` gave into the cubin that the plan `asked` for."""
+    # Relocatable code is on its way to a linker, which takes PTX as well.
+    if asked.job.settings.is_on("relocatable_device_code"):
+        return ptx
+    sources = object_code.read_sources([request.wrap(ptx.plan, ptx.result)])
+    assembly = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
+    cubin = build(assembly, Caches(caches.stores)).result
+    return ptx._replace(plan=asked, result=ptx.result._replace(code=cubin.code))
 
 
 def _lookup(plan: Plan, caches: Caches) -> Lookup | None:

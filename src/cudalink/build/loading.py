@@ -83,13 +83,12 @@ class Loaded:
         except CUDAError:
             raise
         except Exception as cause:
+            if failure := driver.start_failure():
+                error = ToolchainError(f"{self._source.label} cannot be loaded. {failure}")
+                raise catchable_as(error, _class_path(cause)) from None
             archs = archs_of(self._images())
             device = driver.device_arch()
-            if (
-                not archs
-                or device is None
-                or any(image.serves(device._replace(suffix="a")) for image in self._images())
-            ):
+            if not archs or device is None or any(unit.pick_to_run(device) for unit in self._source.units):
                 raise
             raise _in_place_of(
                 cause,
@@ -99,7 +98,11 @@ class Loaded:
 
 
 def _in_place_of(cause: Exception, message: str) -> InputError:
-    return catchable_as(InputError(message), f"{type(cause).__module__}:{type(cause).__name__}")
+    return catchable_as(InputError(message), _class_path(cause))
+
+
+def _class_path(error: Exception) -> str:
+    return f"{type(error).__module__}:{type(error).__name__}"
 
 
 def _loadable(source: Source) -> Source:
@@ -114,7 +117,7 @@ def _loadable(source: Source) -> Source:
         device = driver.device_arch()
         if device is None:
             return source
-        image = units[0].pick(device._replace(suffix="a"), lto=False)
+        image = units[0].pick_to_run(device)
         if image is None or image.arch is None or not _needs_assembling(image, installed):
             return source
         arch = device._replace(suffix=image.arch.suffix)

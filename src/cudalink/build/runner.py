@@ -8,7 +8,6 @@ from cudalink.backends.base import Job, Result, RunOptions
 from cudalink.options.table import Effect
 from cudalink.runners import here
 from cudalink.runners.pool import Pool, pool_of_this_process
-from cudalink.toolchain import numbers
 
 if TYPE_CHECKING:
     from cudalink.pch.automatic import PchRunner
@@ -52,10 +51,6 @@ class LocalRunner:
         return job.backend.with_remarks(job, self._run(job, options))
 
     def _run(self, job: Job, options: RunOptions) -> Result:
-        # The driver's cache keeps no reports, and other programs under a decimal comma leave wrong numbers in it.
-        is_in_doubt = job.settings.having(Effect.REPORTS) or numbers.has_decimal_comma()
-        if is_in_doubt or job.backend.distrusts_driver_cache(job, options):
-            options = options._replace(bypass_driver_cache=True)
         wants_pch = job.reads_headers and (options.keep_pch or options.shared_opening)
         if not (wants_pch or job.settings.having(Effect.USES_PCH)):
             return self._run_plainly(job, options)

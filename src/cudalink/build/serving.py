@@ -3,19 +3,16 @@
 import functools
 from collections.abc import Callable
 
-from cudalink import object_code
-from cudalink.backends.base import Result
-from cudalink.build import Built, build, link_inputs
+from cudalink.build import Built, assemble, build, link_inputs
 from cudalink.build.caches import Caches
-from cudalink.build.installed import read_override
+from cudalink.build.installed import Installed
 from cudalink.build.link_inputs import Served
 from cudalink.bundles import active_spools, matching
 from cudalink.bundles.matching import Match, Portable
-from cudalink.errors import CUDAError, ForbiddenMiss, MissingPackage, ToolchainError
+from cudalink.cache import older
+from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, MissingPackage, ToolchainError
 from cudalink.plans import Plan, Request, Toolchain
 from cudalink.plans.compile import CompileRequest
-from cudalink.plans.inputs import implied_arch
-from cudalink.plans.link import assembly_of
 from cudalink.plans.route import why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe
 from cudalink.typing import CompilerBackendType
@@ -39,8 +36,12 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     match = None if active_spools() else find_exact()
     if match and not match.found.is_too_new:
         return _serve(match, plan, caches)
-    if not _has_toolchain(plan) and (match := find_exact() or _nearest(request, caches)):
-        return _serve(match, plan, caches)
+    if not _has_toolchain(plan):
+        if match := find_exact():
+            return _serve(match, plan, caches)
+        if match := _stand_in(request, caches):
+            _raise_any_compile_error(request, caches)
+            return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
     except CUDAError as error:
@@ -52,9 +53,34 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     return built
 
 
-def _nearest(request: Request, caches: Caches) -> Match | None:
-    """A recording takes no other architecture's build for the one that it was asked for."""
-    return None if active_spools() else matching.find_nearest(caches.bundles, request)
+def _stand_in(request: Request, caches: Caches) -> Match | None:
+    """Find a build that can replace the one that was asked for: the nearest architecture's, or an older release's."""
+    # A recording has to hold exactly what it was asked for.
+    if active_spools():
+        return None
+    if match := matching.find_nearest(caches.bundles, request):
+        return match
+    if former := older.as_recorded_by_0_3(request):
+        exact = matching.find_exact(caches.bundles, former, former.plan(Toolchain()))
+        return exact or matching.find_nearest(caches.bundles, former)
+    return None
+
+
+def _is_the_sources_fault(error: Exception) -> bool:
+    return isinstance(error, CompileError) and not error._blames_toolchain
+
+
+def _raise_any_compile_error(request: Request, caches: Caches) -> None:
+    """Compile only to see whether the source refuses this GPU. A compiler whose code cannot be used can still tell."""
+    if not isinstance(request, CompileRequest):
+        return
+    try:
+        # With no compiler this raises, before the build could report a miss.
+        request.plan(Installed()).job.backend.identity()
+        build(request._replace(driver=None).without_warnings(), Caches(caches.stores))
+    except (CUDAError, ImportError) as error:
+        if _is_the_sources_fault(error):
+            raise
 
 
 def _in_place_of(
@@ -66,7 +92,10 @@ def _in_place_of(
     # An author has to hear that the source no longer builds.
     if active_spools() and not isinstance(error, ToolchainError):
         return None
-    return find_exact() or _nearest(request, caches)
+    # The source may refuse this GPU on purpose, as with #error. Another architecture's build would hide that.
+    if _is_the_sources_fault(error):
+        return find_exact()
+    return find_exact() or _stand_in(request, caches)
 
 
 def _explained(from_toolchain: FromToolchain, plan: Plan, why_not: Callable[[], str]) -> Built:
@@ -99,19 +128,12 @@ def _serve(match: Match, asked: Plan, caches: Caches) -> Built:
     # The bundle has seen to the driver, and the compiler that a warning would speak of is not in use.
     (request._replace(driver=None) if isinstance(request, CompileRequest) else request).check(plan, result)
     link_inputs.remember(plan.job, Served(request, result, match.found.of_older_major))
-    # Relocatable code is on its way to a linker, which takes PTX as well.
-    if plan.job.target == asked.job.target or asked.job.settings.is_on("relocatable_device_code"):
-        return Built(plan, result, from_bundle=True)
+    built = Built(plan, result, from_bundle=True)
+    if plan.job.target == asked.job.target:
+        return built
     assert isinstance(request, Portable)
-    cubin = _assembled(request.wrap(plan, result), asked, caches)
-    return Built(asked, result._replace(code=cubin.code), from_bundle=True)
-
-
-def _assembled(ptx: object_code.ObjectCode, asked: Plan, caches: Caches) -> Result:
-    sources = object_code.read_sources([ptx])
-    request = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
     try:
-        return build(request, Caches(caches.stores)).result
+        return assemble(request, built, asked, caches)
     except ImportError as error:
         raise MissingPackage(
             f"For {asked.job.arch}, the bundle has only the PTX of '{asked.job.name}'. "

@@ -4,6 +4,7 @@ import contextlib
 
 from cudalink import skipping
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
+from cudalink.build import newer_gpus
 from cudalink.build.installed import Installed
 from cudalink.build.runner import LocalRunner
 from cudalink.errors import CompileError
@@ -12,7 +13,9 @@ from cudalink.plans.compile import CompileRequest
 
 def compiled_texts(request: CompileRequest) -> dict[str, bytes]:
     """Each text by its name, with the main source first. It takes a compile to know what has to be skipped."""
-    jobs = [request.plan(Installed()).job]
+    job = request.plan(Installed()).job
+    older = newer_gpus.older_request(request, job)
+    jobs = [older.plan(Installed()).job if older else job]
 
     def compile_and_note(job: Job, options: RunOptions) -> Result:
         jobs.append(job)

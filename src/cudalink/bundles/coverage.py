@@ -17,10 +17,11 @@ class Code(NamedTuple):
     """One image of a build. PTX and LTO-IR become machine code only where they are used."""
 
     arch: Arch
-    is_machine_code: bool
+    kind: str | None
+    needs: Release
 
     def runs_on(self, gpu: Arch) -> bool:
-        return self.arch.runs_on(gpu, machine_code=self.is_machine_code)
+        return self.arch.runs_on(gpu, machine_code=self.kind == "cubin")
 
 
 class Build(NamedTuple):
@@ -37,12 +38,13 @@ class Build(NamedTuple):
         note = recorded.note
         # The header of LTO-IR lacks the suffix "f", which the flag has.
         asked = [arch_named(fact.removeprefix(_ARCH_FACT)) for fact in note.facts if fact.startswith(_ARCH_FACT)]
+        needs = recorded.needs()
         codes = []
         for image in recorded.images():
             if arch := (asked[0] if asked else image.arch):
-                codes.append(Code(arch, image.kind == "cubin"))
+                codes.append(Code(arch, image.kind, image.needs or needs))
         key = key_of_input(recorded.result.code)
-        return Build(note, codes, recorded.needs(), key, unpack_list(recorded.value.inputs))
+        return Build(note, codes, needs, key, unpack_list(recorded.value.inputs))
 
     def runs_on(self, gpu: Arch) -> bool:
         return any(code.runs_on(gpu) for code in self.codes)
@@ -55,8 +57,15 @@ class Build(NamedTuple):
         return self.runs_on(Arch(10 * EVERY_NUMBER[-1]))
 
     def oldest_driver(self) -> Release:
-        """PTX needs a driver that knows its very release, and other code one of its major."""
-        return self.needs if self.note.target == "ptx" else (self.needs[0], 0)
+        """Return the oldest driver on which the build serves all of its GPUs.
+
+        PTX needs a driver that knows its exact release. Other code needs only a driver of its CUDA major.
+        """
+        return max((code.needs for code in self.codes if code.kind == "ptx"), default=(self.needs[0], 0))
+
+    def oldest_driver_for_cubins(self) -> Release | None:
+        """Return the oldest driver that runs the build's cubins, or None if the build has no cubin."""
+        return max(((code.needs[0], 0) for code in self.codes if code.kind == "cubin"), default=None)
 
 
 class _Program(NamedTuple):
@@ -86,7 +95,8 @@ class Coverage:
         for builds in self._programs.values():
             by_arch: dict[Hashable, list[Build]] = {}
             for build in builds:
-                by_arch.setdefault((build.note.target, build.needs[0], *build.codes), []).append(build)
+                images = ((code.arch, code.kind) for code in build.codes)
+                by_arch.setdefault((build.note.target, build.needs[0], *images), []).append(build)
             most = max(map(len, by_arch.values()))
             complete = [build for group in by_arch.values() if len(group) == most for build in group]
             if not any(self._serves(build, gpu) for build in complete):

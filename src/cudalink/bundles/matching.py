@@ -79,7 +79,8 @@ def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
 def _stand_ins(request: Portable) -> Iterator[Portable]:
     """The requests whose results the GPU could run, with the best first."""
     gpu = request.inputs.arch
-    archs = sorted((arch for arch in every_arch() if arch.runs_on(gpu, machine_code=False)), key=_nearness)
+    runnable = (arch for arch in every_arch() if arch.runs_on(gpu, machine_code=False))
+    archs = sorted(runnable, key=Arch.order, reverse=True)
     of_its_family = [arch for arch in archs if arch.runs_on(gpu, machine_code=True)]
     either_way = [spelled for arch in archs for spelled in (arch, arch.as_virtual())]
     if request.target == "cubin":
@@ -91,10 +92,6 @@ def _stand_ins(request: Portable) -> Iterator[Portable]:
         yield from (request.for_arch(arch, "ltoir") for arch in in_order)
     else:
         yield from (request.for_arch(arch, "ptx") for arch in either_way)
-
-
-def _nearness(arch: Arch) -> tuple[int, int]:
-    return -arch.number, ("a", "f", "").index(arch.suffix)
 
 
 def why_not(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:

@@ -11,6 +11,8 @@ from cudalink.cache.key import Circumstances, key_of, literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
+from cudalink.formats.image import images_of
+from cudalink.formats.source import Origin
 from cudalink.includes.manifest import Manifest, content_of, presence
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
@@ -56,6 +58,21 @@ def as_recorded_by_0_2(request: Request) -> Request | None:
     if isinstance(request, CompileRequest):
         return _without_newer_options(request)
     return None
+
+
+def as_recorded_by_0_3(request: Request) -> Request | None:
+    """Return the link as 0.3.0 ran it, if that differs: without the options that its inputs' fatbins record."""
+    if not isinstance(request, LinkRequest):
+        return None
+    sources = []
+    for source in request.inputs.sources:
+        # What an input remembers comes before what it records, so remembering no option hides the recorded ones.
+        recording = [image for image in images_of(source.units) if image.recorded_options()]
+        blank = tuple(Origin(str(image.kind), image.arch, {}) for image in recording if image.arch)
+        sources.append(source._replace(origins=source.origins or blank))
+    if tuple(sources) == request.inputs.sources:
+        return None
+    return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
 
 
 def _without_newer_options(request: CompileRequest) -> CompileRequest | None:

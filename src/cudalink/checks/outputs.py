@@ -4,6 +4,7 @@ from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result
 from cudalink.checks.calls import logged_mismatches
+from cudalink.checks.constants import check_constants
 from cudalink.errors import InputError, LinkError, warn
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Image, Symbols
@@ -25,9 +26,11 @@ def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> 
     if output is None:
         return
     parts = list(parts_of(job.sources))
-    _check_kernels(output, _expected_kernels(parts, job.arch), job)
+    _check_kernels(output, _expected_kernels(parts, job.arch, lto=job.lto), job)
     _check_archs(parts, job.arch)
     _check_registers(image, job)
+    if isinstance(image, Cubin):
+        check_constants(image, parts, job.arch, lto=job.lto)
     for name in sorted(output.namesakes):
         owners = ", ".join(part.label for part in parts if _has_kernel(part, name, job))
         warn(
@@ -104,12 +107,16 @@ def _matches(pattern: str, kernel: str) -> bool:
     return True
 
 
-def _expected_kernels(parts: list[Part], arch: Arch) -> dict[str, Part]:
+def _expected_kernels(parts: list[Part], arch: Arch, *, lto: bool) -> dict[str, Part]:
     """Each kernel that is known to go in and has to come out, with its input."""
     expected: dict[str, Part] = {}
     for part in parts:
         # A linker may leave out library code, and a host object's static or template kernels, if nothing uses them.
         if part.source.kind == "library" or part.unit.whole_program:
+            continue
+        # LTO-IR has its names read from the plain code beside it. Code for another architecture can have other kernels.
+        linked = part.unit.pick(arch, lto=lto)
+        if linked is not None and linked.arch != part.unit.readable(arch).arch:
             continue
         symbols = part.symbols(arch)
         if symbols is None:

@@ -66,7 +66,8 @@ def _gencode(given: str) -> list[Wanted]:
 def archs_named(name: str) -> list[Arch]:
     if name == "native":
         if (arch := driver.device_arch()) is None:
-            raise Misuse("-arch=native needs a GPU, and there is none. Name the architecture, such as sm_90.")
+            why = driver.start_failure() or "There is none."
+            raise Misuse(f"-arch=native needs a GPU. {why} Name the architecture, such as sm_90.")
         return [arch]
     if name not in ("all", "all-major"):
         return [parse_arch(name, "--arch")]

@@ -45,7 +45,7 @@ def _shown(release: Release | None) -> str | None:
 
 
 def _driver() -> Part:
-    if driver.version() is None:
+    if driver.native() is None:
         return Part()
     return Part(_shown(driver.version()), driver.identity().path, "the system's loader")
 
@@ -53,7 +53,7 @@ def _driver() -> Part:
 def _gpu() -> Part:
     device = driver.current_device()
     if device is None:
-        return Part()
+        return Part(error="the driver did not start" if driver.start_failure() else None)
     name = driver.call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode()
     return Part(str(driver.device_arch()), found_via="the driver", name=name)
 

@@ -33,6 +33,8 @@ def find_problems(parts: dict[str, Part]) -> Iterator[Problem]:
     major = majors.preferred()
     if installed := parts["driver"].release:
         major = min(major, max(12, installed[0]))
+    if failure := driver.start_failure():
+        yield Problem(*failure)
     yield from _missing_parts(parts, major)
     yield from _linker_problems(parts)
     yield from _compiler_problems(parts, major)
@@ -118,7 +120,10 @@ def _compiler_problems(parts: dict[str, Part], major: int) -> Iterator[Problem]:
     arch = driver.device_arch() if parts["gpu"].found else None
     if arch and arch.number not in nvrtc.supported_archs():
         advice = remedies.arch_refused("nvrtc", title, compiler, arch, nvrtc.supported_archs())
-        yield Problem("NVRTC cannot compile for this GPU.", advice)
+        problem = "NVRTC cannot compile for this GPU."
+        if arch.number > nvrtc.supported_archs()[0]:
+            problem += " With arch unset, it compiles for an older architecture that the GPU can run."
+        yield Problem(problem, advice)
 
 
 def _is_installed(package: str) -> bool:

@@ -62,6 +62,7 @@ class Symbol(NamedTuple):
     type: int
     other: int
     section: int
+    value: int
     size: int
 
 
@@ -173,7 +174,7 @@ class Elf:
                 continue
             if only_type is not None and info & 0xF != only_type:
                 continue
-            name_at, _, other, _, _, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
+            name_at, _, other, _, value, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
             if name_at:
                 binding, kind = divmod(info, 16)
-                yield Symbol(number, names[name_at], binding, kind, other, section, size)
+                yield Symbol(number, names[name_at], binding, kind, other, section, value, size)

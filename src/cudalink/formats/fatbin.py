@@ -5,12 +5,14 @@ import struct
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.formats import cubin, elf, packing, ptx
+from cudalink.formats import cubin, elf, packing, ptx, recorded_flags
 from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Unit
 
 MAGIC = b"\x50\xed\x55\xba"
 _HEADER = struct.Struct("<4xHHQ")
-_ENTRY = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
+_ENTRY = struct.Struct("<H2xIQIIHHI8xQ8xQ")
+# An entry's `options_at` leads to the offset and the length of a command line. Offsets count from the entry's start.
+_TEXT_PLACE = struct.Struct("<II")
 _KINDS = {1: "ptx", 2: "cubin", 8: "ltoir"}
 _LZ4, _ZSTD, _OPAQUE = 0x2000, 0x8000, 0x10000
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
@@ -21,6 +23,7 @@ class _Entry(NamedTuple):
     header_size: int
     payload_size: int
     packed_size: int
+    options_at: int
     isa_minor: int
     isa_major: int
     arch_number: int
@@ -31,8 +34,9 @@ class _Entry(NamedTuple):
 class Packed(Image):
     """An entry of a fatbin. It is unpacked only when more than its kind and architecture is asked for."""
 
-    def __init__(self, entry: _Entry, payload: bytes) -> None:
+    def __init__(self, entry: _Entry, header: bytes, payload: bytes) -> None:
         self._entry = entry
+        self._header = header
         self._payload = payload
         self.kind = _KINDS.get(entry.kind)
         if self.kind:
@@ -94,6 +98,20 @@ class Packed(Image):
     def machine_code(self) -> bytes | None:
         return self._inner.machine_code()
 
+    def unpacked(self) -> Image:
+        return self._inner
+
+    def as_fatbin(self) -> bytes:
+        size = len(self._header) + len(self._payload)
+        return b"".join([MAGIC, _HEADER.pack(1, _HEADER.size, size)[len(MAGIC) :], self._header, self._payload])
+
+    def recorded_options(self) -> dict[str, object]:
+        at = self._entry.options_at
+        if not _ENTRY.size <= at <= len(self._header) - _TEXT_PLACE.size:
+            return {}
+        start, length = _TEXT_PLACE.unpack_from(self._header, at)
+        return recorded_flags.read(self._header[start : start + length].decode("ascii", "replace"))
+
     def unpacked_size(self) -> int:
         if self._entry.flags & (_LZ4 | _ZSTD):
             return self._entry.unpacked_size
@@ -130,11 +148,11 @@ def _read_entries(data: bytes, at: int, end: int) -> tuple[Image, ...]:
         if at + _ENTRY.size > end:
             raise misfit
         entry = _Entry(*_ENTRY.unpack_from(data, at))
-        start = at + entry.header_size
+        header_at, start = at, at + entry.header_size
         at = start + entry.payload_size
         if entry.header_size < _ENTRY.size or at > end:
             raise misfit
-        images.append(Packed(entry, data[start:at]))
+        images.append(Packed(entry, data[header_at:start], data[start:at]))
     return tuple(images)
 
 

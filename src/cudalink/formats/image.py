@@ -1,9 +1,9 @@
 """What the readers return. None always means "could not be read", never "absent"."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cudalink.arch import Arch, Release
 
@@ -102,6 +102,18 @@ class Image:
         """The bytes of a cubin."""
         return None
 
+    def unpacked(self) -> "Image":
+        """Return the cubin or the PTX inside an entry of a fatbin. Any other image returns itself."""
+        return self
+
+    def as_fatbin(self) -> bytes | None:
+        """Return a fatbin that holds only this image, if the image is an entry of a fatbin."""
+        return None
+
+    def recorded_options(self) -> dict[str, object]:
+        """Return the options of its compile that a fatbin records beside it, as fields of LinkerOptions."""
+        return {}
+
     def unpacked_size(self) -> int:
         """The bytes that unpacking it would take."""
         return 0
@@ -125,16 +137,34 @@ class Unit(NamedTuple):
     whole_program: bool = False
 
     def pick(self, target: Arch, *, lto: bool) -> Image | None:
-        """The image that a linker takes for `target`: the newest one of the kind that it likes best."""
+        """Return the image that nvJitLink takes when it links for `target`.
+
+        With LTO, any LTO-IR comes first, and without LTO it comes last. After that, the newest architecture wins, then
+        a cubin over PTX, and then the most specific suffix: "a", then "f".
+        """
+
+        def rank(image: Image, arch: Arch) -> tuple[object, ...]:
+            return (image.kind == "ltoir") == lto, arch.number, image.kind == "cubin", arch.order()
+
+        return self._best(target, rank)
+
+    def pick_to_run(self, gpu: Arch) -> Image | None:
+        """Return the image that the driver loads on this GPU, or else the LTO-IR that can be linked for it.
+
+        Unlike a linker, the driver takes any cubin that the GPU can run before any PTX.
+        """
+
+        def rank(image: Image, arch: Arch) -> tuple[object, ...]:
+            return image.kind == "cubin", image.kind == "ptx", arch.order()
+
+        return self._best(gpu.as_specific(), rank)
+
+    def _best(self, target: Arch, rank: Callable[[Image, Arch], Any]) -> Image | None:
+        """Return the image with the highest rank among the images that serve `target`."""
         if len(self.images) == 1:
             return self.images[0] if self.images[0].serves(target) else None
-        preference = ("ltoir", "cubin", "ptx") if lto else ("cubin", "ptx", "ltoir")
-        usable = [image for image in self.images if image.serves(target)]
-        for kind in preference:
-            by_number = {image.arch.number: image for image in reversed(usable) if image.arch and image.kind == kind}
-            if by_number:
-                return by_number[max(by_number)]
-        return None
+        ranks = {image: rank(image, image.arch) for image in self.images if image.arch and image.serves(target)}
+        return max(ranks, key=ranks.__getitem__, default=None)
 
     def readable(self, target: Arch) -> Image:
         """The image to read names from: the one for `target`, or failing that any whose names can be read."""

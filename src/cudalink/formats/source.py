@@ -63,10 +63,11 @@ class Part(NamedTuple):
         return image.kind if image else None
 
     def origins(self, kind: str | None, arch: Arch) -> list[Origin]:
-        """What is remembered of the image of this kind that serves `arch`."""
+        """Return what the input remembers about the build of its image of this kind that serves `arch`."""
         origins = [origin for origin in self.source.origins if origin.kind == kind]
         if len(self.unit.images) > 1 and (image := self.unit.pick(arch, lto=kind == "ltoir")) and image.arch:
-            return [origin for origin in origins if origin.arch.number == image.arch.number]
+            of_that_gpu = [origin for origin in origins if origin.arch.number == image.arch.number]
+            return [origin for origin in of_that_gpu if origin.arch.suffix == image.arch.suffix] or of_that_gpu
         return origins
 
     def is_dropped(self, arch: Arch, *, lto: bool) -> bool:
@@ -105,6 +106,7 @@ def restore_suffixes(units: Sequence[Unit], origins: Sequence[Origin]) -> None:
     """The header of LTO-IR does not record the suffix "f", so it is taken from what the code remembers."""
     for origin in origins:
         if origin.kind == "ltoir" and origin.arch.suffix == "f":
-            for image in images_of(units):
-                if image.kind == "ltoir" and image.arch == Arch(origin.arch.number):
-                    image.arch = origin.arch.as_real()
+            images = {image.arch: image for image in images_of(units) if image.kind == "ltoir"}
+            # The entries of a fatbin do record it, and one with no suffix may lie beside the one that has it.
+            if origin.arch.as_real() not in images and (image := images.get(Arch(origin.arch.number))):
+                image.arch = origin.arch.as_real()

@@ -10,6 +10,8 @@ from cudalink.toolchain import driver
 
 @functools.cache
 def start() -> None:
+    if failure := driver.start_failure():
+        raise ToolchainError(f"A launch needs a GPU. {failure}")
     if driver.version() is None:
         raise ToolchainError(
             "A launch needs a GPU, and no NVIDIA driver was found. "

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from cudalink.arch import Arch, every_arch
 from cudalink.backends.base import Result
 from cudalink.build import build
 from cudalink.build.caches import Caches, default_caches, directory, is_default_off
@@ -121,11 +122,17 @@ def _program_class(compiler: Any, own_headers: str) -> type:
                 # These sources were written for NVRTC, so remarks on how nvcc differs stay in the log, with no warning.
                 result = _build(request.without_warnings(), _caches(in_memory))
             except (CompileError, InputError) as error:
-                raise compiler.CompileException(str(error), self.src, self.name, options, "nvrtc") from None
+                raise compiler.CompileException(
+                    self._with_its_name(str(error)), self.src, self.name, options, "nvrtc"
+                ) from None
             if log_stream is not None:
-                log_stream.write(result.log)
+                log_stream.write(self._with_its_name(result.log))
             mapping = dict(zip(self.name_expressions, map(bytes.decode, result.lowered), strict=True))
             return result.code.rstrip(b"\0") if self.method == "ptx" else result.code, mapping or None
+
+        def _with_its_name(self, text: str) -> str:
+            """Put CuPy's name for the source in place of the fixed name that it is compiled and cached under."""
+            return text.replace(_NAME, self.name)
 
     return NVRTCProgram
 
@@ -140,6 +147,10 @@ def _read_options(flags: tuple[str, ...], own_headers: str) -> _Options:
     given = read_settings({"extra_flags": [*others, _NO_VECTOR_WARNINGS]})
     # A plan sets the architecture and LTO itself, so it refuses them among extra flags.
     fields = {field: given.get(field) for field in ("arch", "link_time_optimization") if given.is_on(field)}
+    if "arch" in fields:
+        # CuPy adds the GPU's architecture after the user's flags. NVRTC then keeps the most specific suffix of any.
+        suffixes = {flag.value.suffix for flag in given.extra if flag.field == "arch" and flag.value}
+        fields["arch"] = max((fields["arch"]._replace(suffix=suffix) for suffix in suffixes), key=Arch.order)
     # NVRTC's own PCH would keep the result out of the cache, and cudalink makes one where that pays.
     return _Options(given.without(*fields, "pch").with_fields(**fields), toolkit_dirs)
 
@@ -162,7 +173,8 @@ def _caches(in_memory: bool) -> Caches:
 def _build(request: CompileRequest, caches: Caches) -> Result:
     """CuPy has to run what it compiles. So for a bundle, the architecture that is being recorded is built as well."""
     if active_spools() and os.environ.get("CUDALINK_ARCH"):
-        recorded = driver.resolve_arch(None)._replace(virtual=request.inputs.arch.virtual)
-        if recorded != request.inputs.arch:
+        # The program will ask for the same suffix on the recorded GPU, and cannot run there if that GPU has none.
+        recorded = request.inputs.arch._replace(number=driver.resolve_arch(None).number)
+        if recorded != request.inputs.arch and (not recorded.suffix or recorded.as_real() in every_arch()):
             build(request.for_arch(recorded, request.target), caches)
     return build(request, caches).result

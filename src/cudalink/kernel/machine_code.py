@@ -5,7 +5,7 @@ from cudalink.arch import Arch, dotted
 from cudalink.build.caches import Caches
 from cudalink.errors import InputError, ToolchainError
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.image import Image, Unit, archs_of, images_of
+from cudalink.formats.image import archs_of, images_of
 from cudalink.gpu.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
@@ -56,7 +56,7 @@ class MachineCode:
         return module
 
     def _serves(self, arch: Arch) -> bool:
-        return all(_image_for(unit, arch) for unit in self._source.units)
+        return all(unit.pick_to_run(arch) for unit in self._source.units)
 
     def _module_for(self, arch: Arch) -> Module:
         if arch.number not in self._by_arch:
@@ -68,14 +68,14 @@ class MachineCode:
 
     def _finished_cubin(self, arch: Arch) -> bytes | None:
         unit, *others = self._source.units
-        image = _image_for(unit, arch)
+        image = unit.pick_to_run(arch)
         if others or image is None or image.relocatable is not False:
             return None
         return image.machine_code()
 
     def _link(self, arch: Arch) -> bytes:
         """This also assembles PTX."""
-        linker = _LinkerForGpu(self.code, arch.as_real(), self._source.name)
+        linker = _LinkerForGpu(self.code, Arch(arch.number), self._source.name)
         return bytes(linker.link("cubin", cache=self._caches).code)
 
 
@@ -88,8 +88,3 @@ class _LinkerForGpu(Linker):
 
     def _default_arch(self) -> Arch:
         return self._gpu
-
-
-def _image_for(unit: Unit, arch: Arch) -> Image | None:
-    """A GPU also runs the code that is specific to it."""
-    return unit.pick(arch._replace(suffix="a"), lto=False)

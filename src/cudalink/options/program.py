@@ -111,7 +111,6 @@ class ProgramOptions:
     ftz: bool | None = option(
         "Flush single-precision denormals to zero. Off by default.",
         BOOLEAN,
-        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--ftz=",
         nvvm="-ftz=",
         for_ptx=True,
@@ -119,7 +118,6 @@ class ProgramOptions:
     prec_sqrt: bool | None = option(
         "Round single-precision square roots correctly. On by default; False is faster.",
         BOOLEAN,
-        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--prec-sqrt=",
         nvvm="-prec-sqrt=",
         for_ptx=True,
@@ -127,7 +125,6 @@ class ProgramOptions:
     prec_div: bool | None = option(
         "Round single-precision division correctly. On by default; False is faster.",
         BOOLEAN,
-        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--prec-div=",
         nvvm="-prec-div=",
         for_ptx=True,
@@ -159,7 +156,6 @@ class ProgramOptions:
     gen_opt_lto: bool | None = option(
         "Optimise before making LTO-IR, and not only at the link.",
         SWITCH,
-        Effect.UNSEEN_BY_DRIVER_CACHE,
         nvrtc="--gen-opt-lto",
     )
     define_macro: Macro | Sequence[Macro] | Mapping[str, MacroValue | None] | None = option(
@@ -256,7 +252,7 @@ class ProgramOptions:
         "Compile sooner, without textures, surfaces and the device runtime.", SWITCH, nvrtc="--minimal", since=(12, 4)
     )
     no_cache: bool | None = option(
-        "Bypass the driver's own cache of compiles. It has no effect on cudalink's.",
+        "Bypass the driver's own cache. A C++ compile always does. It has no effect on cudalink's cache.",
         SWITCH,
         nvrtc="--no-cache",
         since=(12, 9),

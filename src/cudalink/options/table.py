@@ -28,8 +28,6 @@ class Effect(enum.StrEnum):
     """NVRTC's output records the working directory."""
     REPORTS = enum.auto()
     """It can ask for a report, which a result from the driver's own cache would lack."""
-    UNSEEN_BY_DRIVER_CACHE = enum.auto()
-    """NVRTC leaves it out of its key for the driver's own cache, which then answers with other settings' code."""
     NO_FLAG = enum.auto()
     """It has a value that no flag shows, and that can change the outcome. So the cache key has the value itself."""
     OWN_THREADS = enum.auto()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.base import Job, NativeFailure, Result, WorkerLost
 from cudalink.backends.nvrtc import api
 from cudalink.formats.text import decode_log, encode
 from cudalink.pch import Unusable, addresses
@@ -65,8 +65,7 @@ class BareWorker(Worker):
     def compile(self, job: Job, more_flags: Sequence[str] = ()) -> Result:
         """Raises `NativeFailure` if NVRTC refuses the job, and `Unusable` if the worker gives no answer."""
         assert self.release is not None
-        # The driver's cache would have the worker start the driver, which takes longer than that cache can save.
-        flags = [*RunOptions(bypass_driver_cache=True).arguments_for(job, self.release), *more_flags]
+        flags = [*api.arguments_for(job, self.release), *more_flags]
         written = [
             flag.removeprefix(start) for flag in more_flags for start in _WRITES_A_FILE if flag.startswith(start)
         ]

@@ -1,7 +1,8 @@
 """The options that travel from a compile to the link.
 
 LTO generates code at the link, with the link's options, and PTX is assembled there. So an ObjectCode remembers the
-options that shape its code, and a link takes them wherever its own are unset.
+options that shape its code, and a link takes them wherever its own are unset. A fatbin or a host object that came
+through a file has some of those options recorded in its bytes.
 """
 
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
+from cudalink.formats.image import images_of
 from cudalink.formats.source import Origin, Part, Source, parts_of
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
@@ -100,11 +102,13 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
 
 
 def _remembers_options(sources: Sequence[Source]) -> bool:
-    return any(origin.options for source in sources for origin in source.origins)
+    if any(origin.options for source in sources for origin in source.origins):
+        return True
+    return any(image.recorded_options() for source in sources for image in images_of(source.units))
 
 
 class _Input(NamedTuple):
-    """`options` is None for code that was not compiled here, or that came through a file."""
+    """`options` is None if the input neither remembers its options nor has any recorded in its fatbin."""
 
     part: Part
     options: dict[str, Any] | None
@@ -123,8 +127,15 @@ class _Input(NamedTuple):
 
 
 def _inputs_of(part: Part, kind: str | None, arch: Arch) -> list[_Input]:
-    """The same bytes may have been given twice, with different options."""
-    return [_Input(part, origin.options) for origin in part.origins(kind, arch)] or [_Input(part, None)]
+    """Pair the part with its compile's options. The same bytes may have been given twice, with other options."""
+    if origins := part.origins(kind, arch):
+        return [_Input(part, origin.options) for origin in origins]
+    image = part.unit.pick(arch, lto=kind == "ltoir")
+    recorded = image.recorded_options() if image else {}
+    if kind == "ltoir" and recorded.get("fma") is False:
+        # Nothing says whether LTO-IR from a file has inline assembly, so it is taken to have some.
+        recorded[_HAS_ASSEMBLY] = True
+    return [_Input(part, recorded or None)]
 
 
 def _settle(field: str, inputs: list[_Input], warnings: list[str]) -> Any:

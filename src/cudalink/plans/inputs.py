@@ -10,7 +10,6 @@ from cudalink.formats import blaming
 from cudalink.formats.source import Part, Source, parts_of
 from cudalink.object_code import SymbolMapping
 from cudalink.options.settings import Settings
-from cudalink.toolchain.driver import NO_ARCH
 
 
 class LinkInputs(NamedTuple):
@@ -29,11 +28,8 @@ class LinkInputs(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-def read_inputs(
-    sources: tuple[Source, ...], names: SymbolMapping, settings: Settings, default_arch: Arch | None
-) -> LinkInputs:
-    """`default_arch` is that of the environment or the GPU."""
-    arch = settings.fields.get("arch") or implied_arch(sources, default_arch)
+def read_inputs(sources: tuple[Source, ...], names: SymbolMapping, settings: Settings, arch: Arch) -> LinkInputs:
+    """Check the inputs of a link for `arch`, and decide whether the link uses LTO."""
     only_ltoir = tuple(part.label for part in parts_of(sources) if _has_only_ltoir(part, arch))
     lto = _decide_lto(sources, settings, arch, only_ltoir)
     warnings = []
@@ -51,31 +47,31 @@ def read_inputs(
     return LinkInputs(sources, settings, arch, names, only_ltoir, lto, finished, warnings)
 
 
-def implied_arch(sources: Sequence[Source], default: Arch | None) -> Arch:
-    """The default, or else the newest of the inputs, with the suffix that the inputs need."""
-    arch = default or _newest_arch(sources)
-    if arch is None:
-        raise InputError(f"The inputs do not settle on one architecture. {NO_ARCH}")
-    if arch.suffix == "a":
-        return arch
-    specific = arch._replace(suffix="a")
+def implied_arch(sources: Sequence[Source], default: Arch) -> Arch:
+    """Return the architecture for a link that names none: `default`, with the suffix of the inputs' best images.
+
+    A GPU runs the code that is specific to it where an input has both kinds, so a link for that GPU does the same.
+    """
+    arch = default
     for part in parts_of(sources):
-        image = part.unit.pick(arch, lto=True)
-        if image is None and part.unit.pick(specific, lto=True):
-            return specific
-        if image is not None and image.arch is not None and image.arch.suffix == "f":
-            arch = arch._replace(suffix="f")
+        if default.suffix and part.unit.pick(default, lto=True):
+            # CUDALINK_ARCH has chosen the suffix, and this input needs no other.
+            continue
+        for lto in (False, True):
+            image = part.unit.pick(default.as_specific(), lto=lto)
+            if image is not None and image.arch is not None:
+                arch = max(arch, default._replace(suffix=image.arch.suffix), key=Arch.order)
     return arch
 
 
-def _newest_arch(sources: Sequence[Source]) -> Arch | None:
-    """The newest architecture among the units that were built for just one."""
-    settled: set[Arch] = set()
+def newest_arch(sources: Sequence[Source]) -> Arch | None:
+    """Return the newest GPU among the units that were built for just one GPU, with no suffix."""
+    numbers: set[int] = set()
     for part in parts_of(sources):
-        archs = {image.arch for image in part.unit.images if image.arch}
-        if len(archs) == 1 and not (part.unit.whole_program and part.source.kind == "library"):
-            settled |= archs
-    return max(settled, key=Arch.order, default=None)
+        built_for = {image.arch.number for image in part.unit.images if image.arch}
+        if len(built_for) == 1 and not (part.unit.whole_program and part.source.kind == "library"):
+            numbers |= built_for
+    return Arch(max(numbers)) if numbers else None
 
 
 def _has_only_ltoir(part: Part, arch: Arch) -> bool:

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from cudalink import object_code
-from cudalink.arch import Arch
+from cudalink.arch import Arch, Release
 from cudalink.backends.base import Job, Result
 from cudalink.checks.outputs import check_output
 from cudalink.errors import InputError, warn
+from cudalink.formats.image import archs_of
 from cudalink.formats.source import Source, parts_of
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
 from cudalink.options.settings import Settings
@@ -15,6 +16,10 @@ from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.inputs import LinkInputs
 from cudalink.plans.route import choose_route
 from cudalink.typing import CompilerBackendType
+
+# An older nvJitLink takes the first or the last of two PTX images such as compute_90 and compute_90a, and can take
+# specific code for a target that has no suffix.
+_RANKS_SUFFIXES_SINCE = (13, 1)
 
 
 class LinkRequest(NamedTuple):
@@ -32,7 +37,10 @@ class LinkRequest(NamedTuple):
         on_driver = backend.kind is CompilerBackendType.DRIVER
         settings, warnings = inherit(inputs.settings, inputs.sources, inputs.arch, lto=inputs.lto, on_driver=on_driver)
         name = settings.fields.get("name", DEFAULT_NAME)
-        job = Job(backend, name, self.target, inputs.arch, settings, inputs.sources, inputs.lto)
+        sources = inputs.sources
+        if not on_driver and linkers.nvjitlink and linkers.nvjitlink < _RANKS_SUFFIXES_SINCE:
+            sources = tuple(_with_only_the_picked_image(source, inputs, linkers.nvjitlink) for source in sources)
+        job = Job(backend, name, self.target, inputs.arch, settings, sources, inputs.lto)
         backend.check(job)
         return Plan(
             job,
@@ -64,6 +72,22 @@ def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> L
     """The link that makes a cubin of one text of PTX."""
     settings = Settings.read({"name": source.name or None}, LinkerOptions)
     return LinkRequest(LinkInputs((source,), settings, arch, {}), "cubin", linker, expects_a_kernel=False)
+
+
+def _with_only_the_picked_image(source: Source, inputs: LinkInputs, release: Release) -> Source:
+    """Where a suffix decides between the images of an input, leave the linker no image but the right one."""
+    if len(source.units) != 1 or source.kind == "library":
+        return source
+    (unit,) = source.units
+    if unit.whole_program or len(unit.images) == 1 or not any(arch.suffix for arch in archs_of(unit.images)):
+        return source
+    image = unit.pick(inputs.arch, lto=inputs.lto)
+    if image is None or image.relocatable is False:
+        return source
+    # nvJitLink 12.9 takes an older cubin of the target's family only outside a fatbin, and 13.0 only inside one.
+    if release[0] == 12 and (cubin := image.machine_code()):
+        return source._replace(kind="cubin", data=cubin)
+    return source._replace(kind="fatbin", data=image.as_fatbin() or source.data)
 
 
 def _hidden_kernels(job: Job) -> tuple[str, ...] | None:

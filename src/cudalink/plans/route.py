@@ -59,9 +59,8 @@ def nvjitlink_remedy(driver_major: int | None, version: Release | None) -> str:
             f"Upgrade the driver, or use older libraries: {install_extra_command(f'cu{max(12, driver_major)}')}. "
             "To build for another machine, pass backend='nvJitLink'."
         )
-    if version or driver_major == 12:
-        return f"Install it with: {upgrade_command(12)}"
-    return f"Install it with: {upgrade_command(13)} (for CUDA 12 wheels: {upgrade_command(12)})"
+    # The wheel has to be of the CUDA major that is in use. That of another major would not be loaded.
+    return f"Install it with: {upgrade_command(12 if version or driver_major == 12 else None)}"
 
 
 def choose_route(linkers: Linkers, inputs: LinkInputs | None = None, *, lto_requested: bool = False) -> Route:

@@ -3,16 +3,53 @@
 import ctypes
 import functools
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import DriverError, InputError, ToolchainError
 from cudalink.toolchain import loader, wheels
 
-NO_ARCH = (
-    "There is no GPU to take the architecture from. "
-    "Pass arch= in the options (for example arch='sm_90'), or set CUDALINK_ARCH."
-)
+_NO_DEVICE = 100
+_PASS_ARCH = "Pass arch= in the options (for example arch='sm_90'), or set CUDALINK_ARCH."
+
+
+class StartFailure(NamedTuple):
+    """Why cuInit failed, and what to do about it."""
+
+    problem: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy}"
+
+
+# The statuses that cuInit fails with: the name of each, and its cause and remedy.
+START_FAILURES = {
+    2: ("CUDA_ERROR_OUT_OF_MEMORY", "Free some memory, and lift any limit on address space (ulimit -v)."),
+    3: (
+        "CUDA_ERROR_NOT_INITIALIZED",
+        "CUDA does not survive a fork, and this looks like the child of a process that had already used it. "
+        "Start the process with multiprocessing's 'spawn' method, or fork before the first use of the GPU.",
+    ),
+    34: (
+        "CUDA_ERROR_STUB_LIBRARY",
+        "That file is the CUDA toolkit's stub, which is only for linking programs, and it hides the real driver. "
+        "Take its folder out of LD_LIBRARY_PATH or the loader's configuration.",
+    ),
+    101: ("CUDA_ERROR_INVALID_DEVICE", "Check CUDA_VISIBLE_DEVICES, which may name a GPU twice."),
+    802: ("CUDA_ERROR_SYSTEM_NOT_READY", "Start nvidia-fabricmanager, in the driver's own version."),
+    803: (
+        "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
+        "That library and the driver's kernel module are of different versions. After an upgrade, reboot. "
+        "In a container, remove its own copy of the library, such as that of cuda-compat.",
+    ),
+    804: (
+        "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE",
+        "That library is newer than the driver's kernel module, which only data-centre GPUs allow. After an upgrade, "
+        "reboot. Otherwise remove cuda-compat, or take its folder out of LD_LIBRARY_PATH.",
+    ),
+}
+_OTHER_FAILURE = ("an error", "Check that nvidia-smi works. If it does not, reboot or reinstall the driver.")
 
 
 def native() -> ctypes.CDLL | None:
@@ -55,6 +92,32 @@ def identity() -> loader.LoadedFile:
     if library is None:
         return loader.LoadedFile("", "")
     return loader.identify(library)
+
+
+def has_started() -> bool:
+    """Detect whether something in this process has initialised the driver. Asking does not initialise it."""
+    count_devices = getattr(native(), "cuDeviceGetCount", None) if version() else None
+    return count_devices is not None and count_devices(ctypes.byref(ctypes.c_int())) == 0
+
+
+def start_failure() -> StartFailure | None:
+    """Try to start the driver, and return the problem and its remedy if that fails.
+
+    A machine with no driver, or with a driver and no GPU, gives None: nothing is wrong with it.
+    """
+    library = native()
+    status = 0 if library is None else library.cuInit(0)
+    if status in (0, _NO_DEVICE):
+        return None
+    name, advice = START_FAILURES.get(status, _OTHER_FAILURE)
+    return StartFailure(f"The driver did not start: cuInit in {identity().path} returned {name} ({status}).", advice)
+
+
+def missing_arch_message(remedy: str = _PASS_ARCH) -> str:
+    """Return the message for a build that names no architecture, on a machine where no GPU can supply one."""
+    if failure := start_failure():
+        return f"The architecture cannot be taken from the GPU. {failure}\nTo build without the GPU: {remedy}"
+    return f"There is no GPU to take the architecture from. {remedy}"
 
 
 @functools.cache
@@ -122,5 +185,5 @@ def default_arch() -> Arch | None:
 def resolve_arch(given: Arch | None) -> Arch:
     arch = given or default_arch()
     if arch is None:
-        raise InputError(NO_ARCH)
+        raise InputError(missing_arch_message())
     return arch

@@ -41,7 +41,14 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
     error = compiler.error_class(_message(failure, job, compiler), failure.log)
     error.diagnostics = diagnostics.parse(failure.log, job.name)
     vars(error)["status"] = failure.status
+    is_unsupported = _is_arch_refused(failure, job) or _refused_flag(failure, job) is not None
+    error._blames_toolchain = is_unsupported or sources.lacks_only_nvidias_header(failure.log)
     return error
+
+
+def _is_arch_refused(failure: NativeFailure, job: Job) -> bool:
+    flag = _refused_flag(failure, job)
+    return "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or bool(flag and flag.field == "arch")
 
 
 def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
@@ -62,12 +69,11 @@ def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
 
 def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     library = compiler.library
-    flag = _refused_flag(failure, job)
-    if "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or (flag and flag.field == "arch"):
+    if _is_arch_refused(failure, job):
         return remedies.arch_refused(
             library, compiler.describe(), compiler.release(), job.arch, compiler.supported_archs()
         )
-    if flag:
+    if flag := _refused_flag(failure, job):
         return remedies.option_refused(library, compiler.describe(), compiler.release(), job.settings, flag)
     if "VERSION_MISMATCH" in failure.name:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."

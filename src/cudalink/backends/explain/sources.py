@@ -56,6 +56,15 @@ def advice(job: Job, log: str) -> str | None:
     return None
 
 
+def lacks_only_nvidias_header(log: str) -> bool:
+    """Detect a compile whose only error is that one of NVIDIA's headers is not installed."""
+    if len(diagnostics.errors_in(log)) != 1:
+        return False
+    if header := _missing_header(log):
+        return bool(re.match(_TOOLKIT_HEADER, header) or header_wheels.package_of(header, _major()))
+    return re.search(_NO_TWIN, log) is not None
+
+
 def missing_from_std(log: str) -> str | None:
     if missing := re.search(fallbacks.MISSING_FROM_STD, log):
         return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."

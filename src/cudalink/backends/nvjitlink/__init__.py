@@ -7,7 +7,7 @@ risky, and the runner keeps them out of the caller's process.
 """
 
 from cudalink import formats
-from cudalink.arch import Release, dotted
+from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import remedies
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.explain import links
@@ -52,6 +52,10 @@ class NvJitLink(Backend):
     def flags(self, job: Job) -> list[Flag]:
         return nvjitlink_flags(job.settings, job.arch, self.release, lto=job.lto, ptx=job.target == "ptx")
 
+    def supported_archs(self) -> list[int] | None:
+        """nvJitLink cannot be asked, so the answer comes from cudalink's tables, for the releases that they cover."""
+        return known_to(self.release) if self.release <= NEWEST_KNOWN else None
+
     def is_risky(self, job: Job) -> bool:
         from cudalink.backends.nvjitlink import api
 
@@ -93,7 +97,7 @@ class NvJitLink(Backend):
     def run(self, job: Job, options: RunOptions) -> Result:
         from cudalink.backends.nvjitlink import api
 
-        return api.run(job, options, self.release)
+        return api.run(job, self.release)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         error = links.explain(failure, job, self.release, self.describe())
@@ -102,5 +106,5 @@ class NvJitLink(Backend):
     def open(self, job: Job) -> Handle:
         from cudalink.backends.nvjitlink import api
 
-        link = api.Link(self.release, job.arguments, job.sources)
+        link = api.Link(self.release, api.arguments_for(job, self.release), job.sources)
         return Handle(link.handle.value, link.close)

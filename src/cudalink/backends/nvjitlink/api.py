@@ -13,14 +13,14 @@ from ctypes import byref, c_size_t, c_void_p
 from dataclasses import replace
 
 from cudalink.arch import Release
-from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
+from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.errors import ToolchainError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Flag, Settings
 from cudalink.options.table import Effect
-from cudalink.toolchain import libraries, numbers
+from cudalink.toolchain import driver, libraries, numbers
 
 _UNRECOGNIZED_OPTION = 1
 _INVALID_INPUT = 3
@@ -118,14 +118,25 @@ def would_misread_numbers(job: Job) -> bool:
     return bool(job.settings.having(Effect.OWN_THREADS)) and numbers.has_decimal_comma()
 
 
-def run(job: Job, options: RunOptions, release: Release) -> Result:
+def arguments_for(job: Job, release: Release) -> list[str]:
+    """Return the job's flags, with the driver's own cache turned off wherever it could do harm.
+
+    Reaching that cache starts the driver, after which a forked child cannot use the GPU. The cache also keeps no
+    reports, and programs under a decimal comma leave wrong numbers in it.
+    """
+    if driver.has_started() and not job.settings.having(Effect.REPORTS) and not numbers.has_decimal_comma():
+        return job.arguments
+    return job.arguments_without_driver_cache(release)
+
+
+def run(job: Job, release: Release) -> Result:
     if would_misread_numbers(job):
         raise ToolchainError(
             "With split_compile_extended, nvJitLink would read 2.625 as 2 under this process's locale, and no worker "
             "process can be started. Leave the option out, or call locale.setlocale(locale.LC_NUMERIC, 'C')."
         )
     try:
-        return _link(job, options, release)
+        return _link(job, release)
     except NativeFailure as failure:
         # The log does not always name the flag or the LTO-IR that was at fault, so each is tried alone.
         if failure.status == _UNRECOGNIZED_OPTION:
@@ -135,18 +146,19 @@ def run(job: Job, options: RunOptions, release: Release) -> Result:
         raise
 
 
-def _link(job: Job, options: RunOptions, release: Release) -> Result:
+def _link(job: Job, release: Release) -> Result:
     if job.lto:
         this_thread.has_run_lto = True
-    with contextlib.closing(Link(release, options.arguments_for(job, release), job.sources)) as link:
+    with contextlib.closing(Link(release, arguments_for(job, release), job.sources)) as link:
         return link.complete(job.target)
 
 
 def _find_refused_flag(job: Job, release: Release) -> Flag | None:
-    arch, *others = job.flags
+    _arch, *others = job.flags
+    without_options = replace(job, target="cubin", settings=Settings.read(None, LinkerOptions), lto=False)
     for flag in others:
         try:
-            Link(release, [arch.text, flag.text]).close()
+            Link(release, [*arguments_for(without_options, release), flag.text]).close()
         except NativeFailure as failure:
             if failure.status == _UNRECOGNIZED_OPTION:
                 return flag
@@ -159,7 +171,7 @@ def _find_unreadable_ltoir(job: Job, release: Release) -> int | None:
         if source.kind != "ltoir":
             continue
         try:
-            _link(replace(job, target="ptx", settings=no_options, sources=(source,)), RunOptions(), release)
+            _link(replace(job, target="ptx", settings=no_options, sources=(source,)), release)
         except NativeFailure as failure:
             if any(sign in failure.log for sign in _SIGNS_OF_UNREADABLE_IR):
                 return index

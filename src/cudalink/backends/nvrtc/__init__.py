@@ -1,10 +1,13 @@
 """NVRTC: C++ to PTX, a cubin or LTO-IR."""
 
+from dataclasses import replace
+
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.nvrtc import api
 from cudalink.errors import CUDAError, NVRTCError
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
+from cudalink.sources import source_end
 from cudalink.typing import CompilerBackendType
 
 
@@ -23,18 +26,16 @@ class Nvrtc(Backend):
             flags.append(Flag("include_path", job.settings.row("include_path").spellings[self.kind].flag + folder))
         return flags
 
+    def supported_archs(self) -> list[int] | None:
+        return api.supported_archs()
+
     def records_directory(self, job: Job) -> bool:
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
-    def distrusts_driver_cache(self, job: Job, options: RunOptions) -> bool:
-        """Other programs may have left such code there, and a result with a manifest is about to be kept."""
-        effects = (job.settings.row(field).effects for field in job.settings.values)
-        return options.list_headers or any(Effect.UNSEEN_BY_DRIVER_CACHE in of_field for of_field in effects)
-
     def run(self, job: Job, options: RunOptions) -> Result:
-        from cudalink.backends.nvrtc import fallbacks, traced
+        from cudalink.backends.nvrtc import fallbacks
 
-        return fallbacks.compile_with(job, lambda attempt: traced.run(attempt, options))
+        return fallbacks.compile_with(job, lambda attempt: _compile_once(attempt, options))
 
     def with_remarks(self, job: Job, result: Result) -> Result:
         from cudalink.backends.nvrtc import remarks
@@ -50,3 +51,16 @@ class Nvrtc(Backend):
     def open(self, job: Job) -> Handle:
         program = api.create(job)
         return Handle(program, lambda: api.destroy(program))
+
+
+def _compile_once(job: Job, options: RunOptions) -> Result:
+    """Compile the job. If its name expressions could crash NVRTC, first check the source without them."""
+    from cudalink.backends.nvrtc import traced
+
+    if job.name_expressions and source_end.may_leave_a_brace_open(source.data for source in job.sources):
+        try:
+            traced.run(replace(job, name_expressions=()), RunOptions())
+        except NativeFailure as failure:
+            if source_end.ENDED_TOO_SOON in failure.log:
+                raise
+    return traced.run(job, options)

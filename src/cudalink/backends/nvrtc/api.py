@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cudalink.arch import Release
-from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
+from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
-from cudalink.sources import signatures
+from cudalink.sources import signatures, source_end
 from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 
@@ -105,7 +105,10 @@ def is_toolkit_header(path: str, job: Job) -> bool:
 def sources_of(job: Job) -> list[Source]:
     """The job's sources as NVRTC gets them."""
     main, *headers = job.sources
-    return [main._replace(data=signatures.declared_in(main.data, job.name_expressions)), *headers]
+    text = signatures.declared_in(main.data, job.name_expressions)
+    if job.name_expressions:
+        text += source_end.TERMINATOR
+    return [main._replace(data=text), *headers]
 
 
 def create(job: Job) -> Any:
@@ -129,8 +132,18 @@ def _native(flag: str) -> bytes:
     return encode(flag)
 
 
-def compile_job(job: Job, options: RunOptions, more_flags: Sequence[str] = ()) -> Result:
-    arguments = [_native(flag) for flag in (*options.arguments_for(job, version()), *more_flags)]
+def arguments_for(job: Job, release: Release) -> list[str]:
+    """Return the job's flags for this release of NVRTC, with the driver's own cache turned off.
+
+    NVRTC's key for that cache leaves out ftz, prec_div, prec_sqrt and gen_opt_lto, so the cache can answer with code
+    that any program once built under other settings. Reaching the cache also starts the driver, after which a forked
+    child cannot use the GPU.
+    """
+    return job.arguments_without_driver_cache(release)
+
+
+def compile_job(job: Job, more_flags: Sequence[str] = ()) -> Result:
+    arguments = [_native(flag) for flag in (*arguments_for(job, version()), *more_flags)]
     program = create(job)
     try:
         for expression in job.name_expressions:

@@ -27,17 +27,17 @@ from cudalink.toolchain.directory import working_directory_id
 def run(job: Job, options: RunOptions) -> Result:
     """Compile in this process."""
     if not job.reads_headers:
-        result = api.compile_job(job, options)
+        result = api.compile_job(job)
         # The text itself may still tell the time.
         return result._replace(manifest=observe_text(api.texts_of(job)) if options.list_headers else None)
     trace = Trace(job, for_manifest=options.list_headers)
     try:
-        result = trace.compile(functools.partial(api.compile_job, job, options))
+        result = trace.compile(functools.partial(api.compile_job, job))
     except NativeFailure:
         if trace.listing is not None or not can_be_traced(job):
             raise
         # The front end never started, and the fault may be in the flags that ask for the list.
-        result = api.compile_job(job, options)
+        result = api.compile_job(job)
     result = result._replace(listing=trace.listing or ())
     if not options.list_headers:
         return result
@@ -125,7 +125,7 @@ def listing_works(backend_class: type[Backend]) -> bool:
             source = Source("check.cu", "c++", b"#include <outer.h>\n")
             job = Job(backend_class(), source.name, "ptx", Arch(api.supported_archs()[-1]), settings, (source,))
             trace = Trace(job, for_manifest=False)
-            trace.compile(functools.partial(api.compile_job, job, RunOptions()))
+            trace.compile(functools.partial(api.compile_job, job))
     except (OSError, NativeFailure):
         return False
     found = [Include(include.depth, os.path.normpath(include.path)) for include in trace.listing or ()]

@@ -1,0 +1,61 @@
+"""Detecting constants that an incremental link has pinned in place, and that a later link has moved.
+
+An incremental link (seen in nvJitLink 13.2 to 13.5) writes the offset of each constant into the machine code, and drops
+the relocation that would let a later link change that offset. The later link moves the constants all the same, and
+reports success. The code then reads another constant. Two banks of constant memory suffer from that:
+
+- Bank 3 has the __constant__ variables of the whole program.
+- Bank 2 has the literals and the switch tables that the assembler made. A relocatable cubin has a section for each
+  function, and a finished cubin has a section for each kernel, which also holds those of the functions that it calls.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from cudalink.arch import Arch
+from cudalink.errors import LinkError, warn
+from cudalink.formats.constant_banks import ConstantBanks, is_from_an_incremental_link
+from cudalink.formats.cubin import Cubin
+from cudalink.formats.source import Part
+
+
+def check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bool) -> None:
+    """Refuse a link that has moved an input's pinned constants, and warn about a result that has such constants."""
+    for part in parts:
+        image = part.unit.pick(arch, lto=lto)
+        cubin = image.unpacked() if image else None
+        if not isinstance(cubin, Cubin) or not is_from_an_incremental_link(cubin):
+            continue
+        if moved := next(_moved_constants(ConstantBanks(cubin), ConstantBanks(output)), None):
+            raise LinkError(
+                f"{part.label} is the result of an incremental link, which fixed the address of {moved}. This link "
+                "puts other constants at that address, so the code would read wrong values. Give this link the "
+                "inputs of the incremental link instead of its result."
+            )
+    if is_from_an_incremental_link(output):
+        banks = ConstantBanks(output)
+        if banks.pinned_variables() or banks.pinned_literals():
+            warn(
+                "This incremental link has fixed the addresses of its constants, so its result cannot be linked with "
+                "other code that has constants. cudalink refuses such a link, but other linkers give wrong code. "
+                "Prefer one link of all the inputs."
+            )
+
+
+def _moved_constants(before: ConstantBanks, after: ConstantBanks) -> Iterator[str]:
+    """Describe each pinned constant of an input that the output does not have at the same offset."""
+    kept = after.variables()
+    names_kept = {variable.name for variable in kept}
+    for variable in sorted(before.pinned_variables() - kept):
+        if variable.name in names_kept:
+            yield f"the __constant__ variable '{variable.name}'"
+    pinned = before.pinned_literals()
+    if not pinned or after.cubin.relocatable:
+        return
+    for kernel, functions in after.functions_of_kernels().items():
+        bank = after.literals_of(kernel)
+        for function in sorted(functions & pinned):
+            literals = before.literals_of(function)
+            # A table of addresses has no contents to recognise it by, so it is safe only as the whole bank.
+            is_first = bank.startswith(literals) and not before.has_addresses_among_literals(function)
+            if not is_first and len(bank) != len(literals):
+                yield f"the literals and switch tables of '{function}'"

@@ -1,0 +1,112 @@
+"""Where a cubin keeps its constants, and whether a link can still move them."""
+
+import functools
+import struct
+from typing import NamedTuple
+
+from cudalink.formats import elf
+from cudalink.formats.cubin import Cubin
+
+_VARIABLES = ".nv.constant3"
+_LITERALS = ".nv.constant2."
+# The tools that built a cubin are named in a note. The assembler is "ptxas", and these are the linkers.
+_LINKERS = (b"nvJIT API", b"nvlink")
+_RELOCATIONS = {elf.REL: struct.Struct("<12xI"), elf.RELA: struct.Struct("<12xI8x")}
+# The call graph is pairs of symbol numbers. A pair of 0 and a negative number starts each of its lists.
+_PAIR = struct.Struct("<ii")
+_DIRECT_CALLS, _ADDRESSES_TAKEN = -1, -2
+
+
+class Placed(NamedTuple):
+    """A variable, its offset in its bank, and its initial value. The value tells static variables of one name apart."""
+
+    name: str
+    offset: int
+    value: bytes
+
+
+def is_from_an_incremental_link(cubin: Cubin) -> bool:
+    """Detect a relocatable cubin that a linker wrote, and not the assembler."""
+    if not cubin.relocatable:
+        return False
+    tools = cubin.elf.section(".note.nv.tkinfo")
+    return any(linker in tools for linker in _LINKERS)
+
+
+class ConstantBanks:
+    """The constants of one cubin. They are *pinned* if no relocation in its code refers to their section."""
+
+    def __init__(self, cubin: Cubin) -> None:
+        self.cubin = cubin
+        self._sections = cubin.elf.sections_by_name()
+        self._symbols = {symbol.number: symbol for symbol in cubin.elf.symbols()}
+
+    def _section_of(self, symbol: elf.Symbol) -> elf.Section | None:
+        if not 0 < symbol.section < self.cubin.elf.section_count:
+            return None
+        return self.cubin.elf.section_at(symbol.section)
+
+    @functools.cached_property
+    def _movable_sections(self) -> set[elf.Section | None]:
+        """The sections that some relocation in the machine code refers to."""
+        numbers: set[int] = set()
+        for name, section in self._sections.items():
+            row = _RELOCATIONS.get(section.type)
+            if row and name.startswith((".rel.text.", ".rela.text.")) and not section.size % row.size:
+                numbers.update(number for (number,) in row.iter_unpack(self.cubin.elf.content(section)))
+        return {self._section_of(self._symbols[number]) for number in numbers & self._symbols.keys()}
+
+    def variables(self) -> set[Placed]:
+        """Return the __constant__ variables."""
+        bank = self._sections.get(_VARIABLES)
+        if bank is None:
+            return set()
+        content = self.cubin.elf.content(bank)
+        in_bank = (symbol for symbol in self._symbols.values() if self._section_of(symbol) == bank)
+        return {Placed(one.name, one.value, content[one.value : one.value + one.size]) for one in in_bank}
+
+    def pinned_variables(self) -> set[Placed]:
+        """Return the __constant__ variables, if the cubin has code that may have their offsets built in."""
+        has_code = any(name.startswith(".text.") for name in self._sections)
+        if not has_code or self._sections.get(_VARIABLES) in self._movable_sections:
+            return set()
+        return self.variables()
+
+    def pinned_literals(self) -> set[str]:
+        """Return the functions whose literals are pinned."""
+        return {
+            name.removeprefix(_LITERALS)
+            for name, section in self._sections.items()
+            if name.startswith(_LITERALS) and section not in self._movable_sections
+        }
+
+    def literals_of(self, function: str) -> bytes:
+        section = self._sections.get(_LITERALS + function)
+        return self.cubin.elf.content(section) if section else b""
+
+    def has_addresses_among_literals(self, function: str) -> bool:
+        return any(f"{kind}{_LITERALS}{function}" in self._sections for kind in (".rel", ".rela"))
+
+    def functions_of_kernels(self) -> dict[str, set[str]]:
+        """Return each kernel with the functions that it may run: itself, what it calls, and any behind a pointer."""
+        callees: dict[int, list[int]] = {}
+        behind_pointers = []
+        current_list = 0
+        graph = self.cubin.elf.section(".nv.callgraph")
+        for first, second in _PAIR.iter_unpack(graph[: len(graph) - len(graph) % _PAIR.size]):
+            if first == 0 and second < 0:
+                current_list = second
+            elif current_list == _DIRECT_CALLS:
+                callees.setdefault(first, []).append(second)
+            elif current_list == _ADDRESSES_TAKEN:
+                behind_pointers.append(first)
+        functions = {}
+        for kernel in self.cubin.kernel_symbols:
+            pending = [kernel.number, *behind_pointers]
+            reached = set()
+            while pending:
+                if (number := pending.pop()) not in reached:
+                    reached.add(number)
+                    pending += callees.get(number, ())
+            functions[kernel.name] = {self._symbols[number].name for number in reached & self._symbols.keys()}
+        return functions
