@@ -200,7 +200,7 @@ def test_what_cannot_matter_is_not(cli):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_options_files_as_people_save_them(encoding, newline):
     pathlib.Path("flags").write_text('-I"my é" \\\n-DA=1\n', encoding=encoding, newline=newline)
-    assert read("--options-file flags") == read("-I'my é' -DA=1")
+    assert read("--options-file flags")._replace(options_files=[]) == read("-I'my é' -DA=1")
 
 
 @pytest.mark.posix
@@ -365,3 +365,30 @@ def test_lines_of_the_second_release_give_its_bytes_from_its_cache(cli, second_r
         cli(f"{line} --cache-dir cache")
         assert path.read_bytes() == made
     assert cli("cache info --cache-dir cache") == entries
+
+
+def test_nvccs_variables_surround_the_line(monkeypatch):
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", '-DA=1 -I"first folder" --fmad=false -ftz=true -ccbin g++')
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-UB -Ilast\t-ftz=false")
+    command = read("-DB -Iown --fmad=true -ftz=true -- k.cu")
+    monkeypatch.delenv("NVCC_PREPEND_FLAGS")
+    monkeypatch.delenv("NVCC_APPEND_FLAGS")
+    expected = read('-DA=1 -I"first folder" -DB -Iown --fmad=true -UB -Ilast -ftz=false -- k.cu')
+    assert command == expected
+
+
+@pytest.mark.parametrize(("flags", "says"), [("-dc", "In NVCC_APPEND_FLAGS: -dc"), ('"', "NVCC_APPEND_FLAGS has a")])
+def test_a_fault_in_such_a_variable_is_blamed_on_it(cli, monkeypatch, flags, says):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", flags)
+    assert says in cli("compile k.cu --arch 80 -o k.ptx", status=2)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_options_files_have_a_limit(cli, copies):
+    for number in range(2000):
+        pathlib.Path(f"{number}").write_text(f"-optf {number + 1} " * copies)
+    pathlib.Path("2000").write_text("-DDEEP")
+    message = cli(f"compile k.cu -optf {0 if copies == 1 else 1960}", status=2)
+    assert "over the limit of 100 options files" in message
+    assert len(message) < 200
+    assert read(f"-optf {1901 if copies == 1 else 1996}").options["define_macro"][0] == "DEEP"

@@ -20,6 +20,7 @@ from support import (
     link,
     on_one_toolchain,
     python,
+    read_process,
     start_python,
     wait_for,
 )
@@ -295,3 +296,24 @@ def test_a_killed_recording_leaves_nothing(when, tmp_path):
     os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
     wait_for(lambda: not os.listdir("tmp") + os.listdir("out"), seconds=10)
+
+
+def test_info_gives_the_driver_that_a_fatbins_ptx_needs(bundle):
+    with record_bundle("b"):
+        make_fatbin(build(KERNEL), build(KERNEL, "ptx", arch="compute_90"))
+    (entry,) = (entry for entry in json.loads(bundle("info", "b", "--json")[1]) if entry["target"] == "fatbin")
+    newest, major = f"{NVRTC[0]}.{NVRTC[1]}", f"{NVRTC[0]}.0"
+    assert (entry["driver"], entry["driver_for_cubins"]) == (newest, major)
+    assert (f"CUDA {newest} or newer (its cubins need only CUDA {major})" in bundle("info", "b")[1]) == (NVRTC[1] > 0)
+
+
+@pytest.mark.posix
+def test_sigterm_stops_the_command_and_what_it_started():
+    command = ["sh", "-c", "sleep 100 & echo $$ $! > started; mv started pids; wait; touch went-on"]
+    recording = subprocess.Popen([sys.executable, "-m", "cudalink", "bundle", "record", "-o", "b", "--", *command])
+    wait_for(lambda: os.path.exists("pids"))
+    recording.terminate()
+    assert recording.wait(30) == 128 + signal.SIGTERM
+    pids = pathlib.Path("pids").read_text().split()
+    wait_for(lambda: not any(read_process(pid, "cmdline") for pid in pids), seconds=10)
+    assert os.listdir() == ["pids"]

@@ -11,6 +11,7 @@ from support import CALLEE, CALLER, KERNEL, link, linker, needs_nvcc, rdc, tool
 
 from cudalink import CUDAError, InputError, LinkError, ObjectCode, formats
 from cudalink.arch import Arch
+from cudalink.cli import main
 
 pytestmark = [needs_nvcc, pytest.mark.filterwarnings("error")]
 PLAIN = ("-dc", "-arch=sm_80")
@@ -153,3 +154,33 @@ def test_nothing_is_refused_that_nvlink_accepts_and_keeps_whole(nvcc):
         assert (ours.kernels, ours.defined_symbols) == (theirs.kernels, theirs.defined_symbols), paths
         compared += 1
     assert compared >= 40
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [
+        ("-Iown", {"CPATH": "cpath"}),
+        ("-isystem system", {"CPATH": "absent:cpath:own"}),
+        ("-isystem system", {"CPLUS_INCLUDE_PATH": "cpath"}),
+        ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": "/usr/include:cpath"}),
+        ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": "absent:"}),
+        ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": ""}),
+        ("-Iown", {"NVCC_PREPEND_FLAGS": "-Isystem", "NVCC_APPEND_FLAGS": "-Icpath"}),
+    ],
+    ids=str,
+)
+def test_the_environment_finds_the_header_that_nvcc_finds(flags, variables, monkeypatch):
+    for folder in ("own", "system", "cpath", "."):
+        pathlib.Path(folder).mkdir(exist_ok=True)
+        pathlib.Path(folder, "v.h").write_text(f'extern "C" __global__ void from_{folder.strip(".")}(int8_t *) {{}}')
+    # A cluster's CPATH often has another toolkit, whose headers must not hide the compiler's own.
+    pathlib.Path("cpath/library_types.h").write_text("#error from another toolkit")
+    pathlib.Path("k.cu").write_text("#include <stdint.h>\n#include <library_types.h>\n#include <v.h>")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if "-Icpath" in variables.values():
+        pathlib.Path("cpath/library_types.h").unlink()
+    line = ["k.cu", "-arch=compute_80", "-ptx", *flags.split(), "-o"]
+    subprocess.run([tool("nvcc"), *line, "theirs.ptx"], check=True)
+    assert main(["compile", *line, "ours.ptx"]) == 0
+    assert ObjectCode.from_file("ours.ptx").info.kernels == ObjectCode.from_file("theirs.ptx").info.kernels

@@ -1,4 +1,4 @@
-"""What the command line does with an output that is not a regular file."""
+"""What the command line does with an output that is not a regular file, or that the build also reads."""
 
 import os
 import pathlib
@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import KERNEL, TEMPLATE, build
+from support import KERNEL, TEMPLATE, USES_VALUE, build, define
 
 from cudalink.cli import main
 
@@ -93,3 +93,45 @@ def test_a_link_to_itself_is_left_alone(cubin):
     os.symlink("loop", "loop")
     assert main([*COMPILE, "-o", "loop"]) == 1
     assert os.readlink("loop") == "loop"
+
+
+INCLUDES = {
+    "by name": ('#include "inc/v.h"', []),
+    "through a folder": ("#include <v.h>", ["-isystem", "inc"]),
+    "through a macro": ("#define NAME <v.h>\n#include NAME", ["-Iinc"]),
+    "beside host code": ("#define NAME <v.h>\n#include NAME\nint main() {}", ["-Iinc", "--cache-dir=cache"]),
+    "first": ("", ["-include", "inc/v.h"]),
+}
+
+
+@pytest.mark.parametrize("flag", ["-o", "--save-source", "--lowered-names", "-MF"])
+@pytest.mark.parametrize(("include", "flags"), INCLUDES.values(), ids=INCLUDES)
+def test_no_output_overwrites_a_header(include, flags, flag, capsys):
+    define("inc/v.h", 1)
+    os.symlink("inc/v.h", "alias")
+    pathlib.Path("k.cu").write_text(f"{include}\n{USES_VALUE}")
+    for path in ("inc/v.h", "alias"):
+        assert main([*COMPILE, *flags, "-o", "k.cubin", flag, path]) == 2
+        assert f"'{path}' is also an input" in capsys.readouterr().err
+    pathlib.Path("k.cu").write_text(f"{include}\n{USES_VALUE} oops")
+    assert main([*COMPILE, *flags, "-o", "k.cubin", flag, "inc/v.h"]) != 0
+    assert pathlib.Path("inc/v.h").read_text() == "#define VALUE 1\n"
+    assert not os.path.exists("k.cubin")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-o k.cu", "-o out -optf flags --save-source flags", "-o out -time k.cu", "-o out --save-source ./out"]
+)
+def test_no_output_overwrites_a_source_an_options_file_or_another_output(cubin, flags):
+    pathlib.Path("flags").write_text("-DA")
+    before = {path: path.read_bytes() for path in pathlib.Path().iterdir()}
+    assert main([*COMPILE, *flags.split()]) == 2
+    assert {path: path.read_bytes() for path in pathlib.Path().iterdir()} == before
+
+
+def test_earlier_outputs_are_replaced(cubin):
+    for _ in range(2):
+        assert main([*COMPILE, "-o", "out", "--save-source", "saved.cu", "-MD", "--lowered-names", os.devnull]) == 0
+    pathlib.Path("k.cu").write_text("oops")
+    assert main([*COMPILE, "-o", "out", "--save-source", "saved.cu"]) == 1
+    assert pathlib.Path("saved.cu").read_text() == "oops"

@@ -1,7 +1,9 @@
 """The options of a compile hold in the linked code, or a warning says that they do not."""
 
+import pathlib
 import pickle
 import re
+import warnings
 
 import pytest
 from support import (
@@ -15,6 +17,7 @@ from support import (
     needs,
     needs_link,
     needs_no_driver,
+    needs_nvcc,
     needs_nvfatbin,
     needs_nvvm,
     plan_of,
@@ -24,6 +27,8 @@ from support import (
 )
 
 from cudalink import Linker, LinkError, ObjectCode, compile_many, formats, make_fatbin
+from cudalink.cli import main
+from cudalink.formats import recorded_flags
 from cudalink.utils import InMemoryProgramCache
 
 pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
@@ -209,3 +214,69 @@ def test_a_default_architecture_takes_the_suffix_of_the_inputs(kind, monkeypatch
 def test_a_pickle_of_the_first_release_links_as_it_did(first_release):
     stored = python("import pickle; print(pickle.dumps(program(KERNEL).compile('ltoir')).hex())", **first_release)
     assert link(pickle.loads(bytes.fromhex(stored))) == link(build(KERNEL, "ltoir"))
+
+
+RECORDED = [
+    ({"fma": False}, "--fmad=false"),
+    ({"ftz": True, "prec_div": False}, "--ftz=true --prec-div=false"),
+    ({"use_fast_math": True}, "--use_fast_math"),
+]
+
+
+def through_a_file(code):
+    return ObjectCode.from_fatbin(code.code)
+
+
+@needs_nvfatbin
+@pytest.mark.parametrize(("options", "flags"), RECORDED)
+def test_our_fatbins_record_the_arithmetic_of_lto_ir(options, flags):
+    direct = operations(build(MATHS, "ptx", **options))
+    assert operations(link(through_a_file(make_fatbin(build(MATHS, "ltoir", **options))), target="ptx")) == direct
+    pathlib.Path("k.cu").write_text(MATHS)
+    assert main(f"compile k.cu {flags} -dlto --arch 80 -o k.fatbin".split()) == 0
+    assert main(["link", "k.fatbin", "--arch", "80", "-o", "k.ptx"]) == 0
+    assert operations(ObjectCode.from_file("k.ptx")) == direct
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("options", "flags"), RECORDED)
+def test_nvccs_objects_record_it_too(nvcc, options, flags):
+    code = ObjectCode.from_file(nvcc(MATHS, ".o", "-dc", "-dlto", "-arch=sm_80", *flags.split()))
+    assert operations(link(code, target="ptx")) == operations(build(MATHS, "ptx", **options))
+    assert "fma.rn" in " ".join(operations(link(code, target="ptx", fma=True)))
+
+
+@needs_nvfatbin
+@pytest.mark.parametrize("kind", ["ptx", "ltoir"])
+def test_a_fatbin_records_what_the_assembler_needs(kind):
+    unfused = rdc(BY_HAND, kind, fma=False)
+    assert machine_code(link(through_a_file(make_fatbin(unfused)))) == machine_code(link(unfused))
+    assert machine_code(link(unfused)) != machine_code(link(rdc(BY_HAND, kind)))
+    assert registers(link(through_a_file(make_fatbin(rdc(HUNGRY, kind, max_register_count=32))))) <= 32
+
+
+@needs_nvfatbin
+def test_each_image_of_a_fatbin_has_its_own_options():
+    fatbin = make_fatbin(build(MATHS, "ltoir", arch="sm_90", fma=False), build(MATHS, "ltoir", arch="sm_90a"))
+    for code in (fatbin, through_a_file(fatbin)):
+        fused = ["fma.rn.f32" in operations(link(code, target="ptx", arch=arch)) for arch in ("sm_90", "sm_90a")]
+        assert fused == [False, True]
+
+
+def test_the_spellings_in_nvfatbins_documentation_are_read_too():
+    assert recorded_flags.read("-O3 -fma=0 -prec-div=0 -prec-sqrt=1 -noftz=1") == {"fma": False, "prec_div": False}
+
+
+@needs_nvfatbin
+def test_a_bare_lto_ir_file_cannot_record_them(capsys):
+    pathlib.Path("k.cu").write_text(MATHS)
+    assert main(["compile", "k.cu", "--fmad=false", "--arch", "80", "-o", "k.ltoir"]) == 2
+    assert "Give it to the link instead, or write a .fatbin" in capsys.readouterr().err
+    assert not pathlib.Path("k.ltoir").exists()
+    with warnings.catch_warnings(action="default"):
+        assert main(["compile", "k.cu", "--ftz=true", "--arch", "80", "-o", "k.ltoir"]) == 0
+    assert "does not record --ftz=true" in capsys.readouterr().err
+    for name in ("k.ltoir", "k.fatbin"):
+        assert main(f"compile k.cu -dlto --arch 80 -o {name}".split()) == 0
+        assert main(f"link {name} --fmad=false --arch 80 -o k.ptx".split()) == 0
+        assert operations(ObjectCode.from_file("k.ptx")) == operations(build(MATHS, "ptx", fma=False))

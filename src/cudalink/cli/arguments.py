@@ -7,12 +7,19 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cudalink.cli import host_flags, values
+from cudalink.cli import host_flags, search_variables, values
 from cudalink.cli.command import Command
 from cudalink.cli.flags import BY_NAME, FLAGS, Adds, ByItem, Effect, Flag, Ignored, Includes, Refused, Sets
 from cudalink.cli.output import Misuse, require_file
 from cudalink.errors import InputError, warn
 from cudalink.formats import blaming, files, text
+
+# This bounds the depth of nesting, and the work where each file names the next one twice.
+_MOST_OPTIONS_FILES = 100
+
+
+class _TooManyOptionsFiles(Misuse):
+    """Unlike other faults in an options file, this one does not list the whole chain of files that led to it."""
 
 
 class _Given(NamedTuple):
@@ -24,13 +31,17 @@ class _Given(NamedTuple):
 
 
 def read(name: str, words: Sequence[str]) -> Command:
-    """The command `name`, with these words after it."""
-    fields: dict[str, Any] = {}
-    for given in _read_flags(words):
+    """Read the command `name` from these words, and from the environment variables that nvcc reads too."""
+    options_files: list[str] = []
+    fields: dict[str, Any] = {"options_files": options_files}
+    prepended = _read_variable("NVCC_PREPEND_FLAGS", options_files)
+    appended = _read_variable("NVCC_APPEND_FLAGS", options_files)
+    for given in (*prepended, *_read_flags(words, options_files), *appended):
         for item in given.items:
             _apply(given.effect, item, given.written, fields)
     _take_host_flags(fields)
     _order_macros(fields)
+    _take_search_variables(fields)
     _settle_search(fields)
     _settle_levels(fields)
     _settle_diagnostics(fields)
@@ -38,7 +49,18 @@ def read(name: str, words: Sequence[str]) -> Command:
     return Command(name, options=fields, **own)
 
 
-def _read_flags(words: Sequence[str], open_files: tuple[str, ...] = ()) -> Iterator[_Given]:
+def _read_variable(variable: str, options_files: list[str]) -> list[_Given]:
+    """Read the flags in an environment variable. Its words are split as those of an options file are."""
+    try:
+        return list(_read_flags(values.words_of_file(os.environ.get(variable, "")), options_files))
+    except ValueError as fault:
+        raise Misuse(f"{variable} {fault}.") from None
+    except Misuse as error:
+        raise Misuse(f"In {variable}: {error}") from None
+
+
+def _read_flags(words: Sequence[str], options_files: list[str], open_files: tuple[str, ...] = ()) -> Iterator[_Given]:
+    """Yield the flags in order. `options_files` collects every options file, and `open_files` are those being read."""
     rest = deque(words)
     while rest:
         word = rest.popleft()
@@ -48,7 +70,7 @@ def _read_flags(words: Sequence[str], open_files: tuple[str, ...] = ()) -> Itera
         given = _read_one(word, rest)
         if isinstance(given.effect, Includes):
             for path in map(str, given.items):
-                yield from _read_options_file(path, open_files)
+                yield from _read_options_file(path, options_files, open_files)
         else:
             yield given
 
@@ -87,20 +109,25 @@ def _with_value(flag: Flag, name: str, value: str | None, rest: deque[str]) -> _
         raise Misuse(f"{name} takes {expected}, not {value!r}.") from None
 
 
-def _read_options_file(path: str, open_files: tuple[str, ...]) -> list[_Given]:
+def _read_options_file(path: str, options_files: list[str], open_files: tuple[str, ...]) -> list[_Given]:
     """As for nvcc, the paths in such a file start from the working directory."""
     require_file(path)
     if os.path.realpath(path) in open_files:
         raise Misuse(f"The options file '{path}' includes itself.")
+    options_files.append(path)
+    if len(options_files) > _MOST_OPTIONS_FILES:
+        raise _TooManyOptionsFiles(f"'{path}' is over the limit of {_MOST_OPTIONS_FILES} options files. Join some.")
     try:
         with blaming(f"'{path}'"):
             content = text.clean(files.read_file(path, files.SOURCE_LIMIT))
         words = values.words_of_file(os.fsdecode(content))
-        return list(_read_flags(words, (*open_files, os.path.realpath(path))))
+        return list(_read_flags(words, options_files, (*open_files, os.path.realpath(path))))
     except InputError as error:
         raise Misuse(str(error)) from None
     except ValueError as fault:
         raise Misuse(f"The options file '{path}' {fault}.") from None
+    except _TooManyOptionsFiles:
+        raise
     except Misuse as error:
         raise Misuse(f"In '{path}': {error}") from None
 
@@ -165,6 +192,12 @@ def _order_macros(fields: dict[str, Any]) -> None:
 
 def _macro_name(flag: str) -> str:
     return re.split(r"[=(]", flag[len("-D") :])[0]
+
+
+def _take_search_variables(fields: dict[str, Any]) -> None:
+    """Add the folders that nvcc's host compiler takes from the environment, after the line's own of the same kind."""
+    for variable, field in (("CPATH", "include_path"), ("CPLUS_INCLUDE_PATH", "system_include")):
+        fields.setdefault(field, []).extend(search_variables.folders_in(variable))
 
 
 def _settle_search(fields: dict[str, Any]) -> None:

@@ -17,25 +17,33 @@ from cudalink.batch import Order, build_all
 from cudalink.build.caches import Caches, from_environment
 from cudalink.build.stream import Limits
 from cudalink.cli import archs, depfile, system_headers
-from cudalink.cli.command import Command, outputs_of
+from cudalink.cli.command import Command, Outputs, outputs_of
 from cudalink.cli.output import Misuse, progress, write_whole
-from cudalink.errors import BatchError
+from cudalink.errors import BatchError, ToolchainError, warn
 from cudalink.fatbin import pack
 from cudalink.formats import files
+from cudalink.formats.image import images_of
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.linker import Linker, LinkerOptions
-from cudalink.object_code import ObjectCode, content
+from cudalink.object_code import ObjectCode, content, read_sources
 from cudalink.options.table import rows_of
 from cudalink.plans.sources import language_of
 from cudalink.program import Program, ProgramOptions
 from cudalink.sources import UNLIKE_NVCC
+from cudalink.toolchain import driver
 
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
 _FLOAT_FIELDS = tuple(_FAST_MATH)
 _NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
 _LINK_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 _LTO_FIELDS = (*_FLOAT_FIELDS, "ofast_compile", "split_compile", "split_compile_extended")
+_TAKING_EFFECT_AT_THE_LINK = {
+    "ftz": "--ftz=true",
+    "prec_div": "--prec-div=false",
+    "prec_sqrt": "--prec-sqrt=false",
+    "max_register_count": "-maxrregcount",
+}
 # NVRTC's assembler says this when it is given a newer architecture than the compile's.
 _NEWER_ARCH_WARNING = r"(?m)^ptxas warning *: incompatible redefinition for option 'gpu-name'.*\n?"
 
@@ -68,12 +76,27 @@ def run(command: Command) -> None:
     inputs = _read_inputs(command)
     goals = _goals(command, inputs, outputs.kind)
     caches = from_environment(command.cache_dir)
-    own = system_headers.own_files(command, [source.name for source in inputs.sources if source.kind == "c++"])
+    cpp_files = [source.name for source in inputs.sources if source.kind == "c++"]
+    own = system_headers.own_files(command, cpp_files)
     log_filter = functools.partial(_without_noise, command, own)
     orders = [_order(command, source, goal, log_filter) for goal in goals for source in inputs.sources]
-    if command.saved_source:
-        _save_source(command.saved_source, orders[: len(inputs.sources)])
-    compiled = _compile(command, orders, caches, log_filter, list_headers=bool(outputs.depfile))
+    knows_every_header = _protect_included_files(command, outputs, cpp_files)
+    save_source = functools.partial(_save_source, command.saved_source, orders[: len(inputs.sources)])
+    try:
+        compiled = _compile(command, orders, caches, log_filter, list_headers=bool(outputs.depfile or outputs.at_risk))
+    except BatchError:
+        # The text is most wanted when it does not compile. But a failed compile gives no list of its headers.
+        if knows_every_header or command.saved_source not in outputs.at_risk:
+            save_source()
+        else:
+            warn(
+                f"'{command.saved_source}' is left as it is, because it may be a header. Remove it, or name a new file."
+            )
+        raise
+    outputs.refuse_to_overwrite(
+        path for result in compiled.results if result.manifest for path in result.manifest.files
+    )
+    save_source()
     codes = iter(compiled.codes)
     images = []
     with progress("linking", len(goals)) as count:
@@ -82,11 +105,43 @@ def run(command: Command) -> None:
             images.append(parts[0] if goal.direct else _link(command, outputs.path, parts, goal, caches))
             count(1)
     output = pack(images, caches, _packing(command, goals)) if outputs.kind == "fatbin" else images[0]
+    _check_output(outputs, output)
     # The output comes last, so that a build system never sees a new one beside an old list of its dependencies.
     if outputs.depfile:
         write_whole(outputs.depfile, depfile.text_of(command, outputs, compiled.results, own))
     _write_lowered_names(command, output)
     write_whole(outputs.path, content(output).rstrip(b"\0") if outputs.kind == "ptx" else content(output))
+
+
+def _protect_included_files(command: Command, outputs: Outputs, cpp_files: list[str]) -> bool:
+    """Refuse an output that an #include names. Returns False if an #include of a macro may name more files."""
+    if not outputs.at_risk:
+        return True
+    included = system_headers.follow_includes(command, cpp_files, [*command.include_path, *command.system_include])
+    outputs.refuse_to_overwrite(included.paths)
+    return included.is_complete
+
+
+def _check_output(outputs: Outputs, output: ObjectCode) -> None:
+    """Refuse code that the output's file cannot represent, or warn about what the file loses."""
+    if output.code_type != outputs.kind:
+        raise ToolchainError(
+            f"For this GPU there is only {formats.NOUNS[output.code_type]} of relocatable code, and no {outputs.kind}. "
+            "Name an output that ends in .ptx, or pass --arch."
+        )
+    if output.code_type != "ltoir":
+        return
+    remembered = {field for origin in output._origins for field in origin.options}
+    if "fma" in remembered:
+        raise Misuse(
+            "--fmad=false takes effect when LTO-IR is linked, and a .ltoir file cannot record it. "
+            "Give it to the link instead, or write a .fatbin with -dlto, which records it."
+        )
+    if lost := [flag for field, flag in _TAKING_EFFECT_AT_THE_LINK.items() if field in remembered]:
+        warn(
+            f"A .ltoir file does not record {', '.join(lost)}, which the link needs too. "
+            "Give the link the same flags, or write a .fatbin with -dlto."
+        )
 
 
 def _read_inputs(command: Command) -> _Inputs:
@@ -108,7 +163,7 @@ def _read_inputs(command: Command) -> _Inputs:
 def _goals(command: Command, inputs: _Inputs, kind: str) -> list[_Goal]:
     wanted = archs.read(command, kind)
     if not wanted and inputs.sources:
-        raise Misuse("There is no GPU to take the architecture from. Pass --arch, for example --arch sm_90.")
+        raise Misuse(driver.missing_arch_message("Pass --arch, for example --arch sm_90."))
     if not wanted:
         return [_Goal(None, None, _target(command, kind, None), direct=False)]
     is_alone = command.name == "compile" and len(inputs.sources) == 1 and not inputs.binaries
@@ -158,10 +213,15 @@ def _order(command: Command, source: Source, goal: _Goal, log_filter: Callable[[
         # Given to NVRTC's own assembler, this keeps the code a whole program. A link would make it relocatable first.
         if goal.assembles_for_newer_arch:
             fields["ptxas_options"] = [*fields.get("ptxas_options", ()), f"-arch={goal.arch}"]
-    fields.update(name=source.name, arch=str(goal.source_arch))
+    fields.update(name=source.name, arch=_arch_option(command, goal.source_arch))
     program = Program(source.data, source.kind, ProgramOptions(**fields))
     expressions = command.expressions if source.kind == "c++" else ()
     return Order(program, _compile_target(command, source, goal), expressions, log_filter)
+
+
+def _arch_option(command: Command, arch: Arch | None) -> str | None:
+    """Return the value for the option `arch`. A default stays unset, so that it can adapt to the GPU and the inputs."""
+    return str(arch) if command.archs or command.gencodes else None
 
 
 def _compile_target(command: Command, source: Source, goal: _Goal) -> str:
@@ -194,8 +254,8 @@ def _compile(
 
 def _link(command: Command, name: str, parts: list[ObjectCode], goal: _Goal, caches: Caches) -> ObjectCode:
     fields = command.options_among(_LINK_FIELDS)
-    # LTO generates the code, and an input from a file does not remember how it was compiled.
-    if any(part.code_type == "ltoir" for part in parts):
+    # LTO generates the code, and an input from a file may not record how it was compiled.
+    if any(map(_has_ltoir, parts)):
         if "use_fast_math" in command.options:
             fields |= _FAST_MATH
         fields |= command.options_among(_LTO_FIELDS)
@@ -205,7 +265,7 @@ def _link(command: Command, name: str, parts: list[ObjectCode], goal: _Goal, cac
         fields |= command.options_among(_FLOAT_FIELDS)
     options = LinkerOptions(
         name=name,
-        arch=str(goal.arch) if goal.arch else None,
+        arch=_arch_option(command, goal.arch),
         link_time_optimization=command.lto or None,
         incremental=command.name == "compile" and command.rdc and goal.target == "cubin",
         **fields,
@@ -214,6 +274,11 @@ def _link(command: Command, name: str, parts: list[ObjectCode], goal: _Goal, cac
     result = linker.link(goal.target, cache=caches)
     sys.stderr.write(linker.get_info_log() + linker.get_error_log())
     return result
+
+
+def _has_ltoir(part: ObjectCode) -> bool:
+    (source,) = read_sources([part])
+    return source.kind == "ltoir" or any(image.kind == "ltoir" for image in images_of(source.units))
 
 
 def _packing(command: Command, goals: list[_Goal]) -> Packing:
@@ -233,8 +298,10 @@ def _packing(command: Command, goals: list[_Goal]) -> Packing:
     return Packing(tuple(command.fatbin_flags), tuple(flags) if has_ptx else ())
 
 
-def _save_source(path: str, orders: list[Order]) -> None:
-    """Each file but the first has its name above it, so that the first keeps its lines."""
+def _save_source(path: str | None, orders: list[Order]) -> None:
+    """Write the compiled text, if a path was given. Each file but the first has its name above it."""
+    if not path:
+        return
     texts: list[str] = []
     for order in orders:
         if order.program._kind == "c++":

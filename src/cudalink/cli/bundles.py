@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
 
 from cudalink import formats, object_code
@@ -13,6 +12,7 @@ from cudalink.bundles.coverage import Build, Coverage
 from cudalink.bundles.merging import rows_in
 from cudalink.bundles.value import Recorded
 from cudalink.bundles.writing import BundleWriter
+from cudalink.cli import child_process
 from cudalink.cli.archs import archs_named
 from cudalink.cli.output import STANDARD_OUTPUT, Misuse, require_file
 from cudalink.errors import CUDAError, InputError, warn
@@ -55,7 +55,7 @@ def _record(arguments: argparse.Namespace) -> None:
     inherited = {name: value for name, value in os.environ.items() if name != "CUDALINK_ON_MISS"}
     with recording.spool_for(_output(arguments), fresh=arguments.fresh) as spool:
         for setting in settings or [{}]:
-            status = subprocess.call(arguments.warm_up, env=inherited | setting | {"CUDALINK_RECORD_INTO": spool})
+            status = child_process.run(arguments.warm_up, inherited | setting | {"CUDALINK_RECORD_INTO": spool})
             if status:
                 where = f" for {setting['CUDALINK_ARCH']}" if setting else ""
                 raise CUDAError(f"The command ended with status {status}{where}, so nothing was recorded.")
@@ -83,6 +83,7 @@ def _recorded_in(path: str) -> Iterator[Recorded]:
 def _entry(recorded: Recorded, build: Build) -> dict[str, object]:
     note = recorded.note
     info = object_code.make(recorded.result.code, note.target, "", {}).info
+    for_cubins = build.oldest_driver_for_cubins()
     return {
         "names": note.names,
         "backend": note.kind,
@@ -94,6 +95,7 @@ def _entry(recorded: Recorded, build: Build) -> dict[str, object]:
         "gpus": list(map(str, build.gpus())),
         "newer_gpus": build.serves_future_gpus(),
         "driver": dotted(build.oldest_driver()),
+        "driver_for_cubins": dotted(for_cubins) if for_cubins else None,
     }
 
 
@@ -101,8 +103,12 @@ def _line(entry: dict[str, object]) -> str:
     shown = {key: ", ".join(value) if isinstance(value, list) else value for key, value in entry.items()}
     first = "  {backend:9} {target:6} {archs:10} CUDA {toolkit!s:5} {bytes:>9} bytes  {names}".format(**shown)
     gpus = f"{shown['gpus']} and newer GPUs" if entry["newer_gpus"] else shown["gpus"]
-    once = ", once it is linked" if entry["target"] == "ltoir" else ""
-    return f"{first}\n{'':12}serves {gpus}, on drivers for CUDA {entry['driver']} or newer{once}"
+    proviso = ""
+    if entry["target"] == "ltoir":
+        proviso = ", once it is linked"
+    elif entry["driver_for_cubins"] not in (None, entry["driver"]):
+        proviso = f" (its cubins need only CUDA {entry['driver_for_cubins']})"
+    return f"{first}\n{'':12}serves {gpus}, on drivers for CUDA {entry['driver']} or newer{proviso}"
 
 
 def _info(arguments: argparse.Namespace) -> None:

@@ -1,9 +1,12 @@
 """What compile or link was asked to do, and which files that writes."""
 
+import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cudalink import formats
 from cudalink.cli.output import STANDARD_OUTPUT, Misuse, is_standard_output, require_file
 
 _KINDS = ("cubin", "ptx", "ltoir", "fatbin")
@@ -16,6 +19,7 @@ class Command(NamedTuple):
     options: Mapping[str, Any]
     shows: str | None = None
     files: Sequence[str] = ()
+    options_files: Sequence[str] = ()
     all_cpp: bool = False
     output: str | None = None
     output_folder: str = ""
@@ -45,11 +49,19 @@ class Command(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """The `kind` of code to build, its `path`, and the path of the dependency file if there is to be one."""
+    """The `kind` of code to build, its `path`, and the path of the dependency file if there is to be one.
+
+    `at_risk` are the outputs of any kind that exist already, and that could be one of the user's sources or headers.
+    """
 
     kind: str
     path: str
     depfile: str | None
+    at_risk: list[str]
+
+    def refuse_to_overwrite(self, inputs: Iterable[str]) -> None:
+        """Raise if an output is one of these files, under any name."""
+        _refuse_to_overwrite(self.at_risk, inputs)
 
 
 def outputs_of(command: Command) -> Outputs:
@@ -67,8 +79,27 @@ def outputs_of(command: Command) -> Outputs:
         if is_standard_output(path):
             raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
         depfile = f"{os.path.splitext(path)[0]}.d"
-    _check_writable([path, *filter(None, [command.lowered_names, command.saved_source, depfile])], command.files)
-    return Outputs(kind, path, depfile)
+    written = [path, *filter(None, [command.lowered_names, command.saved_source, depfile])]
+    _check_writable(written)
+    reports = command.options_among(["time", "fdevice_time_trace"]).values()
+    existing = [output for output in (*written, *reports) if output != STANDARD_OUTPUT and os.path.isfile(output)]
+    _refuse_to_overwrite(existing, [*command.files, *command.options_files])
+    # A binary cannot be included, so the usual rebuild does not pay for a list of headers.
+    at_risk = [output for output in existing if not _is_binary(output)]
+    return Outputs(kind, path, depfile, at_risk)
+
+
+def _is_binary(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return formats.sniff_binary(file.read(64)) is not None
+    return False
+
+
+def _refuse_to_overwrite(outputs: Sequence[str], inputs: Iterable[str]) -> None:
+    for path in filter(os.path.exists, inputs if outputs else ()):
+        for output in outputs:
+            if os.path.samefile(path, output):
+                raise Misuse(f"The output '{output}' is also an input: the build reads it. Name another file.")
 
 
 def _path(command: Command) -> str:
@@ -93,7 +124,7 @@ def _kind(command: Command, path: str) -> str:
     return kinds.pop()
 
 
-def _check_writable(outputs: list[str], inputs: Sequence[str]) -> None:
+def _check_writable(outputs: list[str]) -> None:
     if outputs.count(STANDARD_OUTPUT) > 1:
         raise Misuse("Only one output can be -, which is standard output.")
     for output in outputs:
@@ -101,5 +132,8 @@ def _check_writable(outputs: list[str], inputs: Sequence[str]) -> None:
             continue
         if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
             raise Misuse(f"The output '{output}' must be a file in a folder that exists.")
-        if os.path.exists(output) and any(os.path.samefile(path, output) for path in inputs):
-            raise Misuse(f"The output '{output}' is also an input.")
+    # A device such as /dev/null can take several outputs.
+    files = [output for output in outputs if os.path.isfile(output) or not os.path.exists(output)]
+    for path, count in Counter(map(os.path.realpath, files)).items():
+        if count > 1:
+            raise Misuse(f"Two outputs would be written to '{path}'. Give each a file of its own.")

@@ -24,10 +24,15 @@ class OwnFiles(NamedTuple):
 def own_files(command: Command, sources: Iterable[str]) -> OwnFiles:
     if not command.system_include:
         return OwnFiles(set(), is_complete=False)
+    return follow_includes(command, sources, command.include_path)
+
+
+def follow_includes(command: Command, sources: Iterable[str], folders: Sequence[str]) -> OwnFiles:
+    """Find the files that the sources may include from these folders, whatever their #if directives say."""
     pending = list(sources)
     folders_of_sources = [os.path.dirname(path) for path in pending]
     for name in command.options["pre_include"]:
-        pending += _found(name, ["", *folders_of_sources, *command.include_path])
+        pending += _found(name, ["", *folders_of_sources, *folders])
     paths = set()
     is_complete = True
     while pending:
@@ -37,9 +42,9 @@ def own_files(command: Command, sources: Iterable[str]) -> OwnFiles:
         paths.add(os.path.abspath(path))
         for operand in _includes(path):
             if operand.startswith("<"):
-                pending += _found(operand[1:-1], command.include_path)
+                pending += _found(operand[1:-1], folders)
             elif operand.startswith('"'):
-                pending += _found(operand[1:-1], [os.path.dirname(path), *folders_of_sources, *command.include_path])
+                pending += _found(operand[1:-1], [os.path.dirname(path), *folders_of_sources, *folders])
             else:
                 is_complete = False
     return OwnFiles(paths, is_complete)
