@@ -55,11 +55,24 @@ TOOLCHAINS = {
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
     "arguments", "build_systems", "bundle_tools", "clients", "cupy", "guards", "kernel_arguments", "lexer", "manifests",
-    "moving", "occupancy", "outputs", "packing", "processes", "redis", "requirements", "resources", "serving",
-    "skipping_steps", "structure", "two_gpus", "windows",
+    "moving", "occupancy", "outputs", "packing", "processes", "redis", "remedies", "requirements", "resources",
+    "serving", "skipping_steps", "structure", "two_gpus", "windows",
 )  # fmt: skip
-ON_EACH_NVRTC = ("older", "real_sources", "standard_headers", "tile", "unlike_nvcc", "whole_files")
-ON_NEWEST_AND_OLDEST_NVRTC = ("batch", "cache", "kernel", "object_code", "runner", "scan", "skipping", "stores")
+ON_EACH_NVRTC = (
+    "driver_start", "images", "newer_gpus", "older", "real_sources", "standard_headers", "tile", "unlike_nvcc",
+    "whole_files",
+)  # fmt: skip
+ON_NEWEST_AND_OLDEST_NVRTC = (
+    "batch",
+    "cache",
+    "kernel",
+    "object_code",
+    "runner",
+    "scan",
+    "skipping",
+    "source_end",
+    "stores",
+)
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),

@@ -5,6 +5,7 @@
     record FILE GROUP...  records them into a bundle
     pickles               pickles what a user of 0.1.0 could have stored
     more-pickles          pickles what 0.2.0 added
+    pickled-kernels       pickles the Kernels that 0.3.0 added
     pickled-redis URL     pickles Redis stores
 
 Names that 0.1.0 lacks are looked up where they are used.
@@ -306,6 +307,17 @@ GROUPS = {
     # A key keeps 32 manifests.
     "folders": {f"folder {number}": functools.partial(in_folder, number) for number in range(34)},
     "fatbin": {"fatbin": lambda: make_fatbin(cubin(KERNEL, arch=80), cubin(KERNEL, arch=86))},
+    "whole": {
+        "whole file": lambda: Program.from_file(write("whole.cu", f"{KERNEL}\nint main() {{}}"), {"arch": 80}).compile(
+            "cubin"
+        ),
+        "kernel": lambda: cudalink.Kernel(program(TEMPLATE), "fill<4>").__reduce__()[1][0],
+    },
+    # 0.3.0 neither wrote the options of LTO-IR into a fatbin, nor read them from one.
+    "recorded": {
+        "fatbin": lambda: make_fatbin(program(KERNEL, fma=False).compile("ltoir")),
+        "link": lambda: Linker(ObjectCode.from_file("unfused.fatbin"), options=LinkerOptions(arch=80)).link("cubin"),
+    },
     "heavy": HEAVY,
     "bytes": {name: make for name, make in HEAVY.items() if name.startswith("many_bytes")},
     "light": {"light": light, "heavy but late": heavy_but_late},
@@ -416,6 +428,15 @@ def use_after_close():
     closed.compile("cubin")
 
 
+def pickled_kernels():
+    kernels = {
+        "of a program": cudalink.Kernel(program(KERNEL), "store"),
+        "of a template": cudalink.Kernel(program(TEMPLATE), "fill<3>"),
+        "of a fatbin": cudalink.Kernel(make_fatbin(program(TEMPLATE).compile("ptx", ["fill<2>"])), "fill<2>"),
+    }
+    return pickled({name: (kernel, repr(kernel), kernel.resources) for name, kernel in kernels.items()})
+
+
 def pickled_redis(url):
     store = cudalink.utils.RedisProgramCache(url, prefix="mine:", ttl=500, timeout=30)
     store["key"] = b"value"
@@ -430,6 +451,6 @@ def pickled(values):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    commands = (surface, build, record, pickles, more_pickles, pickled_redis)
+    commands = (surface, build, record, pickles, more_pickles, pickled_kernels, pickled_redis)
     command = {function.__name__.replace("_", "-"): function for function in commands}[sys.argv[1]]
     print(json.dumps(command(*sys.argv[2:]), indent=1))

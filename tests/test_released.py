@@ -22,10 +22,12 @@ from support import (
     NVRTC,
     installed,
     needs_link,
+    needs_no_driver,
     needs_nvfatbin,
     needs_nvvm,
     on_one_toolchain,
     wait_for,
+    without_compiler,
 )
 
 from cudalink import (
@@ -40,6 +42,7 @@ from cudalink import (
     NVRTCError,
     Outcome,
     ProgramOptions,
+    make_fatbin,
 )
 from cudalink.sources import STANDARD_FOLDER
 from cudalink.typing import ObjectCodeFormatType
@@ -73,7 +76,14 @@ def redis_url():
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
 def test_every_released_signature_still_holds(version):
     """Each file was printed by its release. Never regenerate one."""
-    pinned = json.loads((HERE / "data" / f"surface-{version}.json").read_text())
+    assert_still_holds(json.loads((HERE / "data" / f"surface-{version}.json").read_text()))
+
+
+def test_every_signature_of_the_third_release_still_holds(third_release):
+    assert_still_holds(run("surface", release=third_release))
+
+
+def assert_still_holds(pinned):
     current = released.surface()
     assert sorted(pinned.keys() - current.keys()) == []
     for name, parameters in pinned.items():
@@ -290,7 +300,56 @@ def test_redis_entries_that_may_have_come_through_a_pch_are_built_again(second_r
     assert missed(again) == (set(released.GROUPS["bytes"]) if NVRTC >= (12, 9) else set())
 
 
-@pytest.mark.parametrize("release", ["first_release", "second_release"])
+@needs_link
+@needs_nvfatbin
+@pytest.mark.parametrize("places", ["cache", "k.bundle"])
+def test_what_the_third_release_stored_still_hits_after_a_move(third_release, places):
+    groups = ("movable", "fatbin", "whole", "bytes", "ptxas")
+    os.mkdir("old")
+    before = run("build" if places == "cache" else "record", places, *groups, release=third_release, cwd="old")[
+        "results"
+    ]
+    assert len(before) == len(released.MOVABLE) + 8
+    os.rename("old", "new")
+    assert build(places, *groups, cwd="new", CUDALINK_ON_MISS="error") == as_hits(before)
+
+
+@on_one_toolchain
+def test_the_third_releases_redis_keys_and_manual_key_still_hold(third_release, redis_url):
+    before = run("build", redis_url, "first", release=third_release)
+    assert run("build", redis_url, "first") == before | {"results": as_hits(before["results"])}
+
+
+@on_one_toolchain
+@needs_no_driver
+def test_what_lost_its_recorded_options_is_built_again_where_there_is_a_toolchain(third_release):
+    unfused = make_fatbin(released.program(released.KERNEL, fma=False).compile("ltoir"))
+    pathlib.Path("unfused.fatbin").write_bytes(unfused.code)
+    before = digests(run("record", "k.bundle", "recorded", release=third_release)["results"])
+    right = digests(build("off", "recorded"))
+    assert not set(before.values()) & set(right.values())
+    assert digests(build("k.bundle,cache of the recording", "recorded")) == right
+    script = f"""
+        sys.path.append({str(HERE)!r})
+        import released
+        set_default_cache(Bundle("k.bundle"))
+        for make in released.GROUPS["recorded"].values():
+            code = make()
+            print(released.hashlib.sha256(code.code + repr(code.symbol_mapping).encode()).hexdigest())
+    """
+    assert without_compiler(script).split() == list(before.values())
+
+
+@needs_link
+@needs_nvfatbin
+def test_pickled_kernels_load_whole(third_release):
+    loaded = load("pickled-kernels", release=third_release)
+    assert len(loaded) == 3
+    for kernel, shown, resources in loaded.values():
+        assert (repr(kernel).replace(" out", ""), kernel.resources) == (shown.replace(" out", ""), resources)
+
+
+@pytest.mark.parametrize("release", ["first_release", "second_release", "third_release"])
 @pytest.mark.posix
 def test_released_pickles_load_whole(request, release):
     loaded = load("pickles", release=request.getfixturevalue(release))
@@ -314,8 +373,10 @@ def test_released_pickles_load_whole(request, release):
 
 @needs_link
 @needs_nvvm
-def test_pickles_that_the_second_release_added_load_whole(second_release):
-    loaded = load("more-pickles", release=second_release)
+@pytest.mark.posix
+@pytest.mark.parametrize("release", ["second_release", "third_release"])
+def test_pickles_that_the_second_release_added_load_whole(request, release):
+    loaded = load("more-pickles", release=request.getfixturevalue(release))
     assert loaded["info"] == loaded["code"].info
     assert loaded["enum"] is ObjectCodeFormatType("cubin")
     options = ProgramOptions(arch=90, define_macro={"A": 1}, fallbacks=False, warnings_as_errors=True)
@@ -354,10 +415,12 @@ def test_pickles_that_the_second_release_added_load_whole(second_release):
 
 
 @on_one_toolchain
-def test_a_pickled_redis_store_keeps_its_entries_and_its_settings(second_release, redis_url):
+@pytest.mark.posix
+@pytest.mark.parametrize("release", ["second_release", "third_release"])
+def test_a_pickled_redis_store_keeps_its_entries_and_its_settings(request, release, redis_url):
     import redis
 
-    loaded = load("pickled-redis", redis_url, release=second_release)
+    loaded = load("pickled-redis", redis_url, release=request.getfixturevalue(release))
     with loaded["store"] as store, loaded["reader"] as reader, redis.Redis.from_url(redis_url) as client:
         assert (store["key"], reader["key"]) == (b"value", b"value")
         assert compile_with(reader) == loaded["code"]
