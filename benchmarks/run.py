@@ -229,7 +229,24 @@ def first_result():
     def edited(job, library):
         return functools.partial(editing(job, [library], with_exit=False), library)
 
-    for title, work_for in {"A CUB kernel, unchanged": unchanged, "The same, after an edit": edited}.items():
+    def edited_once(job, library):
+        def work():
+            """Each round starts with an empty cache, and fills it with a run that is not timed."""
+            start = time.perf_counter()
+            run = process(job, cache="warm", edit=True, with_exit=False)
+            run(library)
+            untimed = time.perf_counter() - start
+            done = run(library)
+            return done._replace(finished=done.finished - untimed)
+
+        return work
+
+    rows = {
+        "A CUB kernel, unchanged": unchanged,
+        "The same, after the first edit": edited_once,
+        "The same, after a later edit": edited,
+    }
+    for title, work_for in rows.items():
         works = {
             "cuda.core": work_for("launch-cub", "cuda.core"),
             "CuPy": work_for("launch-cub-cupy", "cupy"),

@@ -1,4 +1,5 @@
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -70,3 +71,23 @@ def test_torch_launch():
 @needs(installed("torch"), "PyTorch")
 def test_torch_operator():
     assert run("torch_operator.py") == "opcheck: SUCCESS\n42.0 [1.0, 4.0, 13.0, 28.0]\n"
+
+
+def readme_block(number):
+    readme = (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
+    block = re.findall(r"(?s)```python\n(.*?)```", readme)[number]
+    printed = subprocess.check_output([sys.executable, "-c", block], cwd=EXAMPLES.parent, text=True)
+    return printed, block.rpartition("  # ")[2]
+
+
+@needs_link
+def test_the_readmes_first_example_prints_what_its_comment_says():
+    printed, comment = readme_block(0)
+    assert printed == comment
+
+
+@pytest.mark.gpu
+@needs(installed("torch"), "PyTorch")
+def test_the_readmes_launch_prints_what_its_comment_says():
+    printed, comment = readme_block(1)
+    assert printed == comment
