@@ -1,10 +1,12 @@
 """Name expressions on a source that ends in the middle of a declaration, which crashes NVRTC."""
 
+import io
 import itertools
 import json
+import pathlib
 
 import pytest
-from support import TEMPLATE, build, python
+from support import NVRTC, TEMPLATE, build, python
 
 from cudalink import NVRTCError
 from cudalink.backends.nvrtc import api
@@ -84,18 +86,32 @@ def test_a_missing_semicolon_at_the_end_stays_an_error():
         build(f"{TEMPLATE} struct Open {{}}", names=["fill<1>"])
 
 
-def test_only_a_source_with_an_open_brace_is_compiled_twice(mocker):
+def test_an_open_bracket_is_an_error_wherever_it_comes_from():
+    unclosed = "template <int N> __global__ void A(int8_t *a) {"
+    pathlib.Path("unclosed.h").write_text(unclosed)
+    texts = ['#include "unclosed.h"', f"#if 0\n}}\n#endif\n{unclosed}", unclosed.replace("{", "<%")]
+    sources = [(text, "A<1>") for text in texts] + [("template <int N> __device__ int v = (N;", " &v<1>")]
+    assert outcomes(sources) == ["error"] * 4
+
+
+def test_the_error_for_an_open_bracket_shows_nothing_of_the_guard():
+    with pytest.raises(NVRTCError, match="closing brace") as caught:
+        build(TEMPLATE.removesuffix("}"), names=["fill<1>"])
+    assert "__cudalink" not in caught.value.log
+
+
+def test_a_valid_source_is_compiled_once_and_with_no_warning(mocker):
     compiles = mocker.spy(api, "compile_job")
-    build(f"{TEMPLATE} // {{", names=["fill<1>"])
-    assert compiles.call_count == 1
-    opens_twice = TEMPLATE.replace("{", "\n#if 1\n{\n#else\n{\n#endif\n")
-    # Without the name expression this fails, because the assembler does not find that kernel.
-    only_that_kernel = {"ptxas_options": "--entry=_Z4fillILi1EEvPi"}
-    assert build(opens_twice, names=["fill<1>"], **only_that_kernel).info.kernels == ("_Z4fillILi1EEvPi",)
+    source = "template <int N> __global__ void __launch_bounds__(32) k() {}"
+    logs = io.StringIO()
+    warn_of_bounds = "-Xcudafe=--diag_warn=missing_launch_bounds" if NVRTC >= (12, 9) else None
+    build(source, names=["k<1>"], logs=logs, extra_flags=warn_of_bounds)
+    assert (compiles.call_count, logs.getvalue()) == (1, "")
 
 
 @pytest.mark.parametrize("options", [{}, {"std": "c++03"}, {"lineinfo": True, "name": "k.cu"}], ids=str)
 def test_the_terminator_changes_no_code(options, monkeypatch):
     terminated = build(TEMPLATE, "ptx", names=["fill<1>"], **options)
     monkeypatch.setattr(source_end, "TERMINATOR", b"")
+    monkeypatch.setattr(source_end, "GUARD", b"fill<1>")
     assert build(TEMPLATE, "ptx", names=["fill<1>"], **options) == terminated

@@ -65,7 +65,7 @@ class BareWorker(Worker):
     def compile(self, job: Job, more_flags: Sequence[str] = ()) -> Result:
         """Raises `NativeFailure` if NVRTC refuses the job, and `Unusable` if the worker gives no answer."""
         assert self.release is not None
-        flags = [*api.arguments_for(job, self.release), *more_flags]
+        flags = [*job.arguments_without_driver_cache(self.release), *more_flags]
         written = [
             flag.removeprefix(start) for flag in more_flags for start in _WRITES_A_FILE if flag.startswith(start)
         ]

@@ -6,20 +6,30 @@ fault (seen from 12.4 to 13.5). An undefined type is enough to get there: NVRTC 
 
     template <int N> __global__ void k(Undefined *a) {}
 
-for a variable `k` with the initialiser `(Undefined * a)`, and reads on until it finds a semicolon outside all braces.
+for a variable `k` with the initialiser `(Undefined * a)`, and reads on until it finds a semicolon outside all brackets.
+
+Two things prevent the crash, and neither changes the output:
+
+- The terminator follows the source, and supplies that semicolon.
+- If a bracket is still open, NVRTC swallows the terminator too. The guard is a name expression that uses a hundred
+  names from the terminator. Each is then an error, and NVRTC gives up at a hundred errors, before it reaches the user's
+  name expressions.
 """
 
-from collections.abc import Iterable
+_ERROR_LIMIT = 100
+_NAMES = [b"__cudalink_end_%d" % number for number in range(_ERROR_LIMIT)]
 
-from cudalink.formats import cpp
+# The first line is what an error shows if the source lacks its last semicolon.
+TERMINATOR = b"""
 
-# This supplies that semicolon. It is a whole declaration, because a bare semicolon would make some invalid sources
-# valid. It adds nothing to the output.
-TERMINATOR = b"\n\ntypedef int __cudalink_end_of_source;\n"
-# NVRTC's log has this in place of a line number if the source ended too soon.
-ENDED_TOO_SOON = "At end of source"
+typedef int __cudalink_end_of_source;
+enum { %s };
+template <int> __global__ void __launch_bounds__(1) __cudalink_guard();
+""" % b", ".join(_NAMES)
+# NVRTC takes the name expressions in alphabetical order, and a tab comes before anything that can start a name.
+GUARD = b"\t__cudalink_guard<(%s)>" % b" + ".join(_NAMES)
 
 
-def may_leave_a_brace_open(texts: Iterable[bytes]) -> bool:
-    """Detect a missing closing brace, which would hide the terminator. Valid code can give True too, through #if."""
-    return any(code.count(b"{") > code.count(b"}") for code in map(cpp.blanked, texts))
+def was_stopped_by_guard(log: str) -> bool:
+    """Detect a compile that the guard ended. Its log is mostly the guard's errors, which would tell the user nothing."""
+    return 'identifier "__cudalink_end_0" is undefined' in log

@@ -54,13 +54,12 @@ class Nvrtc(Backend):
 
 
 def _compile_once(job: Job, options: RunOptions) -> Result:
-    """Compile the job. If its name expressions could crash NVRTC, first check the source without them."""
+    """Compile the job. If its source ends inside a bracket, get the errors from a compile with no name expression."""
     from cudalink.backends.nvrtc import traced
 
-    if job.name_expressions and source_end.may_leave_a_brace_open(source.data for source in job.sources):
-        try:
-            traced.run(replace(job, name_expressions=()), RunOptions())
-        except NativeFailure as failure:
-            if source_end.ENDED_TOO_SOON in failure.log:
-                raise
-    return traced.run(job, options)
+    try:
+        return traced.run(job, options)
+    except NativeFailure as failure:
+        if source_end.was_stopped_by_guard(failure.log):
+            traced.run(replace(job, name_expressions=()), options)
+        raise

@@ -132,21 +132,18 @@ def _native(flag: str) -> bytes:
     return encode(flag)
 
 
-def arguments_for(job: Job, release: Release) -> list[str]:
-    """Return the job's flags for this release of NVRTC, with the driver's own cache turned off.
-
-    NVRTC's key for that cache leaves out ftz, prec_div, prec_sqrt and gen_opt_lto, so the cache can answer with code
-    that any program once built under other settings. Reaching the cache also starts the driver, after which a forked
-    child cannot use the GPU.
-    """
-    return job.arguments_without_driver_cache(release)
-
-
 def compile_job(job: Job, more_flags: Sequence[str] = ()) -> Result:
-    arguments = [_native(flag) for flag in (*arguments_for(job, version()), *more_flags)]
+    """Compile the job once, as it is.
+
+    The driver's own cache is always off. NVRTC's key for it leaves out ftz, prec_div, prec_sqrt and gen_opt_lto, so it
+    can answer with code that any program once built under other settings. Reaching it also starts the driver, after
+    which a forked child cannot use the GPU.
+    """
+    arguments = [_native(flag) for flag in (*job.arguments_without_driver_cache(version()), *more_flags)]
     program = create(job)
     try:
-        for expression in job.name_expressions:
+        guard = [source_end.GUARD] if job.name_expressions else []
+        for expression in (*guard, *job.name_expressions):
             _call("AddNameExpression", program, expression)
         (status,) = _bindings().nvrtcCompileProgram(program, len(arguments), arguments)
         log = decode_log(paths.to_utf8(_fetch(program, "ProgramLog")))
