@@ -90,3 +90,31 @@ def test_an_architecture_that_is_named_or_too_old_gets_no_other(on):
                 print("is not supported" in str(error))
     """
     assert on(35, script) == ["True"] * 3
+
+
+def test_a_handle_is_for_the_older_architecture_too(on):
+    assert on(SAME_FAMILY, 'print(bool(Linker(unset().compile("ltoir")).handle))')[-1] == "True"
+
+
+def test_a_bundles_nearest_build_comes_first(on):
+    """The bundle's compiler may have known more GPUs than this one, whose older architecture the source may refuse."""
+    script = """
+        source = "#if __CUDA_ARCH__ > 800\\n#error\\n#endif\\n" + KERNEL
+        with record_bundle("b"):
+            unset(source, arch="compute_80").compile("ptx")
+        show(unset(source).compile("ptx", cache=Bundle("b")))
+    """
+    assert on(LATER_FAMILY, script) == ["ptx sm_80"]
+
+
+@pytest.mark.parametrize(("gpu", "kind"), [(SAME_FAMILY, "cubin"), (LATER_FAMILY, "ptx")])
+def test_a_recording_holds_the_architecture_that_was_built(on, gpu, kind):
+    script = f"""
+        with record_bundle("b"):
+            unset(relocatable_device_code=True).compile("cubin")
+        os.environ["CUDALINK_ON_MISS"] = "error"
+        show(unset(relocatable_device_code=True).compile("cubin", cache=Bundle("b")))
+        os.environ["CUDALINK_ARCH"] = "{NEWEST}"
+        show(unset(relocatable_device_code=True).compile("{kind}", cache=Bundle("b")))
+    """
+    assert on(gpu, script) == ["warned True", *[f"{kind} sm_{NEWEST}"] * 2]

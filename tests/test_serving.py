@@ -143,18 +143,33 @@ class TestNearest:
         cudalink.utils.set_default_cache(Bundle("b"))
         assert work() == expected
 
-    @pytest.mark.parametrize("target", ["cubin", "ltoir"])
     @pytest.mark.parametrize(
-        "fault", ["#error not here", '#include "not here"', "not here", "not here;\n#include <nccl.h>"]
+        "fault",
+        ["#error not here --gpu-architecture", '#include "not here"', "not here", "not here;\n#include <nccl.h>"],
     )
-    def test_no_stand_in_hides_a_compile_error(self, record, monkeypatch, mocker, fault, target):
-        """With no linker, LTO-IR is left to the bundle, although there is a compiler."""
+    def test_no_stand_in_hides_a_compile_error(self, record, monkeypatch, fault):
         source = f"#if __CUDA_ARCH__ == 860\n{fault}\n#endif\n{KERNEL}"
-        record(lambda: build(source, target, arch=None), "compute_80")
-        mocker.patch("cudalink.toolchain.probe.quiet_nvjitlink_version", return_value=None)
+        record(lambda: build(source, arch=None), "compute_80")
         monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
         with pytest.raises(NVRTCError, match="not here"):
-            build(source, target, arch=None, cache=Bundle("b"))
+            build(source, arch=None, cache=Bundle("b"))
+
+    def test_a_compiler_whose_output_is_of_no_use_checks_only_a_source_that_may_refuse(
+        self, record, monkeypatch, mocker
+    ):
+        """With no linker, LTO-IR is left to the bundle, although there is a compiler."""
+        pathlib.Path("gate.h").write_text("#if __CUDA_ARCH__ == 860\n#error not here\n#endif\n")
+        gated = f'#include "gate.h"\n{KERNEL}'
+        record(lambda: [build(source, "ltoir", arch=None) for source in (gated, KERNEL)], "compute_80")
+        mocker.patch("cudalink.toolchain.probe.quiet_nvjitlink_version", return_value=None)
+        compiles = mocker.spy(api, "compile_job")
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_89")
+        assert (build(KERNEL, "ltoir", arch=None, cache=Bundle("b")).info.arch, compiles.call_count) == ("sm_80", 0)
+        assert build(gated, "ltoir", arch=None, cache=Bundle("b")).info.arch == "sm_80"
+        monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
+        with pytest.raises(NVRTCError, match="not here"):
+            build(gated, "ltoir", arch=None, cache=Bundle("b"))
 
     @pytest.mark.parametrize(("gpu", "lacking"), [("sm_86", "#include <nccl.h>"), ("sm_200", "")])
     def test_a_compiler_that_lacks_nvidias_header_or_the_gpu_leaves_the_nearest(

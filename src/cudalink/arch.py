@@ -57,7 +57,7 @@ class Arch(NamedTuple):
         return self._replace(virtual=True)
 
     def as_specific(self) -> Arch:
-        """Return the architecture with the suffix "a". All code that such a GPU can run serves that architecture."""
+        """Return the architecture with the suffix "a". As a target, that matches every image that the GPU can run."""
         return self._replace(suffix="a")
 
     def order(self) -> tuple[int, int]:

@@ -187,7 +187,10 @@ class Backend(abc.ABC):
         """Warn about the options that it ignores."""
 
     def supported_archs(self) -> Sequence[int] | None:
-        """Return the numbers of the architectures that the library can build for, or None if they are not known."""
+        """Return the numbers of the architectures that the library can build for.
+
+        None means that an older architecture is never substituted for a GPU that the library does not know.
+        """
         return None
 
     def records_directory(self, job: Job) -> bool:

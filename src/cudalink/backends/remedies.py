@@ -22,7 +22,7 @@ def instruction_refused(log: str, arch: Arch) -> str | None:
     if home and home.number // 10 != arch.number // 10:
         return f"{problem} It needs arch='{home}', and a GPU of that kind."
     if arch.number >= 90 and arch.suffix != "a" and match[0].endswith("on .target"):
-        specific = arch._replace(suffix="a")
+        specific = arch.as_specific()
         return f"{problem} Instructions that are specific to one GPU need a suffix: use arch='{specific}'."
     return f"{problem} Set arch to a GPU that has it."
 

@@ -27,7 +27,7 @@ def older_request(request: Request, job: Job) -> CompileRequest | LinkRequest | 
         return None
     gpu = request.inputs.arch
     is_named = "arch" in request.inputs.settings.fields or os.environ.get("CUDALINK_ARCH")
-    # Asking libNVVM takes a while, and every release knows the GPUs of the first.
+    # Asking libNVVM takes a while, so the query is skipped for the GPUs that CUDA 12.0 already supported.
     if is_named or gpu.is_known_to(_OLDEST_RELEASE):
         return None
     supported = job.backend.supported_archs()

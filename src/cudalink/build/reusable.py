@@ -42,9 +42,12 @@ class Reusable(abc.ABC):
                 return 0
             if self._handle is None:
                 from cudalink.build.making import open_handle
+                from cudalink.build.newer_gpus import older_request
 
                 request = self._request_for_handle()
                 plan = request.plan(Installed())
+                if (older := older_request(request, plan.job)) and older.target == plan.job.target:
+                    request, plan = older, older.plan(Installed())
                 write_debug_source(plan)
                 self._handle = open_handle(request, plan)
             return self._handle.value

@@ -1,9 +1,12 @@
 """Choosing between what bundles have and what the toolchain can build, so that a bundle never makes things worse."""
 
 import functools
+import re
 from collections.abc import Callable
 
-from cudalink.build import Built, assemble, build, link_inputs
+from cudalink.backends.base import RunOptions
+from cudalink.backends.nvrtc import api
+from cudalink.build import Built, assemble, link_inputs, newer_gpus
 from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
 from cudalink.build.link_inputs import Served
@@ -11,6 +14,7 @@ from cudalink.bundles import active_spools, matching
 from cudalink.bundles.matching import Match, Portable
 from cudalink.cache import older
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, MissingPackage, ToolchainError
+from cudalink.formats.files import read_or_empty
 from cudalink.plans import Plan, Request, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.route import why_not_nvjitlink
@@ -22,7 +26,7 @@ FromToolchain = Callable[[Callable[[], str]], Built]
 
 
 def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Caches) -> Built:
-    """The order is: the very build from a bundle, the toolchain, and the nearest build that the GPU can run."""
+    """Answer the request with an exact match from a bundle, else with the toolchain, else with a bundle's stand-in."""
     plan = request.plan(Toolchain())
     if plan.finished is not None:
         request.check(plan, plan.finished)
@@ -36,11 +40,11 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     match = None if active_spools() else find_exact()
     if match and not match.found.is_too_new:
         return _serve(match, plan, caches)
-    if not _has_toolchain(plan):
+    if not _has_toolchain(plan) or _is_gpu_newer_than_compiler(request, plan):
         if match := find_exact():
             return _serve(match, plan, caches)
         if match := _stand_in(request, caches):
-            _raise_any_compile_error(request, caches)
+            _raise_if_source_refuses_gpu(request, match)
             return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
@@ -70,23 +74,36 @@ def _is_the_sources_fault(error: Exception) -> bool:
     return isinstance(error, CompileError) and not error._blames_toolchain
 
 
-def _raise_any_compile_error(request: Request, caches: Caches) -> None:
-    """Compile only to see whether the source refuses this GPU. A compiler whose code cannot be used can still tell."""
+def _raise_if_source_refuses_gpu(request: Request, stand_in: Match) -> None:
+    """Raise the source's compile error for this GPU, if a compiler is installed whose output cannot be used here.
+
+    That takes a whole compile, so it is done only if the user's files test the architecture and can stop a compile.
+    """
     if not isinstance(request, CompileRequest):
         return
+    manifest = stand_in.found.result.manifest
+    headers = map(read_or_empty, manifest.files if manifest else ())
+    text = b"\n".join([*api.texts_of(stand_in.plan.job).values(), *headers])
+    if b"__CUDA_ARCH" not in text or not re.search(rb"#\s*error|static_assert", text):
+        return
+    from cudalink.build import making
+
     try:
-        # With no compiler this raises, before the build could report a miss.
-        request.plan(Installed()).job.backend.identity()
-        build(request._replace(driver=None).without_warnings(), Caches(caches.stores))
+        making.run(request.plan(Installed()).job, RunOptions())
     except (CUDAError, ImportError) as error:
         if _is_the_sources_fault(error):
             raise
 
 
+def _is_gpu_newer_than_compiler(request: Request, plan: Plan) -> bool:
+    """Detect a compile that would be for an older architecture. A bundle may have a build that is nearer the GPU."""
+    return isinstance(request, CompileRequest) and newer_gpus.older_request(request, plan.job) is not None
+
+
 def _in_place_of(
     error: CUDAError, find_exact: Callable[[], Match | None], request: Request, caches: Caches
 ) -> Match | None:
-    # With a toolchain, the lack of the very build is a miss, which the user may want to hear of.
+    # With a toolchain, the lack of an exact match is a miss, which the user may want to hear of.
     if isinstance(error, ForbiddenMiss):
         return find_exact()
     # An author has to hear that the source no longer builds.

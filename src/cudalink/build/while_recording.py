@@ -36,6 +36,9 @@ def _record(request: Request, built: Built, unrecorded: Unrecorded) -> Result:
     if reason := plan.why_uncacheable():
         recording.warn_not_recorded(plan.job.name, reason)
         return result
+    if is_for_any_gpu(request) and plan.job.arch.number != request.inputs.arch.number:
+        # The GPU is newer than the compiler, so this is the build of an older architecture, and serves that one too.
+        request = request.for_arch(plan.job.arch, plan.job.target)
     if from_bundle:
         return recording.record(asked_of(plan.job, movable=True), plan.job, result, ())
     asked = asked_of(request.plan(Toolchain()).job, movable=True)

@@ -21,10 +21,10 @@ _AFTER_A_FAULT = (
 )
 _STALE_STREAM = "The stream or its context has been destroyed, or the stream is another context's."
 _ADVICE = {
-    **{name.removeprefix("CUDA_ERROR_"): advice for name, advice in driver.START_FAILURES.values()},
     **{status: f"A kernel {fault}. {_AFTER_A_FAULT}" for status, fault in _FAULTS.items()},
     **dict.fromkeys(("INVALID_HANDLE", "INVALID_CONTEXT", "CONTEXT_IS_DESTROYED"), _STALE_STREAM),
     "NO_DEVICE": "The driver sees no GPU. Check nvidia-smi, and CUDA_VISIBLE_DEVICES.",
+    "NOT_INITIALIZED": driver.AFTER_A_FORK,
     "OUT_OF_MEMORY": "The GPU has no room for the code, its variables or its threads' stacks. Free some memory.",
     "COOPERATIVE_LAUNCH_TOO_LARGE": (
         "All blocks of a cooperative launch must run at once. The grid can have at most occupancy(block, "

@@ -9,6 +9,10 @@ from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import DriverError, InputError, ToolchainError
 from cudalink.toolchain import loader, wheels
 
+AFTER_A_FORK = (
+    "CUDA does not survive a fork, and this looks like the child of a process that had already used it. "
+    "Start the process with multiprocessing's 'spawn' method, or fork before the first use of the GPU."
+)
 _NO_DEVICE = 100
 _PASS_ARCH = "Pass arch= in the options (for example arch='sm_90'), or set CUDALINK_ARCH."
 
@@ -24,13 +28,9 @@ class StartFailure(NamedTuple):
 
 
 # The statuses that cuInit fails with: the name of each, and its cause and remedy.
-START_FAILURES = {
+_START_FAILURES = {
     2: ("CUDA_ERROR_OUT_OF_MEMORY", "Free some memory, and lift any limit on address space (ulimit -v)."),
-    3: (
-        "CUDA_ERROR_NOT_INITIALIZED",
-        "CUDA does not survive a fork, and this looks like the child of a process that had already used it. "
-        "Start the process with multiprocessing's 'spawn' method, or fork before the first use of the GPU.",
-    ),
+    3: ("CUDA_ERROR_NOT_INITIALIZED", AFTER_A_FORK),
     34: (
         "CUDA_ERROR_STUB_LIBRARY",
         "That file is the CUDA toolkit's stub, which is only for linking programs, and it hides the real driver. "
@@ -109,7 +109,7 @@ def start_failure() -> StartFailure | None:
     status = 0 if library is None else library.cuInit(0)
     if status in (0, _NO_DEVICE):
         return None
-    name, advice = START_FAILURES.get(status, _OTHER_FAILURE)
+    name, advice = _START_FAILURES.get(status, _OTHER_FAILURE)
     return StartFailure(f"The driver did not start: cuInit in {identity().path} returned {name} ({status}).", advice)
 
 

@@ -41,7 +41,9 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
     error = compiler.error_class(_message(failure, job, compiler), failure.log)
     error.diagnostics = diagnostics.parse(failure.log, job.name)
     vars(error)["status"] = failure.status
-    is_unsupported = _is_arch_refused(failure, job) or _refused_flag(failure, job) is not None
+    # The source's own text can mention a flag, but a refusal of an option has no line number.
+    has_read_the_source = any(diagnostic.line for diagnostic in error.diagnostics)
+    is_unsupported = not has_read_the_source and (_is_arch_refused(failure, job) or bool(_refused_flag(failure, job)))
     error._blames_toolchain = is_unsupported or sources.lacks_only_nvidias_header(failure.log)
     return error
 
