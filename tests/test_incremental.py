@@ -16,7 +16,7 @@ CASES = "".join(f"case {number}: x = {function}(x) * #; break;" for number, func
 USES = {
     "nothing": ("", "x *= #;"),
     "a variable": ("__constant__ float c_@[4] = {#};", "x *= c_@[1];"),
-    "a static variable": ("static __constant__ float c[4] = {#, 2, 3, 4};", "x *= c[(int)x];"),
+    "a static variable": ("static __constant__ float c[4];", "x *= c[(int)x];"),
     "a literal": ("", "x = x * 1.23456789# + 9.87654321#;"),
     "a switch": ("", f"switch ((int)x) {{ {CASES} }}"),
     "other memory": (
@@ -58,7 +58,7 @@ def test_a_link_is_refused_exactly_if_its_machine_code_differs(use, arch, mocker
         inputs = [partly(code, arch=arch) if name in early else code for name, code in units.items()]
         if early == "fgk":
             inputs = [partly(*units.values(), arch=arch)]
-        unchecked = mocker.patch("cudalink.checks.outputs.check_constants")
+        unchecked = mocker.patch("cudalink.checks.constants.check_constants")
         is_right = instructions(link(*inputs, arch=arch)) == instructions(link(*units.values(), arch=arch))
         mocker.stop(unchecked)
         try:

@@ -3,10 +3,13 @@
 import pathlib
 import pickle
 import re
+import subprocess
 import warnings
 
 import pytest
 from support import (
+    CALLEE,
+    CALLER,
     KERNEL,
     NVJITLINK,
     NVRTC,
@@ -280,3 +283,16 @@ def test_a_bare_lto_ir_file_cannot_record_them(capsys):
         assert main(f"compile k.cu -dlto --arch 80 -o {name}".split()) == 0
         assert main(f"link {name} --fmad=false --arch 80 -o k.ptx".split()) == 0
         assert operations(ObjectCode.from_file("k.ptx")) == operations(build(MATHS, "ptx", fma=False))
+
+
+@needs_nvcc
+def test_an_objects_options_reach_other_inputs_only_if_it_is_used_and_with_a_warning(nvcc):
+    as_ptx = ("-dc", "-gencode=arch=compute_80,code=compute_80")
+    hungry = ObjectCode.from_file(nvcc(HUNGRY, ".o", *as_ptx))
+    capped = nvcc(CALLEE, ".o", *as_ptx, "-maxrregcount=32")
+    subprocess.run(["ar", "rcs", "lib.a", capped], check=True)
+    library = ObjectCode.from_file("lib.a")
+    assert registers(link(hungry, library)) > 32
+    for others in ([ObjectCode.from_file(capped)], [rdc(CALLER), library]):
+        with pytest.warns(RuntimeWarning, match="disagree on max_register_count"):
+            assert registers(link(hungry, *others)) <= 32

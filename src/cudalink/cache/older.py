@@ -66,7 +66,7 @@ def as_recorded_by_0_3(request: Request) -> Request | None:
         return None
     sources = []
     for source in request.inputs.sources:
-        # What an input remembers comes before what it records, so remembering no option hides the recorded ones.
+        # An Origin takes priority over the options in a fatbin, so an empty Origin makes the link ignore those options.
         recording = [image for image in images_of(source.units) if image.recorded_options()]
         blank = tuple(Origin(str(image.kind), image.arch, {}) for image in recording if image.arch)
         sources.append(source._replace(origins=source.origins or blank))

@@ -9,6 +9,7 @@ reports success. The code then reads another constant. Two banks of constant mem
   function, and a finished cubin has a section for each kernel, which also holds those of the functions that it calls.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from cudalink.arch import Arch
@@ -20,12 +21,12 @@ from cudalink.formats.source import Part
 
 def check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bool) -> None:
     """Refuse a link that has moved an input's pinned constants, and warn about a result that has such constants."""
-    for part in parts:
+    for position, part in enumerate(parts):
         image = part.unit.pick(arch, lto=lto)
         cubin = image.unpacked() if image else None
         if not isinstance(cubin, Cubin) or not is_from_an_incremental_link(cubin):
             continue
-        if moved := next(_moved_constants(ConstantBanks(cubin), ConstantBanks(output)), None):
+        if moved := next(_moved_constants(ConstantBanks(cubin), ConstantBanks(output), is_first=position == 0), None):
             raise LinkError(
                 f"{part.label} is the result of an incremental link, which fixed the address of {moved}. This link "
                 "puts other constants at that address, so the code would read wrong values. Give this link the "
@@ -35,18 +36,20 @@ def check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bo
         banks = ConstantBanks(output)
         if banks.pinned_variables() or banks.pinned_literals():
             warn(
-                "This incremental link has fixed the addresses of its constants, so its result cannot be linked with "
-                "other code that has constants. cudalink refuses such a link, but other linkers give wrong code. "
+                "This incremental link has fixed the addresses of its constants, and a later link with other constants "
+                "may move them. cudalink then refuses that link, but other linkers give wrong code. "
                 "Prefer one link of all the inputs."
             )
 
 
-def _moved_constants(before: ConstantBanks, after: ConstantBanks) -> Iterator[str]:
+def _moved_constants(before: ConstantBanks, after: ConstantBanks, *, is_first: bool) -> Iterator[str]:
     """Describe each pinned constant of an input that the output does not have at the same offset."""
     kept = after.variables()
-    names_kept = {variable.name for variable in kept}
-    for variable in sorted(before.pinned_variables() - kept):
-        if variable.name in names_kept:
+    copies = Counter(variable.name for variable in kept)
+    for variable in sorted(before.pinned_variables()):
+        # Static variables can share a name. Only the first input is sure to have its own at the start of the bank.
+        is_ambiguous = copies[variable.name] > 1 and not is_first
+        if is_ambiguous or (copies[variable.name] and variable not in kept):
             yield f"the __constant__ variable '{variable.name}'"
     pinned = before.pinned_literals()
     if not pinned or after.cubin.relocatable:
@@ -56,6 +59,6 @@ def _moved_constants(before: ConstantBanks, after: ConstantBanks) -> Iterator[st
         for function in sorted(functions & pinned):
             literals = before.literals_of(function)
             # A table of addresses has no contents to recognise it by, so it is safe only as the whole bank.
-            is_first = bank.startswith(literals) and not before.has_addresses_among_literals(function)
-            if not is_first and len(bank) != len(literals):
+            starts_the_bank = bank.startswith(literals) and not before.has_addresses_among_literals(function)
+            if not starts_the_bank and len(bank) != len(literals):
                 yield f"the literals and switch tables of '{function}'"

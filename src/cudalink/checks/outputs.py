@@ -4,7 +4,6 @@ from cudalink import formats
 from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result
 from cudalink.checks.calls import logged_mismatches
-from cudalink.checks.constants import check_constants
 from cudalink.errors import InputError, LinkError, warn
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Image, Symbols
@@ -29,8 +28,10 @@ def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> 
     _check_kernels(output, _expected_kernels(parts, job.arch, lto=job.lto), job)
     _check_archs(parts, job.arch)
     _check_registers(image, job)
-    if isinstance(image, Cubin):
-        check_constants(image, parts, job.arch, lto=job.lto)
+    if isinstance(image, Cubin) and image.has_constants():
+        from cudalink.checks import constants
+
+        constants.check_constants(image, parts, job.arch, lto=job.lto)
     for name in sorted(output.namesakes):
         owners = ", ".join(part.label for part in parts if _has_kernel(part, name, job))
         warn(
@@ -115,7 +116,7 @@ def _expected_kernels(parts: list[Part], arch: Arch, *, lto: bool) -> dict[str, 
         if part.source.kind == "library" or part.unit.whole_program:
             continue
         # LTO-IR has its names read from the plain code beside it. Code for another architecture can have other kernels.
-        linked = part.unit.pick(arch, lto=lto)
+        linked = part.unit.pick(arch, lto=True) if lto else None
         if linked is not None and linked.arch != part.unit.readable(arch).arch:
             continue
         symbols = part.symbols(arch)

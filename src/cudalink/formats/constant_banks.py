@@ -18,11 +18,10 @@ _DIRECT_CALLS, _ADDRESSES_TAKEN = -1, -2
 
 
 class Placed(NamedTuple):
-    """A variable, its offset in its bank, and its initial value. The value tells static variables of one name apart."""
+    """A variable, and its offset in its bank."""
 
     name: str
     offset: int
-    value: bytes
 
 
 def is_from_an_incremental_link(cubin: Cubin) -> bool:
@@ -59,11 +58,8 @@ class ConstantBanks:
     def variables(self) -> set[Placed]:
         """Return the __constant__ variables."""
         bank = self._sections.get(_VARIABLES)
-        if bank is None:
-            return set()
-        content = self.cubin.elf.content(bank)
-        in_bank = (symbol for symbol in self._symbols.values() if self._section_of(symbol) == bank)
-        return {Placed(one.name, one.value, content[one.value : one.value + one.size]) for one in in_bank}
+        in_bank = (symbol for symbol in self._symbols.values() if bank and self._section_of(symbol) == bank)
+        return {Placed(symbol.name, symbol.value) for symbol in in_bank}
 
     def pinned_variables(self) -> set[Placed]:
         """Return the __constant__ variables, if the cubin has code that may have their offsets built in."""

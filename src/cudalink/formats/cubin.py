@@ -160,6 +160,10 @@ class Cubin(Image):
     def machine_code(self) -> bytes:
         return bytes(self.elf.data)
 
+    def has_constants(self) -> bool:
+        """Detect __constant__ variables or the assembler's literals. Bank 0, with the parameters, does not count."""
+        return self.elf.has_section_starting(".nv.constant2") or self.elf.has_section_starting(".nv.constant3")
+
     def is_irregular(self) -> bool:
         table = self.elf.symbol_table
         if table is None or table.entry_size != elf.SYMBOL.size or table.size % elf.SYMBOL.size:

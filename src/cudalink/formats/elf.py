@@ -151,6 +151,10 @@ class Elf:
                 return self.data[offset : offset + size]
         return b""
 
+    def has_section_starting(self, prefix: str) -> bool:
+        """Search the table of section names, which is quicker than a walk over the sections."""
+        return b"\0" + prefix.encode() in self._names
+
     def sections_by_name(self) -> dict[str, Section]:
         names = Strings(self._names)
         return {names[section.name_at]: section for section in map(self.section_at, range(self.section_count))}

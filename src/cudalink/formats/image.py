@@ -110,9 +110,9 @@ class Image:
         """Return a fatbin that holds only this image, if the image is an entry of a fatbin."""
         return None
 
-    def recorded_options(self) -> dict[str, object]:
-        """Return the options of its compile that a fatbin records beside it, as fields of LinkerOptions."""
-        return {}
+    def recorded_options(self) -> dict[str, object] | None:
+        """Return the options that a fatbin records beside the image, as fields of LinkerOptions. None if it is bare."""
+        return None
 
     def unpacked_size(self) -> int:
         """The bytes that unpacking it would take."""

@@ -67,7 +67,7 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
     if settings.values.keys().isdisjoint(_TRAVELLING) and not _remembers_options(sources):
         return Inherited(settings, [])
     by_kind: dict[str | None, list[_Input]] = {"ltoir": [], "ptx": []}
-    for part in parts_of(sources):
+    for part in _parts_in_use(sources, arch):
         kind = part.kind_linked(arch, lto=lto)
         by_kind.setdefault(kind, []).extend(_inputs_of(part, kind, arch))
     through_lto = by_kind.pop("ltoir")
@@ -86,7 +86,7 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
                 inherited[field] = value
         elif field != _REGISTER_CAP and not on_driver:
             _warn_if_too_late(field, settings.get(field), plain, warnings, is_idle=not through_lto)
-    known = [ptxas.Input(item.part.label, item.assembler_flags()) for item in assembled if item.options is not None]
+    known = [ptxas.Input(item.part.label, item.assembler_flags()) for item in assembled if item.remembers_all]
     has_debug_code = any(item.flags for item in known) and any(item.is_debug() for item in assembled)
     assembler_flags = ptxas.merge(known, settings, warnings, on_driver=on_driver, has_debug_code=has_debug_code)
     if not settings.get("fma") and (fusible := _fusible(through_lto, by_kind["ptx"])):
@@ -104,14 +104,37 @@ def inherit(settings: Settings, sources: Sequence[Source], arch: Arch, *, lto: b
 def _remembers_options(sources: Sequence[Source]) -> bool:
     if any(origin.options for source in sources for origin in source.origins):
         return True
-    return any(image.recorded_options() for source in sources for image in images_of(source.units))
+    containers = (source for source in sources if source.kind in ("fatbin", "object", "library"))
+    return any(image.recorded_options() for source in containers for image in images_of(source.units))
+
+
+def _parts_in_use(sources: Sequence[Source], arch: Arch) -> list[Part]:
+    """Return the parts, less the members of archives that are known to add nothing to the link."""
+    parts = list(parts_of(sources))
+    if all(source.kind != "library" for source in sources):
+        return parts
+    tables = [part.symbols(arch) for part in parts]
+    known = [symbols for symbols in tables if symbols is not None]
+    # LTO-IR with no plain code beside it may need any member.
+    if len(known) < len(parts):
+        return parts
+    wanted = {name for symbols in known for name in symbols.undefined}
+    return [
+        part
+        for part, symbols in zip(parts, known, strict=True)
+        if part.source.kind != "library" or symbols.kernels or symbols.defined & wanted
+    ]
 
 
 class _Input(NamedTuple):
-    """`options` is None if the input neither remembers its options nor has any recorded in its fatbin."""
+    """`options` is None if the input neither remembers its options nor comes from a fatbin, which records some.
+
+    `remembers_all` is False for those recorded options: they leave out `ptxas_options`, and for PTX most float rules.
+    """
 
     part: Part
     options: dict[str, Any] | None
+    remembers_all: bool = False
 
     def value_of(self, field: str) -> Any:
         return (self.options or {}).get(field, _TRAVELLING[field].usual)
@@ -129,13 +152,13 @@ class _Input(NamedTuple):
 def _inputs_of(part: Part, kind: str | None, arch: Arch) -> list[_Input]:
     """Pair the part with its compile's options. The same bytes may have been given twice, with other options."""
     if origins := part.origins(kind, arch):
-        return [_Input(part, origin.options) for origin in origins]
+        return [_Input(part, origin.options, remembers_all=True) for origin in origins]
     image = part.unit.pick(arch, lto=kind == "ltoir")
-    recorded = image.recorded_options() if image else {}
-    if kind == "ltoir" and recorded.get("fma") is False:
+    recorded = image.recorded_options() if image else None
+    if recorded and kind == "ltoir" and recorded.get("fma") is False:
         # Nothing says whether LTO-IR from a file has inline assembly, so it is taken to have some.
         recorded[_HAS_ASSEMBLY] = True
-    return [_Input(part, recorded or None)]
+    return [_Input(part, recorded)]
 
 
 def _settle(field: str, inputs: list[_Input], warnings: list[str]) -> Any:
@@ -165,7 +188,7 @@ def _describe(field: str, item: _Input) -> str:
 def _warn_if_too_late(field: str, value: object, plain: list[_Input], warnings: list[str], *, is_idle: bool) -> None:
     """A rule for floating point reaches LTO-IR alone. With `is_idle` there is none, so any input may be meant."""
     for item in plain:
-        if item.value_of(field) != value and (is_idle or item.options is not None):
+        if item.value_of(field) != value and (is_idle or item.remembers_all):
             warnings.append(
                 f"{field}={value} has no effect on {item.part.label}, because a link applies it to LTO-IR only. "
                 "Set it in the ProgramOptions that compile that input."
