@@ -377,7 +377,9 @@ def test_nvccs_variables_surround_the_line(monkeypatch):
     assert command == expected
 
 
-@pytest.mark.parametrize(("flags", "says"), [("-dc", "In NVCC_APPEND_FLAGS: -dc"), ('"', "NVCC_APPEND_FLAGS has a")])
+@pytest.mark.parametrize(
+    ("flags", "says"), [("--odd", "NVCC_APPEND_FLAGS adds: --odd"), ('"', "NVCC_APPEND_FLAGS has a")]
+)
 def test_a_fault_in_such_a_variable_is_blamed_on_it(cli, monkeypatch, flags, says):
     monkeypatch.setenv("NVCC_APPEND_FLAGS", flags)
     assert says in cli("compile k.cu --arch 80 -o k.ptx", status=2)
@@ -389,6 +391,6 @@ def test_options_files_have_a_limit(cli, copies):
         pathlib.Path(f"{number}").write_text(f"-optf {number + 1} " * copies)
     pathlib.Path("2000").write_text("-DDEEP")
     message = cli(f"compile k.cu -optf {0 if copies == 1 else 1960}", status=2)
-    assert "over the limit of 100 options files" in message
+    assert "More than 100 options files" in message
     assert len(message) < 200
     assert read(f"-optf {1901 if copies == 1 else 1996}").options["define_macro"][0] == "DEEP"

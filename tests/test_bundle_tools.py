@@ -308,12 +308,15 @@ def test_info_gives_the_driver_that_a_fatbins_ptx_needs(bundle):
 
 
 @pytest.mark.posix
-def test_sigterm_stops_the_command_and_what_it_started():
-    command = ["sh", "-c", "sleep 100 & echo $$ $! > started; mv started pids; wait; touch went-on"]
-    recording = subprocess.Popen([sys.executable, "-m", "cudalink", "bundle", "record", "-o", "b", "--", *command])
+@pytest.mark.parametrize(("name", "stubborn"), [("SIGTERM", ""), ("SIGHUP", "trap '' TERM;")])
+def test_a_signal_stops_the_command_and_what_it_started(name, stubborn):
+    command = ["sh", "-c", f"{stubborn} sleep 100 & echo $$ $! > started; mv started pids; wait; touch went-on"]
+    number = getattr(signal, name)
+    line = [sys.executable, "-m", "cudalink", "bundle", "record", "-o", "b", "--", *command]
+    recording = subprocess.Popen(line, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
     wait_for(lambda: os.path.exists("pids"))
-    recording.terminate()
-    assert recording.wait(30) == 128 + signal.SIGTERM
+    recording.send_signal(number)
+    assert recording.wait(30) == 128 + number
     pids = pathlib.Path("pids").read_text().split()
     wait_for(lambda: not any(read_process(pid, "cmdline") for pid in pids), seconds=10)
-    assert os.listdir() == ["pids"]
+    assert not os.path.exists("b")

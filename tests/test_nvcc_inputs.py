@@ -1,5 +1,6 @@
 """Objects, archives and fatbins as nvcc makes them: when LTO is used, and what nvlink does with the same files."""
 
+import glob
 import pathlib
 import random
 import struct
@@ -165,6 +166,7 @@ def test_nothing_is_refused_that_nvlink_accepts_and_keeps_whole(nvcc):
         ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": "/usr/include:cpath"}),
         ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": "absent:"}),
         ("", {"CPLUS_INCLUDE_PATH": "own", "CPATH": ""}),
+        ("-Iown", {"CPLUS_INCLUDE_PATH": ":".join(glob.glob("/usr/include/c++/*"))}),
         ("-Iown", {"NVCC_PREPEND_FLAGS": "-Isystem", "NVCC_APPEND_FLAGS": "-Icpath"}),
     ],
     ids=str,
@@ -175,7 +177,9 @@ def test_the_environment_finds_the_header_that_nvcc_finds(flags, variables, monk
         pathlib.Path(folder, "v.h").write_text(f'extern "C" __global__ void from_{folder.strip(".")}(int8_t *) {{}}')
     # A cluster's CPATH often has another toolkit, whose headers must not hide the compiler's own.
     pathlib.Path("cpath/library_types.h").write_text("#error from another toolkit")
-    pathlib.Path("k.cu").write_text("#include <stdint.h>\n#include <library_types.h>\n#include <v.h>")
+    pathlib.Path("k.cu").write_text(
+        "#include <stdint.h>\n#include <cstdint>\n#include <library_types.h>\n#include <v.h>"
+    )
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     if "-Icpath" in variables.values():

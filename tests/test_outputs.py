@@ -11,6 +11,7 @@ import pytest
 from support import KERNEL, TEMPLATE, USES_VALUE, build, define
 
 from cudalink.cli import main
+from cudalink.utils import record_bundle
 
 pytestmark = pytest.mark.posix
 COMPILE = ["compile", "k.cu", "--arch", "80", "-cubin"]
@@ -100,6 +101,7 @@ INCLUDES = {
     "through a folder": ("#include <v.h>", ["-isystem", "inc"]),
     "through a macro": ("#define NAME <v.h>\n#include NAME", ["-Iinc"]),
     "beside host code": ("#define NAME <v.h>\n#include NAME\nint main() {}", ["-Iinc", "--cache-dir=cache"]),
+    "through a flag for NVRTC": ("#include <v.h>", ["-Xnvrtc", "-Iinc"]),
     "first": ("", ["-include", "inc/v.h"]),
 }
 
@@ -135,3 +137,19 @@ def test_earlier_outputs_are_replaced(cubin):
     pathlib.Path("k.cu").write_text("oops")
     assert main([*COMPILE, "-o", "out", "--save-source", "saved.cu"]) == 1
     assert pathlib.Path("saved.cu").read_text() == "oops"
+
+
+def test_a_report_is_not_added_to_a_header_and_a_bundle_is_not_replaced(monkeypatch):
+    define("v.h", 1)
+    pathlib.Path("k.cu").write_text(f'#include "v.h"\n{USES_VALUE}')
+    assert main([*COMPILE, "-o", "k.cubin", "-time", "v.h"]) == 2
+    assert pathlib.Path("v.h").read_text() == "#define VALUE 1\n"
+    with record_bundle("b"):
+        build(KERNEL)
+    monkeypatch.setenv("CUDALINK_BUNDLE", "b")
+    assert main([*COMPILE, "-o", "b"]) == 2
+
+
+def test_an_output_that_only_a_dead_branch_includes_is_replaced():
+    pathlib.Path("k.cu").write_text(f'#ifdef EMBED\n#include "k.ptx"\n#endif\n{KERNEL}')
+    assert [main(["compile", "k.cu", "--arch", "80", "-o", "k.ptx"]) for _ in range(2)] == [0, 0]

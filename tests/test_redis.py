@@ -500,3 +500,12 @@ def test_an_upload_that_is_evicted_halfway_stores_nothing(server, monkeypatch):
     with pytest.raises(OSError, match="lost a part"):
         RedisProgramCache(server.url)["key"] = bytes(300_000)
     assert server.client.keys() == []
+
+
+def test_an_upload_that_the_server_refuses_leaves_nothing_and_clear_removes_an_unfinished_one(server):
+    with pytest.raises(OSError, match="rename"):
+        RedisProgramCache(server.url_of_user(*PLAIN_RIGHTS, "-rename"))["key"] = bytes(300_000)
+    assert server.client.keys() == []
+    server.client.set("cudalink:v1:upload:{of a machine that died}", b"")
+    RedisProgramCache(server.url).clear()
+    assert server.client.keys() == []

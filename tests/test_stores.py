@@ -241,6 +241,9 @@ def test_a_url_is_no_directory_and_is_not_shown(url, monkeypatch, capsys):
     assert main([*compile_it, "--cache-dir", url]) == main(["cache", "info", "--cache-dir", url]) == 1
     monkeypatch.setenv("CUDALINK_CACHE_DIR", url)
     assert main(compile_it) == main(["cache", "clear"]) == main(["cache", "info", "--cache-dir", "other"]) == 1
+    assert main(["doctor"]) == 0
+    printed = "".join(capsys.readouterr())
+    assert ("CUDALINK_CACHE_DIR holds a URL" in printed, "s3cret" in printed) == (True, False)
     monkeypatch.delenv("CUDALINK_CACHE_DIR")
     monkeypatch.setenv("CUDALINK_BUNDLE", url)
     assert main(compile_it) == 1
@@ -259,7 +262,7 @@ def test_a_url_is_no_directory_and_is_not_shown(url, monkeypatch, capsys):
         (0o775, 0o775, 4321, True),
     ],
 )
-def test_a_directory_that_anyone_can_write_to_has_to_be_shared(outer, inner, owner, is_used):
+def test_a_directory_that_anyone_can_write_to_has_to_be_shared(outer, inner, owner, is_used, monkeypatch, capsys):
     if owner and os.geteuid():
         pytest.skip("needs the right to give a folder away")
     code = build(KERNEL, cache=FileStreamProgramCache("cache"))
@@ -272,3 +275,6 @@ def test_a_directory_that_anyone_can_write_to_has_to_be_shared(outer, inner, own
         build(KERNEL, "ptx", cache=private)
     assert (private.hits, shared.hits, len(shared)) == (is_used, 1, 1 + is_used)
     assert ["CUDALINK_CACHE_SHARED=1" in str(warning.message) for warning in caught] == [True] * (not is_used)
+    monkeypatch.setenv("CUDALINK_CACHE_DIR", "cache")
+    assert main(["doctor"]) == main(["cache", "info"]) == 0
+    assert capsys.readouterr().out.count("any user of this machine can write to") == 2 * (not is_used)

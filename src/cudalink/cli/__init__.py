@@ -58,6 +58,13 @@ def _run(words: list[str]) -> None:
         build.run(command)
 
 
+def _show_flags_of_environment() -> None:
+    """Name the flags that the user did not type, since an error may be about one of them."""
+    for variable in arguments.FLAG_VARIABLES:
+        if flags := os.environ.get(variable):
+            print(f"cudalink: note: {variable} adds: {flags}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -75,5 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Misuse, cudalink.CUDAError, OSError, ImportError) as error:
         print(f"cudalink: error: {error}", file=sys.stderr)
+        if words and words[0] in usage.SUMMARIES:
+            _show_flags_of_environment()
         return 2 if isinstance(error, Misuse) else 1
     return 0

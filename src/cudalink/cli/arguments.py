@@ -14,6 +14,7 @@ from cudalink.cli.output import Misuse, require_file
 from cudalink.errors import InputError, warn
 from cudalink.formats import blaming, files, text
 
+FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 # This bounds the depth of nesting, and the work where each file names the next one twice.
 _MOST_OPTIONS_FILES = 100
 
@@ -34,8 +35,7 @@ def read(name: str, words: Sequence[str]) -> Command:
     """Read the command `name` from these words, and from the environment variables that nvcc reads too."""
     options_files: list[str] = []
     fields: dict[str, Any] = {"options_files": options_files}
-    prepended = _read_variable("NVCC_PREPEND_FLAGS", options_files)
-    appended = _read_variable("NVCC_APPEND_FLAGS", options_files)
+    prepended, appended = (_read_variable(variable, options_files) for variable in FLAG_VARIABLES)
     for given in (*prepended, *_read_flags(words, options_files), *appended):
         for item in given.items:
             _apply(given.effect, item, given.written, fields)
@@ -55,8 +55,6 @@ def _read_variable(variable: str, options_files: list[str]) -> list[_Given]:
         return list(_read_flags(values.words_of_file(os.environ.get(variable, "")), options_files))
     except ValueError as fault:
         raise Misuse(f"{variable} {fault}.") from None
-    except Misuse as error:
-        raise Misuse(f"In {variable}: {error}") from None
 
 
 def _read_flags(words: Sequence[str], options_files: list[str], open_files: tuple[str, ...] = ()) -> Iterator[_Given]:
@@ -116,7 +114,9 @@ def _read_options_file(path: str, options_files: list[str], open_files: tuple[st
         raise Misuse(f"The options file '{path}' includes itself.")
     options_files.append(path)
     if len(options_files) > _MOST_OPTIONS_FILES:
-        raise _TooManyOptionsFiles(f"'{path}' is over the limit of {_MOST_OPTIONS_FILES} options files. Join some.")
+        raise _TooManyOptionsFiles(
+            f"More than {_MOST_OPTIONS_FILES} options files were read (the last was '{path}'). Merge them into fewer."
+        )
     try:
         with blaming(f"'{path}'"):
             content = text.clean(files.read_file(path, files.SOURCE_LIMIT))

@@ -17,7 +17,7 @@ from cudalink.batch import Order, build_all
 from cudalink.build.caches import Caches, from_environment
 from cudalink.build.stream import Limits
 from cudalink.cli import archs, depfile, system_headers
-from cudalink.cli.command import Command, Outputs, outputs_of
+from cudalink.cli.command import Command, Outputs, outputs_of, refuse_to_overwrite, reports_of
 from cudalink.cli.output import Misuse, progress, write_whole
 from cudalink.errors import BatchError, ToolchainError, warn
 from cudalink.fatbin import pack
@@ -80,22 +80,19 @@ def run(command: Command) -> None:
     own = system_headers.own_files(command, cpp_files)
     log_filter = functools.partial(_without_noise, command, own)
     orders = [_order(command, source, goal, log_filter) for goal in goals for source in inputs.sources]
-    knows_every_header = _protect_included_files(command, outputs, cpp_files)
     save_source = functools.partial(_save_source, command.saved_source, orders[: len(inputs.sources)])
+    # NVRTC writes its reports during the compile, before it has listed the headers.
+    if reports := [path for path in reports_of(command) if path in outputs.at_risk]:
+        refuse_to_overwrite(reports, _included_files(command, cpp_files).paths)
     try:
         compiled = _compile(command, orders, caches, log_filter, list_headers=bool(outputs.depfile or outputs.at_risk))
     except BatchError:
-        # The text is most wanted when it does not compile. But a failed compile gives no list of its headers.
-        if knows_every_header or command.saved_source not in outputs.at_risk:
+        # The text is most wanted when it does not compile.
+        if command.saved_source not in outputs.at_risk or _is_no_header(command, cpp_files):
             save_source()
-        else:
-            warn(
-                f"'{command.saved_source}' is left as it is, because it may be a header. Remove it, or name a new file."
-            )
         raise
-    outputs.refuse_to_overwrite(
-        path for result in compiled.results if result.manifest for path in result.manifest.files
-    )
+    headers = (path for result in compiled.results if result.manifest for path in result.manifest.files)
+    refuse_to_overwrite(outputs.at_risk, headers)
     save_source()
     codes = iter(compiled.codes)
     images = []
@@ -113,13 +110,19 @@ def run(command: Command) -> None:
     write_whole(outputs.path, content(output).rstrip(b"\0") if outputs.kind == "ptx" else content(output))
 
 
-def _protect_included_files(command: Command, outputs: Outputs, cpp_files: list[str]) -> bool:
-    """Refuse an output that an #include names. Returns False if an #include of a macro may name more files."""
-    if not outputs.at_risk:
+def _included_files(command: Command, cpp_files: list[str]) -> system_headers.OwnFiles:
+    return system_headers.follow_includes(command, cpp_files, [*command.include_path, *command.system_include])
+
+
+def _is_no_header(command: Command, cpp_files: list[str]) -> bool:
+    """Decide whether --save-source may replace its file after a failed compile, which gives no list of its headers."""
+    included = _included_files(command, cpp_files)
+    refuse_to_overwrite([str(command.saved_source)], included.paths)
+    # An include of a macro, or a flag that goes straight to NVRTC, can reach files that were not followed.
+    if included.is_complete and "extra_flags" not in command.options:
         return True
-    included = system_headers.follow_includes(command, cpp_files, [*command.include_path, *command.system_include])
-    outputs.refuse_to_overwrite(included.paths)
-    return included.is_complete
+    warn(f"'{command.saved_source}' is left as it is, because it may be a header. Remove it, or name a new file.")
+    return False
 
 
 def _check_output(outputs: Outputs, output: ObjectCode) -> None:

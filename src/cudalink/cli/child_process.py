@@ -6,20 +6,21 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from cudalink.formats.files import read_or_empty
 
-_SECONDS_TO_STOP = 5
+_SECONDS_TO_STOP = 3
 
 
 def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Run the command and return its exit status. SIGTERM or Ctrl-C stops it, with the processes that it started.
+    """Run the command and return its exit status. SIGTERM, SIGHUP or Ctrl-C stops it, and whatever it started.
 
     It stays in this process group, so that it can use the terminal, and so that a signal to the group reaches it.
     """
-    with _exiting_on_sigterm():
+    with _exiting_on_signals():
         child = subprocess.Popen(command, env=environment)
         try:
             return child.wait()
@@ -29,8 +30,8 @@ def run(command: Sequence[str], environment: Mapping[str, str]) -> int:
 
 
 @contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into SystemExit, so that the code which cleans up gets to run."""
+def _exiting_on_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that the code which cleans up gets to run."""
 
     def exit_as_a_shell_reports_it(number: int, frame: object) -> NoReturn:
         raise SystemExit(128 + number)
@@ -39,25 +40,38 @@ def _exiting_on_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, exit_as_a_shell_reports_it)
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    # A signal that is ignored, as SIGHUP is under nohup, stays ignored.
+    handled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in handled:
+        signal.signal(number, exit_as_a_shell_reports_it)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Ask the child and its descendants to end, and kill the child if it takes too long."""
+    """Ask the child and its descendants to end, and kill those that take too long."""
     descendants = _descendants_of(child.pid)
     child.terminate()
-    for pid in descendants:
+    _send(descendants, signal.SIGTERM)
+    deadline = time.monotonic() + _SECONDS_TO_STOP
+    while (child.poll() is None or descendants) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        # A process that has ended has no command line.
+        descendants = [pid for pid in descendants if read_or_empty(f"/proc/{pid}/cmdline")]
+    if descendants:
+        _send(descendants, signal.SIGKILL)
+    child.kill()
+    child.wait()
+
+
+def _send(pids: Sequence[int], number: int) -> None:
+    for pid in pids:
         with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGTERM)
-    try:
-        child.wait(_SECONDS_TO_STOP)
-    except subprocess.TimeoutExpired:
-        child.kill()
-        child.wait()
+            os.kill(pid, number)
 
 
 def _descendants_of(ancestor: int) -> list[int]:

@@ -59,10 +59,6 @@ class Outputs(NamedTuple):
     depfile: str | None
     at_risk: list[str]
 
-    def refuse_to_overwrite(self, inputs: Iterable[str]) -> None:
-        """Raise if an output is one of these files, under any name."""
-        _refuse_to_overwrite(self.at_risk, inputs)
-
 
 def outputs_of(command: Command) -> Outputs:
     """Fill in the paths that were left out, and check that they all can be written."""
@@ -81,12 +77,19 @@ def outputs_of(command: Command) -> Outputs:
         depfile = f"{os.path.splitext(path)[0]}.d"
     written = [path, *filter(None, [command.lowered_names, command.saved_source, depfile])]
     _check_writable(written)
-    reports = command.options_among(["time", "fdevice_time_trace"]).values()
-    existing = [output for output in (*written, *reports) if output != STANDARD_OUTPUT and os.path.isfile(output)]
-    _refuse_to_overwrite(existing, [*command.files, *command.options_files])
+    existing = [
+        output for output in (*written, *reports_of(command)) if output != STANDARD_OUTPUT and os.path.isfile(output)
+    ]
+    bundles = os.environ.get("CUDALINK_BUNDLE", "").split(os.pathsep)
+    refuse_to_overwrite(existing, [*command.files, *command.options_files, *map(os.path.expanduser, bundles)])
     # A binary cannot be included, so the usual rebuild does not pay for a list of headers.
     at_risk = [output for output in existing if not _is_binary(output)]
     return Outputs(kind, path, depfile, at_risk)
+
+
+def reports_of(command: Command) -> list[str]:
+    """Return the files that NVRTC is asked to write its timings to."""
+    return list(command.options_among(["time", "fdevice_time_trace"]).values())
 
 
 def _is_binary(path: str) -> bool:
@@ -95,7 +98,8 @@ def _is_binary(path: str) -> bool:
     return False
 
 
-def _refuse_to_overwrite(outputs: Sequence[str], inputs: Iterable[str]) -> None:
+def refuse_to_overwrite(outputs: Sequence[str], inputs: Iterable[str]) -> None:
+    """Raise if one of these existing outputs is one of the inputs, under any name."""
     for path in filter(os.path.exists, inputs if outputs else ()):
         for output in outputs:
             if os.path.samefile(path, output):

@@ -1,5 +1,6 @@
 """What `doctor` finds wrong with the installed parts, and how to fix it with pip or conda."""
 
+import os
 from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.nvrtc import api as nvrtc
+from cudalink.cache.stores import disk
 from cudalink.cli.parts import Part
 from cudalink.plans import Linkers
 from cudalink.plans.route import why_not_nvjitlink
@@ -40,6 +42,17 @@ def find_problems(parts: dict[str, Part]) -> Iterator[Problem]:
     yield from _compiler_problems(parts, major)
     yield from _header_problems(parts)
     yield from _neighbour_problems(parts)
+    yield from _cache_problems()
+
+
+def _cache_problems() -> Iterator[Problem]:
+    folder = os.environ.get("CUDALINK_CACHE_DIR")
+    if not folder:
+        return
+    if disk.is_url(folder):
+        yield Problem("CUDALINK_CACHE_DIR holds a URL, so every build fails.", "Put the URL in CUDALINK_CACHE_URL.")
+    elif fault := disk.why_unsafe(disk.absolute_path(folder), shared=disk.is_shared_by_default()):
+        yield Problem("The cache in CUDALINK_CACHE_DIR is not used.", f"The reason: {fault}.")
 
 
 def _missing_parts(parts: dict[str, Part], major: int) -> Iterator[Problem]:

@@ -110,3 +110,5 @@ def cache(arguments: argparse.Namespace) -> None:
         state = f"on, in {configured}" if configured else "off (set CUDALINK_CACHE_DIR to turn it on)"
         print(f"path:     {path}\nentries:  {len(sizes)}\nbytes:    {sum(sizes)}\ndefault:  {state}")
         print(f"pch:      {about_pch} in {precompiled.folder}")
+        if fault := disk.why_unsafe(path, shared=disk.is_shared_by_default()):
+            print(f"This cache is not used: {fault}.")

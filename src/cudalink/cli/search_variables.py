@@ -1,8 +1,10 @@
-"""CPATH and its kin: the header folders that nvcc gets from the environment, through its host compiler."""
+"""CPATH and CPLUS_INCLUDE_PATH: the header folders that nvcc gets from the environment, through its host compiler."""
 
 import os
 
 from cudalink.toolchain import headers, libraries
+
+_SIGNS_OF_A_LIBRARY = (("features.h", "stdio.h"), ("cstdint", "iostream"))
 
 
 def folders_in(variable: str) -> list[str]:
@@ -12,13 +14,13 @@ def folders_in(variable: str) -> list[str]:
         return []
     # An empty entry stands for the working directory.
     listed = [folder or os.curdir for folder in value.split(os.pathsep)]
-    folders = [folder for folder in listed if os.path.isdir(folder) and not _has_the_c_library(folder)]
+    folders = [folder for folder in listed if os.path.isdir(folder) and not _has_a_standard_library(folder)]
     return [*_toolkit_folders_hidden_by(folders), *folders]
 
 
-def _has_the_c_library(folder: str) -> bool:
-    """Detect a folder such as /usr/include. Its headers are for the host, and would hide cudalink's standard ones."""
-    return all(os.path.isfile(os.path.join(folder, name)) for name in ("features.h", "stdio.h"))
+def _has_a_standard_library(folder: str) -> bool:
+    """Detect the host's C or C++ library, as in /usr/include. Its headers would hide cudalink's standard headers."""
+    return any(all(os.path.isfile(os.path.join(folder, name)) for name in signs) for signs in _SIGNS_OF_A_LIBRARY)
 
 
 def _toolkit_folders_hidden_by(folders: list[str]) -> list[str]:

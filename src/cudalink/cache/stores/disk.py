@@ -56,6 +56,16 @@ def absolute_path(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
+def why_unsafe(path: str, *, shared: bool) -> str | None:
+    """Return the reason not to use this cache directory, with the remedy, or None if it is safe or `shared`."""
+    if shared or not _is_open_to_everyone(path, f"{path}/{layout.FOLDER}"):
+        return None
+    return (
+        f"any user of this machine can write to '{path}', and so could plant code in it. Remove that right with "
+        "chmod -R o-w, or if you trust every user, pass shared=True or set CUDALINK_CACHE_SHARED=1"
+    )
+
+
 def _is_open_to_everyone(path: str, root: str) -> bool:
     """Detect a cache in which any user could plant code. `root` is cudalink's own folder within `path`."""
     if os.name != "posix":
@@ -102,7 +112,7 @@ class FileStreamProgramCache(ProgramCacheResource):
 
     The least recently used are dropped once the values exceed `max_size_bytes`. A damaged entry reads as absent.
     New files are private to the user. With `shared`, or ``CUDALINK_CACHE_SHARED=1``, they follow the umask instead.
-    Without that, a directory that every user can write to is not used.
+    Without that, a directory that every user can write to is refused: builds skip it, and other uses raise.
     """
 
     # A pickle of the first release has no such attribute.
@@ -132,11 +142,8 @@ class FileStreamProgramCache(ProgramCacheResource):
     @property
     def _layout(self) -> layout.Layout:
         """The places of the files. Every access starts here, so this is where an unsafe directory is refused."""
-        if not self._shared and _is_open_to_everyone(self._path, self._root):
-            raise PermissionError(
-                "any user of this machine can write to it, and so could plant code in it. Remove that right with "
-                "chmod -R o-w, or if you trust every user, pass shared=True or set CUDALINK_CACHE_SHARED=1"
-            )
+        if fault := why_unsafe(self._path, shared=self._shared):
+            raise PermissionError(fault)
         return layout.Layout(self._root, self._shared)
 
     @property

@@ -16,8 +16,6 @@ from cudalink.toolchain.wheels import install_extra_command
 SCHEMES = ("redis", "rediss", "unix")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
-_PIECE = 128 << 10
-_UNFINISHED_UPLOAD_SECONDS = 3600
 _BAD_URL = "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any / ? # or @ in the password."
 
 
@@ -89,20 +87,14 @@ class RedisProgramCache(ProgramCacheResource):
             return list(set(server.scan_iter(pattern, count=1000)))
 
     def _set(self, name: str, value: bytes) -> None:
+        from cudalink.cache.stores import redis_client
+
         self._require_writable()
         with self._server() as server:
             milliseconds = None if self._ttl is None else max(1, round(1000 * self._ttl))
-            if len(value) <= _PIECE:
-                server.set(name, value, px=milliseconds)
-                return
-            # In a cluster, the braces put the upload on the same node as the entry, which RENAME requires.
+            # In a cluster, the braces put an upload on the same node as its entry, which RENAME requires.
             upload = f"{self._prefix}v1:upload:{{{name}}}:{os.urandom(8).hex()}"
-            _upload_in_pieces(server, upload, value)
-            server.rename(upload, name)
-            if milliseconds is None:
-                server.persist(name)
-            else:
-                server.pexpire(name, milliseconds)
+            redis_client.store(server, name, value, milliseconds, upload=upload)
 
     def _require_writable(self) -> None:
         if self._is_read_only:
@@ -130,7 +122,7 @@ class RedisProgramCache(ProgramCacheResource):
 
     def clear(self) -> None:
         self._require_writable()
-        names = self._names("entry") + self._names("notes")
+        names = self._names("entry") + self._names("notes") + self._names("upload")
         with self._server() as server:
             for start in range(0, len(names), 1000):
                 server.unlink(*names[start : start + 1000])
@@ -162,17 +154,6 @@ class _RedisTier(CountingTier):
     def lock(self, key: bytes, wait: float) -> Lock | None:
         with self.store._server() as server:
             return redis_lock.acquire(server, self.store._name("lock", key), wait)
-
-
-def _upload_in_pieces(server: Any, name: str, value: bytes) -> None:
-    """Store a large value with one command for each piece, so that the timeout applies to each piece separately."""
-    server.set(name, b"", px=1000 * _UNFINISHED_UPLOAD_SECONDS)
-    for start in range(0, len(value), _PIECE):
-        piece = value[start : start + _PIECE]
-        # The server may evict the unfinished value, and the client may repeat a command after a lost connection.
-        if server.append(name, piece) != start + len(piece):
-            server.unlink(name)
-            raise OSError("the server lost a part of the upload")
 
 
 def _split(url: object) -> urllib.parse.SplitResult:

@@ -1,4 +1,4 @@
-"""Connecting to one Redis server or to a cluster, in the same way on every redis-py from 5.0."""
+"""Connecting and writing to one Redis server or to a cluster, in the same way on every redis-py from 5.0."""
 
 import functools
 from typing import Any
@@ -12,6 +12,8 @@ from redis.retry import Retry
 
 # A retry is for a connection that the server closed while it was idle. A timeout gets none.
 _RETRIED = (redis.ConnectionError,)
+_PIECE = 128 << 10
+_UNFINISHED_UPLOAD_SECONDS = 3600
 
 
 class _Cluster(RedisCluster):  # type: ignore[misc]
@@ -49,6 +51,32 @@ def _is_cluster_node(server: Any) -> bool:
     except redis.ResponseError:
         return False
     return True
+
+
+def store(server: Any, name: str, value: bytes, milliseconds: int | None, *, upload: str) -> None:
+    """Set a key, which expires after `milliseconds` unless that is None.
+
+    A large value is built up under the key `upload`, with one command for each piece, and is then renamed. The timeout
+    so applies to each piece, and not to the whole value.
+    """
+    if len(value) <= _PIECE:
+        server.set(name, value, px=milliseconds)
+        return
+    server.set(upload, b"", px=1000 * _UNFINISHED_UPLOAD_SECONDS)
+    try:
+        for start in range(0, len(value), _PIECE):
+            piece = value[start : start + _PIECE]
+            # The server may evict the unfinished value, and the client may repeat a command after a lost connection.
+            if server.append(upload, piece) != start + len(piece):
+                raise redis.ResponseError("the server lost a part of the upload")
+        server.rename(upload, name)
+    except redis.ResponseError:
+        server.unlink(upload)
+        raise
+    if milliseconds is None:
+        server.persist(name)
+    else:
+        server.pexpire(name, milliseconds)
 
 
 def has_lost_the_cluster(error: Exception) -> bool:
