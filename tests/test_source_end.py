@@ -6,7 +6,7 @@ import json
 import pathlib
 
 import pytest
-from support import NVRTC, TEMPLATE, build, python
+from support import TEMPLATE, build, python
 
 from cudalink import NVRTCError
 from cudalink.backends.nvrtc import api
@@ -102,10 +102,8 @@ def test_the_error_for_an_open_bracket_shows_nothing_of_the_guard():
 
 def test_a_valid_source_is_compiled_once_and_with_no_warning(mocker):
     compiles = mocker.spy(api, "compile_job")
-    source = "template <int N> __global__ void __launch_bounds__(32) k() {}"
     logs = io.StringIO()
-    warn_of_bounds = "-Xcudafe=--diag_warn=missing_launch_bounds" if NVRTC >= (12, 9) else None
-    build(source, names=["k<1>"], logs=logs, extra_flags=warn_of_bounds)
+    build(f"{TEMPLATE} // {{", names=["fill<1>"], logs=logs)
     assert (compiles.call_count, logs.getvalue()) == (1, "")
 
 

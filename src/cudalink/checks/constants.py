@@ -21,17 +21,20 @@ from cudalink.formats.source import Part
 
 def check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bool) -> None:
     """Refuse a link that has moved an input's pinned constants, and warn about a result that has such constants."""
-    for position, part in enumerate(parts):
+    is_first = True
+    for part in parts:
         image = part.unit.pick(arch, lto=lto)
         cubin = image.unpacked() if image else None
-        if not isinstance(cubin, Cubin) or not is_from_an_incremental_link(cubin):
+        if not isinstance(cubin, Cubin):
+            is_first = False
             continue
-        if moved := next(_moved_constants(ConstantBanks(cubin), ConstantBanks(output), is_first=position == 0), None):
+        if is_from_an_incremental_link(cubin) and (moved := next(_moved_constants(cubin, output, is_first), None)):
             raise LinkError(
                 f"{part.label} is the result of an incremental link, which fixed the address of {moved}. This link "
                 "puts other constants at that address, so the code would read wrong values. Give this link the "
                 "inputs of the incremental link instead of its result."
             )
+        is_first = is_first and not cubin.has_constants()
     if is_from_an_incremental_link(output):
         banks = ConstantBanks(output)
         if banks.pinned_variables() or banks.pinned_literals():
@@ -42,8 +45,12 @@ def check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bo
             )
 
 
-def _moved_constants(before: ConstantBanks, after: ConstantBanks, *, is_first: bool) -> Iterator[str]:
-    """Describe each pinned constant of an input that the output does not have at the same offset."""
+def _moved_constants(cubin: Cubin, output: Cubin, is_first: bool) -> Iterator[str]:
+    """Describe each pinned constant of an input that the output does not have at the same offset.
+
+    `is_first` says that no earlier input can have constants.
+    """
+    before, after = ConstantBanks(cubin), ConstantBanks(output)
     kept = after.variables()
     copies = Counter(variable.name for variable in kept)
     for variable in sorted(before.pinned_variables()):

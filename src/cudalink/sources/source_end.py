@@ -31,5 +31,5 @@ GUARD = b"\t__cudalink_guard<(%s)>" % b" + ".join(_NAMES)
 
 
 def was_stopped_by_guard(log: str) -> bool:
-    """Detect a compile that the guard ended. Its log is mostly the guard's errors, which would tell the user nothing."""
+    """Detect a compile that the guard ended. Its log is mostly the guard's errors, which are of no use."""
     return 'identifier "__cudalink_end_0" is undefined' in log
