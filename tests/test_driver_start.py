@@ -58,17 +58,21 @@ def test_nothing_that_names_its_architecture_starts_the_driver(failing_driver):
 
 
 @needs(NVJITLINK and NVJITLINK >= NVRTC >= (12, 9), "libraries that use the driver's cache")
-def test_only_a_plain_link_uses_the_cache_of_a_driver_that_has_started(failing_driver):
+def test_only_a_plain_link_uses_the_cache_of_a_driver_that_has_started(failing_driver, german):
     """Each library calls cuInit on its way to that cache."""
     script = """
         cuda.cuInit(0)
         program(KERNEL).compile("cubin")
         link("ptx", verbose=True).link("cubin"), link("ptx", no_cache=True).link("cubin")
+        import locale
+        locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
+        link("ptx").link("cubin")
+        locale.setlocale(locale.LC_NUMERIC, "C")
         print(starts.value, end=" ")
         link("ptx").link("cubin")
         print(starts.value > 1)
     """
-    assert python(f"{COUNTING}if 1:{script}", INIT_STATUS=0, **failing_driver(*NVRTC)) == "1 True"
+    assert python(f"{COUNTING}if 1:{script}", INIT_STATUS=0, **failing_driver(*NVRTC), **german) == "1 True"
 
 
 @needs_link

@@ -126,3 +126,9 @@ def test_the_ptx_that_serves_an_architecture_is_what_the_assembler_takes():
                 print(False)
     """
     assert python(script).split() == [str(source.serves(target, machine_code=False)) for source, target in pairs]
+
+
+def test_specific_plain_code_is_taken_although_there_is_generic_lto_ir(monkeypatch):
+    monkeypatch.setenv("CUDALINK_ARCH", "sm_90")
+    fatbin = make_fatbin(image("ltoir", "90"), image("cubin", "90a"))
+    assert taken(Linker(fatbin).link("cubin")) == ("cubin", "90a")

@@ -118,3 +118,21 @@ def test_a_recording_holds_the_architecture_that_was_built(on, gpu, kind):
         show(unset(relocatable_device_code=True).compile("{kind}", cache=Bundle("b")))
     """
     assert on(gpu, script) == ["warned True", *[f"{kind} sm_{NEWEST}"] * 2]
+
+
+@needs(88 not in api.supported_archs(), "a toolkit that lacks sm_88")
+def test_the_gpus_own_family_comes_before_a_newer_jetson(on):
+    assert on(88, 'show(unset().compile("cubin"))')[-1] == "cubin sm_86"
+
+
+@needs(NVRTC >= (13, 3), "Tile C++")
+def test_tile_code_and_a_link_of_specific_inputs_get_no_other_architecture(on):
+    script = f"""
+        specific = ObjectCode.from_ptx(ptx().code.replace(b"sm_80", b"sm_{SAME_FAMILY}"))
+        for build in (unset(tile=True).compile, Linker(specific, backend="nvJitLink").link):
+            try:
+                build("cubin")
+            except CUDAError as error:
+                print("sm_{SAME_FAMILY} is not supported" in str(error))
+    """
+    assert on(SAME_FAMILY, script) == ["True"] * 2

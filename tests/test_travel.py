@@ -293,6 +293,8 @@ def test_an_objects_options_reach_other_inputs_only_if_it_is_used_and_with_a_war
     subprocess.run(["ar", "rcs", "lib.a", capped], check=True)
     library = ObjectCode.from_file("lib.a")
     assert registers(link(hungry, library)) > 32
+    subprocess.run(["ar", "rcs", "kernels.a", nvcc(HUNGRY, ".o", *as_ptx, "-maxrregcount=32")], check=True)
+    assert registers(link(ObjectCode.from_file("kernels.a"))) <= 32
     for others in ([ObjectCode.from_file(capped)], [rdc(CALLER), library]):
         with pytest.warns(RuntimeWarning, match="disagree on max_register_count"):
             assert registers(link(hungry, *others)) <= 32

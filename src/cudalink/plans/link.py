@@ -82,7 +82,7 @@ def _with_only_the_picked_image(source: Source, inputs: LinkInputs, release: Rel
     if unit.whole_program or len(unit.images) == 1 or not any(arch.suffix for arch in archs_of(unit.images)):
         return source
     image = unit.pick(inputs.arch, lto=inputs.lto)
-    if image is None or image.relocatable is False:
+    if image is None:
         return source
     # nvJitLink 12.9 takes an older cubin of the target's family only outside a fatbin, and 13.0 only inside one.
     if release[0] == 12 and (cubin := image.machine_code()):
