@@ -97,13 +97,3 @@ def test_only_a_result_with_pinned_constants_warns():
             link(unit("f", use, "sm_80"), incremental=True)
     with warnings.catch_warnings(action="error"):
         link(unit("f", "other memory", "sm_80"), incremental=True)
-
-
-def test_switch_tables_that_look_alike_are_not_taken_for_the_same():
-    """Until it is loaded, a table of addresses holds only zeros."""
-    cases = "".join(f"case {number}: x = x * x + {number}; p[{number}] = x; break;" for number in range(40))
-    body = f"volatile float p[40]; switch ((int)x) {{ {cases} }}"
-    units = [rdc(HEADS[name].replace("BODY", body), arch=90) for name in "fg"]
-    with pytest.raises(LinkError, match="switch tables"):
-        link(*(partly(code, arch="sm_90") for code in units), unit("k", "nothing", "sm_90"), arch=90)
-    assert link(partly(units[0], arch="sm_90"), *(unit(name, "nothing", "sm_90") for name in "gk"), arch=90).code

@@ -83,13 +83,14 @@ class Arch(NamedTuple):
         """Whether code built for this architecture can be linked for `target`."""
         if self.number > target.number:
             return False
-        own, targets = (_RENAMED.get(number, number) for number in (self.number, target.number))
+        own = _RENAMED.get(self.number, self.number)
+        wanted = _RENAMED.get(target.number, target.number)
         if machine_code and self.number != target.number and (self.number in _JETSON or target.number in _JETSON):
             return False
         if self.suffix == "a":
-            return own == targets and target.suffix == "a"
+            return own == wanted and target.suffix == "a"
         if machine_code or self.suffix == "f":
-            return own // 10 == targets // 10
+            return own // 10 == wanted // 10
         return True
 
     def runs_on(self, gpu: Arch, *, machine_code: bool) -> bool:

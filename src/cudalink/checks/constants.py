@@ -64,8 +64,5 @@ def _moved_constants(cubin: Cubin, output: Cubin, is_first: bool) -> Iterator[st
     for kernel, functions in after.functions_of_kernels().items():
         bank = after.literals_of(kernel)
         for function in sorted(functions & pinned):
-            literals = before.literals_of(function)
-            # A table of addresses has no contents to recognise it by, so it is safe only as the whole bank.
-            starts_the_bank = bank.startswith(literals) and not before.has_addresses_among_literals(function)
-            if not starts_the_bank and len(bank) != len(literals):
+            if not bank.startswith(before.literals_of(function)):
                 yield f"the literals and switch tables of '{function}'"

@@ -80,9 +80,6 @@ class ConstantBanks:
         section = self._sections.get(_LITERALS + function)
         return self.cubin.elf.content(section) if section else b""
 
-    def has_addresses_among_literals(self, function: str) -> bool:
-        return any(f"{kind}{_LITERALS}{function}" in self._sections for kind in (".rel", ".rela"))
-
     def functions_of_kernels(self) -> dict[str, set[str]]:
         """Return each kernel with the functions that it may run: itself, what it calls, and any behind a pointer."""
         callees: dict[int, list[int]] = {}

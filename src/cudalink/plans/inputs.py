@@ -54,6 +54,8 @@ def implied_arch(sources: Sequence[Source], default: Arch) -> Arch:
     """
     arch = default
     for part in parts_of(sources):
+        if not any(image.arch and image.arch.suffix for image in part.unit.images):
+            continue
         if default.suffix and part.unit.pick(default, lto=True):
             # CUDALINK_ARCH has chosen the suffix, and this input needs no other.
             continue
