@@ -14,7 +14,7 @@ import numpy
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from support import NVRTC, build, needs, needs_no_driver, program, python
+from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, python
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError
 from cudalink.gpu import streams
@@ -229,7 +229,11 @@ def test_addresses_and_read_only_arrays():
 
 
 def test_a_buffer_that_no_gpu_can_reach():
-    from cuda.core import Buffer, MemoryResource
+    from cuda.core import Buffer, Device, MemoryResource
+
+    if HAS_GPU:
+        # With a GPU, cuda.core makes a Buffer only in a thread that has a context.
+        Device().set_current()
 
     class HostMemory(MemoryResource):
         is_device_accessible, is_host_accessible, device_id = False, True, -1
