@@ -96,15 +96,21 @@ def test_a_handle_is_for_the_older_architecture_too(on):
     assert on(SAME_FAMILY, 'print(bool(Linker(unset().compile("ltoir")).handle))')[-1] == "True"
 
 
-def test_a_bundles_nearest_build_comes_first(on):
-    """The bundle's compiler may have known more GPUs than this one, whose older architecture the source may refuse."""
-    script = """
-        source = "#if __CUDA_ARCH__ > 800\\n#error\\n#endif\\n" + KERNEL
+@pytest.mark.parametrize(("known", "shown"), [(75, "ptx sm_80"), (86, "refused")])
+def test_a_bundles_build_comes_first_only_if_it_is_nearer_than_the_compilers(on, known, shown):
+    """One toolchain both records and compiles here, so its list of architectures is cut short."""
+    script = f"""
+        from cudalink.backends.nvrtc import Nvrtc
+        source = "#if __CUDA_ARCH__ != 800\\n#error\\n#endif\\n" + KERNEL
         with record_bundle("b"):
             unset(source, arch="compute_80").compile("ptx")
-        show(unset(source).compile("ptx", cache=Bundle("b")))
+        Nvrtc.supported_archs = lambda self: [{known}]
+        try:
+            show(unset(source).compile("ptx", cache=Bundle("b")))
+        except NVRTCError:
+            print("refused")
     """
-    assert on(LATER_FAMILY, script) == ["ptx sm_80"]
+    assert on(LATER_FAMILY, script)[-1] == shown
 
 
 @pytest.mark.parametrize(("gpu", "kind"), [(SAME_FAMILY, "cubin"), (LATER_FAMILY, "ptx")])

@@ -40,12 +40,14 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     match = None if active_spools() else find_exact()
     if match and not match.found.is_too_new:
         return _serve(match, plan, caches)
-    if not _has_toolchain(plan) or _is_gpu_newer_than_compiler(request, plan):
+    if not _has_toolchain(plan):
         if match := find_exact():
             return _serve(match, plan, caches)
         if match := _stand_in(request, caches):
             _raise_if_source_refuses_gpu(request, match)
             return _serve(match, plan, caches)
+    elif match := _nearer_than_the_compiler(request, plan, caches):
+        return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
     except CUDAError as error:
@@ -95,9 +97,13 @@ def _raise_if_source_refuses_gpu(request: Request, stand_in: Match) -> None:
             raise
 
 
-def _is_gpu_newer_than_compiler(request: Request, plan: Plan) -> bool:
-    """Detect a compile that would be for an older architecture. A bundle may have a build that is nearer the GPU."""
-    return isinstance(request, CompileRequest) and newer_gpus.older_request(request, plan.job) is not None
+def _nearer_than_the_compiler(request: Request, plan: Plan, caches: Caches) -> Match | None:
+    """For a GPU that the compiler does not know, find a build that is as near as the compiler could get."""
+    substitute = newer_gpus.older_request(request, plan.job) if isinstance(request, CompileRequest) else None
+    match = _stand_in(request, caches) if substitute else None
+    if substitute and match and match.plan.job.arch.number >= substitute.inputs.arch.number:
+        return match
+    return None
 
 
 def _in_place_of(
