@@ -16,9 +16,9 @@ from cudalink.bundles import active_spools
 from cudalink.cache.lookup import Lookup
 from cudalink.errors import CUDAError
 from cudalink.plans import Plan, Request
-from cudalink.plans.compile import CompileRequest
 from cudalink.plans.inputs import implied_arch
-from cudalink.plans.link import LinkRequest, assembly_of
+from cudalink.plans.link import assembly_of
+from cudalink.plans.portable import Portable
 from cudalink.toolchain import probe
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ def _from_toolchain(
     return Built(plan, making.make(request, plan, lookup, options, runner, why_no_bundle))
 
 
-def assemble(request: CompileRequest | LinkRequest, ptx: Built, asked: Plan, caches: Caches) -> Built:
+def assemble(request: Portable, ptx: Built, asked: Plan, caches: Caches) -> Built:
     """Turn the PTX that `request` gave into the cubin that the plan `asked` for."""
     # Relocatable code is on its way to a linker, which takes PTX as well.
     if asked.job.settings.is_on("relocatable_device_code"):

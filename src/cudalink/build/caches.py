@@ -95,11 +95,15 @@ def from_environment(folder: str | None = None) -> Caches:
 
 
 def bundles_of_environment() -> list[Bundle]:
+    return [_bundle(path) for path in bundle_paths_of_environment()]
+
+
+def bundle_paths_of_environment() -> list[str]:
+    """Return the absolute paths that CUDALINK_BUNDLE lists."""
     listed = os.environ.get("CUDALINK_BUNDLE", "")
     if is_url(listed):
         raise InputError("CUDALINK_BUNDLE takes the paths of files. For a Redis server, use CUDALINK_CACHE_URL.")
-    paths = listed.split(os.pathsep)
-    return [_bundle(os.path.abspath(os.path.expanduser(path))) for path in paths if path]
+    return [os.path.abspath(os.path.expanduser(path)) for path in listed.split(os.pathsep) if path]
 
 
 @functools.cache

@@ -11,24 +11,24 @@ from cudalink.errors import InputError, warn
 from cudalink.formats.source import parts_of
 from cudalink.plans import Request
 from cudalink.plans.compile import CompileRequest
-from cudalink.plans.link import LinkRequest, for_target
+from cudalink.plans.link import for_target
+from cudalink.plans.portable import Portable, is_for_any_gpu
 
 _OLDEST_RELEASE = (12, 0)
 _warned_about: set[int] = set()
 
 
-def older_request(request: Request, job: Job) -> CompileRequest | LinkRequest | None:
+def older_request(request: Request, job: Job) -> Portable | None:
     """Return the request for an older architecture, if the job's library does not know this machine's GPU.
 
     Code of the GPU's own family is preferred, because its cubins run there. If there is no such architecture, a request
     for a cubin becomes a request for PTX, which the caller has to assemble.
     """
-    if not isinstance(request, CompileRequest | LinkRequest):
+    if not is_for_any_gpu(request) or os.environ.get("CUDALINK_ARCH"):
         return None
     gpu = request.inputs.arch
-    is_named = "arch" in request.inputs.settings.fields or os.environ.get("CUDALINK_ARCH")
     # Asking libNVVM takes a while, so the query is skipped for the GPUs that CUDA 12.0 already supported.
-    if is_named or gpu.is_known_to(_OLDEST_RELEASE):
+    if gpu.is_known_to(_OLDEST_RELEASE):
         return None
     supported = job.backend.supported_archs()
     if supported is None or gpu.number in supported:
@@ -44,13 +44,13 @@ def older_request(request: Request, job: Job) -> CompileRequest | LinkRequest | 
     return request.for_arch(arch, request.target)
 
 
-def _inputs_serve(request: CompileRequest | LinkRequest, arch: Arch) -> bool:
+def _inputs_serve(request: Portable, arch: Arch) -> bool:
     if isinstance(request, CompileRequest):
         return True
     return all(part.unit.pick(arch, lto=True) for part in parts_of(request.inputs.sources))
 
 
-def _as_ptx(request: CompileRequest | LinkRequest, arch: Arch) -> CompileRequest | LinkRequest | None:
+def _as_ptx(request: Portable, arch: Arch) -> Portable | None:
     """Return the request with PTX as its target, or None for a link that cannot give PTX."""
     as_ptx = request.for_arch(arch, "ptx")
     if isinstance(as_ptx, CompileRequest):

@@ -11,12 +11,13 @@ from cudalink.build.caches import Caches
 from cudalink.build.installed import Installed
 from cudalink.build.link_inputs import Served
 from cudalink.bundles import active_spools, matching
-from cudalink.bundles.matching import Match, Portable
+from cudalink.bundles.matching import Match
 from cudalink.cache import older
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, MissingPackage, ToolchainError
 from cudalink.formats.files import read_or_empty
 from cudalink.plans import Plan, Request, Toolchain
 from cudalink.plans.compile import CompileRequest
+from cudalink.plans.portable import Portable
 from cudalink.plans.route import why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe
 from cudalink.typing import CompilerBackendType
@@ -46,7 +47,7 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
         if match := _stand_in(request, caches):
             _raise_if_source_refuses_gpu(request, match)
             return _serve(match, plan, caches)
-    elif match := _nearer_than_the_compiler(request, plan, caches):
+    elif match := _stand_in_for_newer_gpu(request, plan, caches):
         return _serve(match, plan, caches)
     try:
         built = _explained(from_toolchain, plan, lambda: matching.why_not(bundles, request, plan))
@@ -97,11 +98,17 @@ def _raise_if_source_refuses_gpu(request: Request, stand_in: Match) -> None:
             raise
 
 
-def _nearer_than_the_compiler(request: Request, plan: Plan, caches: Caches) -> Match | None:
-    """For a GPU that the compiler does not know, find a build that is as near as the compiler could get."""
-    substitute = newer_gpus.older_request(request, plan.job) if isinstance(request, CompileRequest) else None
-    match = _stand_in(request, caches) if substitute else None
-    if substitute and match and match.plan.job.arch.number >= substitute.inputs.arch.number:
+def _stand_in_for_newer_gpu(request: Request, plan: Plan, caches: Caches) -> Match | None:
+    """Return a bundle's build to use instead of compiling, if the GPU is newer than the installed compiler.
+
+    The compiler would fall back to an older architecture. The bundle's build is returned only if it is for that
+    architecture or a newer architecture, because an even older build could hide an #error that the compile reaches.
+    """
+    fallback = newer_gpus.older_request(request, plan.job) if isinstance(request, CompileRequest) else None
+    if fallback is None:
+        return None
+    match = _stand_in(request, caches)
+    if match and match.plan.job.arch.number >= fallback.inputs.arch.number:
         return match
     return None
 

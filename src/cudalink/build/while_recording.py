@@ -6,12 +6,12 @@ from collections.abc import Callable
 from cudalink.backends.base import Result
 from cudalink.build import Built
 from cudalink.bundles import recording
-from cudalink.bundles.matching import is_for_any_gpu
 from cudalink.cache.key import asked_of
 from cudalink.errors import CUDAError, InputError, warn
 from cudalink.plans import Request, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import for_target
+from cudalink.plans.portable import is_for_any_gpu
 from cudalink.plans.sources import as_bytes
 from cudalink.sources import signatures
 from cudalink.toolchain import driver

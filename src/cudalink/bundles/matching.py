@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from cudalink.arch import Arch, every_arch
 from cudalink.bundles.bundle import Bundle
@@ -12,11 +12,7 @@ from cudalink.cache import older
 from cudalink.cache.key import asked_of
 from cudalink.errors import ToolchainError
 from cudalink.plans import Plan, Request, Toolchain
-from cudalink.plans.compile import CompileRequest
-from cudalink.plans.link import LinkRequest
-
-Portable = CompileRequest | LinkRequest
-"""The requests that can be made for another architecture."""
+from cudalink.plans.portable import Portable, is_for_any_gpu
 
 
 class Answer(NamedTuple):
@@ -41,11 +37,6 @@ def find_exact(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match
         return None
     virtual = request.for_arch(request.inputs.arch.as_virtual(), request.target)
     return _find(bundles, virtual, virtual.plan(Toolchain()))
-
-
-def is_for_any_gpu(request: Request) -> TypeGuard[Portable]:
-    """Whether it names no architecture, and so takes that of the machine."""
-    return isinstance(request, Portable) and "arch" not in request.inputs.settings.fields
 
 
 def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:

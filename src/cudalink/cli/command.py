@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudalink import formats
+from cudalink.build.caches import bundle_paths_of_environment
 from cudalink.cli.output import STANDARD_OUTPUT, Misuse, is_standard_output, require_file
 
 _KINDS = ("cubin", "ptx", "ltoir", "fatbin")
@@ -80,8 +81,7 @@ def outputs_of(command: Command) -> Outputs:
     existing = [
         output for output in (*written, *reports_of(command)) if output != STANDARD_OUTPUT and os.path.isfile(output)
     ]
-    bundles = os.environ.get("CUDALINK_BUNDLE", "").split(os.pathsep)
-    refuse_to_overwrite(existing, [*command.files, *command.options_files, *map(os.path.expanduser, bundles)])
+    refuse_to_overwrite(existing, [*command.files, *command.options_files, *bundle_paths_of_environment()])
     # A binary cannot be included, so the usual rebuild does not pay for a list of headers.
     at_risk = [output for output in existing if not _is_binary(output)]
     return Outputs(kind, path, depfile, at_risk)

@@ -85,6 +85,7 @@ def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[st
 
 def cache(arguments: argparse.Namespace) -> None:
     configured = os.environ.get("CUDALINK_CACHE_DIR")
+    # A URL in the variable is refused even with --cache-dir, because the report prints the variable.
     default = disk.absolute_path(configured or disk.default_directory())
     path = disk.absolute_path(arguments.cache_dir or default)
     root = os.path.join(path, layout.FOLDER)

@@ -53,7 +53,7 @@ class NvJitLink(Backend):
         return nvjitlink_flags(job.settings, job.arch, self.release, lto=job.lto, ptx=job.target == "ptx")
 
     def supported_archs(self) -> list[int] | None:
-        """nvJitLink cannot be asked, so the answer comes from cudalink's tables, for the releases that they cover."""
+        """Look the architectures up in cudalink's tables, as nvJitLink cannot list them. A newer release gives None."""
         return known_to(self.release) if self.release <= NEWEST_KNOWN else None
 
     def is_risky(self, job: Job) -> bool:

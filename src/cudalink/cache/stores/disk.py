@@ -141,7 +141,7 @@ class FileStreamProgramCache(ProgramCacheResource):
 
     @property
     def _layout(self) -> layout.Layout:
-        """The places of the files. Every access starts here, so this is where an unsafe directory is refused."""
+        """Return the layout of the cache's files, or raise if the directory is unsafe. Every access starts here."""
         if fault := why_unsafe(self._path, shared=self._shared):
             raise PermissionError(fault)
         return layout.Layout(self._root, self._shared)
