@@ -6,7 +6,7 @@ import re
 
 from header_oracle import Suite
 
-from cudalink.sources import STANDARD_FOLDER, standard
+from cudalink.nvcc import STANDARD_FOLDER, standard
 
 FOLDER = pathlib.Path(STANDARD_FOLDER)
 C_HEADERS = (

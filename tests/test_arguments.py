@@ -18,10 +18,10 @@ from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cli import arguments, main
 from cudalink.cli.command import Command
 from cudalink.cli.flags import BY_NAME, FLAGS, SECTIONS
+from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import rows_of
-from cudalink.sources import STANDARD_FOLDER
 from cudalink.toolchain import tileiras
 
 

@@ -12,7 +12,7 @@ from cudalink.includes import clock
 from cudalink.includes.clock import Stopwatch
 from cudalink.includes.manifest import ABSENT, FILE, NO_LIST, Manifest, digest
 from cudalink.includes.observe import Include, observe, observe_text, parse_listing
-from cudalink.sources import standard
+from cudalink.nvcc import standard
 
 SECOND = 10**9
 

@@ -44,7 +44,7 @@ from cudalink import (
     ProgramOptions,
     make_fatbin,
 )
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent

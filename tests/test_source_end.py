@@ -10,7 +10,7 @@ from support import TEMPLATE, build, python
 
 from cudalink import NVRTCError
 from cudalink.backends.nvrtc import api
-from cudalink.sources import source_end
+from cudalink.nvcc import source_end
 
 # Each word in capitals is a place for a type, except CONSTANT.
 SIGNATURE = (

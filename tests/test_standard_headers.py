@@ -16,7 +16,7 @@ from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_o
 import cudalink
 from cudalink import NVRTCError
 from cudalink.backends.base import RunOptions
-from cudalink.sources import STANDARD_FOLDER, standard
+from cudalink.nvcc import STANDARD_FOLDER, standard
 from cudalink.toolchain import headers
 
 C_HEADERS = [

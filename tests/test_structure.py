@@ -10,7 +10,7 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "sources", "backends",
+    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "nvcc", "backends",
     "runners", "pch", "skipping", "gpu", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
     "program", "kernel", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip

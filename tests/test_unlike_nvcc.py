@@ -15,7 +15,7 @@ from cudalink import NVRTCError
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.cli import main
-from cudalink.sources import conditions, lacking
+from cudalink.nvcc import conditions, lacking
 from cudalink.utils import FileStreamProgramCache
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("error::RuntimeWarning")]

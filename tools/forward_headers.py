@@ -1,4 +1,4 @@
-"""Write the C++ headers in src/cudalink/sources/std, which forward to libcu++. `nox -s headers` runs this.
+"""Write the C++ headers in src/cudalink/nvcc/std, which forward to libcu++. `nox -s headers` runs this.
 
 A using-declaration of a name that does not exist is an error, and each release of libcu++ has other names. So each
 name that the host's g++ has in a header is tried on each release and dialect, and is written under the condition that
@@ -15,7 +15,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-FOLDER = pathlib.Path(__file__).parent.parent / "src/cudalink/sources/std"
+FOLDER = pathlib.Path(__file__).parent.parent / "src/cudalink/nvcc/std"
 # The wheels of earlier releases lack libcu++.
 RELEASES = ("12.3", "12.4", "12.6", "12.8", "12.9", "13.0", "13.1", "13.2", "13.3", "13.5")
 DIALECTS = {11: 201103, 14: 201402, 17: 201703, 20: 202002}

@@ -8,12 +8,12 @@ from cudalink.build import Built
 from cudalink.bundles import recording
 from cudalink.cache.key import asked_of
 from cudalink.errors import CUDAError, InputError, warn
+from cudalink.nvcc import signatures
 from cudalink.plans import Request, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import for_target
 from cudalink.plans.portable import is_for_any_gpu
 from cudalink.plans.sources import as_bytes
-from cudalink.sources import signatures
 from cudalink.toolchain import driver
 
 Unrecorded = Callable[[Request], Built]

@@ -11,8 +11,8 @@ from cudalink.cache.key import circumstances_of, exact_key_of, key_of
 from cudalink.cache.roots import Roots
 from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
+from cudalink.nvcc import is_standard_header
 from cudalink.plans import Plan
-from cudalink.sources import is_standard_header
 
 _MANIFESTS_KEPT = 32
 

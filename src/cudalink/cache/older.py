@@ -16,10 +16,10 @@ from cudalink.formats.source import Origin
 from cudalink.includes.manifest import Manifest, content_of, presence
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
+from cudalink.nvcc import is_standard_header
 from cudalink.plans import Plan, Request, ptxas
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest
-from cudalink.sources import is_standard_header
 from cudalink.toolchain import headers, numbers
 from cudalink.typing import CompilerBackendType
 

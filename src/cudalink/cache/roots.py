@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cudalink.backends.base import Job
 from cudalink.formats import cpp
 from cudalink.includes.manifest import Manifest
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.toolchain import header_wheels, headers, libraries
 
 _PATH_FIELDS = ("include_path", "pre_include", "use_bundled_headers")

@@ -4,7 +4,7 @@ from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.errors import CompileError, NVRTCError, warn
 from cudalink.formats.cubin import MARK_OF_TILE_CODE
-from cudalink.sources import UNLIKE_NVCC, UnlikeNvccWarning
+from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning
 
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
 

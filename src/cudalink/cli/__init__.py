@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import cudalink
 from cudalink.cli import arguments, build, usage
 from cudalink.cli.output import Misuse
-from cudalink.sources import UnlikeNvccWarning
+from cudalink.nvcc import UnlikeNvccWarning
 
 _VERSION = f"cudalink {cudalink.__version__}"
 

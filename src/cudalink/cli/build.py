@@ -26,11 +26,11 @@ from cudalink.formats.image import images_of
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.linker import Linker, LinkerOptions
+from cudalink.nvcc import UNLIKE_NVCC
 from cudalink.object_code import ObjectCode, content, read_sources
 from cudalink.options.table import rows_of
 from cudalink.plans.sources import language_of
 from cudalink.program import Program, ProgramOptions
-from cudalink.sources import UNLIKE_NVCC
 from cudalink.toolchain import driver
 
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies

@@ -9,7 +9,7 @@ from cudalink.cli.command import Command, Outputs
 from cudalink.cli.system_headers import OwnFiles, is_below, is_system
 from cudalink.errors import InputError
 from cudalink.includes.manifest import NO_LIST
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.toolchain import header_wheels, headers, libraries
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cudalink.backends.explain import diagnostics
 from cudalink.cli.command import Command
 from cudalink.formats import cpp, files, text
-from cudalink.sources import UNLIKE_NVCC
+from cudalink.nvcc import UNLIKE_NVCC
 
 
 class OwnFiles(NamedTuple):

@@ -21,10 +21,10 @@ from cudalink.gpu.shapes import DimensionsArgument
 from cudalink.gpu.signature import Parameter, Signature
 from cudalink.kernel import naming
 from cudalink.kernel.machine_code import MachineCode
+from cudalink.nvcc import parameter_names
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
-from cudalink.sources import parameter_names
 
 __all__ = ["Kernel"]
 

@@ -8,9 +8,9 @@ from cudalink.build.caches import CacheArgument
 from cudalink.errors import CompileError, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names, parameter_types
 from cudalink.formats.parameter_types import ParameterType
+from cudalink.nvcc import signatures
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
-from cudalink.sources import signatures
 from cudalink.typing import CompilerBackendType
 
 # NVRTC reports a fault in a name expression as one in this file.

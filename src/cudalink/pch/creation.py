@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Job, NativeFailure
 from cudalink.backends.explain import diagnostics
-from cudalink.backends.nvrtc import api, fallbacks, host_code
+from cudalink.backends.nvrtc import api
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.temporary import report_file
 from cudalink.formats import cpp
 from cudalink.includes.manifest import Include
+from cudalink.nvcc import fallbacks, host_code
 from cudalink.pch import Unusable, macros, seam
 from cudalink.pch.opening import Cut
 from cudalink.pch.store import Record

@@ -6,10 +6,10 @@ import time
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, NativeFailure, Result
-from cudalink.backends.nvrtc import fallbacks
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
+from cudalink.nvcc import fallbacks
 from cudalink.pch import Light, Unusable, creation, macros, seam
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.store import PchStore, Record

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
-from cudalink.backends.nvrtc import host_code
+from cudalink.nvcc import host_code
 
 if TYPE_CHECKING:
     from cudalink.skipping.attempts import Skipping

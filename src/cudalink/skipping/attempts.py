@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from cudalink import formats
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
-from cudalink.backends.nvrtc import fallbacks, host_code
 from cudalink.errors import CompileError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log
+from cudalink.nvcc import fallbacks, host_code, standard
 from cudalink.pch.opening import cuts_of
 from cudalink.skipping import checks, reading, remarks
 from cudalink.skipping.blame import Blame
@@ -22,7 +22,6 @@ from cudalink.skipping.places import File
 from cudalink.skipping.rewriting import Rewriting
 from cudalink.skipping.selection import Refusal, Selection
 from cudalink.skipping.spaces import spaces_of
-from cudalink.sources import standard
 
 
 class Skipping:

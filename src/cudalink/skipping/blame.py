@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.sources import WAY_ROUND
-from cudalink.backends.nvrtc import fallbacks
 from cudalink.errors import Diagnostic
+from cudalink.nvcc import fallbacks
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.places import Line
 from cudalink.skipping.reading import DeadBranch

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from cudalink.nvcc import conditions, lacking, standard
 from cudalink.skipping.foreign_names import skipped_rows
 from cudalink.skipping.places import Place
 from cudalink.skipping.reading import Chain, Include, MacroChange, OtherDirective, Test, Unit, may_be_foreign
-from cudalink.sources import conditions, lacking, standard
 
 
 class DoubtfulTest(NamedTuple):

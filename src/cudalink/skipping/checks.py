@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from cudalink.backends.base import Job
 from cudalink.formats import names
 from cudalink.formats.image import Symbols
+from cudalink.nvcc import UNLIKE_NVCC
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.selection import Fate, Selection
 from cudalink.skipping.spaces import Space
-from cudalink.sources import UNLIKE_NVCC
 
 
 def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -> str:

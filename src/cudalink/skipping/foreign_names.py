@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from cudalink.nvcc import host_headers
 from cudalink.skipping.headers import Header
 from cudalink.skipping.outline import Outline
 from cudalink.skipping.reading import Unit
-from cudalink.sources import host_headers
 
 
 class ForeignName(NamedTuple):

@@ -9,8 +9,8 @@ from cudalink.backends.nvrtc import api
 from cudalink.formats import files, text
 from cudalink.formats.image import Damaged
 from cudalink.includes.manifest import FILE, Manifest, digest, presence
+from cudalink.nvcc import host_headers, standard
 from cudalink.skipping.places import File
-from cudalink.sources import host_headers, standard
 
 # NVIDIA's headers know NVRTC, wherever a copy of them is.
 _OF_A_LIBRARY = r"(?:cub|thrust|cutlass|cute|nv|cuda/std|cooperative_groups)/"

@@ -2,12 +2,12 @@
 
 import re
 
+from cudalink.nvcc import standard
+from cudalink.nvcc.host_headers import HostHeaders
 from cudalink.skipping.declarations import Kind
 from cudalink.skipping.foreign_names import skipped_rows
 from cudalink.skipping.headers import Header
 from cudalink.skipping.selection import Selection
-from cudalink.sources import standard
-from cudalink.sources.host_headers import HostHeaders
 
 _STAND_INS = "cudalink/instead_of/"
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cudalink.formats import cpp
+from cudalink.nvcc.conditions import Truth
+from cudalink.nvcc.lacking import ALWAYS_DEFINED
 from cudalink.skipping.macro_graph import MacroGraph
-from cudalink.sources.conditions import Truth
-from cudalink.sources.lacking import ALWAYS_DEFINED
 
 # Headers define these as nothing for host compilers, which must not hide the device code.
 KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))

@@ -17,13 +17,13 @@ from cudalink.backends.base import Job
 from cudalink.errors import InputError
 from cudalink.formats import cpp
 from cudalink.formats.text import encode
+from cudalink.nvcc import conditions, lacking, standard
+from cudalink.nvcc.conditions import Truth
 from cudalink.options.settings import Settings
 from cudalink.skipping.headers import Header, Headers
 from cudalink.skipping.macro_graph import MacroGraph
 from cudalink.skipping.macros import Macros
 from cudalink.skipping.places import File, Place
-from cudalink.sources import conditions, lacking, standard
-from cudalink.sources.conditions import Truth
 
 _OF_THE_COMPILER_OR_A_LIBRARY = rb"_[A-Z_]\w*|(?:CUDA|CUDART|CU|CUB|CCCL|CUTE|CUTLASS|CURAND|NV|THRUST)_\w+|NDEBUG"
 _NESTING = {b"{": 1, b"(": 1, b"[": 1, b"}": -1, b")": -1, b"]": -1}

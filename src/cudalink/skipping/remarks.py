@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from cudalink.formats.text import decode_log
+from cudalink.nvcc import UNLIKE_NVCC, standard
 from cudalink.skipping.chains import DoubtfulTest
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.outline import Outline
 from cudalink.skipping.places import Line
 from cudalink.skipping.selection import IMPLICIT_NAMES, Refusal, Selection
 from cudalink.skipping.spaces import Space
-from cudalink.sources import UNLIKE_NVCC, standard
 
 _LAUNCHES_SHOWN = 6
 _LONGEST_LAUNCH = 100

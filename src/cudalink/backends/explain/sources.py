@@ -4,8 +4,8 @@ import re
 
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
-from cudalink.backends.nvrtc import api, fallbacks, host_code, remarks
-from cudalink.sources import host_headers, standard
+from cudalink.backends.nvrtc import api
+from cudalink.nvcc import fallbacks, host_code, host_headers, remarks, standard
 from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"

@@ -5,9 +5,9 @@ from dataclasses import replace
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.nvrtc import api
 from cudalink.errors import CUDAError, NVRTCError
+from cudalink.nvcc import source_end
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
-from cudalink.sources import source_end
 from cudalink.typing import CompilerBackendType
 
 
@@ -33,12 +33,12 @@ class Nvrtc(Backend):
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        from cudalink.backends.nvrtc import fallbacks
+        from cudalink.nvcc import fallbacks
 
         return fallbacks.compile_with(job, lambda attempt: _compile_once(attempt, options))
 
     def with_remarks(self, job: Job, result: Result) -> Result:
-        from cudalink.backends.nvrtc import remarks
+        from cudalink.nvcc import remarks
 
         return remarks.added_to(result, job)
 

@@ -11,7 +11,7 @@ from cudalink.arch import Release
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
-from cudalink.sources import signatures, source_end
+from cudalink.nvcc import signatures, source_end
 from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 

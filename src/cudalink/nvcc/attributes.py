@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.formats import cpp
-from cudalink.sources import conditions
-from cudalink.sources.conditions import IsDefined, Truth, Use
+from cudalink.nvcc import conditions
+from cudalink.nvcc.conditions import IsDefined, Truth, Use
 
 _GNU_OPERATOR = b"__has_attribute"
 _STANDARD_OPERATOR = b"__has_cpp_attribute"

@@ -12,9 +12,9 @@ from dataclasses import replace
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
-from cudalink.backends.nvrtc import api, host_code, remarks
+from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
-from cudalink.sources import STANDARD_FOLDER, standard
+from cudalink.nvcc import STANDARD_FOLDER, host_code, remarks, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'

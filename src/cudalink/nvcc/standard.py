@@ -5,7 +5,7 @@ import os
 import pathlib
 import re
 
-from cudalink.sources import STANDARD_FOLDER
+from cudalink.nvcc import STANDARD_FOLDER
 
 HOST_MACROS = "cudalink/host_macros.h"
 POW = "cudalink/pow.h"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterator
 
 from cudalink.formats import cpp
-from cudalink.sources import conditions, standard
-from cudalink.sources.conditions import Truth, Use
+from cudalink.nvcc import conditions, standard
+from cudalink.nvcc.conditions import Truth, Use
 
 # No header defines these, because code behind them asks for the host's compiler or for its operating system.
 _OF_WINDOWS = ("__NVCC__", "_MSC_VER")

@@ -13,9 +13,9 @@ from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
+from cudalink.nvcc import STANDARD_FOLDER, UNLIKE_NVCC, attributes, is_standard_header, lacking, standard
+from cudalink.nvcc.conditions import Use
 from cudalink.options.table import Effect
-from cudalink.sources import STANDARD_FOLDER, UNLIKE_NVCC, attributes, is_standard_header, lacking, standard
-from cudalink.sources.conditions import Use
 
 _POW_WITH_AN_INT = r'(?m)warning(?: #1444-D)?: function "pow\(float, int\)".*\n(?:(?: .*|%s.*)\n)*\n?'
 _NVIDIAS_COPYRIGHT = rb"Copyright.*NVIDIA"
