@@ -6,7 +6,7 @@ is never sees any of them.
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 from cudalink.backends.base import Job, NativeFailure, Result
@@ -14,12 +14,13 @@ from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import api
 from cudalink.formats.files import read_or_empty
-from cudalink.nvcc import STANDARD_FOLDER, host_code, remarks, standard
+from cudalink.nvcc import STANDARD_FOLDER, host_code, implicit, remarks, standard
 from cudalink.toolchain import header_wheels, headers, libraries
 
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
-_DEVICE_RUNTIME = "cuda_device_runtime_api.h"
+# These headers of the toolkit declare functions with no __device__, which NVRTC refuses by default.
+_WITH_UNMARKED_FUNCTIONS = ("cuda.h", "cudaTypedefs.h")
 UNDEFINED = r'identifier "(\w+)" is undefined'
 _ONLY_DECLARED = r'incomplete type "cuda::std::\w+::(array|complex|tuple)<'
 _NO_FITTING_OVERLOAD = r'(?:no|more than one) instance of overloaded function "(?:std::)?(\w+)"'
@@ -68,10 +69,28 @@ def next_attempt(job: Job, log: str) -> Job | None:
     for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move, _give_way):
         helped = fallback(helped, log)
     if job.host_code_is_skipped:
-        helped = _include_device_runtime(helped, log)
+        helped = _include_toolkit_header(helped, log)
     if helped is job:
         helped = _spell_as_gnu(job, log)
     return None if helped is job else helped
+
+
+def for_whole_file(job: Job, words: Set[bytes], implied: Sequence[str]) -> Job:
+    """Return the job with what nvcc gives every source without an include, so that its first compile is right.
+
+    `words` are the identifiers of the kept code and of the name expressions, and their pairs such as ``std::min``.
+    `implied` are more standard headers to include first. The job's sources must be the kept code.
+    """
+    if job.settings.get("fallbacks") is False:
+        return job
+    code = implicit.Code(words, (source.data for source in job.sources))
+    job = _including(job, *implicit.standard_headers_for(code), *implied)
+    job = _including_from_toolkit(job, implicit.toolkit_headers_for(code))
+    if not code.words.isdisjoint(("__int128", "__int128_t", "__uint128_t")):
+        job = _with_int128(job)
+    if not code.includes.isdisjoint(_WITH_UNMARKED_FUNCTIONS) and "__tile_global__" not in code.words:
+        job = with_device_as_default(job)
+    return job
 
 
 def with_standard_headers(job: Job, *wanted: str) -> Job:
@@ -131,9 +150,11 @@ def has_unparsed_tile_code(job: Job, log: str) -> bool:
 
 
 def _allow_int128(job: Job, log: str) -> Job:
-    if '"--device-int128" flag' not in log or job.settings.get("device_int128") is not None:
-        return job
-    return job.with_options(device_int128=True)
+    return _with_int128(job) if '"--device-int128" flag' in log else job
+
+
+def _with_int128(job: Job) -> Job:
+    return job.with_options(device_int128=True) if job.settings.get("device_int128") is None else job
 
 
 def _include_home(job: Job, log: str) -> Job:
@@ -155,15 +176,21 @@ def _include_home(job: Job, log: str) -> Job:
     return job
 
 
-def _include_device_runtime(job: Job, log: str) -> Job:
-    """NVRTC declares these functions only for relocatable code, although a few of them need no link."""
-    is_missed = re.search(r'identifier "cuda[A-Z]\w+" is undefined', log)
-    if not is_missed or _DEVICE_RUNTIME in job.settings.texts("pre_include"):
+def _include_toolkit_header(job: Job, log: str) -> Job:
+    """Include the header of an undefined name such as ``half``, or of a function of the device runtime."""
+    homes = map(implicit.toolkit_header_with, re.findall(UNDEFINED, log))
+    return _including_from_toolkit(job, sorted(set(filter(None, homes))))
+
+
+def _including_from_toolkit(job: Job, wanted: Sequence[str]) -> Job:
+    """Return the job with these of the toolkit's headers before its source. A header that is not found is left out."""
+    wanted = [header for header in wanted if header not in job.settings.texts("pre_include")]
+    if not wanted:
         return job
     job = _including(job)
-    if not any(os.path.isfile(os.path.join(folder, _DEVICE_RUNTIME)) for folder in api.search_dirs(job)):
-        return job
-    return job.with_options(pre_include=(*job.settings.fields["pre_include"], _DEVICE_RUNTIME))
+    folders = api.search_dirs(job)
+    found = [header for header in wanted if any(os.path.isfile(os.path.join(folder, header)) for folder in folders)]
+    return job.with_options(pre_include=(*job.settings.fields["pre_include"], *found)) if found else job
 
 
 def _stops_for_want_of_host_macros(job: Job, log: str) -> bool:

@@ -13,7 +13,7 @@ MIXED_INTEGERS = "cudalink/mixed_integers.h"
 ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"
 # nvcc defines the macros of these headers before every source.
-WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath")
+WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath", "cstdlib", "cstdio")
 
 # Where several headers have a name, the first of these is the one to include.
 _C_HEADERS = (
@@ -24,6 +24,7 @@ _C_HEADERS = (
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
 _CXX_HEADERS_WITH_A_C = ("charconv", "chrono", "complex", "concepts")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
+_MACRO_SECTION = r'(?s)begin_macros\.h"\n(.*?)#include "[\w/]*end_macros\.h"'
 _NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwarded: (.*)|^namespace (\w+) ="
 
 
@@ -61,6 +62,15 @@ def homes_of_names_in_std() -> dict[str, str]:
     return homes
 
 
+def home_in_std(name: str) -> str | None:
+    """Return the header to include for a name in std, or None if no header has the name."""
+    if name in homes_of_names_in_std():
+        return homes_of_names_in_std()[name]
+    candidates = [header for header in forwarded_headers() if name in names_in_std(header)]
+    # Of several headers, <tuple> is the best for make_tuple.
+    return min([header for header in candidates if header in name] or candidates, default=None)
+
+
 @functools.cache
 def forwarded_headers() -> frozenset[str]:
     """The headers of the C++ library that stand for those of libcu++."""
@@ -81,3 +91,10 @@ def implicit_macros() -> frozenset[str]:
 @functools.cache
 def macros_of(header: str) -> frozenset[str]:
     return frozenset(re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)", _text_of(header)))
+
+
+@functools.cache
+def implicit_definitions() -> bytes:
+    """Return directives that define the macros which nvcc has before a file's first line, such as M_PI and INT_MAX."""
+    sections = (section for header in WITH_IMPLICIT_MACROS for section in re.findall(_MACRO_SECTION, _text_of(header)))
+    return "".join(sections).encode()
