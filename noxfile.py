@@ -205,6 +205,17 @@ def differential(session, toolchain):
 
 
 @nox.session
+def programs(session):
+    """Whole files against nvcc, on many more generated programs than CI has. It prints the counts."""
+    packages, _ = TOOLCHAINS["cu13"]
+    install(session, *packages, *group("test"))
+    kept = session.cache_dir.resolve() / "programs"
+    folders = ["--answers", str(kept / "answers"), "--failures", str(kept / "failures")]
+    seeds = session.posargs or ["--each", "0:4", "--seeds", "0:500"]
+    session.run("python", "tests/program_oracle.py", *folders, *seeds)
+
+
+@nox.session
 def numba(session):
     """numba-cuda's own tests: stock, then through cudalink with the cache off, cold and warm. Needs a GPU."""
     install(session, *CUDA_13, *group("test"), *group("neighbours"), "cffi", "filecheck")

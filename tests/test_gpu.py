@@ -8,6 +8,8 @@ import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import program_oracle
+import programs
 import pytest
 import whole_files
 from support import (
@@ -408,7 +410,7 @@ def test_kernels_of_whole_files_give_the_numbers_of_nvccs_builds(launch):
     files = [
         (whole_files.SAMPLES["host and device members"].save, ["got"]),
         (lambda: whole_files.write("whole.cu", whole_files.LIBRARIES), ["pairs"]),
-        (lambda: whole_files.generated(1, 80), None),
+        (lambda: program_oracle.save(programs.whole_group("basics", 1), "."), None),
     ]
     for save, names in files:
         path = save()

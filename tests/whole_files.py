@@ -4,9 +4,9 @@ Each has something that a careless way of skipping host code would get wrong. Th
 """
 
 import pathlib
-import random
 import re
 import subprocess
+import tempfile
 from typing import NamedTuple
 
 from support import NVCC
@@ -43,9 +43,11 @@ def whole(path, headers=None, **options):
 
 def by_nvcc(path, *flags, kind="ptx", arch="sm_80"):
     command = [NVCC, f"-{kind}", f"-arch={arch}", "-std=c++17", "--expt-relaxed-constexpr", "-Iinc", *flags]
-    done = subprocess.run([*command, path, "-o", f"nvcc.{kind}"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return pathlib.Path(f"nvcc.{kind}").read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        output = pathlib.Path(folder, f"nvcc.{kind}")
+        done = subprocess.run([*command, path, "-o", output], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return output.read_bytes()
 
 
 def kernels_of(ptx):
@@ -327,48 +329,6 @@ SAMPLES = {
         '#include <cstdio>\n#line 500 "made.cu"\nstruct A { char c;\nvoid save(FILE *f); };', "sizeof(A)", 1
     ),
 }  # fmt: skip
-
-
-def generated(seed, count):
-    """A program whose declarations use earlier ones, in the main file and in headers. Each has a kernel to show it."""
-    choose = random.Random(seed)
-    values, types = ["1"], ["int", "char", "double"]
-    parts = []
-    for n in range(count):
-        value, other, kind = choose.choice(values), choose.choice(values), choose.choice(types)
-        host = choose.choice([
-            f"std::string s{n}() const {{ return std::to_string({value}); }}", f"S{n}(std::vector<{kind}> v);",
-            f"virtual void v{n}(FILE *) {{}}", f"__host__ int h{n}() {{ return puts(\"}}\"); }}", "",
-            f"static std::vector<int> all{n};", f"\n#if {n} < 0\nstd::string x{n};\n#endif\n", f"FILE *p{n};",
-            f"friend bool operator<(const S{n} &, std::string) {{ throw 1; }}",
-        ])  # fmt: skip
-        text, gives, is_type = choose.choice([
-            (f"constexpr int c{n} = ({value} + {other}) % 97;", f"c{n}", False),
-            (f"enum {{ e{n} = {value} % 89 }};", f"e{n}", False),
-            (f"#define M{n} ({value} % 83)\n", f"M{n}", False),
-            (f"namespace n{n} {{ const int c = {value}; std::string d; }}", f"n{n}::c", False),
-            (f"constexpr int f{n}(int a) {{ return a % 79; }}", f"f{n}({value})", False),
-            (f"char o{n}(...); {kind} *o{n}(int) {{ throw 1; }}", f"(int)sizeof(o{n}(1))", False),
-            (f"template <class T> constexpr int v{n} = 1; template <> constexpr int v{n}<{kind}> = {value};",
-             f"v{n}<{kind}>", False),
-            (f"template <class T> struct S{n} {{ enum {{ n = 1 }}; }};\n"
-             f"template <class T> struct S{n}<T *> {{ enum {{ n = {value} }}; {host} }};", f"S{n}<int *>::n", False),
-            (f"struct S{n} {{ {kind} a; {host} char b; }};", f"S{n}", True),
-            (f"struct B{n} {{ {kind} a; char b; B{n}(std::string); }}; struct S{n} : B{n} {{ {host} char c; }};",
-             f"S{n}", True),
-            (f"#if __CUDA_ARCH__ > 700\ntypedef {kind} T{n};\n#else\ntypedef short T{n};\n#endif\n", f"T{n}", True),
-        ])  # fmt: skip
-        (types if is_type else values).append(gives)
-        shown = f"sizeof({gives})" if is_type else gives
-        if choose.random() < 0.5:
-            text += f' extern "C" __global__ void k{n}(int *p) {{ *p = {shown}; }}'
-            text += f" void run{n}(std::vector<int> v) {{ k{n}<<<{shown}, 1>>>(v.data()); }}"
-        if choose.random() < 0.2:
-            write(f"inc/part{n}.h", f"#pragma once\n{text}\n")
-            text = f"#include <part{n}.h>\n"
-        parts.append(f"\n{text}" if text.startswith("#") else text + choose.choice([" ", "\n"]))
-    return write("whole.cu", "#include <cstdio>\n#include <string>\n#include <vector>\n" + "".join(parts) + MAIN)
-
 
 LIBRARIES = """#include <cooperative_groups.h>
 #include <cub/cub.cuh>
