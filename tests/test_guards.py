@@ -235,7 +235,7 @@ class TestPch:
         os.mkdir("mine")
         told(pch_dir="mine")
         (record,) = pathlib.Path("mine").glob("*/*.json")
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 3}))
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
         assert "made a PCH" in told(pch_dir="mine")
 
     def test_a_name_with_no_symbol_is_left_to_a_plain_compile(self, told, monkeypatch):

@@ -18,7 +18,7 @@ from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, pyth
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError
 from cudalink.gpu import streams
-from cudalink.nvcc import parameter_names
+from cudalink.kernel import parameter_names
 
 ADDRESS = 1 << 40
 HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "cuda::std::complex": "cuda/std/complex"}

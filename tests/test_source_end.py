@@ -9,8 +9,7 @@ import pytest
 from support import TEMPLATE, build, python
 
 from cudalink import NVRTCError
-from cudalink.backends.nvrtc import api
-from cudalink.nvcc import source_end
+from cudalink.backends.nvrtc import api, source_end
 
 # Each word in capitals is a place for a type, except CONSTANT.
 SIGNATURE = (

@@ -10,8 +10,8 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "nvcc", "backends",
-    "runners", "pch", "skipping", "gpu", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
+    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "backends", "runners",
+    "nvcc", "pch", "skipping", "gpu", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
     "program", "kernel", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # Loading may need a link, and the other two are there for pickles.

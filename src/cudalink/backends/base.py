@@ -65,13 +65,14 @@ class RunOptions(NamedTuple):
 
     With `list_headers`, the result has a manifest. With `keep_pch`, heavy includes go through a PCH that outlives the
     process. `shared_opening` is how many bytes at the start of the source later jobs of the batch will have too.
-    A worker is killed after `timeout` seconds.
+    A worker is killed after `timeout` seconds. Without `may_trace`, NVRTC is not asked which headers it reads.
     """
 
     list_headers: bool = False
     keep_pch: bool = False
     shared_opening: int = 0
     timeout: float | None = None
+    may_trace: bool = True
 
 
 class Result(NamedTuple):
@@ -93,13 +94,31 @@ class Result(NamedTuple):
     tile_ir: bytes = b""
 
 
+class SourceAdvice(NamedTuple):
+    """What is known about a C++ source that failed, apart from the compiler and its options.
+
+    `message` replaces the whole text of the error. `remedy` is certain, so it replaces all guesses, and `guesses` join
+    the backend's own. `lacks_nvidias_header` means that the only error is a header of NVIDIA's that is not installed.
+    """
+
+    message: str | None = None
+    remedy: str | None = None
+    guesses: tuple[str, ...] = ()
+    lacks_nvidias_header: bool = False
+
+
 class NativeFailure(Exception):
     """A status other than success. `culprit` is the index of the source being added, if it failed there.
 
-    What is found out afterwards may be added: the `refused_flag`, the index of an `unreadable` source, or `advice`.
+    What is found out afterwards may be added: the `refused_flag`, the index of an `unreadable` source, `advice`, or
+    what is known `about_source`. `output` is the text that NVRTC wrote although preprocessing failed.
+    `may_be_due_to_tracing` means that NVRTC may have refused the flags that ask for its list of headers.
     """
 
     advice = ""
+    about_source = SourceAdvice()
+    output = b""
+    may_be_due_to_tracing = False
     refused_flag: Flag | None = None
     unreadable: int | None = None
 
@@ -170,7 +189,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def run(self, job: Job, options: RunOptions) -> Result:
-        """Call the library. Raises `NativeFailure`."""
+        """Call the library once. Raises `NativeFailure`."""
 
     @abc.abstractmethod
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
@@ -204,10 +223,6 @@ class Backend(abc.ABC):
     def needs_new_thread(self, job: Job) -> bool:
         """Whether an earlier job has left this thread unfit for this one."""
         return False
-
-    def with_remarks(self, job: Job, result: Result) -> Result:
-        """The result, with whatever cudalink has to add to its log."""
-        return result
 
     def distrusts(self, job: Job, result: Result) -> bool:
         """Whether a result from the caller's process has to be made again in a clean one."""

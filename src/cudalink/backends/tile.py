@@ -6,7 +6,7 @@ import subprocess
 
 from cudalink.backends.base import Identity, Job, Result, RunOptions
 from cudalink.backends.explain import diagnostics
-from cudalink.backends.nvrtc import Nvrtc
+from cudalink.backends.nvrtc import Nvrtc, preprocessing
 from cudalink.errors import CompileError, InputError, ToolchainError
 from cudalink.files.temporary import Folder
 from cudalink.formats.cubin import Cubin
@@ -32,6 +32,8 @@ class Tile(Nvrtc):
         """A tile kernel runs only on the GPU that it was built for, so no other architecture can replace that one."""
 
     def run(self, job: Job, options: RunOptions) -> Result:
+        if job.target == preprocessing.TARGET:
+            return super().run(job, options)
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:
             job = _with_both_kinds(job)

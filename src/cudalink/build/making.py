@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions
+from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions, WorkerLost
 from cudalink.build import link_inputs
 from cudalink.build.runner import LocalRunner, Runner
 from cudalink.cache import misses, tiers
@@ -10,6 +10,7 @@ from cudalink.cache.lookup import Lookup
 from cudalink.errors import LinkError
 from cudalink.plans import Plan, Request
 from cudalink.runners import here
+from cudalink.typing import CompilerBackendType
 
 
 def make(
@@ -55,6 +56,10 @@ def run(job: Job, options: RunOptions, runner: Runner | None = None) -> Result:
     try:
         return (runner or LocalRunner()).run(job, options)
     except NativeFailure as failure:
+        if job.backend.kind is CompilerBackendType.NVRTC and not isinstance(failure, WorkerLost):
+            from cudalink.nvcc import advice
+
+            failure.about_source = advice.about_source(job, failure.log)
         raise job.backend.explain(failure, job) from failure.__cause__
 
 

@@ -8,6 +8,7 @@ from cudalink.backends.base import Job, Result, RunOptions
 from cudalink.options.table import Effect
 from cudalink.runners import here
 from cudalink.runners.pool import Pool, pool_of_this_process
+from cudalink.typing import CompilerBackendType
 
 if TYPE_CHECKING:
     from cudalink.pch.automatic import PchRunner
@@ -41,27 +42,29 @@ class LocalRunner:
         return LocalRunner(Pool(), automatic.for_batch())
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        if not job.settings.is_on("skip_host_code") or job.sources[0].kind != "c++":
-            return self.run_as_it_is(job, options)
-        from cudalink import skipping
+        if job.backend.kind is not CompilerBackendType.NVRTC:
+            return self.run_once(job, options)
+        # A link does not wait for this import.
+        from cudalink.build import retrying
 
-        return skipping.run(job, options, self.run_as_it_is)
-
-    def run_as_it_is(self, job: Job, options: RunOptions) -> Result:
-        return job.backend.with_remarks(job, self._run(job, options))
-
-    def _run(self, job: Job, options: RunOptions) -> Result:
-        wants_pch = job.reads_headers and (options.keep_pch or options.shared_opening)
+        attempt = retrying.first_attempt(job, options, self.run_once)
+        wants_pch = attempt.job.reads_headers and (attempt.options.keep_pch or attempt.options.shared_opening)
         if not (wants_pch or job.settings.having(Effect.USES_PCH)):
-            return self._run_plainly(job, options)
+            return retrying.run(attempt, self.run_once)
         from cudalink.pch import automatic, named
 
         if job.settings.having(Effect.NAMES_PCH):
-            return named.run(job, options)
-        pch = self._pch or automatic.for_this_process()
-        return pch.run(job, options, lambda plain: self._run_plainly(plain, options))
+            return retrying.run(attempt, named.run)
+        choice = (self._pch or automatic.for_this_process()).choose(attempt.job, attempt.options)
+        if choice.has_pch:
+            with choice.trying_pch():
+                return choice.finish(retrying.run(attempt, choice.run_once))
+            # The attempts so far answered what the PCH reported. Only a fresh start gives a plain compile's outcome.
+            attempt = retrying.first_attempt(job, options, self.run_once)
+        return choice.finish(retrying.run(attempt, lambda job, how: self.run_once(choice.plain_job(job), how)))
 
-    def _run_plainly(self, job: Job, options: RunOptions) -> Result:
+    def run_once(self, job: Job, options: RunOptions) -> Result:
+        """Run the job exactly as it is: with no PCH, and with no retry after a failure."""
         if self._pool is not None:
             return self._pool.run(job, options)
         if not job.backend.is_risky(job):

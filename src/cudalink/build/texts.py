@@ -2,9 +2,8 @@
 
 import contextlib
 
-from cudalink import skipping
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
-from cudalink.build import newer_gpus
+from cudalink.build import newer_gpus, retrying
 from cudalink.build.installed import Installed
 from cudalink.build.runner import LocalRunner
 from cudalink.errors import CompileError
@@ -16,13 +15,14 @@ def compiled_texts(request: CompileRequest) -> dict[str, bytes]:
     job = request.plan(Installed()).job
     older = newer_gpus.older_request(request, job)
     jobs = [older.plan(Installed()).job if older else job]
+    runner = LocalRunner()
 
     def compile_and_note(job: Job, options: RunOptions) -> Result:
         jobs.append(job)
-        return LocalRunner().run_as_it_is(job, options)
+        return runner.run_once(job, options)
 
-    if jobs[0].settings.is_on("skip_host_code"):
+    if jobs[0].settings.is_on("skip_host_code") and jobs[0].sources[0].kind == "c++":
         # The text is most wanted when it does not compile.
         with contextlib.suppress(NativeFailure, CompileError):
-            skipping.run(jobs[0], RunOptions(), compile_and_note)
+            retrying.run(retrying.first_attempt(jobs[0], RunOptions(), runner.run_once), compile_and_note)
     return {source.name: source.data for source in jobs[-1].sources}

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable
 
 from cudalink.backends.base import Result
+from cudalink.backends.nvrtc import signatures
 from cudalink.build import Built
 from cudalink.bundles import recording
 from cudalink.cache.key import asked_of
 from cudalink.errors import CUDAError, InputError, warn
-from cudalink.nvcc import signatures
 from cudalink.plans import Request, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import for_target

@@ -92,7 +92,7 @@ class Lookup:
         job = self.plan.job
         if not older.can_trust(found.version, job, result, manifest):
             return None
-        return result._replace(log=job.backend.with_remarks(job, result._replace(manifest=manifest)).log)
+        return result._replace(log=older.log_with_remarks(job, result._replace(manifest=manifest)))
 
     def write(self, tier: Tier, result: Result) -> bool:
         """Returns whether the result was stored."""

@@ -117,6 +117,15 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
     return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).why_uncacheable is None
 
 
+def log_with_remarks(job: Job, result: Result) -> str:
+    """Return the log of an old result, with the remarks that a compile would add today."""
+    if job.backend.kind is not CompilerBackendType.NVRTC:
+        return result.log
+    from cudalink.nvcc import remarks
+
+    return remarks.added_to(result, job).log
+
+
 def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
     """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
     standard_files = list(filter(is_standard_header, manifest.files))

@@ -19,9 +19,8 @@ from cudalink.gpu.modules import Module
 from cudalink.gpu.occupancy import Occupancy, occupancy_of
 from cudalink.gpu.shapes import DimensionsArgument
 from cudalink.gpu.signature import Parameter, Signature
-from cudalink.kernel import naming
+from cudalink.kernel import naming, parameter_names
 from cudalink.kernel.machine_code import MachineCode
-from cudalink.nvcc import parameter_names
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program

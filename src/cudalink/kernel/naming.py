@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Collection
 
 from cudalink.backends.explain import diagnostics
+from cudalink.backends.nvrtc import signatures
 from cudalink.build.caches import CacheArgument
 from cudalink.errors import CompileError, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names, parameter_types
 from cudalink.formats.parameter_types import ParameterType
-from cudalink.nvcc import signatures
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
 from cudalink.typing import CompilerBackendType

@@ -6,10 +6,10 @@ is never sees any of them.
 
 import os
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.explain.source_lines import SourceLines
 from cudalink.backends.nvrtc import api
@@ -42,21 +42,6 @@ _NUMBER_FOR_A_NAME = r'expected (?:an identifier|a "\)"|a "," or ">")'
 _HARMLESS_REDEFINITION = (
     rf'(?m)^.*: warning.* macro "(?:INFINITY|NAN|{_BYTE_ORDERS})" \(declared at line \d+ of %s.*\n(?: .*\n|\n)*'
 )
-
-
-def compile_with(job: Job, compile_once: Callable[[Job], Result]) -> Result:
-    """Compile until that succeeds or no fallback is left. Raises the last failure."""
-    while True:
-        try:
-            result = compile_once(job)
-        except NativeFailure as failure:
-            helped = next_attempt(job, failure.log)
-            if helped is None:
-                failure.log = without_noise(job, failure.log)
-                raise
-            job = helped
-        else:
-            return result._replace(log=without_noise(job, result.log))
 
 
 def next_attempt(job: Job, log: str) -> Job | None:

@@ -1,18 +1,20 @@
 """Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cudalink.arch import Release, dotted
-from cudalink.backends.base import Job, Result, RunOptions, TimedOut
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
 from cudalink.backends.nvrtc.traced import can_be_traced
-from cudalink.errors import InputError
+from cudalink.errors import CompileError, InputError
 from cudalink.files.temporary import Folder
 from cudalink.includes.manifest import Include
 from cudalink.pch import Light, Unusable, addresses, store
@@ -31,9 +33,6 @@ _ADDRESSES_VARY = "this system refuses to fix the addresses of a process (addres
 _PCH_OPTIONS = ("pch", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch")
 _log = logging.getLogger("cudalink.pch")
 
-Plainly = Callable[[Job], Result]
-"""Compiles a job with no PCH."""
-
 
 class PchRunner:
     """The bare workers of a process or of a batch, and the PCH files that last as long as they do."""
@@ -45,44 +44,36 @@ class PchRunner:
         self._folders: dict[str | None, Folder] = {}
         self._light_keys: set[str] = set()
 
-    def run(self, job: Job, options: RunOptions, plainly: Plainly) -> Result:
-        """Compile a job for NVRTC, through a PCH where that pays. Raises `NativeFailure`."""
+    def choose(self, job: Job, options: RunOptions) -> Choice:
+        """Decide whether a compile goes through a PCH. `job` is that of its first attempt."""
         if job.settings.is_on("pch") and _release() >= job.settings.row("pch").since:
-            return self._run_as_asked(job, options, plainly)
+            return self._choose_as_asked(job)
         if not _suits_a_worker(job):
-            return plainly(job)
+            return Choice(self, job)
         if obstacle := _why_none_is_made(_release()):
             _say_why_not(job, obstacle)
-            return plainly(job)
-        cuts = cuts_of(job.sources[0].data)
+            return Choice(self, job)
         kept = _kept_store(job) if options.keep_pch else None
-        session = None
+        place = None
         with _or_plainly(job):
-            if place := self._choose(job, cuts, options.shared_opening, kept):
-                session = Session(place)
-        result = (session and self._through_pch(job, session, options.timeout)) or plainly(job)
-        if kept is not None:
-            with _or_plainly(job):
-                _mark_if_heavy(job, cuts, result.listing, kept)
-        return result
+            place = self._place_for(job, options.shared_opening, kept)
+        return Choice(self, job, place, kept)
 
-    def _run_as_asked(self, job: Job, options: RunOptions, plainly: Plainly) -> Result:
-        """With ``pch=True``, all of the leading includes go into a PCH at the first compile."""
-        asked = job.settings
+    def _choose_as_asked(self, job: Job) -> Choice:
+        """Put all of the leading includes into a PCH at the first compile, as ``pch=True`` asks."""
         try:
-            temporary = self._temporary_store(asked.get("pch_dir"))
+            temporary = self._temporary_store(job.settings.get("pch_dir"))
         except OSError as error:
-            parent = asked.get("pch_dir") or "the temporary folder"
+            parent = job.settings.get("pch_dir") or "the temporary folder"
             raise InputError(f"A PCH cannot be written in '{parent}': {error}") from None
-        job = replace(job, settings=asked.without(*_PCH_OPTIONS))
-        session = Session(Place(cuts_of(job.sources[0].data)[-1], temporary, is_asked_for=True))
-        result = (_suits_a_worker(job) and self._through_pch(job, session, options.timeout)) or plainly(job)
-        if asked.get("pch_messages") is not False:
-            result = result._replace(log=session.message + result.log)
-        return result._replace(pch_status=PCHStatusType.CREATED if session.made else PCHStatusType.NOT_ATTEMPTED)
+        place = None
+        if _suits_a_worker(_without_pch_options(job)):
+            place = Place(cuts_of(job.sources[0].data)[-1], temporary, is_asked_for=True)
+        return Choice(self, job, place, is_asked_for=True)
 
-    def _choose(self, job: Job, cuts: Sequence[Cut], shared_opening: int, kept: PchStore | None) -> Place | None:
+    def _place_for(self, job: Job, shared_opening: int, kept: PchStore | None) -> Place | None:
         """Making a PCH adds a third to a compile, so that waits until there is a sign that it will be used."""
+        cuts = cuts_of(job.sources[0].data)
         for cut in cuts[1:]:
             if len(cut.prefix) == shared_opening and key_of(job, cut) not in self._light_keys:
                 return Place(cut, kept or self._temporary_store(None))
@@ -97,37 +88,109 @@ class PchRunner:
                 self._folders[parent] = Folder("pch", parent)
             return PchStore(self._folders[parent].path, store.configured_cap() if self._is_capped else None)
 
-    def _through_pch(self, job: Job, session: Session, timeout: float | None) -> Result | None:
-        deadline = None if timeout is None else time.monotonic() + timeout
+    def compile(self, job: Job, session: Session, timeout: float | None) -> Result:
+        """Run one attempt of the session in a bare worker. Raises `NativeFailure`, `Unusable` or `OSError`."""
 
-        def compile_on(worker: Worker) -> Result | None:
+        def compile_on(worker: Worker) -> Result | Exception:
             assert isinstance(worker, BareWorker)
-            worker.deadline = deadline
+            worker.deadline = None if timeout is None else time.monotonic() + timeout
             worker.temporary_folders = [folder.path for folder in list(self._folders.values())]
             try:
                 return session.compile(job, worker)
-            except Light as reason:
-                self._light_keys.add(key_of(job, session.place.cut))
-                _say_why_not(job, reason)
-            except (Unusable, OSError) as reason:
-                _say_why_not(job, reason)
-            if worker.timed_out:
-                raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped")
-            return None
+            except (NativeFailure, Unusable, OSError) as error:
+                if worker.timed_out:
+                    raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped") from None
+                # The pool would end a worker whose use raises, and this worker is sound.
+                return error
 
         try:
-            result = self._pool.lend(compile_on)
+            outcome = self._pool.lend(compile_on)
         except NotTaken:
-            _say_why_not(job, "no worker can be started")
-            return None
-        if result is not None:
-            _log.debug("'%s' %s a PCH", job.name, "made" if session.made else "reused")
-        return result
+            raise Unusable("no worker can be started") from None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def note_as_light(self, job: Job, cut: Cut) -> None:
+        self._light_keys.add(key_of(job, cut))
 
     def close(self) -> None:
         self._pool.close()
         for folder in self._folders.values():
             folder.remove()
+
+
+class Choice:
+    """What one compile does about a PCH, in all of its attempts.
+
+    `job` is that of the first attempt. With no `place`, the compile is a plain one. Its includes are marked in the
+    `kept` store if they turn out to be heavy.
+    """
+
+    def __init__(
+        self,
+        runner: PchRunner,
+        job: Job,
+        place: Place | None = None,
+        kept: PchStore | None = None,
+        *,
+        is_asked_for: bool = False,
+    ) -> None:
+        self._runner = runner
+        self._job = job
+        self._session = Session(place) if place else None
+        self._kept = kept
+        self._is_asked_for = is_asked_for
+
+    @property
+    def has_pch(self) -> bool:
+        return self._session is not None
+
+    def plain_job(self, job: Job) -> Job:
+        """Return the job as NVRTC gets it: cudalink carries out ``pch=True`` itself."""
+        return _without_pch_options(job) if self._is_asked_for else job
+
+    def run_once(self, job: Job, options: RunOptions) -> Result:
+        """Run one attempt through the PCH. Call this only inside `trying_pch`."""
+        assert self._session is not None
+        return self._runner.compile(self.plain_job(job), self._session, options.timeout)
+
+    @contextlib.contextmanager
+    def trying_pch(self) -> Iterator[None]:
+        """Swallow every failure but a timeout, so that the caller goes on to a plain compile, which judges it."""
+        session = self._session
+        assert session is not None
+        try:
+            with contextlib.closing(session):
+                yield
+        except TimedOut:
+            raise
+        except (NativeFailure, CompileError):
+            _say_why_not(self._job, "it does not compile with one")
+        except (Unusable, OSError) as reason:
+            if isinstance(reason, Light):
+                self._runner.note_as_light(self._job, session.place.cut)
+            _say_why_not(self._job, reason)
+        else:
+            _log.debug("'%s' %s a PCH", self._job.name, "made" if session.made else "reused")
+        session.message = ""
+
+    def finish(self, result: Result) -> Result:
+        """Mark the includes if they are heavy, and add to the result what ``pch=True`` reports."""
+        job, session = self._job, self._session
+        if self._kept is not None:
+            with _or_plainly(job):
+                _mark_if_heavy(job, result.listing, self._kept)
+        if not self._is_asked_for:
+            return result
+        if session and job.settings.get("pch_messages") is not False:
+            result = result._replace(log=session.message + result.log)
+        is_made = session is not None and session.made is not None
+        return result._replace(pch_status=PCHStatusType.CREATED if is_made else PCHStatusType.NOT_ATTEMPTED)
+
+
+def _without_pch_options(job: Job) -> Job:
+    return replace(job, settings=job.settings.without(*_PCH_OPTIONS))
 
 
 def for_batch() -> PchRunner:
@@ -174,8 +237,8 @@ def _kept_store(job: Job) -> PchStore | None:
     return None
 
 
-def _mark_if_heavy(job: Job, cuts: Sequence[Cut], listing: Sequence[Include], kept: PchStore) -> None:
-    cut = heavy_cut(job, cuts, listing)
+def _mark_if_heavy(job: Job, listing: Sequence[Include], kept: PchStore) -> None:
+    cut = heavy_cut(job, cuts_of(job.sources[0].data), listing)
     if cut is not None and not kept.is_marked(key_of(job, cut)):
         kept.mark(key_of(job, cut))
         _log.debug("'%s' will get a PCH at its next compile: its heavy includes are new", job.name)

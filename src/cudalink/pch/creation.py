@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.temporary import report_file
 from cudalink.formats import cpp
 from cudalink.includes.manifest import Include
-from cudalink.nvcc import fallbacks, host_code
+from cudalink.nvcc import fallbacks
 from cudalink.pch import Unusable, macros, seam
 from cudalink.pch.opening import Cut
 from cudalink.pch.store import Record
@@ -22,6 +23,8 @@ from cudalink.pch.worker import BareWorker
 # This follows a prefix that is compiled alone, and spares NVRTC the generation of code.
 _STOP_WORD = "cudalink_stop"
 _STOP = f"#error {_STOP_WORD}\n".encode()
+_COMPILATION_FAILED = 6
+_STOP_ERROR = rf"(?m)^.*#error directive: {_STOP_WORD}\n(?: .*\n)*"
 
 
 class Made(NamedTuple):
@@ -32,7 +35,7 @@ class Made(NamedTuple):
     message: str
 
 
-class _Attempt(NamedTuple):
+class _Compiled(NamedTuple):
     """`references` is NVRTC's report of the names that the prefix referred to."""
 
     log: str
@@ -40,41 +43,34 @@ class _Attempt(NamedTuple):
     references: bytes
 
 
-def with_fallbacks_for(job: Job, logs: Sequence[str]) -> Job:
-    """The job with the fallbacks that these errors of its includes call for."""
-    for log in logs:
-        # The errors that tell host code from plain functions are not in these logs.
-        if host_code.in_text(job):
-            raise Unusable("its includes need a fallback, which its host code may rule out")
-        helped = fallbacks.next_attempt(job, log)
-        if helped is None:
-            raise Unusable("its includes do not compile by themselves")
-        job = helped
-    return job
+def failure_with(log: str) -> NativeFailure:
+    """Return the failure of a compile whose includes gave these errors."""
+    return NativeFailure(_COMPILATION_FAILED, "NVRTC_ERROR_COMPILATION", log)
 
 
 def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
-    """Write the PCH to `path`. Raises `Unusable` if a compile through it could differ from a plain one."""
-    logs = []
-    attempt = _compile_prefix(job, cut, path, worker)
-    while not os.path.exists(path):
-        logs.append(attempt.log)
-        job = with_fallbacks_for(job, logs[-1:])
-        attempt = _compile_prefix(job, cut, path, worker)
+    """Write the PCH to `path`.
 
-    creating = seam.find_message(attempt.log, "creating")
-    listing = attempt.trace.listing or ()
+    Raises `NativeFailure` with the errors of the includes if they do not compile, and `Unusable` if a compile through
+    the PCH could differ from a plain one.
+    """
+    compiled = _compile_prefix(job, cut, path, worker)
+    if not os.path.exists(path):
+        raise failure_with(re.sub(_STOP_ERROR, "", seam.without_messages(compiled.log)))
+
+    creating = seam.find_message(compiled.log, "creating")
+    listing = compiled.trace.listing or ()
     if creating is None or Include(0, seam.END_HEADER) not in listing:
         raise Unusable("NVRTC did not list the headers")
     listing = listing[: listing.index(Include(0, seam.END_HEADER))]
     # A warning from inside a PCH is not repeated when the PCH is used.
-    if fallbacks.without_noise(job, attempt.log[: creating.start()]).strip():
+    if fallbacks.without_noise(job, compiled.log[: creating.start()]).strip():
         raise Unusable("its headers give warnings")
-    manifest = attempt.trace.manifest(_with_text(job, cut.prefix), listing)
+    manifest = compiled.trace.manifest(_with_text(job, cut.prefix), listing)
     if manifest.why_uncacheable:
         raise Unusable(manifest.why_uncacheable)
     main, *in_memory = job.sources
-    texts = [cut.prefix, *(header.data for header in in_memory), *attempt.trace.contents.values()]
+    texts = [cut.prefix, *(header.data for header in in_memory), *compiled.trace.contents.values()]
     if any(map(_defers_a_quoted_probe, texts)):
         raise Unusable("a macro looks for a header beside whichever file expands it")
 
@@ -86,10 +82,9 @@ def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
         path=path,
         process=worker.process_id(),
         definitions=macros.definitions_of(job),
-        hidden=list(map(macros.form_of, _unused_macros(job, attempt.references, texts, worker))),
+        hidden=list(map(macros.form_of, _unused_macros(job, compiled.references, texts, worker))),
         # A definition in a user's header puts the name of the PCH's creator into internal symbols.
         creator=main.name if has_users_headers else None,
-        logs=logs,
         manifest=manifest,
     )
     return Made(record, listing, creating[0])
@@ -120,7 +115,7 @@ def _prefix_alone(job: Job, cut: Cut, *, strict: bool = False) -> Job:
     return seam.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), macros.definitions_of(job), strict=strict)
 
 
-def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Attempt:
+def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Compiled:
     prefix = _prefix_alone(job, cut)
     trace = Trace(job, for_manifest=True)
     with report_file() as report:
@@ -131,7 +126,7 @@ def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Attem
             log = trace.compile(lambda more: worker.compile(prefix, [*flags, *more])).log
         except NativeFailure as failure:
             log = failure.log
-        return _Attempt(log, trace, pathlib.Path(report).read_bytes())
+        return _Compiled(log, trace, pathlib.Path(report).read_bytes())
 
 
 def _unused_macros(job: Job, references: bytes, texts: Sequence[bytes], worker: BareWorker) -> list[str]:

@@ -46,3 +46,8 @@ def with_seam(
 def find_message(log: str, verb: str) -> re.Match[str] | None:
     """NVRTC's line that it is "creating" or "using" a PCH."""
     return re.search(_MESSAGE % verb, log)
+
+
+def without_messages(log: str) -> str:
+    """Return the log as a plain compile gives it, without NVRTC's lines about the PCH."""
+    return re.sub(_MESSAGE % "(?:creating|using)", "", log)

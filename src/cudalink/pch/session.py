@@ -1,5 +1,6 @@
 """One compile through a PCH, which is made first if none fits. It gives a plain compile's result, or none at all."""
 
+import contextlib
 import hashlib
 import os
 import time
@@ -9,7 +10,7 @@ from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc.traced import Trace
 from cudalink.files.atomic import remove
 from cudalink.files.locks import locked
-from cudalink.nvcc import fallbacks
+from cudalink.nvcc import fallbacks, host_code
 from cudalink.pch import Light, Unusable, creation, macros, seam
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.store import PchStore, Record
@@ -44,41 +45,87 @@ def key_of(job: Job, cut: Cut) -> str:
     return hashlib.sha256(repr(parts).encode("utf-8", "backslashreplace")).hexdigest()[:32]
 
 
+class _Making(NamedTuple):
+    """A PCH that is being made. It will be stored under `key`, which is that of the attempt that first missed it."""
+
+    key: str
+    logs: list[str]
+
+
 class Session:
-    """`made` is the latest PCH that it made, and `message` is NVRTC's line about the one that gave the result."""
+    """The attempts of one compile, each through a PCH. It retries nothing: the caller's loop answers each failure.
+
+    Where the includes need fallbacks, the first attempts fail in them. The PCH is then stored under the key of the
+    first such attempt, with the logs of those failures. A later session raises the same failures from that record
+    without compiling, which leads the loop to the job that the PCH was made for.
+
+    `made` is the latest PCH that it made, and `message` is NVRTC's line about the one that gave the result.
+    """
 
     def __init__(self, place: Place) -> None:
         self.place = place
         self._store = place.store
         self.made: creation.Made | None = None
         self.message = ""
+        self._making: _Making | None = None
+        self._lock = contextlib.ExitStack()
+        self._found: Record | None = None
+        self._logs_to_replay: list[str] = []
+
+    def close(self) -> None:
+        self._lock.close()
 
     def compile(self, job: Job, worker: BareWorker) -> Result:
-        """Every failure that no fallback answers is raised as `Unusable`, so that a plain compile judges it."""
+        """Run one attempt. Raises `NativeFailure`, or `Unusable` if only a plain compile can be trusted."""
         if worker.library.build != job.backend.identity().builds[0]:
             worker.is_sound = False
             raise Unusable("the worker has another NVRTC")
         self._store.open()
-        while True:
-            record = self._find_or_make(job, worker)
-            job = creation.with_fallbacks_for(job, record.logs)
-            try:
-                return self._use(job, record, worker)
-            except NativeFailure as failure:
-                helped = fallbacks.next_attempt(job, failure.log)
-            if helped is None:
-                raise Unusable("it does not compile with one")
-            job = helped
+        cut = self._cut_of(job)
+        record = self._remembered(job, cut, worker) or self._find_or_make(job, cut, worker)
+        if self._logs_to_replay:
+            self._found = record
+            raise _failure_of_includes(job, self._logs_to_replay.pop(0))
+        return self._use(job, cut, record, worker)
 
-    def _find_or_make(self, job: Job, worker: BareWorker) -> Record:
-        key = key_of(job, self.place.cut)
-        if record := self._find(job, key, worker):
+    def _cut_of(self, job: Job) -> Cut:
+        """Return the place's cut in the text of this attempt, which skipping host code may have changed."""
+        return [cut for cut in cuts_of(job.sources[0].data) if cut.lines <= self.place.cut.lines][-1]
+
+    def _remembered(self, job: Job, cut: Cut, worker: BareWorker) -> Record | None:
+        """Return the record whose failures the earlier attempts replayed, unless they led to another job."""
+        record, self._found = self._found, None
+        if record is None or self._logs_to_replay:
             return record
+        if (record.made_for, record.process) == (key_of(job, cut), worker.process_id()) and _fits(record, job):
+            return record
+        return None
+
+    def _find_or_make(self, job: Job, cut: Cut, worker: BareWorker) -> Record:
+        if self._making is None:
+            key = key_of(job, cut)
+            if record := self._find(job, key, worker) or self._lock_and_find(job, key, worker):
+                self._logs_to_replay = list(record.logs)
+                return record
+            misses = self._store.count_miss(key)
+            # Where each PCH is out of date before it is used again, they are made less and less often.
+            if misses.bit_count() > 1 and misses % _TRY_AGAIN_EVERY and not self.place.is_asked_for:
+                raise Unusable("the last ones were never used")
+            self._making = _Making(key, [])
+        record = self._make(job, cut, self._making, worker)
+        self._making = None
+        self._lock.close()
+        return record
+
+    def _lock_and_find(self, job: Job, key: str, worker: BareWorker) -> Record | None:
+        """Return the PCH that another compile made meanwhile. If there is none, keep the lock for making it."""
         lock = self._store.lock_path(key, worker.process_id())
-        with locked(lock, wait=_worth_waiting_for(lock)) as is_held:
-            if not is_held:
-                raise Unusable("another compile is making it")
-            return self._find(job, key, worker) or self._make(job, key, worker)
+        if not self._lock.enter_context(locked(lock, wait=_worth_waiting_for(lock))):
+            raise Unusable("another compile is making it")
+        record = self._find(job, key, worker)
+        if record is not None:
+            self._lock.close()
+        return record
 
     def _find(self, job: Job, key: str, worker: BareWorker) -> Record | None:
         digests: dict[str, bytes] = {}
@@ -92,18 +139,17 @@ class Session:
                 return record
         return None
 
-    def _make(self, job: Job, key: str, worker: BareWorker) -> Record:
-        cut, _, is_asked_for = self.place
-        misses = self._store.count_miss(key)
-        # Where each PCH is out of date before it is used again, they are made less and less often.
-        if misses.bit_count() > 1 and misses % _TRY_AGAIN_EVERY and not is_asked_for:
-            raise Unusable("the last ones were never used")
+    def _make(self, job: Job, cut: Cut, making: _Making, worker: BareWorker) -> Record:
+        key = making.key
         path = self._store.new_path(key)
         try:
             made = creation.create(job, cut, path, worker)
-            if not is_asked_for and heavy_cut(job, cuts_of(cut.prefix), made.listing) is None:
+            if not self.place.is_asked_for and heavy_cut(job, cuts_of(cut.prefix), made.listing) is None:
                 raise Light("its includes are light")
-            record = self._store.add(made.record)
+            record = self._store.add(made.record._replace(logs=making.logs, made_for=key_of(job, cut)))
+        except NativeFailure as failure:
+            making.logs.append(failure.log)
+            raise _failure_of_includes(job, failure.log) from None
         finally:
             remove(path)
         self.made = made
@@ -113,12 +159,16 @@ class Session:
                 self._store.discard(other.path)
         return record
 
-    def _use(self, job: Job, record: Record, worker: BareWorker) -> Result:
+    def _use(self, job: Job, cut: Cut, record: Record, worker: BareWorker) -> Result:
         directives = macros.redefinitions(record.hidden, macros.moved(job, record.hidden))
-        seamed = seam.with_seam(job, self.place.cut, record.definitions, directives)
+        seamed = seam.with_seam(job, cut, record.definitions, directives)
         flags = [f"--use-pch={record.path}", *seam.FLAGS]
         trace = Trace(job, for_manifest=True)
-        result = trace.compile(lambda more: worker.compile(seamed, [*flags, *more]))
+        try:
+            result = trace.compile(lambda more: worker.compile(seamed, [*flags, *more]))
+        except NativeFailure as failure:
+            failure.log = seam.without_messages(failure.log)
+            raise
         using = seam.find_message(result.log, "using")
         if using is None:
             self._store.discard(record.path)
@@ -126,18 +176,26 @@ class Session:
             raise Unusable("NVRTC did not take it")
         if trace.listing is None:
             raise Unusable("NVRTC did not list the headers")
-        log = fallbacks.without_noise(job, result.log.replace(using[0], ""))
+        log = result.log.replace(using[0], "")
         texts = [*(source.data for source in job.sources), *trace.contents.values()]
         if record.logs and any(b"__tile_global__" in text for text in texts):
             raise Unusable("its includes need a fallback, which its tile code may rule out")
         # Such a warning says where the first definition is, which can have moved, or be in the PCH's creator.
-        if "redefinition of macro" in log:
+        if "redefinition of macro" in fallbacks.without_noise(job, log):
             raise Unusable("a macro is defined again")
         self.message = self.made.message if self.made else using[0]
         manifest = record.manifest.merge(trace.manifest(job, trace.listing, record.manifest.probes))
         # NVRTC does not list the headers inside a PCH that it reads.
         listing = (*(self.made.listing if self.made else ()), *trace.listing)
         return result._replace(log=log, listing=listing, manifest=manifest)
+
+
+def _failure_of_includes(job: Job, log: str) -> Exception:
+    """Return the exception for an attempt whose includes, compiled alone, gave this log."""
+    # The errors that distinguish host code from plain functions are not in this log.
+    if not job.host_code_is_skipped and host_code.in_text(job):
+        return Unusable("its includes need a fallback, which its host code may rule out")
+    return creation.failure_with(log)
 
 
 def _fits(record: Record, job: Job) -> bool:

@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.files.atomic import UNFINISHED, remove, replacing
@@ -21,7 +21,7 @@ from cudalink.options.values import size_from_environment
 from cudalink.toolchain import loader
 from cudalink.toolchain.directory import user_cache_dir
 
-_VERSION = 2
+_VERSION = 3
 _DEFAULT_CAP = 2 << 30
 _OURS = r"[0-9a-f]{32}(?:-[0-9a-f]{12})?\.(?:pch|json|part|misses|seen|lock)"
 
@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
     `process` is equal for processes that can share it. `definitions` are its creator's macros, and `hidden` are the
     forms of those that it did not use. `creator` is the one source name that it serves, or None for any. `logs` are
-    the errors of its headers that called for fallbacks, in order.
+    the errors of its headers in each attempt that failed, and `made_for` is the key of the attempt that followed.
     """
 
     path: str
@@ -39,8 +39,9 @@ class Record(NamedTuple):
     definitions: list[str]
     hidden: list[str]
     creator: str | None
-    logs: list[str]
     manifest: Manifest
+    logs: Sequence[str] = ()
+    made_for: str = ""
 
 
 class Usage(NamedTuple):

@@ -1,15 +1,16 @@
 """Compiling a job without its host code. Each try that fails shows what to do otherwise in the next."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from cudalink import formats
-from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CompileError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import fallbacks, host_code, standard
+from cudalink.nvcc.attempts import Attempt, PlainAttempt
 from cudalink.pch.opening import cuts_of
 from cudalink.skipping import checks, reading, remarks
 from cudalink.skipping.blame import Blame
@@ -96,20 +97,10 @@ class Skipping:
             return True
         return self.is_certainly_needed() or Blame(self._selection, log).is_on_host_code()
 
-    def compile(self, options: RunOptions, compile_job: Callable[[Job, RunOptions], Result]) -> Result:
-        """This ends, because each try reads another branch, wants another name or refuses more."""
-        while True:
-            try:
-                result = compile_job(self.job, options._replace(shared_opening=self._opening(options.shared_opening)))
-            except WorkerLost:
-                raise
-            except NativeFailure as failure:
-                if not self._learn_from(failure.log):
-                    self._explain(failure)
-                    raise
-            else:
-                manifest = result.manifest and self._headers.added_to(result.manifest)
-                return self._checked(result._replace(manifest=manifest))
+    def attempt(self, options: RunOptions) -> Attempt:
+        """The attempts end, because each reads another branch, wants another name or refuses more."""
+        shifted = options._replace(shared_opening=self._opening(options.shared_opening))
+        return _Skipped(self, PlainAttempt(self.job, shifted), options)
 
     def _opening(self, original_length: int) -> int:
         """How long the opening that a batch shares is in the new text."""
@@ -160,3 +151,31 @@ class Skipping:
         if job.settings.is_on("disable_warnings"):
             lines = []
         return result._replace(log=without_noise(result.log, self._selection) + "".join(dict.fromkeys(lines)))
+
+
+class _Skipped(NamedTuple):
+    skipping: Skipping
+    plain: PlainAttempt
+    asked: RunOptions
+
+    @property
+    def job(self) -> Job:
+        return self.plain.job
+
+    @property
+    def options(self) -> RunOptions:
+        return self.plain.options
+
+    def next_after(self, failure: NativeFailure) -> Attempt:
+        try:
+            return self._replace(plain=self.plain.next_after(failure))
+        except NativeFailure:
+            if not self.skipping._learn_from(failure.log):
+                self.skipping._explain(failure)
+                raise
+        return self.skipping.attempt(self.asked)
+
+    def finish(self, result: Result) -> Result:
+        result = self.plain.finish(result)
+        manifest = result.manifest and self.skipping._headers.added_to(result.manifest)
+        return self.skipping._checked(result._replace(manifest=manifest))

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cudalink.backends.explain import diagnostics
-from cudalink.backends.explain.sources import WAY_ROUND
 from cudalink.errors import Diagnostic
 from cudalink.nvcc import fallbacks
+from cudalink.nvcc.advice import WAY_ROUND
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.places import Line
 from cudalink.skipping.reading import DeadBranch

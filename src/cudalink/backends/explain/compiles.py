@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cudalink.arch import Release, dotted
 from cudalink.backends import remedies
 from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
-from cudalink.backends.explain import diagnostics, gnu, sources
+from cudalink.backends.explain import diagnostics
 from cudalink.errors import CompileError, CompileTimeout
 from cudalink.options import extra_flags
 from cudalink.options.settings import Flag
@@ -44,7 +44,7 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
     # The source's own text can mention a flag, but a refusal of an option has no line number.
     has_read_the_source = any(diagnostic.line for diagnostic in error.diagnostics)
     is_unsupported = not has_read_the_source and (_is_arch_refused(failure, job) or bool(_refused_flag(failure, job)))
-    error._blames_toolchain = is_unsupported or sources.lacks_only_nvidias_header(failure.log)
+    error._blames_toolchain = is_unsupported or failure.about_source.lacks_nvidias_header
     return error
 
 
@@ -54,8 +54,8 @@ def _is_arch_refused(failure: NativeFailure, job: Job) -> bool:
 
 
 def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
-    if compiler.library == "nvrtc" and (about_host_code := sources.host_code_message(job, failure.log)):
-        return about_host_code
+    if failure.about_source.message:
+        return failure.about_source.message
     in_use = compiler.describe()
     advice = _advice(failure, job, compiler)
     lines = [
@@ -81,16 +81,14 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
     if library == "nvvm":
         return _newer_dialect(failure, job)
-    if about_source := sources.advice(job, failure.log):
-        return about_source
+    if failure.about_source.remedy:
+        return failure.about_source.remedy
     advice = [remedies.instruction_refused(failure.log, job.arch), *_options_in_log(failure.log, job)]
     if "Unresolved extern" in failure.log:
         advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
     if job.target == "ptx" and not job.arch.virtual and "ptxas" in failure.log:
         advice.append(f"NVRTC also assembles the PTX for {job.arch}. For {job.arch.as_virtual()} it does not.")
-    advice.append(sources.missing_from_std(failure.log))
-    advice.append(gnu.advice(job, failure.log))
-    advice += sources.macros_behind_error_directive(job, failure.log)
+    advice += failure.about_source.guesses
     advice.append(_foreign_headers(failure.log, job, compiler))
     return "\n".join(filter(None, advice))
 

@@ -1,11 +1,8 @@
 """NVRTC: C++ to PTX, a cubin or LTO-IR."""
 
-from dataclasses import replace
-
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.backends.nvrtc import api
 from cudalink.errors import CUDAError, NVRTCError
-from cudalink.nvcc import source_end
 from cudalink.options.settings import Flag
 from cudalink.options.table import Effect
 from cudalink.typing import CompilerBackendType
@@ -33,14 +30,9 @@ class Nvrtc(Backend):
         return job.lto or bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        from cudalink.nvcc import fallbacks
+        from cudalink.backends.nvrtc import traced
 
-        return fallbacks.compile_with(job, lambda attempt: _compile_once(attempt, options))
-
-    def with_remarks(self, job: Job, result: Result) -> Result:
-        from cudalink.nvcc import remarks
-
-        return remarks.added_to(result, job)
+        return traced.run(job, options)
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends.explain import compiles
@@ -51,15 +43,3 @@ class Nvrtc(Backend):
     def open(self, job: Job) -> Handle:
         program = api.create(job)
         return Handle(program, lambda: api.destroy(program))
-
-
-def _compile_once(job: Job, options: RunOptions) -> Result:
-    """Compile the job. If its source ends inside a bracket, get the errors from a compile with no name expression."""
-    from cudalink.backends.nvrtc import traced
-
-    try:
-        return traced.run(job, options)
-    except NativeFailure as failure:
-        if source_end.was_stopped_by_guard(failure.log):
-            traced.run(replace(job, name_expressions=()), options)
-        raise

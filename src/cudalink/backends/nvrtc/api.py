@@ -9,9 +9,9 @@ from typing import Any
 
 from cudalink.arch import Release
 from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.nvrtc import signatures, source_end
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, encode
-from cudalink.nvcc import signatures, source_end
 from cudalink.toolchain import libraries, paths
 from cudalink.typing import PCHStatusType
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from cudalink.arch import Arch
 from cudalink.backends.base import Backend, Job, NativeFailure, Result, RunOptions
-from cudalink.backends.nvrtc import api
+from cudalink.backends.nvrtc import api, preprocessing
 from cudalink.errors import InputError
 from cudalink.files.temporary import report_file
 from cudalink.formats.files import read_or_empty
@@ -25,19 +25,21 @@ from cudalink.toolchain.directory import working_directory_id
 
 
 def run(job: Job, options: RunOptions) -> Result:
-    """Compile in this process."""
+    """Compile or preprocess in this process."""
+    call = preprocessing.preprocess if job.target == preprocessing.TARGET else api.compile_job
     if not job.reads_headers:
-        result = api.compile_job(job)
+        result = call(job)
         # The text itself may still tell the time.
         return result._replace(manifest=observe_text(api.texts_of(job)) if options.list_headers else None)
+    if not options.may_trace:
+        return call(job)._replace(manifest=NO_LIST if options.list_headers else None)
     trace = Trace(job, for_manifest=options.list_headers)
     try:
-        result = trace.compile(functools.partial(api.compile_job, job))
-    except NativeFailure:
-        if trace.listing is not None or not can_be_traced(job):
-            raise
-        # The front end never started, and the fault may be in the flags that ask for the list.
-        result = api.compile_job(job)
+        result = trace.compile(functools.partial(call, job))
+    except NativeFailure as failure:
+        # With no list, the front end never started.
+        failure.may_be_due_to_tracing = trace.listing is None and can_be_traced(job)
+        raise
     result = result._replace(listing=trace.listing or ())
     if not options.list_headers:
         return result

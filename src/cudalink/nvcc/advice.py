@@ -2,22 +2,34 @@
 
 import re
 
-from cudalink.backends.base import Job
+from cudalink.backends.base import Job, SourceAdvice
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api
-from cudalink.nvcc import fallbacks, host_code, host_headers, remarks, standard
+from cudalink.nvcc import fallbacks, gnu, host_code, host_headers, remarks, standard
 from cudalink.toolchain import header_wheels, headers, libraries, wheels
 
 _TOOLKIT_HEADER = r"cuda[_/.]|cub/|thrust/|crt/|nv/|cooperative_groups|mma\.h|cuComplex|vector_types"
 _NO_TWIN = r"<(\w+)> forwards to <cuda/std/\w+>, which was not found"
 _NOT_A_KERNEL = r"Name expression cannot form address of a non-__global__.*\n *#pragma nv_mangled_name (.+)"
+# NVRTC reports an error in a name expression under this file name.
+_NAME_EXPRESSIONS = "__nv_name_map"
 _NOT_OFFERED = ("compare", "coroutine", "version")
 WAY_ROUND = "Where device code needs host code, build with nvcc -cubin, and load that with ObjectCode.from_file."
 _SKIP_IT = "To compile the kernels alone, set skip_host_code=True in ProgramOptions, or use Program.from_file."
 _HIDE_IT = "put it between #ifndef __CUDACC_RTC__ and #endif"
 
 
-def host_code_message(job: Job, log: str) -> str | None:
+def about_source(job: Job, log: str) -> SourceAdvice:
+    """Return what the log of a failed compile shows about the source, for the backend to put into its error."""
+    if message := _host_code_message(job, log):
+        return SourceAdvice(message=message, lacks_nvidias_header=_lacks_only_nvidias_header(log))
+    if remedy := _remedy(job, log):
+        return SourceAdvice(remedy=remedy, lacks_nvidias_header=_lacks_only_nvidias_header(log))
+    guesses = [_missing_from_std(log), gnu.advice(job, log), *_macros_behind_error_directive(job, log)]
+    return SourceAdvice(guesses=tuple(filter(None, guesses)))
+
+
+def _host_code_message(job: Job, log: str) -> str | None:
     """The whole of the error for a source with host code. The log would only list what follows from it."""
     if job.settings.is_on("skip_host_code"):
         return None
@@ -35,7 +47,7 @@ def host_code_message(job: Job, log: str) -> str | None:
     )
 
 
-def advice(job: Job, log: str) -> str | None:
+def _remedy(job: Job, log: str) -> str | None:
     if header := _missing_header(log):
         return _about_header(job, header)
     if twin := re.search(_NO_TWIN, log):
@@ -47,7 +59,9 @@ def advice(job: Job, log: str) -> str | None:
         return "This is Tile C++: set tile=True in ProgramOptions."
     if job.settings.is_on("skip_host_code") and "kernel launch" in log:
         return "A launch from device code needs relocatable_device_code=True."
-    if refused := re.search(_NOT_A_KERNEL, log):
+    # A kernel whose declaration has an error, such as an undefined type, is no kernel to NVRTC either.
+    declarations_are_sound = all(error.file == _NAME_EXPRESSIONS for error in diagnostics.errors_in(log))
+    if declarations_are_sound and (refused := re.search(_NOT_A_KERNEL, log)):
         return (
             f"The name expression '{refused[1].strip()}' names a function that is not a kernel. "
             "Mark it __global__, or name a kernel that calls it. To call it from another source, take it out of "
@@ -56,7 +70,7 @@ def advice(job: Job, log: str) -> str | None:
     return None
 
 
-def lacks_only_nvidias_header(log: str) -> bool:
+def _lacks_only_nvidias_header(log: str) -> bool:
     """Detect a compile whose only error is that one of NVIDIA's headers is not installed."""
     if len(diagnostics.errors_in(log)) != 1:
         return False
@@ -65,13 +79,13 @@ def lacks_only_nvidias_header(log: str) -> bool:
     return re.search(_NO_TWIN, log) is not None
 
 
-def missing_from_std(log: str) -> str | None:
+def _missing_from_std(log: str) -> str | None:
     if missing := re.search(fallbacks.MISSING_FROM_STD, log):
         return f"If std::{missing[1]} is standard, include its header. Device code has only what libcu++ has."
     return None
 
 
-def macros_behind_error_directive(job: Job, log: str) -> list[str]:
+def _macros_behind_error_directive(job: Job, log: str) -> list[str]:
     """A source may stop itself because it does not know the compiler."""
     file = diagnostics.file_with_error_directive(log, job.name)
     if file is None:

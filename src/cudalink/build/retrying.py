@@ -1,0 +1,60 @@
+"""The one loop that compiles a source again after a failure. No backend, worker or PCH retries by itself."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.nvrtc import source_end
+from cudalink.nvcc.attempts import Attempt, PlainAttempt
+
+RunOnce = Callable[[Job, RunOptions], Result]
+"""Runs a job exactly as it is. Raises `NativeFailure`."""
+
+
+def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> Attempt:
+    """Return the attempt that a compile of C++ starts with. Skipping host code may need `run_once` to prepare it."""
+    if not job.settings.is_on("skip_host_code"):
+        return _AroundQuirks.of(PlainAttempt(job, options))
+    from cudalink import skipping
+
+    return _AroundQuirks.of(skipping.first_attempt(job, options, run_once))
+
+
+def run(attempt: Attempt, run_once: RunOnce) -> Result:
+    """Run one attempt after another until one succeeds. The last attempt raises if none does."""
+    while True:
+        try:
+            return attempt.finish(run_once(attempt.job, attempt.options))
+        except WorkerLost:
+            raise
+        except NativeFailure as failure:
+            attempt = attempt.next_after(failure)
+
+
+class _AroundQuirks(NamedTuple):
+    """An attempt that is repeated if what cudalink added to it spoiled the log, so that `inner` sees the real errors.
+
+    `guarded_failure` is a failure that the guard of `source_end` caused. The job then runs only to get a better log.
+    """
+
+    inner: Attempt
+    job: Job
+    options: RunOptions
+    guarded_failure: NativeFailure | None = None
+
+    @staticmethod
+    def of(inner: Attempt) -> "_AroundQuirks":
+        return _AroundQuirks(inner, inner.job, inner.options)
+
+    def next_after(self, failure: NativeFailure) -> Attempt:
+        if failure.may_be_due_to_tracing:
+            return self._replace(options=self.options._replace(may_trace=False))
+        if self.job.name_expressions and source_end.was_stopped_by_guard(failure.log):
+            return self._replace(job=replace(self.job, name_expressions=()), guarded_failure=failure)
+        return _AroundQuirks.of(self.inner.next_after(failure))
+
+    def finish(self, result: Result) -> Result:
+        if self.guarded_failure is not None:
+            raise self.guarded_failure
+        return self.inner.finish(result)
