@@ -93,7 +93,7 @@ HOST_CODE = [
     "void run@(int *p) { got@<<<1, 1>>>(p); }",
     "void run@(std::vector<int> &v) { got@<<<dim3(1), 32, 0, 0>>>(v.data()); std::cout << v[0] << '\\n'; }",
     "struct Timer@ { cudaEvent_t start; std::string name; ~Timer@() { cudaEventDestroy(start); } };",
-    "static std::vector<int> sizes@{1, 2};\ntemplate <class T> T *make@() { T *p; cudaMalloc(&p, 4); return p; }",
+    "static std::vector<int> counts@{1, 2};\ntemplate <class T> T *make@() { T *p; cudaMalloc(&p, 4); return p; }",
 ]
 MAINS = ["", "int main() { return 0; }\n", "int main(int argc, char **argv) { return cudaDeviceSynchronize(); }\n"]
 

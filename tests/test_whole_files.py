@@ -73,8 +73,8 @@ def test_the_judge_detects_a_difference_and_a_refusal_and_names_the_construct(ju
 
 @on_one_toolchain
 def test_a_hit_a_batch_and_a_bundle_give_what_a_plain_compile_gives():
-    for seed in range(2):
-        source = whole(save(whole_group("basics", seed + 1), "."), include_path="inc")
+    for seed in (0, 2):
+        source = whole(save(whole_group("basics", seed), "."), include_path="inc")
         plain = source.compile("cubin", cache=False).code
         with record_bundle("kernels.bundle"):
             assert compile_many([source], "cubin", cache="cache")[0].code == plain
