@@ -232,7 +232,8 @@ def headers(session):
 def benchmarks(session):
     """cudalink beside cuda.core, CuPy and nvcc. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
-    session.install(".[cu13,launch]", *(["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []))
+    numba = ["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []
+    session.install(".[cu13,launch]", "pyelftools", *numba)
     if {"first_result", "cupy"} & set(session.posargs):
         session.install("cupy-cuda13x>=14")
     if {"extension", "one_launch"} & set(session.posargs):
@@ -241,8 +242,9 @@ def benchmarks(session):
     if "cute" in session.posargs:
         session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
         session.install("--no-deps", "nvidia-cutlass==4.2.0.0")
-    if "whole" in session.posargs:
+    if {"whole", "whole_extension", "skipping"} & set(session.posargs):
+        session.install("cuda-toolkit[nvcc]==13.*")
+    if "whole_extension" in session.posargs:
         # nvcc needs the headers of PyTorch and of the libraries that those include. Nothing of them is run.
-        session.install("cuda-toolkit[nvcc]==13.*", "pyelftools")
         session.install("--no-deps", "torch==2.9.*", *(f"nvidia-{name}" for name in ("cublas", "cusparse", "cusolver")))
     session.run("python", "benchmarks/run.py", *session.posargs)

@@ -226,6 +226,13 @@ def extension(name, cache=None):
     return repr(y.tolist()).encode()
 
 
+def from_file(name, cache=None):
+    """Compile the whole file that the variable SOURCE names."""
+    from cudalink import Program, ProgramOptions
+
+    return Program.from_file(os.environ["SOURCE"], ProgramOptions(arch=ARCH)).compile("cubin", cache=cache)
+
+
 def numba_twenty(name, cache=None):
     """Twenty kernels with much arithmetic. "cuda.core" stands for numba-cuda as it comes."""
     import math
@@ -287,6 +294,7 @@ JOBS = {
     "cupy-cub": cupy_cub,
     "cupy-thirty": cupy_thirty,
     "extension": extension,
+    "from-file": from_file,
     "numba-twenty": numba_twenty,
     "numba": numba,
     "many16": lambda name, cache: many(name, 16),

@@ -1,13 +1,15 @@
 """cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
 
-Usage: run.py [NAME ...]. With no name it runs all but "cute", "whole" and those that need a GPU: "first_result",
-"cupy", "extension", "one_launch" and "gpu". "many64" needs 16 cores. Linux only.
+Usage: run.py [NAME ...]. With no name it runs all but "cute", those that need nvcc ("whole", "whole_extension" and
+"skipping"), and those that need a GPU ("first_result", "cupy", "extension", "one_launch" and "gpu"). "many64" needs
+16 cores. Linux only.
 """
 
 import collections
 import compileall
 import functools
 import importlib.util
+import io
 import itertools
 import os
 import pathlib
@@ -19,6 +21,7 @@ import sysconfig
 import tempfile
 import time
 from typing import NamedTuple
+from unittest import mock
 
 import jobs
 
@@ -26,6 +29,9 @@ import cudalink
 
 LIBRARIES = ("cuda.core", "cudalink")
 CORES = sorted(os.sched_getaffinity(0))
+WHOLE = pathlib.Path(__file__).resolve().with_name("whole")
+# The driver's cache outlives a run, so each run starts its edits from another number.
+FIRST_EDIT = time.time_ns() % 10**9
 
 
 class Measurement(NamedTuple):
@@ -324,47 +330,169 @@ def gpu():
             compare(f"Process start to first result, {cache}: {title}", process(job, cache=cache), 5)
 
 
-def whole():
-    """Whole files to cubins, by the two command lines, with no cache. Their kernels must have the same machine code."""
+def machine_code(cubin, kernels):
+    """Return the instructions of the kernels whose names contain a match of the pattern `kernels`."""
     from elftools.elf.elffile import ELFFile
 
+    sections = ELFFile(io.BytesIO(cubin)).iter_sections()
+    code = frozenset(one.data() for one in sections if re.match(rf"\.text\..*({kernels})", one.name))
+    return code or sys.exit(f"No kernel matches {kernels}")
+
+
+def nvcc_command():
+    """Return the command for the nvcc of NVIDIA's wheel, with the folders of PyTorch's headers."""
     packages = pathlib.Path(sysconfig.get_path("purelib"))
     for_torch = ["torch/include", "torch/include/torch/csrc/api/include", "nvidia/cu13/include"]
     nvcc = [packages / "nvidia/cu13/bin/nvcc", "--expt-relaxed-constexpr", "-DTORCH_EXTENSION_NAME=extension"]
-    nvcc += [f"-I{folder}" for folder in (sysconfig.get_path("include"), *(packages / path for path in for_torch))]
-    ours = [sys.executable, "-m", "cudalink", "compile"]
+    return nvcc + [f"-I{folder}" for folder in (sysconfig.get_path("include"), *(packages / one for one in for_torch))]
 
-    def work(command, file):
-        source = pathlib.Path(jobs.__file__).with_name("whole") / file
-        subprocess.run(
-            [*command, source, "-cubin", f"-arch={jobs.ARCH}", "-o", "out.cubin"], check=True, stdout=subprocess.DEVNULL
-        )
-        with open("out.cubin", "rb") as cubin:
-            sections = ELFFile(cubin).iter_sections()
-            return frozenset(one.data() for one in sections if re.match(r"\.text\..*(saxpy|leaky)", one.name)), None
 
-    instances = [f"--name-expression=leaky_relu<{kind}>" for kind in ("float", "double")]
-    for title, file, names, rounds in (
-        ("A small complete program", "program.cu", [], 11),
-        ("A PyTorch extension", "extension.cu", instances, 3),
-    ):
-        works = {"nvcc": functools.partial(work, nvcc, file), "cudalink": functools.partial(work, ours + names, file)}
-        measured = measure(title, works, rounds)
-        TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
+def run_compiler(command, source, kernels):
+    """Make a cubin with a command line. The output is the machine code of `kernels`."""
+    arguments = [source, "-cubin", f"-arch={jobs.ARCH}", "-o", "out.cubin"]
+    subprocess.run([*command, *arguments], check=True, stdout=subprocess.DEVNULL)
+    finished = time.perf_counter()
+    return Done(machine_code(pathlib.Path("out.cubin").read_bytes(), kernels), finished=finished)
+
+
+def against_nvcc(title, file, kernels, rounds, names=()):
+    """Time both command lines on a file, with no cache, and print a row. `kernels` must get the same machine code."""
+    ours = [sys.executable, "-m", "cudalink", "compile", *(f"--name-expression={name}" for name in names)]
+    commands = {"nvcc": nvcc_command(), "cudalink": ours}
+    works = {name: functools.partial(run_compiler, one, WHOLE / file, kernels) for name, one in commands.items()}
+    measured = measure(title, works, rounds)
+    TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
+
+
+def whole():
+    """Time whole files, from a small one to those with large header libraries."""
+    against_nvcc("A small complete program", "program.cu", "saxpy", 11)
+    against_nvcc("The C++ library, in host code only", "host_library.cu", "histogram", 5)
+    against_nvcc("The C++ library, in device code too", "device_library.cu", "extremes", 5)
+    against_nvcc("CUB", "cub.cu", "warp_sums", 3)
+    against_nvcc("Thrust", "thrust.cu", "clamp_all", 3)
+
+
+def whole_extension():
+    instances = [f"leaky_relu<{kind}>" for kind in ("float", "double")]
+    against_nvcc("A PyTorch extension", "extension.cu", "leaky", 3, instances)
+
+
+def edits_of(path):
+    """Return a function that gives the text of a file with another number in its kernel at each call."""
+    text, numbers = path.read_text(), itertools.count(FIRST_EDIT)
+    return lambda: text.replace("EDIT", str(next(numbers)))
+
+
+def as_file(text):
+    """Save a text, as an editor would, and return the path."""
+    path = pathlib.Path("edited.cu")
+    path.write_text(text)
+    return path
+
+
+def without_includes(text):
+    """Return a text without its includes. NVRTC alone cannot compile <cuda.h>, which needs the C library."""
+    return re.sub(r"(?m)^#include.*", "", text)
+
+
+def count_nvrtc_runs(work):
+    """Return how often `work` has NVRTC compile in this process, and how often it has NVRTC only preprocess."""
+    from cuda.bindings import nvrtc
+
+    with mock.patch.object(nvrtc, "nvrtcCompileProgram", wraps=nvrtc.nvrtcCompileProgram) as spy:
+        work()
+    preprocessing = sum(any(b"--preprocess" in flag for flag in call.args[2]) for call in spy.call_args_list)
+    return spy.call_count - preprocessing, preprocessing
+
+
+def add_edit_row(title, works):
+    measured = measure(title, works, 41)
+    compiles, preprocessing = count_nvrtc_runs(works["cudalink"])
+    counts = {"Our NVRTC compiles": str(compiles), "Our runs of its preprocessor": str(preprocessing)}
+    TABLE.add({"An edit, in a running process": title, **time_cells(measured), "Ratio": ratio_cell(measured), **counts})
+
+
+def edit():
+    """Time an edit of a file that includes <cuda.h>, with no cache: to a cubin, and on a GPU to a result too."""
+    from cuda.bindings import nvrtc
+
+    for_nvrtc, for_us = edits_of(WHOLE / "edited.cu"), edits_of(WHOLE / "edited.cu")
+
+    def done(cubin):
+        finished = time.perf_counter()
+        return Done(machine_code(cubin, "shift"), finished=finished)
+
+    def bare():
+        _, program = nvrtc.nvrtcCreateProgram(without_includes(for_nvrtc()).encode(), b"edited.cu", 0, [], [])
+        # Without --no-cache, NVRTC would start the driver and fill its cache, which cudalink does not do.
+        nvrtc.nvrtcCompileProgram(program, 2, [f"-arch={jobs.ARCH}".encode(), b"--no-cache"])
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        nvrtc.nvrtcDestroyProgram(program)
+        return done(cubin)
+
+    def ours():
+        program = cudalink.Program.from_file(as_file(for_us()), cudalink.ProgramOptions(arch=jobs.ARCH))
+        return done(program.compile("cubin", cache=False).code)
+
+    add_edit_row("To a cubin", {"NVRTC alone": bare, "cudalink": ours})
+    if importlib.util.find_spec("torch") and jobs.library("torch").cuda.is_available():
+        edit_to_result()
+
+
+def edit_to_result():
+    import torch
+
+    for_torch, for_us = edits_of(WHOLE / "edited.cu"), edits_of(WHOLE / "edited.cu")
+
+    def theirs():
+        values = torch.zeros(32, dtype=torch.int32, device="cuda")
+        kernel = torch.cuda._compile_kernel(without_includes(for_torch()), "shift")
+        kernel(grid=(1, 1, 1), block=(32, 1, 1), args=[values, 32])
+        return Done(tuple(values.tolist()))
+
+    def ours():
+        values = torch.zeros(32, dtype=torch.int32, device="cuda")
+        kernel = cudalink.Kernel(cudalink.Program.from_file(as_file(for_us())), "shift", cache=False)
+        kernel(values, 32, grid=1, block=32)
+        return Done(tuple(values.tolist()))
+
+    add_edit_row("To the kernel's result", {"_compile_kernel": theirs, "cudalink": ours})
 
 
 def skipping():
-    """The time to skip host code, without the compile."""
-    from cudalink.build.installed import Installed
-    from cudalink.skipping.attempts import Skipping
+    """Time a new process on the small program, with no more host code, with some, and with ten times as much."""
 
-    text = pathlib.Path(jobs.__file__).with_name("whole").joinpath("program.cu").read_text()
-    for copies in (30, 300, 3000):
-        source = "".join(re.sub(r"\b(saxpy|main|BLOCK)\b", rf"\g<1>{n}", text) for n in range(copies))
-        program = cudalink.Program(source, "c++", cudalink.ProgramOptions(arch=jobs.ARCH, skip_host_code=True))
-        job = program._request("cubin").plan(Installed()).job
-        measured = measure("skipping", {"cudalink": lambda job=job: (Skipping(job).job.sources[0].data, None)}, 5)
-        TABLE.add({"Lines to skip host code in": str(source.count("\n")), **time_cells(measured)})
+    def printers(count):
+        one = "struct S{0} {{ int a; }};\nostream &operator<<(ostream &out, S{0} s) {{ return out << s.a; }}\n"
+        return "using namespace std;\n" + "".join(map(one.format, range(count)))
+
+    def table(count):
+        return "extern const unsigned char table[] = {\n" + ("0x1f, " * 20 + "\n") * (count // 20) + "0};\n"
+
+    def functions(count):
+        main = program[program.index("int main()") :]
+        return "".join(main.replace("main", f"run{number}") for number in range(count))
+
+    program = (WHOLE / "program.cu").read_text()
+    for title, host_code, count in (
+        ("300 overloads of `operator<<`", printers, 300),
+        ("A table of 1.2 MB", table, 200_000),
+        ("300 functions that launch a kernel", functions, 300),
+    ):
+        works = {}
+        for times in (0, 1, 10):
+            path = pathlib.Path(f"{times}/whole.cu").resolve()
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(program + host_code(times * count))
+            work = process("from-file", with_exit=False, variables={"SOURCE": str(path)})
+            works[f"{times}x"] = functools.partial(work, "cudalink")
+        measured = measure(title, works, 3, warm_up=False)
+        measured |= measure(
+            title, {"nvcc, 10x": functools.partial(run_compiler, nvcc_command(), path, "saxpy")}, 1, False
+        )
+        TABLE.add({"Host code at 1x": title, **time_cells(measured), "Peak MiB": memory_cell(measured)})
 
 
 def compile_modules(*modules):
@@ -375,12 +503,13 @@ def compile_modules(*modules):
 
 
 def main(names):
-    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64)
+    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64, edit)
+    with_nvcc = (whole, whole_extension, skipping)
     on_a_gpu = (first_result, cupy, extension, one_launch, gpu)
-    benchmarks = {run.__name__: run for run in (*runs, skipping, *on_a_gpu, whole)}
+    benchmarks = {run.__name__: run for run in (*runs, *with_nvcc, *on_a_gpu)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
-    cannot = dict.fromkeys([*(run.__name__ for run in on_a_gpu), "cute", "whole"], True)
+    cannot = dict.fromkeys([run.__name__ for run in (cute, *with_nvcc, *on_a_gpu)], True)
     cannot["many64"] = len(CORES) < 16
     compile_modules(*LIBRARIES, "cuda.bindings", "cuda.pathfinder", "numpy", "loky", "filelock")
     with tempfile.TemporaryDirectory() as folder:

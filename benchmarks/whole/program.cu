@@ -31,4 +31,5 @@ int main() {
     saxpy<<<n / BLOCK, BLOCK>>>(2.0f, x, y, n);
     CHECK(cudaMemcpy(values.data(), y, n * sizeof(float), cudaMemcpyDeviceToHost));
     std::printf("%g\n", values[0]);
+    return 0;
 }
