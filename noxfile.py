@@ -56,7 +56,7 @@ EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
     "arguments", "build_systems", "bundle_tools", "clients", "cupy", "guards", "kernel_arguments", "lexer", "manifests",
     "moving", "occupancy", "outputs", "packing", "processes", "redis", "remedies", "requirements", "resources",
-    "serving", "skipping_steps", "structure", "two_gpus", "windows",
+    "serving", "skipping_steps", "structure", "two_gpus", "unfilled", "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = (
     "driver_start", "images", "newer_gpus", "older", "real_sources", "standard_headers", "tile", "unlike_nvcc",

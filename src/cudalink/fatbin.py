@@ -40,7 +40,9 @@ def pack(codes: Sequence[object_code.ObjectCode], caches: Caches, packing: Packi
     packed = _find_or_pack(sources, archs, caches, packing)
     link_inputs.remember_fatbin(packed, sources, functools.partial(_pack, archs=archs, packing=packing))
     origins = tuple(origin for source in sources for origin in source.origins)
-    return object_code.make(packed, "fatbin", codes[0].name, object_code.merged_names(codes), origins=origins)
+    unfilled = tuple(dict.fromkeys(variable for source in sources for variable in source.unfilled))
+    names = object_code.merged_names(codes)
+    return object_code.make(packed, "fatbin", codes[0].name, names, origins=origins, unfilled=unfilled)
 
 
 def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, packing: Packing) -> bytes:

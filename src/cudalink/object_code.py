@@ -13,7 +13,7 @@ from cudalink import formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
-from cudalink.formats.source import Origin, Source, restore_suffixes
+from cudalink.formats.source import Origin, Source, Unfilled, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ Names = Mapping[Any, str | bytes]
 SymbolMapping = dict[Any, Any]
 """Name expressions and their mangled names. Either may be str or bytes."""
 
-_PICKLE_VERSION = 2
+_PICKLE_VERSION = 3
 _load_lock = threading.Lock()
 
 
@@ -37,13 +37,16 @@ class ObjectCode:
     `symbol_mapping` maps the names that `get_kernel` is asked for to the names in the code.
     """
 
-    __slots__ = ("__weakref__", "_code", "_kernels", "_kind", "_loaded", "_modules", "_name", "_names", "_origins")
+    __slots__ = (
+        "__weakref__", "_code", "_kernels", "_kind", "_loaded", "_modules", "_name", "_names", "_origins", "_unfilled",
+    )  # fmt: skip
     _code: bytes | str
     _kind: str
     _name: str
     _names: SymbolMapping
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
+    _unfilled: tuple[Unfilled, ...]
     _loaded: Loaded | None
     _modules: dict[bytes, GpuModule]
 
@@ -182,7 +185,11 @@ class ObjectCode:
 
     def __reduce__(self) -> tuple[object, ...]:
         origins = [(origin.kind, str(origin.arch), origin.options) for origin in self._origins]
-        return _unpickle, (_PICKLE_VERSION, self._code, self._kind, self._name, self._names, self._kernels, origins)
+        state = (self._code, self._kind, self._name, self._names, self._kernels, origins)
+        if not self._unfilled:
+            # Earlier releases can read this format too.
+            return _unpickle, (2, *state)
+        return _unpickle, (_PICKLE_VERSION, *state, list(map(tuple, self._unfilled)))
 
 
 def _unpickle(version: int, *state: Any) -> ObjectCode:
@@ -191,9 +198,10 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
         raise InputError(f"This ObjectCode was pickled in format {version} by a newer cudalink. Upgrade cudalink.")
     if version == 1:
         return make(*state)
-    code, kind, name, names, kernels, stored_origins = state
+    code, kind, name, names, kernels, stored_origins = state[:6]
     origins = tuple(Origin(built, parse_arch(arch), options) for built, arch, options in stored_origins)
-    return make(code, kind, name, names, kernels, origins)
+    unfilled = tuple(map(Unfilled._make, state[6])) if version >= 3 else ()
+    return make(code, kind, name, names, kernels, origins, unfilled)
 
 
 def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
@@ -216,6 +224,7 @@ def make(
     names: SymbolMapping,
     kernels: tuple[str, ...] | None = None,
     origins: tuple[Origin, ...] = (),
+    unfilled: tuple[Unfilled, ...] = (),
 ) -> ObjectCode:
     """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
     made = ObjectCode.__new__(ObjectCode)
@@ -225,6 +234,7 @@ def make(
     made._names = names
     made._kernels = kernels
     made._origins = origins
+    made._unfilled = unfilled
     made._loaded = None
     made._modules = {}
     return made
@@ -252,7 +262,8 @@ def content(code: ObjectCode) -> bytes:
 
 def in_memory(code: ObjectCode) -> ObjectCode:
     """The same code, no longer tied to a file."""
-    return make(content(code), code._kind, _name_or_path(code), code._names, code._kernels, code._origins)
+    name = _name_or_path(code)
+    return make(content(code), code._kind, name, code._names, code._kernels, code._origins, code._unfilled)
 
 
 def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
@@ -271,9 +282,13 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
             data, units = formats.read(content(code), code.code_type)
         restore_suffixes(units, code._origins)
         if first := sources.get(data):
-            sources[data] = first._replace(origins=first.origins + code._origins)
+            sources[data] = first._replace(
+                origins=first.origins + code._origins, unfilled=first.unfilled + code._unfilled
+            )
         else:
-            sources[data] = Source(name, code.code_type, data, label, units, code._kernels, code._origins)
+            sources[data] = Source(
+                name, code.code_type, data, label, units, code._kernels, code._origins, code._unfilled
+            )
     return tuple(sources.values())
 
 

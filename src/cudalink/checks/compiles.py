@@ -24,7 +24,7 @@ def check_compile(result: Result, job: Job, driver: Release | None) -> None:
         )
     if result.log and job.settings.is_on("warnings_as_errors"):
         _refuse_warnings(result, job)
-    if UNLIKE_NVCC in result.log:
+    if UNLIKE_NVCC in result.log and not job.settings.is_on("disable_warnings"):
         _warn_of_remarks(result.log, job)
     if job.settings.is_on("tile"):
         _check_tile_options(result, job)

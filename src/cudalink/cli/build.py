@@ -26,7 +26,7 @@ from cudalink.formats.image import images_of
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.linker import Linker, LinkerOptions
-from cudalink.nvcc import UNLIKE_NVCC
+from cudalink.nvcc import UNLIKE_NVCC, unfilled
 from cudalink.object_code import ObjectCode, content, read_sources
 from cudalink.options.table import rows_of
 from cudalink.plans.sources import language_of
@@ -198,6 +198,8 @@ def _target(command: Command, kind: str, arch: Arch | None) -> str:
 
 def _without_noise(command: Command, own: system_headers.OwnFiles, log: str) -> str:
     """The log without the warnings that nvcc does not give."""
+    if command.options_among(["disable_warnings"]):
+        log = unfilled.without_remarks(log)
     return system_headers.without_their_warnings(re.sub(_NEWER_ARCH_WARNING, "", log), command, own)
 
 

@@ -16,12 +16,22 @@ class Origin(NamedTuple):
     options: dict[str, object]
 
 
+class Unfilled(NamedTuple):
+    """A variable that only skipped host code fills, and the kernels that may use it. None stands for every kernel.
+
+    Both go by their qualified C++ names, without template arguments.
+    """
+
+    variable: str
+    kernels: tuple[str, ...] | None
+
+
 class Source(NamedTuple):
     """`kind` is an ObjectCode format, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
 
     The input of a link also has a `label`, which is how messages name it, and its translation `units`.
     `kernels` is what its compiler knew of code whose symbols cannot be read back, and `origins` is what it
-    remembers of its build.
+    remembers of its build. `unfilled` are its variables that only skipped host code fills.
     """
 
     name: str
@@ -31,6 +41,7 @@ class Source(NamedTuple):
     units: tuple[Unit, ...] = ()
     kernels: tuple[str, ...] | None = None
     origins: tuple[Origin, ...] = ()
+    unfilled: tuple[Unfilled, ...] = ()
 
 
 class Part(NamedTuple):

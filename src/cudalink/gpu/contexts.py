@@ -57,6 +57,11 @@ def current_device() -> int | None:
     return None if status else int(device)
 
 
+def current_id() -> int:
+    """Return the ID of this thread's context. Unlike a handle, an ID is never used again for a later context."""
+    return int(driver.call("cuCtxGetId", 0))
+
+
 def has_stream(stream: int) -> bool:
     """Whether it belongs to this thread's context."""
     return int(driver.call("cuStreamGetCtx", stream)) == int(driver.call("cuCtxGetCurrent"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from cudalink.formats.entry_points import EntryPoint
+from cudalink.formats.source import Unfilled
 from cudalink.gpu import WrongCall, contexts, streams
 from cudalink.gpu.arrays import current_stream_among
 from cudalink.gpu.functions import Function
@@ -10,21 +11,33 @@ from cudalink.gpu.modules import Module
 from cudalink.gpu.repeats import Repeat
 from cudalink.gpu.shapes import Shape, check_shape
 from cudalink.gpu.signature import Arguments, Signature
+from cudalink.gpu.unfilled import GuardedFunction, refuse_if_never_written, used_by
 from cudalink.toolchain import driver
 
 _REPEATS_KEPT = 4
 
 
 class Launcher:
-    """`module_for` gives the code for a device. With `is_only_build`, that is always the one that `entry` is from."""
+    """Checks the calls of one kernel, and launches it.
+
+    `module_for` gives the code for a device. If there is an `only_build`, every device gets that module, which is the
+    one that `entry` is from. `unfilled` are the variables of the code that only skipped host code fills.
+    """
 
     def __init__(
-        self, signature: Signature, entry: EntryPoint, module_for: Callable[[int], Module], *, is_only_build: bool
+        self,
+        signature: Signature,
+        entry: EntryPoint,
+        module_for: Callable[[int], Module],
+        only_build: Module | None,
+        unfilled: Sequence[Unfilled],
     ) -> None:
         self._signature = signature
         self._entry = entry
         self._module_for = module_for
-        self._is_only_build = is_only_build
+        self._only_build = only_build
+        self._unfilled = unfilled
+        self._must_be_written = used_by(entry.symbol, only_build, unfilled) if only_build else []
         self._functions: dict[int, Function] = {}
         self._repeats: tuple[Repeat, ...] = ()
 
@@ -41,6 +54,8 @@ class Launcher:
             if all(array.size for array in arguments.arrays.values()):
                 raise WrongCall(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
             return
+        if self._only_build and self._must_be_written:
+            refuse_if_never_written(self._only_build, self._must_be_written)
         function = self._launch_checked(arguments, shape, device, named, cooperative)
         frameworks = {array.framework for array in arguments.arrays.values()}
         if len(frameworks) == 1 and (framework := frameworks.pop()):
@@ -52,7 +67,7 @@ class Launcher:
         try:
             check_shape(self._entry, shape)
         except WrongCall:
-            if self._is_only_build or driver.current_device() is None:
+            if self._only_build or driver.current_device() is None:
                 raise
 
     def _launch_checked(
@@ -79,5 +94,8 @@ class Launcher:
                     f"The code for GPU {device} has no such kernel as that for {self._entry.arch} has. "
                     "Make the Kernel while that GPU is current"
                 )
-            self._functions[device] = Function(module, entry, device)
+            if variables := used_by(entry.symbol, module, self._unfilled):
+                self._functions[device] = GuardedFunction(module, entry, device, variables)
+            else:
+                self._functions[device] = Function(module, entry, device)
         return self._functions[device]

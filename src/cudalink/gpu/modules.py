@@ -22,6 +22,7 @@ class Module:
         self.cubin = cubin
         self.entry_points = read_entry_points(cubin)
         self._library: Any = None
+        self._writers: dict[str, set[int]] = {}
 
     @functools.cached_property
     def variables(self) -> dict[str, Variable]:
@@ -39,3 +40,12 @@ class Module:
     def address_of(self, variable: Variable) -> Any:
         """On the current device."""
         return driver.call("cuLibraryGetGlobal", self._loaded(), variable.symbol.encode())
+
+    def writers_of(self, variable: Variable) -> set[int]:
+        """Return the IDs of the contexts in which the variable has been written. `transfers.write` adds to this set."""
+        return self._writers.setdefault(variable.symbol, set())
+
+    def is_written(self, variable: Variable, context: int) -> bool:
+        """Check whether this context sees a written value. Only a managed variable is shared by all contexts."""
+        writers = self.writers_of(variable)
+        return context in writers or (variable.is_managed and bool(writers))

@@ -1,7 +1,7 @@
 """Writing and reading a module's variables. Both wait for every stream, so that no kernel sees half a value."""
 
 from cudalink.formats.variables import Variable
-from cudalink.gpu import UNREADABLE, Refused
+from cudalink.gpu import UNREADABLE, Refused, contexts
 from cudalink.gpu.arrays import DeviceArray, read_array
 from cudalink.gpu.converters import host_bytes
 from cudalink.gpu.modules import Module
@@ -35,6 +35,7 @@ def write(module: Module, variable: Variable, source: bytes | DeviceArray) -> No
         driver.call("cuMemcpy", address, source.address, variable.size)
     # A copy can return before its bytes have arrived, and not every stream waits for it.
     driver.call("cuCtxSynchronize")
+    module.writers_of(variable).add(contexts.current_id())
 
 
 def read(module: Module, variable: Variable) -> bytes:

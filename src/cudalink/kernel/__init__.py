@@ -59,8 +59,9 @@ class Kernel:
         symbol = naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
         self._entry = self._module.entry_points[symbol]
         self._signature = self._read_signature(name, texts)
+        only_build = self._module if self._machine_code.has_one_build else None
         self._launcher = Launcher(
-            self._signature, self._entry, self._machine_code.to_run, is_only_build=self._machine_code.has_one_build
+            self._signature, self._entry, self._machine_code.to_run, only_build, self._code._unfilled
         )
         if isinstance(code, Program):
             _warn_of_copied_variables(name, self._module, first=next(iter(code._modules.values()), self._module))

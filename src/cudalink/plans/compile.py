@@ -13,6 +13,7 @@ from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
 from cudalink.formats import cpp, text
 from cudalink.formats.source import Source
+from cudalink.nvcc import unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
 from cudalink.plans import DebugSource, Plan, Toolchain, arch_for, read_target
@@ -70,7 +71,8 @@ class CompileRequest(NamedTuple):
         """The result as the user gets it."""
         names = dict(zip(self.expressions, result.lowered, strict=True))
         job = plan.job
-        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),))
+        variables = unfilled.in_log(result.log)
+        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),), variables)
 
 
 def may_read_headers(main: Source, settings: Settings) -> bool:

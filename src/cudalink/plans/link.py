@@ -11,7 +11,7 @@ from cudalink.formats.image import archs_of
 from cudalink.formats.source import Source, parts_of
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
 from cudalink.options.settings import Settings
-from cudalink.plans import Override, Plan, Toolchain, arch_for
+from cudalink.plans import Override, Plan, Toolchain, arch_for, unfilled
 from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.inputs import LinkInputs
 from cudalink.plans.route import choose_route
@@ -65,7 +65,9 @@ class LinkRequest(NamedTuple):
         job = plan.job
         origin = origin_of_link(job)
         origins = () if origin is None else (origin,)
-        return object_code.make(result.code, job.target, job.name, plan.names or {}, _hidden_kernels(job), origins)
+        names = plan.names or {}
+        variables = unfilled.after_link(job.sources, job.arch)
+        return object_code.make(result.code, job.target, job.name, names, _hidden_kernels(job), origins, variables)
 
 
 def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> LinkRequest:
