@@ -17,10 +17,12 @@ settings.load_profile("seeded")
 FIRST_RELEASE = "56495d9"
 SECOND_RELEASE = "9ecd034"
 THIRD_RELEASE = "d77a3cd"
+FOURTH_RELEASE = "86d9c18"
 POSIX_FIXTURES = {
     "driver_of",
     "failing_driver",
     "first_release",
+    "fourth_release",
     "german",
     "second_release",
     "third_release",
@@ -111,6 +113,12 @@ def second_release(tmp_path_factory):
 def third_release(tmp_path_factory):
     """The environment for a process that imports cudalink 0.3.0."""
     return _environment_of(THIRD_RELEASE, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def fourth_release(tmp_path_factory):
+    """The environment for a process that imports cudalink 0.4.0."""
+    return _environment_of(FOURTH_RELEASE, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

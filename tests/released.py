@@ -226,24 +226,17 @@ MOVABLE = {
 }
 
 
-def order_h():
-    pathlib.Path("order.h").write_text("#if __WORDSIZE == 64\n__device__ int wide;\n#endif\n")
-    return "order.h"
+def whole_file(name, text):
+    return Program.from_file(write(name, text), {"arch": 80}).compile("cubin")
 
 
 TESTS_GNUC = f"#ifndef __GNUC__\n{KERNEL}\n#endif"
-MENDED = {
-    "byte order": lambda: cubin(f"#include <stdint.h>\n#if BYTE_ORDER != BIG_ENDIAN\n{KERNEL}\n#endif"),
-    "infinity": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = *p ? NAN : INFINITY; }"),
-    "limits": lambda: cubin("#include <limits>\n__device__ bool f() { return std::numeric_limits<int>::infinity(); }"),
-    "byte order in a header": lambda: cubin(f'#include <stdint.h>\n#include "{order_h()}"\n{KERNEL}'),
-    "a macro of nvcc's": lambda: cubin(TESTS_GNUC),
-    "half": lambda: cubin(f"#include <math.h>\n#include <cuda_fp16.h>\n{KERNEL}"),
-    "pow": lambda: cubin("#include <stdio.h>\n__global__ void k(double *p, int n) { *p = pow(*p, n); }"),
-    "a quoted probe": lambda: cubin(f'#include <stdint.h>\n#if __has_include("endian.h")\n{KERNEL}\n#endif'),
-    "a comment": lambda: cubin(f"#include <math.h>\n// This has no use for pow or BYTE_ORDER.\n{KERNEL}"),
-    "other maths": lambda: cubin("#include <math.h>\n__global__ void k(float *p) { *p = std::sqrt(*p) * M_PI; }"),
+WHOLE_FILES = {
+    "whole file": lambda: whole_file("whole.cu", f"{KERNEL}\nint main() {{}}"),
+    "whole file with no host code": lambda: whole_file("kernels.cu", KERNEL),
 }
+# A cache of 0.4.0 or an earlier release builds these again.
+OUTDATED = {*WHOLE_FILES, "standard header", "implicit header"}
 
 
 def in_folder(number):
@@ -303,14 +296,12 @@ HEAVY = {
 GROUPS = {
     "first": BUILDS,
     "movable": MOVABLE,
-    "mended": MENDED,
+    "remarks": {"a macro of nvcc's": lambda: cubin(TESTS_GNUC)},
     # A key keeps 32 manifests.
     "folders": {f"folder {number}": functools.partial(in_folder, number) for number in range(34)},
     "fatbin": {"fatbin": lambda: make_fatbin(cubin(KERNEL, arch=80), cubin(KERNEL, arch=86))},
     "whole": {
-        "whole file": lambda: Program.from_file(write("whole.cu", f"{KERNEL}\nint main() {{}}"), {"arch": 80}).compile(
-            "cubin"
-        ),
+        **WHOLE_FILES,
         "kernel": lambda: cudalink.Kernel(program(TEMPLATE), "fill<4>").__reduce__()[1][0],
     },
     # 0.3.0 neither wrote the options of LTO-IR into a fatbin, nor read them from one.

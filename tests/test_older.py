@@ -1,15 +1,32 @@
-"""Which entries of version 3 are served. `test_released.py` has those that 0.2.0 itself writes."""
+"""Which entries of earlier versions are served. `test_released.py` has those that the releases themselves write."""
 
 import pathlib
+from dataclasses import replace
 
 import pytest
-from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_cub, needs_link, plan_of, program, ptx
+from support import (
+    KERNEL,
+    NVRTC,
+    TEMPLATE,
+    USES_VALUE,
+    build,
+    link,
+    needs,
+    needs_cub,
+    needs_link,
+    plan_of,
+    program,
+    ptx,
+)
 
-from cudalink import ObjectCode
+from cudalink import CompileError, CUDAError, ObjectCode
+from cudalink.arch import Arch
 from cudalink.backends.base import Result
+from cudalink.backends.nvrtc import api
+from cudalink.build import making
 from cudalink.cache import entry, older
 from cudalink.includes.manifest import Manifest
-from cudalink.toolchain import numbers
+from cudalink.toolchain import driver, numbers
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 BULK = f"// {'x' * (1 << 20)}\n"
@@ -30,10 +47,10 @@ def _headers():
         pathlib.Path(path).write_text(text)
 
 
-def is_served(monkeypatch, source, **options):
+def is_served(monkeypatch, source, version=3, **options):
     store = InMemoryProgramCache()
     with monkeypatch.context() as patch:
-        patch.setattr(entry, "VERSION", 3)
+        patch.setattr(entry, "VERSION", version)
         build(source, cache=store, **options)
     build(source, cache=store, **options)
     return store.hits == 1
@@ -46,7 +63,6 @@ def is_served(monkeypatch, source, **options):
         ('#include "light.h"', {}),
         ('struct First;\n#include "heavy.h"', {}),
         ("", {"pre_include": "heavy.h"}),
-        ("#include <cmath>", {}),
     ],
 )
 def test_one_that_had_no_pch_is(monkeypatch, opening, options):
@@ -61,7 +77,7 @@ def test_one_that_had_no_pch_is(monkeypatch, opening, options):
         ('#include "many.h"', {}),
         ('#include "light.h"', {"pre_include": "heavy.h"}),
         ("#include <given.h>", {"headers": {"given.h": BULK}}),
-        pytest.param("#include <type_traits>", {}, marks=needs_cub),
+        pytest.param("#include <cuda/std/type_traits>", {}, marks=needs_cub),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -69,7 +85,101 @@ def test_one_that_may_have_had_one_is_not(monkeypatch, opening, options):
     assert is_served(monkeypatch, f"{opening}\n{KERNEL}", **options) != HAD_A_PCH
 
 
-def test_nor_is_one_that_reaches_into_a_package(monkeypatch):
+@pytest.mark.parametrize("version", [1, 3, 4, entry.VERSION])
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        (f"#include <stdint.h>\n{KERNEL}", {}),
+        (USES_VALUE, {"define_macro": "VALUE=INT_MAX"}),
+        (f"{KERNEL}\nint main() {{}}", {"skip_host_code": True}),
+        (KERNEL, {"skip_host_code": True}),
+    ],
+    ids=["standard header", "implicit header", "host code", "no host code"],
+)
+def test_one_that_skipped_host_code_or_read_a_standard_header_is_built_again(monkeypatch, version, source, options):
+    assert is_served(monkeypatch, source, version, **options) == (version == entry.VERSION)
+
+
+def test_any_other_of_version_4_is_served(monkeypatch):
+    assert is_served(monkeypatch, f'#include "heavy.h"\n{KERNEL}', 4)
+
+
+def test_a_whole_file_never_gets_the_result_of_the_same_text_compiled_plainly():
+    store = InMemoryProgramCache()
+    build(KERNEL, cache=store)
+    build(KERNEL, cache=store, skip_host_code=True)
+    assert store.hits == 0
+
+
+class TestWholeFileInAnOldBundle:
+    """The old bundle has other code than a compile gives now."""
+
+    OLD = KERNEL.replace("42", "7") + TEMPLATE
+
+    def record(self, monkeypatch, path, source, names=(), **options):
+        def compile_old_text(job, *arguments, run=making.run):
+            return run(replace(job, sources=(job.sources[0]._replace(data=self.OLD.encode()),)), *arguments)
+
+        with monkeypatch.context() as patch, record_bundle(path):
+            patch.setattr(entry, "VERSION", 4)
+            patch.setattr(making, "run", compile_old_text)
+            return build(source, names=names, skip_host_code=True, **options).code
+
+    def test_it_is_built_again_unless_a_miss_is_forbidden(self, monkeypatch):
+        old = self.record(monkeypatch, "old", KERNEL)
+        monkeypatch.setenv("CUDALINK_ON_MISS", "warn")
+        with pytest.warns(RuntimeWarning, match="an earlier release recorded it"):
+            assert build(KERNEL, cache=Bundle("old"), skip_host_code=True).code != old
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(KERNEL, cache=Bundle("old"), skip_host_code=True).code == old
+
+    def test_it_does_not_hide_an_error(self, monkeypatch):
+        self.record(monkeypatch, "old", USES_VALUE)
+        with pytest.raises(CompileError, match="VALUE"):
+            build(USES_VALUE, cache=Bundle("old"), skip_host_code=True)
+
+    def test_recording_again_replaces_it(self, monkeypatch):
+        old = self.record(monkeypatch, "b", KERNEL)
+        with record_bundle("b"):
+            new = build(KERNEL, skip_host_code=True)
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(KERNEL, cache=Bundle("b"), skip_host_code=True).code == new.code != old
+
+    def test_it_gives_way_to_a_later_bundle(self, monkeypatch):
+        self.record(monkeypatch, "old", KERNEL)
+        with record_bundle("new"):
+            new = build(KERNEL, skip_host_code=True)
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(KERNEL, cache=[Bundle("old"), Bundle("new")], skip_host_code=True) == new
+
+    def test_it_gives_way_to_a_build_with_fewer_instances(self, monkeypatch):
+        with record_bundle("b"):
+            new = build(KERNEL + TEMPLATE, names=["fill<1>"], skip_host_code=True)
+        self.record(monkeypatch, "b", KERNEL + TEMPLATE, ["fill<1>", "fill<2>"])
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        assert build(KERNEL + TEMPLATE, names=["fill<1>"], cache=Bundle("b"), skip_host_code=True) == new
+
+    def test_it_is_no_stand_in_for_a_gpu_that_is_newer_than_the_compiler(self, monkeypatch):
+        newest = api.supported_archs()[-1]
+        monkeypatch.setenv("CUDALINK_ARCH", f"compute_{newest}")
+        old = self.record(monkeypatch, "old", KERNEL, arch=None, target="ptx")
+        monkeypatch.delenv("CUDALINK_ARCH")
+        monkeypatch.setattr(driver, "device_arch", lambda: Arch(150))
+        with pytest.warns(RuntimeWarning, match="sm_150"):
+            assert build(KERNEL, "ptx", cache=Bundle("old"), arch=None, skip_host_code=True).code != old
+
+
+def test_a_miss_says_that_an_earlier_release_built_it(monkeypatch):
+    store = InMemoryProgramCache()
+    with monkeypatch.context() as patch:
+        patch.setattr(entry, "VERSION", 4)
+        build(KERNEL, cache=store, skip_host_code=True)
+    monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+    with pytest.raises(CUDAError, match="an earlier release built it"):
+        build(KERNEL, cache=store, skip_host_code=True)
+
+
+def test_one_that_reaches_into_a_package_is_not_served(monkeypatch):
     assert not is_served(monkeypatch, f'#include "site-packages/v.h"\n{KERNEL}')
 
 

@@ -4,7 +4,6 @@ Each release is taken from the repository's history and run beside the code unde
 """
 
 import base64
-import hashlib
 import json
 import os
 import pathlib
@@ -44,7 +43,6 @@ from cudalink import (
     ProgramOptions,
     make_fatbin,
 )
-from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.typing import ObjectCodeFormatType
 
 HERE = pathlib.Path(__file__).parent
@@ -109,6 +107,12 @@ def as_hits(results):
     return {name: {**result, "missed": False} for name, result in results.items()}
 
 
+def assert_all_hit_but_the_outdated(results, before):
+    assert missed(results) == released.OUTDATED & before.keys()
+    assert results.keys() == before.keys()
+    assert all(results[name]["digest"] == before[name]["digest"] for name in before.keys() - released.OUTDATED)
+
+
 def digests(results):
     return {name: result["digest"] for name, result in results.items()}
 
@@ -149,22 +153,11 @@ def test_a_cache_of_the_second_release_still_hits(second_release):
 
 
 @on_one_toolchain
-def test_only_what_the_mended_standard_headers_can_change_is_built_again(second_release, monkeypatch):
-    before = build("cache", "mended", release=second_release)
-    after = build("cache", "mended")
-    assert missed(after) == {"byte order", "byte order in a header", "infinity", "limits", "pow", "a quoted probe"}
-    assert digests(after) == digests(build("off", "mended"))
-    assert {name for name in after if digests(after)[name] != digests(before)[name]} == missed(after) - {"limits"}
+def test_a_hit_of_the_second_release_gets_the_remarks_that_came_later(second_release, monkeypatch):
+    build("cache", "remarks", release=second_release)
     monkeypatch.setenv("CUDALINK_ON_MISS", "error")
     with pytest.warns(RuntimeWarning, match="does not define __GNUC__"):
         released.program(released.TESTS_GNUC).compile("cubin", cache="cache")
-
-
-def test_a_change_of_the_standard_headers_is_weighed_for_the_caches_of_the_second_release():
-    """Those keep their hits unless cache/older.py names what has changed. See to that, and then renew this digest."""
-    paths = sorted(path for path in pathlib.Path(STANDARD_FOLDER).rglob("*") if path.is_file())
-    texts = "".join(path.read_text() for path in paths)
-    assert hashlib.sha256(texts.encode()).hexdigest()[:16] == "d341c3a5aa2509a1"
 
 
 @needs_link
@@ -174,10 +167,11 @@ def test_it_hits_after_a_move_and_its_headers_are_still_checked(second_release):
     assert missed(before) == set(released.MOVABLE)
     shutil.copytree("old", "edited")
     os.rename("old", "new")
-    assert build("cache", "movable", cwd="new") == as_hits(before)
-    assert build("off", "movable", cwd="new") == before
+    moved = build("cache", "movable", cwd="new")
+    assert_all_hit_but_the_outdated(moved, before)
+    assert digests(build("off", "movable", cwd="new")) == digests(moved)
     pathlib.Path("edited/inc/v.h").write_text("#define V 2\n")
-    assert missed(build("cache", "movable", cwd="edited")) == set(released.READERS_OF_V)
+    assert missed(build("cache", "movable", cwd="edited")) == {*released.READERS_OF_V, "implicit header"}
 
 
 @on_one_toolchain
@@ -241,7 +235,7 @@ def test_a_released_bundle_serves_what_a_cache_would_build_again(second_release)
 
 
 @on_one_toolchain
-def test_a_released_command_line_hits_its_cache_and_its_bundle(second_release):
+def test_a_released_command_line_is_served_by_its_bundle_and_not_by_its_cache(second_release):
     """The flags include some that the help does not list, because they are ignored or respelled."""
     released.write("inc/v.h", "#define V 1\n")
     released.write("k.cu", f"#include <v.h>\n{released.USES_V}")
@@ -250,23 +244,23 @@ def test_a_released_command_line_hits_its_cache_and_its_bundle(second_release):
     command = [*cudalink, "compile", "k.cu", *flags.split(), "--expt-relaxed-constexpr", "-o"]
     record = [*cudalink, "bundle", "record", "-o", "k.bundle", "--"]
     subprocess.run([*record, *command, "old.cubin", "--cache-dir=cache"], env=os.environ | second_release, check=True)
-    for variable, place in (("CUDALINK_CACHE_DIR", "cache"), ("CUDALINK_BUNDLE", "k.bundle")):
-        output = pathlib.Path(f"{variable}.cubin")
-        subprocess.run([*command, output], env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
-        assert output.read_bytes() == pathlib.Path("old.cubin").read_bytes()
+    forbidding = os.environ | {"CUDALINK_ON_MISS": "error"}
+    subprocess.run([*command, "served.cubin"], env=forbidding | {"CUDALINK_BUNDLE": "k.bundle"}, check=True)
+    assert pathlib.Path("served.cubin").read_bytes() == pathlib.Path("old.cubin").read_bytes()
+    refused = subprocess.run([*command, "new.cubin", "--cache-dir=cache"], env=forbidding, capture_output=True)
+    assert b"is a cache miss" in refused.stderr
 
 
 @on_one_toolchain
 @pytest.mark.parametrize(
-    ("flags", "places"),
+    "flags",
     [
-        ("-o k.cubin -Werror -I inc -isystem inc -isystem more", ["cache", "k.bundle"]),
-        # A cache builds these again, because the log of one and the fatbin of the other were not nvcc's.
-        ("-o k.cubin -Iinc -Xcudafe --diag_suppress=177", ["k.bundle"]),
-        ("-o k.fatbin -Iinc --arch compute_80 -maxrregcount=32", ["k.bundle"]),
+        "-o k.cubin -Werror -I inc -isystem inc -isystem more",
+        "-o k.cubin -Iinc -Xcudafe --diag_suppress=177",
+        "-o k.fatbin -Iinc --arch compute_80 -maxrregcount=32",
     ],
 )
-def test_flags_that_are_read_another_way_keep_their_hits(second_release, flags, places):
+def test_flags_that_are_read_another_way_keep_their_bundles(second_release, flags):
     released.write("inc/v.h", "#define V 1\n")
     released.write("k.cu", f"#include <v.h>\n{released.USES_V}")
     cudalink = [sys.executable, "-m", "cudalink"]
@@ -275,10 +269,8 @@ def test_flags_that_are_read_another_way_keep_their_hits(second_release, flags, 
     subprocess.run([*record, "--cache-dir=cache"], env=os.environ | second_release, check=True)
     output = pathlib.Path(flags.split()[1])
     made = output.read_bytes()
-    for place in places:
-        variable = "CUDALINK_CACHE_DIR" if place == "cache" else "CUDALINK_BUNDLE"
-        subprocess.run(command, env=os.environ | {variable: place, "CUDALINK_ON_MISS": "error"}, check=True)
-        assert output.read_bytes() == made
+    subprocess.run(command, env=os.environ | {"CUDALINK_BUNDLE": "k.bundle", "CUDALINK_ON_MISS": "error"}, check=True)
+    assert output.read_bytes() == made
     subprocess.run(record, env=os.environ | {"CUDALINK_BUNDLE": "k.bundle"}, check=True)
     assert (output.read_bytes() != made) == (output.suffix == ".fatbin")
 
@@ -289,7 +281,7 @@ def test_released_redis_keys_still_hit(second_release, redis_url):
         os.mkdir(machine)
     before = build(redis_url, "movable", release=second_release, cwd="one")
     assert missed(before) == set(released.MOVABLE)
-    assert build(redis_url, "movable", cwd="another") == as_hits(before)
+    assert_all_hit_but_the_outdated(build(redis_url, "movable", cwd="another"), before)
 
 
 @on_one_toolchain
@@ -302,16 +294,35 @@ def test_redis_entries_that_may_have_come_through_a_pch_are_built_again(second_r
 
 @needs_link
 @needs_nvfatbin
-@pytest.mark.parametrize("places", ["cache", "k.bundle"])
-def test_what_the_third_release_stored_still_hits_after_a_move(third_release, places):
+@pytest.mark.parametrize("release", ["third_release", pytest.param("fourth_release", marks=on_one_toolchain)])
+def test_what_a_later_release_stored_still_hits_after_a_move_unless_it_is_outdated(request, release):
     groups = ("movable", "fatbin", "whole", "bytes", "ptxas")
     os.mkdir("old")
-    before = run("build" if places == "cache" else "record", places, *groups, release=third_release, cwd="old")[
-        "results"
-    ]
-    assert len(before) == len(released.MOVABLE) + 8
+    before = run("record", "k.bundle", *groups, release=request.getfixturevalue(release), cwd="old")["results"]
+    assert len(before) == len(released.MOVABLE) + 9
     os.rename("old", "new")
-    assert build(places, *groups, cwd="new", CUDALINK_ON_MISS="error") == as_hits(before)
+    assert build("k.bundle", *groups, cwd="new", CUDALINK_ON_MISS="error") == as_hits(before)
+    again = build("cache of the recording", *groups, cwd="new")
+    assert_all_hit_but_the_outdated(again, before)
+    assert build("cache of the recording", *groups, cwd="new", CUDALINK_ON_MISS="error") == as_hits(again)
+
+
+@on_one_toolchain
+@needs_no_driver
+def test_a_released_bundle_serves_its_whole_files_only_where_there_is_no_compiler(fourth_release):
+    before = digests(run("record", "k.bundle", "whole", release=fourth_release)["results"])
+    assert missed(build("k.bundle", "whole")) == set(released.WHOLE_FILES)
+    script = f"""
+        sys.path.append({str(HERE)!r})
+        import released
+        set_default_cache(Bundle("k.bundle"))
+        for make in released.GROUPS["whole"].values():
+            code = make()
+            print(released.hashlib.sha256(code.code + repr(code.symbol_mapping).encode()).hexdigest())
+    """
+    assert without_compiler(script).split() == list(before.values())
+    run("record", "k.bundle", "whole")
+    assert missed(build("k.bundle", "whole")) == set()
 
 
 @on_one_toolchain

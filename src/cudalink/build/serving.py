@@ -39,7 +39,7 @@ def from_bundles_or(from_toolchain: FromToolchain, request: Request, caches: Cac
     find_exact = functools.cache(functools.partial(matching.find_exact, bundles, request, plan))
     # A recording builds anew, or else it would copy what is stale.
     match = None if active_spools() else find_exact()
-    if match and not match.found.is_too_new:
+    if match and not (match.found.is_too_new or match.found.is_outdated):
         return _serve(match, plan, caches)
     if not _has_toolchain(plan):
         if match := find_exact():
@@ -108,7 +108,7 @@ def _stand_in_for_newer_gpu(request: Request, plan: Plan, caches: Caches) -> Mat
     if fallback is None:
         return None
     match = _stand_in(request, caches)
-    if match and match.plan.job.arch.number >= fallback.inputs.arch.number:
+    if match and not match.found.is_outdated and match.plan.job.arch.number >= fallback.inputs.arch.number:
         return match
     return None
 
@@ -124,7 +124,9 @@ def _in_place_of(
         return None
     # The source may refuse this GPU on purpose, as with #error. Another architecture's build would hide that.
     if _is_the_sources_fault(error):
-        return find_exact()
+        match = find_exact()
+        # Today's compile may refuse the source because the result that an earlier release gave for it was wrong.
+        return None if match and match.found.is_outdated else match
     return find_exact() or _stand_in(request, caches)
 
 

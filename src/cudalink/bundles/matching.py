@@ -45,10 +45,15 @@ def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | No
 
 
 def ask(bundles: Sequence[Bundle], question: Question) -> Answer | None:
+    """Return the first bundle's answer. An outdated answer gives way to that of a later bundle."""
+    outdated = None
     for bundle in bundles:
-        if found := bundle._ask(functools.partial(Search.find, question=question)):
+        found = bundle._ask(functools.partial(Search.find, question=question))
+        if found and not found.is_outdated:
             return Answer(bundle, found)
-    return None
+        if found and outdated is None:
+            outdated = Answer(bundle, found)
+    return outdated
 
 
 def _question(request: Request, plan: Plan) -> Question:

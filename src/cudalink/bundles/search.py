@@ -18,6 +18,7 @@ from cudalink.toolchain import driver, majors, probe
 
 # A source may have been built with thousands of options or instances. No question reads more of those than this.
 _MOST_READ = 32
+_OUTDATED = "an earlier release recorded it, and may have got it wrong"
 
 
 class Question(NamedTuple):
@@ -36,11 +37,13 @@ class Found(NamedTuple):
     """`is_too_new` marks LTO-IR that no recorded link takes, and that the installed nvJitLink cannot read.
 
     `of_older_major` is the same build, for a link that turns out not to work with this one.
+    `is_outdated` marks a result that a compiler should build again, because an earlier release skipped its host code.
     """
 
     result: Result
     needs: Release
     is_too_new: bool
+    is_outdated: bool
     of_older_major: Result | None = None
 
 
@@ -51,13 +54,16 @@ class Search:
         self._digests: dict[str, bytes] = {}
 
     def find(self, question: Question) -> Found | None:
+        """Return the best build. An outdated build is returned only if no other build answers the question."""
+        outdated = None
         for candidates in self._candidates(question):
             verdicts = [self._judge(recorded, question) for recorded in candidates]
-            if usable := [verdict for verdict in verdicts if isinstance(verdict, Found)]:
-                best = _best(usable, question.asked.target)
-                older = (found.result for found in usable if found.needs[0] < best.needs[0])
-                return best._replace(of_older_major=next(older, None))
-        return None
+            usable = [verdict for verdict in verdicts if isinstance(verdict, Found)]
+            if current := [found for found in usable if not found.is_outdated]:
+                return _best_with_alternative(current, question.asked.target)
+            if usable and outdated is None:
+                outdated = _best_with_alternative(usable, question.asked.target)
+        return outdated
 
     def has(self, question: Question) -> bool:
         """Whether it was recorded, whatever has become of its headers and whichever driver it needs."""
@@ -72,6 +78,8 @@ class Search:
     def why_not(self, question: Question) -> str:
         if refusal := self.why_refused(question):
             return refusal
+        if (found := self.find(question)) and found.is_outdated:
+            return _OUTDATED
         wanted = notes.note_of(question.asked, [])
         family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MOST_READ)
         return notes.difference(wanted, (recorded.note for recorded in self._read(family)))
@@ -127,12 +135,13 @@ class Search:
                 return f"the header '{changed}' has changed, or has come or gone"
             result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
         if bundles.active_spools() and not recorded.is_trusted(job, result.manifest):
-            return "an earlier release recorded it, and may have got it wrong"
+            return _OUTDATED
         needs = recorded.needs()
         installed = driver.version()
         if installed and not self._can_run(recorded, needs, installed):
             return f"its code is from CUDA {dotted(needs)}, which this driver, for CUDA {dotted(installed)}, cannot run"
-        return Found(result, needs, self._is_too_new(recorded, needs))
+        is_outdated = job is not None and entry.is_outdated(recorded.version, job, result.manifest)
+        return Found(result, needs, self._is_too_new(recorded, needs), is_outdated)
 
     def _can_run(self, recorded: Recorded, needs: Release, installed: Release) -> bool:
         """Machine code runs on any driver of its major or newer. PTX needs a driver that knows its very release."""
@@ -153,6 +162,13 @@ class Search:
 
 def _with_lowered(recorded: Recorded, lowered: tuple[bytes, ...]) -> Recorded:
     return recorded._replace(result=recorded.result._replace(lowered=lowered))
+
+
+def _best_with_alternative(usable: list[Found], target: str) -> Found:
+    """Return the best build, with the same build of an older CUDA major attached if there is one."""
+    best = _best(usable, target)
+    of_older_majors = (found.result for found in usable if found.needs[0] < best.needs[0])
+    return best._replace(of_older_major=next(of_older_majors, None))
 
 
 def _best(usable: list[Found], target: str) -> Found:

@@ -48,6 +48,8 @@ class Recorded(NamedTuple):
         return release_needed(self.result, self.note.target)
 
     def is_trusted(self, job: Job | None, manifest: Manifest | None) -> bool:
+        if job is not None and entry.is_outdated(self.version, job, manifest):
+            return False
         if job is None or self.version >= entry.TRUSTED_SINCE:
             return True
         return older.can_trust(self.version, job, self.result, manifest)

@@ -5,14 +5,20 @@ from binascii import crc32
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cudalink.backends.base import Result
+from cudalink.backends.base import Job, Result
 from cudalink.formats.lists import pack_list, unpack_list
+from cudalink.includes.manifest import Manifest
+from cudalink.nvcc import is_standard_header
+from cudalink.typing import CompilerBackendType
 
 # All versions have one layout. From 2, the writer had guards that the first release lacked. From 3, paths have roles.
-# From 4, a result that came through a PCH equals a plain compile's.
-VERSION = 4
+# From 4, a result that came through a PCH equals a plain compile's. From 5, skipping host code gives nvcc's result or
+# an error.
+VERSION = 5
+# An entry before this version is also judged by `cudalink.cache.older`.
 TRUSTED_SINCE = 4
-_READABLE_VERSIONS = (1, 2, 3, 4)
+_LIKE_NVCC_SINCE = 5
+_READABLE_VERSIONS = (1, 2, 3, 4, 5)
 _MAGIC = b"CLKE"
 _RESULT, _MANIFESTS = b"R", b"M"
 _FRAME = struct.Struct("<4sHcxI")
@@ -25,6 +31,19 @@ class Entry(NamedTuple):
     version: int
     result: Result | None = None
     manifests: Sequence[bytes] = ()
+
+
+def is_outdated(version: int, job: Job, manifest: Manifest | None) -> bool:
+    """Detect a result of an earlier release that skipped host code or read our standard headers.
+
+    Both have changed in ways that can alter the code. Every compile with `skip_host_code` counts, because a file with
+    no host code is now compiled differently too.
+    """
+    if version >= _LIKE_NVCC_SINCE or job.backend.kind is not CompilerBackendType.NVRTC:
+        return False
+    if job.settings.is_on("skip_host_code"):
+        return True
+    return manifest is not None and any(map(is_standard_header, manifest.files))
 
 
 def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:

@@ -7,18 +7,21 @@ from collections.abc import Sequence
 
 from cudalink.backends.base import Result
 from cudalink.cache import entry, tiers
-from cudalink.cache.key import circumstances_of, exact_key_of, key_of
+from cudalink.cache.key import circumstances_of, exact_key_of, key_of, literal_key_of
 from cudalink.cache.roots import Roots
 from cudalink.cache.stores.base import Tier
 from cudalink.includes.manifest import Manifest
-from cudalink.nvcc import is_standard_header
 from cudalink.plans import Plan
 
 _MANIFESTS_KEPT = 32
 
 
 class Lookup:
-    """`changed_header` is one that kept an entry from being served."""
+    """Finds and stores the result of one plan.
+
+    `changed_header` is a header that kept an entry from being served. `found_outdated` means that an entry of an
+    earlier release was passed over.
+    """
 
     def __init__(self, plan: Plan, stores: Sequence[Tier]) -> None:
         self.plan = plan
@@ -26,6 +29,7 @@ class Lookup:
         self.circumstances = circumstances_of(plan.job)
         self.key = key_of(plan, self.circumstances)
         self.changed_header: str | None = None
+        self.found_outdated = False
 
     @functools.cached_property
     def _roots(self) -> Roots:
@@ -36,10 +40,8 @@ class Lookup:
         for level, tier in enumerate(self.stores):
             result = self._find_under(tier, self.key)
             if result is None and with_older_keys:
-                from cudalink.cache import older
-
-                found = (self._find_under(tier, key) for key in older.keys_of(self.plan, self.circumstances))
-                result = next(filter(None, found), None)
+                # This is the key that 0.1.0 gave the plan.
+                result = self._find_under(tier, literal_key_of(self.plan))
             if result is not None:
                 tier.count(hit=True)
                 for above in self.stores[:level]:
@@ -65,17 +67,11 @@ class Lookup:
         digests: dict[str, bytes] = {}
         for packed in manifests:
             manifest, changed = self._roots.check(packed, digests)
-            # An entry of 0.2.0 can outlast a change of the standard headers.
-            may_serve = changed is None or is_standard_header(changed)
-            found = _read(tier, _result_key(key, packed)) if may_serve else None
-            if changed is not None and found and found.version < entry.TRUSTED_SINCE:
-                from cudalink.cache import older
-
-                manifest = older.with_todays_standard_headers(self.plan.job, manifest)
-                changed = manifest.first_change(digests)
             if changed is not None:
                 self.changed_header = self.changed_header or changed
-            elif found and (result := self._served(found, manifest)):
+                continue
+            found = _read(tier, _result_key(key, packed))
+            if found and (result := self._served(found, manifest)):
                 return result._replace(manifest=manifest)
         return None
 
@@ -85,12 +81,16 @@ class Lookup:
             return None
         if "\0" in result.log:
             result = result._replace(log=self._roots.expand_log(result.log))
+        job = self.plan.job
+        if entry.is_outdated(found.version, job, manifest):
+            self.found_outdated = True
+            return None
         if found.version >= entry.TRUSTED_SINCE:
             return result
         from cudalink.cache import older
 
-        job = self.plan.job
         if not older.can_trust(found.version, job, result, manifest):
+            self.found_outdated = True
             return None
         return result._replace(log=older.log_with_remarks(job, result._replace(manifest=manifest)))
 

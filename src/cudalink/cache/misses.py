@@ -29,6 +29,8 @@ def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -
 
 
 def explain(lookup: Lookup) -> str:
+    if lookup.found_outdated:
+        return "an earlier release built it, and may have got it wrong"
     if header := lookup.changed_header:
         return f"the header '{header}' has changed, or has come or gone"
     return notes.explain(lookup.stores, lookup.plan)

@@ -1,26 +1,22 @@
-"""What earlier releases stored: their keys, and which of their results are right."""
+"""What earlier releases stored: how they spelled some requests, and which of their results are right."""
 
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import replace
 
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import api
-from cudalink.cache.key import Circumstances, key_of, literal_key_of
 from cudalink.cache.roots import is_in_a_directive
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
 from cudalink.formats.image import images_of
 from cudalink.formats.source import Origin
-from cudalink.includes.manifest import Manifest, content_of, presence
+from cudalink.includes.manifest import Manifest
 from cudalink.includes.observe import why_unlistable
 from cudalink.includes.scan import scan
-from cudalink.nvcc import is_standard_header
-from cudalink.plans import Plan, Request, ptxas
+from cudalink.plans import Request, ptxas
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest
-from cudalink.toolchain import headers, numbers
+from cudalink.toolchain import numbers
 from cudalink.typing import CompilerBackendType
 
 _ASKS_FOR_A_REPORT = {"v", "verbose"}
@@ -29,26 +25,7 @@ _PCH_SINCE = (12, 9)
 _HEAVY_FILES = 150
 _HEAVY_BYTES = 1 << 20
 _C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
-# These say how the standard headers have changed since 0.2.0. A change that can alter a result belongs here.
-_NEW_HEADER = b"endian.h"
-_NEW_EVERYWHERE = (
-    rb"ENDIAN|(?:BYTE|WORD)_ORDER|__WORDSIZE|__SIZEOF_|__CHAR_BIT__|\b_LP64|SSIZE_MAX|WCHAR_M|_MAX__|\bpow\b"
-    rb"|CLOCKS_PER_SEC"
-)
-_NEW_FUNCTIONS = rb"\b(?:infinity|quiet_NaN|remquo|lerp|isnan|isinf|isfinite|signbit)\b"
-_NEW_VALUES = rb"\b(?:INFINITY|NAN|HUGE_VALF?)\b|\bpow\s*\("
 _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
-
-
-def keys_of(plan: Plan, circumstances: Circumstances) -> Iterator[bytes]:
-    """The keys that 0.2.0 and 0.1.0 gave the plan, where they differ from today's.
-
-    Their command lines skipped no host code. What they stored compiled as it is, and so it is the result today too.
-    """
-    job = plan.job
-    if job.settings.is_on("skip_host_code"):
-        yield key_of(plan._replace(job=replace(job, settings=job.settings.without("skip_host_code"))), circumstances)
-    yield literal_key_of(plan)
 
 
 def as_recorded_by_0_2(request: Request) -> Request | None:
@@ -99,7 +76,7 @@ def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None
 
 
 def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
-    """Whether the result in an entry of an earlier version is what a build would give now."""
+    """Check whether the result in an entry of 0.1.0 or 0.2.0 is what a build would give now."""
     if version == 1 and not _first_release_was_right(job, result):
         return False
     if job.backend.kind is not CompilerBackendType.NVRTC:
@@ -118,39 +95,12 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
 
 
 def log_with_remarks(job: Job, result: Result) -> str:
-    """Return the log of an old result, with the remarks that a compile would add today."""
+    """Return the log of an old result, with the remarks that 0.3.0 began to add."""
     if job.backend.kind is not CompilerBackendType.NVRTC:
         return result.log
     from cudalink.nvcc import remarks
 
     return remarks.added_to(result, job).log
-
-
-def with_todays_standard_headers(job: Job, manifest: Manifest) -> Manifest:
-    """A manifest of 0.2.0, made to accept today's standard headers if their changes cannot have touched its result."""
-    standard_files = list(filter(is_standard_header, manifest.files))
-    on_disk = {path: cpp.spliced(read_or_empty(path)) for path in manifest.files.keys() - set(standard_files)}
-    in_memory = list(map(cpp.spliced, api.texts_of(job).values()))
-    toolkit = tuple(folder + os.sep for folder in headers.toolkit_dirs())
-    users = in_memory + [text for path, text in on_disk.items() if not path.startswith(toolkit)]
-    # A header's name can stand between quotes, where `_mentions` does not look.
-    if any(_NEW_HEADER in text for text in users):
-        return manifest
-    # Under NVRTC, the toolkit's headers make no use of the new macros, or of the new functions in std.
-    if _mentions(_NEW_EVERYWHERE, users):
-        return manifest
-    has_maths = any(os.path.basename(path) in ("cmath", "limits") for path in standard_files)
-    if has_maths and (_mentions(_NEW_FUNCTIONS, users) or _mentions(_NEW_VALUES, [*in_memory, *on_disk.values()])):
-        return manifest
-    files = manifest.files | {path: content_of(path) for path in standard_files}
-    searched = manifest.searched | {path: presence(path) for path in filter(is_standard_header, manifest.searched)}
-    return manifest._replace(files=files, searched=searched)
-
-
-def _mentions(pattern: bytes, spliced_texts: list[bytes]) -> bool:
-    """Comments and strings do not count. Blanking them is slow, so only a text that may have the pattern is blanked."""
-    suspects = (text for text in spliced_texts if re.search(pattern, text))
-    return any(re.search(pattern, cpp.blanked(text)) for text in suspects)
 
 
 def _first_release_was_right(job: Job, result: Result) -> bool:
