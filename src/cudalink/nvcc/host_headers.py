@@ -1,9 +1,12 @@
 """The headers that only host code can use. No other include is ever skipped."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from cudalink.nvcc import pytorch
 
 
 class HostHeaders(NamedTuple):
@@ -48,9 +51,19 @@ _THRUSTS_FUNCTORS = _any_of(
 )
 # The C++ library and the system's headers include one another, so any of them may define any of these.
 _MACROS_OF_THE_SYSTEM = _any_of(
-    r"_+GLIBC\w+ __GNU_LIBRARY__ _\w+_SOURCE _POSIX\w+ _SC_\w+ __USE_\w+ EOF BUFSIZ SEEK_\w+ "
-    r"std(?:in|out|err) errno E(?:AGAIN|DOM|EXIST|INTR|INVAL|IO|NOENT|NOMEM|PERM|RANGE) SIG[A-Z]{2,6} O_[A-Z]+ "
-    r"S_I[A-Z]+ MAP_[A-Z]+ PROT_[A-Z]+ CLOCK_[A-Z_]+ PTHREAD_\w+ FE_[A-Z_]+ LC_[A-Z]+ STD(?:IN|OUT|ERR)_FILENO "
+    r"_+GLIBC\w+ __GNU_LIBRARY__ _(?:ATFILE|DEFAULT|GNU|ISOC\w\w|LARGEFILE(?:64)?|XOPEN)_SOURCE _POSIX\w+ _SC_\w+ "
+    r"__USE_\w+ EOF BUFSIZ SEEK_(?:CUR|DATA|END|HOLE|SET) std(?:in|out|err) STD(?:IN|OUT|ERR)_FILENO "
+    r"errno E(?:AGAIN|DOM|EXIST|INTR|INVAL|IO|NOENT|NOMEM|PERM|RANGE) "
+    r"SIG(?:ABRT|(?:VT)?ALRM|BUS|CH?LD|CONT|FPE|HUP|ILL|INT|IOT?|KILL|PIPE|POLL|PROF|PWR|QUIT|RTMAX|RTMIN|SEGV) "
+    r"SIG(?:STKFLT|STKSZ|STOP|SYS|TERM|TRAP|TSTP|TTIN|TTOU|URG|USR[12]|WINCH|XCPU|XFSZ) "
+    r"O_(?:ACCMODE|APPEND|[ADFR]?SYNC|CLOEXEC|CREAT|DIRECT(?:ORY)?|EXCL|LARGEFILE|NDELAY|NOATIME|NOCTTY|NOFOLLOW) "
+    r"O_(?:NONBLOCK|PATH|RDONLY|RDWR|TMPFILE|TRUNC|WRONLY) "
+    r"S_I(?:[FS](?:BLK|CHR|DIR|F?IFO|LNK|REG|SOCK)|FMT|[RWX](?:USR|GRP|OTH)|RWX[UGO]|S[UG]ID|SVTX|READ|WRITE|EXEC) "
+    r"MAP_(?:ANON(?:YMOUS)?|DENYWRITE|EXECUTABLE|FAILED|FILE|FIXED|GROWSDOWN|HUGETLB|LOCKED|NONBLOCK|NORESERVE) "
+    r"MAP_(?:POPULATE|PRIVATE|SHARED|STACK|SYNC|TYPE) PROT_(?:EXEC|GROWSDOWN|GROWSUP|NONE|READ|WRITE) "
+    r"CLOCK_(?:(?:BOOTTIME|MONOTONIC|REALTIME)(?:_ALARM|_COARSE|_RAW)?|(?:PROCESS|THREAD)_CPUTIME_ID|TAI) PTHREAD_\w+ "
+    r"FE_(?:ALL_EXCEPT|DFL_ENV|DIVBYZERO|(?:DOWN|UP)WARD|INEXACT|INVALID|(?:OVER|UNDER)FLOW|TONEAREST|TOWARDZERO) "
+    r"LC_(?:ADDRESS|ALL|COLLATE|CTYPE|IDENTIFICATION|MEASUREMENT|MESSAGES|MONETARY|NAME|NUMERIC|PAPER|TELEPHONE|TIME) "
     r"(?:PATH|NAME|FILENAME)_MAX ATOMIC_\w+_LOCK_FREE __SSE\w+ __AVX\w+"
 )
 
@@ -91,7 +104,12 @@ _TABLE = (
         macros=f"{_MACROS_OF_THE_SYSTEM}|PAGE_SIZE",
         of_the_system=True,
     ),
-    HostHeaders(headers=r"sys/param\.h", macros=f"{_MACROS_OF_THE_SYSTEM}|MIN|MAX|MAXPATHLEN|NBBY", of_the_system=True),
+    HostHeaders(
+        headers=r"sys/param\.h",
+        macros=f"{_MACROS_OF_THE_SYSTEM}|MIN|MAX|MAXPATHLEN|NBBY",
+        definitions={"MIN(a,b)": "(((a)<(b))?(a):(b))", "MAX(a,b)": "(((a)>(b))?(a):(b))"},
+        of_the_system=True,
+    ),
     HostHeaders(
         headers=r"(?i:"
         + _any_of(
@@ -138,13 +156,15 @@ _TABLE = (
         brings=_NUMBER_TYPES,
     ),
     HostHeaders(
-        headers=r"(?:curand|npp[is]?|npp(?:core|defs)|nvjpeg|nvml|nvrtc|nvJitLink|cufile|cupti|cudla|cuda_profiler_api"
-        r"|cudaProfiler|channel_descriptor|nvToolsExt(?:Cuda|CudaRt)?|nvsci(?:buf|error|sync)|nvmedia_\w+|NvInfer\w*)\.h"
+        headers=r"(?:curand|npp[is]?|npp(?:core|defs)|nvjpeg|nvml|nvrtc|nvJitLink|cufile|cudla|cuda_profiler_api"
+        r"|channel_descriptor|nvToolsExt(?:Cuda|CudaRt)?|nvsci(?:buf|error|sync)|nvmedia_\w+|NvInfer\w*)\.h"
         r"|nvtx3/.+",
         names=r"curand(?:Generator|Status)_t|(?:[nN]pp|nvjpeg|nvml|nvrtc|nvtx|NvSci|NvMedia)[A-Za-z\d]\w+"
         r"|(?:nvtx3|nvinfer1)::\w+",
-        macros=r"(?:NPP|NVJPEG|NVML|NVRTC|NVTX|CUPTI|NV_TENSORRT)_\w+|CURAND_VER\w+|CUDA_VERSION",
+        macros=r"(?:NPP|NVJPEG|NVML|NVRTC|NVTX|NV_TENSORRT)_\w+|CURAND_VER\w+",
     ),
+    # These two include <cuda.h>.
+    HostHeaders(headers=r"(?:cupti|cudaProfiler)\.h", macros=r"CUPTI_\w+|CUDA_VERSION"),
     HostHeaders(
         headers=r"cub/(?:cub|util_allocator|device/.+)\.cuh",
         names=r"cub::(?:Device[A-Z]\w+|CachingDeviceAllocator)",
@@ -174,22 +194,6 @@ _TABLE = (
         },
     ),
     HostHeaders(
-        headers=r"(?:torch|ATen|c10|THC?|caffe2)/.+",
-        names=r"(?:torch|at|c10|caffe2|py|pybind11)::\w+|(?:TORCH|STABLE_TORCH|AT|C10|THC|PYBIND11)_\w+"
-        r"|CUDA_KERNEL_(?:ASSERT|LOOP)\w*|gpuAtomic\w+",
-        macros=r"(?:TORCH|AT|ATEN|C10|CAFFE2|THC|PYBIND11|PY|Py|CUBLAS|CUSPARSE|CUSOLVER)_\w+|CUDA_VERSION"
-        r"|CUDA_KERNEL_\w+",
-        brings=_NUMBER_TYPES,
-        definitions={
-            "C10_HOST_DEVICE": "__host__ __device__",
-            "C10_DEVICE": "__device__",
-            "C10_HOST": "__host__",
-            "C10_RESTRICT": "__restrict",
-            "C10_WARP_SIZE": "32",
-        },
-        landmarks=("torch/extension.h", "torch/all.h", "ATen/ATen.h"),
-    ),
-    HostHeaders(
         headers=r"(?:pybind11|nanobind|numpy|python3\.\d+)/.+|Python\.h",
         names=r"(?:py|pybind11|nb|nanobind)::\w+|(?:PYBIND11|NB|NPY|npy)_\w+|Py[A-Z_]\w+",
         macros=r"(?:PYBIND11|NB|NPY|PY|Py)_\w+",
@@ -213,7 +217,30 @@ _TABLE = (
 )
 
 
+@functools.cache
+def _row_of_pytorch(header_with_more: str | None) -> HostHeaders:
+    """Return the row for one of PyTorch's headers that brings more than the others, or with None for those others."""
+    # PyTorch's headers include Thrust's, and one of them includes CUB.
+    libraries = ["thrust/complex.h", *(["cub/cub.cuh"] if header_with_more == pytorch.WITH_CUB else [])]
+    of_libraries = {names: headers for row in map(row_of, libraries) if row for names, headers in row.brings.items()}
+    return HostHeaders(
+        headers=pytorch.HEADERS if header_with_more is None else re.escape(header_with_more),
+        names=pytorch.but_for_device_names(
+            r"(?:torch|at|c10|caffe2|py|pybind11)::\w+|(?:TORCH|STABLE_TORCH|AT|C10|THC|PYBIND11)_\w+"
+            r"|CUDA_KERNEL_ASSERT\w+|(?:Optional)?CUDA(?:Stream)?Guard|CUDA(?:Event|Stream)|getCurrentCUDA\w+"
+        ),
+        macros=r"(?:TORCH|AT|ATEN|C10|CAFFE2|THC|PYBIND11|PY|Py|CUBLAS|CUSPARSE|CUSOLVER)_\w+|CUDA_VERSION"
+        r"|CUDA_KERNEL_ASSERT\w*",
+        brings={**_NUMBER_TYPES, **of_libraries, **pytorch.brought_by(header_with_more)},
+        definitions=pytorch.defined_by(header_with_more),
+        landmarks=("torch/extension.h", "torch/all.h", "ATen/ATen.h"),
+    )
+
+
 def row_of(header: str) -> HostHeaders | None:
+    """Return the row of the table that has this header, or None if it is no host header."""
+    if re.fullmatch(pytorch.HEADERS, header):
+        return _row_of_pytorch(header if header in pytorch.HEADERS_WITH_MORE else None)
     return next((row for row in _TABLE if re.fullmatch(row.headers, header)), None)
 
 
