@@ -33,6 +33,7 @@ from support import (
 
 from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
+from cudalink.build import retrying
 from cudalink.cli import main
 from cudalink.pch import addresses, automatic, store
 from cudalink.pch.worker import BareWorker
@@ -255,6 +256,14 @@ class TestOnDisk:
         assert runs.call_count == 1
         miss(f"{OPENING}{BODY}int main() {{}}")
         miss(device_as_default_execution_space=False)
+
+    def test_one_is_not_used_if_its_remembered_failures_lead_to_another_job(self, miss):
+        write_heavy("int one() { return 1; }\n#define VALUE one()\n")
+        warm(miss)
+        record = pch_files()[0].with_suffix(".json")
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"made_for": "another job"}))
+        assert "made a PCH" in miss()
+        assert "reused" in miss()
 
     def test_a_fallback_that_only_the_body_needs_is_not_passed_on(self, miss):
         with_helper = f"{OPENING}int helper() {{ return 1; }}\n{BODY}"
@@ -588,6 +597,13 @@ class TestWholeFiles:
     def test_edits_go_through_a_pch(self, miss):
         warm(miss, self.source(0), skip_host_code=True)
         assert "reused a PCH" in miss(self.source(1), skip_host_code=True)
+
+    def test_after_a_failure_the_plain_compile_starts_with_a_new_attempt(self, mocker):
+        """An attempt may have changed its own state as it answered the failures that came through the PCH."""
+        starts = mocker.spy(retrying, "first_attempt")
+        with pytest.raises(CUDAError, match="nonsense"):
+            build(self.source("nonsense"), skip_host_code=True, pch=True)
+        assert starts.call_count == 2
 
     def test_a_batch_shares_one(self, caplog):
         sources = [self.source(gain) for gain in range(6)]

@@ -11,7 +11,7 @@ import pytest
 from support import KERNEL, NVRTC, TEMPLATE, build, needs, plan_of, program
 
 from cudalink import NVRTCError, ToolchainError
-from cudalink.backends.base import NativeFailure, RunOptions, WorkerLost
+from cudalink.backends.base import NativeFailure, RunOptions, TimedOut, WorkerLost
 from cudalink.backends.nvrtc import preprocessing
 from cudalink.build import retrying
 from cudalink.build.runner import LocalRunner
@@ -38,6 +38,18 @@ def test_a_lost_worker_is_never_retried(mocker):
     with pytest.raises(WorkerLost):
         retrying.run(PlainAttempt(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions()), run_once)
     assert run_once.call_count == 1
+
+
+def test_the_attempts_share_one_timeout(runner, mocker):
+    run_once = mocker.spy(runner, "run_once")
+    runner.run(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=100))
+    first, second, third = (call.args[1].timeout for call in run_once.call_args_list)
+    assert 100 == first > second > third > 50
+
+
+def test_no_attempt_starts_once_the_time_is_spent():
+    with pytest.raises(TimedOut, match="in 1e-06 seconds"):
+        LocalRunner().run(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=1e-6))
 
 
 @pytest.mark.parametrize("parameters", ["T *a, Undefined b", "const Undefined *a"])

@@ -13,8 +13,9 @@ import pytest
 from support import NVRTC, build, link, needs, needs_link, needs_nvfatbin, program, python, rdc
 
 from cudalink import InputError, Kernel, ToolchainError, compile_many, make_fatbin
+from cudalink.build import retrying
 from cudalink.cli import main
-from cudalink.nvcc import attempts, unfilled
+from cudalink.nvcc import unfilled
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle, FileStreamProgramCache, record_bundle
 
@@ -34,16 +35,14 @@ REFUSAL = r'only the skipped host code fills.*Call kernel\.write\("%s", value\) 
 
 @pytest.fixture(autouse=True)
 def _report_the_variables_that_comments_name(monkeypatch):
-    finish = attempts.PlainAttempt.finish
-
-    def finish_with_remarks(attempt, result):
+    def run_with_remarks(attempt, run_once, run=retrying.run):
         text = pathlib.Path("k.cu").read_text() if attempt.job.name == "k.cu" else attempt.job.sources[0].data.decode()
         named = [line.split()[2:] for line in text.splitlines() if line.startswith("// unfilled:")]
         remarks = [unfilled.remark(attempt.job.name, 1, variable, kernels) for variable, *kernels in named]
-        result = finish(attempt, result)
+        result = run(attempt, run_once)
         return result._replace(log=result.log + "".join(remarks))
 
-    monkeypatch.setattr(attempts.PlainAttempt, "finish", finish_with_remarks)
+    monkeypatch.setattr(retrying, "run", run_with_remarks)
 
 
 def refused(code, name, variable="taps"):

@@ -113,12 +113,14 @@ class NativeFailure(Exception):
     What is found out afterwards may be added: the `refused_flag`, the index of an `unreadable` source, `advice`, or
     what is known `about_source`. `output` is the text that NVRTC wrote although preprocessing failed.
     `may_be_due_to_tracing` means that NVRTC may have refused the flags that ask for its list of headers.
+    `seconds` is how long the job ran.
     """
 
     advice = ""
     about_source = SourceAdvice()
     output = b""
     may_be_due_to_tracing = False
+    seconds = 0.0
     refused_flag: Flag | None = None
     unreadable: int | None = None
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut, WorkerLost
 from cudalink.backends.nvrtc import source_end
 from cudalink.nvcc.attempts import Attempt, PlainAttempt
 
@@ -23,6 +23,7 @@ def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> Attempt:
 
 def run(attempt: Attempt, run_once: RunOnce) -> Result:
     """Run one attempt after another until one succeeds. The last attempt raises if none does."""
+    run_once = _sharing_one_timeout(run_once)
     while True:
         try:
             return attempt.finish(run_once(attempt.job, attempt.options))
@@ -30,6 +31,29 @@ def run(attempt: Attempt, run_once: RunOnce) -> Result:
             raise
         except NativeFailure as failure:
             attempt = attempt.next_after(failure)
+
+
+def _sharing_one_timeout(run_once: RunOnce) -> RunOnce:
+    """Return a function like `run_once`, which gives each attempt only the time that the failed attempts have left."""
+    spent = 0.0
+
+    def run_in_the_time_left(job: Job, options: RunOptions) -> Result:
+        nonlocal spent
+        timeout = options.timeout
+        if timeout is None:
+            return run_once(job, options)
+        try:
+            if spent < timeout:
+                return run_once(job, options._replace(timeout=timeout - spent))
+        except TimedOut:
+            if not spent:
+                raise
+        except NativeFailure as failure:
+            spent += failure.seconds
+            raise
+        raise TimedOut.because(f"its attempts gave no result in {timeout:g} seconds, and it was stopped")
+
+    return run_in_the_time_left
 
 
 class _AroundQuirks(NamedTuple):

@@ -93,13 +93,16 @@ class PchRunner:
 
         def compile_on(worker: Worker) -> Result | Exception:
             assert isinstance(worker, BareWorker)
-            worker.deadline = None if timeout is None else time.monotonic() + timeout
+            start = time.monotonic()
+            worker.deadline = None if timeout is None else start + timeout
             worker.temporary_folders = [folder.path for folder in list(self._folders.values())]
             try:
                 return session.compile(job, worker)
             except (NativeFailure, Unusable, OSError) as error:
                 if worker.timed_out:
                     raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped") from None
+                if isinstance(error, NativeFailure):
+                    error.seconds = time.monotonic() - start
                 # The pool would end a worker whose use raises, and this worker is sound.
                 return error
 

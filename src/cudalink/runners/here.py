@@ -1,9 +1,10 @@
 """Running a job in this process, under the locale and with the stack that the native libraries need."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from cudalink.backends.base import Handle, Job, Result, RunOptions
+from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions
 from cudalink.runners.stack import call_on_new_thread, call_with_enough_stack
 from cudalink.toolchain import numbers
 
@@ -11,7 +12,12 @@ _Value = TypeVar("_Value")
 
 
 def run(job: Job, options: RunOptions) -> Result:
-    return _call(job, lambda: job.backend.run(job, options))
+    start = time.monotonic()
+    try:
+        return _call(job, lambda: job.backend.run(job, options))
+    except NativeFailure as failure:
+        failure.seconds = time.monotonic() - start
+        raise
 
 
 def open_handle(job: Job) -> Handle:
