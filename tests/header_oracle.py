@@ -14,6 +14,7 @@ A probe is a line of text that starts with its kind:
 In an expression, `float_1` and the like stand for arguments that are only known at run time.
 """
 
+import functools
 import os
 import pathlib
 import re
@@ -82,13 +83,17 @@ def nvcc(source, suite):
         return Outcome(path.with_suffix(".ptx").read_text())
 
 
-def cudalink(source, suite):
-    options = {"device_as_default_execution_space": True, "extra_flags": ["-Xcudafe=--error_limit=9999"]}
+def cudalink(source, suite, **options):
+    options |= {"device_as_default_execution_space": True, "extra_flags": ["-Xcudafe=--error_limit=9999"]}
     try:
         with warnings.catch_warnings(action="ignore"):
             return Outcome(program(source, arch="compute_80", std=suite.std, **options).compile("ptx").code.decode())
     except NVRTCError as error:
         return Outcome(None, error.log)
+
+
+def whole_file(source, suite):
+    return cudalink(source, suite, skip_host_code=True)
 
 
 def ask(compiler, suite, probes):
@@ -142,7 +147,12 @@ class Comparison(NamedTuple):
         return f"{probe}\n    nvcc: {self.nvccs.by_probe[probe][:200]!r}\n    ours: {self.ours.by_probe[probe][:200]!r}"
 
 
-def compare(suite):
-    nvccs = ask(nvcc, suite, dict.fromkeys(suite.probes))
-    taken = {probe: answer for probe, answer in nvccs.by_probe.items() if answer != REFUSED}
-    return Comparison(Answers(nvccs.ptx, taken), ask(cudalink, suite, taken))
+@functools.cache
+def taken_by_nvcc(suite):
+    ptx, answers = ask(nvcc, suite, dict.fromkeys(suite.probes))
+    return Answers(ptx, {probe: answer for probe, answer in answers.items() if answer != REFUSED})
+
+
+def compare(suite, compiler=cudalink):
+    nvccs = taken_by_nvcc(suite)
+    return Comparison(nvccs, ask(compiler, suite, nvccs.by_probe))

@@ -7,6 +7,7 @@ import re
 from header_oracle import Suite
 from header_probes import FOLDER, INTEGER_PAIRS, includes, lookup, numbered
 
+from cudalink.nvcc import standard
 from cudalink.toolchain import headers
 
 TYPES = ("int", "const float", "unsigned char &", "void", "int[3]", "Plain", "Virtual", "Colour", "long *")
@@ -272,6 +273,20 @@ SHAPES = {
     ".*(buf|stream|ios|ios_base)": ["value sizeof(@ *)"],
     ".*": ["layout @"],
 }
+ODD_TYPES = ("signed char", "wchar_t", "char8_t", "char16_t", "const short", "long long", "Plain", "Colour")
+MORE_LIMITS = (
+    "is_specialized", "is_bounded", "is_modulo", "traps", "tinyness_before", "has_signaling_NaN", "has_denorm",
+    "has_denorm_loss", "min_exponent10", "max_exponent10", "digits", "digits10", "min()", "max()",
+)  # fmt: skip
+MORE_OF_LIGHT_NAMES = [
+    *(f"value std::numeric_limits<{kind}>::{member}" for kind in (*NUMBERS, *ODD_TYPES) for member in MORE_LIMITS),
+    *(f"value std::is_{trait}_v<{kind}>" for trait in ("integral", "signed", "unsigned") for kind in ODD_TYPES),
+    *each("value std::is_pointer_v<?>", ("int *const", "int Plain::*", "void (*)()")),
+    *each("value std::is_same_v<std::decay_t<?>", ("void()>, void (*)()", "const int (&)[]>, const int *")),
+    *each("value std::?", ("min({4, 2, 7})", "max({4, 2, 7}, minus)", "min(1, 2, minus)", "max(1, 2, minus)")),
+    "value std::clamp(5, 1, 3, [](int x, int y) { return x < y; })",
+    "value AFTER(std::swap(x.a, x.sorted), 0)",
+]
 OPENING = "struct Container { typedef int value_type, *iterator; int *begin(); };\n"
 
 
@@ -307,6 +322,15 @@ def probes_by_name():
     version = version_of_libcudacxx()
     names = {"lerp", *itertools.chain.from_iterable(names_in(header, version) for header in forwarders())}
     return {name: [shape.replace("@", f"std::{name}") for shape in lookup(SHAPES, name)] for name in sorted(names)}
+
+
+def light_suite():
+    """A whole file that uses only these names gets them without libcu++."""
+    shapes = {name: lookup(SHAPES, name) for name in sorted(standard.light_names() - {"move"})}
+    probes = [shape.replace("@", f"std::{name}") for name in shapes for shape in shapes[name]]
+    probes = [probe for probe in probes if "signaling_NaN" not in probe] + MORE_OF_LIGHT_NAMES
+    opening = includes(["cstdint", "algorithm", "limits", "type_traits", "utility"])
+    return Suite(opening, tuple(dict.fromkeys(probes)), "c++20")
 
 
 def library_suite():

@@ -161,6 +161,9 @@ def condition_of(name, header, surveys):
 
 def text_of(header, conditions, oldest):
     lines = ["// Written by tools/forward_headers.py.", "#pragma once", '#include "cstddef"']
+    has_light_twin = (FOLDER / "cudalink/light" / f"{header}.h").exists()
+    if has_light_twin:
+        lines += ["#ifdef __CUDALINK_LIGHT", f'#include "cudalink/light/{header}.h"', "#else"]
     if header not in STANDALONE:
         lines.append('#include "type_traits"' if header == "utility" else '#include "utility"')
     lines += [*include_lines(header), "", "namespace std {"]
@@ -175,6 +178,8 @@ def text_of(header, conditions, oldest):
     lines.append("}")
     if (FOLDER / "cudalink" / f"{header}.h").exists():
         lines.append(f'#include "cudalink/{header}.h"')
+    if has_light_twin:
+        lines.append("#endif")
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""The standard headers that cudalink has for device code. They are the files in the folder std."""
+"""Look up what the standard headers declare. The headers are the files in the folder std."""
 
 import functools
 import os
@@ -12,16 +12,22 @@ POW = "cudalink/pow.h"
 MIXED_INTEGERS = "cudalink/mixed_integers.h"
 ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"
+WHOLE_FILE = "cudalink/whole_file.h"
+ASYNC_COPIES = "cudalink/async_copies.h"
 # nvcc defines the macros of these headers before every source.
 WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath", "cstdlib", "cstdio")
+# Under this macro no header includes libcu++, and four headers declare only their most used names.
+LIGHT = "__CUDALINK_LIGHT"
 
-# Where several headers have a name, the first of these is the one to include.
+# If several headers have a name, the first of them in this order is included for it.
 _C_HEADERS = (
     HOST_MACROS, "cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath",
     "ctime",
 )  # fmt: skip
-# nvcc includes these before every source, through its runtime's header.
+# nvcc includes these before every source, through its runtime's header. Each has a light version.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
+# These headers of the C++ library can be included under the macro LIGHT.
+WITHOUT_LIBCUDACXX = frozenset((*_IMPLICIT_CXX_HEADERS, "initializer_list", "new"))
 _CXX_HEADERS_WITH_A_C = ("charconv", "chrono", "complex", "concepts")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
 _MACRO_SECTION = r'(?s)begin_macros\.h"\n(.*?)#include "[\w/]*end_macros\.h"'
@@ -29,22 +35,24 @@ _NAME_IN_STD = r"(?m)^using ::(?:cuda::std::|__cudalink::)?(\w+);|^// Not forwar
 
 
 def has(header: str) -> bool:
+    """Return whether the name in an include is that of a standard header."""
     return header == "sys/types.h" or (header != "cudalink" and header in os.listdir(STANDARD_FOLDER))
 
 
 def path_of(header: str) -> str:
+    """Return the full path of a standard header."""
     return os.path.join(STANDARD_FOLDER, *header.split("/"))
 
 
 def _text_of(header: str) -> str:
-    """A header, with what is added to it by hand."""
+    """Return the text of a header, followed by the hand-written addition to it, if it has one."""
     paths = (pathlib.Path(path_of(header)), pathlib.Path(path_of(f"cudalink/{header}.h")))
     return "".join(path.read_text(encoding="utf-8") for path in paths if path.exists())
 
 
 @functools.cache
 def homes_of_global_names() -> dict[str, str]:
-    """The header for each macro and global name of the C library."""
+    """Return the header for each macro and global name of the C library."""
     homes: dict[str, str] = {}
     for header in _C_HEADERS:
         for name in re.findall(_GLOBAL_NAME, _text_of(header)):
@@ -54,7 +62,7 @@ def homes_of_global_names() -> dict[str, str]:
 
 @functools.cache
 def homes_of_names_in_std() -> dict[str, str]:
-    """The header for each name in std that a source written for nvcc may use without including it."""
+    """Return the header for each name in std that a source written for nvcc may use without any include."""
     homes: dict[str, str] = {}
     for header in (*_C_HEADERS, *_IMPLICIT_CXX_HEADERS):
         for name in names_in_std(header):
@@ -73,24 +81,36 @@ def home_in_std(name: str) -> str | None:
 
 @functools.cache
 def forwarded_headers() -> frozenset[str]:
-    """The headers of the C++ library that stand for those of libcu++."""
+    """Return the headers of the C++ library, which forward to the headers of libcu++."""
     names = (name for name in os.listdir(STANDARD_FOLDER) if "." not in name and name not in ("cudalink", "sys"))
     return frozenset(name for name in names if not name.startswith("c") or name in _CXX_HEADERS_WITH_A_C)
 
 
 @functools.cache
 def names_in_std(header: str) -> frozenset[str]:
+    """Return the names that a header declares in the namespace std."""
     found = re.findall(_NAME_IN_STD, _text_of(header))
     return frozenset(name for groups in found for name in " ".join(groups).split())
 
 
-def implicit_macros() -> frozenset[str]:
-    return frozenset(macro for header in WITH_IMPLICIT_MACROS for macro in macros_of(header))
-
-
 @functools.cache
-def macros_of(header: str) -> frozenset[str]:
-    return frozenset(re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)", _text_of(header)))
+def light_names() -> frozenset[str]:
+    """Return the names in std that the light versions of the C++ headers declare."""
+    text = "".join(_text_of(f"cudalink/light/{header}.h") for header in _IMPLICIT_CXX_HEADERS)
+    return frozenset(" ".join(re.findall(r"(?m)^// Declares: (.*)", text)).split())
+
+
+def is_only_in_libcudacxx(name: str) -> bool:
+    """Return whether a standard header declares the name in std, but not under the macro LIGHT."""
+    home = home_in_std(name)
+    if home is None or name in light_names():
+        return False
+    return home not in _C_HEADERS or f"using ::cuda::std::{name};" in _text_of(home)
+
+
+def implicit_macros() -> frozenset[str]:
+    """Return the names of the macros that nvcc has before a file's first line, and that the standard headers define."""
+    return frozenset(macro for header in WITH_IMPLICIT_MACROS for macro in macros_of(header))
 
 
 @functools.cache
@@ -98,3 +118,9 @@ def implicit_definitions() -> bytes:
     """Return directives that define the macros which nvcc has before a file's first line, such as M_PI and INT_MAX."""
     sections = (section for header in WITH_IMPLICIT_MACROS for section in re.findall(_MACRO_SECTION, _text_of(header)))
     return "".join(sections).encode()
+
+
+@functools.cache
+def macros_of(header: str) -> frozenset[str]:
+    """Return the names of the macros that a header defines for programs to use."""
+    return frozenset(re.findall(r"(?m)^#define (?!__CUDALINK)(\w+)", _text_of(header)))

@@ -1,4 +1,16 @@
+// Not forwarded: complex conj polar proj
 #include "../cmath"
+
+#ifdef __CUDALINK_WHOLE_FILE
+#include "host_complex.h"
+#else
+namespace std {
+using ::cuda::std::complex;
+using ::cuda::std::conj;
+using ::cuda::std::polar;
+using ::cuda::std::proj;
+}
+#endif
 
 // Using-declarations would also bring the overloads for real numbers, which would be ambiguous with NVRTC's.
 // These take complex numbers alone, and yield where argument-dependent lookup finds those of libcu++ too.

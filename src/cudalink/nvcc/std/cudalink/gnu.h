@@ -1,6 +1,5 @@
 // GCC's keywords, macros and built-in functions, which nvcc takes from the host's compiler and NVRTC lacks.
 #pragma once
-#include "../cfloat"
 #include "constants.h"
 
 namespace __cudalink {
@@ -60,12 +59,12 @@ template <class _Tp, int _PayloadLength> __device__ constexpr _Tp nan_without() 
 
 #define __SIZE_TYPE__ decltype(sizeof(0))
 #define __PTRDIFF_TYPE__ decltype((char *)0 - (char *)0)
-#define __FLT_EPSILON__ FLT_EPSILON
-#define __FLT_MAX__ FLT_MAX
-#define __FLT_MIN__ FLT_MIN
-#define __DBL_EPSILON__ DBL_EPSILON
-#define __DBL_MAX__ DBL_MAX
-#define __DBL_MIN__ DBL_MIN
+#define __FLT_EPSILON__ 1.1920928955078125e-7F
+#define __FLT_MAX__ 3.40282347e+38F
+#define __FLT_MIN__ 1.17549435e-38F
+#define __DBL_EPSILON__ 2.2204460492503131e-16
+#define __DBL_MAX__ 1.7976931348623157e+308
+#define __DBL_MIN__ 2.2250738585072014e-308
 
 #define __builtin_clz(...) __cudalink::clz<unsigned>(__VA_ARGS__)
 #define __builtin_clzl(...) __cudalink::clz<unsigned long>(__VA_ARGS__)

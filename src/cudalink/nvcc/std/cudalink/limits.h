@@ -1,7 +1,9 @@
 // Programs specialise this for their own types, which a using-declaration does not allow.
 // Not forwarded: numeric_limits
+#include "half_limits.h"
+
 namespace std {
-template <class _Tp> class numeric_limits : public ::cuda::std::numeric_limits<_Tp> {};
+template <class _Tp> class numeric_limits : public ::__cudalink::unless_half<_Tp, ::cuda::std::numeric_limits<_Tp>> {};
 template <class _Tp> class numeric_limits<const _Tp> : public numeric_limits<_Tp> {};
 template <class _Tp> class numeric_limits<volatile _Tp> : public numeric_limits<_Tp> {};
 template <class _Tp> class numeric_limits<const volatile _Tp> : public numeric_limits<_Tp> {};

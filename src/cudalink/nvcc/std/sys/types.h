@@ -7,7 +7,11 @@ typedef ptrdiff_t ssize_t;
 #ifndef __CUDALINK_OWN_OFF_T
 typedef long off_t;
 #endif
-// This is the type that libcu++ gives it.
 #ifndef __CUDALINK_OWN_TIME_T
+#if defined(__CUDALINK_WHOLE_FILE) && defined(__LP64__)
+typedef long time_t;
+#else
+// This is the type that libcu++ gives it.
 typedef long long time_t;
+#endif
 #endif
