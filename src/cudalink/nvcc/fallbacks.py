@@ -69,6 +69,8 @@ def for_whole_file(job: Job, words: Set[bytes], implied: Sequence[str]) -> Job:
     job = job_edits.with_standard_headers(job, standard.WHOLE_FILE, *headers)
     job = job_edits.with_toolkit_headers(job, implicit.toolkit_headers_for(code))
     job = job_edits.with_macros(job, implicit.macros_for(code, headers, is_relocatable=is_relocatable))
+    if implicit.has_thrusts_complex(code):
+        job = job_edits.with_folder(job, standard.path_of(standard.THRUSTS_STREAMS))
     for option in implicit.options_for(code):
         job = job_edits.with_option_on(job, option)
     return job

@@ -37,12 +37,26 @@ _NUMBER_TYPES = {
     r"(?:__)?nv_bfloat162?|__\w*bfloat16\w*": ("cuda_bf16.h",),
     r"(?:make_)?cu(?:Float|Double)?Complex": ("cuComplex.h",),
 }
-_OF_CUB = (
-    "block/block_adjacent_difference block/block_discontinuity block/block_exchange block/block_histogram "
-    "block/block_load block/block_merge_sort block/block_radix_rank block/block_radix_sort block/block_reduce "
-    "block/block_scan block/block_store warp/warp_exchange warp/warp_load warp/warp_merge_sort warp/warp_reduce "
-    "warp/warp_scan warp/warp_store thread/thread_load thread/thread_operators thread/thread_reduce "
-    "thread/thread_store iterator/cache_modified_input_iterator util_ptx util_type version"
+# Each of CUB's collectives takes a tenth of a second to read, so it comes only for its own names.
+_CUBS_COLLECTIVES = {
+    r"BlockAdjacentDifference": "block/block_adjacent_difference",
+    r"BlockDiscontinuity": "block/block_discontinuity",
+    r"BlockExchange": "block/block_exchange",
+    r"BlockLoad(?:Algorithm)?|BLOCK_LOAD_\w+": "block/block_load",
+    r"BlockMergeSort": "block/block_merge_sort",
+    r"BlockRadixSort": "block/block_radix_sort",
+    r"BlockReduce(?:Algorithm)?|BLOCK_REDUCE_\w+": "block/block_reduce",
+    r"BlockScan(?:Algorithm)?|BLOCK_SCAN_\w+": "block/block_scan",
+    r"BlockStore(?:Algorithm)?|BLOCK_STORE_\w+": "block/block_store",
+    r"WarpReduce": "warp/warp_reduce",
+    r"WarpScan": "warp/warp_scan",
+}
+_CUBS_BASICS = r"Sum|Min|Max|ArgMin|ArgMax|KeyValuePair|NullType|Uninitialized|Shuffle(?:Up|Down|Index)"
+_OTHER_NAME_IN_CUB = rf"cub::(?!(?:{'|'.join((*_CUBS_COLLECTIVES, _CUBS_BASICS))})$)\w+"
+_THRUSTS_ALGORITHMS = _any_of(
+    "seq device binary_search copy(?:_if|_n)? count(?:_if)? (?:ex|in)clusive_scan fill(?:_n)? find(?:_if)? for_each "
+    "(?:lower|upper)_bound (?:max|min)_element (?:transform_)?reduce reverse sequence (?:stable_)?sort(?:_by_key)? "
+    "transform unique"
 )
 _THRUSTS_ITERATORS = ("constant", "counting", "discard", "permutation", "reverse", "transform", "zip")
 _THRUSTS_FUNCTORS = _any_of(
@@ -170,7 +184,9 @@ _TABLE = (
         names=r"cub::(?:Device[A-Z]\w+|CachingDeviceAllocator)",
         macros=r"CUB_\w+|CCCL_\w+|THRUST_\w+",
         brings={
-            r"cub|CUB_\w+": tuple(f"cub/{name}.cuh" for name in _OF_CUB.split()),
+            r"cub|CUB_\w+": ("cudalink/cub/basics.h",),
+            **{f"cub::(?:{names})": (f"cub/{header}.cuh",) for names, header in _CUBS_COLLECTIVES.items()},
+            _OTHER_NAME_IN_CUB: ("cudalink/cub/all.h",),
             r"(?:cub::)?BlockRunLengthDecode": ("cub/block/block_run_length_decode.cuh",),
             r"(?:cub::)?(?:(?:Lower|Upper)Bound|MergePathSearch)": ("cub/thread/thread_search.cuh",),
             r"(?:cub::)?ArgIndexInputIterator": ("cub/iterator/arg_index_input_iterator.cuh",),
@@ -179,14 +195,17 @@ _TABLE = (
     ),
     HostHeaders(
         headers=r"thrust/(?!version\.h).+",
-        names=r"thrust::(?:(?:device|host|universal)(?:_\w+)?|seq|random|\w+_(?:distribution|engine)|minstd_rand"
-        r"|complex|sort|reduce|min|max|(?:lower|upper)_bound|raw_pointer_cast)",
+        names=r"thrust::(?:(?:device|universal)_\w+|host(?:_\w+)?|random|\w+_(?:distribution|engine)|minstd_rand"
+        r"|raw_pointer_cast)",
         macros=r"CUB_\w+|CCCL_\w+|THRUST_\w+",
         brings={
             r"thrust::(?:make_)?pair": ("thrust/pair.h",),
             r"thrust::(?:(?:make_)?tuple\w*|get|tie)": ("thrust/tuple.h",),
             f"thrust::{_THRUSTS_FUNCTORS}": ("thrust/functional.h",),
-            r"thrust::swap": ("thrust/swap.h",),
+            r"thrust::swap": ("cudalink/thrust/swap.h",),
+            r"thrust::(?:min|max)": ("cudalink/thrust/extrema.h",),
+            r"thrust::(?:complex|polar)": ("cudalink/thrust/complex.h",),
+            f"thrust::{_THRUSTS_ALGORITHMS}": ("cudalink/thrust/sequential.h",),
             **{
                 f"thrust::(?:make_)?{kind}_iterator": (f"thrust/iterator/{kind}_iterator.h",)
                 for kind in _THRUSTS_ITERATORS

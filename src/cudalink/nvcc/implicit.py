@@ -21,11 +21,13 @@ _NAMES_IN_TOOLKIT_HEADERS = {
     _DEVICE_RUNTIME: r"cuda[A-Z]\w+",
 }
 _INCLUDES_LIBCUDACXX = (
-    r"(?:cuda|cub|thrust|cutlass|cute)/|cooperative_groups|curand|cuda_(?:tile|pipeline|awbarrier)\.h"
+    r"(?:cudalink/)?(?:cuda|cub|thrust|cutlass|cute)/|cooperative_groups|curand|cuda_(?:tile|pipeline|awbarrier)\.h"
+    r"|cudalink/torch/(?:complex|philox_unpack)"
 )
 _HAS_ASYNC_COPIES = r"cuda_pipeline|cuda_awbarrier|cooperative_groups/memcpy_async"
 # These headers of the toolkit declare functions with no __device__, which NVRTC refuses by default.
-_WITH_UNMARKED_FUNCTIONS = ("cuda.h", "cudaTypedefs.h")
+_WITH_UNMARKED_FUNCTIONS = r"cuda\.h|cudaTypedefs\.h|thrust/iterator/"
+_OPENS_OR_RENAMES_CUB = rb"namespace\s++(?:\w++\s*+=\s*+)?(?:::)?cub\s*+[;{]"
 _INT128 = ("__int128", "__int128_t", "__uint128_t")
 # NVRTC declares these functions with other results than nvcc does.
 _RENAMED_FUNCTIONS = ("pow", "isfinite", "isinf", "isnan", "signbit")
@@ -36,10 +38,10 @@ def standard_headers_for(code: KeptCode) -> list[str]:
     headers = {*_headers_of_nvcc(code), *_homes_of_global_names(code), *_homes_in_std(code)}
     if not all(map(code.may_declare, code.words & standard.macros_of(standard.GNU_SPELLINGS))):
         headers.add(standard.GNU_SPELLINGS)
-    if any(re.match(_HAS_ASYNC_COPIES, header) for header in code.includes):
+    if code.includes_one_like(_HAS_ASYNC_COPIES):
         headers.add(standard.ASYNC_COPIES)
     # CUTLASS cannot be read after libcu++ has defined FP_NAN, and <cmath> keeps libcu++ from doing so.
-    if any(header.startswith(("cutlass/", "cute/")) for header in code.includes):
+    if code.includes_one_like("cutlass/|cute/"):
         headers.add("cmath")
     return sorted(headers)
 
@@ -65,15 +67,23 @@ def options_for(code: KeptCode) -> Iterator[str]:
     """Yield the options that the code cannot compile without."""
     if not code.words.isdisjoint(_INT128):
         yield "device_int128"
+    has_unmarked_functions = code.includes_one_like(_WITH_UNMARKED_FUNCTIONS) or has_thrusts_complex(code)
     # Without its own option, a tile kernel looks like a plain function, which this option would turn into dead code.
-    if not code.includes.isdisjoint(_WITH_UNMARKED_FUNCTIONS) and "__tile_global__" not in code.words:
+    if has_unmarked_functions and "__tile_global__" not in code.words:
         yield "device_as_default_execution_space"
+
+
+def has_thrusts_complex(code: KeptCode) -> bool:
+    """Return whether the code includes Thrust's complex numbers, directly or through PyTorch's."""
+    return code.includes_one_like(r"cudalink/(?:thrust|torch)/complex")
 
 
 def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) -> Iterator[str]:
     """Yield the macros that configure the standard headers. `headers` are those that come before the code."""
     if not _needs_libcudacxx(code, headers):
         yield standard.LIGHT
+    if "cub" in code.words and re.search(_OPENS_OR_RENAMES_CUB, code.text):
+        yield "__CUDALINK_ALL_OF_CUB"
     for name in filter(code.words.__contains__, _RENAMED_FUNCTIONS):
         # The name of a function is seen by the linker.
         is_exported = is_relocatable and code.may_declare(name)
@@ -94,10 +104,9 @@ def _must_keep_its_name(mention: Mention) -> bool:
 
 def _needs_libcudacxx(code: KeptCode, headers: Sequence[str]) -> bool:
     """Return whether the light headers seem not to be enough for the code."""
-    includes = {*code.includes, *headers}
-    if any(re.match(_INCLUDES_LIBCUDACXX, header) for header in includes):
+    if code.includes_one_like(_INCLUDES_LIBCUDACXX):
         return True
-    if includes & standard.forwarded_headers() - standard.WITHOUT_LIBCUDACXX:
+    if {*code.includes, *headers} & standard.forwarded_headers() - standard.WITHOUT_LIBCUDACXX:
         return True
     if code.names_in_std and not code.words.isdisjoint((*_INT128, "signaling_NaN")):
         return True

@@ -63,6 +63,10 @@ class KeptCode:
             names = {name for name in names if not self.has_mention(name, Mention.is_type_or_macro)}
         return names
 
+    def includes_one_like(self, pattern: str) -> bool:
+        """Return whether the code includes a header whose name starts with a match of the pattern."""
+        return any(re.match(pattern, header) for header in self.includes)
+
     def may_declare(self, name: str) -> bool:
         """Return whether the code seems to have its own type, variable, function or macro of this name."""
         return self.has_mention(name, Mention.is_declaration)
