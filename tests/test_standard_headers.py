@@ -16,7 +16,7 @@ from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_o
 import cudalink
 from cudalink import NVRTCError
 from cudalink.backends.base import RunOptions
-from cudalink.nvcc import STANDARD_FOLDER, standard
+from cudalink.nvcc import STANDARD_FOLDER, job_edits, standard
 from cudalink.toolchain import headers
 
 C_HEADERS = [
@@ -72,7 +72,7 @@ def test_the_c_headers_in_both_spellings(std):
 
 @pytest.mark.parametrize("name", [*C_SPELLINGS[::2], "sys/types.h", "new", "initializer_list"])
 def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
-    job = plan_of(program(f"#include <{name}>"), "ptx").job
+    job = job_edits.with_standard_headers(plan_of(program(f"#include <{name}>"), "ptx").job)
     read = job.backend.run(job, RunOptions(list_headers=True)).manifest
     assert standard.path_of(name) in map(os.path.normpath, read.files)
     assert read.why_uncacheable is None
@@ -320,7 +320,7 @@ def test_a_source_that_still_fails_once_the_headers_have_given_way_gets_its_erro
 def test_a_change_of_a_standard_header_is_a_miss():
     package = shutil.copytree(os.path.dirname(cudalink.__file__), "copy/cudalink")
     script = "print(program('#include <stdint.h>\\n' + USES_VALUE).compile('ptx', cache='cache').code)"
-    header = pathlib.Path(package, "sources/std/stdint.h")
+    header = pathlib.Path(package, "nvcc/std/stdint.h")
     for value in (1234567, 7654321):
         header.write_text(f"#define VALUE {value}\n")
         assert str(value) in python(script, PYTHONPATH=os.pathsep.join(["copy", *sys.path]))

@@ -24,6 +24,7 @@ _INCLUDES_LIBCUDACXX = (
     r"(?:cudalink/)?(?:cuda|cub|thrust|cutlass|cute)/|cooperative_groups|curand|cuda_(?:tile|pipeline|awbarrier)\.h"
     r"|cudalink/torch/(?:complex|philox_unpack)"
 )
+_CONFIGURES_LIBCUDACXX = r"CCCL_(?:DISABLE|ENABLE|IGNORE)_|_?LIBCUDACXX_"
 _HAS_ASYNC_COPIES = r"cuda_pipeline|cuda_awbarrier|cooperative_groups/memcpy_async"
 # These headers of the toolkit declare functions with no __device__, which NVRTC refuses by default.
 _WITH_UNMARKED_FUNCTIONS = r"cuda\.h|cudaTypedefs\.h|thrust/iterator/"
@@ -82,6 +83,9 @@ def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) 
     """Yield the macros that configure the standard headers. `headers` are those that come before the code."""
     if not _needs_libcudacxx(code, headers):
         yield standard.LIGHT
+    else:
+        # libcu++ reads its configuration only once, and that is now before the first line of the file.
+        yield from code.definitions_like(_CONFIGURES_LIBCUDACXX)
     if "cub" in code.words and re.search(_OPENS_OR_RENAMES_CUB, code.text):
         yield "__CUDALINK_ALL_OF_CUB"
     for name in filter(code.words.__contains__, _RENAMED_FUNCTIONS):

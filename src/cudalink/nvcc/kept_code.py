@@ -67,6 +67,12 @@ class KeptCode:
         """Return whether the code includes a header whose name starts with a match of the pattern."""
         return any(re.match(pattern, header) for header in self.includes)
 
+    def definitions_like(self, pattern: str) -> Iterator[str]:
+        """Yield ``NAME=value`` for each macro of the code whose name starts with a match of the pattern."""
+        for name, rest in cpp.definitions_among(self._directives):
+            if re.match(pattern, name.decode("latin-1")) and not rest.startswith(b"("):
+                yield (name + b"=" + rest.strip()).decode(errors="replace")
+
     def may_declare(self, name: str) -> bool:
         """Return whether the code seems to have its own type, variable, function or macro of this name."""
         return self.has_mention(name, Mention.is_declaration)
