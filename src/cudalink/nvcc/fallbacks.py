@@ -199,6 +199,8 @@ def _include_async_copies(job: Job, log: str) -> Job:
 
 def _include_toolkit_header(job: Job, log: str) -> Job:
     """Include the header of an undefined name such as ``half``, or of a function of the device runtime."""
+    if re.search(f'identifier "{implicit.NAME_OF_THE_RUNTIME}" is undefined', log):
+        job = job_edits.with_standard_headers(job, standard.DEVICE_RUNTIME)
     homes = map(implicit.toolkit_header_with, re.findall(UNDEFINED, log))
     return job_edits.with_toolkit_headers(job, sorted(set(filter(None, homes))))
 

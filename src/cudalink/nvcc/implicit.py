@@ -14,12 +14,11 @@ from collections.abc import Iterator, Sequence
 from cudalink.nvcc import standard
 from cudalink.nvcc.kept_code import KeptCode, Mention
 
-_DEVICE_RUNTIME = "cuda_device_runtime_api.h"
 _NAMES_IN_TOOLKIT_HEADERS = {
     "cuda_fp16.h": r"(?:make_|__|nv_|__nv_)?half2?(?:_raw)?|__(?:half2?2|[a-z\d]+(?:2|_as_)half|half_as_)\w*",
     "cuda_bf16.h": r"(?:__nv_|nv_|make_)bfloat162?(?:_raw)?|__(?:bfloat16|[a-z\d]+(?:2|_as_)bfloat16)\w*",
-    _DEVICE_RUNTIME: r"cuda[A-Z]\w+",
 }
+NAME_OF_THE_RUNTIME = r"cuda[A-Z]\w+"
 _INCLUDES_LIBCUDACXX = (
     r"(?:cudalink/)?(?:cuda|cub|thrust|cutlass|cute)/|cooperative_groups|curand|cuda_(?:tile|pipeline|awbarrier)\.h"
     r"|cudalink/torch/(?:complex|philox_unpack)"
@@ -39,6 +38,8 @@ def standard_headers_for(code: KeptCode) -> list[str]:
     headers = {*_headers_of_nvcc(code), *_homes_of_global_names(code), *_homes_in_std(code)}
     if not all(map(code.may_declare, code.words & standard.macros_of(standard.GNU_SPELLINGS))):
         headers.add(standard.GNU_SPELLINGS)
+    if any(map(re.compile(NAME_OF_THE_RUNTIME).fullmatch, code.words)):
+        headers.add(standard.DEVICE_RUNTIME)
     if code.includes_one_like(_HAS_ASYNC_COPIES):
         headers.add(standard.ASYNC_COPIES)
     # CUTLASS cannot be read after libcu++ has defined FP_NAN, and <cmath> keeps libcu++ from doing so.
@@ -50,9 +51,10 @@ def standard_headers_for(code: KeptCode) -> list[str]:
 def toolkit_headers_for(code: KeptCode) -> list[str]:
     """Return the toolkit's headers to include before the code, such as cuda_fp16.h for ``half``."""
     # The code may define a macro such as __CUDA_NO_HALF_OPERATORS__, which has to come before the header.
-    candidates = {_DEVICE_RUNTIME} if b"CUDA_NO_" in code.text else _NAMES_IN_TOOLKIT_HEADERS.keys()
+    if b"CUDA_NO_" in code.text:
+        return []
     headers = []
-    for header in sorted(candidates - code.includes):
+    for header in sorted(_NAMES_IN_TOOLKIT_HEADERS.keys() - code.includes):
         names = filter(re.compile(_NAMES_IN_TOOLKIT_HEADERS[header]).fullmatch, code.words)
         if not all(map(code.may_declare, names)):
             headers.append(header)

@@ -14,6 +14,7 @@ ONE_MOVE = "cudalink/move.h"
 GNU_SPELLINGS = "cudalink/gnu.h"
 WHOLE_FILE = "cudalink/whole_file.h"
 ASYNC_COPIES = "cudalink/async_copies.h"
+DEVICE_RUNTIME = "cudalink/device_runtime.h"
 THRUSTS_STREAMS = "cudalink/thrust/streams"
 # nvcc defines the macros of these headers before every source.
 WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath", "cstdlib", "cstdio")
