@@ -26,6 +26,7 @@ _AMBIGUOUS_MOVE = r'more than one instance of (?:overloaded function|function te
 _NEEDS_MORE_THAN_LIGHT_HEADERS = (
     r'"cuda" has already been declared|invalid redeclaration of type name "cuda"|class "cuda"|type "cuda"'
     r'|no instance of [\w ]+ "(?:std::)?move"|cudalink.light.\w+\.h\(\d+\): error|signaling_NaN'
+    r'|"[^"\n]*\bstd::(?:array|pair)<|types are: .*\bstd::(?:array|pair)<'
 )
 _REDECLARED_IN_ASYNC_COPIES = r"cuda_(?:pipeline|awbarrier)_helpers\.h\(\d+\): error: invalid redeclaration"
 # Each macro keeps the standard headers from causing its error.

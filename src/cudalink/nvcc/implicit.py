@@ -28,6 +28,7 @@ _HAS_ASYNC_COPIES = r"cuda_pipeline|cuda_awbarrier|cooperative_groups/memcpy_asy
 # These headers of the toolkit declare functions with no __device__, which NVRTC refuses by default.
 _WITH_UNMARKED_FUNCTIONS = r"cuda\.h|cudaTypedefs\.h|thrust/iterator/"
 _OPENS_OR_RENAMES_CUB = rb"namespace\s++(?:\w++\s*+=\s*+)?(?:::)?cub\s*+[;{]"
+_CLASSES_OF_STD = ("array", "pair", "integral_constant", "bool_constant", "true_type", "false_type")
 _INT128 = ("__int128", "__int128_t", "__uint128_t")
 # NVRTC declares these functions with other results than nvcc does.
 _RENAMED_FUNCTIONS = ("pow", "isfinite", "isinf", "isnan", "signbit")
@@ -83,7 +84,9 @@ def has_thrusts_complex(code: KeptCode) -> bool:
 
 def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) -> Iterator[str]:
     """Yield the macros that configure the standard headers. `headers` are those that come before the code."""
-    if not _needs_libcudacxx(code, headers):
+    # The linker sees the names of classes, so all the parts of a link must have the same std::pair.
+    shares_classes = is_relocatable and _may_use_classes_of_std(code)
+    if not shares_classes and not _needs_libcudacxx(code, headers):
         yield standard.LIGHT
     else:
         # libcu++ reads its configuration only once, and that is now before the first line of the file.
@@ -97,6 +100,11 @@ def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) 
             yield f"__CUDALINK_RENAME_{name}"
         elif name == "pow":
             yield "__CUDALINK_REFUSE_POW_OF_INT"
+
+
+def _may_use_classes_of_std(code: KeptCode) -> bool:
+    """Return whether the code names a class that the light headers and libcu++ both have, under different names."""
+    return "std" in code.words and not code.words.isdisjoint(_CLASSES_OF_STD)
 
 
 def _must_keep_its_name(mention: Mention) -> bool:

@@ -18,7 +18,7 @@ DEVICE_RUNTIME = "cudalink/device_runtime.h"
 THRUSTS_STREAMS = "cudalink/thrust/streams"
 # nvcc defines the macros of these headers before every source.
 WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath", "cstdlib", "cstdio")
-# Under this macro no header includes libcu++, and four headers declare only their most used names.
+# Under this macro no header includes libcu++, and a few C++ headers declare only their most used names.
 LIGHT = "__CUDALINK_LIGHT"
 
 # If several headers have a name, the first of them in this order is included for it.
@@ -26,10 +26,11 @@ _C_HEADERS = (
     HOST_MACROS, "cstddef", "climits", "cfloat", "cstdint", "cstdio", "sys/types.h", "cstdlib", "cstring", "cmath",
     "ctime",
 )  # fmt: skip
-# nvcc includes these before every source, through its runtime's header. Each has a light version.
+# nvcc includes these before every source, through its runtime's header.
 _IMPLICIT_CXX_HEADERS = ("limits", "type_traits", "utility", "algorithm")
+_WITH_LIGHT_VERSIONS = (*_IMPLICIT_CXX_HEADERS, "array")
 # These headers of the C++ library can be included under the macro LIGHT.
-WITHOUT_LIBCUDACXX = frozenset((*_IMPLICIT_CXX_HEADERS, "initializer_list", "new"))
+WITHOUT_LIBCUDACXX = frozenset((*_WITH_LIGHT_VERSIONS, "initializer_list", "new"))
 _CXX_HEADERS_WITH_A_C = ("charconv", "chrono", "complex", "concepts")
 _GLOBAL_NAME = r"(?m)^(?:#define|typedef [^;]*|using ::cuda::std::(?=mem|str)) ?\b(\w+)(?:[ (;]|$)"
 _MACRO_SECTION = r'(?s)begin_macros\.h"\n(.*?)#include "[\w/]*end_macros\.h"'
@@ -98,7 +99,7 @@ def names_in_std(header: str) -> frozenset[str]:
 @functools.cache
 def light_names() -> frozenset[str]:
     """Return the names in std that the light versions of the C++ headers declare."""
-    text = "".join(_text_of(f"cudalink/light/{header}.h") for header in _IMPLICIT_CXX_HEADERS)
+    text = "".join(_text_of(f"cudalink/light/{header}.h") for header in _WITH_LIGHT_VERSIONS)
     return frozenset(" ".join(re.findall(r"(?m)^// Declares: (.*)", text)).split())
 
 
