@@ -51,7 +51,7 @@ _HARMLESS_REDEFINITION = (
 _RENAMED_FUNCTION = r"\b__cudalink_(?=(?:pow|isfinite|isinf|isnan|signbit)\b)"
 _REFUSED_POW = (
     "NVRTC's pow(float, int) and pow(double, int) differ from nvcc's, and cudalink cannot replace them in a file that "
-    "has its own kernel, type or macro named pow. Write std::pow or powf in this call, or rename your own pow.\n"
+    "has tile code, or its own kernel, type or macro named pow. Write std::pow or powf in this call.\n"
 )
 
 

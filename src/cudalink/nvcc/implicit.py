@@ -29,6 +29,8 @@ _HAS_ASYNC_COPIES = r"cuda_pipeline|cuda_awbarrier|cooperative_groups/memcpy_asy
 _WITH_UNMARKED_FUNCTIONS = r"cuda\.h|cudaTypedefs\.h|thrust/iterator/"
 _OPENS_OR_RENAMES_CUB = rb"namespace\s++(?:\w++\s*+=\s*+)?(?:::)?cub\s*+[;{]"
 _CLASSES_OF_STD = ("array", "pair", "integral_constant", "bool_constant", "true_type", "false_type")
+# The last of these is a macro, which may stand for "__global__ void".
+_ENDS_HEAD_OF_KERNEL = rb"(?:\bvoid|__global__|__launch_bounds__\s*\([^;{]*\)|^[A-Z_]{3,})$"
 _INT128 = ("__int128", "__int128_t", "__uint128_t")
 # NVRTC declares these functions with other results than nvcc does.
 _RENAMED_FUNCTIONS = ("pow", "isfinite", "isinf", "isnan", "signbit")
@@ -96,7 +98,9 @@ def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) 
     for name in filter(code.words.__contains__, _RENAMED_FUNCTIONS):
         # The name of a function is seen by the linker.
         is_exported = is_relocatable and code.may_declare(name)
-        if not is_exported and not code.has_mention(name, _must_keep_its_name):
+        # The compiler of tile code recognises its own functions by their names.
+        is_built_in = code.includes_one_like("cuda_tile")
+        if not is_exported and not is_built_in and not code.has_mention(name, _must_keep_its_name):
             yield f"__CUDALINK_RENAME_{name}"
         elif name == "pow":
             yield "__CUDALINK_REFUSE_POW_OF_INT"
@@ -109,10 +113,10 @@ def _may_use_classes_of_std(code: KeptCode) -> bool:
 
 def _must_keep_its_name(mention: Mention) -> bool:
     """Return whether a macro of this name could change the name of a kernel or a variable, or the branch of an #if."""
-    is_kernel = re.search(rb"\bvoid$|__launch_bounds__.*\)$", mention.before)
+    is_kernel = re.search(_ENDS_HEAD_OF_KERNEL, mention.before)
     is_variable = re.search(rb"__(?:device|constant|managed)__", mention.before) and mention.after in b"=;[{"
     is_tested = re.match(rb"#\s*+(?:if|elif|undef)", mention.before)
-    may_be_argument_of_macro = mention.before[-1:] in (b"(", b",", b"") and mention.after in (b",", b")")
+    may_be_argument_of_macro = mention.before[-1:] in (b"(", b",") and mention.after in (b",", b")")
     return bool(mention.is_type_or_macro() or is_kernel or is_variable or is_tested or may_be_argument_of_macro)
 
 

@@ -15,7 +15,10 @@ _LOOK_BEHIND_BYTES = 80
 
 
 class Mention(NamedTuple):
-    """One place where the text has a name. `before` is the start of its line, and `after` is the next sign."""
+    """One place where the text has a name.
+
+    `before` is the last line of code before it, and `after` is the next sign.
+    """
 
     before: bytes
     after: bytes
@@ -93,7 +96,7 @@ def _mentions(text: bytes, name: str) -> Iterator[Mention]:
     for found in re.finditer(rb"%s\b\s*+(==|.?)" % name.encode("latin-1"), text):
         before = text[max(found.start() - _LOOK_BEHIND_BYTES, 0) : found.start()]
         if not re.match(rb"\w", before[-1:]):
-            yield Mention(before.rpartition(b"\n")[2].strip(), found[1])
+            yield Mention(before.rstrip().rpartition(b"\n")[2].lstrip(), found[1])
 
 
 def opens_std(text: bytes) -> bool:

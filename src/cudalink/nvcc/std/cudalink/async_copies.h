@@ -1,5 +1,5 @@
-// Under NVRTC, these two headers of the toolkit declare uint64_t as unsigned long long. In a whole file it is the host's
-// type. So they are read here as nvcc reads them, and then take the type from <stdint.h>.
+// Under NVRTC, these two headers of the toolkit declare uint64_t as unsigned long long. In a whole file it is the
+// host's type. So they are read here as nvcc reads them, and then take the type from <stdint.h>.
 #pragma once
 #include "../cstdint"
 

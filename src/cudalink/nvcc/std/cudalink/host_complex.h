@@ -15,8 +15,10 @@ template <class _Tp> class complex {
 public:
   typedef _Tp value_type;
 
-  __device__ constexpr complex(const _Tp &__re = _Tp(), const _Tp &__im = _Tp()) : __real_part(__re), __imag_part(__im) {}
-  __device__ constexpr complex(const ::cuda::std::complex<_Tp> &__z) : __real_part(__z.real()), __imag_part(__z.imag()) {}
+  __device__ constexpr complex(const _Tp &__re = _Tp(), const _Tp &__im = _Tp())
+      : __real_part(__re), __imag_part(__im) {}
+  __device__ constexpr complex(const ::cuda::std::complex<_Tp> &__z)
+      : __real_part(__z.real()), __imag_part(__z.imag()) {}
   template <class _Up, typename enable_if<(sizeof(_Up) <= sizeof(_Tp)), int>::type = 0>
   __device__ constexpr complex(const complex<_Up> &__z) : __real_part(__z.real()), __imag_part(__z.imag()) {}
   template <class _Up, typename enable_if<(sizeof(_Up) > sizeof(_Tp)), int>::type = 0>

@@ -24,7 +24,8 @@ template <class _Tp, size_t _Size> __device__ __CUDALINK_CONSTEXPR_14 void swap(
 template <class _Tp> struct tuple_size;
 template <class _Tp, class = void> struct __size_of_const {};
 template <class _Tp>
-struct __size_of_const<_Tp, decltype(void(tuple_size<_Tp>::value))> : integral_constant<size_t, tuple_size<_Tp>::value> {};
+struct __size_of_const<_Tp, decltype(void(tuple_size<_Tp>::value))>
+    : integral_constant<size_t, tuple_size<_Tp>::value> {};
 template <class _Tp> struct tuple_size<const _Tp> : __size_of_const<_Tp> {};
 #if __cplusplus >= 201402L
 template <class _Tp> constexpr size_t tuple_size_v = tuple_size<_Tp>::value;

@@ -59,8 +59,8 @@ template <class _Precedes, class _Swap> struct __sorter {
     while (__begin < --__end) __swap(__begin++, __end);
   }
 
-  // Each step cuts the longer of two sorted runs in half, and the other where that middle value belongs. It exchanges the
-  // two inner pieces, which leaves two smaller merges. The larger of those waits on a stack.
+  // Each step cuts the longer of two sorted runs in half, and the other where that middle value belongs. It exchanges
+  // the two inner pieces, which leaves two smaller merges. The larger of those waits on a stack.
   __CUDALINK_ALGORITHM void __merge(long long __begin, long long __middle, long long __end) {
     struct __runs { long long __begin, __middle, __end; };
     __runs __waiting[40] = {{__begin, __middle, __end}};
@@ -189,7 +189,8 @@ __CUDALINK_ALGORITHM _Out exclusive_scan(__one_thread, _It __first, _It __last, 
   return __out;
 }
 
-template <class _It, class _Test> __CUDALINK_ALGORITHM _It find_if(__one_thread, _It __first, _It __last, _Test __test) {
+template <class _It, class _Test>
+__CUDALINK_ALGORITHM _It find_if(__one_thread, _It __first, _It __last, _Test __test) {
   while (__first != __last && !__test(*__first)) ++__first;
   return __first;
 }
