@@ -3,15 +3,14 @@
 import io
 import pathlib
 import re
-import sys
 import time
 import warnings
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import KERNEL, TEMPLATE, build, ir, link, needs_cccl, needs_link, plan_of, program, ptx
-from whole_files import MAIN, SAMPLES, kernels_of, stored_by_got, whole, write
+from support import KERNEL, TEMPLATE, build, ir, link, needs_cccl, needs_link, program, ptx
+from whole_files import MAIN, SAMPLES, first_attempt, kernels_of, stored_by_got, whole, write
 
 from cudalink import (
     CompileError,
@@ -23,8 +22,9 @@ from cudalink import (
     cli,
     compile_many,
 )
+from cudalink.backends.base import NativeFailure
 from cudalink.backends.nvrtc import api
-from cudalink.skipping import attempts, reading
+from cudalink.skipping import reading
 from cudalink.utils import Bundle, InMemoryProgramCache, make_program_cache_key, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -51,7 +51,17 @@ def refused(text, **options):
 
 @pytest.fixture
 def tries(mocker):
-    return mocker.spy(api, "compile_job")
+    """Count the compiles. Preprocessing is not one."""
+    compiles = mocker.Mock()
+    compile_job = api.compile_job
+
+    def counting(job, more_flags=()):
+        if "-Xcudafe=--preprocess" not in more_flags:
+            compiles()
+        return compile_job(job, more_flags)
+
+    mocker.patch.object(api, "compile_job", counting)
+    return compiles
 
 
 class TestFromFile:
@@ -94,23 +104,18 @@ class TestTheOption:
 
     @pytest.mark.parametrize(
         "more", ["", "int helper() { return 1; }\n", "#ifndef __CUDACC_RTC__" + MAIN + "#endif\n",
-                 "#if __CUDA_ARCH__ < 100" + MAIN + "#endif\nint unused;\n"],
+                 "#if __CUDA_ARCH__ < 100" + MAIN + "#endif\n"],
     )  # fmt: skip
-    def test_a_source_that_compiles_as_it_is_keeps_its_bytes_and_its_tries(self, more, tries):
+    def test_a_source_that_compiles_as_it_is_keeps_its_bytes_and_takes_one_try(self, more, tries):
         plain = compiled(more + KERNEL, skip_host_code=False).code
-        count = tries.call_count
+        tries.reset_mock()
         assert compiled(more + KERNEL).code == plain
-        assert tries.call_count == 2 * count
+        assert tries.call_count == 1
 
     def test_with_the_device_as_the_default_even_main_compiles_as_it_is(self):
         options = {"device_as_default_execution_space": True, "relocatable_device_code": True}
         text = KERNEL + "\n__device__ int f() { return 1; }\nint g() { return 2; }" + MAIN
         assert compiled(text, **options).code == compiled(text, skip_host_code=False, **options).code
-
-    def test_a_launch_in_a_comment_starts_no_reading(self, mocker):
-        reads = mocker.spy(reading, "read")
-        compiled("// int main() { store<<<1, 1>>>(p); }\n" + KERNEL)
-        assert reads.call_count == 0
 
     def test_an_unmarked_function_may_launch_from_the_device(self):
         text = "__global__ void a() {}\nvoid go() { a<<<1, 1>>>(); }\n__global__ void b() { go(); }"
@@ -119,16 +124,15 @@ class TestTheOption:
             compiled(text, skip_host_code=False, **options).code
         )
 
-    def test_the_systems_macros_give_way_to_a_library_that_refuses_them(self):
-        text = "#include <cstdio>\n#ifdef __linux__\n#define N 1\n#else\n#define N 2\n#endif\n"
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            value = got(text + GOT % "N" + MAIN)
-        assert bool(caught) == (value == 2 and sys.platform == "linux")
+    def test_the_systems_macros_are_hidden_from_libraries(self):
+        write("inc/nv/a.h", "#ifdef __NVCC__\n#error seen\n#endif\n#define FROM_A_LIBRARY 1")
+        text = "#include <nv/a.h>\n#if defined(__NVCC__) && FROM_A_LIBRARY\n#define N 1\n#else\n#define N 2\n#endif\n"
+        assert got(text + GOT % "N" + MAIN, include_path="inc") == 1
 
-    def test_one_wrong_guess_about_a_macro_is_not_made_again(self, tries):
+    def test_the_compilers_own_macros_take_no_second_try(self, tries):
         branches = "".join(f"#ifdef cudaStreamDefault\n#define N{n} 1\n#endif\n" for n in range(9))
         assert got(branches + GOT % "N8" + MAIN) == 1
-        assert tries.call_count == 2
+        assert tries.call_count == 1
 
     def test_constants_that_call_one_host_function_go_together(self, tries):
         constants = "".join(f"const int {name} = getpid();\n" for name in "abc")
@@ -176,8 +180,7 @@ class TestTheOption:
     def test_macros_from_options_count(self):
         text = "#ifdef WIDE\n#define MARK __device__\n#endif\nMARK int f() { return 2; }\n"
         text += "#ifdef __linux__\n#error linux\n#endif\n"
-        with pytest.warns(RuntimeWarning, match="does not define __linux__"):
-            assert got(text + GOT % "f()" + MAIN, define_macro="WIDE", undefine_macro="__linux__") == 2
+        assert got(text + GOT % "f()" + MAIN, define_macro="WIDE", undefine_macro="__linux__") == 2
 
     def test_headers_in_memory_and_before_the_source_are_covered(self):
         write("first.h", "#include <map>\nconst int A = 1;\nvoid f() { throw 1; }")
@@ -209,9 +212,10 @@ class TestErrors:
     @pytest.mark.parametrize(
         ("text", "said"),
         [
-            (TORCH + "__global__ void k(at::Half *p) {}", r"whole.cu\(2\) needs at::Half, from <torch/extension.h>"),
-            (TORCH + "using H = at::Half;\n__global__ void k(H *p) {}", "'H' .* it needs at::Half, from <torch/ext"),
-            (TORCH + "__device__ int f() {\nreturn sizeof(at::Half); }" + GOT % "f()", r"whole.cu\(3\) needs at::Half"),
+            (TORCH + "__global__ void k(at::Tensor *p) {}", r"whole.cu\(2\) needs at::Tensor, from <torch/ext"),
+            (TORCH + "using H = at::Tensor;\n__global__ void k(H *p) {}", "'H' .* it needs at::Tensor, from <torch"),
+            (TORCH + "__device__ int f() {\nreturn sizeof(at::Tensor); }" + GOT % "f()",
+             "calls 'f' .* because it needs at::Tensor"),
             (
                 "#include <iostream>\nstruct A { std::string s; };\nstruct B { A a; };\n__global__ void k(B b) {}",
                 "(?s)'B' of .*'A' of .* it needs std::string, from <string>",
@@ -223,11 +227,9 @@ class TestErrors:
              "};" + GOT % "sizeof(A)", "'A' of .* needs std::vector"),
             (HOST + "__host__ __device__ int f() {\nreturn std::vector<int>().size(); }\n" + GOT % "f()",
              "calls 'f' .* skipped, because it needs std::vector"),
-            ("#define K2(n) __global__ void k##n() {} void h() { throw 1; }\n#define K(n) K2(n)\nK(__CUDA_ARCH__)",
-             "exception"),
             ("const int N = 1;\n#define N (N + 1)\n#define K __global__ void k(int *p) { *p = N; "
              "} void h() { throw 1; }\n"
-             "K", "exception"),
+             "K", "defined in terms of itself"),
             ("int n = 3;\n" + GOT % "n", r"'n' of whole.cu\(1\) is a host variable"),
             ("struct A { flaot x; };\n__global__ void k(A a) {}", r'whole.cu\(1\): error: identifier "flaot"'),
             ('static_assert(sizeof(int) == 3, "odd");' + KERNEL, "odd"),
@@ -257,29 +259,22 @@ class TestErrors:
 
     def test_a_name_expression_can_need_a_host_header(self):
         text = TORCH + "template <class T> __global__ void k(T *) {}"
-        assert "needs at::Half, from <torch/extension.h>" in str(refused(text, names=["k<at::Half>"]))
+        assert "needs at::Tensor, from <torch/extension.h>" in str(refused(text, names=["k<at::Tensor>"]))
 
-    @pytest.mark.parametrize("text", ["int helper() { return typo; }" + GOT % "helper()", "int a b typo;\n" + KERNEL])
-    def test_a_fault_in_a_file_with_no_host_code_is_reported_as_it_is(self, text):
-        assert refused(text).log == refused(text, skip_host_code=False).log
+    def test_a_file_for_nvrtc_may_leave_out_the_marks_and_its_faults_are_reported(self):
+        assert got("int inner() { return 3; }\nint helper() { return inner(); }\n" + GOT % "helper()") == 3
+        assert b"table" in compiled("int table[2] = {1, 2};\n" + GOT % "table[*p]").code
+        assert '"typo" is undefined' in str(refused("int helper() { return typo; }\n" + GOT % "helper()"))
 
     def test_an_exported_device_function_is_never_lost(self):
-        text = TORCH + "__device__ int f(at::Half h) { return 1; }\n" + KERNEL
+        text = TORCH + "__device__ int f(at::Tensor h) { return 1; }\n" + KERNEL
         assert b"store" in compiled(text).code
-        assert "needs at::Half" in str(refused(text, relocatable_device_code=True))
+        assert "needs at::Tensor" in str(refused(text, relocatable_device_code=True))
 
-    @pytest.mark.parametrize(
-        ("text", "limit"),
-        [('#include "h0.h"\n', "headers deep"), ("#if __A\n" * 1100 + "#endif\n" * 1100, "#if more than"),
-         ('#include "big.h"\n' * 6, "too often")],
-        ids=["includes", "conditions", "repeats"],
-    )  # fmt: skip
-    def test_limits(self, text, limit):
-        write("big.h", "//" + "x" * (1 << 20))
-        for number in range(110):
-            write(f"h{number}.h", f'#include "h{number + 1}.h"\n')
-        with pytest.raises(InputError, match=limit):
-            compiled(text + KERNEL + MAIN)
+    def test_a_header_that_is_read_again_too_often_is_refused(self):
+        write("big.h", ";//" + "x" * (1 << 20))
+        with pytest.raises(InputError, match=r"'.*big\.h' is included too often"):
+            compiled('#include "big.h"\n' * 70 + KERNEL + MAIN)
 
 
 class TestNeverInSilence:
@@ -287,48 +282,44 @@ class TestNeverInSilence:
         ("text", "said"),
         [
             (TORCH + "#ifdef TORCH_CHECK\n#define N 1\n#else\n#define N 2\n"
-             "#endif\n", r"\(2\): TORCH_CHECK .*<torch/ext"),
+             "#endif\n", r"\(2\): .*<torch/extension.h> may define TORCH_CHECK. Pass -DTORCH_CHECK"),
             (TORCH + "#if CUDA_VERSION > 11000\nconst int N = 1;\n#else\nconst int N = 2;\n#endif\n", "<cuda.h>"),
             ("#include <cublas_v2.h>\n#define NEW (CUBLAS_VERSION > 1)\n#if NEW\n#define N 1\n#else\n#define N 2\n"
              "#endif\n",
              "CUBLAS_VERSION"),
             (HOST + "#ifdef INT32_MAX\n#define A\n#endif\n#ifdef A\n#define N 1\n#else\n#define N 2\n"
-             "#endif\n", "<cstdint>"),
+             "#endif\n", "may define INT32_MAX"),
             ("#if __has_include(<torch/all.h>)\n#define N 1\n#else\n#define N 2\n"
-             "#endif\n", "<torch/all.h> is not found"),
-            ("#ifdef __GNUC__\n#define N 1\n#else\n#define N 2\n#endif\n", "does not define __GNUC__"),
+             "#endif\n", "whether <torch/all.h> is installed"),
+            ("#if __GNUC__ > 11\n#define N 1\n#else\n#define N 2\n#endif\n", "Pass -D__GNUC__=VERSION"),
             (HOST + "template <class T> constexpr int v = 2;\n"
              "template <> constexpr int v<int> = sizeof(std::vector<int>);\n"
-             "#define N v<int>\n", r"\(4\): 'v' is skipped here, because it needs std::vector"),
-            (HOST + "short f(...);\nstd::vector<int> f(int);\n#define N sizeof(f(1))\n", "'f' is skipped"),
+             "#define N v<int>\n", r"'v' of whole.cu\(4\) cannot be compiled, because it needs std::vector"),
+            (HOST + "short f(...);\nstd::vector<int> f(int);\n#define N sizeof(f(1))\n", "'f' of whole.cu"),
             (HOST + "struct B { using T = short; };\nstruct D : B { using T = std::vector<int>; };\n"
              "#define N sizeof(D::T)\n",
-             "'T' is skipped"),
+             "'T' of whole.cu"),
             (HOST + "using T = short;\nstruct A { using T = std::vector<int>;\nT t; };\n#define N sizeof(A)\n",
-             "'T' is skipped"),
+             "'A' of whole.cu"),
             ("#include <cerrno>\nenum { B = 2 };\nnamespace n { enum { A, B = 7, C = EIO };\nconst int b = B; }\n"
-             "#define N n::b\n", "'B' is skipped"),
+             "#define N n::b\n", "'b' of whole.cu"),
             ("#include <unistd.h>\ntemplate <class T> const int v = 2;\ntemplate <> const int v<mode_t> = 1;\n"
-             "#define N v<unsigned>\n", "'v' is skipped"),
+             "#define N v<unsigned>\n", "'v' of whole.cu"),
             (HOST + "__device__ int f(int) { return 2; }\n__device__ int f(std::vector<int>::size_type) { return 1; }\n"
-             "#define N f(1ul)\n", "'f' is skipped"),
+             "#define N f(1ul)\n", "'f' of whole.cu"),
             (HOST + "__device__ int f(long) { return 2; }\n__device__ int f(int, std::vector<int> * = 0) { return 1; "
              "}\n"
-             "#define N f(1)\n", "'f' is skipped"),
+             "#define N f(1)\n", "'f' of whole.cu"),
             ("#include <nccl.h>\n#define NEW (V > 1)\n#define V NCCL_MAJOR\n#if NEW\n#define N 1\n#else\n#define N 2\n"
              "#endif\n", "NCCL_MAJOR"),
             (TORCH + "#ifdef TORCH_CHECK\n#define A 1\n#endif\n#ifndef A\n#define A 1\n#define N 2\n"
              "#endif\n", "TORCH_CHECK"),
             (TORCH + '#include "default.h"\n#define N TORCH_VERSION_MAJOR + 1\n', "TORCH_VERSION_MAJOR"),
-            ("#include <sys/param.h>\n#ifndef MIN\n#define MIN 2\n#endif\n#define N MIN\n", "MIN is undefined"),
         ],
     )  # fmt: skip
-    def test_what_may_differ_from_nvcc_warns_on_a_hit_too(self, text, said):
+    def test_what_may_differ_from_nvcc_is_refused(self, text, said):
         write("default.h", "#ifndef TORCH_VERSION_MAJOR\n#define TORCH_VERSION_MAJOR 1\n#endif")
-        cache = InMemoryProgramCache()
-        for _ in range(2):
-            with pytest.warns(RuntimeWarning, match=said):
-                assert got(text + GOT % "N" + MAIN, cache=cache) == 2
+        assert re.search(said, str(refused(text + GOT % "N" + MAIN)))
 
     def test_namesakes_that_device_code_cannot_get_go_quietly(self):
         text = HOST + "std::vector<int> a(int);\nstruct A { using T = std::vector<int>; __device__ void f(); };\n"
@@ -336,11 +327,10 @@ class TestNeverInSilence:
         assert got(text + GOT % "f(sizeof(B::T))") == 4
 
     @needs_cccl
-    def test_a_librarys_template_that_loses_a_specialisation_warns(self):
+    def test_a_librarys_template_that_loses_a_specialisation_is_refused(self):
         text = "#include <unistd.h>\n#include <mma.h>\n"
         text += "template <> struct nvcuda::wmma::helper_traits<pid_t *> {};\n"
-        with pytest.warns(RuntimeWarning, match="'helper_traits' is skipped here, because it needs pid_t"):
-            compiled(text + KERNEL)
+        assert re.search("'helper_traits' .* because it needs pid_t", str(refused(text + KERNEL)))
 
     def test_a_warning_is_no_reason_to_refuse(self):
         text = "#include <cstdio>\nconst unsigned char n = 257;\nstruct A { void f(FILE *); };\n"
@@ -348,8 +338,7 @@ class TestNeverInSilence:
 
     def test_a_requirement_sees_host_functions(self):
         text = HOST + "std::vector<int> f(int);\ntemplate <class T> concept C = requires(T t) { f(t); };\n"
-        with pytest.warns(RuntimeWarning, match="'f' is skipped"):
-            compiled(text + GOT % "C<int>", std="c++20")
+        assert "'f' of whole.cu(3)" in str(refused(text + GOT % "C<int>", std="c++20"))
 
     def test_an_override_need_not_say_so(self):
         text = "struct B { virtual void h() {} };\nstruct D : B { void h() { throw 1; } };\n"
@@ -360,7 +349,7 @@ class TestNeverInSilence:
         assert got(text + "#ifndef TORCH_CHECK\n#define TORCH_CHECK AT_CHECK\n#endif\n" + GOT % 1) == 1
 
     def test_overloads_for_a_host_type_go_quietly(self):
-        text = TORCH + "__device__ int f(at::Half) { return 1; }\n__device__ int f(int) { return 2; }\n"
+        text = TORCH + "__device__ int f(at::Tensor) { return 1; }\n__device__ int f(int) { return 2; }\n"
         assert got(text + GOT % "f(0)") == 2
 
     @needs_cccl
@@ -433,7 +422,7 @@ class TestWithTheRest:
         header = write("inc/n.h", HOST + "const int N = 1;")
         text = "#include <n.h>\n" + GOT % "N" + MAIN
         options = {"include_path": ["first", "inc"], "cache": tmp_path / "cache"}
-        reads = mocker.spy(reading, "read")
+        reads = mocker.spy(reading.Reader, "read")
         time.sleep(0.05)
         assert [got(text, **options), got(text, **options), reads.call_count] == [1, 1, 1]
         header.write_text(HOST + "const int N = 2;")
@@ -492,7 +481,11 @@ class TestWithTheRest:
 
 
 def skipped(text):
-    return attempts.Skipping(plan_of(program(text, skip_host_code=True)).job).job.sources[0].data
+    """Return the text of the first compile, or None if the preprocessor refuses the source."""
+    try:
+        return first_attempt(text).job.sources[0].data
+    except (CUDAError, NativeFailure):
+        return None
 
 
 PIECES = re.findall(r"\n#\w+ |\w+|\S", " ".join(sample.text for sample in SAMPLES.values()))
@@ -504,9 +497,11 @@ class TestAnyText:
     @given(st.lists(st.sampled_from(PIECES) | st.sampled_from("{}()<>;,\n"), max_size=40))
     def test_every_line_stays_and_no_kernel_is_lost(self, pieces):
         text = " ".join(pieces)
-        assert skipped(text).count(b"\n") == text.count("\n")
+        new_text = skipped(text)
+        assume(new_text is not None)
+        assert new_text.count(b"\n") == text.count("\n")
         if not re.search(r"""[#"'/\\]""", text):
-            assert skipped(text).count(b"__global__") == text.count("__global__")
+            assert new_text.count(b"__global__") == text.count("__global__")
 
     @settings(max_examples=60)
     @given(st.sampled_from(sorted(SAMPLES)), st.integers(0, 600), st.integers(0, 12), st.sampled_from(PIECES))
@@ -535,7 +530,3 @@ class TestAnyText:
             return time.process_time() - start
 
         assert seconds(5000) < 25 * seconds(500) + 0.5
-
-    def test_macros_that_explode_are_left_to_the_compiler(self):
-        text = "#define A0 x;\n" + "".join(f"#define A{n + 1} A{n} A{n}\n" for n in range(60))
-        assert b"store" in build(text + "void f() { A60 }\n" + KERNEL + MAIN, skip_host_code=True).code

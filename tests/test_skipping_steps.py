@@ -5,14 +5,13 @@ import shutil
 import subprocess
 
 import pytest
-from support import needs, needs_cccl, plan_of, program
+from support import needs, needs_cccl
+from whole_files import first_attempt as skipping
 from whole_files import write
 
-from cudalink.skipping import attempts
 
-
-def skipping(text, **options):
-    return attempts.Skipping(plan_of(program(text, skip_host_code=True, **options)).job)
+def outline_of(text, **options):
+    return skipping(text, **options).preparation.selection.outline
 
 
 def squeezed(text):
@@ -38,7 +37,7 @@ def squeezed(text):
 def test_macros_expand_as_the_preprocessor_expands_them(text):
     command = ["cpp", "-P", "-x", "c++", "-std=gnu++20", "-DGIVEN=7", "-DONE"]
     expected = subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
-    tokens = skipping(text, define_macro=["GIVEN=7", "ONE"])._outline.tokens
+    tokens = outline_of(text, std="c++20", define_macro=["GIVEN=7", "ONE"]).tokens
     assert squeezed(b"".join(tokens)) == squeezed(expected)
     assert re.findall(r'".*?[^\\]"', expected) == [token.decode() for token in tokens if token.startswith(b'"')]
 
@@ -67,7 +66,7 @@ def test_macros_expand_as_the_preprocessor_expands_them(text):
     ],
 )  # fmt: skip
 def test_the_declarations_and_their_names(text, outline):
-    found = [" ".join([one.kind.name, *map(bytes.decode, one.names)]) for one in skipping(text)._outline.everything]
+    found = [" ".join([one.kind.name, *map(bytes.decode, one.names)]) for one in outline_of(text).everything]
     assert "; ".join(found) == outline
 
 
@@ -83,22 +82,18 @@ KERNEL = "__global__ void k() { USES; }"
         ("f", "template <class T> void f(T) «{ 1; }»; «template void f<int>(int);»"),
         ("A", "struct A { __device__ int f(const int); int f(long); }; int A::f(int n) { return n; "
          "} «int A::f(long) { 1; }»"),
-        ("0", "#if __A\n#define MY_API\n#endif\n«MY_API void f() { 1; }» CUB_DEVICE void g() { 1; }"),
+        ("0", "«MY_MARK void f() { 1; }» CUB_DEVICE void g() { 1; }"),
+        ("0", "#define B __global__ void b() { N; } void h() { 1; }\n«B»__global__ void b() { N; }"),
+        ("0", "«#if __A\nint a;\n#elif 1\n»using namespace n;«\n#else\nint b;\n#endif»"),
         ("0", "#define G(x) __global__ void x() {}\nvoid f() { G(a) }"),
         ("0", "«template <class T> struct A {}; template <> struct A<int> {};» template <> struct B<int> {};"),
-        ("0", "#if __A\n#define G __global__\n#endif\nG void g() {}\n#define __device__\n__device__ void f() { 1; }"),
-        ("0", "#if __A\n#define OPEN(x) namespace x {\n#else\n#define OPEN(x)\n#endif\nOPEN(n) «void f() { 1; }» }"),
-        ("0", "#if __A\n#define B(x) __global__ void x() {} void h() { 1; }\n#endif\nB(a)"),
-        ("0", "#if __A\n#define N 1\n#endif\n#define B __global__ void b() { N; } void h() { 1; }\n"
-         "«B»__global__ void b() { N; }"),
-        ("0", "#if __A\n#define X\n#endif\n#ifdef X\n«void f() { 1; }»\n#else\n«void g() { 1; }»\n#endif"),
         ("0", "«#include <gtest/gtest.h>\nTEST(a, b) { 1; }» MINE(a) { 1; }"),
         ("a.std", "«#include <vector>\n»struct A { int vector; }; const A a = b.std::vector;"),
         ("A::n", "«#include <vector>\n»struct A { «std::vector<int> v; int m; int f();» static const int n = 1; };"),
         ("0", "«#include <algorithm>\n#include <random>\n#include <chrono>\n»#include <new>\n#include <cstdio>\n"),
-        ("std::array", "«#include <random>\n»#include <array>\n"),
-        ("array", "#include <array>\n«#include <bit>\n»using namespace std;"),
-        ("array", "«#include <array>\n»"),
+        ("std::bitset", "«#include <random>\n»#include <bitset>\n"),
+        ("bitset", "#include <bitset>\n«#include <bit>\n»using namespace std;"),
+        ("bitset", "«#include <bitset>\n»"),
     ],
 )  # fmt: skip
 def test_what_goes(uses, text):
@@ -115,7 +110,7 @@ def test_what_goes(uses, text):
 )  # fmt: skip
 def test_only_the_standard_headers_in_use_are_implied(uses, implied):
     job = skipping("using namespace std;" + KERNEL.replace("USES", uses)).job
-    assert [re.split(r"[/\\]", path)[-1] for path in job.settings.texts("pre_include")[2:]] == implied
+    assert [re.split(r"[/\\]", path)[-1] for path in job.settings.texts("pre_include")[3:]] == implied
 
 
 def test_no_fallback_is_used_unasked():
@@ -132,8 +127,8 @@ def test_whose_headers_are_read(tmp_path):
     write("toolkit/cuda_runtime.h", "")
     write("toolkit/b.h", "")
     write("guarded.h", "#ifndef GUARD\n#define GUARD\nint a;\n#endif")
-    absolute = write(tmp_path / "far" / "c.h", "")
-    odd = write('in"c/d.h' if absolute.drive == "" else "inc/d.h", "")
+    absolute = write(tmp_path / "far" / "c.h", "int c;")
+    odd = write('in"c/d.h' if absolute.drive == "" else "inc/d.h", "int d;")
     names = ["<cutlass/a.h>", "<b.h>", "<cuda_fp16.h>", f"<{absolute}>", "<d.h>", '"guarded.h"', '"guarded.h"']
     job = skipping("".join(f"#include {name}\n" for name in names), include_path=["inc", "toolkit", odd.parent]).job
     assert [re.split(r"[/\\]", source.name)[-1] for source in job.sources[1:]] == ["c.h", "d.h", "guarded.h"]

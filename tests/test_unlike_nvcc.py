@@ -306,16 +306,16 @@ def test_an_attribute_is_seen_in_a_macro_of_the_options():
         build("struct S { char a; int b; } TIGHT;", define_macro="TIGHT=__attribute__((packed))")
 
 
+LAUNCHES_A_TEMPLATE = "template <int> __global__ void t() {}\n__global__ void k() {}\nvoid run() { t<1><<<1, 1>>>(); }"
+
+
 def test_a_header_below_isystem_is_quiet_about_all_but_what_is_unlike_nvcc(capsys):
     pathlib.Path("vendor").mkdir()
-    pathlib.Path("vendor/v.h").write_text(
-        f"struct S {{ char a; int b; }} __attribute__((packed));\n{either('__GNUC__')}"
-    )
+    pathlib.Path("vendor/v.h").write_text(f"{LAUNCHES_A_TEMPLATE}\n__global__ void idle() {{ int unused; }}")
     pathlib.Path("k.cu").write_text("#include <v.h>")
     assert main(["compile", "k.cu", "-cubin", "-arch=sm_80", "-isystem", "vendor", "-Werror"]) == 0
-    packed, macro = capsys.readouterr().err.splitlines()
-    assert "v.h(1): warning: unlike nvcc, NVRTC ignores this packed" in packed
-    assert "v.h(2): warning: unlike nvcc, NVRTC does not define __GNUC__" in macro
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "v.h(1): warning: unlike nvcc, any instance of the template t" in line
 
 
 def test_ptx_that_the_assembler_refuses_can_be_had_for_a_virtual_architecture():
@@ -344,10 +344,10 @@ def test_the_mark_on_pow_is_no_error_where_deprecations_are():
 
 
 def test_the_command_line_warns_once(capsys):
-    pathlib.Path("k.cu").write_text(f"\n{either('__GNUC__')}")
+    pathlib.Path("k.cu").write_text(f"\n{LAUNCHES_A_TEMPLATE}")
     assert main(["compile", "k.cu", "-Werror", "all-warnings", "-arch=sm_80", "-cubin"]) == 0
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("k.cu(2): warning: unlike nvcc, NVRTC does not define __GNUC__")
+    assert line.startswith("k.cu(2): warning: unlike nvcc, any instance of the template t")
 
 
 @pytest.mark.parametrize(

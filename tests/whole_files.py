@@ -9,9 +9,11 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
-from support import NVCC
+from support import NVCC, plan_of, program
 
-from cudalink import Program, ProgramOptions
+from cudalink import Program, ProgramOptions, skipping
+from cudalink.backends.base import RunOptions
+from cudalink.build.runner import LocalRunner
 
 MAIN = "\nint main() { return 0; }\n"
 
@@ -39,6 +41,12 @@ def write(path, text):
 
 def whole(path, headers=None, **options):
     return Program.from_file(path, ProgramOptions(**{"arch": "sm_80", **options}), headers=headers)
+
+
+def first_attempt(text, **options):
+    """Return the attempt that skipping the text's host code starts with."""
+    job = plan_of(program(text, skip_host_code=True, **options)).job
+    return skipping.first_attempt(job, RunOptions(), LocalRunner().run_once)
 
 
 def by_nvcc(path, *flags, kind="ptx", arch="sm_80"):

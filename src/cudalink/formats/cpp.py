@@ -114,6 +114,21 @@ _PLAIN_DIRECTIVE = (
     + rb"""(?P<operand>[^"'/\\\n<%]*+|[ \t]*+<[^<>\\\n]*+>[ \t\r]*+)(?://[^\\\n]*+)?\n"""
 )
 
+# These are for code whose directives have been dealt with. Operators of several characters are one token here.
+_DIGRAPHS = {b"<%": b"{", b"%>": b"}", b"<:": b"[", b":>": b"]"}
+_OPERATOR = rb"<%|%>|<:(?!:[^:>])|:>|<<<|>>>|<=>|<<=|>>=|->\*|\.\.\.|::|->|\.\*|\+\+|--|<<|>>|&&|\|\||[-+*/%&|^<>=!]="
+_IGNORED = rb"(?m:^)#[^\n]*+|%s|%s|%s" % (_LINE_COMMENT, _BLOCK_COMMENT, _SPLICE)
+_LITERAL = b"%s|%s(?:%s)" % (_RAW_STRING, _ENCODING, _STRING_OR_CHARACTER)
+_CODE_TOKEN = rb"\s*+(?:%s|(?P<token>(?:%s)%s*+|%s|%s|%s|\S)|\Z)" % (
+    _IGNORED, _LITERAL, _LETTER, _NUMBER, _WORD, _OPERATOR,
+)  # fmt: skip
+_UNTIL_SEPARATOR = _any_number_of(
+    rb"""[^;{}()"'/\w]++""", _LINE_COMMENT, _BLOCK_COMMENT, _LITERAL, _NUMBER, _WORD, b"/"
+)
+_NUMBERS = (rb"[\s,+-]++", rb"\.?\d[\w.]*+", _LINE_COMMENT, _BLOCK_COMMENT)
+_ROW = rb"\{%s\}" % _any_number_of(*_NUMBERS, rb"\{%s\}" % _any_number_of(*_NUMBERS))
+_TABLE = rb"\{%s\}" % _any_number_of(*_NUMBERS, _ROW)
+
 
 def spliced(text: bytes) -> bytes:
     """Join the lines that a backslash continues. A word that is not in the result is no token of the text."""
@@ -133,6 +148,32 @@ def blanked(text: bytes) -> bytes:
             lines = text[token.start : token.end].split(b"\n")
             code[token.start : token.end] = b"\n".join(b" " * len(line) for line in lines)
     return bytes(code)
+
+
+def code_tokens(code: bytes) -> list[bytes]:
+    """Return the tokens of code that has been preprocessed, or whose directives are blank.
+
+    Lines that start with # are passed over, and a digraph becomes the bracket that it stands for.
+    """
+    return [_DIGRAPHS.get(token, token) for token, _ in re.findall(_CODE_TOKEN, code) if token]
+
+
+def code_token_spans(code: bytes) -> list[tuple[int, int]]:
+    """Return the start and the end of each token that `code_tokens` finds."""
+    return [match.span("token") for match in re.finditer(_CODE_TOKEN, code) if match["token"]]
+
+
+def separators(text: bytes, start: int, end: int) -> Iterator[range]:
+    """Yield the offsets of each semicolon, brace and parenthesis in a part of the text that has no directive.
+
+    A table of numbers in braces is yielded as one range, so that a large table takes little time.
+    """
+    skip = re.compile(_UNTIL_SEPARATOR).match
+    match_table = re.compile(_TABLE).match
+    while (skipped := skip(text, start, end)) and skipped.end() < end:
+        table = match_table(text, skipped.end(), end)
+        start = table.end() if table else skipped.end() + 1
+        yield range(skipped.end(), start)
 
 
 def directives(text: bytes) -> Iterator[Directive]:

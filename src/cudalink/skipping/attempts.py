@@ -1,181 +1,190 @@
-"""Compiling a job without its host code. Each try that fails shows what to do otherwise in the next."""
+"""Compiling a job without its host code. Each compile that fails shows what to do differently in the next."""
 
 import re
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from cudalink import formats
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CompileError
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log
-from cudalink.nvcc import fallbacks, host_code, standard
-from cudalink.nvcc.attempts import Attempt, PlainAttempt
+from cudalink.includes.manifest import Manifest
+from cudalink.nvcc import fallbacks
+from cudalink.nvcc.advice import WAY_ROUND
 from cudalink.pch.opening import cuts_of
-from cudalink.skipping import checks, reading, remarks
+from cudalink.skipping import assumptions, attributes, checks, remarks, variables
 from cudalink.skipping.blame import Blame
 from cudalink.skipping.declarations import Declaration
-from cudalink.skipping.headers import Headers
-from cudalink.skipping.includes import Includes
-from cudalink.skipping.noise import without_noise
+from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.outline import Outline
-from cudalink.skipping.places import File
+from cudalink.skipping.reading import Reader, RunOnce, Unit
 from cudalink.skipping.rewriting import Rewriting
 from cudalink.skipping.selection import Refusal, Selection
 from cudalink.skipping.spaces import spaces_of
 
+_MOST_HAZARDS_SHOWN = 8
 
-class Skipping:
-    """`job` is the latest that was compiled, or the first that will be."""
 
-    def __init__(self, original: Job) -> None:
-        self._original = original
-        self._is_relocatable = original.lto or original.settings.is_on("relocatable_device_code")
-        self._main = File(original.sources[0].name, original.sources[0].data)
-        self._headers = Headers(original)
-        self._corrections = reading.Corrections()
-        expressions = b" ".join(original.name_expressions)
-        self._wanted = set(re.findall(rb"\w+", expressions))
-        self._expressions = set(re.findall(r"(?=\b(\w+::\w+))", decode_log(expressions)))
-        self._expressions.update(map(decode_log, self._wanted))
-        self._read()
+def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> "SkippingAttempt":
+    """Preprocess and parse the job's source, and return the attempt to compile its device code."""
+    job = replace(job, settings=job.settings.without("skip_host_code"))
+    reader = Reader(job, options, run_once)
+    wanted = set(re.findall(rb"\w+", b" ".join(job.name_expressions)))
+    device_is_default = job.settings.is_on("device_as_default_execution_space")
+    is_relocatable = job.lto or job.settings.is_on("relocatable_device_code")
 
-    def _read(self) -> None:
-        self._outline = Outline(reading.read(self._original, self._main, self._headers, self._corrections))
-        device_is_default = self._original.settings.is_on("device_as_default_execution_space")
-        self._spaces = spaces_of(self._outline, device_is_default=device_is_default)
-        self._refusals: dict[Declaration, Refusal] = {}
-        self._select()
+    def select(unit: Unit) -> Selection:
+        outline = Outline(unit)
+        spaces = spaces_of(outline, device_is_default=device_is_default)
+        # A name expression can use the user's macros.
+        return Selection(outline, spaces, unit.macros.reached_from(wanted), {}, is_relocatable=is_relocatable)
 
-    def _select(self) -> None:
-        self._selection = Selection(
-            self._outline, self._spaces, self._wanted, self._refusals, is_relocatable=self._is_relocatable
+    return SkippingAttempt(_Preparation(reader, assumptions.settle(reader, select)), options)
+
+
+@dataclass(frozen=True)
+class _Preparation:
+    """One selection of declarations, and the job that compiles it. `learned` are the refusals that NVRTC has shown."""
+
+    reader: Reader
+    selection: Selection
+    learned: Mapping[Declaration, Refusal] = field(default_factory=dict)
+
+    @cached_property
+    def hazards(self) -> Hazards:
+        return Hazards(self.selection)
+
+    @cached_property
+    def expressions(self) -> set[str]:
+        """Return the words of the name expressions, and their pairs such as ``at::Half``."""
+        text = decode_log(b" ".join(self.reader.job.name_expressions))
+        pairs = re.findall(r"(?=\b(\w+)\s*::\s*(\w+))", text)
+        return {*map("::".join, pairs), *(decode_log(word) for word in self.selection.wanted)}
+
+    @cached_property
+    def rewriting(self) -> Rewriting:
+        return Rewriting(self.selection, self.hazards, self.expressions)
+
+    @cached_property
+    def job(self) -> Job:
+        original = self.reader.job
+        main, *in_memory = original.sources
+        texts = {source.name: source.data for source in in_memory} | self.rewriting.header_texts
+        sources = (
+            main._replace(data=self.rewriting.main_text),
+            *(Source(name, "header", text) for name, text in texts.items()),
         )
-        includes = Includes(self._selection, self._expressions)
-        self._rewriting = Rewriting(self._selection, includes)
-        self.job = self._job_with(includes)
-
-    def _job_with(self, includes: Includes) -> Job:
-        unit = self._outline.unit
-        texts = self._rewriting.texts()
-        main, *in_memory = self._original.sources
-        main = main._replace(data=texts.pop(self._main))
-        headers = {source.name: source.data for source in in_memory}
-        headers |= {file.alias: text for file, text in texts.items()} | includes.stand_ins
-        sources = (main, *(Source(name, "header", text) for name, text in headers.items()))
-
-        settings = self._original.settings.without("pre_include")
-        pre_includes = tuple(filter(None, map(includes.replacement, unit.pre_includes)))
-        of_the_system = reading.macros_of_the_system(settings, self._corrections)
-        mentioned = [macro for macro in of_the_system if any(macro.encode() in file.data for file in unit.files)]
-        macros = (*settings.fields.get("define_macro", ()), *mentioned)
-        settings = settings.with_fields(pre_include=pre_includes, define_macro=macros)
-        job = replace(self._original, settings=settings, sources=sources, host_code_is_skipped=True)
-
-        if includes.implied or any(standard.has(header.name) for header in unit.headers if not header.is_found):
-            job = fallbacks.with_standard_headers(job, *includes.implied)
-        # This spares the try that would lead to the same fallback.
-        if any(map(self._selection.is_host_function, self._selection.fates)):
+        macros = (*original.settings.fields.get("define_macro", ()), *self.rewriting.macros)
+        settings = original.settings.without("pre_include")
+        settings = settings.with_fields(pre_include=self.rewriting.pre_includes, define_macro=macros)
+        job = self.reader.with_search_path(
+            replace(original, settings=settings, sources=sources, host_code_is_skipped=True)
+        )
+        job = fallbacks.for_whole_file(
+            job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}, ()
+        )
+        # This spares the compile that would lead to the same fallback.
+        if any(map(self.selection.is_host_function, self.selection.fates)):
             job = fallbacks.with_device_as_default(job)
         return job
 
-    def is_certainly_needed(self) -> bool:
-        """Whether there is a main function, or a host function with a launch, that no condition can hide."""
-        outline = self._outline
-        for function in filter(self._selection.is_host_function, outline.everything):
-            body = function.tokens[len(function.head) :]
-            signs = [index for index in body if outline.at(index) == b"<<<" and outline.at(index - 1) != b"operator"]
-            if function.name == b"main" and function.owner is None and not function.scope:
-                signs.append(function.tokens.start)
-            if not outline.unit.conditional.issuperset(signs):
-                return True
-        return False
+    def corrected(self, blame: Blame, unresolved: list[str]) -> "_Preparation | None":
+        """Return the preparation that answers the errors, or None if they are the user's to see."""
+        selection = self.selection
+        if overlooked := blame.overlooked():
+            return self._selecting(selection.wanted | overlooked, self.learned, device_is_default=False)
+        if refusals := blame.refusals():
+            return self._selecting(selection.wanted, {**self.learned, **refusals}, device_is_default=False)
+        lacks_marks = checks.calls_of_skipped_functions(selection, unresolved) or blame.host_variables_in_use()
+        may_fall_back = fallbacks.with_device_as_default(self.reader.job) is not self.reader.job
+        if lacks_marks and may_fall_back and checks.was_written_for_nvrtc(selection):
+            return self._selecting(selection.wanted, {}, device_is_default=True)
+        return None
 
-    def may_mend(self, log: str) -> bool:
-        """Whether host code may be what the source failed for. If not, those errors are the ones to see."""
-        if any(header.row for header in self._outline.unit.headers) or host_code.reported(self._original, log):
-            return True
-        return self.is_certainly_needed() or Blame(self._selection, log).is_on_host_code()
-
-    def attempt(self, options: RunOptions) -> Attempt:
-        """The attempts end, because each reads another branch, wants another name or refuses more."""
-        shifted = options._replace(shared_opening=self._opening(options.shared_opening))
-        return _Skipped(self, PlainAttempt(self.job, shifted), options)
-
-    def _opening(self, original_length: int) -> int:
-        """How long the opening that a batch shares is in the new text."""
-        lines = self._main.data.count(b"\n", 0, original_length)
-        cuts = cuts_of(self.job.sources[0].data) if original_length else ()
-        return max((len(cut.prefix) for cut in cuts if cut.lines <= lines), default=0)
-
-    def _learn_from(self, log: str) -> bool:
-        """Returns whether there is now another text to try."""
-        blame = Blame(self._selection, log)
-        if branch := blame.branch_taken():
-            self._corrections.note_taken(branch)
-            self._read()
-        elif self._corrections.has_system_macros and 'source file "features.h"' in log:
-            self._corrections.has_system_macros = False
-            self._read()
-        elif overlooked := blame.overlooked():
-            self._wanted |= overlooked
-            self._select()
-        elif refusals := blame.refusals():
-            self._refusals |= refusals
-            self._select()
-        else:
-            return False
-        return True
-
-    def _explain(self, failure: NativeFailure) -> None:
-        blame = Blame(self._selection, failure.log)
-        unresolved = re.findall(r"Unresolved extern function '(\w+)'", failure.log)
-        calls = checks.calls_of_skipped_functions(self._selection, unresolved)
-        tests = "".join(dict.fromkeys(remarks.about_tests(self._rewriting.chains.doubtful))).rstrip()
-        failure.advice = "\n".join(filter(None, [calls, blame.advice(self._expressions), tests]))
-        failure.log = blame.earlier_errors() + without_noise(failure.log, self._selection)
-
-    def _checked(self, result: Result) -> Result:
-        """The result with its remarks. Raises if it is of no use."""
-        job = self._original
-        # The checks of every compile tell of an empty result.
-        symbols = formats.read_image(result.code, job.target).symbols if len(result.code) > 1 else None
-        if symbols is not None and (calls := checks.calls_of_skipped_functions(self._selection, symbols.undefined)):
-            raise CompileError(f"Compiling '{job.name}' failed.\n{calls}", result.log)
-        lines = [*remarks.about_refusals(self._selection), *remarks.about_tests(self._rewriting.chains.doubtful)]
-        if not job.name_expressions:
-            about_templates = list(remarks.about_templates(self._selection, self._rewriting.new_tokens))
-            if message := checks.lack_of_kernels(job, self._selection, symbols, about_templates):
-                raise CompileError(message, result.log)
-            lines += about_templates
-        if job.settings.is_on("disable_warnings"):
-            lines = []
-        return result._replace(log=without_noise(result.log, self._selection) + "".join(dict.fromkeys(lines)))
+    def _selecting(
+        self, wanted: Set[bytes], learned: Mapping[Declaration, Refusal], *, device_is_default: bool
+    ) -> "_Preparation":
+        old = self.selection
+        spaces = spaces_of(old.outline, device_is_default=True) if device_is_default else old.spaces
+        selection = Selection(old.outline, spaces, wanted, learned, is_relocatable=old.is_relocatable)
+        return _Preparation(self.reader, selection, learned)
 
 
-class _Skipped(NamedTuple):
-    skipping: Skipping
-    plain: PlainAttempt
-    asked: RunOptions
+@dataclass(frozen=True)
+class SkippingAttempt:
+    """An attempt for the retry loop. `helpful_logs` are the logs of earlier failures that called for fallbacks."""
 
-    @property
+    preparation: _Preparation
+    given_options: RunOptions
+    helpful_logs: tuple[str, ...] = ()
+
+    @cached_property
     def job(self) -> Job:
-        return self.plain.job
+        job = self.preparation.job
+        for log in self.helpful_logs:
+            job = fallbacks.next_attempt(job, log) or job
+        return job
 
-    @property
+    @cached_property
     def options(self) -> RunOptions:
-        return self.plain.options
+        """Return the given options, with the length that the opening which a batch shares has in the new text."""
+        shared = self.given_options.shared_opening
+        lines = self.preparation.reader.job.sources[0].data.count(b"\n", 0, shared)
+        cuts = cuts_of(self.job.sources[0].data) if shared else ()
+        length = max((len(cut.prefix) for cut in cuts if cut.lines <= lines), default=0)
+        return self.given_options._replace(shared_opening=length)
 
-    def next_after(self, failure: NativeFailure) -> Attempt:
-        try:
-            return self._replace(plain=self.plain.next_after(failure))
-        except NativeFailure:
-            if not self.skipping._learn_from(failure.log):
-                self.skipping._explain(failure)
-                raise
-        return self.skipping.attempt(self.asked)
+    def next_after(self, failure: NativeFailure) -> "SkippingAttempt":
+        """Return the next attempt, or raise. This ends, because each attempt adds a fallback, a name or a refusal."""
+        if fallbacks.next_attempt(self.job, failure.log) is not None:
+            return replace(self, helpful_logs=(*self.helpful_logs, failure.log))
+        selection = self.preparation.selection
+        blame = Blame(selection, failure.log)
+        unresolved = re.findall(checks.UNRESOLVED, failure.log)
+        if corrected := self.preparation.corrected(blame, unresolved):
+            return replace(self, preparation=corrected)
+        calls = checks.calls_of_skipped_functions(selection, unresolved)
+        failure.advice = "\n".join(filter(None, [calls, blame.advice(self.preparation.expressions)]))
+        failure.log = blame.earlier_errors() + self._quiet(failure.log)
+        raise failure
 
     def finish(self, result: Result) -> Result:
-        result = self.plain.finish(result)
-        manifest = result.manifest and self.skipping._headers.added_to(result.manifest)
-        return self.skipping._checked(result._replace(manifest=manifest))
+        """Return the result with its remarks. Raise if it may differ from nvcc's, or is of no use."""
+        preparation = self.preparation
+        selection = preparation.selection
+        job = preparation.reader.job
+        has_cpp20 = (job.settings.get("std") or "").startswith("c++2")
+        doubts = [*preparation.hazards.messages(), *attributes.unsupported(selection, has_cpp20=has_cpp20)]
+        if doubts:
+            shown = "\n".join(list(dict.fromkeys(doubts))[:_MOST_HAZARDS_SHOWN])
+            errors = "".join(dict.fromkeys(refusal.error for refusal in selection.refusals.values()))
+            raise CompileError(
+                f"'{job.name}' might compile to other code than with nvcc.\n{shown}\n{WAY_ROUND}", errors
+            )
+
+        # The checks of every compile report an empty result.
+        symbols = formats.read_image(result.code, job.target).symbols if len(result.code) > 1 else None
+        if symbols is not None and checks.calls_of_skipped_functions(selection, symbols.undefined):
+            raise checks.failure_for(symbols.undefined, selection)
+        new_tokens = preparation.rewriting.new_tokens
+        about_templates = [] if job.name_expressions else list(remarks.about_templates(selection, new_tokens))
+        if not job.name_expressions and (message := checks.lack_of_kernels(job, selection, symbols, about_templates)):
+            raise CompileError(message, result.log)
+        lines = [*variables.about_unfilled(selection, new_tokens)]
+        if not job.settings.is_on("disable_warnings"):
+            lines += about_templates
+        log = self._quiet(result.log) + "".join(dict.fromkeys(lines))
+        return result._replace(log=log, manifest=result.manifest and self._completed(result.manifest))
+
+    def _quiet(self, log: str) -> str:
+        return remarks.without_noise(fallbacks.without_noise(self.job, log), self.preparation.selection)
+
+    def _completed(self, manifest: Manifest) -> Manifest:
+        """Return the manifest of the compile, with all that was read to prepare its text."""
+        reader = self.preparation.reader
+        unit = self.preparation.selection.outline.unit
+        names = {file.alias: file.name for file in unit.source.files}
+        files = {names.get(path, path): state for path, state in manifest.files.items()}
+        return manifest._replace(files=files).merge(reader.manifest).merge(reader.headers.manifest(reader.files_read))

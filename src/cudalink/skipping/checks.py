@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cudalink.backends.base import Job
+from cudalink.backends.base import Job, NativeFailure
 from cudalink.formats import names
 from cudalink.formats.image import Symbols
 from cudalink.nvcc import UNLIKE_NVCC
@@ -10,9 +10,26 @@ from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.selection import Fate, Selection
 from cudalink.skipping.spaces import Space
 
+UNRESOLVED = r"Unresolved extern function '([\w$]+)'"
+_COMPILATION_FAILED = 6
+
+
+def failure_for(undefined: Iterable[str], selection: Selection) -> NativeFailure:
+    """Return the failure that assembling would give, for code that is not assembled and calls skipped functions."""
+    skipped = (symbol for symbol in sorted(undefined) if calls_of_skipped_functions(selection, [symbol]))
+    log = "".join(f"error: Unresolved extern function '{symbol}'\n" for symbol in skipped)
+    return NativeFailure(_COMPILATION_FAILED, "NVRTC_ERROR_COMPILATION", log)
+
+
+def was_written_for_nvrtc(selection: Selection) -> bool:
+    """Return whether the source has no sign of host code, so that its unmarked functions may be device code."""
+    outline = selection.outline
+    is_all_marked = Space.BY_DEFAULT not in selection.spaces.values()
+    return is_all_marked and not (outline.unit.skipped_rows or outline.named.get(b"main") or b"<<<" in outline.tokens)
+
 
 def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -> str:
-    """A line for each of these symbols whose function has lost its body."""
+    """Return a line for each of these undefined symbols whose function has lost its body."""
     lines = []
     for symbol in sorted(undefined):
         name = names.plain_name(symbol).rpartition("::")[2].encode()
@@ -31,11 +48,13 @@ def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -
 
 
 def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, about_templates: list[str]) -> str:
-    """What to tell the user if no kernel is left. LTO-IR has no `symbols`."""
+    """Return what to tell the user if skipping has left no kernel. LTO-IR has no `symbols`."""
     kernels = [one for one in selection.outline.top if selection.spaces[one] is Space.KERNEL]
     has_kernel = bool(symbols.kernels) if symbols is not None else any(map(_gives_code, kernels))
     # A part of a link can be useful with none.
     if has_kernel or (selection.is_relocatable and not about_templates):
+        return ""
+    if not (selection.outline.unit.skipped_rows or any(map(selection.is_host_function, selection.outline.top))):
         return ""
     if about_templates:
         advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()

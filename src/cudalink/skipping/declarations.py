@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 from cudalink.formats.text import decode_log
 
+KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))
+DEVICE_MARKS = KERNEL_MARKS | {b"__device__", b"__constant__", b"__managed__", b"__shared__", b"__tile__"}
+
 
 class Kind(enum.Enum):
     """An ALIAS gives a name to something else, and USING makes a whole namespace visible."""
@@ -40,6 +43,7 @@ class Declaration:
     is_template: bool = False
     is_specialisation: bool = False
     is_instantiation: bool = False
+    is_deduction_guide: bool = False
     declares_objects: bool = False
     arguments: range = range(0)
     declaring: range = range(0)

@@ -1,25 +1,31 @@
-"""The names in a unit that the user has not declared, and the host headers that would have."""
+"""The names in a unit that the user has not declared, and the host headers that would have declared them."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cudalink.nvcc import host_headers
-from cudalink.skipping.headers import Header
+from cudalink.skipping.brackets import is_word
+from cudalink.skipping.declarations import Declaration
 from cudalink.skipping.outline import Outline
-from cudalink.skipping.reading import Unit
 
-
-class ForeignName(NamedTuple):
-    """`name` is a word, or the first two parts of a qualified name. `position` is the index of its first token."""
-
-    name: str
-    position: int
+# These are known to be classes. Any other name of a host header may be an alias of a plain type, as pid_t is.
+_HOST_CLASSES = (
+    r"std::(?:any|deque|exception|function|(?:forward_)?list|[io]?(?:f|string)?stream|iostream|(?:basic_|w)?string"
+    r"|basic_[io]stream|(?:unordered_)?(?:multi)?(?:map|set)|mutex|(?:priority_)?queue|(?:shared|weak)_ptr|stack"
+    r"|thread|valarray|vector|(?:runtime|logic)_error)"
+    r"|(?:at|c10|torch)::(?:Tensor(?:Base|List|Options|Iterator)?|(?:Int)?ArrayRef|Scalar|Device|Generator|IValue"
+    r"|Float[48]_\w+|qu?int\d\w*|bits\d\w*)"
+    r"|thrust::(?:device|host|universal)_vector|cv::Mat|(?:py|pybind11)::(?:array|array_t|module_?|object)"
+    r"|FILE|DIR|timeval|timespec"
+)
+_AFTER_A_TYPE = (b"<", b"&", b"&&", b"*")
 
 
 class HostName(NamedTuple):
-    """A foreign name that a skipped header would have declared."""
+    """A name that a skipped header would have declared. `position` is the index of its first token."""
 
     name: str
     position: int
@@ -29,52 +35,98 @@ class HostName(NamedTuple):
         return f"{self.name}, from <{self.header}>"
 
 
-def skipped_rows(unit: Unit) -> list[tuple[host_headers.HostHeaders, Header]]:
-    """Each row of the table that the unit includes a header of, with the first such header."""
-    firsts: dict[str, tuple[host_headers.HostHeaders, Header]] = {}
-    for header in unit.headers:
-        if header.row is not None:
-            firsts.setdefault(header.row.headers, (header.row, header))
-    return list(firsts.values())
-
-
 class ForeignNames:
+    """Finds foreign names. Each is a word, or two neighbouring parts of a qualified name such as ``at::Half``.
+
+    `open_namespaces` are those whose names the code may use unqualified.
+    """
+
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
-        self._rows = skipped_rows(outline.unit)
-        self._outer_names = {b"cuda", b"std", b">", *outline.own_names}
+        self._rows = outline.unit.skipped_rows
         self.header_of = functools.cache(self._header_of)
+        self.is_brought = functools.cache(self._is_brought)
+        after_keyword = (index + 1 for index, token in enumerate(outline.tokens) if token == b"namespace")
+        names = (outline.at(index + (outline.at(index) == b"::")) for index in after_keyword)
+        self.open_namespaces = {name.decode("latin-1") for name in names if is_word(name)}
 
-    def all_in(self, indices: Iterable[int]) -> Iterator[ForeignName]:
-        """A word that starts a qualified name is given by itself too."""
+    def all_in(self, indices: Iterable[int]) -> set[str]:
+        """Return the foreign words at these indices, and the pairs that start there."""
         at = self._outline.at
         own = self._outline.own_names
+        names = set()
         for index in indices:
             token = at(index)
-            if not (token[:1].isalpha() or token.startswith(b"_")):
-                continue
-            before = at(index - 1)
-            if before in (b".", b"->") or (before == b"::" and at(index - 2) in self._outer_names):
-                continue
-            if token not in own:
-                yield ForeignName(token.decode("latin-1"), index)
-            if at(index + 1) == b"::" and not (token in own and at(index + 2) in own):
-                yield ForeignName((token + b"::" + at(index + 2)).decode("latin-1"), index)
+            if token not in own and at(index - 1) not in (b".", b"->"):
+                names.add(token)
+            if at(index + 1) == b"::":
+                names.add(token + b"::" + at(index + 2))
+        return {name.decode("latin-1") for name in names if is_word(name)}
 
     def of_the_host_in(self, indices: Iterable[int]) -> Iterator[HostName]:
-        for name, position in self.all_in(indices):
-            if header := self.header_of(name):
-                yield HostName(name, position, header)
+        """Yield the names of skipped headers that start at these indices, unless cudalink has them for device code."""
+        if not self._rows:
+            return
+        at = self._outline.at
+        for index in indices:
+            is_first = at(index - 1) not in (b".", b"->", b"::") or (at(index - 1) == b"::" and self._is_global(index))
+            if is_first and (at(index)[:1].isalpha() or at(index).startswith(b"_")):
+                name = self._name_at(index)
+                if name and (header := self.header_of(name)):
+                    yield HostName(name, index, header)
+
+    def has_a_host_class(self, declaration: Declaration, brackets: range) -> bool:
+        """Return whether one of these parameters or template arguments needs a class that device code cannot have.
+
+        Nothing in device code can select such an overload or specialisation. A class inside a condition, as in
+        ``enable_if_t<...>``, does not count, and neither does a parameter with a default.
+        """
+        outline = self._outline
+        for item in outline.items_in(brackets):
+            tokens = outline.words_in(item)
+            is_a_null_pointer = b"*" in tokens and brackets is declaration.parameters
+            if tokens.isdisjoint((b"=", b"(", b"...")) and not is_a_null_pointer:
+                for name in self.of_the_host_in(item):
+                    length = len("a:b") if outline.at(name.position + 1) == b"::" else 1
+                    rest = [index for index in item if index >= name.position + length]
+                    if is_a_class(name.name) and b"::" not in outline.words_in(rest):
+                        return True
+        return False
+
+    def _is_global(self, index: int) -> bool:
+        """Return whether the ``::`` before this token starts its name, as in ``::std::string``."""
+        before = self._outline.at(index - 2)
+        return before in (b"const", b"return", b"typename") or not (is_word(before) or before in (b">", b">>", b")"))
+
+    def _name_at(self, index: int) -> str | None:
+        """Return the foreign name that starts here, with its namespace if it is a known class of an open namespace."""
+        at = self._outline.at
+        own = self._outline.own_names
+        parts = [at(index)]
+        while at(index + 2 * len(parts) - 1) == b"::" and len(parts) < len("abcde"):
+            parts.append(at(index + 2 * len(parts)))
+        if own.issuperset(parts[:2]):
+            return None
+        names = [part.decode("latin-1") for part in parts]
+        if len(names) > 1:
+            pairs = [f"{outer}::{inner}" for outer, inner in itertools.pairwise(names)]
+            return None if any(map(self.is_brought, pairs)) else pairs[0]
+        if at(index + 1) in _AFTER_A_TYPE or is_word(at(index + 1)):
+            candidates = (f"{namespace}::{names[0]}" for namespace in self.open_namespaces & {"std", "at", "torch"})
+            return next(filter(is_a_class, candidates), names[0])
+        return names[0]
+
+    def _is_brought(self, name: str) -> bool:
+        return any(re.fullmatch(names, name) for row, _ in self._rows for names in row.brings)
 
     def _header_of(self, name: str) -> str | None:
+        """Return the skipped header that would have declared the name, or None if there is none."""
         for row, header in self._rows:
-            if re.fullmatch(row.names, name) and name not in row.definitions:
+            if re.fullmatch(row.names, name) and not self.is_brought(name):
                 namesake = name.removeprefix("std::")
                 return namesake if host_headers.is_of_the_system(namesake) else header.name
         return None
 
-    def is_a_class(self, name: HostName) -> bool:
-        """Whether it is a type that no other name stands for. Names such as ``mode_t`` are aliases of plain types."""
-        after_arguments = self._outline.closers.get(name.position + 3, name.position + 2) + 1
-        is_scope = self._outline.at(after_arguments) == b"::"
-        return "::" in name.name and not is_scope and not name.name.endswith(("_t", "_type"))
+
+def is_a_class(name: str) -> bool:
+    return re.fullmatch(_HOST_CLASSES, name) is not None

@@ -1,10 +1,10 @@
 """Splitting tokens into declarations, and telling what each one declares. What is not understood is UNKNOWN."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cudalink.skipping.brackets import is_word
-from cudalink.skipping.declarations import Declaration, Kind
+from cudalink.skipping.declarations import DEVICE_MARKS, Declaration, Kind
 
 _CLASS_KEYS = frozenset(b"class struct union enum".split())
 # A parenthesis after one of these is no list of parameters.
@@ -20,14 +20,19 @@ _SPECIFIERS = frozenset(
 _QUALIFIERS = frozenset(b"const volatile & && noexcept throw override final __attribute__".split())
 _CONTINUE_AN_EXPRESSION = frozenset(b", { ( . > + - * / % ? & | ^ && || == != << >> -> = catch".split())
 _KEYWORDS = _CLASS_KEYS | _TAKE_AN_OPERAND | _TYPES | _SPECIFIERS | _QUALIFIERS
-_KEYWORDS |= frozenset(b"concept namespace operator template typedef typename using".split())
+_KEYWORDS |= frozenset(b"concept final namespace operator template typedef typename using".split())
+_KEYWORDS |= DEVICE_MARKS
 _DEEPEST_SCOPE = 50
 
 
 class Parser:
-    """`namespaces` gets the name of each namespace that is opened."""
+    """`namespaces` gets the name of each namespace that is opened.
 
-    def __init__(self, tokens: list[bytes], closers: dict[int, int]) -> None:
+    `is_skipped_macro` recognises the macros of skipped headers, whose uses can stand for whole declarations.
+    """
+
+    def __init__(self, tokens: list[bytes], closers: dict[int, int], is_skipped_macro: Callable[[bytes], bool]) -> None:
+        self._is_skipped_macro = is_skipped_macro
         self.namespaces: set[bytes] = set()
         self._tokens = tokens
         self._closers = closers
@@ -83,7 +88,8 @@ class Parser:
         return None
 
     def _declaration(self, start: int, limit: int, owner: Declaration | None, depth: int) -> Declaration:
-        if self._at(start) == b"_Pragma":
+        is_before_another = self._at(start + 1) == b"(" and is_word(self._at(self._after(start + 1)))
+        if self._at(start) == b"_Pragma" or (is_before_another and self._is_skipped_macro(self._at(start))):
             whole = range(start, min(self._after(start + 1), limit))
             return Declaration(Kind.UNKNOWN, whole, whole, owner=owner)
         found = Declaration(Kind.UNKNOWN, range(0), range(0), owner=owner)
@@ -115,6 +121,9 @@ class Parser:
             token = self._tokens[index]
             if token in (b";", b"{", b"}", b"=") or self._starts_another(index, start):
                 break
+            if token == b"requires":
+                index = self._after_constraints(index + 1)
+                continue
             if found.parameters:
                 if token in (b":", b"try", b","):
                     break
@@ -131,6 +140,30 @@ class Parser:
                     found.arguments = range(0)
             index = self._after(index)
         return min(index, limit)
+
+    def _after_constraints(self, index: int) -> int:
+        """Return the index after the constraints of a requires-clause, which can have braces of their own."""
+        while True:
+            if self._at(index) == b"requires":
+                index = self._after(self._after(index + 1) if self._at(index + 1) == b"(" else index + 1)
+            elif self._at(index) == b"(":
+                index = self._after(index)
+            else:
+                index = self._after_name(index)
+            if self._at(index) not in (b"&&", b"||", b"and", b"or"):
+                return index
+            index += 1
+
+    def _after_name(self, index: int) -> int:
+        """Return the index after a name such as ``a::b<c>::d``."""
+        while True:
+            index += self._at(index) == b"::"
+            index += self._at(index) == b"template"
+            index += is_word(self._at(index))
+            if self._at(index) in (b"<", b"("):
+                index = self._after(index)
+            if self._at(index) != b"::":
+                return index
 
     def _starts_another(self, index: int, start: int) -> bool:
         """A library's macro, with no semicolon after it, can stand before a declaration."""
@@ -168,18 +201,18 @@ class Parser:
                 found.words.clear()
                 return limit
             following = self._after(index) if token != b"<" else index + 1
-            if found.has_body and token == b"{" and self._ends_function(found, index, following):
+            if found.has_body and token == b"{" and self._ends_function(found, following):
                 return following
             index = following
         found.words.clear()
         return limit
 
-    def _ends_function(self, found: Declaration, brace: int, following: int) -> bool:
-        """Braces can also belong to an initialiser of a member, to a requirement or to a handler."""
-        if self._at(brace - 1) == b"requires" or self._at(following) == b"catch":
+    def _ends_function(self, found: Declaration, following: int) -> bool:
+        """Return whether these braces are the function's last, and not a member's initialiser or a try block."""
+        if self._at(following) == b"catch":
             return False
         if self._at(found.head.stop) == b"{":
-            return self._at(following) != b"{"
+            return True
         return self._at(following) not in _CONTINUE_AN_EXPRESSION and self._at(following) != b"..."
 
     def _classify(self, found: Declaration, rest: range, depth: int) -> None:
@@ -207,6 +240,7 @@ class Parser:
             found.kind = Kind.VARIABLE
             found.names = self._declarators(rest)
             found.is_specialisation |= bool(found.arguments)
+            found.qualifier = words[-3] if words[-2:-1] == [b"::"] and len(words) > 2 else b""
         if not found.names and found.kind is Kind.VARIABLE and found.owner is None:
             found.kind = Kind.UNKNOWN
 
@@ -220,7 +254,8 @@ class Parser:
     def _read_type(self, found: Declaration, depth: int) -> None:
         found.kind = Kind.TYPE
         before_bases = found.words[: found.words.index(b":")] if b":" in found.words else found.words
-        found.names = [word for word in before_bases if _is_name(word)][::-1]
+        found.names = [word for word in before_bases if _is_name(word)][-1:]
+        found.qualifier = before_bases[-3] if before_bases[-2:-1] == [b"::"] and len(before_bases) > 2 else b""
         found.arguments = range(0)
         for index in self._indices(found.head):
             if self._tokens[index] == b":":
@@ -240,9 +275,13 @@ class Parser:
             found.declaring = range(found.tokens.start, next(ends, brace))
         found.names += declarators
         if b"enum" in found.words:
-            found.names += [word for word in self._outermost(inside) if _is_name(word)]
+            # An enumerator's value can have a < that is no bracket, so every level is searched.
+            starts = (index for index in inside if self._tokens[index - 1] in (b"{", b","))
+            found.names += (self._tokens[index] for index in starts if _is_name(self._tokens[index]))
         elif depth < _DEEPEST_SCOPE:
             found.members = list(self._members(found, inside, depth))
+            if not found.names:
+                found.names = [name for member in found.members for name in member.names]
 
     def _members(self, owner: Declaration, inside: range, depth: int) -> Iterator[Declaration]:
         index = inside.start
@@ -278,6 +317,7 @@ class Parser:
         if is_word(words[-1]) and (before or is_guide or is_special):
             found.kind = Kind.FUNCTION
             found.names = [words[-1]]
+            found.is_deduction_guide = is_guide and not before and not is_special
             found.is_template |= b"auto" in self._tokens[found.parameters.start : found.parameters.stop]
             found.declaring = found.head if found.has_body else range(0)
 

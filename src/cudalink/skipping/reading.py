@@ -1,371 +1,389 @@
-"""Reading a source and the user's headers into one run of tokens, in the order in which the compiler meets them.
+"""Letting NVRTC preprocess the marked files, and reading its output back into tokens that know where they came from."""
 
-Only NVRTC knows its own macros and those of libraries. So a branch that may depend on one is read, whether or not it is
-taken. Any other branch that seems dead is noted, so that a trap can be set in it.
-"""
-
+import bisect
+import functools
 import itertools
-import os
 import re
-import sys
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cudalink.backends.base import Job
-from cudalink.errors import InputError
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, WorkerLost
+from cudalink.errors import CompileError, InputError
 from cudalink.formats import cpp
-from cudalink.formats.text import encode
-from cudalink.nvcc import conditions, lacking, standard
-from cudalink.nvcc.conditions import Truth
-from cudalink.options.settings import Settings
-from cudalink.skipping.headers import Header, Headers
-from cudalink.skipping.macro_graph import MacroGraph
-from cudalink.skipping.macros import Macros
-from cudalink.skipping.places import File, Place
+from cudalink.formats.source import Source
+from cudalink.formats.text import decode_log
+from cudalink.includes.manifest import Manifest
+from cudalink.nvcc import host_macros
+from cudalink.nvcc.host_headers import HostHeaders
+from cudalink.skipping import macros, marking
+from cudalink.skipping.files import File, Header, Headers, Line, including
+from cudalink.skipping.marking import Event, Mark, MarkedSource, Position
 
-_OF_THE_COMPILER_OR_A_LIBRARY = rb"_[A-Z_]\w*|(?:CUDA|CUDART|CU|CUB|CCCL|CUTE|CUTLASS|CURAND|NV|THRUST)_\w+|NDEBUG"
-_NESTING = {b"{": 1, b"(": 1, b"[": 1, b"}": -1, b")": -1, b"]": -1}
-_DEEPEST_INCLUDE = 100
-_DEEPEST_CONDITION = 1000
-# A header with no guard is read at each include, until that adds up to this many bytes.
-_MOST_BYTES_READ_AGAIN = 4 << 20
-_BYTES_FOR_A_FILE = 100
+RunOnce = Callable[[Job, RunOptions], Result]
+
+TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
+# Each inclusion of a header gets a text of its own. Those after the first may add up to this many bytes.
+_MOST_BYTES_READ_AGAIN = 64 << 20
+_BYTES_FOR_A_FILE = 1000
+_MOST_RUNS = 200
+_MOST_LINES_OF_A_TOKEN = 100
 
 
-class Include(NamedTuple):
-    place: Place
+@dataclass(eq=False)
+class Inclusion:
+    """One pass of the preprocessor through a file.
+
+    `reached` has the directives that were carried out, by their offsets. For a condition, that means that its branch
+    was taken. `includes` has what each include led to. `restorations` has the directives that must follow an include
+    or replace a ``#pragma pop_macro``.
+    """
+
+    file: File
+    reached: dict[int, cpp.Directive] = field(default_factory=dict)
+    includes: dict[int, "Include"] = field(default_factory=dict)
+    restorations: dict[int, bytes] = field(default_factory=dict)
+    has_tokens: bool = False
+
+    @functools.cached_property
+    def is_empty(self) -> bool:
+        """Return whether the pass had no effect, as when a guard has skipped the whole file."""
+        return not self.has_tokens and all(one.name == b"endif" for one in self.reached.values())
+
+    @functools.cached_property
+    def evaluated(self) -> set[int]:
+        """Return the offsets of the directives that the preprocessor has looked at."""
+        found = set()
+        # For each open #if: whether its present branch is taken, and whether a later branch can be.
+        chains = [(True, False)]
+        for directive in self.file.directives:
+            is_later_branch = directive.name.startswith(b"el") and len(chains) > 1
+            is_evaluated = chains.pop()[1] if is_later_branch else chains[-1][0]
+            if is_evaluated:
+                found.add(directive.start)
+            if is_later_branch or directive.name.startswith(b"if"):
+                is_taken = directive.start in self.reached
+                chains.append((is_taken, is_evaluated and not is_taken))
+            elif directive.name == b"endif" and len(chains) > 1:
+                chains.pop()
+        return found
+
+    @functools.cached_property
+    def code(self) -> bytes:
+        """Return the file with spaces in place of its directives and of the branches that were not taken."""
+        code = bytearray(self.file.data)
+        directives = self.file.directives
+        ends = [*(directive.start for directive in directives[1:]), len(code)]
+        for directive, next_start in zip(directives, ends, strict=False):
+            is_condition = directive.name.startswith((b"if", b"el"))
+            is_followed_by_code = directive.start in (self.reached if is_condition else self._live)
+            end = directive.end if is_followed_by_code else next_start
+            code[directive.start : end] = code[directive.start : end].translate(TO_SPACES)
+        return bytes(code)
+
+    @functools.cached_property
+    def _live(self) -> Set[int]:
+        return self.reached.keys() | self.evaluated
+
+
+@dataclass(eq=False)
+class Include:
+    """An include that was reached. It has an `inclusion` if it leads to a file of the user's that had an effect."""
+
     header: Header
+    inclusion: Inclusion | None = None
 
 
-class OtherDirective(NamedTuple):
-    """A directive such as ``#pragma``, with the index of the token that follows it."""
+class Segment(NamedTuple):
+    """The part of a file between two marks, and the indices of the tokens that it became."""
 
-    place: Place
-    directive: cpp.Directive
-    next_token: int
-
-
-class MacroChange(NamedTuple):
-    """A ``#define`` or an ``#undef``."""
-
-    name: bytes
-
-
-class DeadBranch(NamedTuple):
-    """It seems dead if its chain's `macros` are not a library's, or because a branch before it was `read_instead`."""
-
-    place: Place
-    macros: frozenset[bytes]
-    read_instead: Place | None
-
-
-@dataclass
-class Corrections:
-    """What NVRTC has shown: whether `branches` are taken, and which `macros` a library may define after all.
-
-    The libcu++ of older releases asks for the system's headers if it sees the system's macros, which then have to go.
-    """
-
-    branches: dict[Place, bool] = field(default_factory=dict)
-    macros: set[bytes] = field(default_factory=set)
-    has_system_macros: bool = True
-
-    def note_taken(self, branch: DeadBranch) -> None:
-        self.macros |= branch.macros
-        self.branches[branch.place] = True
-        if branch.read_instead is not None:
-            self.branches.setdefault(branch.read_instead, False)
-
-
-class Test(NamedTuple):
-    """A condition that could not be worked out, with the macros and the headers that it asks about.
-
-    `unknown` are those of the macros that the user has not certainly defined.
-    """
-
-    place: Place
-    macros: frozenset[bytes]
-    unknown: frozenset[bytes]
-    headers: tuple[Header, ...]
-
-
-@dataclass
-class Chain:
-    """From an ``#if`` to its ``#endif``. `tokens` and `directives` are the indices of the unit's that are in it."""
-
-    place: Place
+    inclusion: Inclusion
+    start: int
+    end: int
     tokens: range
-    directives: range
-    tests: list[Test] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(eq=False)
 class Unit:
-    """`places` runs beside `tokens`. `conditional` are the indices of those in a branch that may not be taken.
+    """The source as the preprocessor saw it.
 
-    `directives` lacks those of conditions. `headers` are all that are included, and start with the `pre_includes`.
+    `inclusions` start with a made-up file that has an include for each `pre_include`. `problem` says why nvcc would not
+    get past preprocessing, and `failure` is NVRTC's if it could not. `course` has the marks of the directives reached.
     """
 
-    macros: MacroGraph
-    files: list[File] = field(default_factory=list)
+    source: MarkedSource
     tokens: list[bytes] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
-    conditional: set[int] = field(default_factory=set)
-    directives: list[Include | MacroChange | OtherDirective] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    inclusions: list[Inclusion] = field(default_factory=list)
     headers: list[Header] = field(default_factory=list)
-    pre_includes: list[Header] = field(default_factory=list)
-    chains: list[Chain] = field(default_factory=list)
-    dead_branches: list[DeadBranch] = field(default_factory=list)
+    definitions: list[cpp.Definition] = field(default_factory=list)
+    course: list[Mark] = field(default_factory=list)
+    has_error: bool = False
+    failure: NativeFailure | None = None
 
-    @property
-    def tested_words(self) -> set[bytes]:
-        """Those that a condition which could not be worked out leads to."""
-        return self.macros.reached_from(word for chain in self.chains for test in chain.tests for word in test.macros)
+    @functools.cached_property
+    def macros(self) -> macros.MacroGraph:
+        return macros.MacroGraph(self.definitions)
+
+    @functools.cached_property
+    def skipped_rows(self) -> list[tuple[HostHeaders, Header]]:
+        """Return each row of the table of host headers that the unit includes, with the first header of that row."""
+        firsts: dict[str, tuple[HostHeaders, Header]] = {}
+        for header in self.headers:
+            if header.row is not None:
+                firsts.setdefault(header.row.headers, (header.row, header))
+        return list(firsts.values())
+
+    def spans_in(self, segment: Segment) -> list[range]:
+        """Return the offsets in the file of each of the segment's tokens.
+
+        The tokens are matched with those of the file from both ends. Those in between come from macros, and share the
+        offsets of all the text that did not match.
+        """
+        code = segment.inclusion.code[segment.start : segment.end]
+        written = cpp.code_tokens(code)
+        spans = [range(segment.start + start, segment.start + end) for start, end in cpp.code_token_spans(code)]
+        expanded = self.tokens[segment.tokens.start : segment.tokens.stop]
+        if written == expanded:
+            return spans
+        most = max(min(len(written), len(expanded)) - 1, 0)
+        first = next((count for count in range(most) if written[count] != expanded[count]), most)
+        # A closing parenthesis may be the end of a macro's arguments.
+        is_last = (written[-count] == expanded[-count] != b")" for count in range(1, most - first + 1))
+        last = sum(itertools.takewhile(bool, is_last))
+        between = range(spans[first].start, spans[-last - 1].stop) if spans else range(segment.start, segment.end)
+        return [*spans[:first], *[between] * (len(expanded) - first - last), *spans[len(spans) - last :]]
+
+    def line_of(self, index: int) -> Line:
+        """Return the line of the token at this index."""
+        segment = self.segments[bisect.bisect_right(self.segments, index, key=lambda one: one.tokens.start) - 1]
+        return segment.inclusion.file.line_at(self.spans_in(segment)[index - segment.tokens.start].start)
+
+    def tokens_on(self, lines: Set[Line]) -> dict[Line, list[int]]:
+        """Return the indices of the tokens on each of these lines. A macro's tokens are on every line of its use."""
+        found = defaultdict(list)
+        for segment in self.segments:
+            file = segment.inclusion.file
+            if not lines.isdisjoint(_lines_of(file, range(segment.start, segment.end))):
+                for index, span in zip(segment.tokens, self.spans_in(segment), strict=True):
+                    for line in lines & _lines_of(file, span):
+                        found[line].append(index)
+        return found
 
 
-@dataclass
-class _OpenChain:
-    """`is_open` says whether a later branch can be taken, and `nesting` is that of the brackets at its start."""
-
-    chain: Chain
-    is_open: Truth
-    nesting: int
-    last_read: Place | None = None
-    is_taken: Truth = Truth.FALSE
+def _lines_of(file: File, span: range) -> set[Line]:
+    first = file.line_at(span.start)
+    last = file.line_at(span.stop - 1)
+    return {first, last, *(Line(last.file, number) for number in range(first.number, last.number))}
 
 
-def macros_of_the_system(settings: Settings, corrections: Corrections) -> list[str]:
-    """Those that the options leave alone."""
-    if sys.platform != "linux" or not corrections.has_system_macros:
-        return []
-    given = {macro.partition("=")[0] for field in ("define_macro", "undefine_macro") for macro in settings.texts(field)}
-    return [macro for macro in lacking.NAMES_OF_LINUX if macro not in given]
+class Reader:
+    """Preprocesses one source, under any assumptions. `manifest` has what the preprocessor read besides its texts."""
 
+    def __init__(self, job: Job, options: RunOptions, run_once: RunOnce) -> None:
+        self.job = job
+        self.headers = Headers(job)
+        self.manifest = Manifest({}, {})
+        self._options = RunOptions(list_headers=options.list_headers, timeout=options.timeout)
+        self._run_once = run_once
+        pre_includes = b"".join(including(path) + b"\n" for path in job.settings.texts("pre_include"))
+        self._roots = [File("pre_include", pre_includes), File(job.sources[0].name, job.sources[0].data)]
+        self._computed: dict[str, Header] = {}
+        self._restorations: dict[Position, bytes] = {}
+        self._source = self._marked_source()
+        self.files_read: set[File] = set()
 
-def may_be_foreign(name: bytes) -> bool:
-    """Whether the compiler, or a header that is not the user's, may define this macro or ask about it."""
-    is_standard = name.decode("latin-1") in standard.homes_of_global_names()
-    return is_standard or re.fullmatch(_OF_THE_COMPILER_OR_A_LIBRARY, name) is not None
-
-
-def read(job: Job, main: File, headers: Headers, corrections: Corrections) -> Unit:
-    reader = _Reader(headers, corrections, looks_beside=not job.settings.is_on("no_source_include"))
-    for given in (*macros_of_the_system(job.settings, corrections), *job.settings.texts("define_macro")):
-        head, equals, body = given.partition("=")
-        for name, rest in cpp.definitions(encode(f"#define {head} {body if equals else 1}")):
-            reader.macros.define(name, rest)
-    for given in job.settings.texts("undefine_macro"):
-        reader.macros.define(encode(given), None)
-    for path in job.settings.texts("pre_include"):
-        reader.unit.pre_includes.append(reader.admit(headers.find(path, beside="")))
-        reader.enter(reader.unit.pre_includes[-1])
-    reader.read_file(main)
-    return reader.unit
-
-
-class _Reader:
-    def __init__(self, headers: Headers, corrections: Corrections, *, looks_beside: bool) -> None:
-        self.macros = Macros(self._may_be_foreign)
-        self.unit = Unit(self.macros.graph)
-        self._headers = headers
-        self._corrections = corrections
-        self._looks_beside = looks_beside
-        self._open_files: list[str] = []
-        self._open_chains: list[_OpenChain] = []
-        self._readings: Counter[File] = Counter()
-        self._guarded: set[File] = set()
-        self._macros_of_host_headers: set[str] = set()
-        self._bytes_read_again = 0
-        self._nesting = 0
-        self._branch_numbers = itertools.count()
-
-    def _may_be_foreign(self, name: bytes) -> bool:
-        if may_be_foreign(name) or name in self._corrections.macros:
-            return True
-        return any(re.fullmatch(macros, name.decode("latin-1")) for macros in self._macros_of_host_headers)
-
-    def admit(self, header: Header) -> Header:
-        """The header with the file that this include is to get."""
-        file = header.file
-        if (
-            file is not None
-            and file not in self._guarded
-            and self._readings[file]
-            and file.name not in self._open_files
-        ):
-            self._bytes_read_again += len(file.data) + _BYTES_FOR_A_FILE
-            if self._bytes_read_again > _MOST_BYTES_READ_AGAIN:
-                raise InputError(f"'{header.name}' is included too often to skip its host code. Give it #pragma once.")
-            self._readings[file] += 1
-            header = header._replace(file=self._headers.copy_of(file, self._readings[file]))
-        if header.row is not None:
-            self._macros_of_host_headers.add(header.row.macros)
-        self.unit.headers.append(header)
-        return header
-
-    def enter(self, header: Header) -> None:
-        if header.file is None or self._readings[header.file]:
-            return
-        if len(self._open_files) > _DEEPEST_INCLUDE:
-            raise InputError(f"'{header.name}' is included more than {_DEEPEST_INCLUDE} headers deep. Nest fewer.")
-        self.read_file(header.file)
-
-    def read_file(self, file: File) -> None:
-        self.unit.files.append(file)
-        self._readings[file] += 1
-        directives = file.directives
-        ends = _ends_of_branches(directives)
-        guard = _guard_of(directives, ends)
-        if guard and self.macros.is_defined(guard) is not Truth.TRUE:
-            self._guarded.add(file)
-            del ends[0]
-        closers = set(ends.values())
-        self._open_files.append(file.name)
-        offset = index = 0
-        while index < len(directives):
-            directive = directives[index]
-            self._read_code(file, offset, directive.start)
-            offset = directive.end
-            following = index + 1
-            if index in ends:
-                branch = Place(file, directive.end, directives[ends[index]].start)
-                if not self._open_branch(directive, branch):
-                    offset = branch.end
-                    following = ends[index]
-            elif index in closers:
-                self._close_chain(directive)
-            else:
-                self._carry_out(directive, file)
-            index = following
-        self._read_code(file, offset, len(file.data))
-        self._open_files.pop()
-
-    def _read_code(self, file: File, start: int, end: int) -> None:
-        first_token = len(self.unit.tokens)
-        for tokens, first, last, doubts in self.macros.expand(file.data[start:end]):
-            place = Place(file, start + first, start + last, doubts)
-            for token in tokens:
-                self.unit.tokens.append(token)
-                self.unit.places.append(place)
-                self._nesting += _NESTING.get(token, 0)
-        if self.macros.branches:
-            self.unit.conditional.update(range(first_token, len(self.unit.tokens)))
-
-    def _open_branch(self, directive: cpp.Directive, branch: Place) -> bool:
-        """Returns whether the branch is to be read."""
-        place = Place(branch.file, directive.start, directive.end)
-        if directive.name.startswith(b"if"):
-            if len(self._open_chains) > _DEEPEST_CONDITION:
-                raise InputError(f"'{branch.file.name}' has #if more than {_DEEPEST_CONDITION} deep. Nest fewer.")
-            chain = Chain(place, range(len(self.unit.tokens), 0), range(len(self.unit.directives), 0))
-            self._open_chains.append(_OpenChain(chain, Truth.TRUE, self._nesting))
-        opened = self._close_branch()
-        # Two branches that each open a bracket cannot both be read.
-        if opened.nesting != self._nesting:
-            opened.is_open = Truth.FALSE
-        condition = conditions.condition_of(directive) or b"1"
-        holds = conditions.truth(condition, self.macros.is_defined)
-        if opened.is_open and holds is Truth.MAYBE:
-            opened.chain.tests.append(self._test(place, condition))
-        opened.is_taken = min(opened.is_open, holds)
-        if branch in self._corrections.branches:
-            opened.is_taken = Truth.MAYBE if self._corrections.branches[branch] else Truth.FALSE
-            holds = opened.is_taken
-        opened.is_open = min(opened.is_open, holds.negated)
-        if opened.is_taken is Truth.MAYBE:
-            self.macros.branches += (next(self._branch_numbers),)
-        if opened.is_taken:
-            opened.last_read = branch
-        else:
-            tested = frozenset(re.findall(rb"\w+", condition))
-            self.unit.dead_branches.append(DeadBranch(branch, tested, opened.last_read))
-        return bool(opened.is_taken)
-
-    def _close_branch(self) -> _OpenChain:
-        opened = self._open_chains[-1]
-        if opened.is_taken is Truth.MAYBE:
-            self.macros.branches = self.macros.branches[:-1]
-        return opened
-
-    def _test(self, place: Place, condition: bytes) -> Test:
-        words = re.findall(rb"[A-Za-z_]\w*", condition)
-        probed = re.findall(rb'__has_include\s*\(\s*([<"])([^<>"]+)', condition)
-        headers = tuple(self._find(place.file, bracket, name) for bracket, name in probed)
-        unknown = frozenset(word for word in words if self.macros.is_defined(word) is Truth.MAYBE)
-        return Test(place, frozenset(words), unknown, headers)
-
-    def _close_chain(self, endif: cpp.Directive) -> None:
-        chain = self._close_branch().chain
-        self._open_chains.pop()
-        chain.place = chain.place._replace(end=endif.end)
-        chain.tokens = range(chain.tokens.start, len(self.unit.tokens))
-        chain.directives = range(chain.directives.start, len(self.unit.directives))
-        self.unit.chains.append(chain)
-
-    def _carry_out(self, directive: cpp.Directive, file: File) -> None:
-        if directive.name == b"include":
-            self._include(directive, file)
-        elif directive.name == b"undef":
-            self.unit.directives.append(MacroChange(directive.operand))
-            self.macros.define(directive.operand, None)
-        elif directive.name == b"pragma" and directive.operand == b"once":
-            self._guarded.add(file)
-        elif directive.name not in (b"define", b"error", b"warning", b"ifndef", b"if", b"endif"):
-            self._note(directive, file)
-        for name, rest in cpp.definitions_among([directive]):
-            self.unit.directives.append(MacroChange(name))
-            self.macros.define(name, rest)
-
-    def _note(self, directive: cpp.Directive, file: File) -> None:
-        self.unit.directives.append(
-            OtherDirective(Place(file, directive.start, directive.end), directive, len(self.unit.tokens))
+    def read(self, assumed: Mapping[str, str]) -> Unit:
+        """Preprocess the source. That is repeated while it shows new computed includes, or new macros to restore."""
+        for _ in range(_MOST_RUNS):
+            output, failure = self._preprocess(assumed)
+            walk = _Walk(self._source, self.headers, self.job)
+            unit = walk.through(output)
+            if (
+                walk.computed.items() <= self._computed.items()
+                and walk.restorations.items() <= self._restorations.items()
+            ):
+                unit.failure = failure
+                self.files_read.update(inclusion.file for inclusion in unit.inclusions)
+                return unit
+            self._computed |= walk.computed
+            self._restorations |= walk.restorations
+            self._source = self._marked_source()
+        raise CompileError(
+            f"The includes and macros of '{self.job.name}' did not settle. "
+            "Check that no macro names two different headers with one spelling.",
+            "",
         )
 
-    def _include(self, directive: cpp.Directive, file: File) -> None:
-        operand = directive.operand
-        if not operand.startswith((b"<", b'"')):
-            expansions = list(self.macros.expand(operand))
-            if not any(expansion.doubts for expansion in expansions):
-                operand = b"".join(token for expansion in expansions for token in expansion.tokens)
-        spelled = re.match(rb'([<"])([^<>"]+)[>"]', operand)
-        if spelled is None:
-            self._note(directive, file)
+    def _marked_source(self) -> MarkedSource:
+        return MarkedSource(self.job, self._roots, self.headers, self._computed, self._restorations)
+
+    def with_search_path(self, job: Job) -> Job:
+        """Return the job with the folders that its headers were found in, and without the host compiler's macros."""
+        given = job.settings.fields.get("define_macro", ())
+        kept = tuple(macro for macro in given if not host_macros.is_of_the_host_compiler(macro.partition("=")[0]))
+        job = job if kept == given else job.with_options(define_macro=kept)
+        folders = [folder for folder in self.headers.added_folders if folder not in job.toolkit_dirs]
+        return replace(job, toolkit_dirs=(*job.toolkit_dirs, *folders)) if job.reads_headers else job
+
+    def _preprocess(self, assumed: Mapping[str, str]) -> tuple[bytes, NativeFailure | None]:
+        main_text, header_texts = self._source.texts(assumed)
+        main, *in_memory = self.job.sources
+        header_texts = {source.name: source.data for source in in_memory} | header_texts
+        sources = (
+            main._replace(data=main_text),
+            *(Source(name, "header", text) for name, text in header_texts.items()),
+        )
+        settings = self.job.settings.without("pre_include")
+        job = replace(self.job, target="preprocessed", settings=settings, sources=sources, name_expressions=())
+        try:
+            result = self._run_once(self.with_search_path(job), self._options)
+        except WorkerLost:
+            raise
+        except NativeFailure as failure:
+            failure.log = marking.without_marks(failure.log)
+            return failure.output, failure
+        if result.manifest is not None:
+            # A __TIME__ in host code is no reason not to cache, but a probe that cannot be followed is.
+            reason = result.manifest.why_uncacheable if b"__has_include" in self._source.tested else None
+            self.manifest = self.manifest.merge(result.manifest._replace(why_uncacheable=reason))
+        return result.code, None
+
+
+class _Walk:
+    """Follows the marks in the preprocessor's output. `computed` and `restorations` are as for `MarkedSource`."""
+
+    def __init__(self, source: MarkedSource, headers: Headers, job: Job) -> None:
+        self.computed: dict[str, Header] = {}
+        self.restorations: dict[Position, bytes] = {}
+        self._source = source
+        self._headers = headers
+        self._unit = Unit(source)
+        self._open: list[Inclusion] = []
+        self._include: Include | None = None
+        self._computed_header: Header | None = None
+        # The segment that is being read starts at this offset. There is none while a library's text passes.
+        self._start: int | None = None
+        self._texts: list[bytes] = []
+        self._definitions = dict(marking.definitions_in_options(job))
+        self._pushed: dict[bytes, list[bytes | None]] = defaultdict(list)
+
+    def through(self, output: bytes) -> Unit:
+        """Return the unit that the output describes."""
+        _, *parts = re.split(marking.MARK, output)
+        for number, text in zip(parts[::2], parts[1::2], strict=True):
+            self._follow(self._source.marks[int(number)], text)
+            self._texts.append(text.replace(marking.IS_DEFINED, b""))
+        self._check_size()
+        return self._unit
+
+    def _follow(self, mark: Mark, text: bytes) -> None:
+        if mark.event is Event.START:
+            self._enter(mark.file)
             return
-        header = self.admit(self._find(file, spelled[1], spelled[2]))
-        place = Place(file, directive.start, directive.end)
-        self.unit.directives.append(Include(place, header))
-        self.enter(header)
+        if not self._open or mark.file is not self._open[-1].file:
+            return
+        if mark.event is not Event.REACHED:
+            self._cut(mark.offset)
+        if mark.event is Event.END:
+            self._open.pop()
+        elif mark.event is Event.CUT:
+            self._start = max(mark.offset, self._start or 0)
+        if mark.event is Event.COMPUTED_INCLUDE:
+            self._computed_header = self._headers.find(_spelling_in(text), mark.file)
+        elif mark.event is Event.INCLUDE:
+            self._note_include(mark)
+        elif mark.directive is not None and mark.directive.start not in self._open[-1].reached:
+            self._open[-1].reached[mark.directive.start] = mark.directive
+            self._unit.course.append(mark)
+            self._carry_out(mark.directive, is_defined=marking.IS_DEFINED in text)
 
-    def _find(self, includer: File, bracket: bytes, name: bytes) -> Header:
-        beside = os.path.dirname(includer.name) if bracket == b'"' and self._looks_beside else None
-        return self._headers.find(name.decode("utf-8", "surrogateescape"), beside)
+    def _enter(self, file: File) -> None:
+        inclusion = Inclusion(file)
+        if self._open and self._include is not None:
+            self._include.inclusion = inclusion
+        self._unit.inclusions.append(inclusion)
+        self._open.append(inclusion)
+        self._start = 0
+        self._texts = []
+
+    def _cut(self, end: int) -> None:
+        """End the segment that is being read."""
+        tokens = self._unit.tokens
+        first = len(tokens)
+        if self._start is not None:
+            tokens += cpp.code_tokens(b" ".join(self._texts))
+            if len(tokens) > first:
+                self._open[-1].has_tokens = True
+                self._unit.segments.append(Segment(self._open[-1], self._start, end, range(first, len(tokens))))
+        self._start = None
+        self._texts = []
+
+    def _note_include(self, mark: Mark) -> None:
+        header = self._source.included.get(Position(mark.file, mark.offset))
+        if header is None and (header := self._computed_header) is not None:
+            self.computed[header.name] = header
+        self._include = None
+        if header is None:
+            return
+        self._include = self._open[-1].includes[mark.offset] = Include(header)
+        self._unit.headers.append(header)
+        self._unit.has_error |= header.path is None and header.row is None
+        # libcu++ undefines these two and restores them with pop_macro, which NVRTC ignores.
+        shadowing = [name for name in (b"min", b"max") if name in self._definitions]
+        if shadowing and header.file is None:
+            restorations = (_restoration(name, self._definitions[name]) for name in shadowing)
+            self._open[-1].restorations[mark.offset] = b"\n".join(restorations)
+
+    def _carry_out(self, directive: cpp.Directive, *, is_defined: bool) -> None:
+        """Keep track of the user's macros."""
+        for definition in cpp.definitions_among([directive]):
+            self._unit.definitions.append(definition)
+            self._definitions[definition.name] = definition.rest
+        if directive.name == b"undef":
+            self._definitions.pop(directive.operand, None)
+        elif directive.name == b"error":
+            self._unit.has_error = True
+        elif name := macros.macro_in_pragma(directive, b"push_macro"):
+            if is_defined and name not in self._definitions and name in self._source.graph.words:
+                self._refuse(directive, f"'{decode_log(name)}' is not one of your own macros")
+            self._pushed[name].append(self._definitions.get(name))
+        elif (name := macros.macro_in_pragma(directive, b"pop_macro")) and self._pushed[name]:
+            self._pop(directive, name)
+
+    def _pop(self, directive: cpp.Directive, name: bytes) -> None:
+        """Note the directives that do what ``#pragma pop_macro`` does, because NVRTC ignores it."""
+        saved = self._pushed[name].pop()
+        restoration = b"" if saved == self._definitions.get(name) else _restoration(name, saved)
+        self._definitions.pop(name, None)
+        if saved is not None:
+            self._definitions[name] = saved
+        self._open[-1].restorations[directive.start] = restoration
+        position = Position(self._open[-1].file, directive.start)
+        if self.restorations.setdefault(position, restoration) != restoration:
+            self._refuse(directive, f"this line restores different definitions of '{decode_log(name)}'")
+
+    def _refuse(self, directive: cpp.Directive, reason: str) -> None:
+        line = self._open[-1].file.line_at(directive.start)
+        raise CompileError(
+            f"{line}: NVRTC ignores pop_macro, and cudalink cannot imitate it here, because {reason}. "
+            "Use #undef and #define instead.",
+            "",
+        )
+
+    def _check_size(self) -> None:
+        files = [inclusion.file for inclusion in self._unit.inclusions if not inclusion.is_empty]
+        sizes = {file: len(file.data) + _BYTES_FOR_A_FILE for file in files}
+        if sum(map(sizes.__getitem__, files)) - sum(sizes.values()) > _MOST_BYTES_READ_AGAIN:
+            name = max(sizes, key=lambda file: sizes[file] * files.count(file)).name
+            raise InputError(f"'{name}' is included too often to skip its host code. Give it #pragma once.")
 
 
-def _ends_of_branches(directives: list[cpp.Directive]) -> dict[int, int]:
-    """The index of the directive that ends each branch, by that of the one that starts it.
-
-    A chain that is not closed is left out, for NVRTC to report.
-    """
-    ends: dict[int, int] = {}
-    chains: list[list[int]] = []
-    for index, directive in enumerate(directives):
-        if directive.name in (b"if", b"ifdef", b"ifndef"):
-            chains.append([index])
-        elif directive.name in (b"elif", b"elifdef", b"elifndef", b"else") and chains:
-            chains[-1].append(index)
-        elif directive.name == b"endif" and chains:
-            ends.update(itertools.pairwise([*chains.pop(), index]))
-    return ends
+def _restoration(name: bytes, rest: bytes | None) -> bytes:
+    return b"#undef %s" % name if rest is None else b"#undef %s\n#define %s%s" % (name, name, rest)
 
 
-def _guard_of(directives: list[cpp.Directive], ends: Mapping[int, int]) -> bytes | None:
-    """The macro that the first directive asks for and the second defines, if the last one closes the first."""
-    if len(directives) < 3 or ends.get(0) != len(directives) - 1 or directives[1].name != b"define":
-        return None
-    tested = re.fullmatch(rb"!\s*defined[\s(]+(\w+)[\s)]*", conditions.condition_of(directives[0]))
-    name, *value = directives[1].operand.split() or [b""]
-    # With a value and no other directive, it is more likely a default.
-    is_guard = not value or (value == [b"1"] and len(directives) > 3)
-    return name if tested and tested[1] == name and is_guard else None
+def _spelling_in(expanded: bytes) -> bytes:
+    """Return a header's name, such as ``<a/b.h>``, from what its macro has expanded to."""
+    return b"".join(cpp.code_tokens(expanded))

@@ -1,151 +1,260 @@
-"""Writing the files again without their host code.
+"""Writing the user's files again, without their host code and with their conditions decided.
 
 Every line stays where it was. So does every column, except after a text that is longer than what it replaces.
 """
 
+import bisect
 import itertools
 import operator
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from cudalink.errors import CompileError
 from cudalink.formats import cpp
-from cudalink.formats.text import encode
-from cudalink.skipping.chains import Chains
+from cudalink.formats.text import decode_log, encode
+from cudalink.nvcc import host_macros
+from cudalink.skipping import attributes
 from cudalink.skipping.declarations import Declaration, Kind
+from cudalink.skipping.files import File, including, numbering
+from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.includes import Includes
-from cudalink.skipping.places import File, Place
-from cudalink.skipping.reading import Include, OtherDirective
+from cudalink.skipping.reading import TO_SPACES, Include, Inclusion, Segment
 from cudalink.skipping.selection import NOT_EXPORTED, Fate, Selection
 
-# NVRTC stops here if it takes a branch that was not read. Then the branch is read, and the compile is tried again.
-TRAP = "cudalink did not expect branch"
-_TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
-_LASTING_PRAGMA = rb'"?\s*(?:pack|push_macro|pop_macro|(?:nv_)?diag|GCC\s+diagnostic)'
+_LASTING_PRAGMA = rb'"?\s*(?:pack|(?:nv_)?diag|GCC\s+diagnostic|nv_hdrstop)'
 _PRAGMA_OPERATOR_TOKENS = 4
+# This macro expands to nothing. Between a macro's name and a parenthesis, it keeps that macro from being expanded.
+_NOTHING = "__cudalink_nothing"
+# Two overloads and an incomplete class make every use of a name an error, be it as a value, a type or a scope.
+_PLACEHOLDER = b"struct %(name)s; __device__ void %(name)s(char(*)[%(n)d]), %(name)s(int(*)[%(n)d]);"
+# A namespace that is missing may have had these templates, which win over CUDA's functions for some types.
+_GENERIC_FUNCTIONS = b"".join(
+    b"template <class T> __device__ void %s(const T &, const T &) = delete;" % name for name in (b"min", b"max")
+)
 
 
 class _Edit(NamedTuple):
-    """The place becomes spaces, and then starts with this text."""
+    """The part of a file from `start` to `end` becomes spaces, and then starts with `text`."""
 
-    place: Place
+    start: int
+    end: int
     text: bytes
 
 
-class Rewriting:
-    """`new_tokens` runs beside the unit's tokens, and is empty for each that goes."""
-
-    def __init__(self, selection: Selection, includes: Includes) -> None:
-        self._outline = selection.outline
-        self._unit = selection.outline.unit
-        self._selection = selection
-        self._includes = includes
-        self.new_tokens = list(self._unit.tokens)
-        for declaration in self._outline.top:
-            self.new_tokens[declaration.tokens.start : declaration.tokens.stop] = [b""] * len(declaration.tokens)
-        self._restore_lasting_pragmas()
-        for number, (declaration, fate) in enumerate(selection.fates.items(), 1):
-            if fate is Fate.STAND_IN:
-                self.new_tokens[declaration.tokens.start] = self._stand_in(declaration, number)
-            else:
-                self._restore(declaration, fate)
-        self.chains = Chains(self._unit, list(map(bool, self.new_tokens)), selection.kept_words, self._is_needed)
-
-    def _restore_lasting_pragmas(self) -> None:
-        for index, token in enumerate(self._unit.tokens):
-            if token == b"_Pragma" and re.match(_LASTING_PRAGMA, self._outline.at(index + 2)):
-                whole = slice(index, index + _PRAGMA_OPERATOR_TOKENS)
-                self.new_tokens[whole] = self._unit.tokens[whole]
-
-    def _restore(self, declaration: Declaration, fate: Fate) -> None:
-        is_host_function = self._selection.is_host_function(declaration)
-        unwanted = {b"__host__"} if is_host_function else set()
-        is_bodiless = fate is Fate.DECLARED or (is_host_function and not declaration.has_body)
-        # NVRTC wants a body for a static or inline function that anything names, even code that is never used.
-        if is_bodiless and declaration.kind is Kind.FUNCTION:
-            unwanted |= NOT_EXPORTED - {b"static"} if declaration.owner else NOT_EXPORTED
-        for index in self._selection.visible(declaration):
-            if self._unit.tokens[index] not in unwanted:
-                self.new_tokens[index] = self._unit.tokens[index]
-        if fate is Fate.DECLARED:
-            self.new_tokens[declaration.declaring.stop] = b";"
+def new_tokens_of(selection: Selection, hazards: Hazards) -> list[bytes]:
+    """Return what becomes of each token of the unit. A token that is removed becomes empty."""
+    outline = selection.outline
+    new_tokens = list(outline.tokens)
+    for declaration in outline.top:
+        new_tokens[declaration.tokens.start : declaration.tokens.stop] = [b""] * len(declaration.tokens)
+    for number, (declaration, fate) in enumerate(selection.fates.items(), 1):
+        if fate is Fate.STAND_IN:
+            new_tokens[declaration.tokens.start] = _stand_in(selection, declaration, number)
         else:
-            for statement in self._selection.throws_in(declaration):
-                self.new_tokens[statement.start] = b"__trap()"
-        # A table of virtual functions points at each of them, so each needs a body.
-        is_undefined = self.new_tokens[declaration.head.stop : declaration.head.stop + 1] == [b";"]
-        if is_host_function and is_undefined and self._outline.is_virtual(declaration):
-            self.new_tokens[declaration.head.stop] = b"{__trap();}"
+            _restore(selection, declaration, new_tokens)
+    attributes.respell(selection, new_tokens)
+    for number, (declaration, name) in enumerate(hazards.placeholders(), 1):
+        new_tokens[declaration.tokens.start] += _PLACEHOLDER % {b"name": name, b"n": number}
+    for declaration in selection.refusals:
+        if declaration.kind is Kind.USING and {b"std", b"torch", b"at", b"enum"}.isdisjoint(declaration.words):
+            name = b"_skipped%d" % declaration.tokens.start
+            new_tokens[declaration.tokens.start] = b"namespace %s {%s} using namespace %s;" % (
+                name,
+                _GENERIC_FUNCTIONS,
+                name,
+            )
+    for index in (index for index, token in enumerate(outline.tokens) if token == b"_Pragma"):
+        if b"pop_macro" in outline.at(index + 2):
+            line = outline.unit.line_of(index)
+            raise CompileError(
+                f"{line}: NVRTC ignores a pop_macro that comes from a macro. Write #pragma pop_macro.", ""
+            )
+        if re.match(_LASTING_PRAGMA, outline.at(index + 2)):
+            whole = slice(index, index + _PRAGMA_OPERATOR_TOKENS)
+            new_tokens[whole] = outline.tokens[whole]
+    return new_tokens
 
-    def _stand_in(self, member: Declaration, number: int) -> bytes:
-        if member.is_field:
-            return b" ".join([b"struct _skipped *", *self._unit.tokens[member.head.stop - 1 : member.tokens.stop]])
-        if self._outline.is_virtual(member):
-            return b"virtual void _%d(){}" % number
-        return b"%s(char(*)[%d],int**);" % (member.name, number)
 
-    def _is_needed(self, found: Include | OtherDirective) -> bool:
-        if isinstance(found, Include):
-            return found.header.row is None and self._includes.replacement(found.header) is not None
-        if found.directive.name != b"pragma" or re.match(_LASTING_PRAGMA, found.directive.operand):
+def _restore(selection: Selection, declaration: Declaration, new_tokens: list[bytes]) -> None:
+    tokens = selection.outline.tokens
+    is_declared_only = selection.fates[declaration] is Fate.DECLARED
+    is_host_function = selection.is_host_function(declaration)
+    unwanted = {b"__host__"} if is_host_function else set()
+    # NVRTC wants a body for a static or inline function that anything names, even code that is never used.
+    if declaration.kind is Kind.FUNCTION and (is_declared_only or (is_host_function and not declaration.has_body)):
+        unwanted |= NOT_EXPORTED - {b"static"} if declaration.owner else NOT_EXPORTED
+    for index in selection.visible(declaration):
+        if tokens[index] not in unwanted:
+            new_tokens[index] = tokens[index]
+    if is_declared_only:
+        new_tokens[declaration.declaring.stop] = b";"
+    else:
+        for statement in selection.throws_in(declaration):
+            new_tokens[statement.start] = b"__trap()"
+    # A table of virtual functions points at each of them, so each needs a body.
+    is_undefined = new_tokens[declaration.head.stop : declaration.head.stop + 1] == [b";"]
+    if is_host_function and is_undefined and selection.outline.is_virtual(declaration):
+        new_tokens[declaration.head.stop] = b"{__trap();}"
+
+
+def _stand_in(selection: Selection, member: Declaration, number: int) -> bytes:
+    if member.is_field:
+        return b"struct _skipped " + selection.outline.pointer_declarators(member)
+    if selection.outline.is_virtual(member):
+        return b"virtual void _%d(){}" % number
+    return b"%s(char(*)[%d],int**);" % (member.name, number)
+
+
+class Rewriting:
+    """The new text of the main source and of each header, with the `pre_includes` and `macros` that they need.
+
+    A header gets a text for each time that it is included, because each time can take other branches.
+    `expressions` are the words and the pairs in the name expressions.
+    """
+
+    def __init__(self, selection: Selection, hazards: Hazards, expressions: Set[str]) -> None:
+        self._unit = unit = selection.outline.unit
+        self.new_tokens = new_tokens_of(selection, hazards)
+        self._edits: dict[Inclusion, list[_Edit]] = defaultdict(list)
+        self._segments: dict[Inclusion, list[Segment]] = defaultdict(list)
+        self._written_words: set[bytes] = set()
+        self.macros: tuple[str, ...] = ()
+        for segment in unit.segments:
+            self._segments[segment.inclusion].append(segment)
+            self._edits[segment.inclusion] += self._edits_in(segment)
+        # The tokens do not show the macros that the preprocessor was given, but the new text still needs them.
+        given = unit.macros.reached_from(self._written_words) & unit.source.tested
+        self.includes = Includes(selection, expressions | {word.decode("latin-1") for word in given})
+
+        first, *others = unit.inclusions
+        main = next(inclusion for inclusion in others if inclusion.file is unit.source.main)
+        self._names = _names_of([inclusion for inclusion in others if inclusion is not main and not inclusion.is_empty])
+        self.pre_includes = tuple(filter(None, map(self._replacement, first.includes.values())))
+        self.main_text = self._text_of(main)
+        self.header_texts = {name: _naming(one.file, name) + self._text_of(one) for one, name in self._names.items()}
+        self.header_texts |= self.includes.stand_ins
+
+    def _edits_in(self, segment: Segment) -> Iterator[_Edit]:
+        """Yield the edits that give the segment its new tokens. A macro that stays in part is written out."""
+        old = self._unit.tokens[segment.tokens.start : segment.tokens.stop]
+        new = self.new_tokens[segment.tokens.start : segment.tokens.stop]
+        if not any(new):
+            yield _Edit(segment.start, segment.end, b"")
+            return
+        words = set(re.findall(rb"[A-Za-z_]\w*", segment.inclusion.code[segment.start : segment.end]))
+        self._written_words |= words
+        must_be_written_out = self._needs_the_host_compiler(words)
+        if new == old and not must_be_written_out:
+            return
+        rows = zip(self._unit.spans_in(segment), old, new, strict=True)
+        for span, group in itertools.groupby(rows, key=operator.itemgetter(0)):
+            _, before, after = zip(*group, strict=True)
+            written = segment.inclusion.code[span.start : span.stop]
+            if before != after or (must_be_written_out and before != (written,)):
+                tokens = list(filter(None, after))
+                if before != (written,):
+                    tokens = [self._kept_from_expanding(token, segment, span) for token in tokens]
+                yield _Edit(span.start, span.stop, b" ".join(tokens))
+
+    def _needs_the_host_compiler(self, words: set[bytes]) -> bool:
+        """Detect a use of a macro such as __NVCC__, which only the preprocessor had.
+
+        The compiler's version is not known, so a use of that is left to fail.
+        """
+        reserved = {word.decode() for word in self._unit.macros.reached_from(words) if word.startswith(b"_")}
+        return not reserved.isdisjoint(host_macros.known_definitions()) and reserved.isdisjoint(host_macros.versions())
+
+    def _kept_from_expanding(self, token: bytes, segment: Segment, span: range) -> bytes:
+        """Return how to write a token of a macro's expansion, so that the compile does not expand it a second time."""
+        macros = self._unit.macros
+        if token not in macros.words or token not in macros.reached_from(macros.words[token]):
+            return token
+        if token in macros.function_like:
+            self.macros = (f"{_NOTHING}=",)
+            return token + b" " + _NOTHING.encode()
+        if macros.words[token] == {token}:
+            return token
+        raise CompileError(
+            f"{segment.inclusion.file.line_at(span.start)}: a macro here gives both device code and host code, "
+            f"and uses '{decode_log(token)}', which is defined in terms of itself. Split the macro in two.",
+            "",
+        )
+
+    def _replacement(self, include: Include) -> str | None:
+        if include.header.file is None:
+            return self.includes.replacement(include.header)
+        return self._names.get(include.inclusion) if include.inclusion else None
+
+    def _text_of(self, inclusion: Inclusion) -> bytes:
+        text = bytearray(inclusion.code)
+        edits = self._edits[inclusion]
+        for edit in edits:
+            text[edit.start : edit.end] = text[edit.start : edit.end].translate(TO_SPACES)
+        insertions = [edit for edit in edits if edit.text]
+        for directive in inclusion.file.directives:
+            if directive.start in inclusion.evaluated:
+                if self._stays(inclusion, directive):
+                    text[directive.start : directive.end] = inclusion.file.data[directive.start : directive.end]
+                elif replacement := self._directives_for(inclusion, directive):
+                    insertions.append(_Edit(directive.start, directive.end, replacement))
+        return _with_insertions(bytes(text), sorted(insertions))
+
+    def _stays(self, inclusion: Inclusion, directive: cpp.Directive) -> bool:
+        """Return whether a directive that the preprocessor has met stays as it is."""
+        if directive.name.startswith((b"if", b"el", b"endif")) or inclusion.restorations.get(directive.start):
+            return False
+        if include := inclusion.includes.get(directive.start):
+            is_literal = directive.operand.startswith((b"<", b'"'))
+            return include.header.file is None and is_literal and self._replacement(include) == include.header.name
+        if directive.name != b"pragma" or re.match(_LASTING_PRAGMA, directive.operand):
             return True
+        if re.match(rb"once|push_macro|pop_macro", directive.operand):
+            return False
         # Any other pragma belongs to what follows it.
-        return self.new_tokens[found.next_token : found.next_token + 1] != [b""]
+        segments = self._segments[inclusion]
+        position = bisect.bisect_right(segments, directive.end, key=lambda segment: segment.end)
+        following = segments[position : position + 1]
+        return all(any(self.new_tokens[one.tokens.start : one.tokens.stop]) for one in following)
 
-    def texts(self) -> dict[File, bytes]:
-        edits: dict[File, list[_Edit]] = defaultdict(list)
-        for edit in itertools.chain(self._edits_of_tokens(), self._edits_of_directives()):
-            edits[edit.place.file].append(edit)
-        return {file: _naming(file) + _edited(file.data, edits[file]) for file in self._unit.files}
-
-    def _edits_of_tokens(self) -> Iterator[_Edit]:
-        """The use of a macro that stays in part is written out, unless its expansion is in doubt."""
-        rows = zip(self._unit.places, self._unit.tokens, self.new_tokens, strict=True)
-        for place, group in itertools.groupby(rows, key=operator.itemgetter(0)):
-            _, old, new = zip(*group, strict=True)
-            if new != old and not (place.doubts and any(new)):
-                yield _Edit(place, b" ".join(filter(None, new)))
-
-    def _edits_of_directives(self) -> Iterator[_Edit]:
-        for found in self._unit.directives:
-            if isinstance(found, OtherDirective) and not self._is_needed(found):
-                yield _Edit(found.place, b"")
-            elif isinstance(found, Include) and (name := self._includes.replacement(found.header)) != found.header.name:
-                yield _Edit(found.place, _including(name))
-        for chain in self.chains.removable:
-            yield _Edit(chain.place, b"")
-        for number, branch in enumerate(self._unit.dead_branches):
-            text = branch.place.file.data[branch.place.start : branch.place.end]
-            if any(token.kind != "newline" for token in cpp.tokens(text)):
-                yield _Edit(branch.place, f"#error {TRAP} {number}".encode())
+    def _directives_for(self, inclusion: Inclusion, directive: cpp.Directive) -> bytes:
+        """Return what replaces a directive that does not stay."""
+        include = inclusion.includes.get(directive.start)
+        name = include and self._replacement(include)
+        text = including(name) if name else b""
+        if include and include.header.file is None and name and '"' not in name:
+            text = encode(f"#include <{name}>")
+        restoration = inclusion.restorations.get(directive.start)
+        if not restoration or (include and not name):
+            return text
+        # These take more lines than the directive had, so the lines are numbered again.
+        line = numbering(inclusion.file.line_at(directive.start))
+        if include:
+            return b"\n".join([*re.findall(rb"(?m)^#undef .*", restoration), line + text, restoration, line])
+        return b"\n%s\n%s" % (restoration, line)
 
 
-def _including(name: str | None) -> bytes:
-    if name is None:
-        return b""
-    return encode(f"#include <{name}>" if '"' in name else f'#include "{name}"')
+def _names_of(inclusions: list[Inclusion]) -> dict[Inclusion, str]:
+    """Return the name of the header in memory that holds the text of each inclusion."""
+    counts: Counter[File] = Counter()
+    names = {}
+    for inclusion in inclusions:
+        file = inclusion.file
+        counts[file] += 1
+        names[inclusion] = file.alias if counts[file] == 1 else f"{file.alias}#{counts[file]}"
+    return names
 
 
-def _naming(file: File) -> bytes:
-    if file.alias == file.name:
-        return b""
-    return cpp.line_directive(encode(file.name))
+def _naming(file: File, name: str) -> bytes:
+    """Return the line that makes messages use the file's own name."""
+    return b"" if name == file.name else cpp.line_directive(encode(file.name))
 
 
-def _edited(data: bytes, edits: list[_Edit]) -> bytes:
-    """An edit inside another is passed over. A new text uses up the spaces after it, and then moves the rest along."""
-    blanked = bytearray(data)
-    insertions = []
-    done = 0
-    for edit in sorted(edits, key=lambda edit: (edit.place.start, -edit.place.end)):
-        if edit.place.start >= done:
-            done = edit.place.end
-            blanked[edit.place.start : done] = data[edit.place.start : done].translate(_TO_SPACES)
-            if edit.text:
-                insertions.append(edit)
-    starts = [edit.place.start for edit in insertions] + [len(data)]
-    pieces = [bytes(blanked[: starts[0]])]
+def _with_insertions(blanked: bytes, insertions: list[_Edit]) -> bytes:
+    """Insert each text. It uses up the spaces after its start, and then moves the rest of its line along."""
+    starts = [edit.start for edit in insertions] + [len(blanked)]
+    pieces = [blanked[: starts[0]]]
     for edit, (start, end) in zip(insertions, itertools.pairwise(starts), strict=True):
         covered = blanked[start : min(start + len(edit.text), end)]
         pieces.append(edit.text + covered.lstrip(b" ") + blanked[start + len(covered) : end])
