@@ -78,6 +78,8 @@ ONLY_ON = {
     **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(ON_EACH_NVRTC, EACH_NVRTC),
     **dict.fromkeys(ON_NEWEST_AND_OLDEST_NVRTC, ("cu13", "cu12.4")),
+    "pytorch": ("cu13", "cu12.4"),
+    "pytorch_oracle": ("cu13",),
     "released": (*EACH_NVRTC, "no-nvjitlink"),
 }
 
@@ -108,6 +110,13 @@ def nvcc_12_9(session):
         command = ["micromamba", "create", "-yq", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
         session.run(*command, *(f"cuda-{part}=12.9" for part in NVCC_PARTS), external=True)
     return {"ORACLE_NVCC": str(prefix / "bin/nvcc")}
+
+
+def headers_of_pytorch(session):
+    """Return the folder of PyTorch's headers. The wheel for Windows has the same ones, and is much smaller."""
+    is_uv = session.venv_backend == "uv"
+    platform = ("--python-platform", "windows") if is_uv else ("--platform", "win_amd64", "--no-compile")
+    return os.path.join(install_apart(session, "torch", *platform, "torch==2.13.0"), "torch", "include")
 
 
 def changes_in_tree():
@@ -154,6 +163,7 @@ def tests(session, toolchain):
         env["OLDER_REDIS"] = install_apart(session, "older-redis", "redis==5.0.0")
         install_apart(session, "cupy/13", "cupy-cuda13x==13.6.0", "fastrlock==0.8.4")
         env["CUPY_RELEASES"] = os.path.dirname(install_apart(session, "cupy/14", "cupy-cuda13x==14.3.0"))
+        env["TORCH_INCLUDE"] = headers_of_pytorch(session)
         # The tests of remedies make environments of their own, and run each message's pip command in them.
         env["UV_FOR_REMEDIES"] = shutil.which("uv", path=os.path.dirname(sys.executable)) or ""
     if toolchain in ("cu13", "cu12.9"):

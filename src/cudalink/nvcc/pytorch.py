@@ -125,6 +125,10 @@ _PARTS = (
     Part(r"k?BFloat16 ScalarTypeToCPPTypeT?", "bfloat16.h"),
     Part(r"k?Float8_e\w+ ScalarTypeToCPPTypeT?", "float8.h"),
     Part(r"qu?int(?:8|32|4x2|2x4) Float4_e2m1fn_x2", "storage.h"),
+    Part(
+        r"(?:at|c10|torch|headeronly)::(?:complex|is_complex|scalar_value_type|polar) k?Complex(?:Half|Float|Double)",
+        "complex.h complex_math.h",
+    ),
     Part("numeric_limits std::numeric_limits", "limits.h"),
     Part(
         rf"ScalarType Dtype CppTypeToScalarType ScalarTypeToCPPTypeT? c10::impl k(?:{_DTYPES})",

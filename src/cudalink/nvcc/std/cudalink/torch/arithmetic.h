@@ -5,6 +5,18 @@
 #include "../../cstdint"
 #include "namespaces.h"
 
+// limits.h defines these if the program names numeric_limits. If that is ever missed, a use is an error and not a zero.
+namespace std {
+template <class _Tp> class numeric_limits;
+template <> class numeric_limits<c10::Half>;
+template <> class numeric_limits<c10::BFloat16>;
+template <> class numeric_limits<c10::Float8_e4m3fn>;
+template <> class numeric_limits<c10::Float8_e4m3fnuz>;
+template <> class numeric_limits<c10::Float8_e5m2>;
+template <> class numeric_limits<c10::Float8_e5m2fnuz>;
+template <> class numeric_limits<c10::Float8_e8m0fnu>;
+}
+
 #define __CUDALINK_TORCH_BITS(_Number, _Bits)                        \
   _Bits x;                                                           \
   struct from_bits_t {};                                             \
