@@ -60,7 +60,7 @@ ON_CUDA_13 = (
 )  # fmt: skip
 ON_EACH_NVRTC = (
     "driver_start", "images", "newer_gpus", "older", "real_sources", "standard_headers", "tile", "unlike_nvcc",
-    "whole_files",
+    "whole_file_headers", "whole_files",
 )  # fmt: skip
 ON_NEWEST_AND_OLDEST_NVRTC = (
     "batch",

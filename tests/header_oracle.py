@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 from support import NVCC, NVRTC, needs, program
 
-from cudalink import NVRTCError
+from cudalink import CompileError, NVRTCError
 
 needs_oracle = needs(os.environ.get("ORACLE_NVCC") or (NVCC and NVRTC >= (13, 0)), "an nvcc of NVRTC's release")
 REFUSED = "does not compile"
@@ -93,7 +93,11 @@ def cudalink(source, suite, **options):
 
 
 def whole_file(source, suite):
-    return cudalink(source, suite, skip_host_code=True)
+    try:
+        return cudalink(source, suite, skip_host_code=True)
+    except CompileError as error:
+        # These errors are cudalink's own, about conditions that it cannot decide.
+        return Outcome(None, re.sub(r"(?m)^(probe_\d+\(\d+\)):", r"\1: error:", str(error)))
 
 
 def ask(compiler, suite, probes):

@@ -1,4 +1,4 @@
-"""Where cudalink is known to differ from nvcc. This list is the table in docs/sources.md."""
+"""Where cudalink is known to differ from nvcc. These lists are the tables in docs/sources.md."""
 
 import re
 from typing import NamedTuple
@@ -16,7 +16,8 @@ class Difference(NamedTuple):
         return any(re.fullmatch(pattern, probe) for pattern in self.patterns)
 
 
-HEADERS = (
+# A whole file has none of these differences.
+ONLY_IN_TEXTS = (
     Difference(
         "`int64_t`, `intptr_t`, `intmax_t`, `time_t` and their kin are `long long`, not `long`",
         "The values are the same, and `min`, `max` and `clamp` take a mix. A braced list, other templates and `long *` "
@@ -28,7 +29,6 @@ HEADERS = (
             r"type (::|\+std::)(min|max)\(.*int64_.*",
             r"type std::(min|max)\(\{int64_1.*",
             r"value std::(\w+::num \+ .*|ratio.*::(num|den))",
-            r"layout std::(streamoff|chrono::\w*seconds::rep)|type std::time\(.*|value .*\(2ms\).*",
         ),
     ),
     Difference(
@@ -52,9 +52,39 @@ HEADERS = (
         (r"(type ::|unqualified )(isnan|isinf|isfinite|signbit)\((float|double)_1\)",),
     ),
     Difference(
-        "`complex<T>` is aligned to its whole size, and its arithmetic may not be `constexpr`",
+        "`complex<T>` is aligned to its whole size",
         "A struct with one can have other offsets than the host's, and a pointer to one must be aligned so.",
-        (r"layout std::complex<.*", r"value \(std::complex.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
+        (r"layout std::complex<.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
+    ),
+    Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
+    Difference(
+        "`max_align_t` has 8 bytes, not 32",
+        "A buffer that is aligned to it has an alignment of 8, not 16.",
+        (r"layout (std::)?max_align_t",),
+    ),
+    Difference(
+        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__` and `__GLIBCXX__` are undefined",
+        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
+        (r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|GLIBCXX)__\).*",),
+    ),
+    Difference(
+        "`__has_attribute` is undefined from CUDA 13.3, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
+        "An attribute behind such a test is left out. A test that names one of four which bear on a layout gives a "
+        "[warning](#warnings). Others, and a bare `#ifdef __has_attribute`, give none.",
+        (r"if .*__has_(cpp_)?attribute.*",),
+    ),
+)
+
+HEADERS = (
+    Difference(
+        "The counts of `chrono`, `streamoff` and the result of `std::time` are `long long`, not `long`",
+        "The values are the same, so only overloads and templates see it.",
+        (r"layout std::(streamoff|chrono::\w*seconds::rep)|type std::time\(.*|value .*\(2ms\).*",),
+    ),
+    Difference(
+        "The arithmetic of `complex<T>` may not be `constexpr`",
+        "A constant that needs it does not compile.",
+        (r"value \(std::complex.*",),
     ),
     Difference(
         "`tuple` and `string_view` keep their members in another order than the host's",
@@ -71,12 +101,12 @@ HEADERS = (
     ),
     Difference(
         "`aligned_storage` with no alignment, `array<T, 0>`, `barrier`, `latch`, semaphores, `source_location`, "
-        "`va_list`, `max_align_t`, and random engines and distributions have other layouts",
+        "`va_list`, and random engines and distributions have other layouts",
         "Do not share them with the host. A distribution can also draw other numbers.",
         (
             r"layout std::(aligned_storage(_t)?<3>.*|array<int, 0>|source_location)",
             r"layout std::(barrier<>|latch|counting_semaphore.*|\w+_distribution<.*|minstd_rand0?|seed_seq)",
-            r"layout (std::)?(va_list|max_align_t)",
+            r"layout (std::)?va_list",
         ),
     ),
     Difference(
@@ -84,21 +114,11 @@ HEADERS = (
         "The instructions can differ, and the results do not.",
         (r"code std::(clamp|lerp|midpoint|rotl|rotr)\(.*",),
     ),
-    Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
     Difference(
-        "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__`, `__GLIBCXX__` and `__cpp_lib_*` are "
-        "undefined, and `__CUDACC_RTC__` is defined",
-        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
-        (
-            r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|GLIBCXX|CUDACC_RTC)__\).*",
-            r"if defined\(__cpp_lib_.*",
-        ),
-    ),
-    Difference(
-        "`__has_attribute` is undefined from CUDA 13.3, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
-        "An attribute behind such a test is left out. A test that names one of four which bear on a layout gives a "
-        "[warning](#warnings). Others, and a bare `#ifdef __has_attribute`, give none.",
-        (r"if .*__has_(cpp_)?attribute.*",),
+        "`__CUDACC_RTC__` is defined, and some `__cpp_lib_*` macros depend on the host's library",
+        "Code that tests the first takes its branch for NVRTC. In a whole file, device code that depends on one of the "
+        "others is an error.",
+        (r"if defined\(__CUDACC_RTC__\)", r"if defined\(__cpp_lib_.*"),
     ),
     Difference(
         "An `enum` with no stated type and no negative value is based on `int`, not `unsigned`",
@@ -217,6 +237,6 @@ FLAGS = (
 )
 
 
-def table():
-    rows = (f"| {difference.what} | {difference.consequence} |\n" for difference in (*HEADERS, *FLAGS))
+def table(differences=(*HEADERS, *FLAGS)):
+    rows = (f"| {difference.what} | {difference.consequence} |\n" for difference in differences)
     return "| Difference | Consequence |\n|---|---|\n" + "".join(rows)

@@ -278,7 +278,22 @@ MORE_LIMITS = (
     "is_specialized", "is_bounded", "is_modulo", "traps", "tinyness_before", "has_signaling_NaN", "has_denorm",
     "has_denorm_loss", "min_exponent10", "max_exponent10", "digits", "digits10", "min()", "max()",
 )  # fmt: skip
+# The usual probes of these names need more than the light headers have.
+WITH_OTHER_PROBES = {"array", "get", "move", "tuple_element", "tuple_element_t", "tuple_size", "tuple_size_v"}
+PAIR, ARRAY = "std::pair<long, float>(1, 2)", "std::array<short, 3>{4, 5, 6}"
 MORE_OF_LIGHT_NAMES = [
+    *each("layout std::array<?>", ("float, 3", "Plain, 2")),
+    *each(f"value {ARRAY}.?", ("size()", "front()", "back()", "data()[1]", "end()[-1]", "empty()")),
+    *(f"{kind} std::get<1>({whole})" for kind in ("type", "value") for whole in (PAIR, ARRAY)),
+    *each("value std::tuple_size_v<const decltype(?)>", (PAIR, ARRAY)),
+    *each("layout std::tuple_element_t<1, const decltype(?)>", (PAIR, ARRAY)),
+    *each("value std::is_trivially_copyable_v<decltype(?)>", (PAIR, ARRAY)),
+    *each(f"value {PAIR} ? decltype({PAIR})(std::make_pair(1, 2.5))", ("==", "!=")),
+    *each(f"value {ARRAY} ? decltype({ARRAY}){{4, 5}}", ("==", "!=")),
+    f"value [] {{ const auto [a, b] = {PAIR}; auto [c, d, e] = {ARRAY}; return a + b * d - e; }}()",
+    "value [] { std::array a{1, 2}, b{3, 4}; swap(a, b); b.fill(7); return a[0] * 10 + b[1]; }()",
+    "value [] { std::pair a(1, 2), b(3, 4); swap(a, b); a = {b.second, a.first}; return a.first * 10 + a.second; }()",
+    "value [] { int a = 0, b = 0; std::pair<int &, int &>(a, b).second = 4; return b; }()",
     *(f"value std::numeric_limits<{kind}>::{member}" for kind in (*NUMBERS, *ODD_TYPES) for member in MORE_LIMITS),
     *(f"value std::is_{trait}_v<{kind}>" for trait in ("integral", "signed", "unsigned") for kind in ODD_TYPES),
     *each("value std::is_pointer_v<?>", ("int *const", "int Plain::*", "void (*)()")),
@@ -326,10 +341,10 @@ def probes_by_name():
 
 def light_suite():
     """A whole file that uses only these names gets them without libcu++."""
-    shapes = {name: lookup(SHAPES, name) for name in sorted(standard.light_names() - {"move"})}
+    shapes = {name: lookup(SHAPES, name) for name in sorted(standard.light_names() - WITH_OTHER_PROBES)}
     probes = [shape.replace("@", f"std::{name}") for name in shapes for shape in shapes[name]]
     probes = [probe for probe in probes if "signaling_NaN" not in probe] + MORE_OF_LIGHT_NAMES
-    opening = includes(["cstdint", "algorithm", "limits", "type_traits", "utility"])
+    opening = includes(["cstdint", "algorithm", "array", "limits", "type_traits", "utility"])
     return Suite(opening, tuple(dict.fromkeys(probes)), "c++20")
 
 

@@ -9,37 +9,48 @@ import header_probes
 import known_differences
 import library_probes
 import pytest
-from header_oracle import Suite, ask, compare, cudalink, needs_oracle
+from header_oracle import Suite, ask, compare, cudalink, needs_oracle, whole_file
 from support import NVRTC
 
 SUITES = {"C": header_probes.c_suite, "GNU": header_probes.gnu_suite, "C++": library_probes.library_suite}
+SUITES_OF_WHOLE_FILES = {**SUITES, "light": library_probes.light_suite}
 LISTED = [known for known in known_differences.HEADERS if not known.only_before or NVRTC < known.only_before]
 # The host's library has these only from C++23, which nvcc 12 does not take.
 BEYOND_THE_ORACLE = {"byteswap", "invoke_r", "is_scoped_enum", "is_scoped_enum_v", "to_underlying", "unreachable"}
 
 
 @functools.cache
-def comparison_of(name):
-    return compare(SUITES[name]())
+def comparison_of(name, compiler=cudalink):
+    return compare(SUITES_OF_WHOLE_FILES[name](), compiler)
+
+
+def matches_one_of(pattern, names):
+    return any(re.fullmatch(pattern, name) for name in names)
+
+
+def probed_with(compiler, suites, listed):
+    """Assert that each probe equals nvcc's or is listed. Returns all the probes, and those that differ."""
+    probes, differing, unlisted = [], [], []
+    for name in suites:
+        comparison = comparison_of(name, compiler)
+        probes += comparison.ours.by_probe
+        differing += comparison.differing
+        new = [probe for probe in comparison.differing if not any(known.covers(probe) for known in listed)]
+        unlisted += map(comparison.describe, new)
+    equal = len(probes) - len(differing)
+    print(f"\nCUDA {NVRTC}, {compiler.__name__}: {equal} probes equal nvcc's, and {len(differing)} differ.")
+    assert not unlisted, "\n".join(unlisted)
+    return probes, differing
 
 
 # This is one test, so that the processes of a parallel run do not each make the comparisons.
 @needs_oracle
 def test_each_probe_equals_nvccs_or_is_listed_and_each_listed_one_differs():
-    probes, differing, unlisted = [], [], []
-    for name in SUITES:
-        comparison = comparison_of(name)
-        probes += comparison.ours.by_probe
-        differing += comparison.differing
-        new = [probe for probe in comparison.differing if not any(known.covers(probe) for known in LISTED)]
-        unlisted += map(comparison.describe, new)
-    print(f"\nCUDA {NVRTC}: {len(probes) - len(differing)} probes equal nvcc's, and {len(differing)} differ.")
-    assert not unlisted, "\n".join(unlisted)
+    probed_with(whole_file, SUITES_OF_WHOLE_FILES, LISTED)
+    listed = [*known_differences.ONLY_IN_TEXTS, *LISTED]
+    probes, differing = probed_with(cudalink, SUITES, listed)
 
-    def matches_one_of(pattern, names):
-        return any(re.fullmatch(pattern, name) for name in names)
-
-    patterns = [pattern for known in LISTED for pattern in known.patterns]
+    patterns = [pattern for known in listed for pattern in known.patterns]
     # An older libcu++ has fewer names, so some patterns have no probe there.
     probed = [pattern for pattern in patterns if NVRTC >= (13, 5) or matches_one_of(pattern, probes)]
     assert [pattern for pattern in probed if not matches_one_of(pattern, differing)] == []
@@ -98,13 +109,14 @@ def rows_that_are_defined(probe, rows):
 
 @pytest.mark.gpu
 @needs_oracle
+@pytest.mark.parametrize("compiler", [cudalink, whole_file])
 @pytest.mark.parametrize("name", SUITES)
-def test_the_numbers_are_nvccs_bit_for_bit(name):
-    suite, comparison, rows = SUITES[name](), comparison_of(name), rows_of_arguments()
+def test_the_numbers_are_nvccs_bit_for_bit(name, compiler):
+    suite, comparison, rows = SUITES[name](), comparison_of(name, compiler), rows_of_arguments()
     probes = [probe for probe in comparison.ours.by_probe if re.match("code (?!.*(assert|tuple|string_view))", probe)]
     nvccs = results_on_the_gpu(comparison.nvccs.ptx, suite, probes, rows)
     ours = results_on_the_gpu(comparison.ours.ptx, suite, probes, rows)
-    if name == "C":
+    if name == "C" and compiler is cudalink:
         # This one is listed as nvcc's result, rounded to a float.
         words = nvccs["code ::pow(float_1, int_2)"]
         with pytest.warns(RuntimeWarning, match="overflow"):
@@ -135,4 +147,6 @@ def test_the_functions_that_nvcc_breaks_agree_with_numpy():
 
 
 def test_the_docs_have_the_list():
-    assert known_differences.table() in (pathlib.Path(__file__).parent.parent / "docs/sources.md").read_text()
+    docs = (pathlib.Path(__file__).parent.parent / "docs/sources.md").read_text()
+    assert known_differences.table() in docs
+    assert known_differences.table(known_differences.ONLY_IN_TEXTS) in docs

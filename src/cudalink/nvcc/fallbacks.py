@@ -208,8 +208,8 @@ def _include_toolkit_header(job: Job, log: str) -> Job:
 
 def _remove_half_operators(job: Job, log: str) -> Job:
     """Remove CUDA's operators for 16-bit floats, if they conflict with those of the source or of PyTorch's types."""
-    undefined = job.settings.texts("undefine_macro")
-    return job_edits.with_macros(job, (macro for macro in half_operators.macros_for(log) if macro not in undefined))
+    # A macro that the user has undefined stays undefined, because that option wins over a definition.
+    return job_edits.with_macros(job, half_operators.macros_for(log))
 
 
 def _stops_for_want_of_host_macros(job: Job, log: str) -> bool:
