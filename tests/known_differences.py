@@ -122,7 +122,8 @@ HEADERS = (
     ),
     Difference(
         "An `enum` with no stated type and no negative value is based on `int`, not `unsigned`",
-        "Its size and its enumerators are the same. State the type where a cast or a bit-field depends on it.",
+        "Its size and its enumerators are the same. State the type where a cast or a bit-field depends on it. "
+        "In a whole file, `underlying_type` of one is an error.",
         (r"value \(__underlying_type\(Unscoped.*",),
     ),
     Difference(

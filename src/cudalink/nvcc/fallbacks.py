@@ -6,7 +6,8 @@ so `for_whole_file` prepares its job before the first compile.
 """
 
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Set
+from dataclasses import replace
 
 from cudalink.backends.base import Job
 from cudalink.backends.explain import diagnostics
@@ -55,18 +56,20 @@ _REFUSED_POW = (
 )
 
 
-def for_whole_file(job: Job, words: Set[bytes], implied: Sequence[str]) -> Job:
+def for_whole_file(job: Job, words: Set[bytes]) -> Job:
     """Return the job with what nvcc gives every source without an include, so that its first compile is right.
 
     `words` are the identifiers of the kept code and of the name expressions, and their pairs such as ``std::min``.
-    `implied` are more standard headers to include first. The job's sources must be the kept code.
+    The job's sources must be the kept code.
     """
     # The standard headers need C++11.
     if job.settings.get("fallbacks") is False or job.settings.get("std") == "c++03":
         return job
     code = kept_code.KeptCode(words, (source.data for source in job.sources), job.settings.texts("pre_include"))
-    headers = [*implicit.standard_headers_for(code), *implied]
+    headers = implicit.standard_headers_for(code)
     is_relocatable = job.lto or job.settings.is_on("relocatable_device_code")
+    # The user's includes have been resolved already, and the standard headers look for one another in their folders.
+    job = replace(job, settings=job.settings.without("no_source_include"))
     job = job_edits.with_standard_headers(job, standard.WHOLE_FILE, *headers)
     job = job_edits.with_toolkit_headers(job, implicit.toolkit_headers_for(code))
     job = job_edits.with_macros(job, implicit.macros_for(code, headers, is_relocatable=is_relocatable))
@@ -94,11 +97,6 @@ def next_attempt(job: Job, log: str) -> Job | None:
     if helped is job:
         helped = _spell_as_gnu(job, log)
     return None if helped is job else helped
-
-
-def with_standard_headers(job: Job, *wanted: str) -> Job:
-    """Return the job with these standard headers before its source, unless it has fallbacks turned off."""
-    return job if job.settings.get("fallbacks") is False else job_edits.with_standard_headers(job, *wanted)
 
 
 def with_device_as_default(job: Job) -> Job:

@@ -18,6 +18,8 @@ DEVICE_RUNTIME = "cudalink/device_runtime.h"
 THRUSTS_STREAMS = "cudalink/thrust/streams"
 # nvcc defines the macros of these headers before every source.
 WITH_IMPLICIT_MACROS = (HOST_MACROS, "climits", "cmath", "cstdlib", "cstdio")
+# WHOLE_FILE defines this macro, under which the headers follow nvcc where NVRTC differs from it.
+IN_WHOLE_FILE = "__CUDALINK_WHOLE_FILE"
 # Under this macro no header includes libcu++, and a few C++ headers declare only their most used names.
 LIGHT = "__CUDALINK_LIGHT"
 

@@ -83,7 +83,7 @@ class _Preparation:
             replace(original, settings=settings, sources=sources, host_code_is_skipped=True)
         )
         job = fallbacks.for_whole_file(
-            job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}, ()
+            job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}
         )
         # This spares the compile that would lead to the same fallback.
         if any(map(self.selection.is_host_function, self.selection.fates)):

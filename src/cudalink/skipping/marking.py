@@ -163,6 +163,7 @@ class MarkedSource:
     def _prologue(self) -> bytes:
         """Return the directives that define what nvcc has defined before the first line."""
         lines = [b"#ifdef %s\n#undef %s\n#define %s %s\n#endif" % ((word,) * 4) for word in _KEPT_AS_WORDS]
+        lines += [b"#define " + macro.encode() for macro in (standard.IN_WHOLE_FILE, standard.LIGHT)]
         # A macro that no condition tests stays a name in the output, where it shows which header the code needs.
         given = settled_by_options(self._job)
         for name, rest in _implicit_definitions():
