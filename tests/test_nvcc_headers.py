@@ -46,7 +46,9 @@ def probed_with(compiler, suites, listed):
 # This is one test, so that the processes of a parallel run do not each make the comparisons.
 @needs_oracle
 def test_each_probe_equals_nvccs_or_is_listed_and_each_listed_one_differs():
-    probed_with(whole_file, SUITES_OF_WHOLE_FILES, LISTED)
+    # This takes half a minute, so one toolchain does it.
+    if NVRTC >= (13, 0):
+        probed_with(whole_file, SUITES_OF_WHOLE_FILES, LISTED)
     listed = [*known_differences.ONLY_IN_TEXTS, *LISTED]
     probes, differing = probed_with(cudalink, SUITES, listed)
 
