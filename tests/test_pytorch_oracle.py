@@ -57,6 +57,8 @@ def test_the_maths_of_bfloat16_math_h_has_nvccs_types():
     ],
 )
 def test_a_part_that_can_change_a_program_comes_with_the_headers_that_include_it(theirs, ours):
+    if "TORCH_VERSION_MINOR=13" not in version_macros():
+        pytest.skip("needs PyTorch 2.13, because each release has slightly other includes")
     root = pathlib.Path(TORCH_INCLUDE)
 
     @functools.cache
