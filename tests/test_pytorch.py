@@ -138,6 +138,14 @@ def test_the_slower_headers():
     assert value_of("std::get<1>(at::cuda::philox::unpack({{5}, {6}}))") == 6
 
 
+def test_the_helpers_whose_real_headers_are_too_heavy_for_the_oracle():
+    assert value_of("at::cuda::ATenCeilDiv(7, 2)") == 4
+    kernel = (
+        "__global__ void k(float *p) { auto v = at::native::memory::load_vector<4>(p, 1); *p = v.val[0] + v.val[3]; }"
+    )
+    assert re.search(r"ld\.global\.v4\.\w32.*\+16\]", ptx_of(TORCH + kernel))
+
+
 def test_complex_numbers():
     assert value_of("(c10::complex<float>(1, 2) * c10::complex<float>(3, 4) / 2).imag()") == 5
     assert value_of("alignof(complex<double>)", TORCH + "using namespace at;") == 16
@@ -204,6 +212,12 @@ def test_specialisations_from_a_list_of_dtypes_stay():
         #define DEFINE(T, Name) template <> struct Dtype<T> { static const int value = int(at::ScalarType::Name); };
         AT_FORALL_SCALAR_TYPES_AND(Half, DEFINE)"""
     assert value_of("Dtype<at::Half>::value * 10 + Dtype<double>::value", TORCH + opening) == 57
+
+
+def test_a_macro_that_only_resembles_one_of_the_systems_is_the_programs_own():
+    names = ("SIGMA", "MAP_SIZE", "O_TILE", "CLOCK_RATE")
+    defaults = "".join(f"#ifndef {name}\n#define {name} 2\n#endif\n" for name in names)
+    assert value_of(f"MAX({' * '.join(names)}, MIN(3, 4))", "#include <sys/param.h>\n" + defaults) == 16
 
 
 @pytest.mark.gpu
