@@ -189,7 +189,7 @@ def _origin_of(unit: Unit, name: str, *, has_cpp20: bool) -> str | None:
 
 
 def _is_answered(unit: Unit, name: str) -> bool:
-    """Return whether cudalink defines the macro in place of a host header, or a library that was read defines it."""
+    """Return whether the preprocessor got the macro's true definition in place of a host header."""
     heads = (head.partition("(")[0] for row, _ in unit.skipped_rows for head in row.definitions)
-    libraries = (library for header in unit.headers for library in unit.source.libraries_of(header))
+    libraries = (library for header in unit.headers if header.row for library in unit.source.libraries_of(header))
     return name in heads or any(name.encode("latin-1") in unit.source.macros_of(library) for library in libraries)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
-from cudalink.nvcc import conditions
+from cudalink.nvcc import conditions, is_standard_header
 
 PASTING = b"##"
 _WORD_OR_PASTING = rb"\w+|##"
-_DIRECTIVE_OF_A_LIBRARY = rb'#[ \t]*+(?:(?:define|undef)[ \t]++(\w++)|include[ \t]*+[<"]([^<>"\n]++))'
+_DIRECTIVE_OF_A_LIBRARY = rb'#[ \t]*+(?:(?:define|undef)[ \t]++(\w++)|include[ \t]*+([<"])([^<>"\n]++))'
 _LIBRARY_FILES_REMEMBERED = 4096
 
 
@@ -73,32 +73,41 @@ def _is_guard(condition: bytes, directives: Sequence[cpp.Directive], index: int)
     return definition == [tested[1]] or (opens_a_file and definition == [tested[1], b"1"])
 
 
-def macros_of_library(path: str, folders: Sequence[str]) -> set[bytes]:
+def macros_of_library(path: str, folders: tuple[str, ...]) -> frozenset[bytes]:
     """Return every macro that a library's header may define or undefine, with the headers that it may include."""
     macros: set[bytes] = set()
     pending = [path]
     seen = {path}
-    searched = set()
+    # Each pair is a folder and a name that has been looked for there.
+    searched: set[tuple[str, str]] = set()
     while pending:
         includer = pending.pop()
         status = os.stat(includer)
         defined, included = _scan(includer, status.st_mtime_ns, status.st_size)
         macros |= defined
-        for name in included:
-            # A name with a folder is seldom meant to be found beside its includer, but it may be.
-            candidates = [os.path.normpath(os.path.join(os.path.dirname(includer), name))]
-            if name not in searched:
-                searched.add(name)
-                candidates += (os.path.join(folder, name) for folder in folders)
-            found = [candidate for candidate in candidates if candidate not in seen and os.path.isfile(candidate)]
-            seen.update(candidates)
-            pending += found
-    return macros
+        for name, is_quoted in included:
+            # Under nvcc, the standard headers do not bring the macros of libcu++.
+            if name.startswith("cuda/std/") and is_standard_header(includer):
+                continue
+            beside = [os.path.dirname(includer)] if is_quoted else []
+            places = {(folder, name) for folder in (*beside, *folders)}
+            candidates = {os.path.normpath(os.path.join(*place)) for place in places - searched} - seen
+            searched |= places
+            seen |= candidates
+            pending += filter(os.path.isfile, candidates)
+    return frozenset(macros)
+
+
+# An installed toolkit does not change while a process runs.
+macros_of_toolkit_header = functools.lru_cache(maxsize=_LIBRARY_FILES_REMEMBERED)(macros_of_library)
 
 
 @functools.lru_cache(maxsize=_LIBRARY_FILES_REMEMBERED)
-def _scan(path: str, _modified: int, _size: int) -> tuple[frozenset[bytes], frozenset[str]]:
-    """Return the macros that the file defines and the headers that it includes. The last arguments are for the key."""
+def _scan(path: str, _modified: int, _size: int) -> tuple[frozenset[bytes], frozenset[tuple[str, bool]]]:
+    """Return the macros that the file defines, and each header that it includes with whether the name is in quotes.
+
+    The file's time and size are only there to be in the cache's key.
+    """
     found = re.findall(_DIRECTIVE_OF_A_LIBRARY, read_or_empty(path))
-    macros = frozenset(macro for macro, _ in found if macro)
-    return macros, frozenset(os.fsdecode(name) for _, name in found if name)
+    macros = frozenset(macro for macro, _, _ in found if macro)
+    return macros, frozenset((os.fsdecode(name), bracket == b'"') for _, bracket, name in found if name)

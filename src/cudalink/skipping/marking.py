@@ -13,9 +13,10 @@ from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from cudalink.backends.base import Job
+from cudalink.backends.nvrtc import api
 from cudalink.formats import cpp
 from cudalink.formats.text import encode
-from cudalink.nvcc import conditions, host_macros, lacking, standard
+from cudalink.nvcc import conditions, host_macros, is_standard_header, lacking, standard
 from cudalink.nvcc.host_headers import HostHeaders
 from cudalink.skipping import macros
 from cudalink.skipping.files import HEADER_NAME, File, Header, Headers, including, numbering
@@ -144,7 +145,10 @@ class MarkedSource:
         return [one for one in found if one.path]
 
     def _macros_of(self, library: Header) -> Set[bytes]:
-        return macros.macros_of_library(library.path or "", self._headers.folders)
+        path = library.path or ""
+        is_installed = is_standard_header(path) or api.is_toolkit_header(path, self._job)
+        scan = macros.macros_of_toolkit_header if is_installed else macros.macros_of_library
+        return scan(path, tuple(self._headers.folders))
 
     def _find_files(self, pending: list[File]) -> dict[File, None]:
         files: dict[File, None] = {}
