@@ -3,6 +3,7 @@
 import io
 import pathlib
 import re
+import sys
 import time
 import warnings
 
@@ -417,6 +418,143 @@ class TestNeverInSilence:
         assert re.findall(r'warning.*?"(\w+)"', log.getvalue()) == ["idle"]
 
 
+def choosing(condition):
+    """Return a program whose kernel stores 1 if the condition holds, and else 2."""
+    return f"#if {condition}\n#define N 1\n#else\n#define N 2\n#endif\n" + GOT % "N" + MAIN
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the answers are those of GCC")
+class TestConditions:
+    @pytest.mark.parametrize(
+        ("text", "options", "value"),
+        [
+            (choosing("__GNUC__ >= 13"), {"define_macro": "__GNUC__=13"}, 1),
+            (choosing("__GNUC__ >= 13"), {"define_macro": "__GNUC__=12"}, 2),
+            (TORCH + choosing("TORCH_VERSION_MAJOR >= 2"), {"define_macro": "TORCH_VERSION_MAJOR=2"}, 1),
+            (TORCH + choosing("defined(AT_CHECK)"), {"undefine_macro": "AT_CHECK"}, 2),
+        ],
+    )
+    def test_the_option_that_the_error_names_settles_it(self, text, options, value):
+        assert "only nvcc can decide" in str(refused(text))
+        assert got(text, **options) == value
+
+    @pytest.mark.parametrize(
+        ("text", "value"),
+        [
+            (TORCH + choosing("defined(USE_ROCM) && TORCH_VERSION_MAJOR > 1"), 2),
+            (TORCH + "#if TORCH_VERSION_MAJOR < 2\n#error old\n#endif\n" + choosing("TORCH_VERSION_MAJOR >= 1"), 1),
+            (TORCH + "#ifndef TORCH_MINE_H\n#define TORCH_MINE_H\n" + choosing(1) + "#endif\n", 1),
+            (choosing("__GNUC_PREREQ(4, 8) && !__has_attribute(ext_vector_type)"), 1),
+            (choosing("defined(__cpp_lib_bit_cast)"), 2),
+            ("#define M_E\n#undef M_E\n#include <cmath>\n" + choosing("defined(M_E)"), 2),
+            ("#ifndef M_PI\n#define M_PI\n#define N 1\n#else\n#define N 2\n#endif\n" + GOT % "N", 2),
+        ],
+    )
+    def test_what_every_value_of_the_unknowns_gives_is_no_question(self, text, value):
+        assert got(text) == value
+
+    @needs_cccl
+    def test_a_library_does_not_bring_back_a_macro_that_the_user_undefined(self):
+        assert got("#undef __linux__\n#include <cuda.h>\n" + choosing("defined(__linux__) && CUDA_VERSION")) == 2
+
+    @needs_cccl
+    def test_pytorchs_cuda_headers_give_the_version_of_cuda(self):
+        assert got("#include <ATen/cuda/CUDAContext.h>\n" + choosing("CUDA_VERSION >= 12000")) == 1
+
+    @pytest.mark.parametrize(
+        ("text", "said"),
+        [
+            ('#if __GNUC__ >= 12\n#include "forgotten.h"\n#endif\n' + KERNEL, "only nvcc can decide"),
+            ("#if __GNUC__ >= 12\n#pragma pack(1)\n#endif\n" + KERNEL, "only nvcc can decide"),
+            ("#if __GNUC__ >= 12\n#define NDEBUG\n#endif\n" + KERNEL, "only nvcc can decide"),
+            (TORCH + choosing("TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 3"), "TORCH_VERSION_MINOR"),
+            (TORCH + choosing("TORCH_AT_LEAST(2, 1)"), "may define TORCH_AT_LEAST"),
+            (TORCH + choosing("CUDA_VERSION > 11000"), "Include <cuda.h>"),
+            ("#if 0\n#line 500\n#endif\n" + choosing("__LINE__ > 100"), "plain number"),
+            (TORCH + "".join(f"#if AT_{n} > 5\n#endif\n" for n in range(110)) + KERNEL, "too many conditions"),
+        ],
+        ids=lambda text: text[-30:],
+    )
+    def test_what_depends_on_an_unknown_is_refused(self, text, said):
+        assert said in str(refused(text))
+
+    @pytest.mark.parametrize("directive", ["#defin N 3", "#ifdef A", "#if 1 +\n#endif", "#error stop"])
+    def test_a_faulty_directive_keeps_its_line(self, directive):
+        error = refused(f"int a;\n\n{directive}\n{KERNEL}")
+        assert error.diagnostics[0].line == 3
+        assert "cudalink_" not in error.log
+
+    @needs_cccl
+    def test_own_macros_named_min_survive_libcudacxx(self):
+        assert got("#define min(a, b) 7\n#include <cuda/std/limits>\n" + GOT % "min(1, 2)") == 7
+
+    @pytest.mark.parametrize(
+        ("text", "said"),
+        [
+            (
+                '#pragma push_macro("assert")\n#undef assert\n#define assert(x)\n#pragma pop_macro("assert")',
+                "not one of",
+            ),
+            ('#define POP _Pragma("pop_macro(\\"M\\")")\n#pragma push_macro("M")\nPOP', "comes from a macro"),
+            ('#define M 1\n#include "m.h"\n#undef M\n#define M 2\n#include "m.h"', "different definitions"),
+        ],
+    )
+    def test_a_pop_macro_that_cannot_be_imitated_is_refused(self, text, said):
+        write("m.h", '#pragma push_macro("M")\n#undef M\n#pragma pop_macro("M")')
+        assert said in str(refused(f"{text}\n{KERNEL}"))
+
+    def test_include_next_finds_the_later_header(self):
+        write("first/n.h", "#include_next <n.h>\nconst int A = 1;")
+        write("second/n.h", HOST + "const int B = 2;")
+        assert got("#include <n.h>\n" + GOT % "A + B", include_path=["first", "second"]) == 3
+
+    def test_a_probed_header_that_appears_is_a_miss(self):
+        cache = InMemoryProgramCache()
+        text = choosing('__has_include("tuning.h")')
+        assert got(text, cache=cache) == 2
+        write("tuning.h", "")
+        assert got(text, cache=cache) == 1
+
+    def test_a_brace_that_is_never_closed_is_named(self):
+        text = "#include <string>\nvoid run() {\nstd::string s;\n" + KERNEL
+        assert "whole.cu(2) has a { that is never closed" in str(refused(text))
+
+
+class TestVariablesThatHostCodeFills:
+    @pytest.mark.parametrize(
+        ("declaration", "device", "host"),
+        [
+            ("__constant__ int v[2];", "*p = v[1];", "cudaMemcpyToSymbol(v, p, 8);"),
+            ("__constant__ int v[2] = {0};", "*p = v[1];", "upload(v, p);"),
+            ("__device__ int v;", "*p = v;", "cudaMemcpyToSymbol((const void *)&v, p, 4);"),
+            ("__device__ int v;", "*p = atomicAdd(&v, 1);", "cudaMemcpyToSymbol(v, p, 4);"),
+            ("__managed__ int v;", "*p = v; v += 1;", "v = 5;"),
+            ("__managed__ int v[2];", "*p = v[0];", "auto &first = v[0]; first = 3;"),
+        ],
+    )
+    def test_the_warning_names_the_variable_and_only_its_kernels(self, declaration, device, host):
+        text = f"namespace n {{ {declaration}\nstruct F {{ __device__ void operator()(int *p) {{ {device} }} }};\n"
+        text += f"__global__ void user(int *p) {{ F()(p); }}\nvoid run(int *p) {{ {host} }} }}\n{GOT % 1}"
+        with pytest.warns(RuntimeWarning, match=r"whole.cu\(1\).*n::v") as caught:
+            compiled(text, "cubin")
+        assert "n::user" in str(caught[0].message)
+        assert "got" not in str(caught[0].message)
+
+    @pytest.mark.parametrize(
+        ("declaration", "device", "host"),
+        [
+            ("__constant__ int v[2] = {1, 2};", "*p = v[1];", "cudaMemcpyToSymbol(v, p, 8);"),
+            ("__constant__ int v[2];", "*p = v[1];", "*p = sizeof(v);"),
+            ("__device__ int v;", "*p = v;", "cudaMemcpyFromSymbol(p, v, 4);"),
+            ("__device__ int v;", "v = *p;", "download(p, v);"),
+            ("__managed__ int v;", "atomicAdd(&v, *p);", "v = 0; *p = v;"),
+        ],
+    )
+    def test_other_variables_give_no_warning(self, declaration, device, host):
+        text = f"{declaration}\n__global__ void user(int *p) {{ {device} }}\nvoid run(int *p) {{ {host} }}"
+        assert b"user" in compiled(text, "cubin").code
+
+
 class TestWithTheRest:
     def test_a_hit_does_none_of_the_work_and_follows_the_files_on_disk(self, mocker, tmp_path):
         header = write("inc/n.h", HOST + "const int N = 1;")
@@ -521,7 +659,7 @@ class TestAnyText:
         ["void f() { g<<<1, 1>>>(); }\n", "(", "{", "a<", "struct A {", "namespace a {", "F(",
          "#define F(x) x x\nF(F(F(1)));\n",
          "#if __A\n#define B 1\nB;\n#endif\n", "namespace ", "struct A { int n; void f(); };", "template <> ", "A::",
-         "void f() : a{1} ", "#line 5\nint a;\n"],
+         "void f() : a{1} ", "#line 5\nint a;\n", "#define D 1\n#if D\n#endif\n", "{1, {2}}, "],
     )  # fmt: skip
     def test_the_time_is_linear(self, piece):
         def seconds(count):

@@ -3,11 +3,14 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 from support import needs, needs_cccl
 from whole_files import first_attempt as skipping
 from whole_files import write
+
+from cudalink.nvcc import host_macros
 
 
 def outline_of(text, **options):
@@ -40,6 +43,18 @@ def test_macros_expand_as_the_preprocessor_expands_them(text):
     tokens = outline_of(text, std="c++20", define_macro=["GIVEN=7", "ONE"]).tokens
     assert squeezed(b"".join(tokens)) == squeezed(expected)
     assert re.findall(r'".*?[^\\]"', expected) == [token.decode() for token in tokens if token.startswith(b'"')]
+
+
+@needs(shutil.which("g++") and sys.platform == "linux", "GCC")
+def test_every_macro_of_gcc_is_defined_or_counts_as_unknown():
+    listing = subprocess.run(
+        ["g++", "-dM", "-E", "-x", "c++", "-"], input="", capture_output=True, text=True, check=True
+    )
+    names = re.findall(r"#define (\w+)", listing.stdout)
+    certain = [name for name in names if not host_macros.may_be_predefined(name, has_cpp20=False)]
+    text = "".join(f'#ifndef {name}\n"{name}";\n#endif\n' for name in certain)
+    assert len(certain) > 50
+    assert outline_of(text).tokens == []
 
 
 @pytest.mark.parametrize(

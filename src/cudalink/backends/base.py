@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
@@ -15,6 +15,9 @@ from cudalink.includes.manifest import Include, Manifest
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType, PCHStatusType
+
+# This is the status of NVRTC for a source that has errors.
+COMPILATION_FAILED = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,23 @@ class Job:
     @property
     def arguments(self) -> list[str]:
         return [flag.text for flag in self.flags]
+
+    @property
+    def is_relocatable(self) -> bool:
+        """Return whether the code will be linked with other code."""
+        return self.lto or self.settings.is_on("relocatable_device_code")
+
+    @property
+    def has_cpp20(self) -> bool:
+        """Return whether the dialect is C++20 or newer."""
+        return (self.settings.get("std") or "").startswith("c++2")
+
+    def with_texts(self, main: bytes, headers: Mapping[str, bytes]) -> Job:
+        """Return the job with another text for its main source, and with these headers in memory besides its own."""
+        first, *in_memory = self.sources
+        texts = {source.name: source.data for source in in_memory} | dict(headers)
+        others = (Source(name, "header", text) for name, text in texts.items())
+        return replace(self, sources=(first._replace(data=main), *others))
 
     def arguments_without_driver_cache(self, release: Release) -> list[str]:
         """Return the arguments, with the flag that turns off the driver's own cache if this release has such a flag."""
@@ -130,6 +150,11 @@ class NativeFailure(Exception):
         self.name = name
         self.log = log
         self.culprit = culprit
+
+    @staticmethod
+    def of_compile(log: str) -> NativeFailure:
+        """Return the failure that NVRTC gives for a source with these errors."""
+        return NativeFailure(COMPILATION_FAILED, "NVRTC_ERROR_COMPILATION", log)
 
 
 class WorkerLost(NativeFailure):

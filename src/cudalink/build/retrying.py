@@ -1,15 +1,11 @@
 """The one loop that compiles a source again after a failure. No backend, worker or PCH retries by itself."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut, WorkerLost
 from cudalink.backends.nvrtc import source_end
-from cudalink.nvcc.attempts import Attempt, PlainAttempt
-
-RunOnce = Callable[[Job, RunOptions], Result]
-"""Runs a job exactly as it is. Raises `NativeFailure`."""
+from cudalink.nvcc.attempts import Attempt, PlainAttempt, RunOnce
 
 
 def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> Attempt:

@@ -59,8 +59,7 @@ class LocalRunner:
         if choice.has_pch:
             with choice.trying_pch():
                 return choice.finish(retrying.run(attempt, choice.run_once))
-            # The attempts so far answered what the PCH reported. Only a fresh start gives a plain compile's outcome.
-            attempt = retrying.first_attempt(job, options, self.run_once)
+        # If a PCH has failed, the later attempts answered what it reported. So the loop starts from the first again.
         return choice.finish(retrying.run(attempt, lambda job, how: self.run_once(choice.plain_job(job), how)))
 
     def run_once(self, job: Job, options: RunOptions) -> Result:

@@ -1,9 +1,13 @@
 """One try at compiling a source, and the choice of the next try. The loop itself is in `cudalink.build.retrying`."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.nvcc import fallbacks, remarks
+
+RunOnce = Callable[[Job, RunOptions], Result]
+"""Runs a job exactly as it is. Raises `NativeFailure`."""
 
 
 class Attempt(Protocol):

@@ -16,6 +16,7 @@ from cudalink.formats.files import read_or_empty
 from cudalink.nvcc import STANDARD_FOLDER, half_operators, host_code, implicit, job_edits, kept_code, remarks, standard
 from cudalink.toolchain import header_wheels, libraries
 
+_NARROWING = "2361"
 MISSING_HEADER = r'(?:cannot|could not) open source file "([^"\n]+)"'
 MISSING_FROM_STD = r'namespace "std" has no member(?: class)? "(\w+)"'
 UNDEFINED = r'identifier "(\w+)" is undefined'
@@ -67,12 +68,11 @@ def for_whole_file(job: Job, words: Set[bytes]) -> Job:
         return job
     code = kept_code.KeptCode(words, (source.data for source in job.sources), job.settings.texts("pre_include"))
     headers = implicit.standard_headers_for(code)
-    is_relocatable = job.lto or job.settings.is_on("relocatable_device_code")
     # The user's includes have been resolved already, and the standard headers look for one another in their folders.
     job = replace(job, settings=job.settings.without("no_source_include"))
     job = job_edits.with_standard_headers(job, standard.WHOLE_FILE, *headers)
     job = job_edits.with_toolkit_headers(job, implicit.toolkit_headers_for(code))
-    job = job_edits.with_macros(job, implicit.macros_for(code, headers, is_relocatable=is_relocatable))
+    job = job_edits.with_macros(job, implicit.macros_for(code, headers, is_relocatable=job.is_relocatable))
     if implicit.has_thrusts_complex(code):
         job = job_edits.with_folder(job, standard.path_of(standard.THRUSTS_STREAMS))
     for option in implicit.options_for(code):
@@ -93,7 +93,8 @@ def next_attempt(job: Job, log: str) -> Job | None:
     for fallback in (_add_folder, _default_to_device, _allow_int128, _include_home, _use_one_move, _give_way):
         helped = fallback(helped, log)
     if job.host_code_is_skipped:
-        helped = _remove_half_operators(_include_toolkit_header(helped, log), log)
+        for fallback in (_include_toolkit_header, _remove_half_operators, _allow_narrowing):
+            helped = fallback(helped, log)
     if helped is job:
         helped = _spell_as_gnu(job, log)
     return None if helped is job else helped
@@ -143,6 +144,14 @@ def _default_to_device(job: Job, log: str) -> Job:
     if "Consider using -default-device" not in log or has_unparsed_tile_code(job, log):
         return job
     return with_device_as_default(job)
+
+
+def _allow_narrowing(job: Job, log: str) -> Job:
+    """Make a narrowing conversion in braces, as in ``dim3 size{n, n}``, the warning that it is under nvcc."""
+    chosen = [number for field in ("diag_warn", "diag_error", "diag_suppress") for number in job.settings.texts(field)]
+    if "error: invalid narrowing conversion" not in log or _NARROWING in chosen:
+        return job
+    return job.with_options(diag_warn=(*job.settings.fields.get("diag_warn", ()), _NARROWING))
 
 
 def _allow_int128(job: Job, log: str) -> Job:

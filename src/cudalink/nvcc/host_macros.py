@@ -10,14 +10,14 @@ import re
 import sys
 from collections.abc import Mapping
 
-NAMES_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
-NAMES_OF_THE_PROCESSOR = {
+_NAMES_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
+_NAMES_OF_THE_PROCESSOR = {
     "x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__", "__MMX__", "__SSE__", "__SSE2__"),
     "aarch64": ("__aarch64__", "__ARM_NEON"),
 }
 # Each text is what follows the macro's name in its definition.
 _OF_GCC: dict[str, str] = {
-    **dict.fromkeys((*NAMES_OF_LINUX, "__ELF__", "_GNU_SOURCE", "__USE_GNU", "__GXX_RTTI", "__GXX_WEAK__"), " 1"),
+    **dict.fromkeys((*_NAMES_OF_LINUX, "__ELF__", "_GNU_SOURCE", "__USE_GNU", "__GXX_RTTI", "__GXX_WEAK__"), " 1"),
     "__GXX_EXPERIMENTAL_CXX0X__": " 1",
     "__EXCEPTIONS": " 1",
     "__cpp_exceptions": " 199711L",
@@ -58,7 +58,19 @@ _ATTRIBUTES_AND_BUILTINS_OF_GCC = (
     r"|(?:add|sub|mul)_overflow|(?:huge_val|inf|nan|fabs|sqrt)f?|is_constant_evaluated|is(?:nan|inf|finite)|launder"
     r"|mem(?:cmp|cpy|move|set)|offsetof|prefetch|trap|unreachable)"
 )
-_BUILTINS_OF_OTHER_COMPILERS = r"__builtin_(?:assume|bitreverse\d+|debugtrap|nontemporal_\w+|amdgcn_\w+|unpredictable)"
+_ATTRIBUTES_AND_BUILTINS_OF_OTHERS = (
+    r"(?:__)?(?:diagnose_if|enable_if|ext_vector_type|internal_linkage|nodebug|overloadable|trivial_abi)(?:__)?"
+    r"|__builtin_(?:assume|bitreverse\d+|debugtrap|nontemporal_\w+|amdgcn_\w+|unpredictable)"
+)
+# The values of these are not listed here. They come from GCC, or from the C library's headers that nvcc includes.
+_OTHER_MACROS_OF_GCC = (
+    r"__(?:ATOMIC|BFLT|DBL|DEC|FLT|GCC|GNUC|GXX|LDBL|SEG|SIG_ATOMIC|SIZEOF|STDC|U?INT|[SW]?CHAR|WINT)\w+__"
+    r"|__(?:GCC|GLIBC|GLIBCXX|GNUC|GXX|SEG|USE)_[A-Z\d_]*[A-Z\d]|__cpp_(?:runtime_arrays|rvalue_reference|template_auto)"
+    r"|__(?:LONG|LONG_LONG|PTRDIFF|SHRT|SIZE)_(?:MAX|TYPE|WIDTH)__|__(?:SSE2?_MATH|MMX_WITH_SSE|ARM_\w+|AARCH64EL)__"
+    r"|__(?:BIGGEST_ALIGNMENT|FINITE_MATH_ONLY|FXSR|NO_INLINE|PIC|PIE|pic|pie|VERSION|k8|code_model_small)__|__k8"
+    r"|__(?:REGISTER|USER_LABEL)_PREFIX__|__DEPRECATED|__HAVE_SPECULATION_SAFE_VALUE|_STDC_PREDEF_H|linux|unix"
+    r"|_GLIBCXX_\w+|_(?:DEFAULT|ISOC\w+|LARGEFILE\w*|POSIX|XOPEN)_SOURCE|PATH_MAX|NAME_MAX|EOF|BUFSIZ|CLOCKS_PER_SEC|offsetof"
+)
 _LIBRARY_FEATURES_OF_CXX20 = (
     r"__cpp_lib_(?:bit_cast|bitops|concepts|endian|int_pow2|integer_comparison_functions|interpolate"
     r"|is_constant_evaluated|math_constants|ranges|remove_cvref|source_location|span|three_way_comparison)"
@@ -82,7 +94,7 @@ def known_definitions() -> Mapping[str, str]:
     """Return the macros that are the same with every host compiler of this platform."""
     if os.name == "nt":
         return _OF_NVCC | _OF_MSVC
-    return _OF_NVCC | _OF_GCC | dict.fromkeys(NAMES_OF_THE_PROCESSOR.get(os.uname().machine, ()), " 1")
+    return _OF_NVCC | _OF_GCC | dict.fromkeys(_NAMES_OF_THE_PROCESSOR.get(os.uname().machine, ()), " 1")
 
 
 def versions() -> Mapping[str, range]:
@@ -94,20 +106,18 @@ def is_of_the_host_compiler(name: str) -> bool:
     return name in known_definitions() or name in versions()
 
 
-def gcc_has(name: str) -> bool:
-    """Return whether ``__has_attribute`` or ``__has_builtin`` is true for this name with every GCC that has them."""
-    return re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_GCC, name) is not None
+def gcc_has(name: str) -> bool | None:
+    """Return GCC's answer to ``__has_attribute`` or ``__has_builtin``, or None if it cannot be told from the name."""
+    if re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_GCC, name):
+        return True
+    return False if re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_OTHERS, name) else None
 
 
-def only_some_gccs_have(name: str) -> bool:
-    """Return whether this is the name of a built-in function for which ``__has_builtin`` cannot be predicted."""
-    is_builtin = name.startswith(("__builtin_", "__is_", "__type_pack_", "__integer_pack"))
-    return is_builtin and not gcc_has(name) and not re.fullmatch(_BUILTINS_OF_OTHER_COMPILERS, name)
-
-
-def is_unknown_library_feature(name: str, *, has_cpp20: bool) -> bool:
-    """Return whether this is a feature macro of the host's C++ library that may or may not be defined."""
-    return name.startswith("__cpp_lib_") and (has_cpp20 or not re.fullmatch(_LIBRARY_FEATURES_OF_CXX20, name))
+def may_be_predefined(name: str, *, has_cpp20: bool) -> bool:
+    """Return whether the host compiler, or a header that nvcc always includes, may define this macro."""
+    if name.startswith("__cpp_lib_"):
+        return has_cpp20 or not re.fullmatch(_LIBRARY_FEATURES_OF_CXX20, name)
+    return re.fullmatch(_OTHER_MACROS_OF_GCC, name) is not None
 
 
 def is_installed(header: str) -> bool | None:

@@ -1,35 +1,26 @@
 """Finding where a source tests a macro that nvcc defines and its own compile does not."""
 
 import functools
-import os
 import re
 from collections.abc import Collection, Iterator
 
 from cudalink.formats import cpp
-from cudalink.nvcc import conditions, standard
+from cudalink.nvcc import conditions, host_macros, standard
 from cudalink.nvcc.conditions import Truth, Use
 
-# No header defines these, because code behind them asks for the host's compiler or for its operating system.
-_OF_WINDOWS = ("__NVCC__", "_MSC_VER")
-NAMES_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
-_OF_LINUX = (
-    "__NVCC__", "__GNUC__", "__GNUC_MINOR__", "__GNUC_PATCHLEVEL__", "__GNUG__", "__GLIBC__", "__ELF__",
-    *NAMES_OF_LINUX, "__SIZEOF_INT128__", "__GLIBCXX__",
-)  # fmt: skip
-_OF_THE_PROCESSOR = {"x86_64": ("__x86_64", "__x86_64__", "__amd64", "__amd64__"), "aarch64": ("__aarch64__",)}
 # Each header of the host's C++ library defines some macros that start with this.
 _OF_THE_LIBRARY = b"__cpp_lib_"
 ALWAYS_DEFINED = (b"__CUDACC__", b"__CUDACC_RTC__", b"__CUDA_ARCH__", b"__cplusplus")
 _MAY_BE_BUILT_IN = rb"__(?:CUDA|NV|cpp|has|STDC|LP64|cdecl)|CUDA"
+_MAY_BE_BUILT_IN_TOO = r"__has_|__cpp_|__EXCEPTIONS|_WIN"
 _IS_BIG_ENDIAN = rb"\b__BYTE_ORDER__\s*+==\s*+__ORDER_BIG_ENDIAN__\b"
 
 
 @functools.cache
 def macros_of_nvcc() -> frozenset[bytes]:
-    if os.name == "nt":
-        return frozenset(map(str.encode, _OF_WINDOWS))
-    names = (*_OF_LINUX, *_OF_THE_PROCESSOR.get(os.uname().machine, ()), *standard.implicit_macros())
-    return frozenset(map(str.encode, names))
+    """Return the macros that nvcc has before the first line of a source, and NVRTC does not."""
+    names = {*host_macros.known_definitions(), *host_macros.versions(), *standard.implicit_macros()}
+    return frozenset(name.encode() for name in names if not re.match(_MAY_BE_BUILT_IN_TOO, name))
 
 
 def is_nvccs(name: bytes) -> bool:

@@ -123,8 +123,7 @@ def _about_attributes(
 ) -> Iterator[str]:
     is_defined = functools.partial(lacking.is_defined, defined)
     operators = attributes.operators_by_macro(texts, is_defined)
-    dialect = job.settings.get("std") or ""
-    compiler = attributes.Compiler(api.version(), has_cpp20=dialect.startswith("c++2"))
+    compiler = attributes.Compiler(api.version(), has_cpp20=job.has_cpp20)
     for name, text in suspects.items():
         denials = attributes.denials_in(text, operators, is_defined, compiler)
         yield from _first_of_each(name, text, denials, _about_attribute)

@@ -23,7 +23,6 @@ from cudalink.pch.worker import BareWorker
 # This follows a prefix that is compiled alone, and spares NVRTC the generation of code.
 _STOP_WORD = "cudalink_stop"
 _STOP = f"#error {_STOP_WORD}\n".encode()
-_COMPILATION_FAILED = 6
 _STOP_ERROR = rf"(?m)^.*#error directive: {_STOP_WORD}\n(?: .*\n)*"
 
 
@@ -45,7 +44,7 @@ class _Compiled(NamedTuple):
 
 def failure_with(log: str) -> NativeFailure:
     """Return the failure of a compile whose includes gave these errors."""
-    return NativeFailure(_COMPILATION_FAILED, "NVRTC_ERROR_COMPILATION", log)
+    return NativeFailure.of_compile(log)
 
 
 def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:

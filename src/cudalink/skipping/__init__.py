@@ -2,12 +2,13 @@
 
 | Step | Modules |
 |---|---|
-| NVRTC preprocesses the user's files | files, macros, marking, reading; assumptions for unknown macros |
+| NVRTC preprocesses the user's files | files, macros, marking, reading, unit |
+| That is repeated for each value of an unknown macro | unknowns, assumptions |
 | The tokens are split into declarations | brackets, declarations, parsing, outline, spaces |
 | What device code can reach is selected | foreign_names, reach, selection |
 | The files are written again | attributes, includes, rewriting |
 | Errors lead to more removals | attempts, blame |
-| The result is checked | hazards, checks, remarks, variables |
+| The result is checked | uses, hazards, checks, remarks, variables |
 """
 
 from cudalink.skipping.attempts import first_attempt

@@ -8,21 +8,22 @@ from functools import cached_property
 from cudalink import formats
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CompileError
-from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log
 from cudalink.includes.manifest import Manifest
 from cudalink.nvcc import fallbacks
 from cudalink.nvcc.advice import WAY_ROUND
+from cudalink.nvcc.attempts import RunOnce
 from cudalink.pch.opening import cuts_of
 from cudalink.skipping import assumptions, attributes, checks, remarks, variables
 from cudalink.skipping.blame import Blame
 from cudalink.skipping.declarations import Declaration
 from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.outline import Outline
-from cudalink.skipping.reading import Reader, RunOnce, Unit
+from cudalink.skipping.reading import Reader
 from cudalink.skipping.rewriting import Rewriting
 from cudalink.skipping.selection import Refusal, Selection
 from cudalink.skipping.spaces import spaces_of
+from cudalink.skipping.unit import Unit
 
 _MOST_HAZARDS_SHOWN = 8
 
@@ -33,15 +34,14 @@ def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> "Skipping
     reader = Reader(job, options, run_once)
     wanted = set(re.findall(rb"\w+", b" ".join(job.name_expressions)))
     device_is_default = job.settings.is_on("device_as_default_execution_space")
-    is_relocatable = job.lto or job.settings.is_on("relocatable_device_code")
 
     def select(unit: Unit) -> Selection:
         outline = Outline(unit)
         spaces = spaces_of(outline, device_is_default=device_is_default)
         # A name expression can use the user's macros.
-        return Selection(outline, spaces, unit.macros.reached_from(wanted), {}, is_relocatable=is_relocatable)
+        return Selection(outline, spaces, unit.macros.reached_from(wanted), {}, is_relocatable=job.is_relocatable)
 
-    return SkippingAttempt(_Preparation(reader, assumptions.settle(reader, select)), options)
+    return SkippingAttempt(_Preparation(reader, assumptions.select_under_all(reader, select)), options)
 
 
 @dataclass(frozen=True)
@@ -69,19 +69,11 @@ class _Preparation:
 
     @cached_property
     def job(self) -> Job:
-        original = self.reader.job
-        main, *in_memory = original.sources
-        texts = {source.name: source.data for source in in_memory} | self.rewriting.header_texts
-        sources = (
-            main._replace(data=self.rewriting.main_text),
-            *(Source(name, "header", text) for name, text in texts.items()),
-        )
-        macros = (*original.settings.fields.get("define_macro", ()), *self.rewriting.macros)
-        settings = original.settings.without("pre_include")
+        job = self.reader.job.with_texts(self.rewriting.main_text, self.rewriting.header_texts)
+        macros = (*job.settings.fields.get("define_macro", ()), *self.rewriting.macros)
+        settings = job.settings.without("pre_include")
         settings = settings.with_fields(pre_include=self.rewriting.pre_includes, define_macro=macros)
-        job = self.reader.with_search_path(
-            replace(original, settings=settings, sources=sources, host_code_is_skipped=True)
-        )
+        job = self.reader.with_search_path(replace(job, settings=settings, host_code_is_skipped=True))
         job = fallbacks.for_whole_file(
             job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}
         )
@@ -155,13 +147,13 @@ class SkippingAttempt:
         preparation = self.preparation
         selection = preparation.selection
         job = preparation.reader.job
-        has_cpp20 = (job.settings.get("std") or "").startswith("c++2")
-        doubts = [*preparation.hazards.messages(), *attributes.unsupported(selection, has_cpp20=has_cpp20)]
+        doubts = [*preparation.hazards.messages(), *attributes.unsupported(selection, has_cpp20=job.has_cpp20)]
         if doubts:
             shown = "\n".join(list(dict.fromkeys(doubts))[:_MOST_HAZARDS_SHOWN])
             errors = "".join(dict.fromkeys(refusal.error for refusal in selection.refusals.values()))
             raise CompileError(
-                f"'{job.name}' might compile to other code than with nvcc.\n{shown}\n{WAY_ROUND}", errors
+                f"'{job.name}' was not compiled, because the result could differ from nvcc's.\n{shown}\n{WAY_ROUND}",
+                errors,
             )
 
         # The checks of every compile report an empty result.

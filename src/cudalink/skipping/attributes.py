@@ -19,6 +19,9 @@ def respell(selection: Selection, new_tokens: list[bytes]) -> None:
         token = outline.tokens[index]
         if token in _CLASS_KEYS and outline.at(index - 1) != b"enum":
             _move_before_the_name(outline, index, new_tokens)
+        elif token == b"register":
+            # C++17 has no such specifier, which nvcc still takes.
+            new_tokens[index] = b""
         elif token == b"[" and outline.at(index + 1) == b"[":
             _respell_as_gnu(outline, index, new_tokens)
     for declaration in selection.kept():
@@ -54,6 +57,12 @@ def _move_before_the_name(outline: Outline, key: int, new_tokens: list[bytes]) -
 def _respell_as_gnu(outline: Outline, start: int, new_tokens: list[bytes]) -> None:
     """Write ``[[gnu::packed]]`` and ``[[gnu::aligned(n)]]`` with ``__attribute__``."""
     inner = range(start + 1, outline.after(start + 1))
+    prefix = outline.tokens[inner.start + 1 : inner.start + 4]
+    if [word.strip(b"_") for word in prefix] == [b"using", b"gnu", b":"]:
+        attributes = outline.tokens[inner.start + 1 + len(prefix) : inner.stop - 1]
+        new_tokens[start : inner.stop] = [b""] * (inner.stop - start)
+        new_tokens[inner.stop] = b"__attribute__((%s))" % b" ".join(attributes)
+        return
     moved = []
     for item in outline.items_in(inner):
         words = [outline.tokens[index].strip(b"_") for index in item]
@@ -74,15 +83,22 @@ def unsupported(selection: Selection, *, has_cpp20: bool) -> Iterator[str]:
         remedies[b"no_unique_address"] = "Compile as C++20."
     if selection.used.words.isdisjoint([*remedies, b"underlying_type", b"underlying_type_t", b"__underlying_type"]):
         return
-    used = [one for one in selection.kept() if one in selection.used.declarations]
-    plain_enums = {one.name for one in used if one.words[:2] == [b"enum", one.name] and b":" not in one.words}
-    for index in (index for one in used for index in selection.visible(one)):
+    used = [declaration for declaration in selection.kept() if declaration in selection.used.declarations]
+    plain_enums = {
+        declaration.name
+        for declaration in used
+        if declaration.words[:2] == [b"enum", declaration.name] and b":" not in declaration.words
+    }
+    for index in (index for declaration in used for index in selection.visible(declaration)):
         token = outline.tokens[index]
         if token in remedies and _is_in_an_attribute(outline, index):
             yield f"{outline.unit.line_of(index)}: NVRTC ignores {decode_log(token)}. {remedies[token]}"
         elif b"underlying_type" in token and outline.at(index + 2) in plain_enums:
             name = decode_log(outline.at(index + 2))
-            yield f"{outline.unit.line_of(index)}: NVRTC bases {name} on another type than nvcc. State its type."
+            yield (
+                f"{outline.unit.line_of(index)}: NVRTC gives the enum {name} another underlying type than nvcc does. "
+                f"State the type, as in enum {name} : unsigned."
+            )
 
 
 def _is_in_an_attribute(outline: Outline, index: int) -> bool:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Set
 
 from cudalink.backends.explain import diagnostics
 from cudalink.errors import Diagnostic
-from cudalink.nvcc import fallbacks
 from cudalink.nvcc.advice import WAY_ROUND
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.files import Line
@@ -16,6 +15,7 @@ from cudalink.skipping.spaces import Space
 
 _MOST_NOTES = 8
 _NOT_ITS_OWN_FAULT = "^static assertion failed|was referenced but not defined"
+_MISSING_NAME = r'identifier "(\w+)" is undefined|(\w+) is not a template'
 _UNDECLARED = "undefined|has no member|must be a class|is not a template"
 
 
@@ -36,9 +36,15 @@ class Blame:
         """Return the host variables that NVRTC misses, because device code uses them."""
         selection = self._selection
         words = self._missed_words.union(*(self._words_on(_line_of(error)) for error in self._errors))
-        named = (one for word in sorted(words) for one in self._outline.named.get(word, ()))
-        variables = (one for one in named if one.kind is Kind.VARIABLE and one.owner is None)
-        return [one for one in variables if one not in selection.fates and one not in selection.refusals]
+        named = (declaration for word in sorted(words) for declaration in self._outline.named.get(word, ()))
+        variables = (
+            declaration for declaration in named if declaration.kind is Kind.VARIABLE and declaration.owner is None
+        )
+        return [
+            declaration
+            for declaration in variables
+            if declaration not in selection.fates and declaration not in selection.refusals
+        ]
 
     def refusals(self) -> dict[Declaration, Refusal]:
         """Return the declarations that do not compile, and that device code may do without."""
@@ -55,10 +61,18 @@ class Blame:
 
     def earlier_errors(self) -> str:
         """Return the errors of the refused declarations that device code turned out to need."""
-        return "".join(dict.fromkeys(self._selection.refusals[one].error for one in self._needed_but_refused))
+        return "".join(
+            dict.fromkeys(self._selection.refusals[declaration].error for declaration in self._needed_but_refused)
+        )
 
     def advice(self, expressions: Set[str]) -> str:
         """Say what device code needs of what was skipped. `expressions` are the names in the name expressions."""
+        outline = self._outline
+        unclosed = (
+            index for index, token in enumerate(outline.tokens) if token == b"{" and index not in outline.closers
+        )
+        if (brace := next(unclosed, None)) is not None:
+            return f"{outline.unit.line_of(brace)} has a {{ that is never closed, so its host code cannot be skipped."
         notes = list(dict.fromkeys(self._notes(expressions)))[:_MOST_NOTES]
         if notes:
             return "\n".join([*notes, WAY_ROUND])
@@ -74,7 +88,11 @@ class Blame:
     @functools.cached_property
     def _on_line(self) -> dict[Line, dict[Declaration, list[int]]]:
         """Return the tokens that were compiled on each line with an error, by their declarations."""
-        owners = {index: one for one in self._selection.kept() for index in self._selection.visible(one)}
+        owners = {
+            index: declaration
+            for declaration in self._selection.kept()
+            for index in self._selection.visible(declaration)
+        }
         found: dict[Line, dict[Declaration, list[int]]] = defaultdict(lambda: defaultdict(list))
         for line, indices in self._outline.unit.tokens_on(set(map(_line_of, self._errors))).items():
             for index in filter(owners.__contains__, indices):
@@ -102,7 +120,9 @@ class Blame:
         # The body is removed first. If the error is still there after that, it is in the rest.
         is_in_the_rest = not declaration.declaring or max(indices) < declaration.declaring.stop
         is_total = is_in_the_rest or selection.fates[declaration] is Fate.DECLARED
-        return Refusal(cause, is_total, error=f"{_line_of(error)}: error: {error.message}\n")
+        missing = re.match(_MISSING_NAME, error.message)
+        missing_name = "".join(missing.groups("")) if missing else ""
+        return Refusal(cause, is_total, f"{_line_of(error)}: error: {error.message}\n", missing_name)
 
     def _others_that_miss_the_same(self, refusals: dict[Declaration, Refusal]) -> dict[Declaration, Refusal]:
         """Refuse the host declarations that have a name which NVRTC has found undefined in another.
@@ -111,22 +131,21 @@ class Blame:
         """
         by_name = {}
         for refusal in refusals.values():
-            undefined = re.search(fallbacks.UNDEFINED, refusal.error)
-            if undefined and undefined[1].encode() not in self._outline.own_names:
-                by_name[undefined[1].encode()] = refusal._replace(is_total=True)
+            if refusal.missing_name and refusal.missing_name.encode() not in self._outline.own_names:
+                by_name[refusal.missing_name.encode()] = refusal._replace(is_total=True)
         found = {}
         at = self._outline.at
-        for one in self._selection.kept() if by_name else ():
+        for declaration in self._selection.kept() if by_name else ():
             if (
-                self._selection.spaces[one] is Space.HOST
-                and one.kind in (Kind.VARIABLE, Kind.FUNCTION)
-                and not one.is_template
+                self._selection.spaces[declaration] is Space.HOST
+                and declaration.kind in (Kind.VARIABLE, Kind.FUNCTION)
+                and not declaration.is_template
             ):
-                indices = one.tokens if one.kind is Kind.VARIABLE else one.head
+                indices = declaration.tokens if declaration.kind is Kind.VARIABLE else declaration.head
                 for index in (index for index in indices if at(index) in by_name):
                     # A name that is being declared has a type before it.
-                    if at(index - 1) in (b"(", b",", b"=", b"const", b"<") or index == one.tokens.start:
-                        found[one] = by_name[at(index)]
+                    if at(index - 1) in (b"(", b",", b"=", b"const", b"<") or index == declaration.tokens.start:
+                        found[declaration] = by_name[at(index)]
         return found
 
     def _culprits(self, error: Diagnostic) -> list[Declaration]:
@@ -136,31 +155,53 @@ class Blame:
         if "incomplete type" in error.message:
             # That type is the cause, and not the place.
             fates = self._selection.fates
-            declared = {one for one in suspects if one.kind is Kind.TYPE and fates[one] is Fate.DECLARED}
-            suspects = {one: indices for one, indices in suspects.items() if one not in declared}
+            declared = {
+                declaration
+                for declaration in suspects
+                if declaration.kind is Kind.TYPE and fates[declaration] is Fate.DECLARED
+            }
+            suspects = {
+                declaration: indices for declaration, indices in suspects.items() if declaration not in declared
+            }
         subject = error.message.partition(" ")[0].encode(errors="replace")
-        counts = {one: len(quoted & self._outline.words_in(indices)) for one, indices in suspects.items()}
+        counts = {
+            declaration: len(quoted & self._outline.words_in(indices)) for declaration, indices in suspects.items()
+        }
         most = max(counts.values(), default=0)
-        naming = [one for one, count in counts.items() if count == most > 0]
-        named = [one for one in suspects if subject in one.names]
-        of_the_host = [one for one, indices in suspects.items() if any(self._selection.foreign.of_the_host_in(indices))]
+        naming = [declaration for declaration, count in counts.items() if count == most > 0]
+        named = [declaration for declaration in suspects if subject in declaration.names]
+        of_the_host = [
+            declaration
+            for declaration, indices in suspects.items()
+            if any(self._selection.foreign.of_the_host_in(indices))
+        ]
         if naming or named or of_the_host:
             return naming or named or of_the_host
-        innermost = [one for one in suspects if not any(member in suspects for member in one.members)]
-        with_refused = [one for one in innermost if self._refused_among(self._outline.words_in(suspects[one]))]
-        is_clear = len(innermost) == 1 or all(self._selection.spaces[one] is Space.HOST for one in innermost)
+        innermost = [
+            declaration for declaration in suspects if not any(member in suspects for member in declaration.members)
+        ]
+        with_refused = [
+            declaration
+            for declaration in innermost
+            if self._refused_among(self._outline.words_in(suspects[declaration]))
+        ]
+        is_clear = len(innermost) == 1 or all(
+            self._selection.spaces[declaration] is Space.HOST for declaration in innermost
+        )
         return with_refused or (innermost if is_clear else [])
 
     @functools.cached_property
     def _refused_by_name(self) -> dict[bytes, list[Declaration]]:
         refused = defaultdict(list)
-        for one in self._selection.refusals:
-            for name in set(one.names) - {b"operator"}:
-                refused[name].append(one)
+        for declaration in self._selection.refusals:
+            for name in set(declaration.names) - {b"operator"}:
+                refused[name].append(declaration)
         return refused
 
     def _refused_among(self, words: Set[bytes]) -> list[Declaration]:
-        return [one for word in sorted(words) for one in self._refused_by_name.get(word, ())[:_MOST_NOTES]]
+        return [
+            declaration for word in sorted(words) for declaration in self._refused_by_name.get(word, ())[:_MOST_NOTES]
+        ]
 
     @functools.cached_property
     def _needed_but_refused(self) -> list[Declaration]:
@@ -169,7 +210,7 @@ class Blame:
         # The list grows as it is walked.
         for declaration in needed:
             behind = self._refused_among(self._outline.words_in(declaration.tokens))
-            behind = [one for one in behind if one.owner is None and one not in needed]
+            behind = [other for other in behind if other.owner is None and other not in needed]
             needed += list(dict.fromkeys(behind))[: _MOST_NOTES - len(needed)]
         return needed
 
@@ -181,11 +222,11 @@ class Blame:
         for expression in sorted(expressions):
             if header := selection.foreign.header_of(expression):
                 yield f"A name expression needs {expression}, from <{header}>, which is a host header and was skipped."
-        for one in self._needed_but_refused:
-            yield f"{self._outline.label(one)} was skipped, because it {selection.refusals[one].cause}."
-        for one in self.host_variables_in_use():
-            if one.scope or not self._missed_words.isdisjoint(one.names):
-                yield f"{self._outline.label(one)} is a host variable. Mark it __device__, or make it constexpr."
+        for declaration in self._needed_but_refused:
+            yield f"{self._outline.label(declaration)} was skipped, because it {selection.refusals[declaration].cause}."
+        for declaration in self.host_variables_in_use():
+            if declaration.scope or not self._missed_words.isdisjoint(declaration.names):
+                yield f"{self._outline.label(declaration)} is a host variable. Mark it __device__, or make it constexpr."
 
 
 def _line_of(error: Diagnostic) -> Line:

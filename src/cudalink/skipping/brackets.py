@@ -13,7 +13,7 @@ def is_word(token: bytes) -> bool:
 
 
 def closers_of(tokens: list[bytes]) -> dict[int, int]:
-    """The index of each closing bracket, by that of its opening one. Those of template arguments are among them.
+    """Map the index of each opening bracket to the index of its closing bracket, for angle brackets too.
 
     A bracket that is never closed is left out. A ``<`` is taken for a bracket if it follows a name that is not known
     to be a value, and is closed within its statement.
@@ -45,6 +45,6 @@ def closers_of(tokens: list[bytes]) -> dict[int, int]:
 
 
 def _ends_value_parameter(tokens: list[bytes], index: int) -> bool:
-    """Whether the two tokens before this one are like ``int N``."""
+    """Return whether the two tokens before this one are like ``int N``."""
     kind, name = tokens[index - 2], tokens[index - 1]
     return kind not in _BEFORE_A_TYPE_PARAMETER and is_word(kind) and is_word(name)

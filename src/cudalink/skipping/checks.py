@@ -11,14 +11,13 @@ from cudalink.skipping.selection import Fate, Selection
 from cudalink.skipping.spaces import Space
 
 UNRESOLVED = r"Unresolved extern function '([\w$]+)'"
-_COMPILATION_FAILED = 6
 
 
 def failure_for(undefined: Iterable[str], selection: Selection) -> NativeFailure:
     """Return the failure that assembling would give, for code that is not assembled and calls skipped functions."""
     skipped = (symbol for symbol in sorted(undefined) if calls_of_skipped_functions(selection, [symbol]))
     log = "".join(f"error: Unresolved extern function '{symbol}'\n" for symbol in skipped)
-    return NativeFailure(_COMPILATION_FAILED, "NVRTC_ERROR_COMPILATION", log)
+    return NativeFailure.of_compile(log)
 
 
 def was_written_for_nvrtc(selection: Selection) -> bool:
@@ -33,12 +32,20 @@ def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -
     lines = []
     for symbol in sorted(undefined):
         name = names.plain_name(symbol).rpartition("::")[2].encode()
-        functions = [one for one in selection.outline.named.get(name, ()) if one.kind is Kind.FUNCTION]
-        skipped = [one for one in functions if one.has_body and selection.fates.get(one) is not Fate.KEPT]
-        may_be_linked = any(not (one.has_body or selection.is_host_function(one)) for one in functions)
+        functions = [
+            declaration for declaration in selection.outline.named.get(name, ()) if declaration.kind is Kind.FUNCTION
+        ]
+        skipped = [
+            declaration
+            for declaration in functions
+            if declaration.has_body and selection.fates.get(declaration) is not Fate.KEPT
+        ]
+        may_be_linked = any(
+            not (declaration.has_body or selection.is_host_function(declaration)) for declaration in functions
+        )
         if not skipped or may_be_linked:
             continue
-        function = next((one for one in skipped if one in selection.refusals), skipped[0])
+        function = next((declaration for declaration in skipped if declaration in selection.refusals), skipped[0])
         if function in selection.refusals:
             why = f"which was skipped, because it {selection.refusals[function].cause}."
         else:
@@ -49,7 +56,7 @@ def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -
 
 def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, about_templates: list[str]) -> str:
     """Return what to tell the user if skipping has left no kernel. LTO-IR has no `symbols`."""
-    kernels = [one for one in selection.outline.top if selection.spaces[one] is Space.KERNEL]
+    kernels = [declaration for declaration in selection.outline.top if selection.spaces[declaration] is Space.KERNEL]
     has_kernel = bool(symbols.kernels) if symbols is not None else any(map(_gives_code, kernels))
     # A part of a link can be useful with none.
     if has_kernel or (selection.is_relocatable and not about_templates):
@@ -58,7 +65,7 @@ def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, abo
         return ""
     if about_templates:
         advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()
-    elif templates := sorted({one.qualified_name for one in kernels if one.is_template}):
+    elif templates := sorted({declaration.qualified_name for declaration in kernels if declaration.is_template}):
         advice = f"Ask for instances of its templates in name_expressions: {', '.join(templates)}."
     else:
         advice = "For device functions alone, set relocatable_device_code=True."

@@ -9,10 +9,11 @@ from cudalink.formats.text import decode_log
 
 KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))
 DEVICE_MARKS = KERNEL_MARKS | {b"__device__", b"__constant__", b"__managed__", b"__shared__", b"__tile__"}
+_TOKENS_OF_AN_EMPTY_BODY = 2
 
 
 class Kind(enum.Enum):
-    """An ALIAS gives a name to something else, and USING makes a whole namespace visible."""
+    """What a declaration declares. An ALIAS names something else, and USING makes a whole namespace visible."""
 
     FUNCTION = enum.auto()
     VARIABLE = enum.auto()
@@ -25,8 +26,9 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Declaration:
-    """`tokens` are all of it, and `head` is what comes before a body or an initialiser.
+    """One declaration, as ranges of token indices.
 
+    `tokens` are all of it, and `head` is what comes before a body or an initialiser.
     `words` are the tokens of the head that are in no bracket and come before any parameters. Every operator is called
     "operator". `qualifier` is the name before the ``::`` in a qualified name, `arguments` are the template arguments
     after the name, `declaring` is the part that would declare a function or a class without defining it,
@@ -62,7 +64,7 @@ class Declaration:
 
     @property
     def has_empty_body(self) -> bool:
-        return self.has_body and len(self.tokens) == len(self.head) + len("{}")
+        return self.has_body and len(self.tokens) - len(self.head) == _TOKENS_OF_AN_EMPTY_BODY
 
     @property
     def is_constructor(self) -> bool:
@@ -74,7 +76,7 @@ class Declaration:
 
     @property
     def is_constant(self) -> bool:
-        """A constexpr function is. In ``const char *name``, the variable is not."""
+        """Return whether this is a constexpr function or a const variable. ``const char *name`` is no constant."""
         if b"constexpr" in self.words or b"consteval" in self.words:
             return True
         after_pointers = itertools.takewhile(lambda word: word != b"*", reversed(self.words))
@@ -82,7 +84,7 @@ class Declaration:
 
     @property
     def is_field(self) -> bool:
-        """An anonymous union is one, and so is a type whose definition goes on to declare one."""
+        """Return whether this declares a non-static data member, as an anonymous union also does."""
         if self.owner is None or not {b"static", b"friend", b"typedef"}.isdisjoint(self.words):
             return False
         return self.kind is Kind.VARIABLE or self.declares_objects

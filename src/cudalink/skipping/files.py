@@ -41,7 +41,8 @@ class File:
     def __init__(self, name: str, data: bytes, alias: str | None = None) -> None:
         self.name = name
         self.alias = alias or name
-        self.data = data
+        # GCC joins the lines even if spaces follow the backslash, and NVRTC does not.
+        self.data = re.sub(rb"\\[ \t]++(?=\r?\n)", rb"\\", data)
 
     @functools.cached_property
     def directives(self) -> list[cpp.Directive]:

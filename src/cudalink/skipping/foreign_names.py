@@ -21,6 +21,8 @@ _HOST_CLASSES = (
     r"|thrust::(?:device|host|universal)_vector|cv::Mat|(?:py|pybind11)::(?:array|array_t|module_?|object)"
     r"|FILE|DIR|timeval|timespec"
 )
+_TOKENS_OF_A_PAIR = 3
+_MOST_NAME_PARTS = 5
 _AFTER_A_TYPE = (b"<", b"&", b"&&", b"*")
 
 
@@ -87,7 +89,7 @@ class ForeignNames:
             is_a_null_pointer = b"*" in tokens and brackets is declaration.parameters
             if tokens.isdisjoint((b"=", b"(", b"...")) and not is_a_null_pointer:
                 for name in self.of_the_host_in(item):
-                    length = len("a:b") if outline.at(name.position + 1) == b"::" else 1
+                    length = _TOKENS_OF_A_PAIR if outline.at(name.position + 1) == b"::" else 1
                     rest = [index for index in item if index >= name.position + length]
                     if is_a_class(name.name) and b"::" not in outline.words_in(rest):
                         return True
@@ -103,7 +105,7 @@ class ForeignNames:
         at = self._outline.at
         own = self._outline.own_names
         parts = [at(index)]
-        while at(index + 2 * len(parts) - 1) == b"::" and len(parts) < len("abcde"):
+        while at(index + 2 * len(parts) - 1) == b"::" and len(parts) < _MOST_NAME_PARTS:
             parts.append(at(index + 2 * len(parts)))
         if own.issuperset(parts[:2]):
             return None

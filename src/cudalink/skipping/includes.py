@@ -5,20 +5,21 @@ from collections.abc import Set
 
 from cudalink.nvcc import standard
 from cudalink.nvcc.host_headers import HostHeaders
-from cudalink.skipping import marking
+from cudalink.skipping import macros
 from cudalink.skipping.files import Header
 from cudalink.skipping.selection import Selection
 
-_STAND_INS = "cudalink/instead_of/"
+_FOLDER = "cudalink/instead_of/"
 # A using-directive may open these although device code needs nothing in them. Whatever it needs is brought.
-NAMESPACES_WITH_STAND_INS = frozenset(("at", "c10", "torch", "thrust", "cub"))
+_NAMESPACES_OF_HOST_LIBRARIES = frozenset(("at", "c10", "torch", "thrust", "cub"))
 # Under "using namespace std", these compete with CUDA's own functions, and win for some types.
 _OVERLOADED_BY_STD = frozenset(("min", "max"))
 
 
 class Includes:
-    """`stand_ins` are the headers that give what device code would have got through host headers, by their names.
+    """Chooses what each include of a library or a host header becomes.
 
+    `replacements` are the headers that give what device code would have got through host headers, by their names.
     `names` are the words and the pairs, such as ``std::min``, that the kept code and the name expressions have.
     """
 
@@ -26,9 +27,9 @@ class Includes:
         self._source = selection.outline.unit.source
         foreign = selection.foreign.all_in(selection.kept_tokens) | more_names
         # A specialisation declares no name of its own.
-        specialised = (one.name for one in selection.kept() if one.is_specialisation)
+        specialised = (kept.name for kept in selection.kept() if kept.is_specialisation)
         foreign |= {name.decode("latin-1") for name in specialised if name not in selection.outline.templates}
-        self._open = selection.foreign.open_namespaces & (NAMESPACES_WITH_STAND_INS | {"std"})
+        self._open = selection.foreign.open_namespaces & (_NAMESPACES_OF_HOST_LIBRARIES | {"std"})
         self._maybe = foreign | {f"{namespace}::{name}" for namespace in self._open for name in foreign}
         self.names = foreign | {word.decode("latin-1") for word in selection.kept_words}
         if "std" in self._open:
@@ -38,32 +39,34 @@ class Includes:
         # Many slow headers list names such as std::min too. Those names get a quick header of their own.
         self._in_std = in_std - standard.light_names()
 
-        self.stand_ins: dict[str, bytes] = {}
-        self._stand_in_of_row: dict[str, str] = {}
+        self.replacements: dict[str, bytes] = {}
+        self._replacement_of_row: dict[str, str] = {}
         for row, header in selection.outline.unit.skipped_rows:
-            of_the_row = [one for one in selection.outline.unit.headers if one.row and one.row.headers == row.headers]
-            if text := self._stand_in_for(row, of_the_row):
-                self._stand_in_of_row[row.headers] = _STAND_INS + header.name
-                self.stand_ins[_STAND_INS + header.name] = text
+            of_the_row = [
+                other for other in selection.outline.unit.headers if other.row and other.row.headers == row.headers
+            ]
+            if text := self._text_in_place_of(row, of_the_row):
+                self._replacement_of_row[row.headers] = _FOLDER + header.name
+                self.replacements[_FOLDER + header.name] = text
 
     def replacement(self, header: Header) -> str | None:
         """Return the name to include in place of a header that is not the user's, or None to include nothing."""
         if header.row is not None:
-            return self._stand_in_of_row.get(header.row.headers)
+            return self._replacement_of_row.get(header.row.headers)
         if header.is_of_the_cxx_library and self._in_std.isdisjoint(standard.names_in_std(header.name)):
             return None
         return header.name
 
-    def _stand_in_for(self, row: HostHeaders, headers: list[Header]) -> bytes:
+    def _text_in_place_of(self, row: HostHeaders, headers: list[Header]) -> bytes:
         included: list[str] = []
         for names, brought in row.brings.items():
             if any(map(re.compile(names).fullmatch, self._maybe)):
                 included += brought
         versions = {name.encode("latin-1") for name in self.names if "VERSION" in name}
-        for library in (one for header in headers for one in self._source.libraries_of(header)) if versions else ():
+        for library in (found for header in headers for found in self._source.libraries_of(header)) if versions else ():
             if not versions.isdisjoint(self._source.macros_of(library)):
                 included.append(library.name)
-        lines = [*marking.definitions_of_row(row), *(f"#include <{name}>".encode() for name in dict.fromkeys(included))]
+        lines = [*macros.definitions_of_row(row), *(f"#include <{name}>".encode() for name in dict.fromkeys(included))]
         if row.brings:
             lines += (f"namespace {name} {{}}".encode() for name in sorted(self._open - {"std"}))
         return b"".join(line + b"\n" for line in lines)

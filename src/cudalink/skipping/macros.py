@@ -5,9 +5,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from cudalink.backends.base import Job
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
-from cudalink.nvcc import conditions, is_standard_header
+from cudalink.formats.text import encode
+from cudalink.nvcc import conditions, is_standard_header, standard
+from cudalink.nvcc.host_headers import HostHeaders
 
 PASTING = b"##"
 _WORD_OR_PASTING = rb"\w+|##"
@@ -16,10 +19,11 @@ _LIBRARY_FILES_REMEMBERED = 4096
 
 
 class MacroGraph:
-    """The words in the definitions of each macro."""
+    """All the definitions of some macros. `bodies` has the texts of each macro, and `words` the words in them."""
 
     def __init__(self, definitions: Iterable[cpp.Definition]) -> None:
         self.words: dict[bytes, set[bytes]] = {}
+        self.bodies: dict[bytes, set[bytes]] = {}
         self.function_like: set[bytes] = set()
         for name, rest in definitions:
             if rest.startswith(b"("):
@@ -27,6 +31,7 @@ class MacroGraph:
             parameters = re.match(rb"(?:\([^)]*\))?", rest)
             assert parameters is not None
             body = set(re.findall(_WORD_OR_PASTING, rest)) - set(re.findall(rb"\w+", parameters[0]))
+            self.bodies.setdefault(name, set()).add(rest[parameters.end() :])
             self.words.setdefault(name, set()).update(body)
 
     def reached_from(self, words: Iterable[bytes]) -> set[bytes]:
@@ -40,13 +45,31 @@ class MacroGraph:
         return reached
 
 
+def definitions_in_options(job: Job) -> list[cpp.Definition]:
+    """Return the macros that ``-D`` defines."""
+    parts = (given.partition("=") for given in job.settings.texts("define_macro"))
+    texts = (encode(f"#define {head} {body if equals else 1}") for head, equals, body in parts)
+    return [definition for text in texts for definition in cpp.definitions(text)]
+
+
+def named_in_options(job: Job) -> set[str]:
+    """Return the names of the macros that the user has defined or undefined with an option."""
+    return {*(name.decode("latin-1") for name, _ in definitions_in_options(job)), *job.settings.texts("undefine_macro")}
+
+
+def definitions_of_row(row: HostHeaders) -> list[bytes]:
+    """Return the directives that define the macros which device code takes from these host headers."""
+    named = ((head.partition("(")[0], head, body) for head, body in row.definitions.items())
+    return [f"#ifndef {name}\n#define {head} {body}\n#endif".encode() for name, head, body in named]
+
+
 def macro_in_pragma(directive: cpp.Directive, pragma: bytes) -> bytes | None:
     """Return the macro that the directive names, if it is a ``#pragma push_macro`` or ``pop_macro`` as asked."""
     found = directive.name == b"pragma" and re.match(rb'%s\s*\(\s*"(\w+)"' % pragma, directive.operand)
     return found[1] if found else None
 
 
-def questions(directives: Sequence[cpp.Directive]) -> Iterator[tuple[cpp.Directive, bytes]]:
+def dependent_directives(directives: Sequence[cpp.Directive]) -> Iterator[tuple[cpp.Directive, bytes]]:
     """Yield each directive whose effect depends on macros, with the text that names those macros.
 
     Include guards are left out, because nothing but their own file defines their macros.
@@ -66,6 +89,8 @@ def _is_guard(condition: bytes, directives: Sequence[cpp.Directive], index: int)
     tested = re.fullmatch(rb"!\s*defined[\s(]+(\w+)[\s)]*", condition)
     following = directives[index + 1 : index + 3]
     if tested is None or len(following) < 2 or following[0].name != b"define":
+        return False
+    if tested[1].decode() in standard.implicit_macros():
         return False
     definition = following[0].operand.split()
     # With a value, it is more likely a default, unless it opens a file that has more directives.

@@ -1,8 +1,8 @@
 """Preparing the user's files for NVRTC's preprocessor.
 
-The preprocessor's output has no columns, and does not say which branches were taken. So each file gets numbered marks:
-one after each directive, and one after each semicolon or brace. The marks pass through as identifiers, and those that
-come out show which directives were reached, and which part of which file each token came from.
+The preprocessor's output has no columns, and does not say which branches were taken. So each file gets numbered
+markers: one after each directive, and one after each semicolon or brace. The markers pass through as identifiers, and
+those that come out show which directives were reached, and which part of which file each token came from.
 """
 
 import enum
@@ -17,18 +17,29 @@ from cudalink.backends.nvrtc import api
 from cudalink.formats import cpp
 from cudalink.formats.text import encode
 from cudalink.nvcc import conditions, host_macros, is_standard_header, lacking, standard
-from cudalink.nvcc.host_headers import HostHeaders
 from cudalink.skipping import macros
 from cudalink.skipping.files import HEADER_NAME, File, Header, Headers, including, numbering
 
-MARK = rb"__cudalink_mark_(\d+)_"
+MARKER = rb"__cudalink_mark_(\d+)_"
 # NVRTC may have these operators too, with other answers. They get a prefix in the user's directives.
 _OPERATORS_OF_GCC = rb"\b(?=__has_(?:attribute|builtin)\b)"
 _PREFIX = b"__cudalink_host"
 # These headers define and undefine the host compiler's macros. No library must see those macros.
 _SHOW_HOST = "cudalink/show_host.h"
 _HIDE_HOST = "cudalink/hide_host.h"
-# This follows the mark of a push_macro whose macro is defined.
+# A macro that NVRTC has itself is left alone, and so is a macro that the user has undefined.
+_SHOWING = """#if defined(__cudalink_hidden_{0}) && !defined({0})
+#define {0}{1}
+#define __cudalink_shown_{0}
+#endif
+"""
+_HIDING = """#undef __cudalink_hidden_{0}
+#if defined(__cudalink_shown_{0}) && defined({0})
+#undef {0}
+#define __cudalink_hidden_{0}
+#endif
+"""
+# This follows the marker of a push_macro whose macro is defined.
 IS_DEFINED = b"__cudalink_is_defined"
 _INCLUDES = (b"include", b"include_next")
 # NVRTC expands these to attributes. They are made to expand to themselves, so that they can be recognised.
@@ -49,7 +60,7 @@ class Position(NamedTuple):
 
 
 class Event(enum.Enum):
-    """What a mark stands for.
+    """What a marker stands for.
 
     A CUT ends one segment of a file and starts the next. Inside parentheses, which may hold the arguments of a macro, a
     directive is only REACHED. An INCLUDE is followed by the header's text, or by a name if it is a COMPUTED_INCLUDE.
@@ -63,8 +74,11 @@ class Event(enum.Enum):
     COMPUTED_INCLUDE = enum.auto()
 
 
-class Mark(NamedTuple):
-    """`directive` is the directive that the mark follows, or the include that it precedes."""
+class Marker(NamedTuple):
+    """A place in a file that the output can point to.
+
+    `directive` is the directive that the marker follows, or the include that it precedes.
+    """
 
     event: Event
     file: File
@@ -75,8 +89,9 @@ class Mark(NamedTuple):
 class MarkedSource:
     """The marked text of every file that the source may include, whichever branches are taken.
 
-    `computed` are the headers whose names come from macros, and `restorations` are the directives that imitate each
-    ``#pragma pop_macro``. Both are known only once the preprocessor has run, and the source is then marked again.
+    `computed` are the headers whose names come from macros, and `restorations` are the directives that restore a
+    macro at a ``#pragma pop_macro`` or after an include. Both are known only once the preprocessor has run, and the
+    source is then marked again.
     `tested` are the words that conditions may depend on, and `included` says what each include leads to.
     """
 
@@ -92,19 +107,19 @@ class MarkedSource:
         self._headers = headers
         self._restorations = restorations
         self.main = roots[-1]
-        self.marks: list[Mark] = []
+        self.markers: list[Marker] = []
         self.included: dict[Position, Header] = {}
         self.files = self._find_files([*roots, *(header.file for header in computed.values() if header.file)])
 
-        definitions = [one for file in self.files for one in cpp.definitions_among(file.directives)]
-        self.graph = macros.MacroGraph([*definitions, *definitions_in_options(job), *_implicit_definitions()])
-        questions = (text for file in self.files for _, text in macros.questions(file.directives))
-        self.tested = self.graph.reached_from(re.findall(rb"\w+", b" ".join(questions)))
+        definitions = [definition for file in self.files for definition in cpp.definitions_among(file.directives)]
+        self.graph = macros.MacroGraph([*definitions, *macros.definitions_in_options(job), *_implicit_definitions()])
+        tests = (text for file in self.files for _, text in macros.dependent_directives(file.directives))
+        self.tested = self.graph.reached_from(re.findall(rb"\w+", b" ".join(tests)))
         self.macros_of = functools.cache(self._macros_of)
 
         self._main_text = b"".join(map(self._marked, roots))
         self._header_texts = {_marked_name(file): self._marked(file) for file in self.files if file not in roots}
-        self._header_texts |= {name: self._stand_in(header, by_path=True) for name, header in computed.items()}
+        self._header_texts |= {name: self._text_for_header(header, by_path=True) for name, header in computed.items()}
 
     def texts(self, assumed: Mapping[str, str]) -> tuple[bytes, dict[str, bytes]]:
         """Return the main text and the headers to preprocess.
@@ -114,15 +129,10 @@ class MarkedSource:
         absent = (name for name, header in self.probed.items() if header.path is None)
         headers = {name: b"" for name in absent if host_macros.is_installed(name) or f"<{name}>" in assumed}
         of_the_host = self._macros_of_the_host(assumed)
-        # NVRTC may have one of these itself, and refuses to undefine some of its own.
-        shown = (
-            f"#ifndef {name}\n#define {name}{rest}\n#define __cudalink_shown_{name}\n#endif\n"
-            for name, rest in of_the_host.items()
-        )
-        hidden = (f"#ifdef __cudalink_shown_{name}\n#undef {name}\n#endif\n" for name in of_the_host)
-        headers[_SHOW_HOST] = _with_prefix(encode("".join(shown)))
-        headers[_HIDE_HOST] = _with_prefix(encode("".join(hidden)))
-        return self._prologue() + self._main_text, headers | self._header_texts
+        headers[_SHOW_HOST] = _with_prefix(encode("".join(_SHOWING.format(*macro) for macro in of_the_host.items())))
+        headers[_HIDE_HOST] = _with_prefix(encode("".join(map(_HIDING.format, of_the_host))))
+        hidden = _with_prefix(encode("".join(f"#define __cudalink_hidden_{name}\n" for name in of_the_host)))
+        return hidden + self._prologue() + self._main_text, headers | self._header_texts
 
     @functools.cached_property
     def probed(self) -> dict[str, Header]:
@@ -131,7 +141,9 @@ class MarkedSource:
             return {}
         found = {}
         for file in self.files:
-            operands = (one.operand for one in file.directives if one.name in (b"if", b"elif", b"define"))
+            operands = (
+                directive.operand for directive in file.directives if directive.name in (b"if", b"elif", b"define")
+            )
             for spelled in re.finditer(HEADER_NAME, b"\n".join(operands)):
                 if re.fullmatch(rb"[\w./+-]+", spelled[2]) and (header := self._headers.find(spelled[0], file)):
                     found[header.name] = header
@@ -142,7 +154,7 @@ class MarkedSource:
         if header.row is None:
             return [header] if header.file is None and header.path else []
         found = map(self._headers.search, host_macros.headers_with_versions(header.name))
-        return [one for one in found if one.path]
+        return [library for library in found if library.path]
 
     def _macros_of(self, library: Header) -> Set[bytes]:
         path = library.path or ""
@@ -157,7 +169,7 @@ class MarkedSource:
             if file in files:
                 continue
             files[file] = None
-            for directive in (one for one in file.directives if one.name in _INCLUDES):
+            for directive in (found for found in file.directives if found.name in _INCLUDES):
                 header = self._headers.find(directive.operand, file, is_next=directive.name == b"include_next")
                 if header is not None:
                     self.included[Position(file, directive.start)] = header
@@ -169,7 +181,7 @@ class MarkedSource:
         lines = [b"#ifdef %s\n#undef %s\n#define %s %s\n#endif" % ((word,) * 4) for word in _KEPT_AS_WORDS]
         lines += [b"#define " + macro.encode() for macro in (standard.IN_WHOLE_FILE, standard.LIGHT)]
         # A macro that no condition tests stays a name in the output, where it shows which header the code needs.
-        given = settled_by_options(self._job)
+        given = macros.named_in_options(self._job)
         for name, rest in _implicit_definitions():
             if (name in self.tested or macros.PASTING in self.tested) and name.decode() not in given:
                 lines.append(b"#ifndef %s\n#define %s%s\n#endif" % (name, name, rest))
@@ -179,16 +191,18 @@ class MarkedSource:
         """Return what follows the name in the definition of each macro that only the user's conditions may see."""
         defined = {name: f" {values[-1]}" for name, values in host_macros.versions().items()}
         defined |= host_macros.known_definitions()
-        for name in settled_by_options(self._job):
+        for name in macros.named_in_options(self._job):
             defined.pop(name, None)
-        given = ((name.decode("latin-1"), rest.decode("latin-1")) for name, rest in definitions_in_options(self._job))
+        given = (
+            (name.decode("latin-1"), rest.decode("latin-1")) for name, rest in macros.definitions_in_options(self._job)
+        )
         defined |= {name: rest for name, rest in given if host_macros.is_of_the_host_compiler(name)}
         for word in filter(host_macros.gcc_has, (word.decode("latin-1") for word in self.tested)):
             defined[host_macros.GCC_HAS + word] = " 1"
         return defined | {name: rest for name, rest in assumed.items() if not name.startswith("<")}
 
     def _marked(self, file: File) -> bytes:
-        pieces = [self._mark(Event.START, file, 0), b"\n", numbering(file.line_at(0))]
+        pieces = [self._marker(Event.START, file, 0), b"\n", numbering(file.line_at(0))]
         parentheses = _Parentheses()
         offset = 0
         for directive in file.directives:
@@ -196,19 +210,19 @@ class MarkedSource:
             parentheses.pass_over(directive)
             # No macro can have an include among its arguments.
             is_cut = parentheses.depth == 0 or directive.name in _INCLUDES
-            pieces += (b"\n", self._stand_in_for_directive(file, directive), b"\n")
-            pieces.append(self._mark(Event.CUT if is_cut else Event.REACHED, file, directive.end, directive))
+            pieces += (self._text_for_directive(file, directive), b"\n")
+            pieces.append(self._marker(Event.CUT if is_cut else Event.REACHED, file, directive.end, directive))
             if pushed := macros.macro_in_pragma(directive, b"push_macro"):
                 pieces.append(b"\n#ifdef %s\n%s\n#endif" % (pushed, IS_DEFINED))
             pieces += (b"\n", numbering(file.line_at(directive.end)))
             offset = directive.end
         pieces += self._marked_code(file, offset, len(file.data), parentheses)
         # The last line may end with a backslash.
-        pieces += (b"\n\n", self._mark(Event.END, file, len(file.data)), b"\n")
+        pieces += (b"\n\n", self._marker(Event.END, file, len(file.data)), b"\n")
         return b"".join(pieces)
 
     def _marked_code(self, file: File, start: int, end: int, parentheses: "_Parentheses") -> Iterator[bytes]:
-        """Yield the text between two directives, with a mark at each place where no macro's use can be cut in two."""
+        """Yield the text between two directives, with a marker at each place where no macro's use can be cut in two."""
         data = file.data
         is_before_a_word = re.compile(rb"\s*+[A-Za-z_]").match
         for separator in cpp.separators(data, start, end):
@@ -218,52 +232,55 @@ class MarkedSource:
                 continue
             if len(separator) > _LARGE_TABLE_BYTES:
                 # A table stays or goes as a whole, so its numbers need not be read.
-                yield data[start : separator.start] + self._mark(Event.CUT, file, separator.start)
+                yield data[start : separator.start] + self._marker(Event.CUT, file, separator.start)
                 yield b"{0}\n" + numbering(file.line_at(separator.stop))
             else:
                 yield data[start : separator.stop]
-            yield self._mark(Event.CUT, file, separator.stop)
+            yield self._marker(Event.CUT, file, separator.stop)
             start = separator.stop
         yield data[start:end]
 
-    def _mark(self, event: Event, file: File, offset: int, directive: cpp.Directive | None = None) -> bytes:
-        self.marks.append(Mark(event, file, offset, directive))
-        return b" __cudalink_mark_%d_ " % (len(self.marks) - 1)
+    def _marker(self, event: Event, file: File, offset: int, directive: cpp.Directive | None = None) -> bytes:
+        self.markers.append(Marker(event, file, offset, directive))
+        return b" __cudalink_mark_%d_ " % (len(self.markers) - 1)
 
-    def _stand_in_for_directive(self, file: File, directive: cpp.Directive) -> bytes:
+    def _text_for_directive(self, file: File, directive: cpp.Directive) -> bytes:
         """Return what the preprocessor gets for the directive. Whatever would stop the preprocessor is left out."""
         position = Position(file, directive.start)
         if directive.name in _INCLUDES:
-            start = self._mark(Event.INCLUDE, file, directive.start, directive) + b"\n"
+            restoration = b"\n" + self._restorations.get(position, b"")
+            start = self._marker(Event.INCLUDE, file, directive.start, directive) + b"\n"
             if position in self.included:
-                return start + self._stand_in(self.included[position], by_path=directive.name == b"include_next")
-            name = self._mark(Event.COMPUTED_INCLUDE, file, directive.start, directive) + directive.operand
+                is_next = directive.name == b"include_next"
+                return start + self._text_for_header(self.included[position], by_path=is_next) + restoration
+            name = self._marker(Event.COMPUTED_INCLUDE, file, directive.start, directive) + directive.operand
             return name + start + numbering(file.line_at(directive.start)) + b"#include " + directive.operand
         if directive.name in (b"error", b"warning", b"line", b""):
             return b""
         if directive.name == b"pragma" and directive.operand != b"once":
-            return self._restorations.get(position, b"")
+            # A _Pragma can stand in the middle of a line.
+            return b"\n" + self._restorations.get(position, b"")
         operand = directive.operand
         if conditions.condition_of(directive):
             operand = re.sub(_ATTRIBUTE_OF_GCC, _attribute_that_nvrtc_has, operand)
         return _with_prefix(b"#%s %s" % (directive.name, operand))
 
-    def _stand_in(self, header: Header, *, by_path: bool) -> bytes:
+    def _text_for_header(self, header: Header, *, by_path: bool) -> bytes:
         """Return what the preprocessor gets for a header.
 
         A library can take a second to preprocess, so it is included only if a condition may depend on its macros.
         """
         if header.file is not None:
             return including(_marked_name(header.file))
-        lines = definitions_of_row(header.row) if header.row else []
-        for library in self.libraries_of(header) if self._open_questions else ():
-            if macros.PASTING in self.tested or not self._open_questions.isdisjoint(self.macros_of(library)):
+        lines = macros.definitions_of_row(header.row) if header.row else []
+        for library in self.libraries_of(header) if self._tested_library_words else ():
+            if macros.PASTING in self.tested or not self._tested_library_words.isdisjoint(self.macros_of(library)):
                 name = os.path.abspath(library.path or "") if by_path else library.name
                 lines += (including(_HIDE_HOST), encode(f"#include <{name}>"), including(_SHOW_HOST))
         return b"\n".join(lines)
 
     @functools.cached_property
-    def _open_questions(self) -> set[bytes]:
+    def _tested_library_words(self) -> set[bytes]:
         """Return the tested words that a library might define."""
         answered = {b"defined", *lacking.ALWAYS_DEFINED, *(name for name, _ in _implicit_definitions())}
         names = (word for word in self.tested - answered if not word[:1].isdigit())
@@ -293,27 +310,9 @@ class _Parentheses:
             self.depth = min(self.depth, *(at_ends or [at_start]))
 
 
-def definitions_in_options(job: Job) -> list[cpp.Definition]:
-    """Return the macros that ``-D`` defines."""
-    parts = (given.partition("=") for given in job.settings.texts("define_macro"))
-    texts = (encode(f"#define {head} {body if equals else 1}") for head, equals, body in parts)
-    return [definition for text in texts for definition in cpp.definitions(text)]
-
-
-def settled_by_options(job: Job) -> set[str]:
-    """Return the names of the macros that the user has defined or undefined with an option."""
-    return {*(name.decode("latin-1") for name, _ in definitions_in_options(job)), *job.settings.texts("undefine_macro")}
-
-
-def definitions_of_row(row: HostHeaders) -> list[bytes]:
-    """Return the directives that define the macros which device code takes from these host headers."""
-    named = ((head.partition("(")[0], head, body) for head, body in row.definitions.items())
-    return [f"#ifndef {name}\n#define {head} {body}\n#endif".encode() for name, head, body in named]
-
-
-def without_marks(log: str) -> str:
+def without_markers(log: str) -> str:
     """Return the preprocessor's log as if it had been given the user's own text."""
-    return re.sub(f" ?{MARK.decode()} ?|{_PREFIX.decode()}", "", log)
+    return re.sub(f" ?{MARKER.decode()} ?|{_PREFIX.decode()}", "", log)
 
 
 @functools.cache

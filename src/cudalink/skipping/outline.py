@@ -9,19 +9,21 @@ from cudalink.skipping.brackets import closers_of
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.files import Line
 from cudalink.skipping.parsing import Parser
-from cudalink.skipping.reading import Unit
+from cudalink.skipping.unit import Unit
 
 _UNEVALUATING = frozenset(b"sizeof alignof decltype noexcept requires typeof __typeof__ __alignof__".split())
 _POINTER_DECLARATORS = (
     rb"(?:(?:\* (?:const |__restrict(?:__)? )*)+\w+ (?:= (?:0|NULL|nullptr) |\{ (?:nullptr )?\} )?[,;] )+"
 )
+_LONGEST_BARE_OPERAND = 4
 _BEARING_ON_LAYOUT = frozenset(b"alignas __align__ __attribute__ [".split())
 _BEFORE_A_STATEMENT = (b";", b"{", b"}", b")", b"else")
 
 
 class Outline:
-    """`top` are the declarations in namespaces, and `everything` has their members too.
+    """The declarations of a unit, with ways to look at their tokens.
 
+    `top` are the declarations in namespaces, and `everything` has their members too.
     `own_names` are all the names that the user declares outside functions. `types` are the names of the user's types,
     and `templates` those of the user's primary templates.
     """
@@ -32,15 +34,17 @@ class Outline:
         self.closers = closers_of(unit.tokens)
         parser = Parser(unit.tokens, self.closers, self.is_skipped_macro)
         self.top = list(parser.declarations())
-        self.everything = [one for declaration in self.top for one in declaration.with_members()]
+        self.everything = [other for declaration in self.top for other in declaration.with_members()]
         self.named: dict[bytes, list[Declaration]] = defaultdict(list)
         for declaration in self.everything:
             for name in declaration.names:
                 self.named[name].append(declaration)
         self.own_names = {*self.named, *parser.namespaces}
-        self.types = {one.name for one in self.everything if one.kind is Kind.TYPE and not one.is_specialisation}
-        self.templates = {one.name for one in self.everything if one.is_template and not one.is_specialisation}
-        self._virtual_names = {one.name for one in self.everything if b"virtual" in one.words}
+        self.types = {
+            other.name for other in self.everything if other.kind is Kind.TYPE and not other.is_specialisation
+        }
+        self.templates = {other.name for other in self.everything if other.is_template and not other.is_specialisation}
+        self._virtual_names = {other.name for other in self.everything if b"virtual" in other.words}
 
     def at(self, index: int) -> bytes:
         return self.tokens[index] if 0 <= index < len(self.tokens) else b""
@@ -59,6 +63,9 @@ class Outline:
         """Return what messages call the declaration."""
         name = declaration.name or self.tokens[declaration.tokens.start]
         return f"'{decode_log(name)}' of {self.line_of(declaration)}"
+
+    def specialises_a_librarys_template(self, declaration: Declaration) -> bool:
+        return declaration.is_specialisation and declaration.name not in self.templates
 
     def is_skipped_macro(self, word: bytes) -> bool:
         """Return whether the word looks like a macro of one of the host headers that the unit includes."""
@@ -137,4 +144,4 @@ class Outline:
                     until = self.after(until + 1) - 1
                 elif self.at(index + 1) not in (b"(", b"{"):
                     # This is like sizeof *a.b, whose end is not marked.
-                    until = index + len("*a.b")
+                    until = index + _LONGEST_BARE_OPERAND

@@ -26,7 +26,7 @@ _DEEPEST_SCOPE = 50
 
 
 class Parser:
-    """`namespaces` gets the name of each namespace that is opened.
+    """Finds the declarations in a list of tokens. `namespaces` gets the name of each namespace that is opened.
 
     `is_skipped_macro` recognises the macros of skipped headers, whose uses can stand for whole declarations.
     """
@@ -38,7 +38,7 @@ class Parser:
         self._closers = closers
 
     def declarations(self) -> Iterator[Declaration]:
-        """Those of every namespace. The tokens that open and close a namespace belong to none."""
+        """Yield the declarations of every namespace. The tokens that open and close a namespace belong to none."""
         scopes: list[tuple[bytes, ...]] = [()]
         index = 0
         while index < len(self._tokens):
@@ -62,11 +62,11 @@ class Parser:
         return self._tokens[index] if 0 <= index < len(self._tokens) else b""
 
     def _after(self, index: int) -> int:
-        """The index after this token, and after all that it encloses."""
+        """Return the index after this token, and after all that it encloses."""
         return self._closers.get(index, index) + 1
 
     def _indices(self, within: range) -> Iterator[int]:
-        """Those of the tokens that are in no bracket."""
+        """Yield the indices of the tokens that are outside brackets."""
         index = within.start
         while index < within.stop:
             yield index
@@ -115,7 +115,7 @@ class Parser:
         return index
 
     def _read_head(self, found: Declaration, start: int, limit: int) -> int:
-        """Note the words and the parameters. Returns the index of the token that ends the head."""
+        """Record the words and the parameters. Return the index of the token that ends the head."""
         index = start
         while index < limit:
             token = self._tokens[index]
@@ -166,13 +166,13 @@ class Parser:
                 return index
 
     def _starts_another(self, index: int, start: int) -> bool:
-        """A library's macro, with no semicolon after it, can stand before a declaration."""
+        """Detect the start of a declaration that follows a library's macro with no semicolon."""
         if index == start or self._tokens[index] not in (b"namespace", b"template"):
             return False
         return self._tokens[index - 1] not in (b"using", b"::", b".", b"->")
 
     def _is_attribute(self, parenthesis: int) -> bool:
-        """Whether this is the argument of a macro that comes before the declared name."""
+        """Return whether this is the argument of a macro that comes before the declared name."""
         if not re.fullmatch(rb"_*[A-Z][A-Z\d_]+", self._at(parenthesis - 1)):
             return False
         following = self._at(self._after(parenthesis))
@@ -189,7 +189,7 @@ class Parser:
         return found.parameters.stop
 
     def _end(self, found: Declaration, index: int, limit: int) -> int:
-        """The index after the last token, from the end of the head on."""
+        """Return the index after the declaration's last token. The search starts at the end of its head."""
         found.has_body = self._at(index) in (b"{", b":", b"try") and bool(found.parameters)
         while index < limit:
             token = self._tokens[index]
@@ -245,7 +245,7 @@ class Parser:
             found.kind = Kind.UNKNOWN
 
     def _defines_type(self, found: Declaration) -> bool:
-        """Whether this is like ``struct A {`` or ``struct A;``, and not like ``struct A a;``."""
+        """Return whether this is like ``struct A {`` or ``struct A;``, and not like ``struct A a;``."""
         if self._at(found.head.stop) == b"{":
             return self._at(found.head.stop - 1) != b"]" or self._at(found.head.stop - 2) == b"]"
         names = [word for word in found.words if _is_name(word)]
@@ -294,7 +294,7 @@ class Parser:
             index = member.tokens.stop
 
     def _has_parameters(self, found: Declaration) -> bool:
-        """The parenthesis can also hold a pointer's name, or a variable's first value."""
+        """Return whether the parentheses hold parameters, and not a pointer's name or a variable's first value."""
         first = self._at(found.parameters.start + 1)
         if found.has_body or b"operator" in found.words:
             return True
@@ -322,7 +322,7 @@ class Parser:
             found.declaring = found.head if found.has_body else range(0)
 
     def _declarators(self, within: range) -> list[bytes]:
-        """The names that a list of declarators may declare. One too many does no harm."""
+        """Return the names that a list of declarators may declare."""
         names: list[bytes] = []
         latest = b""
         is_initialiser = False

@@ -71,7 +71,7 @@ def _keys_of(outline: Outline, declaration: Declaration) -> set[bytes]:
     keys = set(declaration.names)
     if declaration.kind is Kind.USING and b"chrono" in declaration.words:
         return set(_NAMES_OF_CHRONO)
-    if declaration.is_specialisation and declaration.name not in outline.templates:
+    if outline.specialises_a_librarys_template(declaration):
         keys |= outline.words_in(declaration.arguments) & outline.types
     if declaration.kind is Kind.FUNCTION and declaration.is_constant and declaration.owner is None:
         keys |= outline.words_in(declaration.parameters) & outline.types

@@ -26,13 +26,13 @@ def about_templates(selection: Selection, new_tokens: list[bytes]) -> Iterator[s
     outline = selection.outline
     templates: dict[bytes, list[Declaration]] = defaultdict(list)
     explicit = set()
-    for one in outline.top:
-        is_variable = one.kind is Kind.VARIABLE and selection.spaces[one] is Space.DEVICE
-        if one.names and (selection.spaces[one] is Space.KERNEL or is_variable):
-            if one.is_template:
-                templates[one.name].append(one)
-            elif one.is_instance:
-                explicit.add(_instance_at(outline, one.arguments.start - 1))
+    for declaration in outline.top:
+        is_variable = declaration.kind is Kind.VARIABLE and selection.spaces[declaration] is Space.DEVICE
+        if declaration.names and (selection.spaces[declaration] is Space.KERNEL or is_variable):
+            if declaration.is_template:
+                templates[declaration.name].append(declaration)
+            elif declaration.is_instance:
+                explicit.add(_instance_at(outline, declaration.arguments.start - 1))
     uses: dict[bytes, dict[str, None]] = defaultdict(dict)
     for index, token in enumerate(outline.tokens):
         if token in templates and not new_tokens[index] and outline.at(index - 1) != b".":
@@ -60,7 +60,9 @@ def _instance_at(outline: Outline, index: int) -> str:
 def _is_named_in_full(outline: Outline, index: int, templates: list[Declaration]) -> bool:
     """Return whether the spelling here can mean only one instance."""
     template = templates[-1]
-    is_alone = sum(one.has_body for one in templates) == 1 and b"auto" not in outline.words_in(template.parameters)
+    is_alone = sum(declaration.has_body for declaration in templates) == 1 and b"auto" not in outline.words_in(
+        template.parameters
+    )
     return is_alone and _commas_after(outline, index) == _commas_after(outline, template.tokens.start)
 
 
@@ -84,8 +86,16 @@ def without_noise(log: str, selection: Selection) -> str:
     def unless_declared_there(warning: re.Match[str]) -> str:
         name = warning["name"].encode()
         indices = on_line[Line(warning["file"], int(warning["line"]))]
-        named = (one for one in outline.named.get(name, ()) if one.kind is Kind.FUNCTION or one.owner is None)
-        is_declared = any(index in (one.head if one.has_body else one.tokens) for one in named for index in indices)
+        named = (
+            declaration
+            for declaration in outline.named.get(name, ())
+            if declaration.kind is Kind.FUNCTION or declaration.owner is None
+        )
+        is_declared = any(
+            index in (declaration.head if declaration.has_body else declaration.tokens)
+            for declaration in named
+            for index in indices
+        )
         return "" if is_declared else warning[0]
 
     return diagnostics.without_hint(re.sub(_UNUSED, unless_declared_there, log))

@@ -20,8 +20,8 @@ from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.files import File, including, numbering
 from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.includes import Includes
-from cudalink.skipping.reading import TO_SPACES, Include, Inclusion, Segment
 from cudalink.skipping.selection import NOT_EXPORTED, Fate, Selection
+from cudalink.skipping.unit import TO_SPACES, Include, Inclusion, Segment
 
 _LASTING_PRAGMA = rb'"?\s*(?:pack|(?:nv_)?diag|GCC\s+diagnostic|nv_hdrstop)'
 _PRAGMA_OPERATOR_TOKENS = 4
@@ -50,8 +50,8 @@ def new_tokens_of(selection: Selection, hazards: Hazards) -> list[bytes]:
     for declaration in outline.top:
         new_tokens[declaration.tokens.start : declaration.tokens.stop] = [b""] * len(declaration.tokens)
     for number, (declaration, fate) in enumerate(selection.fates.items(), 1):
-        if fate is Fate.STAND_IN:
-            new_tokens[declaration.tokens.start] = _stand_in(selection, declaration, number)
+        if fate is Fate.LAYOUT_ONLY:
+            new_tokens[declaration.tokens.start] = _dummy_for(selection, declaration, number)
         else:
             _restore(selection, declaration, new_tokens)
     attributes.respell(selection, new_tokens)
@@ -99,7 +99,7 @@ def _restore(selection: Selection, declaration: Declaration, new_tokens: list[by
         new_tokens[declaration.head.stop] = b"{__trap();}"
 
 
-def _stand_in(selection: Selection, member: Declaration, number: int) -> bytes:
+def _dummy_for(selection: Selection, member: Declaration, number: int) -> bytes:
     if member.is_field:
         return b"struct _skipped " + selection.outline.pointer_declarators(member)
     if selection.outline.is_virtual(member):
@@ -133,8 +133,11 @@ class Rewriting:
         self._names = _names_of([inclusion for inclusion in others if inclusion is not main and not inclusion.is_empty])
         self.pre_includes = tuple(filter(None, map(self._replacement, first.includes.values())))
         self.main_text = self._text_of(main)
-        self.header_texts = {name: _naming(one.file, name) + self._text_of(one) for one, name in self._names.items()}
-        self.header_texts |= self.includes.stand_ins
+        self.header_texts = {
+            name: _line_directive_for(inclusion.file, name) + self._text_of(inclusion)
+            for inclusion, name in self._names.items()
+        }
+        self.header_texts |= self.includes.replacements
 
     def _edits_in(self, segment: Segment) -> Iterator[_Edit]:
         """Yield the edits that give the segment its new tokens. A macro that stays in part is written out."""
@@ -216,7 +219,7 @@ class Rewriting:
         segments = self._segments[inclusion]
         position = bisect.bisect_right(segments, directive.end, key=lambda segment: segment.end)
         following = segments[position : position + 1]
-        return all(any(self.new_tokens[one.tokens.start : one.tokens.stop]) for one in following)
+        return all(any(self.new_tokens[segment.tokens.start : segment.tokens.stop]) for segment in following)
 
     def _directives_for(self, inclusion: Inclusion, directive: cpp.Directive) -> bytes:
         """Return what replaces a directive that does not stay."""
@@ -231,7 +234,7 @@ class Rewriting:
         # These take more lines than the directive had, so the lines are numbered again.
         line = numbering(inclusion.file.line_at(directive.start))
         if include:
-            return b"\n".join([*re.findall(rb"(?m)^#undef .*", restoration), line + text, restoration, line])
+            return b"\n".join([*re.findall(rb"(?m)^#undef (?:min|max)$", restoration), line + text, restoration, line])
         return b"\n%s\n%s" % (restoration, line)
 
 
@@ -246,7 +249,7 @@ def _names_of(inclusions: list[Inclusion]) -> dict[Inclusion, str]:
     return names
 
 
-def _naming(file: File, name: str) -> bytes:
+def _line_directive_for(file: File, name: str) -> bytes:
     """Return the line that makes messages use the file's own name."""
     return b"" if name == file.name else cpp.line_directive(encode(file.name))
 

@@ -17,28 +17,32 @@ NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
 class Fate(enum.Enum):
     """What becomes of a declaration that is not removed.
 
-    A function or a class that is DECLARED loses its body. A STAND_IN gives its class the layout that the member gave.
+    A function or a class that is DECLARED loses its body. A member that is LAYOUT_ONLY is replaced by a dummy, which
+    gives its class the same layout.
     """
 
     KEPT = enum.auto()
     DECLARED = enum.auto()
-    STAND_IN = enum.auto()
+    LAYOUT_ONLY = enum.auto()
 
 
 class Refusal(NamedTuple):
     """Why a declaration cannot be compiled. `cause` completes "it ...", and `error` is NVRTC's own message, if any.
 
     Unless the refusal `is_total`, only the body is removed. The name then stays declared, so that a use is an error.
+    `missing_name` is the name that NVRTC does not have, if that is the cause.
     """
 
     cause: str
     is_total: bool
     error: str = ""
+    missing_name: str = ""
 
 
 class Selection:
-    """`fates` has the declarations that stay, and `refusals` those that cannot stay whole.
+    """The declarations that stay in the compile.
 
+    `fates` has the declarations that stay, and `refusals` has those that cannot be compiled as they are.
     `wanted` are the words that must be declared although no kernel may name them, as those of the name expressions.
     `kept_words` are the words of all that stays, which includes device functions that nothing uses.
     `unevaluated` are the words that code in use has under sizeof and its kin.
@@ -63,19 +67,28 @@ class Selection:
         self.unevaluated: set[bytes] = set()
         # What may be used is found first, with nothing refused yet, because the refusals depend on it.
         self._may_be_used = self.reach_from(filter(self.is_entry, outline.top), wanted, outline.everything).declarations
-        operands = (outline.unevaluated_among(self.visible(one)) for one in self._may_be_used)
+        operands = (outline.unevaluated_among(self.visible(declaration)) for declaration in self._may_be_used)
         self.unevaluated = outline.words_in(index for indices in operands for index in indices)
-        constants = (one for one in self._may_be_used if one.kind is Kind.VARIABLE and one.is_constant)
-        self._in_constants = outline.words_in(index for one in constants for index in one.tokens[len(one.head) :])
-        foreseen = {one: refusals.get(one) or self._foreseen_refusal(one) for one in outline.everything}
-        self.refusals = {one: refusal for one, refusal in foreseen.items() if refusal}
+        constants = (
+            declaration
+            for declaration in self._may_be_used
+            if declaration.kind is Kind.VARIABLE and declaration.is_constant
+        )
+        self._in_constants = outline.words_in(
+            index for declaration in constants for index in declaration.tokens[len(declaration.head) :]
+        )
+        foreseen = {
+            declaration: refusals.get(declaration) or self._foreseen_refusal(declaration)
+            for declaration in outline.everything
+        }
+        self.refusals = {declaration: refusal for declaration, refusal in foreseen.items() if refusal}
         self.kept_words = self._select()
 
     @functools.cached_property
     def used(self) -> Reach:
         """Return the part of what stays that kernels, device variables and the wanted words lead to."""
         kept = list(self.kept())
-        entries = (one for one in kept if one.owner is None and self.is_entry(one))
+        entries = (declaration for declaration in kept if declaration.owner is None and self.is_entry(declaration))
         return self.reach_from(entries, self.wanted, kept)
 
     @functools.cached_property
@@ -88,8 +101,12 @@ class Selection:
         allowed = set(candidates)
 
         def members_of(owner: Declaration) -> Iterator[Declaration]:
-            members = (one for one in owner.members if one in allowed)
-            return (one for one in members if one.kind is not Kind.FUNCTION or self.outline.is_virtual(one))
+            members = (declaration for declaration in owner.members if declaration in allowed)
+            return (
+                declaration
+                for declaration in members
+                if declaration.kind is not Kind.FUNCTION or self.outline.is_virtual(declaration)
+            )
 
         return reach_from(self.outline, roots, words, candidates, self.visible, members_of)
 
@@ -112,7 +129,7 @@ class Selection:
 
     def kept(self) -> Iterator[Declaration]:
         """Yield the declarations of which the user's own tokens stay."""
-        return (declaration for declaration, fate in self.fates.items() if fate is not Fate.STAND_IN)
+        return (declaration for declaration, fate in self.fates.items() if fate is not Fate.LAYOUT_ONLY)
 
     def is_host_function(self, declaration: Declaration) -> bool:
         return declaration.kind is Kind.FUNCTION and self.spaces[declaration] is Space.HOST
@@ -125,7 +142,7 @@ class Selection:
         return self._is_exported(declaration)
 
     def can_do_without(self, declaration: Declaration, *, needs_host_code: bool) -> bool:
-        """Return whether the declaration is refused if it does not compile. Otherwise the user sees its errors."""
+        """Return whether the declaration may be removed if it does not compile. Otherwise the user sees its errors."""
         if declaration.owner is None and self.is_entry(declaration):
             return False
         if declaration.kind is Kind.UNKNOWN:
@@ -171,7 +188,7 @@ class Selection:
             and declaration.name == b"hash"
             and b"std" in (declaration.qualifier, *declaration.scope)
         ):
-            return Refusal("needs std::hash, from <functional>", is_total=True)
+            return Refusal("needs std::hash, from <functional>", is_total=True, missing_name="std::hash")
         indices: Iterable[int] = self.visible(declaration)
         if declaration.kind is Kind.UNKNOWN:
             indices = declaration.tokens[:1]
@@ -190,7 +207,7 @@ class Selection:
                 if not self.can_do_without(declaration, needs_host_code=True):
                     return None
                 is_total = name.position in declaration.declaring or not declaration.declaring
-                return Refusal(f"needs {name}", is_total)
+                return Refusal(f"needs {name}", is_total, missing_name=name.name)
         return None
 
     def _is_namesake_of_a_wanted_kernel(self, declaration: Declaration) -> bool:
@@ -198,7 +215,7 @@ class Selection:
         if not self.is_host_function(declaration) or declaration.owner or declaration.is_constant:
             return False
         names = self.wanted & set(declaration.names) - self.unevaluated
-        return any(self.spaces[one] is Space.KERNEL for name in names for one in self.outline.named[name])
+        return any(self.spaces[other] is Space.KERNEL for name in names for other in self.outline.named[name])
 
     def _select(self) -> set[bytes]:
         """Decide the fates, and return the words that stay.
@@ -211,7 +228,7 @@ class Selection:
             return words
         used_as_types = {*self.wanted, *self._words_that_may_need_a_layout()}
         for owner, refusal in without_layout.items():
-            is_for_a_library = owner.is_specialisation and owner.name not in self.outline.templates
+            is_for_a_library = self.outline.specialises_a_librarys_template(owner)
             is_a_scope = owner in self.fates and not owner.declares_objects and used_as_types.isdisjoint(owner.names)
             if is_for_a_library or not is_a_scope:
                 self.refusals.setdefault(owner, refusal._replace(is_total=not owner.declaring))
@@ -229,14 +246,18 @@ class Selection:
     def _words_that_may_need_a_layout(self) -> Iterator[bytes]:
         """Yield the words that no ``::`` follows. What a host function or a friend mentions is never laid out."""
         outline = self.outline
-        for one in self.kept():
-            has_no_body = self.fates[one] is Fate.DECLARED or not one.has_body
-            is_asked_about = one.name in self.unevaluated and not one.is_constructor
-            is_for_the_host = self.is_host_function(one) and has_no_body and not is_asked_about
-            if is_for_the_host or (b"friend" in one.words and one.kind is not Kind.FUNCTION):
+        for declaration in self.kept():
+            has_no_body = self.fates[declaration] is Fate.DECLARED or not declaration.has_body
+            is_asked_about = declaration.name in self.unevaluated and not declaration.is_constructor
+            is_for_the_host = self.is_host_function(declaration) and has_no_body and not is_asked_about
+            if is_for_the_host or (b"friend" in declaration.words and declaration.kind is not Kind.FUNCTION):
                 continue
-            for index in self.visible(one):
-                is_its_name = one.kind is Kind.TYPE and index in one.head and outline.tokens[index] == one.name
+            for index in self.visible(declaration):
+                is_its_name = (
+                    declaration.kind is Kind.TYPE
+                    and index in declaration.head
+                    and outline.tokens[index] == declaration.name
+                )
                 following = outline.after(index + 1) if outline.at(index + 1) == b"<" else index + 1
                 if not is_its_name and outline.at(following) != b"::":
                     yield outline.tokens[index]
@@ -244,19 +265,21 @@ class Selection:
     def _select_with(self, without_layout: Mapping[Declaration, Refusal]) -> set[bytes]:
         def members_of(owner: Declaration) -> Iterator[Declaration]:
             members = filter(self._can_stay, owner.members if owner not in self.refusals else ())
-            return (one for one in members if owner not in without_layout or not one.needs_an_object)
+            return (
+                declaration for declaration in members if owner not in without_layout or not declaration.needs_an_object
+            )
 
         candidates = list(filter(self._can_stay, self.outline.top))
-        roots = filter(self._stays_unnamed, candidates)
+        roots = filter(self._stays_without_a_reference, candidates)
         reach = reach_from(self.outline, roots, self.wanted, candidates, self.visible, members_of)
         self.fates = {}
-        for one in self.outline.everything:
-            owner = one.owner
+        for declaration in self.outline.everything:
+            owner = declaration.owner
             is_owner_whole = owner is not None and self.fates.get(owner) is Fate.KEPT and owner not in without_layout
-            if one in reach.declarations:
-                self.fates[one] = Fate.DECLARED if self._is_declared_only(one) else Fate.KEPT
-            elif is_owner_whole and self._shapes_its_class(one):
-                self.fates[one] = Fate.STAND_IN
+            if declaration in reach.declarations:
+                self.fates[declaration] = Fate.DECLARED if self._is_declared_only(declaration) else Fate.KEPT
+            elif is_owner_whole and self._shapes_its_class(declaration):
+                self.fates[declaration] = Fate.LAYOUT_ONLY
         return reach.words
 
     def _can_stay(self, declaration: Declaration) -> bool:
@@ -274,18 +297,18 @@ class Selection:
             return any(name in self.unevaluated or name in self._in_constants for name in declaration.names)
         return True
 
-    def _stays_unnamed(self, declaration: Declaration) -> bool:
+    def _stays_without_a_reference(self, declaration: Declaration) -> bool:
         """Return whether the declaration stays even if no other declaration names it."""
         if declaration.kind in (Kind.ASSERTION, Kind.UNKNOWN):
             return True
         if declaration.kind is Kind.USING:
             # Device code seldom needs <chrono>, which takes seconds to compile.
             return b"chrono" not in declaration.words
-        if any(self.spaces[one] >= Space.DEVICE for one in declaration.with_members()):
+        if any(self.spaces[other] >= Space.DEVICE for other in declaration.with_members()):
             return True
         if self.spaces[declaration] is Space.BY_DEFAULT:
             return declaration.kind is Kind.VARIABLE or self._is_exported(declaration)
-        is_for_a_library = declaration.is_specialisation and declaration.name not in self.outline.templates
+        is_for_a_library = self.outline.specialises_a_librarys_template(declaration)
         return is_for_a_library and self.outline.types.isdisjoint(self.outline.words_in(declaration.arguments))
 
     def _shapes_its_class(self, member: Declaration) -> bool:

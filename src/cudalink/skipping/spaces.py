@@ -69,7 +69,7 @@ def _inherit(outline: Outline, spaces: dict[Declaration, Space]) -> None:
     of_definitions: dict[_Signature, Space] = {}
     # The keys are a class and a name. The class is empty for a template in a namespace.
     specialisable: dict[tuple[bytes, bytes], Space] = {}
-    for function in (one for one in outline.everything if one.kind is Kind.FUNCTION):
+    for function in (declaration for declaration in outline.everything if declaration.kind is Kind.FUNCTION):
         signature = _signature_of(outline, function)
         if spaces[function] is not Space.HOST:
             (of_definitions if function.has_body else of_prototypes)[signature] = spaces[function]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cudalink.backends.base import Job, NativeFailure, Result
+from cudalink.backends.base import COMPILATION_FAILED, Job, NativeFailure, Result
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import api
 from cudalink.errors import ToolchainError
@@ -13,8 +13,6 @@ from cudalink.formats.files import read_or_empty
 from cudalink.options.table import Effect
 
 TARGET = "preprocessed"
-# NVRTC reports NVRTC_ERROR_COMPILATION whenever it only preprocesses, because it then has no code to return.
-_NO_CODE = 6
 # NVRTC includes this file of its own after the source, so an output without its name was cut short.
 _LAST_FILE = b'"__nv_name_map"'
 
@@ -41,12 +39,13 @@ def preprocess(job: Job, more_flags: Sequence[str] = ()) -> Result:
             log = api.compile_job(job, [*more_flags, "-Xcudafe=--preprocess", f"-Xcudafe=--output={path}"]).log
         except NativeFailure as failure:
             log = failure.log
-            if failure.status != _NO_CODE or diagnostics.errors_in(log):
+            # NVRTC reports a failure whenever it only preprocesses, because it then has no code to return.
+            if failure.status != COMPILATION_FAILED or diagnostics.errors_in(log):
                 failure.output = read_or_empty(path)
                 raise
         output = read_or_empty(path)
     if _LAST_FILE not in output:
-        cut_short = NativeFailure(_NO_CODE, "NVRTC_ERROR_COMPILATION", log)
+        cut_short = NativeFailure.of_compile(log)
         cut_short.advice = f"NVRTC did not write the whole preprocessed text to '{path}'. Is that disk full?"
         cut_short.output = output
         raise cut_short

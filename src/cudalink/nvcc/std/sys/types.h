@@ -3,6 +3,10 @@
 typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
+typedef unsigned char u_int8_t;
+typedef unsigned short u_int16_t;
+typedef unsigned int u_int32_t;
+typedef unsigned long u_int64_t;
 typedef ptrdiff_t ssize_t;
 #ifndef __CUDALINK_OWN_OFF_T
 typedef long off_t;
