@@ -333,6 +333,11 @@ class TestNeverInSilence:
         text += "template <> struct nvcuda::wmma::helper_traits<pid_t *> {};\n"
         assert re.search("'helper_traits' .* because it needs pid_t", str(refused(text + KERNEL)))
 
+    @pytest.mark.parametrize("options", [{}, {"disable_warnings": True}])
+    def test_a_class_that_is_only_declared_has_no_alignment(self, options):
+        text = HOST + "struct A { std::vector<int> v; };\n" + GOT % "alignof(A)"
+        assert "incomplete type" in str(refused(text, **options))
+
     def test_a_warning_is_no_reason_to_refuse(self):
         text = "#include <cstdio>\nconst unsigned char n = 257;\nstruct A { void f(FILE *); };\n"
         assert got(text + GOT % "n * sizeof(A)" + MAIN) == 1
@@ -402,6 +407,9 @@ class TestNeverInSilence:
         assert "has no kernel" in str(refused("#if __CUDA_ARCH__ < 100\n" + KERNEL + "\n#endif" + MAIN))
         assert "name_expressions: n::fill" in str(refused(f"namespace n {{ {TEMPLATE} }}" + MAIN))
         assert "relocatable_device_code=True" in str(refused("__device__ int f() { return 1; }" + MAIN))
+
+    def test_a_file_with_no_sign_of_a_program_needs_no_kernel(self):
+        assert not kernels_of(compiled("inline int unused() { return 1; }\n__device__ int f() { return 1; }").code)
 
     @needs_link
     def test_a_part_of_a_link_needs_no_kernel(self):
@@ -503,6 +511,10 @@ class TestConditions:
         write("m.h", '#pragma push_macro("M")\n#undef M\n#pragma pop_macro("M")')
         assert said in str(refused(f"{text}\n{KERNEL}"))
 
+    def test_the_version_of_gcc_in_device_code_must_be_given(self):
+        assert "Pass -D__GNUC__=VERSION" in str(refused(GOT % "__GNUC__"))
+        assert got(GOT % "__GNUC__", define_macro="__GNUC__=11") == 11
+
     def test_include_next_finds_the_later_header(self):
         write("first/n.h", "#include_next <n.h>\nconst int A = 1;")
         write("second/n.h", HOST + "const int B = 2;")
@@ -547,6 +559,7 @@ class TestVariablesThatHostCodeFills:
             ("__constant__ int v[2];", "*p = v[1];", "*p = sizeof(v);"),
             ("__device__ int v;", "*p = v;", "cudaMemcpyFromSymbol(p, v, 4);"),
             ("__device__ int v;", "v = *p;", "download(p, v);"),
+            ("__device__ int v[2];", "(v + 1)[0] = *p;", "cudaGetSymbolAddress(&p, v);"),
             ("__managed__ int v;", "atomicAdd(&v, *p);", "v = 0; *p = v;"),
         ],
     )

@@ -65,10 +65,10 @@ _ATTRIBUTES_AND_BUILTINS_OF_OTHERS = (
 # The values of these are not listed here. They come from GCC, or from the C library's headers that nvcc includes.
 _OTHER_MACROS_OF_GCC = (
     r"__(?:ATOMIC|BFLT|DBL|DEC|FLT|GCC|GNUC|GXX|LDBL|SEG|SIG_ATOMIC|SIZEOF|STDC|U?INT|[SW]?CHAR|WINT)\w+__"
-    r"|__(?:GCC|GLIBC|GLIBCXX|GNUC|GXX|SEG|USE)_[A-Z\d_]*[A-Z\d]|__cpp_(?:runtime_arrays|rvalue_reference|template_auto)"
+    r"|__(?:ATOMIC|GCC|GLIBC|GLIBCXX|GNUC|GXX|SEG|USE)_[A-Z\d_]*[A-Z\d]|__cpp_(?:runtime_arrays|rvalue_reference|template_auto)"
     r"|__(?:LONG|LONG_LONG|PTRDIFF|SHRT|SIZE)_(?:MAX|TYPE|WIDTH)__|__(?:SSE2?_MATH|MMX_WITH_SSE|ARM_\w+|AARCH64EL)__"
     r"|__(?:BIGGEST_ALIGNMENT|FINITE_MATH_ONLY|FXSR|NO_INLINE|PIC|PIE|pic|pie|VERSION|k8|code_model_small)__|__k8"
-    r"|__(?:REGISTER|USER_LABEL)_PREFIX__|__DEPRECATED|__HAVE_SPECULATION_SAFE_VALUE|_STDC_PREDEF_H|linux|unix"
+    r"|__U?INT(?:\d+|MAX)_C|__(?:REGISTER|USER_LABEL)_PREFIX__|__DEPRECATED|__HAVE_SPECULATION_SAFE_VALUE|_STDC_PREDEF_H|linux|unix"
     r"|_GLIBCXX_\w+|_(?:DEFAULT|ISOC\w+|LARGEFILE\w*|POSIX|XOPEN)_SOURCE|PATH_MAX|NAME_MAX|EOF|BUFSIZ|CLOCKS_PER_SEC|offsetof"
 )
 _LIBRARY_FEATURES_OF_CXX20 = (

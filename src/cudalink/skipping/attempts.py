@@ -16,16 +16,18 @@ from cudalink.nvcc.attempts import RunOnce
 from cudalink.pch.opening import cuts_of
 from cudalink.skipping import assumptions, attributes, checks, remarks, variables
 from cudalink.skipping.blame import Blame
-from cudalink.skipping.declarations import Declaration
+from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.outline import Outline
 from cudalink.skipping.reading import Reader
 from cudalink.skipping.rewriting import Rewriting
 from cudalink.skipping.selection import Refusal, Selection
-from cudalink.skipping.spaces import spaces_of
+from cudalink.skipping.spaces import Space, spaces_of
 from cudalink.skipping.unit import Unit
 
 _MOST_HAZARDS_SHOWN = 8
+# For the alignment of a class that is only declared, NVRTC gives 1 and the warning with this number.
+_INCOMPLETE_TYPE = "70"
 
 
 def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> "SkippingAttempt":
@@ -77,6 +79,8 @@ class _Preparation:
         job = fallbacks.for_whole_file(
             job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}
         )
+        if any(declaration.kind is Kind.TYPE for declaration in self.selection.refusals):
+            job = job.with_options(diag_error=(*job.settings.fields.get("diag_error", ()), _INCOMPLETE_TYPE))
         # This spares the compile that would lead to the same fallback.
         if any(map(self.selection.is_host_function, self.selection.fates)):
             job = fallbacks.with_device_as_default(job)
@@ -91,7 +95,8 @@ class _Preparation:
             return self._selecting(selection.wanted, {**self.learned, **refusals}, device_is_default=False)
         lacks_marks = checks.calls_of_skipped_functions(selection, unresolved) or blame.host_variables_in_use()
         may_fall_back = fallbacks.with_device_as_default(self.reader.job) is not self.reader.job
-        if lacks_marks and may_fall_back and checks.was_written_for_nvrtc(selection):
+        has_fallen_back = Space.BY_DEFAULT in selection.spaces.values()
+        if lacks_marks and may_fall_back and not has_fallen_back and checks.was_written_for_nvrtc(selection):
             return self._selecting(selection.wanted, {}, device_is_default=True)
         return None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Set
 
 from cudalink.backends.explain import diagnostics
 from cudalink.errors import Diagnostic
+from cudalink.nvcc import host_macros
 from cudalink.nvcc.advice import WAY_ROUND
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.files import Line
@@ -219,6 +220,9 @@ class Blame:
         for line, suspects in self._on_line.items():
             for name in selection.foreign.of_the_host_in(index for indices in suspects.values() for index in indices):
                 yield f"{line} needs {name}, which is a host header and was skipped."
+        for name in sorted(host_macros.versions()):
+            if name.encode() in self._missed_words:
+                yield f"{name} is the version of the host compiler, which is not known. Pass -D{name}=VERSION."
         for expression in sorted(expressions):
             if header := selection.foreign.header_of(expression):
                 yield f"A name expression needs {expression}, from <{header}>, which is a host header and was skipped."
@@ -226,7 +230,7 @@ class Blame:
             yield f"{self._outline.label(declaration)} was skipped, because it {selection.refusals[declaration].cause}."
         for declaration in self.host_variables_in_use():
             if declaration.scope or not self._missed_words.isdisjoint(declaration.names):
-                yield f"{self._outline.label(declaration)} is a host variable. Mark it __device__, or make it constexpr."
+                yield f"{self._outline.label(declaration)} is a host variable. Mark it __device__ or constexpr."
 
 
 def _line_of(error: Diagnostic) -> Line:

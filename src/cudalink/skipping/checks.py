@@ -23,8 +23,7 @@ def failure_for(undefined: Iterable[str], selection: Selection) -> NativeFailure
 def was_written_for_nvrtc(selection: Selection) -> bool:
     """Return whether the source has no sign of host code, so that its unmarked functions may be device code."""
     outline = selection.outline
-    is_all_marked = Space.BY_DEFAULT not in selection.spaces.values()
-    return is_all_marked and not (outline.unit.skipped_rows or outline.named.get(b"main") or b"<<<" in outline.tokens)
+    return not (outline.unit.skipped_rows or outline.named.get(b"main") or b"<<<" in outline.tokens)
 
 
 def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -> str:
@@ -61,7 +60,7 @@ def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, abo
     # A part of a link can be useful with none.
     if has_kernel or (selection.is_relocatable and not about_templates):
         return ""
-    if not (selection.outline.unit.skipped_rows or any(map(selection.is_host_function, selection.outline.top))):
+    if was_written_for_nvrtc(selection):
         return ""
     if about_templates:
         advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()

@@ -45,7 +45,8 @@ class Hazards:
                 declaration.owner in selection.used.declarations and selection.fates[declaration.owner] is Fate.KEPT
             )
             if is_owner_used and (consequence := self._consequence(declaration, refusal)):
-                yield f"{outline.label(declaration)} cannot be compiled, because it {refusal.cause}. Without it, {consequence}."
+                label = outline.label(declaration)
+                yield f"{label} cannot be compiled, because it {refusal.cause}. Without it, {consequence}."
         for declaration in outline.top:
             if self._redefines_a_built_in(declaration):
                 yield f"{outline.label(declaration)} redefines a function of CUDA's that device code calls. Rename it."
@@ -55,7 +56,8 @@ class Hazards:
                 and declaration in selection.used.declarations
             ):
                 for macro in filter(outline.is_skipped_macro, declaration.names[1:]):
-                    yield f"{outline.label(declaration)} has {decode_log(macro)}, a macro of a skipped header. Write it out."
+                    label = outline.label(declaration)
+                    yield f"{label} has {decode_log(macro)}, a macro of a skipped header. Write it out."
 
     def _consequence(self, declaration: Declaration, refusal: Refusal) -> str | None:
         """Return what device code may do in place of using the declaration, or None if every use is an error."""

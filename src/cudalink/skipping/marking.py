@@ -92,7 +92,8 @@ class MarkedSource:
     `computed` are the headers whose names come from macros, and `restorations` are the directives that restore a
     macro at a ``#pragma pop_macro`` or after an include. Both are known only once the preprocessor has run, and the
     source is then marked again.
-    `tested` are the words that conditions may depend on, and `included` says what each include leads to.
+    `tested` are the words that conditions may depend on, `included` says what each include leads to, and `given` are
+    the macros that options define or undefine.
     """
 
     def __init__(
@@ -107,6 +108,7 @@ class MarkedSource:
         self._headers = headers
         self._restorations = restorations
         self.main = roots[-1]
+        self.given = macros.named_in_options(job)
         self.markers: list[Marker] = []
         self.included: dict[Position, Header] = {}
         self.files = self._find_files([*roots, *(header.file for header in computed.values() if header.file)])
@@ -181,9 +183,8 @@ class MarkedSource:
         lines = [b"#ifdef %s\n#undef %s\n#define %s %s\n#endif" % ((word,) * 4) for word in _KEPT_AS_WORDS]
         lines += [b"#define " + macro.encode() for macro in (standard.IN_WHOLE_FILE, standard.LIGHT)]
         # A macro that no condition tests stays a name in the output, where it shows which header the code needs.
-        given = macros.named_in_options(self._job)
         for name, rest in _implicit_definitions():
-            if (name in self.tested or macros.PASTING in self.tested) and name.decode() not in given:
+            if (name in self.tested or macros.PASTING in self.tested) and name.decode() not in self.given:
                 lines.append(b"#ifndef %s\n#define %s%s\n#endif" % (name, name, rest))
         return b"\n".join([*lines, including(_SHOW_HOST), b""])
 
@@ -191,7 +192,7 @@ class MarkedSource:
         """Return what follows the name in the definition of each macro that only the user's conditions may see."""
         defined = {name: f" {values[-1]}" for name, values in host_macros.versions().items()}
         defined |= host_macros.known_definitions()
-        for name in macros.named_in_options(self._job):
+        for name in self.given:
             defined.pop(name, None)
         given = (
             (name.decode("latin-1"), rest.decode("latin-1")) for name, rest in macros.definitions_in_options(self._job)

@@ -248,8 +248,8 @@ class _Walk:
                     directive.start in inclusion.reached and directive.operand[:1].isdigit()
                 ):
                     raise CompileError(
-                        f"A condition in '{inclusion.file.name}' may test __LINE__ after a #line that is skipped or has "
-                        "a macro for its number. Write that #line with a plain number, outside any #if.",
+                        f"A condition in '{inclusion.file.name}' may test __LINE__ after a #line that is skipped "
+                        "or has a macro for its number. Write that #line with a plain number, outside any #if.",
                         "",
                     )
 

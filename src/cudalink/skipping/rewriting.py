@@ -164,10 +164,11 @@ class Rewriting:
     def _needs_the_host_compiler(self, words: set[bytes]) -> bool:
         """Detect a use of a macro such as __NVCC__, which only the preprocessor had.
 
-        The compiler's version is not known, so a use of that is left to fail.
+        The compiler's version is not known unless an option gives it, so a use of the version is left to fail.
         """
         reserved = {word.decode() for word in self._unit.macros.reached_from(words) if word.startswith(b"_")}
-        return not reserved.isdisjoint(host_macros.known_definitions()) and reserved.isdisjoint(host_macros.versions())
+        of_the_host = set(filter(host_macros.is_of_the_host_compiler, reserved))
+        return bool(of_the_host) and of_the_host.isdisjoint(host_macros.versions().keys() - self._unit.source.given)
 
     def _kept_from_expanding(self, token: bytes, segment: Segment, span: range) -> bytes:
         """Return how to write a token of a macro's expansion, so that the compile does not expand it a second time."""

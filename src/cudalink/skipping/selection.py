@@ -160,9 +160,9 @@ class Selection:
         outline = self.outline
         declarators = range(outline.after(declaration.head.stop) - 1, declaration.tokens.stop)
         first, *others = outline.items_in(declarators)
-        is_plain = len(first) > 1 and outline.tokens[first[1]] == b"=" and not others
+        signs = [index for index in first if outline.tokens[index] == b"="]
         is_constant = not {b"const", b"constexpr"}.isdisjoint(declaration.words)
-        return [range(first[1], declarators.stop - 1)] if is_plain and not is_constant else []
+        return [range(signs[0], declarators.stop - 1)] if signs and not others and not is_constant else []
 
     def _is_exported(self, function: Declaration) -> bool:
         return self.is_relocatable and not function.is_template and NOT_EXPORTED.isdisjoint(function.words)
@@ -195,15 +195,11 @@ class Selection:
         elif self.spaces[declaration] is not Space.HOST:
             # A library's macro can hide a part of a body from the device.
             indices = declaration.head
-        # A plain word can be anything, so it counts only where the loss would do no harm.
-        takes_words = declaration.kind is Kind.UNKNOWN or (self.is_host_function(declaration) and not declaration.owner)
+        # A plain word may be a variable of the user's, so it counts only where a mistake would do no harm.
+        takes_words = declaration.kind is Kind.UNKNOWN or self.is_host_function(declaration)
         for name in self.foreign.of_the_host_in(indices):
-            is_in_head = name.position in declaration.head
-            if (
-                (takes_words and is_in_head)
-                or self.outline.at(name.position + 1) == b"::"
-                or ("::" in name.name and is_in_head)
-            ):
+            is_qualified = self.outline.at(name.position + 1) == b"::"
+            if is_qualified or (name.position in declaration.head and (takes_words or "::" in name.name)):
                 if not self.can_do_without(declaration, needs_host_code=True):
                     return None
                 is_total = name.position in declaration.declaring or not declaration.declaring

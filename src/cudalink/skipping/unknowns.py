@@ -35,7 +35,6 @@ def unknowns_in(unit: Unit, job: Job, known: Mapping[str, Unknown]) -> dict[str,
     The key of a macro is its name, and the key of a header is like ``<name>``.
     """
     found = dict(known)
-    given = macros.named_in_options(job)
     for inclusion in unit.inclusions:
         for directive, text in macros.dependent_directives(inclusion.file.directives):
             if directive.start not in inclusion.evaluated or directive.name == b"pragma":
@@ -43,7 +42,7 @@ def unknowns_in(unit: Unit, job: Job, known: Mapping[str, Unknown]) -> dict[str,
             condition = _Condition(unit, text, inclusion.file.line_at(directive.start))
             for name, unknown in condition.unknowns(has_cpp20=job.has_cpp20):
                 earlier = found.get(name, unknown)
-                if name not in given:
+                if name not in unit.source.given:
                     found[name] = earlier._replace(values=tuple(dict.fromkeys(earlier.values + unknown.values)))
     return found
 
@@ -59,7 +58,7 @@ class _Condition:
         # These are the words whose values count. For the other words, it only counts whether they are defined.
         self._evaluated = graph.reached_from(re.findall(rb"\w+", re.sub(_UNDER_DEFINED, b"", text)))
         self._words = self._evaluated | set(re.findall(rb"\w+", text))
-        self._bodies = b" ".join(body for word in self._evaluated for body in graph.bodies.get(word, ()))
+        self._bodies = b"".join(b";" + body for word in self._evaluated for body in graph.bodies.get(word, ()))
         numbers = (re.match(rb"0[xX][\da-fA-F]{1,8}|[1-9]\d{0,8}", word) for word in self._evaluated)
         self._near = sorted({int(number[0], 0) + step for number in numbers if number for step in (0, 1)})
 
@@ -91,7 +90,7 @@ class _Condition:
         return Unknown(self._line, (None, *dict.fromkeys(f" {value}" for value in values)), remedy)
 
     def _macro(self, name: str, origin: str) -> Unknown:
-        if re.search(rb"\b%s\s*\(" % name.encode("latin-1"), self._text + b" " + self._bodies):
+        if re.search(rb"\b%s\s*\(" % name.encode("latin-1"), self._text + self._bodies):
             values = ["(...) 0", "(...) 1"]
         else:
             near = self._near if name.encode("latin-1") in self._evaluated else []
@@ -105,7 +104,7 @@ class _Condition:
         """Detect an attribute or a built-in function that is asked for, and that GCC may or may not have."""
         if self._words.isdisjoint((b"__has_attribute", b"__has_builtin")) or word in self._unit.source.graph.words:
             return False
-        is_an_argument = re.search(rb"(?<!defined)(?<=\w)\s*\(\s*%s\s*\)" % word, self._text + b" " + self._bodies)
+        is_an_argument = re.search(rb"(?<!defined)(?<=\w)\s*\(\s*%s\s*\)" % word, self._text + self._bodies)
         is_a_name = word in self._evaluated and not word.startswith(b"__has_") and not word[:1].isdigit()
         return bool(is_an_argument and is_a_name) and host_macros.gcc_has(word.decode("latin-1")) is None
 

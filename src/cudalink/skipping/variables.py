@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import unfilled
-from cudalink.skipping.declarations import Declaration, Kind
+from cudalink.skipping.declarations import KERNEL_MARKS, Declaration, Kind
 from cudalink.skipping.outline import Outline
 from cudalink.skipping.selection import Selection
 from cudalink.skipping.spaces import Space
@@ -118,8 +118,10 @@ def _kernels_that_use(selection: Selection, name: bytes, users: Mapping[bytes, l
                 continue
             # Code can use an operator or a member without naming it, but not without naming a type.
             names = {*user.names, user.qualifier, *(user.owner.names if user.owner else ())}
-            if user.name == b"operator":
-                names |= selection.outline.words_in(user.parameters)
+            if user.name == b"operator" and user.owner is None:
+                # An operator that takes none of the user's types may serve any kernel.
+                names |= selection.outline.words_in(user.parameters) & selection.outline.types or KERNEL_MARKS
+            names -= {b"operator"}
             pending += names - seen
             seen |= names
     return sorted(kernels)
