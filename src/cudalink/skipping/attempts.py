@@ -27,7 +27,7 @@ from cudalink.skipping.unit import Unit
 
 _MOST_HAZARDS_SHOWN = 8
 # For the alignment of a class that is only declared, NVRTC gives 1 and the warning with this number.
-_INCOMPLETE_TYPE = "70"
+_INCOMPLETE_TYPE = "1273"
 
 
 def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> "SkippingAttempt":

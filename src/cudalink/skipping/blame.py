@@ -170,6 +170,9 @@ class Blame:
         }
         most = max(counts.values(), default=0)
         naming = [declaration for declaration, count in counts.items() if count == most > 0]
+        # A constructor has the name of its class, and is then the likelier place.
+        owners = {declaration.owner for declaration in naming}
+        naming = [declaration for declaration in naming if declaration not in owners]
         named = [declaration for declaration in suspects if subject in declaration.names]
         of_the_host = [
             declaration
@@ -220,9 +223,9 @@ class Blame:
         for line, suspects in self._on_line.items():
             for name in selection.foreign.of_the_host_in(index for indices in suspects.values() for index in indices):
                 yield f"{line} needs {name}, which is a host header and was skipped."
-        for name in sorted(host_macros.versions()):
-            if name.encode() in self._missed_words:
-                yield f"{name} is the version of the host compiler, which is not known. Pass -D{name}=VERSION."
+        for macro in sorted(host_macros.versions()):
+            if macro.encode() in self._missed_words:
+                yield f"{macro} is the version of the host compiler, which is not known. Pass -D{macro}=VERSION."
         for expression in sorted(expressions):
             if header := selection.foreign.header_of(expression):
                 yield f"A name expression needs {expression}, from <{header}>, which is a host header and was skipped."
