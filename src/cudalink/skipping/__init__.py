@@ -6,7 +6,7 @@
 | That is repeated for each value of an unknown macro | unknowns, assumptions |
 | The tokens are split into declarations | brackets, declarations, parsing, outline, spaces |
 | What device code can reach is selected | foreign_names, reach, selection |
-| The files are written again | attributes, includes, rewriting |
+| The files are written again | attributes, placeholders, includes, rewriting |
 | Errors lead to more removals | attempts, blame |
 | The result is checked | uses, hazards, checks, remarks, variables |
 """

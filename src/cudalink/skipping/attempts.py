@@ -55,10 +55,6 @@ class _Preparation:
     learned: Mapping[Declaration, Refusal] = field(default_factory=dict)
 
     @cached_property
-    def hazards(self) -> Hazards:
-        return Hazards(self.selection)
-
-    @cached_property
     def expressions(self) -> set[str]:
         """Return the words of the name expressions, and their pairs such as ``at::Half``."""
         text = decode_log(b" ".join(self.reader.job.name_expressions))
@@ -67,7 +63,7 @@ class _Preparation:
 
     @cached_property
     def rewriting(self) -> Rewriting:
-        return Rewriting(self.selection, self.hazards, self.expressions)
+        return Rewriting(self.selection, self.expressions)
 
     @cached_property
     def job(self) -> Job:
@@ -152,7 +148,7 @@ class SkippingAttempt:
         preparation = self.preparation
         selection = preparation.selection
         job = preparation.reader.job
-        doubts = [*preparation.hazards.messages(), *attributes.unsupported(selection, has_cpp20=job.has_cpp20)]
+        doubts = [*Hazards(selection).messages(), *attributes.unsupported(selection, has_cpp20=job.has_cpp20)]
         if doubts:
             shown = "\n".join(list(dict.fromkeys(doubts))[:_MOST_HAZARDS_SHOWN])
             errors = "".join(dict.fromkeys(refusal.error for refusal in selection.refusals.values()))

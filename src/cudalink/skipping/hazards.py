@@ -7,15 +7,14 @@ for a member. Each rule here names a reason why a removal is safe. Without such 
 
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import standard
 from cudalink.skipping import foreign_names
 from cudalink.skipping.declarations import DEVICE_MARKS, Declaration, Kind
+from cudalink.skipping.placeholders import Placeholders
 from cudalink.skipping.selection import Fate, Refusal, Selection
-from cudalink.skipping.spaces import Space
 from cudalink.skipping.uses import Uses
 
 _BRACKETS = (b"(", b"<", b">")
@@ -35,6 +34,7 @@ class Hazards:
         self._selection = selection
         self._outline = selection.outline
         self._uses = Uses(selection)
+        self._placeholders = Placeholders(selection)
 
     def messages(self) -> Iterator[str]:
         """Yield a sentence for each removal that device code may notice."""
@@ -62,22 +62,21 @@ class Hazards:
     def _consequence(self, declaration: Declaration, refusal: Refusal) -> str | None:
         """Return what device code may do in place of using the declaration, or None if every use is an error."""
         if declaration.kind is Kind.UNKNOWN:
-            return (
-                "the declarations that it stands for are missing"
-                if self._may_declare_device_code(declaration)
-                else None
-            )
-        if declaration.is_specialisation:
-            return (
-                "device code may get the primary template"
-                if self._may_miss_specialisation(declaration, refusal)
-                else None
-            )
-        if declaration.kind is Kind.FUNCTION:
-            return "device code may select another function" if self._may_miss_function(declaration, refusal) else None
-        if declaration.kind is Kind.TYPE and not refusal.is_total:
-            return "a template may take it for another kind of type" if self._may_miss_body(declaration) else None
-        return "its name may mean something else in device code" if self._may_miss_name(declaration) else None
+            may_be_missed = self._may_declare_device_code(declaration)
+            consequence = "the declarations that it stands for are missing"
+        elif declaration.is_specialisation:
+            may_be_missed = self._may_miss_specialisation(declaration, refusal)
+            consequence = "device code may get the primary template"
+        elif declaration.kind is Kind.FUNCTION:
+            may_be_missed = self._may_miss_function(declaration, refusal)
+            consequence = "device code may select another function"
+        elif declaration.kind is Kind.TYPE and not refusal.is_total:
+            may_be_missed = self._may_miss_body(declaration)
+            consequence = "a template may take it for another kind of type"
+        else:
+            may_be_missed = self._may_miss_name(declaration)
+            consequence = "its name may mean something else in device code"
+        return consequence if may_be_missed else None
 
     def _may_declare_device_code(self, use_of_macro: Declaration) -> bool:
         """Return whether a macro of a skipped header is given anything that could make device code of it."""
@@ -150,16 +149,9 @@ class Hazards:
 
     def _may_miss_body(self, class_: Declaration) -> bool:
         """Judge a class that is only declared. Most uses are errors, but a trait or a conversion to a base is not."""
-        if class_.name in self._uses.in_template_arguments:
-            return True
-        functions = (
-            declaration for declaration in self._selection.used.declarations if self._is_device_function(declaration)
-        )
-        return (
-            b":" in class_.words
-            and class_.name in self._uses.spelled
-            and any(class_.name in self._outline.words_in(declaration.tokens) for declaration in functions)
-        )
+        has_a_base = b":" in class_.words
+        is_an_argument = class_.name in self._uses.in_template_arguments
+        return is_an_argument or (has_a_base and class_.name in self._uses.in_device_functions)
 
     def _may_miss_name(self, declaration: Declaration) -> bool:
         """Judge a type, an alias or a variable. A placeholder takes its name, unless the name is taken in its scope."""
@@ -172,7 +164,7 @@ class Hazards:
             is_in_a_condition = declaration.owner is not None and (
                 name in uses.detected_members or uses.in_conditions >= {name, declaration.owner.name}
             )
-            if is_in_a_condition or self._has_namesake(declaration, name):
+            if is_in_a_condition or self._placeholders.is_taken(declaration, name):
                 return True
             is_a_using_declaration = b"using" in declaration.words and self._outline.at(declaration.head.stop) == b";"
             if (
@@ -183,41 +175,6 @@ class Hazards:
             ):
                 return True
         return False
-
-    def placeholders(self) -> Iterator[tuple[Declaration, bytes]]:
-        """Yield each name of a removed declaration that must stay taken, so that a use cannot find an outer name."""
-        selection = self._selection
-        for declaration in self._outline.everything:
-            is_in_a_scope = (
-                selection.fates.get(declaration.owner) is Fate.KEPT if declaration.owner else bool(declaration.scope)
-            )
-            has_own_names = (
-                declaration.kind in (Kind.VARIABLE, Kind.TYPE, Kind.ALIAS) and b"friend" not in declaration.words
-            )
-            if declaration not in selection.fates and is_in_a_scope and has_own_names:
-                is_declared_elsewhere = (
-                    declaration.is_specialisation or declaration.is_instantiation or declaration.qualifier
-                )
-                names = () if is_declared_elsewhere else dict.fromkeys(declaration.names)
-                kept_names = (name for name in names if name in selection.kept_words and name != b"operator")
-                yield from ((declaration, name) for name in kept_names if not self._has_namesake(declaration, name))
-
-    def _has_namesake(self, declaration: Declaration, name: bytes) -> bool:
-        """Return whether a declaration that stays has this name in the same scope, other than a class's own alias."""
-        kinds = self._kinds_that_stay[declaration.owner or declaration.scope, name]
-        if declaration.kind in (Kind.TYPE, Kind.ALIAS) and not declaration.scope:
-            kinds = kinds - {Kind.TYPE}
-        return bool(kinds)
-
-    @functools.cached_property
-    def _kinds_that_stay(self) -> dict[tuple[object, bytes], set[Kind]]:
-        kinds: dict[tuple[object, bytes], set[Kind]] = defaultdict(set)
-        for declaration in self._selection.kept():
-            for name in declaration.names:
-                kinds[declaration.owner or declaration.scope, name].add(declaration.kind)
-            if declaration.kind is Kind.TYPE:
-                kinds[declaration, declaration.name].add(declaration.kind)
-        return kinds
 
     def _names_a_class(self, alias: Declaration) -> bool:
         names = self._selection.foreign.of_the_host_in(alias.tokens)
@@ -232,9 +189,6 @@ class Hazards:
         """Detect a function that nvcc would not let device code call. A skipped header's macro could be a mark."""
         is_unmarked = self._selection.is_host_function(declaration) and not declaration.is_constant
         return is_unmarked and not any(map(self._outline.is_skipped_macro, declaration.words))
-
-    def _is_device_function(self, declaration: Declaration) -> bool:
-        return declaration.kind is Kind.FUNCTION and self._selection.spaces[declaration] is not Space.HOST
 
     def _redefines_a_built_in(self, declaration: Declaration) -> bool:
         """Detect a host definition of a function such as fdimf, which nvcc would compile for the device too."""

@@ -18,8 +18,8 @@ from cudalink.nvcc import host_macros
 from cudalink.skipping import attributes
 from cudalink.skipping.declarations import Declaration, Kind
 from cudalink.skipping.files import File, including, numbering
-from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.includes import Includes
+from cudalink.skipping.placeholders import Placeholders
 from cudalink.skipping.selection import NOT_EXPORTED, Fate, Selection
 from cudalink.skipping.unit import TO_SPACES, Include, Inclusion, Segment
 
@@ -27,8 +27,6 @@ _LASTING_PRAGMA = rb'"?\s*(?:pack|(?:nv_)?diag|GCC\s+diagnostic|nv_hdrstop)'
 _PRAGMA_OPERATOR_TOKENS = 4
 # This macro expands to nothing. Between a macro's name and a parenthesis, it keeps that macro from being expanded.
 _NOTHING = "__cudalink_nothing"
-# Two overloads and an incomplete class make every use of a name an error, be it as a value, a type or a scope.
-_PLACEHOLDER = b"struct %(name)s; __device__ void %(name)s(char(*)[%(n)d]), %(name)s(int(*)[%(n)d]);"
 # A namespace that is missing may have had these templates, which win over CUDA's functions for some types.
 _GENERIC_FUNCTIONS = b"".join(
     b"template <class T> __device__ void %s(const T &, const T &) = delete;" % name for name in (b"min", b"max")
@@ -43,7 +41,7 @@ class _Edit(NamedTuple):
     text: bytes
 
 
-def new_tokens_of(selection: Selection, hazards: Hazards) -> list[bytes]:
+def new_tokens_of(selection: Selection) -> list[bytes]:
     """Return what becomes of each token of the unit. A token that is removed becomes empty."""
     outline = selection.outline
     new_tokens = list(outline.tokens)
@@ -55,8 +53,8 @@ def new_tokens_of(selection: Selection, hazards: Hazards) -> list[bytes]:
         else:
             _restore(selection, declaration, new_tokens)
     attributes.respell(selection, new_tokens)
-    for number, (declaration, name) in enumerate(hazards.placeholders(), 1):
-        new_tokens[declaration.tokens.start] += _PLACEHOLDER % {b"name": name, b"n": number}
+    for declaration, text in Placeholders(selection).texts():
+        new_tokens[declaration.tokens.start] += text
     for declaration in selection.refusals:
         if declaration.kind is Kind.USING and {b"std", b"torch", b"at", b"enum"}.isdisjoint(declaration.words):
             name = b"_skipped%d" % declaration.tokens.start
@@ -114,9 +112,9 @@ class Rewriting:
     `expressions` are the words and the pairs in the name expressions.
     """
 
-    def __init__(self, selection: Selection, hazards: Hazards, expressions: Set[str]) -> None:
+    def __init__(self, selection: Selection, expressions: Set[str]) -> None:
         self._unit = unit = selection.outline.unit
-        self.new_tokens = new_tokens_of(selection, hazards)
+        self.new_tokens = new_tokens_of(selection)
         self._edits: dict[Inclusion, list[_Edit]] = defaultdict(list)
         self._segments: dict[Inclusion, list[Segment]] = defaultdict(list)
         self._written_words: set[bytes] = set()

@@ -18,6 +18,7 @@ class Uses:
         self._outline = outline = selection.outline
         self._indices: list[int] = []
         self._in_conditions: list[int] = []
+        self.in_device_functions: set[bytes] = set()
         # A template's parameter hides any outer name.
         self._of_parameters: set[int] = set()
         for declaration in selection.used.declarations:
@@ -31,6 +32,8 @@ class Uses:
                 index for index in selection.visible(declaration) if not _is_its_name(selection, declaration, index)
             ]
             self._indices += indices
+            if declaration.kind is Kind.FUNCTION and not selection.is_host_function(declaration):
+                self.in_device_functions |= outline.words_in(indices)
             parameters = outline.template_parameters_of(declaration)
             self._of_parameters.update(index for index in indices if outline.tokens[index] in parameters)
             self._in_conditions += outline.unevaluated_among(indices, frozenset([b"requires"]))
