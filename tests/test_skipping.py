@@ -426,6 +426,65 @@ class TestNeverInSilence:
         assert re.findall(r'warning.*?"(\w+)"', log.getvalue()) == ["idle"]
 
 
+POSIX = "#include <unistd.h>\n#include <string>\n#include <boost/config.hpp>\n"
+DETECTS = "template <class T, class = void> constexpr int has = 1;\ntemplate <class T> constexpr int has<T, %s> = 2;\n"
+
+
+class TestWhatCouldBeSelected:
+    """Each source here would compile to another number than under nvcc, if its second declaration were just removed."""
+
+    @pytest.mark.parametrize(
+        ("text", "value", "said"),
+        [
+            ("template <class> struct A { enum { n = 1 }; };\nBOOST_SPECIALISE(A, int);", "A<int>::n", "stands for"),
+            (DETECTS % "decltype(void(sizeof(T)))" + "struct S { std::string s; };", "has<S>", "another kind of type"),
+            ("struct B {};\nstruct D : B { std::string s; };\n__device__ int f(void *) { return 1; }\n"
+             "__device__ int f(B *) { return 2; }", "f((D *)p)", "another kind of type"),
+            (DETECTS % "decltype(void((char (*)[T::f()])0))" + "struct S { static constexpr int f() {\nreturn R_OK; } };",
+             "has<S>", "another function"),
+            ("template <class T> struct Box { T v; __device__ Box(T); };\nBox(char) -> Box<pid_t>;", "sizeof(Box('a'))",
+             "another function"),
+            ("enum E { a };\n__device__ int operator+(E, pid_t) { return 2; }", "a + 1", "another function"),
+            ("struct S {\nS(pid_t); };", "__is_constructible(S, int)", "another function"),
+            ("struct S {\npid_t operator&() const; };", "sizeof(&*(S *)p)", "another function"),
+            ("struct S {\nvirtual void f(std::string) = 0; };", "__is_abstract(S)", "another function"),
+            ("float fdimf(float a, float b) { return 7; }", "fdimf(5.f, 2.f)", "redefines a function"),
+            ("struct S { char c; int n; } BOOST_PACKED;", "sizeof(S)", "a macro of a skipped header"),
+            ("using boost::max;", "sizeof(max('a', 'b'))", "mean something else"),
+            ("enum { red = 1 };\nenum class C { red = R_OK };\nnamespace n { using enum boost::C;\nconst int r = red; }",
+             "n::r", "mean something else"),
+            (DETECTS % "decltype(void(sizeof(typename T::type *)))" + "struct S {\nusing type = pid_t; };", "has<S>",
+             "mean something else"),
+            ("template <class> struct A { using type = void; };\ntemplate <> struct A<int> : std::string {};\n"
+             + DETECTS % "typename A<T>::type", "has<int>", "primary template"),
+            ("const int tile = 1;\nnamespace n { const int tile = R_OK;\nconst int t = tile; }", "n::t", "'t' of"),
+            ("namespace n { using namespace boost;\n__device__ auto f(char a) { return max(a, a); } }",
+             "sizeof(n::f(1))", "deleted"),
+            ("namespace n { template <class T> __device__ int f(T) { return 1; } }\n"
+             "template <> __device__ int n::f(int) {\nreturn sizeof(std::string); }", "n::f(0)", "calls 'f'"),
+            ("typedef int V __attribute__((vector_size(16)));", "sizeof(V)", "NVRTC ignores vector_size"),
+            ("enum E { a };", "__underlying_type(E)(-1) > 0", "enum E : unsigned"),
+            ("namespace n { void __syncthreads() {}\n__device__ int f() { __syncthreads(); return 1; } }", "n::f()",
+             "host function"),
+        ],
+        ids=lambda text: text[-24:],
+    )  # fmt: skip
+    def test_it_is_refused(self, text, value, said):
+        assert said in str(refused(f"{POSIX}{text}\n{GOT % value}{MAIN}", std="c++20"))
+
+    @pytest.mark.parametrize(
+        "declaration",
+        ["constexpr int weight(S) { return 2; }", "template <> struct nv::Weight<S> { enum { n = 2 }; };"],
+    )
+    def test_what_only_a_library_names_stays(self, declaration):
+        library = "namespace nv { __device__ constexpr int weight(...) { return 1; }\n"
+        library += "template <class> struct Weight { enum { n = 1 }; };\n"
+        library += "template <class T> __device__ int ask(T t) { return weight(t) * Weight<T>::n; } }"
+        write("inc/nv/a.h", library)
+        text = f"#include <nv/a.h>\nstruct S {{}};\n{declaration}\n{GOT % 'nv::ask(S())'}{MAIN}"
+        assert got(text, include_path="inc") == 2
+
+
 def choosing(condition):
     """Return a program whose kernel stores 1 if the condition holds, and else 2."""
     return f"#if {condition}\n#define N 1\n#else\n#define N 2\n#endif\n" + GOT % "N" + MAIN
