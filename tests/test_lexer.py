@@ -40,6 +40,11 @@ def test_tokens(text, expected):
     assert spellings(text) == expected
 
 
+def test_without_text_leaves_what_blanking_leaves():
+    text = b'a /* " */ b / c // \'\n1\'000 R"x(")x" d \'"\' "/*" e/'
+    assert cpp.without_text(text).split() == cpp.blanked(text).split()
+
+
 def test_directives_and_their_offsets():
     text = b'\xef\xbb\xbf/*\n*/ %: inc\\\r\nlude <a//b> // c\r\n#if a/*\n*/b\n#\nx; /*\n*/ #no\n## no\n# 7 "f"\n#endif'
     found = [(each.name, each.operand, text[each.start : each.end]) for each in cpp.directives(text)]

@@ -125,6 +125,12 @@ _CODE_TOKEN = rb"\s*+(?:%s|(?P<token>(?:%s)%s*+|%s|%s|%s|\S)|\Z)" % (
 _UNTIL_SEPARATOR = _any_number_of(
     rb"""[^;{}()"'/\w]++""", _LINE_COMMENT, _BLOCK_COMMENT, _LITERAL, _NUMBER, _WORD, b"/"
 )
+_CODE_AND_TEXT = b"(%s)(?:%s|%s|%s)?" % (
+    _any_number_of(rb"""[^"'/\w]++""", _NUMBER, b"(?!%s)%s" % (_RAW_PREFIX, _WORD), rb"/(?![/*])"),
+    _LINE_COMMENT,
+    _BLOCK_COMMENT,
+    _LITERAL,
+)
 _NUMBERS = (rb"[\s,+-]++", rb"\.?\d[\w.]*+", _LINE_COMMENT, _BLOCK_COMMENT)
 _ROW = rb"\{%s\}" % _any_number_of(*_NUMBERS, rb"\{%s\}" % _any_number_of(*_NUMBERS))
 _TABLE = rb"\{%s\}" % _any_number_of(*_NUMBERS, _ROW)
@@ -148,6 +154,11 @@ def blanked(text: bytes) -> bytes:
             lines = text[token.start : token.end].split(b"\n")
             code[token.start : token.end] = b"\n".join(b" " * len(line) for line in lines)
     return bytes(code)
+
+
+def without_text(code: bytes) -> bytes:
+    """Return the code without its comments and literals. This is quicker than `blanked`, and keeps no offsets."""
+    return b" ".join(kept for kept, _ in re.findall(_CODE_AND_TEXT, code))
 
 
 def code_tokens(code: bytes) -> list[bytes]:

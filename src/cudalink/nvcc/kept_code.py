@@ -88,7 +88,7 @@ class KeptCode:
     @functools.cached_property
     def _bare_text(self) -> bytes:
         """Return the text without its comments and literals, and with one space for each run of spaces."""
-        return cpp.blanked(re.sub(rb" {2,}", b" ", self.text))
+        return re.sub(rb" {2,}", b" ", cpp.without_text(self.text))
 
 
 def _mentions(text: bytes, name: str) -> Iterator[Mention]:

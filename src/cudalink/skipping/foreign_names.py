@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.nvcc import host_headers
@@ -52,30 +52,40 @@ class ForeignNames:
         names = (outline.at(index + (outline.at(index) == b"::")) for index in after_keyword)
         self.open_namespaces = {name.decode("latin-1") for name in names if is_word(name)}
 
-    def all_in(self, indices: Iterable[int]) -> set[str]:
+    def all_in(self, indices: Sequence[int]) -> set[str]:
         """Return the foreign words at these indices, and the pairs that start there."""
-        at = self._outline.at
-        own = self._outline.own_names
-        names = set()
-        for index in indices:
-            token = at(index)
-            if token not in own and at(index - 1) not in (b".", b"->"):
-                names.add(token)
-            if at(index + 1) == b"::":
-                names.add(token + b"::" + at(index + 2))
+        # The padding lets every token have two neighbours. The first token's neighbour at -1 is padding too.
+        tokens = [*self._outline.tokens, b"", b""]
+        names = {tokens[index] for index in indices if tokens[index - 1] not in (b".", b"->")} - self._outline.own_names
+        names |= {b"::".join(tokens[index : index + 3 : 2]) for index in indices if tokens[index + 1] == b"::"}
         return {name.decode("latin-1") for name in names if is_word(name)}
 
     def of_the_host_in(self, indices: Iterable[int]) -> Iterator[HostName]:
         """Yield the names of skipped headers that start at these indices, unless cudalink has them for device code."""
-        if not self._rows:
-            return
-        at = self._outline.at
-        for index in indices:
-            is_first = at(index - 1) not in (b".", b"->", b"::") or (at(index - 1) == b"::" and self._is_global(index))
-            if is_first and (at(index)[:1].isalpha() or at(index).startswith(b"_")):
+        tokens = self._outline.tokens
+        for index in indices if self._first_words else ():
+            if tokens[index] in self._first_words and self._starts_a_name(index):
                 name = self._name_at(index)
                 if name and (header := self.header_of(name)):
                     yield HostName(name, index, header)
+
+    @functools.cached_property
+    def _first_words(self) -> set[bytes]:
+        """Return the words that can start a name of a skipped header. Most tokens need no closer look."""
+        if not self._rows:
+            return set()
+        tokens = self._outline.tokens
+        words = {before for before, token in itertools.pairwise(tokens) if token == b"::" and is_word(before)}
+        for word in filter(is_word, set(tokens) - self._outline.own_names):
+            name = word.decode("latin-1")
+            if self.header_of(name) or self._class_named(name):
+                words.add(word)
+        return words
+
+    def _class_named(self, word: str) -> str | None:
+        """Return the host class that this word names through an open namespace, if there is one."""
+        candidates = (f"{namespace}::{word}" for namespace in self.open_namespaces & {"std", "at", "torch"})
+        return next(filter(is_a_class, candidates), None)
 
     def has_a_host_class(self, declaration: Declaration, brackets: range) -> bool:
         """Return whether one of these parameters or template arguments needs a class that device code cannot have.
@@ -95,8 +105,10 @@ class ForeignNames:
                         return True
         return False
 
-    def _is_global(self, index: int) -> bool:
-        """Return whether the ``::`` before this token starts its name, as in ``::std::string``."""
+    def _starts_a_name(self, index: int) -> bool:
+        """Return whether this word is no member, and no later part of a qualified name. ``::std`` starts a name."""
+        if self._outline.at(index - 1) != b"::":
+            return self._outline.at(index - 1) not in (b".", b"->")
         before = self._outline.at(index - 2)
         return before in (b"const", b"return", b"typename") or not (is_word(before) or before in (b">", b">>", b")"))
 
@@ -114,8 +126,7 @@ class ForeignNames:
             pairs = [f"{outer}::{inner}" for outer, inner in itertools.pairwise(names)]
             return None if any(map(self.is_brought, pairs)) else pairs[0]
         if at(index + 1) in _AFTER_A_TYPE or is_word(at(index + 1)):
-            candidates = (f"{namespace}::{names[0]}" for namespace in self.open_namespaces & {"std", "at", "torch"})
-            return next(filter(is_a_class, candidates), names[0])
+            return self._class_named(names[0]) or names[0]
         return names[0]
 
     def _is_brought(self, name: str) -> bool:

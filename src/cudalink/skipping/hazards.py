@@ -33,8 +33,14 @@ class Hazards:
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         self._outline = selection.outline
-        self._uses = Uses(selection)
-        self._placeholders = Placeholders(selection)
+
+    @functools.cached_property
+    def _uses(self) -> Uses:
+        return Uses(self._selection)
+
+    @functools.cached_property
+    def _placeholders(self) -> Placeholders:
+        return Placeholders(self._selection)
 
     def messages(self) -> Iterator[str]:
         """Yield a sentence for each removal that device code may notice."""
