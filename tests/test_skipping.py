@@ -440,8 +440,8 @@ class TestWhatCouldBeSelected:
             (DETECTS % "decltype(void(sizeof(T)))" + "struct S { std::string s; };", "has<S>", "another kind of type"),
             ("struct B {};\nstruct D : B { std::string s; };\n__device__ int f(void *) { return 1; }\n"
              "__device__ int f(B *) { return 2; }", "f((D *)p)", "another kind of type"),
-            (DETECTS % "decltype(void((char (*)[T::f()])0))" + "struct S { static constexpr int f() {\nreturn R_OK; } };",
-             "has<S>", "another function"),
+            (DETECTS % "decltype(void((char (*)[T::f()])0))"
+             + "struct S { static constexpr int f() {\nreturn R_OK; } };", "has<S>", "another function"),
             ("template <class T> struct Box { T v; __device__ Box(T); };\nBox(char) -> Box<pid_t>;", "sizeof(Box('a'))",
              "another function"),
             ("enum E { a };\n__device__ int operator+(E, pid_t) { return 2; }", "a + 1", "another function"),
@@ -451,7 +451,7 @@ class TestWhatCouldBeSelected:
             ("float fdimf(float a, float b) { return 7; }", "fdimf(5.f, 2.f)", "redefines a function"),
             ("struct S { char c; int n; } BOOST_PACKED;", "sizeof(S)", "a macro of a skipped header"),
             ("using boost::max;", "sizeof(max('a', 'b'))", "mean something else"),
-            ("enum { red = 1 };\nenum class C { red = R_OK };\nnamespace n { using enum boost::C;\nconst int r = red; }",
+            ("enum { red = 1 };\nnamespace n { using enum boost::C;\nconst int r = red; }",
              "n::r", "mean something else"),
             (DETECTS % "decltype(void(sizeof(typename T::type *)))" + "struct S {\nusing type = pid_t; };", "has<S>",
              "mean something else"),

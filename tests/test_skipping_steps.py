@@ -64,6 +64,7 @@ def test_every_macro_of_gcc_is_defined_or_counts_as_unknown():
         ('_Pragma("x") int a; LIBRARY(1) namespace n { int b; }', "UNKNOWN; VARIABLE a; UNKNOWN; VARIABLE b"),
         ("extern template void f<int>(int); LIBRARY template <class T> T v;", "FUNCTION f; UNKNOWN; VARIABLE v"),
         ("void BOUNDS(1) f(int); void g(int) NOTHROW; static DEFINE(x);", "FUNCTION f; FUNCTION g; UNKNOWN"),
+        ("int (*f(int))[2] { return 0; } int a;", "FUNCTION f; VARIABLE a"),
         ("static_assert(true); using namespace n; using n::a, n::b;", "ASSERTION; USING; ALIAS a b"),
         ("typedef int (*F)(int), G; typedef int A; int (*p)(int); int (&r)[2] = q;", "ALIAS F G; ALIAS A; "
          "VARIABLE p; VARIABLE r"),
@@ -108,6 +109,9 @@ KERNEL = "__global__ void k() { USES; }"
         ("0", "«#include <algorithm>\n#include <random>\n#include <chrono>\n»#include <new>\n#include <cstdio>\n"),
         ("std::bitset", "«#include <random>\n»#include <bitset>\n"),
         ("bitset", "#include <bitset>\n«#include <bit>\n»using namespace std;"),
+        ("0", "«#include <cuda.h>\n»#include <cstdio>\n"),
+        ("CUtensorMap", "#include <cuda.h>\n"),
+        ("0", "#include <cuda.h>\n#include <mma.h>\n"),
         ("bitset", "«#include <bitset>\n»"),
     ],
 )  # fmt: skip

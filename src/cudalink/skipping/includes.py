@@ -1,5 +1,6 @@
 """Deciding what takes the place of each include."""
 
+import functools
 import re
 from collections.abc import Set
 
@@ -14,6 +15,12 @@ _FOLDER = "cudalink/instead_of/"
 _NAMESPACES_OF_HOST_LIBRARIES = frozenset(("at", "c10", "torch", "thrust", "cub"))
 # Under "using namespace std", these compete with CUDA's own functions, and win for some types.
 _OVERLOADED_BY_STD = frozenset(("min", "max"))
+_NAME_OF_THE_DRIVER = r"CU\w+|cu(?:[A-Z]|uint)\w+|cudaError_enum|__cuda_cuda_h__"
+# These headers do the same whether or not <cuda.h> came before them. A name with no folder and no suffix is standard.
+_INDIFFERENT_TO_THE_DRIVERS_HEADER = (
+    r"\w+|(?:assert|float|limits|math|std\w+|string|time|unistd)\.h|(?:torch|ATen|c10|sys)/.+"
+    r"|cuda_(?:bf16|fp16|runtime|runtime_api)\.h|device_launch_parameters\.h"
+)
 
 
 class Includes:
@@ -25,6 +32,7 @@ class Includes:
 
     def __init__(self, selection: Selection, more_names: Set[str]) -> None:
         self._source = selection.outline.unit.source
+        self._headers = selection.outline.unit.headers
         foreign = selection.foreign.all_in(selection.kept_tokens) | more_names
         # A specialisation declares no name of its own.
         specialised = (kept.name for kept in selection.kept() if kept.is_specialisation)
@@ -53,9 +61,18 @@ class Includes:
         """Return the name to include in place of a header that is not the user's, or None to include nothing."""
         if header.row is not None:
             return self._replacement_of_row.get(header.row.headers)
+        if header.name == "cuda.h" and header.path and not self._needs_the_drivers_header:
+            return None
         if header.is_of_the_cxx_library and self._in_std.isdisjoint(standard.names_in_std(header.name)):
             return None
         return header.name
+
+    @functools.cached_property
+    def _needs_the_drivers_header(self) -> bool:
+        """Return whether <cuda.h> may matter. Many files include it for no reason, and it doubles a small compile."""
+        others = (header.name for header in self._headers if header.file is None and header.name != "cuda.h")
+        may_test_its_macros = any(not re.fullmatch(_INDIFFERENT_TO_THE_DRIVERS_HEADER, name) for name in others)
+        return may_test_its_macros or any(re.fullmatch(_NAME_OF_THE_DRIVER, name) for name in self.names)
 
     def _text_in_place_of(self, row: HostHeaders, headers: list[Header]) -> bytes:
         included: list[str] = []

@@ -305,6 +305,11 @@ class Parser:
         return is_word(first) or first in (b")", b"::", b"...", b"[")
 
     def _read_function(self, found: Declaration) -> None:
+        if self._at(found.parameters.start + 1) in (b"*", b"&") and _is_name(self._at(found.parameters.start + 2)):
+            # This is like int (*f(int))[2], whose name and parameters are both inside the parentheses.
+            name = found.parameters.start + 2
+            found.words.append(self._tokens[name])
+            found.parameters = range(name + 1, self._after(name + 1))
         words = found.words
         found.is_specialisation |= bool(found.arguments) and not found.is_instantiation
         before = [word for word in words[:-1] if word not in _SPECIFIERS]
