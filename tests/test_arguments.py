@@ -351,6 +351,7 @@ def test_a_bundle_tells_fatbins_apart_by_the_flags_of_their_ptx(cli, monkeypatch
 @needs_link
 @needs_nvfatbin
 def test_lines_of_the_second_release_give_its_bytes_from_its_cache(cli, second_release):
+    """That release skipped no host code. With skipping, a source means what it means to nvcc, and is built again."""
     lines = [
         "compile value.cu -DVALUE=1 -UOTHER -DMORE -I. -isystem inc -diag-suppress 177,550 --arch 80 -oa.cubin",
         "link caller.cu callee.cu -lto -j1 -use_fast_math -Xptxas -O1 -Werror --arch 80 --arch 86 -o b.fatbin",
@@ -362,7 +363,7 @@ def test_lines_of_the_second_release_give_its_bytes_from_its_cache(cli, second_r
     entries = cli("cache info --cache-dir cache")
     for line, (path, made) in zip(lines, outputs.items(), strict=True):
         path.unlink()
-        cli(f"{line} --cache-dir cache")
+        cli(f"{line} --skip-host-code=false --cache-dir cache")
         assert path.read_bytes() == made
     assert cli("cache info --cache-dir cache") == entries
 

@@ -135,7 +135,7 @@ def test_inspect(cli):
 def test_cache_info_and_clear(cli, monkeypatch):
     monkeypatch.setenv("CUDALINK_CACHE_DIR", ".")
     assert json.loads(cli("cache info --json"))["entries"] == 0
-    cli("compile k.cu --arch 80 -o out.cubin")
+    cli("compile k.cu --arch 80 --skip-host-code=false -o out.cubin")
     assert json.loads(cli("cache info --json"))["entries"] == 1
     assert "Removed 1 " in cli("cache clear")
     assert "entries:  0" in cli("cache info")

@@ -315,7 +315,8 @@ def test_a_launcher_may_have_its_kernels_name(mocker, start, name):
         {start} void scale(int *x, int blocks) {{ {name}<<<blocks, 1>>>(x); }}""")
     compiles = mocker.spy(api, "compile_job")
     kernel = Kernel(Program.from_file("app.cu", ProgramOptions(arch=80)), name)
-    assert (types(kernel), compiles.call_count) == (["int*"], 1)
+    # The first call only preprocesses.
+    assert (types(kernel), compiles.call_count) == (["int*"], 2)
 
 
 def test_a_kernel_and_a_closed_program_let_go_of_the_code():

@@ -598,12 +598,13 @@ class TestWholeFiles:
         warm(miss, self.source(0), skip_host_code=True)
         assert "reused a PCH" in miss(self.source(1), skip_host_code=True)
 
-    def test_after_a_failure_the_plain_compile_starts_with_a_new_attempt(self, mocker):
-        """An attempt may have changed its own state as it answered the failures that came through the PCH."""
-        starts = mocker.spy(retrying, "first_attempt")
+    def test_after_a_failure_the_plain_compile_starts_with_the_first_attempt(self, mocker):
+        """The later attempts answered the failures that came through the PCH."""
+        loops = mocker.spy(retrying, "run")
         with pytest.raises(CUDAError, match="nonsense"):
             build(self.source("nonsense"), skip_host_code=True, pch=True)
-        assert starts.call_count == 2
+        with_pch, plain = (call.args[0] for call in loops.call_args_list)
+        assert plain is with_pch
 
     def test_a_batch_shares_one(self, caplog):
         sources = [self.source(gain) for gain in range(6)]
