@@ -333,7 +333,9 @@ def test_thrusts_complex_numbers_and_extrema_are_nvccs():
     ours, nvccs = ptx_of(THRUST), by_nvcc("whole.cu")
     # Under NVRTC, libcu++ detects an infinity with other instructions.
     assert arithmetic_of(ours) == arithmetic_of(nvccs) != []
-    assert {**kernels_of(ours), "numbers": None} == {**kernels_of(nvccs), "numbers": None}
+    # With some releases, Thrust's headers give nvcc an empty kernel of CUB's.
+    expected = {name: code for name, code in kernels_of(nvccs).items() if "EmptyKernel" not in name}
+    assert {**kernels_of(ours), "numbers": None} == {**expected, "numbers": None}
 
 
 @needs_cub
