@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 from support import NVCC, NVRTC, needs, needs_cccl, needs_cub, needs_nvcc, program
-from whole_files import by_nvcc, kernels_of, stored_by_got, whole, write
+from whole_files import by_nvcc, first_attempt, kernels_of, stored_by_got, whole, write
 
 from cudalink import NVRTCError
 from cudalink.backends.base import RunOptions
@@ -369,3 +369,17 @@ def test_the_sequential_algorithms_take_thrusts_iterators_and_functors():
       *p = thrust::reduce(thrust::seq, thrust::counting_iterator<int>(0), thrust::counting_iterator<int>(5));
     }"""
     assert stored_by_got(ptx_of(text)) == 10
+
+
+@pytest.mark.parametrize(
+    ("group", "is_light"),
+    [("this_thread_block()", True), ("this_grid()", False), ("tiled_partition<64>(this_thread_block())", False)],
+)
+def test_cooperative_groups_leave_out_libcudacxx_only_where_the_code_stays_the_same(group, is_light):
+    text = "#include <cooperative_groups.h>\nusing namespace cooperative_groups;\n"
+    text += f'extern "C" __global__ void k(int *p) {{ auto g = {group}; p[g.thread_rank()] = 1; sync(g); *p += 2; }}'
+    macros = first_attempt(text).job.settings.texts("define_macro")
+    assert ("_CG_LIMIT_INCLUDED_DEPENDENCIES" in macros) == is_light
+    if is_light:
+        plain = whole(write("k.cu", text), skip_host_code=False).compile("ptx").code
+        assert kernels_of(whole("k.cu").compile("ptx").code) == kernels_of(plain)

@@ -23,6 +23,8 @@ _INCLUDES_LIBCUDACXX = (
     r"(?:cudalink/)?(?:cuda|cub|thrust|cutlass|cute)/|cooperative_groups|curand|cuda_(?:tile|pipeline|awbarrier)\.h"
     r"|cudalink/torch/(?:complex|philox_unpack)"
 )
+# These words show a use of libcu++ itself, or of the groups that may synchronise through its atomics.
+_OTHER_GROUPS = r"^cuda$|grid_group|this_(?:multi_)?grid|tiled?_(?:partition|memory)|block_tile|coalesced|cluster|_CG_"
 _CONFIGURES_LIBCUDACXX = r"CCCL_(?:DISABLE|ENABLE|IGNORE)_|_?LIBCUDACXX_"
 _HAS_ASYNC_COPIES = r"cuda_pipeline|cuda_awbarrier|cooperative_groups/memcpy_async"
 # These headers of the toolkit declare functions with no __device__, which NVRTC refuses by default.
@@ -93,6 +95,9 @@ def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) 
     else:
         # libcu++ reads its configuration only once, and that is now before the first line of the file.
         yield from code.definitions_like(_CONFIGURES_LIBCUDACXX)
+    if _needs_only_thread_blocks(code):
+        # This is NVIDIA's own switch. It saves the second that libcu++'s atomics take.
+        yield "_CG_LIMIT_INCLUDED_DEPENDENCIES"
     if "cub" in code.words and re.search(_OPENS_OR_RENAMES_CUB, code.text):
         yield "__CUDALINK_ALL_OF_CUB"
     for name in filter(code.words.__contains__, _RENAMED_FUNCTIONS):
@@ -104,6 +109,12 @@ def macros_for(code: KeptCode, headers: Sequence[str], *, is_relocatable: bool) 
             yield f"__CUDALINK_RENAME_{name}"
         elif name == "pow":
             yield "__CUDALINK_REFUSE_POW_OF_INT"
+
+
+def _needs_only_thread_blocks(code: KeptCode) -> bool:
+    """Return whether cooperative groups are the code's only library with libcu++, and serve only for whole blocks."""
+    libraries = set(filter(re.compile(_INCLUDES_LIBCUDACXX).match, code.includes))
+    return libraries == {"cooperative_groups.h"} and not any(map(re.compile(_OTHER_GROUPS).search, code.words))
 
 
 def _may_use_classes_of_std(code: KeptCode) -> bool:

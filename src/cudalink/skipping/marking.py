@@ -49,6 +49,8 @@ _KEPT_AS_WORDS = (
 ).split()
 # NVRTC denies having these attributes, which GCC has. A condition asks for an attribute that both have instead.
 _ATTRIBUTE_OF_GCC = rb"(?<=\()\s*+(?:(?:__)?gnu(?:__)?\s*+::\s*+(\w+)|(no_unique_address))\s*+(?=\))"
+# NVRTC has the runtime's headers built in, so no library needs to be read for these.
+_OF_THE_BUILT_IN_HEADER = (b"__DRIVER_TYPES_H__", b"__CUDA_RUNTIME_H__", b"CUDART_VERSION")
 _LARGE_TABLE_BYTES = 200
 
 
@@ -283,7 +285,12 @@ class MarkedSource:
     @functools.cached_property
     def _tested_library_words(self) -> set[bytes]:
         """Return the tested words that a library might define."""
-        answered = {b"defined", *lacking.ALWAYS_DEFINED, *(name for name, _ in _implicit_definitions())}
+        answered = {
+            b"defined",
+            *lacking.ALWAYS_DEFINED,
+            *_OF_THE_BUILT_IN_HEADER,
+            *(name for name, _ in _implicit_definitions()),
+        }
         names = (word for word in self.tested - answered if not word[:1].isdigit())
         return {name for name in names if not host_macros.is_of_the_host_compiler(name.decode("latin-1"))}
 
