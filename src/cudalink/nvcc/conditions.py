@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from cudalink.formats import cpp
@@ -49,15 +49,22 @@ class _Chain(NamedTuple):
 
 
 def reachable(text: bytes, is_defined: IsDefined) -> Iterator[cpp.Directive]:
-    """The directives that the preprocessor may have to carry out or to work out."""
+    """Yield the directives of the text that the preprocessor may have to carry out or to work out."""
+    return reachable_among(cpp.directives(text), lambda directive: truth(condition_of(directive) or b"1", is_defined))
+
+
+def reachable_among(
+    directives: Iterable[cpp.Directive], truth_of: Callable[[cpp.Directive], Truth]
+) -> Iterator[cpp.Directive]:
+    """Yield the directives that the preprocessor may reach. `truth_of` says whether a branch's condition holds."""
     chains = [_Chain(Truth.TRUE, Truth.FALSE)]
-    for directive in cpp.directives(text):
+    for directive in directives:
         is_later_branch = directive.name.startswith(b"el") and len(chains) > 1
         is_reached = chains.pop().is_open if is_later_branch else chains[-1].is_taken
         if is_reached:
             yield directive
         if is_later_branch or directive.name.startswith(b"if"):
-            holds = truth(condition_of(directive) or b"1", is_defined)
+            holds = truth_of(directive)
             chains.append(_Chain(min(is_reached, holds), min(is_reached, holds.negated)))
         elif directive.name == b"endif" and len(chains) > 1:
             chains.pop()

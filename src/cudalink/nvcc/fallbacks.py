@@ -57,7 +57,7 @@ _REFUSED_POW = (
 )
 
 
-def for_whole_file(job: Job, words: Set[bytes]) -> Job:
+def for_whole_file(job: Job, words: Set[str]) -> Job:
     """Return the job with what nvcc gives every source without an include, so that its first compile is right.
 
     `words` are the identifiers of the kept code and of the name expressions, and their pairs such as ``std::min``.

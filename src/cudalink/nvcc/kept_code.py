@@ -15,9 +15,9 @@ _LOOK_BEHIND_BYTES = 80
 
 
 class Mention(NamedTuple):
-    """One place where the text has a name.
+    """Holds the text around an occurrence of an identifier, from which to guess whether it is declared there.
 
-    `before` is the last line of code before it, and `after` is the next sign.
+    `before` is the last line of code before the identifier, and `after` is the character or the ``==`` that follows it.
     """
 
     before: bytes
@@ -40,8 +40,8 @@ class KeptCode:
     `text` is that of all its files, before macro expansion. `includes` are the names of the headers that it includes.
     """
 
-    def __init__(self, words: Set[bytes], texts: Iterable[bytes], pre_includes: Iterable[str]) -> None:
-        self.words = {word.decode("latin-1") for word in words}
+    def __init__(self, words: Set[str], texts: Iterable[bytes], pre_includes: Iterable[str]) -> None:
+        self.words = set(words)
         self.text = b"\n".join(texts)
         self._directives = list(cpp.directives(self.text))
         operands = (one.operand for one in self._directives if one.name == b"include")

@@ -48,7 +48,10 @@ def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> "Skipping
 
 @dataclass(frozen=True)
 class _Preparation:
-    """One selection of declarations, and the job that compiles it. `learned` are the refusals that NVRTC has shown."""
+    """Turns the declarations that were selected to stay into the job that compiles them.
+
+    `learned` has the declarations for which earlier compiles reported errors, with the reason for leaving each out.
+    """
 
     reader: Reader
     selection: Selection
@@ -72,9 +75,7 @@ class _Preparation:
         settings = job.settings.without("pre_include")
         settings = settings.with_fields(pre_include=self.rewriting.pre_includes, define_macro=macros)
         job = self.reader.with_search_path(replace(job, settings=settings, host_code_is_skipped=True))
-        job = fallbacks.for_whole_file(
-            job, {name.encode("latin-1", "replace") for name in self.rewriting.includes.names}
-        )
+        job = fallbacks.for_whole_file(job, self.rewriting.includes.names)
         if any(declaration.kind is Kind.TYPE for declaration in self.selection.refusals):
             job = job.with_options(diag_error=(*job.settings.fields.get("diag_error", ()), _INCOMPLETE_TYPE))
         # This spares the compile that would lead to the same fallback.

@@ -26,9 +26,10 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False)
 class Declaration:
-    """One declaration, as ranges of token indices.
+    """Describes a C++ declaration: what it declares, and where its parts are in the list of preprocessed tokens.
 
-    `tokens` are all of it, and `head` is what comes before a body or an initialiser.
+    Each range holds indices into that list. `tokens` covers the whole declaration, and `head` covers what comes before
+    a body or an initialiser.
     `words` are the tokens of the head that are in no bracket and come before any parameters. Every operator is called
     "operator". `qualifier` is the name before the ``::`` in a qualified name, `arguments` are the template arguments
     after the name, `declaring` is the part that would declare a function or a class without defining it,

@@ -147,7 +147,7 @@ class _Walk:
         if marker.event is Event.END:
             self._open.pop()
         elif marker.event is Event.CUT:
-            self._start = max(marker.offset, self._start or 0)
+            self._start = marker.offset
         if marker.event is Event.COMPUTED_INCLUDE:
             self._computed_header = self._headers.find(_spelling_in(text), marker.file)
         elif marker.event is Event.INCLUDE:

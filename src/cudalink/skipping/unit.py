@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cudalink.backends.base import NativeFailure
 from cudalink.formats import cpp
+from cudalink.nvcc import conditions
 from cudalink.nvcc.host_headers import HostHeaders
 from cudalink.skipping import macros
 from cudalink.skipping.files import File, Header, Line
@@ -20,7 +21,7 @@ TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256)
 
 @dataclass(eq=False)
 class Inclusion:
-    """One pass of the preprocessor through a file.
+    """Records what the preprocessor did as it read a file. A header that is included twice has two Inclusions.
 
     `reached` has the directives that were carried out, by their offsets. For a condition, that means that its branch
     was taken. `includes` has what each include led to. `restorations` has the directives that must follow an include
@@ -41,20 +42,11 @@ class Inclusion:
     @functools.cached_property
     def evaluated(self) -> set[int]:
         """Return the offsets of the directives that the preprocessor has looked at."""
-        found = set()
-        # For each open #if: whether its present branch is taken, and whether a later branch can be.
-        chains = [(True, False)]
-        for directive in self.file.directives:
-            is_later_branch = directive.name.startswith(b"el") and len(chains) > 1
-            is_evaluated = chains.pop()[1] if is_later_branch else chains[-1][0]
-            if is_evaluated:
-                found.add(directive.start)
-            if is_later_branch or directive.name.startswith(b"if"):
-                is_taken = directive.start in self.reached
-                chains.append((is_taken, is_evaluated and not is_taken))
-            elif directive.name == b"endif" and len(chains) > 1:
-                chains.pop()
-        return found
+
+        def truth_of(branch: cpp.Directive) -> conditions.Truth:
+            return conditions.Truth.TRUE if branch.start in self.reached else conditions.Truth.FALSE
+
+        return {directive.start for directive in conditions.reachable_among(self.file.directives, truth_of)}
 
     @functools.cached_property
     def code(self) -> bytes:

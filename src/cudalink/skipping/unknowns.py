@@ -48,7 +48,7 @@ def unknowns_in(unit: Unit, job: Job, known: Mapping[str, Unknown]) -> dict[str,
 
 
 class _Condition:
-    """One condition, with all that it may expand to through the user's macros."""
+    """Finds the unknown macros and headers that an ``#if`` tests, directly or through the user's macros."""
 
     def __init__(self, unit: Unit, text: bytes, line: Line) -> None:
         self._unit = unit

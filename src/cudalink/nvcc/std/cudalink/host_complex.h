@@ -1,12 +1,7 @@
 // libcu++ aligns a complex number to its whole size, and the host's library aligns it like one of its parts.
 // So a whole file gets this class, which has the host's layout, and which leaves the arithmetic to libcu++.
 #pragma once
-
-#if __cplusplus >= 201402L
-#define __CUDALINK_CONSTEXPR_14 constexpr
-#else
-#define __CUDALINK_CONSTEXPR_14 inline
-#endif
+#include "constexpr_14.h"
 
 namespace std {
 template <class _Tp> class complex {

@@ -2,14 +2,9 @@
 // A use of a member that is missing here is an error, after which cudalink compiles again with libcu++.
 // Declares: move forward swap pair make_pair get tuple_size tuple_size_v tuple_element tuple_element_t
 #pragma once
+#include "../constexpr_14.h"
 #include "../move.h"
 #include "type_traits.h"
-
-#if __cplusplus >= 201402L
-#define __CUDALINK_CONSTEXPR_14 constexpr
-#else
-#define __CUDALINK_CONSTEXPR_14 inline
-#endif
 
 namespace std {
 template <class _Tp> __device__ __CUDALINK_CONSTEXPR_14 void swap(_Tp &__a, _Tp &__b) {
