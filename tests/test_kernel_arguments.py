@@ -17,8 +17,7 @@ from hypothesis import strategies as st
 from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, python
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError
-from cudalink.gpu import streams
-from cudalink.kernel import parameter_names
+from cudalink.kernel import parameter_names, streams
 
 ADDRESS = 1 << 40
 HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "cuda::std::complex": "cuda/std/complex"}

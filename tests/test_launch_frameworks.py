@@ -6,7 +6,7 @@ import pytest
 from support import program, python
 
 from cudalink import InputError, Kernel
-from cudalink.gpu.signature import Signature
+from cudalink.kernel.signature import Signature
 
 pytestmark = pytest.mark.gpu
 SOURCE = """#include <cuda_bf16.h>

@@ -5,7 +5,7 @@ from support import KERNEL, NVRTC, build, needs, needs_link
 
 from cudalink import CUDAError, ToolchainError, set_default_cache
 from cudalink.arch import Arch
-from cudalink.build import loading
+from cudalink.kernel import loading
 from cudalink.toolchain import driver
 from cudalink.utils import InMemoryProgramCache
 

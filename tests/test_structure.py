@@ -11,12 +11,12 @@ import cudalink
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
     "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "backends", "runners",
-    "nvcc", "pch", "skipping", "gpu", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
+    "nvcc", "pch", "skipping", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
     "program", "kernel", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # Loading may need a link, and the other two are there for pickles.
 UPWARD = {
-    "object_code.py": "cudalink.build.loading",
+    "object_code.py": "cudalink.kernel.loading",
     "bundle.py": "cudalink.bundles",
     "bundle_file.py": "cudalink.bundles",
 }

@@ -17,9 +17,9 @@ from cudalink.formats.source import Origin, Source, Unfilled, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
-    from cudalink.build.loading import Loaded
     from cudalink.formats.info import CodeInfo
-    from cudalink.gpu.modules import Module as GpuModule
+    from cudalink.kernel.loading import Loaded
+    from cudalink.kernel.modules import Module as GpuModule
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -135,7 +135,7 @@ class ObjectCode:
 
     def to_cuda_core(self) -> Any:
         """The same code as a new ``cuda.core.ObjectCode``."""
-        from cudalink.build import loading
+        from cudalink.kernel import loading
 
         return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
@@ -158,7 +158,7 @@ class ObjectCode:
         return self._load().handle
 
     def _load(self) -> Loaded:
-        from cudalink.build import loading
+        from cudalink.kernel import loading
 
         with _load_lock:
             if self._loaded is None:

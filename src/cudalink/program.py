@@ -27,7 +27,7 @@ from cudalink.toolchain.fit import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 if TYPE_CHECKING:
-    from cudalink.gpu.modules import Module
+    from cudalink.kernel.modules import Module
 
 __all__ = ["Program", "ProgramOptions"]
 

@@ -69,9 +69,9 @@ def inspect(arguments: argparse.Namespace) -> None:
 def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
     """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
     # The other commands do not wait for these imports.
-    from cudalink.gpu.occupancy import occupancy_of
-    from cudalink.gpu.sass import disassemble
-    from cudalink.kernel.machine_code import MachineCode
+    from cudalink.kernel.builds import MachineCode
+    from cudalink.kernel.occupancy import occupancy_of
+    from cudalink.kernel.sass import disassemble
 
     module = MachineCode(code, caches.resolve_caches(None), {}).to_inspect()
     found: dict[str, Any] = {"machine_code_arch": str(module.cubin.arch)}

@@ -12,15 +12,14 @@ from cudalink.errors import DriverError, InputError, InputTypeError, warn
 from cudalink.formats import names
 from cudalink.formats.resources import KernelResources
 from cudalink.formats.variables import Variable
-from cudalink.gpu import Refused, WrongCall, contexts, shapes, transfers
-from cudalink.gpu.explain import explain
-from cudalink.gpu.launching import Launcher
-from cudalink.gpu.modules import Module
-from cudalink.gpu.occupancy import Occupancy, occupancy_of
-from cudalink.gpu.shapes import DimensionsArgument
-from cudalink.gpu.signature import Parameter, Signature
-from cudalink.kernel import naming, parameter_names
-from cudalink.kernel.machine_code import MachineCode
+from cudalink.kernel import contexts, description, parameter_names, shapes, variables
+from cudalink.kernel.builds import MachineCode
+from cudalink.kernel.errors import Refused, WrongCall, explain
+from cudalink.kernel.launching import Launcher
+from cudalink.kernel.modules import Module
+from cudalink.kernel.occupancy import Occupancy, occupancy_of
+from cudalink.kernel.shapes import DimensionsArgument
+from cudalink.kernel.signature import Parameter, Signature
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
@@ -48,7 +47,7 @@ class Kernel:
         name = os.fsdecode(name)
         caches = resolve_caches(cache)
         if isinstance(code, Program):
-            self._machine_code = MachineCode(naming.compile_for(code, name, caches), caches, code._modules)
+            self._machine_code = MachineCode(description.compile_for(code, name, caches), caches, code._modules)
             texts = code._texts()
         else:
             code = object_code.coerce(code)
@@ -56,7 +55,7 @@ class Kernel:
             texts = []
         self._code = self._machine_code.code
         self._module = self._machine_code.to_inspect()
-        symbol = naming.find_symbol(self._code, name, self._module.entry_points, "kernel")
+        symbol = description.find_symbol(self._code, name, self._module.entry_points, "kernel")
         self._entry = self._module.entry_points[symbol]
         self._signature = self._read_signature(name, texts)
         only_build = self._module if self._machine_code.has_one_build else None
@@ -70,7 +69,7 @@ class Kernel:
         symbol, sizes = self._entry.symbol, self._entry.parameter_sizes
         in_source = names.plain_name(symbol).rpartition("::")[2]
         find_names = functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
-        return Signature(name, naming.types_of(self._code, name, symbol), sizes, find_names)
+        return Signature(name, description.types_of(self._code, name, symbol), sizes, find_names)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -92,7 +91,7 @@ class Kernel:
 
     def sass(self) -> str:
         """Its machine code as text. This needs nvdisasm, which the `sass` extra brings."""
-        from cudalink.gpu import sass
+        from cudalink.kernel import sass
 
         return sass.disassemble(self._module.cubin, self._entry)
 
@@ -126,9 +125,9 @@ class Kernel:
         """
         variable = self._variable(name)
         try:
-            data = transfers.checked(value, variable)
+            data = variables.checked(value, variable)
             with contexts.Entered(None, None) as device:
-                transfers.write(self._machine_code.to_run(device), variable, data)
+                variables.write(self._machine_code.to_run(device), variable, data)
         except Refused as refused:
             raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
         except DriverError as error:
@@ -139,15 +138,15 @@ class Kernel:
         variable = self._variable(name)
         try:
             with contexts.Entered(None, None) as device:
-                return transfers.read(self._machine_code.to_run(device), variable)
+                return variables.read(self._machine_code.to_run(device), variable)
         except DriverError as error:
             raise explain(error, f"Reading '{name}'") from None
 
     def _variable(self, name: str) -> Variable:
         if not isinstance(name, str):
             raise InputTypeError(f"A variable's name must be a str, not {type(name).__name__}.")
-        variables = self._module.variables
-        return variables[naming.find_symbol(self._code, name, variables, "variable")]
+        known = self._module.variables
+        return known[description.find_symbol(self._code, name, known, "variable")]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The ObjectCode has the format's version, and its `symbol_mapping` has the signature.

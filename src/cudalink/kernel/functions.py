@@ -8,9 +8,9 @@ import threading
 from typing import Any
 
 from cudalink.formats.entry_points import EntryPoint
-from cudalink.gpu import WrongCall
-from cudalink.gpu.modules import Module
-from cudalink.gpu.shapes import Shape, check_shape
+from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.modules import Module
+from cudalink.kernel.shapes import Shape, check_shape
 from cudalink.toolchain import driver
 
 _SHARED_MEMORY_WITHOUT_ASKING = 48 << 10

@@ -5,8 +5,8 @@ import operator
 from typing import Any, NamedTuple
 
 from cudalink.formats.entry_points import EntryPoint
-from cudalink.gpu import WrongCall
-from cudalink.gpu.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, most_threads_for
+from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, most_threads_for
 
 Ints = int | tuple[int, ...]
 DimensionsArgument = Ints | list[int]

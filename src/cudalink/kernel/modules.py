@@ -42,7 +42,7 @@ class Module:
         return driver.call("cuLibraryGetGlobal", self._loaded(), variable.symbol.encode())
 
     def writers_of(self, variable: Variable) -> set[int]:
-        """Return the IDs of the contexts in which the variable has been written. `transfers.write` adds to this set."""
+        """Return the IDs of the contexts in which the variable has been written. `variables.write` adds to this set."""
         return self._writers.setdefault(variable.symbol, set())
 
     def is_written(self, variable: Variable, context: int) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import math
 from typing import Any, NamedTuple
 
-from cudalink.gpu import Refused
+from cudalink.kernel.errors import Refused
 
 CUDA, CUDA_MANAGED = 2, 13
 _LEGACY_STREAM = 1

@@ -1,10 +1,11 @@
 """Writing and reading a module's variables. Both wait for every stream, so that no kernel sees half a value."""
 
 from cudalink.formats.variables import Variable
-from cudalink.gpu import UNREADABLE, Refused, contexts
-from cudalink.gpu.arrays import DeviceArray, read_array
-from cudalink.gpu.converters import host_bytes
-from cudalink.gpu.modules import Module
+from cudalink.kernel import contexts
+from cudalink.kernel.arrays import DeviceArray, read_array
+from cudalink.kernel.converters import host_bytes
+from cudalink.kernel.errors import UNREADABLE, Refused
+from cudalink.kernel.modules import Module
 from cudalink.toolchain import driver
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from cudalink.gpu import UNREADABLE, Refused
+from cudalink.kernel.errors import UNREADABLE, Refused
 
 # No GPU has memory below this.
 LOWEST_ADDRESS = 1 << 32
@@ -186,7 +186,7 @@ def _element_of(type_code: str, size: int) -> str:
 
 
 def _read_dlpack(value: Any, stream: int | None) -> DeviceArray:
-    from cudalink.gpu import dlpack
+    from cudalink.kernel import dlpack
 
     device_type, device = value.__dlpack_device__()
     if device_type not in (dlpack.CUDA, dlpack.CUDA_MANAGED):

@@ -6,7 +6,7 @@ from cudalink.build.caches import Caches
 from cudalink.errors import InputError, ToolchainError
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import archs_of, images_of
-from cudalink.gpu.modules import Module
+from cudalink.kernel.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.toolchain import driver

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any, cast
 
-from cudalink.gpu import Refused
-from cudalink.gpu.arrays import LOWEST_ADDRESS, DeviceArray, read_array
-from cudalink.gpu.numerics import Numeric, encoder_for, numeric_type
+from cudalink.kernel.arrays import LOWEST_ADDRESS, DeviceArray, read_array
+from cudalink.kernel.errors import Refused
+from cudalink.kernel.numerics import Numeric, encoder_for, numeric_type
 
 POINTER_SIZE = 8
 _QUALIFIERS = r"(?P<qualifiers>(?: const| volatile| restrict)*)"

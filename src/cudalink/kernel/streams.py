@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from cudalink.gpu import UNREADABLE, WrongCall
-from cudalink.gpu.arrays import FRAMEWORKS, DeviceArray
+from cudalink.kernel.arrays import FRAMEWORKS, DeviceArray
+from cudalink.kernel.errors import UNREADABLE, WrongCall
 from cudalink.toolchain import driver
 
 DEFAULT_STREAM = 0

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from cudalink.errors import InputError
 from cudalink.formats.parameter_types import ParameterType
-from cudalink.gpu import UNREADABLE, Refused, WrongCall
-from cudalink.gpu.arrays import DeviceArray
-from cudalink.gpu.converters import POINTER_SIZE, converter_for
+from cudalink.kernel.arrays import DeviceArray
+from cudalink.kernel.converters import POINTER_SIZE, converter_for
+from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
 
 # This is the qualifier of a pointee, and not of an argument of a template or a function.
 _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"

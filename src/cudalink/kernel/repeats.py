@@ -6,12 +6,13 @@ It refuses nothing itself. Whatever differs goes the whole way, which gives the 
 from collections.abc import Sequence
 from typing import Any
 
-from cudalink.gpu import UNREADABLE, Refused, contexts
-from cudalink.gpu.arrays import LOWEST_ADDRESS, Framework
-from cudalink.gpu.converters import POINTER_SIZE
-from cudalink.gpu.functions import Function
-from cudalink.gpu.shapes import Shape
-from cudalink.gpu.signature import Arguments, Signature
+from cudalink.kernel import contexts
+from cudalink.kernel.arrays import LOWEST_ADDRESS, Framework
+from cudalink.kernel.converters import POINTER_SIZE
+from cudalink.kernel.errors import UNREADABLE, Refused
+from cudalink.kernel.functions import Function
+from cudalink.kernel.shapes import Shape
+from cudalink.kernel.signature import Arguments, Signature
 
 
 class Repeat:

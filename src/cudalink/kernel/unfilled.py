@@ -6,10 +6,11 @@ from cudalink.formats import names
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.source import Unfilled
 from cudalink.formats.variables import Variable
-from cudalink.gpu import WrongCall, contexts
-from cudalink.gpu.functions import Function
-from cudalink.gpu.modules import Module
-from cudalink.gpu.shapes import Shape
+from cudalink.kernel import contexts
+from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.functions import Function
+from cudalink.kernel.modules import Module
+from cudalink.kernel.shapes import Shape
 
 
 def used_by(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[Variable]:

@@ -3,8 +3,8 @@
 import functools
 
 from cudalink.errors import ToolchainError
-from cudalink.gpu import streams
-from cudalink.gpu.arrays import DeviceArray
+from cudalink.kernel import streams
+from cudalink.kernel.arrays import DeviceArray
 from cudalink.toolchain import driver
 
 

@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.source import Unfilled
-from cudalink.gpu import WrongCall, contexts, streams
-from cudalink.gpu.arrays import current_stream_among
-from cudalink.gpu.functions import Function
-from cudalink.gpu.modules import Module
-from cudalink.gpu.repeats import Repeat
-from cudalink.gpu.shapes import Shape, check_shape
-from cudalink.gpu.signature import Arguments, Signature
-from cudalink.gpu.unfilled import GuardedFunction, refuse_if_never_written, used_by
+from cudalink.kernel import contexts, streams
+from cudalink.kernel.arrays import current_stream_among
+from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.functions import Function
+from cudalink.kernel.modules import Module
+from cudalink.kernel.repeats import Repeat
+from cudalink.kernel.shapes import Shape, check_shape
+from cudalink.kernel.signature import Arguments, Signature
+from cudalink.kernel.unfilled import GuardedFunction, refuse_if_never_written, used_by
 from cudalink.toolchain import driver
 
 _REPEATS_KEPT = 4

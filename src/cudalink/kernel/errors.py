@@ -1,8 +1,20 @@
-"""From the driver's status to an error that gives the cause and the remedy."""
+"""The exceptions that the checks raise, and the explanation of an error from the driver."""
 
 from cudalink.arch import dotted
 from cudalink.errors import DriverError
 from cudalink.toolchain import driver
+
+# Other packages raise these for an array that is sparse, fake, closed or deleted, and so does a malformed interface.
+UNREADABLE = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
+
+
+class Refused(Exception):
+    """A value cannot be used. The text completes a sentence whose subject is that value, and may go on to a remedy."""
+
+
+class WrongCall(Exception):
+    """A launch cannot be made as it is asked for. Whoever knows the signature makes an InputError of this."""
+
 
 _FAULTS = {
     "ILLEGAL_ADDRESS": "read or wrote memory that is not its own",

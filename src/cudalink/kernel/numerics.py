@@ -10,8 +10,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cudalink.gpu import Refused
-from cudalink.gpu.arrays import is_numpy_scalar
+from cudalink.kernel.arrays import is_numpy_scalar
+from cudalink.kernel.errors import Refused
 
 _LONG_BITS = 8 * ctypes.sizeof(ctypes.c_long)
 # The elements have NumPy's names.
