@@ -97,7 +97,7 @@ def test_asking_takes_one_compile_and_changes_no_byte(mocker, options, end):
     compiles = mocker.spy(api, "compile_job")
     kernel = Kernel(program(SCALE + end, **options), "scale")
     assert (types(kernel), compiles.call_count) == (SCALE_TYPES, 1)
-    assert kernel._code.code == build(SCALE + end, **options).code
+    assert kernel._builds.code.code == build(SCALE + end, **options).code
 
 
 def test_cxx03_has_only_what_the_symbol_spells():
@@ -284,14 +284,14 @@ template <int N> __global__ void k(int *p) { flag = N + step + cub::tag; printf(
 
 def test_instances_that_cannot_share_a_variable_are_a_warning():
     source = program(COUNTING)
-    assert Kernel(source, "k<1>")._module is Kernel(source, "k<1>")._module
+    assert Kernel(source, "k<1>")._builds.first.module is Kernel(source, "k<1>")._builds.first.module
     with pytest.warns(RuntimeWarning, match="k<2> has its own copy of flag, step, apart.*explicitly"):
         Kernel(source, "k<2>")
 
 
 def test_explicit_instances_share_their_variables():
     source = program(f"{COUNTING} template __global__ void k<1>(int *); template __global__ void k<2>(int *);")
-    assert Kernel(source, "k<2>")._module is Kernel(source, "k<1>")._module
+    assert Kernel(source, "k<2>")._builds.first.module is Kernel(source, "k<1>")._builds.first.module
 
 
 @needs_cub
@@ -300,7 +300,7 @@ def test_the_variables_of_libraries_are_no_warning():
     source = program(
         "#include <cub/warp/warp_reduce.cuh>\ntemplate <int N> __global__ void k(float *p) { *p = sin(*p); }"
     )
-    assert Kernel(source, "k<1>")._module is not Kernel(source, "k<2>")._module
+    assert Kernel(source, "k<1>")._builds.first.module is not Kernel(source, "k<2>")._builds.first.module
 
 
 def test_the_instance_of_a_variable_template():
@@ -322,7 +322,7 @@ def test_a_launcher_may_have_its_kernels_name(mocker, start, name):
 def test_a_kernel_and_a_closed_program_let_go_of_the_code():
     source = program(PLAIN)
     kernel = Kernel(source, "k")
-    module = weakref.ref(kernel._module)
+    module = weakref.ref(kernel._builds.first.module)
     source.close()
     del kernel
     assert module() is None

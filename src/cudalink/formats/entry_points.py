@@ -27,6 +27,8 @@ class EntryPoint(NamedTuple):
     needs_cluster: bool
     grid_counts_clusters: bool
     is_tile: bool
+    uses_dynamic_shared_memory: bool = False
+    syncs_grid: bool = False
 
 
 def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:

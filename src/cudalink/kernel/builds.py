@@ -1,15 +1,112 @@
 """From any kind of ObjectCode to finished cubins."""
 
+from typing import Any, NamedTuple
+
 from cudalink import formats, object_code
 from cudalink.arch import Arch, dotted
 from cudalink.build.caches import Caches
-from cudalink.errors import InputError, ToolchainError
+from cudalink.errors import DriverError, InputError, InputTypeError, ToolchainError, warn
+from cudalink.formats import names
 from cudalink.formats.cubin import Cubin
+from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.image import archs_of, images_of
+from cudalink.formats.variables import Variable
+from cudalink.kernel import contexts, description, unfilled, variables
+from cudalink.kernel.description import Description
+from cudalink.kernel.errors import Refused, WrongCall, explain
 from cudalink.kernel.modules import Module
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
+from cudalink.program import Program
 from cudalink.toolchain import driver
+
+# Libraries and the compiler add hundreds of constants to a cubin. The last stands for a static of a function.
+_NOT_THE_USERS = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__", "_ZZ")
+
+
+class Build(NamedTuple):
+    """A kernel in the machine code for one kind of GPU."""
+
+    module: Module
+    entry: EntryPoint
+    description: Description
+
+
+class Builds:
+    """The builds of one kernel for each kind of GPU, and their variables.
+
+    `first` is the build that a Kernel shows, and `code` is what its pickle holds.
+    """
+
+    def __init__(self, code: Program | ObjectCode, name: str, caches: Caches) -> None:
+        self._name = name
+        self._texts = []
+        if isinstance(code, Program):
+            self._machine_code = MachineCode(description.compile_for(code, name, caches), caches, code._modules)
+            self._texts = code._texts()
+        else:
+            self._machine_code = MachineCode(code, caches, code._modules)
+        self.code = self._machine_code.code
+        module = self._machine_code.to_inspect()
+        entry = module.entry_points[description.find_symbol(self.code, name, module.entry_points, "kernel")]
+        self.first = Build(module, entry, description.describe(self.code, name, entry, self._texts))
+        self._must_be_written = unfilled.used_by(entry.symbol, module, self.code._unfilled)
+        if isinstance(code, Program):
+            _warn_of_copied_variables(name, module, first=next(iter(code._modules.values()), module))
+
+    @property
+    def has_one_build(self) -> bool:
+        """Return whether every GPU gets the first build, or none."""
+        return self._machine_code.has_one_build
+
+    def check_without_gpu(self) -> None:
+        """Raise `WrongCall` if the kernel cannot be launched yet on any GPU. This does not touch the driver."""
+        if self.has_one_build:
+            unfilled.refuse_if_never_written(self.first.module, self._must_be_written)
+
+    def load_in_current_context(self, device: int) -> tuple[Build, Any]:
+        """Make the kernel ready in this thread's context, which is on `device`. Return its build and its CUkernel.
+
+        This is called before the first launch in each context, and again after a `WrongCall`. It may be called more
+        often. Later launches check nothing about variables.
+        """
+        module = self._machine_code.to_run(device)
+        entry = module.entry_points.get(self.first.entry.symbol)
+        if entry is None or entry.parameter_sizes != self.first.entry.parameter_sizes:
+            raise WrongCall(
+                f"The code for GPU {device} has no such kernel as that for {self.first.entry.arch} has. "
+                "Make the Kernel while that GPU is current"
+            )
+        if used := unfilled.used_by(entry.symbol, module, self.code._unfilled):
+            unfilled.refuse_if_not_written_here(module, used, device)
+        return Build(module, entry, self.first.description), module.kernel(entry.symbol)
+
+    def write(self, name: str, value: object) -> None:
+        """Set a variable on the current device."""
+        variable = self._variable(name)
+        try:
+            data = variables.checked(value, variable)
+            with contexts.Entered(None, None) as device:
+                variables.write(self._machine_code.to_run(device), variable, data)
+        except Refused as refused:
+            raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
+        except DriverError as error:
+            raise explain(error, f"Writing '{name}'") from None
+
+    def read(self, name: str) -> bytes:
+        """Return the bytes of a variable on the current device."""
+        variable = self._variable(name)
+        try:
+            with contexts.Entered(None, None) as device:
+                return variables.read(self._machine_code.to_run(device), variable)
+        except DriverError as error:
+            raise explain(error, f"Reading '{name}'") from None
+
+    def _variable(self, name: str) -> Variable:
+        if not isinstance(name, str):
+            raise InputTypeError(f"A variable's name must be a str, not {type(name).__name__}.")
+        known = self.first.module.variables
+        return known[description.find_symbol(self.code, name, known, "variable")]
 
 
 class MachineCode:
@@ -88,3 +185,15 @@ class _LinkerForGpu(Linker):
 
     def _default_arch(self) -> Arch:
         return self._gpu
+
+
+def _warn_of_copied_variables(name: str, module: Module, first: Module) -> None:
+    """`first` is that of the Program's first Kernel."""
+    if module is first or module.cubin.arch != first.cubin.arch:
+        return
+    in_both = map(names.plain_name, module.variables.keys() & first.variables.keys())
+    if copied := sorted(variable for variable in in_both if not variable.startswith(_NOT_THE_USERS)):
+        warn(
+            f"{name} has its own copy of {', '.join(copied)}, apart from that of an earlier Kernel of this Program. "
+            "To share them, instantiate each template explicitly in the source."
+        )

@@ -3,19 +3,16 @@
 import abc
 import ctypes
 import numbers
-import re
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any, cast
 
+from cudalink.formats import cpp_types
+from cudalink.formats.cpp_types import Numeric
 from cudalink.kernel.arrays import LOWEST_ADDRESS, DeviceArray, read_array
 from cudalink.kernel.errors import Refused
-from cudalink.kernel.numerics import Numeric, encoder_for, numeric_type
+from cudalink.kernel.numerics import encoder_for
 
 POINTER_SIZE = 8
-_QUALIFIERS = r"(?P<qualifiers>(?: const| volatile| restrict)*)"
-# A reference is passed as a pointer, and a pointer to an array points to its first element.
-_POINTER = rf"(?P<pointee>.*?){_QUALIFIERS}(?:[*&]| \([*&]\) (?:\[\d*\] ?)+)"
-_FUNCTION_POINTER = r".*\(\*[^()]*\)\(.*\)(?: noexcept)?"
 _BYTES = ("char", "signed char", "unsigned char")
 
 
@@ -134,33 +131,19 @@ class Unknown(Struct):
         return super().convert(value, stream)
 
 
-def converter_for(passed_as: str | None, size: int) -> Converter:
-    """`size` is that in the cubin. A type that disagrees with it is not believed."""
-    if passed_as is None:
-        return Unknown(size)
-    if size == POINTER_SIZE and (pointer := _pointer(passed_as)):
-        return pointer
-    numeric = numeric_type(passed_as)
-    if numeric is None or numeric.size != size:
-        return Struct(size)
-    return Number(numeric) if numeric.form == "scalar" else Vector(numeric)
-
-
-def _pointer(passed_as: str) -> Pointer | None:
-    if re.fullmatch(_FUNCTION_POINTER, passed_as):
-        return Pointer(is_const=True)
-    parts = re.fullmatch(_POINTER, passed_as)
-    if parts is None:
-        return None
-    pointee = parts["pointee"]
-    is_const = "const" in parts["qualifiers"]
-    if pointee.endswith("*"):
-        return Pointer(("int64", "uint64"), POINTER_SIZE, is_const=is_const)
-    numeric = numeric_type(pointee)
-    if numeric is None or pointee in _BYTES:
-        return Pointer(is_const=is_const)
-    elements = tuple(filter(None, (numeric.element, numeric.as_complex)))
-    return Pointer(elements, numeric.alignment, is_const=is_const)
+def converter_for(kind: cpp_types.CppType) -> Converter:
+    if isinstance(kind, cpp_types.Unknown):
+        return Unknown(kind.size)
+    if isinstance(kind, Numeric):
+        return Number(kind) if kind.form == "scalar" else Vector(kind)
+    if not isinstance(kind, cpp_types.Pointer):
+        return Struct(kind.size)
+    to = kind.pointee
+    if isinstance(to, cpp_types.Pointer):
+        return Pointer(("int64", "uint64"), POINTER_SIZE, is_const=kind.is_const)
+    if not isinstance(to, Numeric) or to == Numeric("scalar", "int8", 1, 1):
+        return Pointer(is_const=kind.is_const)
+    return Pointer(tuple(filter(None, (to.element, to.as_complex))), to.alignment, is_const=kind.is_const)
 
 
 def host_bytes(value: Any) -> bytes | None:

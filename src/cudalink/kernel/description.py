@@ -1,14 +1,20 @@
 """Compiling a Program for a kernel's name, and finding that name in code."""
 
 import contextlib
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import signatures
 from cudalink.build.caches import CacheArgument
 from cudalink.errors import CompileError, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names, parameter_types
+from cudalink.formats.cpp_types import CppType
+from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.parameter_types import ParameterType
+from cudalink.formats.type_names import type_named
+from cudalink.kernel import parameter_names
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
 from cudalink.typing import CompilerBackendType
@@ -20,6 +26,36 @@ _ADVICE = {
     "overloaded": "Ask for an overload by its symbol, or by a cast such as '(void (*)(int))scale'.",
     "template": "A template needs all its arguments, as in 'scale<float>'.",
 }
+
+
+class DeclaredParameter(NamedTuple):
+    """A parameter's type, and the `spelling` of that type in C++."""
+
+    spelling: str
+    type: CppType
+
+
+class Description(NamedTuple):
+    """What is known of a kernel's parameters. `find_names` gives their names if it can, and only messages call it."""
+
+    parameters: tuple[DeclaredParameter, ...]
+    find_names: Callable[[], Sequence[str] | None]
+
+
+def describe(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes]) -> Description:
+    """Return the parameters of the kernel that the user calls `name`. `texts` are its sources, if they are known."""
+    sizes = entry.parameter_sizes
+    types = types_of(code, name, entry.symbol)
+    if types is None or len(types) != len(sizes):
+        types = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes]
+    parameters = tuple(
+        DeclaredParameter(found.declared, type_named(found.passed_as, size))
+        for found, size in zip(types, sizes, strict=True)
+    )
+    in_source = names.plain_name(entry.symbol).rpartition("::")[2]
+    return Description(
+        parameters, functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
+    )
 
 
 def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode:

@@ -9,7 +9,6 @@ from typing import Any
 
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.kernel.errors import WrongCall
-from cudalink.kernel.modules import Module
 from cudalink.kernel.shapes import Shape, check_shape
 from cudalink.toolchain import driver
 
@@ -31,11 +30,11 @@ class _Slots(threading.local):
 class Function:
     """One kernel on one device. A context of that device has to be current for every call."""
 
-    def __init__(self, module: Module, entry: EntryPoint, device: int) -> None:
+    def __init__(self, kernel: Any, entry: EntryPoint, device: int) -> None:
         self.device = device
         self._entry = entry
         self._api = driver.bindings()
-        self._kernel = module.kernel(entry.symbol)
+        self._kernel = kernel
         self._function = self._api.CUfunction(int(self._kernel))
         # The bindings take longer over a stream that is a plain int.
         self._as_stream = functools.lru_cache(self._api.CUstream)

@@ -1,44 +1,28 @@
 """The way from a call to its launch: the arguments, then the device, the context and the stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from cudalink.formats.entry_points import EntryPoint
-from cudalink.formats.source import Unfilled
 from cudalink.kernel import contexts, streams
 from cudalink.kernel.arrays import current_stream_among
+from cudalink.kernel.builds import Builds
 from cudalink.kernel.errors import WrongCall
 from cudalink.kernel.functions import Function
-from cudalink.kernel.modules import Module
 from cudalink.kernel.repeats import Repeat
 from cudalink.kernel.shapes import Shape, check_shape
 from cudalink.kernel.signature import Arguments, Signature
-from cudalink.kernel.unfilled import GuardedFunction, refuse_if_never_written, used_by
 from cudalink.toolchain import driver
 
 _REPEATS_KEPT = 4
 
 
 class Launcher:
-    """Checks the calls of one kernel, and launches it.
+    """Checks the calls of one kernel, and launches it."""
 
-    `module_for` gives the code for a device. If there is an `only_build`, every device gets that module, which is the
-    one that `entry` is from. `unfilled` are the variables of the code that only skipped host code fills.
-    """
-
-    def __init__(
-        self,
-        signature: Signature,
-        entry: EntryPoint,
-        module_for: Callable[[int], Module],
-        only_build: Module | None,
-        unfilled: Sequence[Unfilled],
-    ) -> None:
+    def __init__(self, signature: Signature, builds: Builds) -> None:
         self._signature = signature
-        self._entry = entry
-        self._module_for = module_for
-        self._only_build = only_build
-        self._unfilled = unfilled
-        self._must_be_written = used_by(entry.symbol, only_build, unfilled) if only_build else []
+        self._builds = builds
+        self._entry = builds.first.entry
+        self._only_build = builds.has_one_build
         self._functions: dict[int, Function] = {}
         self._repeats: tuple[Repeat, ...] = ()
 
@@ -55,8 +39,7 @@ class Launcher:
             if all(array.size for array in arguments.arrays.values()):
                 raise WrongCall(f"grid is {shape.grid}, so nothing would run, although no array is empty. Round it up")
             return
-        if self._only_build and self._must_be_written:
-            refuse_if_never_written(self._only_build, self._must_be_written)
+        self._builds.check_without_gpu()
         function = self._launch_checked(arguments, shape, device, named, cooperative)
         frameworks = {array.framework for array in arguments.arrays.values()}
         if len(frameworks) == 1 and (framework := frameworks.pop()):
@@ -87,16 +70,7 @@ class Launcher:
         return function
 
     def _function_on(self, device: int) -> Function:
+        build, kernel = self._builds.load_in_current_context(device)
         if device not in self._functions:
-            module = self._module_for(device)
-            entry = module.entry_points.get(self._entry.symbol)
-            if entry is None or entry.parameter_sizes != self._entry.parameter_sizes:
-                raise WrongCall(
-                    f"The code for GPU {device} has no such kernel as that for {self._entry.arch} has. "
-                    "Make the Kernel while that GPU is current"
-                )
-            if variables := used_by(entry.symbol, module, self._unfilled):
-                self._functions[device] = GuardedFunction(module, entry, device, variables)
-            else:
-                self._functions[device] = Function(module, entry, device)
+            self._functions[device] = Function(kernel, build.entry, device)
         return self._functions[device]

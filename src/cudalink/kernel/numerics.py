@@ -5,86 +5,16 @@ import ctypes
 import math
 import numbers
 import operator
-import re
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from cudalink.formats.cpp_types import size_of
 from cudalink.kernel.arrays import is_numpy_scalar
 from cudalink.kernel.errors import Refused
 
-_LONG_BITS = 8 * ctypes.sizeof(ctypes.c_long)
-# The elements have NumPy's names.
-_ELEMENTS = {
-    "bool": "bool",
-    **dict.fromkeys(("char", "signed char"), "int8"),
-    **dict.fromkeys(("unsigned char", "char8_t"), "uint8"),
-    "short": "int16",
-    **dict.fromkeys(("unsigned short", "char16_t"), "uint16"),
-    "int": "int32",
-    **dict.fromkeys(("unsigned int", "char32_t"), "uint32"),
-    "long": f"int{_LONG_BITS}",
-    "unsigned long": f"uint{_LONG_BITS}",
-    "long long": "int64",
-    "unsigned long long": "uint64",
-    "__int128": "int128",
-    "unsigned __int128": "uint128",
-    **dict.fromkeys(("__half", "cutlass::half_t", "c10::Half"), "float16"),
-    **dict.fromkeys(("__nv_bfloat16", "cutlass::bfloat16_t", "c10::BFloat16"), "bfloat16"),
-    "float": "float32",
-    "double": "float64",
-}
-_COMPONENTS = {
-    **{name: name for name in ("char", "short", "int", "long", "float", "double", "__half", "__nv_bfloat16")},
-    **{f"u{name}": f"unsigned {name}" for name in ("char", "short", "int", "long")},
-    "longlong": "long long",
-    "ulonglong": "unsigned long long",
-}
-_VECTOR = rf"({'|'.join(_COMPONENTS)})([1-4])(?:_(16|32)a)?"
-_COMPLEX = r"(?:cuda|std|thrust|c10)(?:::\w+)*::complex<(float|double)>"
 _FLOAT_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
 _BFLOAT16_DIGITS, _BFLOAT16_LEAST_EXPONENT = 8, -125
-
-
-class Numeric(NamedTuple):
-    """`length` elements in a row, at a multiple of `alignment` bytes. `form` is "scalar", "vector" or "complex"."""
-
-    form: str
-    element: str
-    length: int
-    alignment: int
-
-    @property
-    def size(self) -> int:
-        return self.length * size_of(self.element)
-
-    @property
-    def as_complex(self) -> str | None:
-        """The complex type that has the same bytes."""
-        if self.length == 2 and self.element in ("float32", "float64"):
-            return f"complex{8 * self.size}"
-        return None
-
-
-def size_of(element: str) -> int:
-    return int(re.sub(r"\D", "", element) or 8) // 8
-
-
-def numeric_type(spelling: str) -> Numeric | None:
-    """None for any type that is not a number, or a vector of numbers."""
-    if element := _ELEMENTS.get(spelling):
-        return Numeric("scalar", element, 1, size_of(element))
-    if spelling == "dim3":
-        return Numeric("vector", "uint32", 3, 4)
-    if match := re.fullmatch(_COMPLEX, spelling):
-        element = _ELEMENTS[match[1]]
-        return Numeric("complex", element, 2, 2 * size_of(element))
-    if match := re.fullmatch(_VECTOR, spelling):
-        element = _ELEMENTS[_COMPONENTS[match[1]]]
-        length = int(match[2])
-        natural = size_of(element) if length == 3 else min(length * size_of(element), 16)
-        return Numeric("vector", element, length, int(match[3] or natural))
-    return None
 
 
 def encoder_for(element: str) -> Callable[[object], bytes]:

@@ -1,13 +1,13 @@
 """Checking a call's arguments against a kernel's parameters."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.errors import InputError
-from cudalink.formats.parameter_types import ParameterType
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import POINTER_SIZE, converter_for
+from cudalink.kernel.description import Description
 from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
 
 # This is the qualifier of a pointee, and not of an argument of a template or a function.
@@ -39,19 +39,11 @@ class Arguments(NamedTuple):
 class Signature:
     """`sizes` are those in the cubin. `find_names` gives the parameters' names if it can, and only messages need it."""
 
-    def __init__(
-        self,
-        name: str,
-        types: list[ParameterType] | None,
-        sizes: tuple[int, ...],
-        find_names: Callable[[], Sequence[str] | None],
-    ) -> None:
-        if types is None or len(types) != len(sizes):
-            types = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes]
+    def __init__(self, name: str, description: Description) -> None:
         self.name = name
-        self.parameters = tuple(Parameter(one.declared, size) for one, size in zip(types, sizes, strict=True))
-        self.converters = tuple(converter_for(one.passed_as, size) for one, size in zip(types, sizes, strict=True))
-        self._find_names = find_names
+        self.parameters = tuple(Parameter(spelling, kind.size) for spelling, kind in description.parameters)
+        self.converters = tuple(converter_for(kind) for _, kind in description.parameters)
+        self._find_names = description.find_names
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(self._declarations())})"

@@ -3,14 +3,11 @@
 from collections.abc import Collection, Sequence
 
 from cudalink.formats import names
-from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.source import Unfilled
 from cudalink.formats.variables import Variable
 from cudalink.kernel import contexts
 from cudalink.kernel.errors import WrongCall
-from cudalink.kernel.functions import Function
 from cudalink.kernel.modules import Module
-from cudalink.kernel.shapes import Shape
 
 
 def used_by(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[Variable]:
@@ -34,25 +31,11 @@ def refuse_if_never_written(module: Module, variables: Sequence[Variable]) -> No
         raise _refusal(module, unwritten, "")
 
 
-class GuardedFunction(Function):
-    """A kernel that may use such `variables`. Each context has its own copy of them, so each launch checks its context.
-
-    Other kernels are plain `Function` objects, and pay nothing for this.
-    """
-
-    def __init__(self, module: Module, entry: EntryPoint, device: int, variables: Sequence[Variable]) -> None:
-        super().__init__(module, entry, device)
-        self._module = module
-        self._variables = variables
-        self._ready_contexts: set[int] = set()
-
-    def launch(self, values: list[bytes], shape: Shape, stream: int, cooperative: bool) -> None:
-        context = contexts.current_id()
-        if context not in self._ready_contexts:
-            if unwritten := [one for one in self._variables if not self._module.is_written(one, context)]:
-                raise _refusal(self._module, unwritten, f" in this context of GPU {self.device}")
-            self._ready_contexts.add(context)
-        super().launch(values, shape, stream, cooperative)
+def refuse_if_not_written_here(module: Module, variables: Sequence[Variable], device: int) -> None:
+    """Raise `WrongCall` if this thread's context does not see a written value for one of the variables."""
+    context = contexts.current_id()
+    if unwritten := [variable for variable in variables if not module.is_written(variable, context)]:
+        raise _refusal(module, unwritten, f" in this context of GPU {device}")
 
 
 def _refusal(module: Module, unwritten: Sequence[Variable], where: str) -> WrongCall:
