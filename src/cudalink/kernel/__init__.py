@@ -20,19 +20,7 @@ from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
 
-__all__ = [
-    "Kernel",
-    "InputError",
-    "warn",
-    "names",
-    "Variable",
-    "contexts",
-    "description",
-    "parameter_names",
-    "variables",
-    "Refused",
-    "Module",
-]
+__all__ = ["Kernel"]
 
 
 class Kernel:
