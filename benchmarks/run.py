@@ -1,7 +1,7 @@
 """cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
 
 Usage: run.py [NAME ...]. With no name it runs all but "cute", those that need nvcc ("whole", "whole_extension" and
-"skipping"), and those that need a GPU ("first_result", "cupy", "extension", "one_launch" and "gpu"). "many64" needs
+"skipping"), and those that need a GPU ("first_result", "cupy", "extension", "launches" and "gpu"). "many64" needs
 16 cores. Linux only.
 """
 
@@ -293,34 +293,9 @@ def extension():
     TABLE.add({"Process start to first result": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
 
 
-def one_launch():
-    """The host's time for a launch on three tensors, in the current stream. The GPU keeps up with it."""
-    import torch
-
-    source = """extern "C" __global__ void add(const float *a, const float *b, float *sum, int count) {
-        if (threadIdx.x < count) sum[threadIdx.x] = a[threadIdx.x] + b[threadIdx.x];
-    }"""
-    ours = cudalink.Kernel(cudalink.Program(source, "c++"), "add")
-    theirs = torch.cuda._compile_kernel(source, "add")
-    a, b = torch.rand(2, 256, device="cuda")
-    calls = 2000
-
-    def with_ours(total):
-        ours(a, b, total, 256, grid=1, block=256)
-
-    def with_theirs(total):
-        theirs(grid=(1, 1, 1), block=(256, 1, 1), args=[a, b, total, 256])
-
-    def work(launch):
-        total = torch.zeros_like(a)
-        for _ in range(calls):
-            launch(total)
-        return tuple(total.tolist()), None
-
-    works = {"_compile_kernel": functools.partial(work, with_theirs), "cudalink": functools.partial(work, with_ours)}
-    measured = measure("one_launch", works, 21)
-    cells = {f"{name} (µs)": f"{1e6 * one.seconds / calls:.1f}" for name, one in measured.items()}
-    TABLE.add({"Work": "One launch on three PyTorch tensors", **cells, "Ratio": ratio_cell(measured)})
+def launches():
+    """Time one launch of a Kernel beside other launchers. Run launches.py itself to choose among its rows."""
+    subprocess.run([sys.executable, WHOLE.with_name("launches.py")], check=True)
 
 
 def gpu():
@@ -505,7 +480,7 @@ def compile_modules(*modules):
 def main(names):
     runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64, edit)
     with_nvcc = (whole, whole_extension, skipping)
-    on_a_gpu = (first_result, cupy, extension, one_launch, gpu)
+    on_a_gpu = (first_result, cupy, extension, launches, gpu)
     benchmarks = {run.__name__: run for run in (*runs, *with_nvcc, *on_a_gpu)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")
