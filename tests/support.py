@@ -47,6 +47,7 @@ def tool(name):
 needs_link = needs(CAN_LINK, "an nvJitLink as new as NVRTC")
 needs_nvjitlink = needs(NVJITLINK, "a usable nvJitLink")
 needs_blackwell = needs(NVRTC >= (12, 8), "a toolkit that knows sm_100")
+needs_hopper_gpu = needs(HAS_GPU and driver.device_arch().number >= 90, "a GPU from sm_90")
 needs_no_driver = needs(DRIVER is None, "a machine with no driver")
 # It is loaded here, because a test that runs cuda.core first could bring in the libNVVM of another major.
 needs_nvvm = needs(libraries.try_load("nvvm"), "libNVVM")

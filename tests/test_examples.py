@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import CAN_LINK, HAS_CCCL, HAS_GPU, NVRTC, installed, needs, needs_link
+from support import CAN_LINK, HAS_CCCL, HAS_GPU, NVRTC, installed, needs, needs_cccl, needs_hopper_gpu, needs_link
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
@@ -71,6 +71,25 @@ def test_torch_launch():
 @needs(installed("torch"), "PyTorch")
 def test_torch_operator():
     assert run("torch_operator.py") == "opcheck: SUCCESS\n42.0 [1.0, 4.0, 13.0, 28.0]\n"
+
+
+@pytest.mark.gpu
+@needs_cccl
+@needs(installed("torch"), "PyTorch")
+def test_structs():
+    assert run("structs.py").splitlines() == [
+        "clamped: [1.5, 2.0, 2.5]",
+        "sums: [5.0, 7.0, 9.0]",
+        "negated: [[1.0, -2.0, 3.0], [4.0, -5.0, 6.0]]",
+    ]
+
+
+@pytest.mark.gpu
+@needs(HAS_CCCL and NVRTC >= (12, 8), "the <cuda/ptx> of CUDA 12.8")
+@needs_hopper_gpu
+@needs(installed("torch") and installed("cuda.core"), "PyTorch and cuda.core")
+def test_tensor_map():
+    assert run("tensor_map.py") == "[1.0, 129.0, 257.0, 385.0]\n"
 
 
 def readme_block(number):
