@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, python
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError
-from cudalink.kernel import parameter_names, streams
+from cudalink.kernel import streams
 
 ADDRESS = 1 << 40
 HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "cuda::std::complex": "cuda/std/complex"}
@@ -34,7 +34,7 @@ def taking(declared):
 def passed(declared, value):
     """The bytes that the driver would get."""
     kernel = taking(declared) if isinstance(declared, str) else declared
-    return b"".join(kernel._signature.bind([value], None).values)
+    return bytes(kernel._signature.bind([value], None).data)
 
 
 def refusal(declared, value):
@@ -144,9 +144,9 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("Pair", numpy.float32, "cannot be read"),
         ("Pair", bytes(9), "has 9 bytes, and must have 16"),
         ("Pair", numpy.zeros(1, "i1,f8")[0], "has 9 bytes, and must have 16"),
-        ("Pair", (1, 2.0), "Pass a ctypes structure"),
-        ("Pair", numpy.array([None, None]), "Pass a ctypes structure"),
-        ("Box", array(), "Pass a ctypes structure"),
+        ("Pair", (1, 2.0), "a ctypes structure"),
+        ("Pair", numpy.array([None, None]), "a ctypes structure"),
+        ("Box", array(), "a ctypes structure"),
         ("float*", numpy.zeros(8, "f4"), "in the host's memory"),
         ("float*", [1.0], "is of type list, and must be an array on a GPU"),
         ("float*", 2.0, "is of type float"),
@@ -198,6 +198,7 @@ EVERY = {
     "<f8",
     "<c8",
     "<c16",
+    "|V12",
     "|V16",
 }
 TAKES = {
@@ -205,7 +206,8 @@ TAKES = {
     "long long*": {"<i8"}, "size_t*": {"<u8"}, "__half*": {"<f2"}, "const __nv_bfloat16*": {"<V2"}, "float4*": {"<f4"},
     "__half2*": {"<f2"}, "uchar4*": {"|u1"}, "float2*": {"<f4", "<c8"}, "cuda::std::complex<double>*": {"<f8", "<c16"},
     "float (*)[2][3]": {"<f4"}, "const short&": {"<i2"}, "float**": {"<i8", "<u8"}, "void*": EVERY, "char*": EVERY,
-    "const unsigned char*": EVERY, "Pair*": EVERY, "void (*)(int)": EVERY, "void (**)(int)": EVERY,
+    "const unsigned char*": EVERY, "void (*)(int)": EVERY, "void (**)(int)": EVERY,
+    "signed char*": {"|b1", "|i1", "|u1"}, "Pair*": EVERY - {"|V12"},
 }  # fmt: skip
 
 
@@ -220,8 +222,8 @@ def test_the_elements_that_a_pointer_takes(declared, taken):
 def test_addresses_and_read_only_arrays():
     from cuda.bindings.driver import CUdeviceptr
 
-    for value in (3, numpy.uint64(3), ctypes.c_void_p(3), CUdeviceptr(3)):
-        assert passed("float4*", value) == as_address(3)
+    for value in (ADDRESS + 3, numpy.uint64(ADDRESS + 3), ctypes.c_void_p(ADDRESS + 3), CUdeviceptr(ADDRESS + 3)):
+        assert passed("float4*", value) == as_address(ADDRESS + 3)
     assert passed("float*", None) == passed("float*", ctypes.c_void_p()) == as_address(0)
     assert passed("const float*", array(read_only=True)) == as_address(ADDRESS)
     assert passed("float3*", array(address=ADDRESS + 4)) == as_address(ADDRESS + 4)
@@ -347,25 +349,6 @@ def test_a_message_names_the_parameter_and_shows_the_signature(arguments, start)
     assert str(caught.value).endswith(SIGNATURE)
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("__global__ void __launch_bounds__(64, 2)\nk(const float *__restrict__ x, int n) {}", ("x", "n")),
-        ("__global__ void k(float x, // first, (\n int n = f(1, 2)) {}", ("x", "n")),
-        ("__global__ void k(Box<int, (2)> box, float rows[][4]) { k(1, 2); }", ("box", "rows")),
-        ("__global__ void k(unsigned int, const real) {}", ("", "")),
-        ("__global__ void k(lib::Mode, float *) {}", ("", "")),
-        ("__global__ void k(int a, int b); void k(int c, int d) {} __global__ void k(int e, int f) {}", ("e", "f")),
-        ("__global__ void k(int a, int b) {} __global__ void k(int c) {}", ("a", "b")),
-        ("__global__ void k(int a, int b) {} __global__ void k(float c, int d) {}", None),
-        ("__global__ void k(int a,\n#if A\nint b\n#else\nint c\n#endif\n) {}", None),
-        ("__global__ void k(PARAMETERS) {}", None),
-    ],
-)  # fmt: skip
-def test_names_are_shown_only_where_they_are_certain(text, expected):
-    assert parameter_names.find([text.encode()], "k", 2) == expected
-
-
 HUNGRY = """float v[100]; _Pragma("unroll") for (int j = 0; j < 100; ++j) v[j] = p[j]; __syncthreads();
     _Pragma("unroll") for (int j = 0; j < 100; ++j) p[j] = v[99 - j];"""
 SHAPED = f"""__global__ void plain(float *p) {{}}
@@ -468,7 +451,7 @@ def test_every_spelling_of_a_stream():
         type("Stream", (), {"native_handle": ADDRESS})(),
         type("ExternalStream", (), {"ptr": ADDRESS})(),
     ]
-    assert [streams.handle_of(stream) for stream in spellings] == [ADDRESS] * len(spellings)
+    assert [streams.read_stream(stream) for stream in spellings] == [(ADDRESS, None)] * len(spellings)
 
 
 def test_a_driver_with_no_gpu(driver_of):

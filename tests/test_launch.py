@@ -82,7 +82,7 @@ def test_structs_of_ctypes_and_numpy(out, length):
 def test_none_and_addresses(out):
     k = kernel("__global__ void k(int *out, const float *maybe, int at) { out[at] = maybe ? 2 : 1; }")
     k(out, None, 0, grid=1, block=1)
-    k(int(out.handle), 8, 1, grid=1, block=1)
+    k(int(out.handle), ctypes.c_void_p(8), 1, grid=1, block=1)
     k(ctypes.c_void_p(int(out.handle)), 0, 2, grid=1, block=1)
     assert seen(out) == [1, 2, 1, 0]
 
@@ -391,7 +391,7 @@ def test_a_fault_in_an_earlier_kernel_is_explained():
     message = python("""
         from cudalink.toolchain import driver
         k = Kernel(Program("__device__ int v; __global__ void k(int *p) { v = *p; }", "c++"), "k")
-        k(8, grid=1, block=1)
+        k(1 << 40, grid=1, block=1)
         for attempt in (lambda: k.read("v"), lambda: k(None, grid=1, block=1)):
             try:
                 attempt()

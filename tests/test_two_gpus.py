@@ -200,6 +200,59 @@ def test_a_gpu_with_less_shared_memory_than_the_code_allows(run):
 
 
 def test_an_answer_with_no_advice_still_names_the_call(run):
-    assert run("launch(None, None, cooperative=True)") == [
-        "Launching k(float*, float*) failed. The driver answered cuLaunchKernelEx with CUDA_ERROR_NOT_SUPPORTED."
+    assert run("launch(None, None, shared_memory=60_000)") == [
+        "Launching k(float*, float*) failed. The driver answered cuKernelSetAttribute with CUDA_ERROR_NOT_SUPPORTED."
     ]
+
+
+def test_the_default_stream_of_another_gpu_brings_that_gpu(run):
+    assert run("""
+        enter(0)
+        for device in (0, 0, 1):
+            launch(None, None, stream=types.SimpleNamespace(cuda_stream=0, device_index=device))
+        launch(None, None, stream=type("Stream", (), {"ptr": 0, "device_id": -1})())
+        launch(array(ON_0), None, stream=type("ExternalStream", (), {"ptr": 0, "device_id": 1})())
+    """) == [
+        *(f"sm_{80 + 10 * gpu} on GPU {gpu} in stream 0" for gpu in (0, 0, 1, 0)),
+        "stream is on GPU 1, and the arrays are on GPU 0.",
+    ]
+
+
+def test_a_cupy_that_cannot_start_does_not_break_a_launch(run):
+    assert (
+        run("""
+        def fail(device): raise RuntimeError("cudaErrorInsufficientDriver")
+        sys.modules["cupy.cuda"] = types.SimpleNamespace(get_current_stream=fail)
+        launch(ON_0, None)
+        sys.modules["cupy"] = types.SimpleNamespace(cuda=sys.modules["cupy.cuda"])
+        launch(ON_0, None)
+    """)
+        == ["sm_80 on GPU 0 in stream 0"] * 2
+    )
+
+
+def test_pdl_is_asked_for_only_on_a_gpu_that_has_it(run):
+    assert run("launch(array(ON_0), None, pdl=True); launch(array(ON_1), None, pdl=True)") == [
+        "sm_80 on GPU 0 in stream 0",
+        "sm_90 on GPU 1 in stream 0, attribute 6 is 1",
+    ]
+
+
+def test_a_kernel_that_syncs_its_grid_is_cooperative_unless_told_otherwise(run):
+    source = "#include <cooperative_groups.h>\n__global__ void k() { cooperative_groups::this_grid().sync(); }"
+    assert run("enter(0); launch(); launch(); launch(cooperative=False)", archs=(80,), source=source) == [
+        *["sm_80 on GPU 0 in stream 0, attribute 2 is 1"] * 2,
+        "sm_80 on GPU 0 in stream 0",
+    ]
+
+
+def test_a_struct_with_another_layout_on_the_second_gpu_is_refused(run):
+    lines = run("""
+        source = "#if __CUDA_ARCH__ == 900\\n#define float int\\n#endif\\nstruct P { float a; }; __global__ void k(P) {}"
+        k = Kernel(Program(source, "c++"), "k")
+        launch({"a": 1})
+        enter(1)
+        launch({"a": 1})
+    """, release=NVRTC)  # fmt: skip
+    assert lines[0] == "sm_80 on GPU 0 in stream 0"
+    assert "other types in the build for GPU 1" in lines[1]

@@ -21,15 +21,19 @@ from cudalink.utils import set_default_cache
 
 if TYPE_CHECKING:
     from cudalink.batch import Outcome, compile_each, compile_many
-    from cudalink.kernel import Kernel
+    from cudalink.kernel import Kernel, strided
 else:
 
     def __getattr__(name):
         """Import these when they are first used, which keeps them out of a warm start."""
-        homes = {"Kernel": "kernel", "Outcome": "batch", "compile_each": "batch", "compile_many": "batch"}
+        homes = {
+            **dict.fromkeys(("Kernel", "strided"), "kernel"),
+            **dict.fromkeys(("Outcome", "compile_each", "compile_many"), "batch"),
+        }
         if name not in homes:
             raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
-        return getattr(import_module(f"cudalink.{homes[name]}"), name)
+        # Keeping the result spares `cudalink.strided` this slow lookup at each launch.
+        return globals().setdefault(name, getattr(import_module(f"cudalink.{homes[name]}"), name))
 
 
 __version__ = "0.4.0"
@@ -53,4 +57,5 @@ __all__ = [
     "compile_many",
     "make_fatbin",
     "set_default_cache",
+    "strided",
 ]

@@ -43,6 +43,7 @@ class Pointer:
 
     pointee: Numeric | Pointer | Struct | None
     is_const: bool
+    is_function: bool = False
     size = POINTER_SIZE
     alignment = POINTER_SIZE
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from cudalink import object_code
@@ -10,23 +11,29 @@ from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.errors import DriverError, InputTypeError
 from cudalink.formats.resources import KernelResources
 from cudalink.kernel import shapes
+from cudalink.kernel.arrays import strided
 from cudalink.kernel.builds import Builds
 from cudalink.kernel.errors import WrongCall, explain
 from cudalink.kernel.launching import Launcher
 from cudalink.kernel.occupancy import Occupancy, occupancy_of
+from cudalink.kernel.prepared import Call
 from cudalink.kernel.shapes import DimensionsArgument
 from cudalink.kernel.signature import Parameter, Signature
 from cudalink.object_code import ObjectCode
 from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
 
-__all__ = ["Kernel"]
+__all__ = ["Kernel", "strided"]
 
 
 class Kernel:
-    """The kernel with this name in a Program, which is compiled for it, or in an ObjectCode.
+    """A kernel that knows its signature, checks each call against it, and launches on any framework's arrays.
 
-    It needs no GPU until it is called. `cache` is as for `Program.compile`.
+    `code` is a Program, which is compiled for the kernel called `name`, or an ObjectCode that has that kernel. `cache`
+    is as for `Program.compile`. No GPU is needed until the Kernel is called.
+
+        axpy = Kernel(Program.from_file("axpy.cu"), "axpy<float>")
+        axpy(2.0, x, y, x.numel(), grid=blocks, block=256)
     """
 
     def __init__(self, code: Program | ObjectCode, name: str | bytes, *, cache: CacheArgument = None) -> None:
@@ -52,11 +59,11 @@ class Kernel:
 
     @property
     def resources(self) -> KernelResources:
-        """The registers and the memory that it takes."""
+        """The registers and the memory that the kernel uses."""
         return self._entry.resources
 
     def occupancy(self, block: DimensionsArgument, shared_memory: int = 0) -> Occupancy:
-        """How many such blocks fit on one multiprocessor of the architecture that the code is for."""
+        """Return how many such blocks fit on one multiprocessor of the architecture that the code is for."""
         try:
             threads = shapes.read_dimensions("block", block).volume
             return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
@@ -64,7 +71,7 @@ class Kernel:
             raise self._signature.error(wrong) from wrong.__cause__
 
     def sass(self) -> str:
-        """Its machine code as text. This needs nvdisasm, which the `sass` extra brings."""
+        """Return the machine code as text. This needs nvdisasm, which the `sass` extra brings."""
         from cudalink.kernel import sass
 
         return sass.disassemble(self._builds.first.module.cubin, self._entry)
@@ -74,19 +81,33 @@ class Kernel:
         *arguments: object,
         grid: DimensionsArgument,
         block: DimensionsArgument,
-        shared_memory: int = 0,
+        shared_memory: int | None = None,
         stream: object = None,
         cluster: DimensionsArgument | None = None,
-        cooperative: bool = False,
+        cooperative: bool | None = None,
+        pdl: bool = False,
     ) -> None:
-        """Check the arguments, and launch. This does not wait for the kernel to finish.
+        """Check the arguments, and launch the kernel. This does not wait for the kernel to finish.
 
-        `grid` and `cluster` count blocks, and `shared_memory` is the dynamic bytes of each block. With no `stream`,
-        the kernel runs on the arrays' device, in the current stream of their framework.
+        A pointer or an accessor takes an array on a GPU, and a struct takes a dict of its members. `grid` and `cluster`
+        count blocks. `shared_memory` is the dynamic bytes of each block, and a kernel that uses any must be given it.
+        With no `stream`, the kernel runs on the arrays' device, in the current stream of their framework. The launch
+        is `cooperative` by default if the kernel syncs its grid. With `pdl` (programmatic dependent launch), the kernel
+        may start before the previous kernel on its stream has finished.
+
+        Raises InputError if the call is wrong, and ToolchainError if there is no GPU or the driver fails.
         """
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            # torch.compile cannot trace a launch. This makes it break its graph here, and run the call as it is.
+            untraced = sys.modules["torch"].compiler.disable(self.__call__)
+            keywords = {"shared_memory": shared_memory, "cluster": cluster, "cooperative": cooperative, "pdl": pdl}
+            untraced(*arguments, grid=grid, block=block, stream=stream, **keywords)
+            return
+        for launch in self._launcher.prepared:
+            if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
+                return
         try:
-            shape = shapes.read_shape(grid, block, shared_memory, cluster)
-            self._launcher.launch(arguments, shape, stream, cooperative)
+            self._launcher.launch(Call(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl))
         except WrongCall as wrong:
             raise self._signature.error(wrong) from wrong.__cause__
         except DriverError as error:
@@ -100,7 +121,7 @@ class Kernel:
         self._builds.write(name, value)
 
     def read(self, name: str) -> bytes:
-        """The bytes of such a variable on the current device, once its work is done."""
+        """Return the bytes of a variable on the current device, once the device's work is done."""
         return self._builds.read(name)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,66 +1,114 @@
-"""Reading the arrays of other packages. None of those is imported here: whoever has such an array has done that."""
+"""Read the arrays of other packages. cudalink imports none of those packages: whoever has such an array has done so."""
 
 import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.kernel.errors import UNREADABLE, Refused
 
-# No GPU has memory below this.
-LOWEST_ADDRESS = 1 << 32
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
-# NumPy has no code for bfloat16, and the packages that add it use these.
-_OTHER_TYPES = {"|b1": "bool", "<V2": "bfloat16", "<E2": "bfloat16"}
-_NOT_CONTIGUOUS = "is a view that is not C-contiguous, and a pointer has no strides. Pass a contiguous copy"
+# NumPy has no code for bfloat16 or 8-bit floats, and the packages that add them use these codes.
+_OTHER_TYPES = {"|b1": "bool", "<V2": "bfloat16", "<E2": "bfloat16", "<f1": "float8_e5m2"}
+# The `element` of an array of structs. Their size is in `element_size`.
+RECORDS = "records"
 _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there first"
 
 
-class Framework(NamedTuple):
-    """A package whose arrays are ordered on its current stream.
+class strided:
+    """Mark an array that need not be contiguous, for a kernel that takes the strides as other arguments.
 
-    `has_started` is whether it can be asked for that stream. `glance` gives an array's address, and its traits:
-    all else that its reader looks at, apart from its size.
+    The kernel gets the address of the array's first element. All other checks of the array still apply.
+
+        rope(cudalink.strided(q), q.stride(0), grid=tokens, block=128)
+    """
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: object) -> None:
+        self.array = array
+
+    def __repr__(self) -> str:
+        return f"strided({self.array!r})"
+
+
+class Framework(NamedTuple):
+    """A package whose work on arrays goes on its current stream for each device.
+
+    `has_started` checks whether the package can be asked for that stream.
     """
 
     has_started: Callable[[], bool]
     current_stream: Callable[[int], int]
-    glance: Callable[[Any], tuple[int, object]]
 
 
 class DeviceArray(NamedTuple):
-    """`size` is in bytes. An `element` of None suits every pointer, and a `device` of None is for the driver to find.
+    """An array on a GPU, from any package. `size`, `element_size` and `strides` are in bytes.
 
-    An array with no `framework` may have a `stream` of its own. `owner` has to live until the launch is made.
+    An `element` of None suits every pointer. A `device` of None has to be found by asking the driver. `shape` and
+    `strides` are filled in only for a caller that takes any strides. An array with no `framework` may have a `stream`
+    of its own. A DLPack `capsule` has to live until the launch is made.
     """
 
     address: int
     size: int
     element: str | None
-    device: int | None
+    element_size: int
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    device: int | None = None
     framework: Framework | None = None
     stream: int | None = None
     is_read_only: bool = False
-    owner: object = None
+    capsule: object = None
 
 
-def read_array(value: object, stream: int | None) -> DeviceArray | None:
-    """None if the value is no kind of array. `stream` is the one that the launch will go on, if that is known."""
-    if reader := _reader_of(value):
-        return reader(value)
+class KnownClass(NamedTuple):
+    """How to read the arrays of a class that cudalink knows by name.
+
+    `read` takes an array, and whether any strides are allowed. The other fields are Python expressions in which `{x}`
+    stands for the array. prepared.py uses them to recognise an array that is like an array that passed the checks,
+    so together they must cover everything that `read` looks at:
+
+    - `address` is the address, which `{address}` stands for in the traits.
+    - `elements` decides which pointers take the array, and `layout` gives its shape and strides.
+    - `is_contiguous` and the `traits` are everything else.
+    """
+
+    read: Callable[[Any, bool], DeviceArray]
+    address: str
+    elements: str
+    layout: str
+    traits: tuple[str, ...]
+    is_contiguous: str | None = None
+    traits_cover_device: bool = True
+
+
+def read_array(value: object, stream: int | None, *, any_strides: bool = False) -> DeviceArray | None:
+    """Return the array that `value` is, or None if it is not an array. Raise `Refused` if no kernel can use it.
+
+    `stream` is the stream that the launch will go on, if that is known.
+    """
+    if isinstance(value, strided):
+        return read_array(value.array, stream, any_strides=True)
+    if known := known_class_of(value):
+        return known.read(value, any_strides)
     if is_numpy_scalar(value):
         return None
     interface = getattr(value, "__cuda_array_interface__", None)
     has_dlpack = hasattr(value, "__dlpack_device__")
-    if interface is None:
-        return _read_dlpack(value, stream) if has_dlpack else None
-    array = _read_interface(interface)
-    if "stream" in interface or not has_dlpack:
-        return array
-    # An older interface, such as JAX's, does not say when the array is ready. DLPack sees to that.
-    return _read_dlpack(value, stream)._replace(is_read_only=array.is_read_only)
+    if interface is not None and ("stream" in interface or not has_dlpack):
+        return _read_interface(value, interface, any_strides)
+    if not has_dlpack:
+        return None
+    # An older interface, such as JAX's, does not say when the array is ready. DLPack makes the array ready.
+    array = _read_dlpack(value, stream, any_strides)
+    # JAX's arrays are immutable. Those of bfloat16 or 8-bit floats have no interface and no DLPack flag to say so.
+    if "jax.Array" in _class_names(value) or (interface and _read_interface(value, interface, True).is_read_only):
+        return array._replace(is_read_only=True)
+    return array
 
 
 def is_numpy_scalar(value: object) -> bool:
@@ -68,60 +116,91 @@ def is_numpy_scalar(value: object) -> bool:
     return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
 
 
-def current_stream_among(values: Iterable[object]) -> int | None:
-    """That of the first value that is a framework's array."""
-    for value in values:
-        reader = _reader_of(value)
+def stream_for_dlpack(values: Sequence[object]) -> int | None:
+    """Return the stream on which the DLPack arrays among these values have to be ready, if there are such arrays.
+
+    That is the current stream of the first value that belongs to a framework, because the launch will go there.
+    """
+    values = [value.array if isinstance(value, strided) else value for value in values]
+    if not any(hasattr(value, "__dlpack__") and not known_class_of(value) for value in values):
+        return None
+    for value in filter(known_class_of, values):
         with contextlib.suppress(Refused, *UNREADABLE):
-            array = reader(value) if reader else None
+            array = read_array(value, None, any_strides=True)
             if array and array.framework and array.device is not None:
                 return array.framework.current_stream(array.device)
     return None
 
 
-def _reader_of(value: object) -> Callable[[Any], DeviceArray] | None:
-    """These know their device and their framework's stream, and some have no protocol for every element type."""
+def is_contiguous(shape: Sequence[int], strides: Sequence[int], element_size: int) -> bool:
+    """Check for C order with no gaps. An axis of length 1 never uses its stride, and an empty array uses no stride."""
+    if 0 in shape:
+        return True
+    expected = _contiguous_strides(shape, element_size)
+    return all(length == 1 or stride == wanted for length, stride, wanted in zip(shape, strides, expected, strict=True))
+
+
+def _contiguous_strides(shape: Sequence[int], element_size: int) -> list[int]:
+    return [element_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _not_contiguous(copy: str) -> Refused:
+    return Refused(
+        f"is a view that is not C-contiguous, and a pointer has no strides. Pass {copy}, or if the kernel takes the "
+        "strides as other arguments, pass cudalink.strided(view)"
+    )
+
+
+def known_class_of(value: object) -> KnownClass | None:
+    """Return the entry for the value's class, if cudalink reads that class directly instead of through a protocol.
+
+    The protocols leave out the device, the framework's stream, some element types, or the strides of a broadcast.
+    """
     cls: type = type(value)
-    return _reader_of_class(cls)
+    return _known_class(cls)
 
 
 @functools.lru_cache
-def _reader_of_class(cls: type) -> Callable[[Any], DeviceArray] | None:
-    readers = {"torch.Tensor": _read_tensor, "cupy.ndarray": _read_cupy, "cuda.Buffer": _read_buffer}
-    for base in cls.__mro__:
-        package = base.__module__.partition(".")[0]
-        if reader := readers.get(f"{package}.{base.__name__}"):
-            return reader
-    return None
+def _known_class(cls: type) -> KnownClass | None:
+    return next((_KNOWN_CLASSES[name] for name in _names_of(cls) if name in _KNOWN_CLASSES), None)
 
 
-def _read_tensor(tensor: Any) -> DeviceArray:
+def _class_names(value: object) -> list[str]:
+    return _names_of(type(value))
+
+
+def _names_of(cls: type) -> list[str]:
+    """Return "package.Class" for a class and for each of its bases."""
+    return [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
+
+
+# PyTorch
+
+
+# A tensor with no storage gives its offset as its address. No offset reaches 16 TiB, and most addresses do.
+_TENSOR_HAS_NO_MEMORY = "{address} < 1 << 44 and {address} == {x}.storage_offset() * {x}.element_size() and {x}.nbytes"
+_has_no_memory = eval("lambda x, address: " + _TENSOR_HAS_NO_MEMORY.format(x="x", address="address"))
+
+
+def _read_tensor(tensor: Any, any_strides: bool) -> DeviceArray:
     if not tensor.is_cuda:
         raise Refused(f"is on the device '{tensor.device}', and must be on a GPU. Move it there with .cuda()")
     address = tensor.data_ptr()
-    size = tensor.nbytes
-    if size and address == tensor.storage_offset() * tensor.element_size():
+    if _has_no_memory(tensor, address):
         raise Refused("is a tensor with no memory of its own: its storage has been freed, or it wraps other tensors")
-    if not tensor.is_contiguous():
-        raise Refused(f"{_NOT_CONTIGUOUS}, from .contiguous()")
+    if not any_strides and not tensor.is_contiguous():
+        raise _not_contiguous("its .contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise Refused("is a view whose memory has other signs. Pass its .resolve_conj().resolve_neg()")
-    return DeviceArray(address, size, _torch_element(tensor.dtype), tensor.get_device(), _PYTORCH)
-
-
-def _glance_at_tensor(tensor: Any) -> tuple[int, object]:
-    dtype = tensor.dtype
-    is_conjugate = dtype.is_complex and tensor.is_conj()
-    return tensor.data_ptr(), (tensor.device, dtype, tensor.is_contiguous(), tensor.is_neg(), is_conjugate)
-
-
-@functools.cache
-def _torch_element(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
+    element, element_size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+    shape, strides = (), []
+    if any_strides:
+        shape, strides = tensor.shape, [stride * element_size for stride in tensor.stride()]
+    return DeviceArray(address, tensor.nbytes, element, element_size, shape, strides, tensor.get_device(), _PYTORCH)
 
 
 def _torch_stream(device: int) -> int:
-    """PyTorch's own compiler asks like this. The public way builds a Stream, which takes as long as a launch."""
+    """Return PyTorch's current stream as its own compiler does. The public way takes as long as a launch."""
     stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
     return stream
 
@@ -130,14 +209,27 @@ def _torch_has_started() -> bool:
     return "torch.cuda" in sys.modules and bool(sys.modules["torch.cuda"].is_initialized())
 
 
-_PYTORCH = Framework(_torch_has_started, _torch_stream, _glance_at_tensor)
+_PYTORCH = Framework(_torch_has_started, _torch_stream)
+_TENSOR = KnownClass(
+    _read_tensor,
+    address="{x}.data_ptr()",
+    elements="{x}.dtype",
+    layout="{x}.shape, {x}.stride()",
+    traits=("{x}.device", "{x}.is_neg()", "{x}.dtype.is_complex and {x}.is_conj()", _TENSOR_HAS_NO_MEMORY),
+    is_contiguous="{x}.is_contiguous()",
+)
 
 
-def _read_cupy(array: Any) -> DeviceArray:
-    if not array.flags.c_contiguous:
-        raise Refused(f"{_NOT_CONTIGUOUS}, from cupy.ascontiguousarray")
-    element = array.dtype.name if array.dtype.isnative else f"'{array.dtype.str}'"
-    return DeviceArray(array.data.ptr, array.nbytes, element, array.data.device_id, _CUPY)
+# CuPy
+
+
+def _read_cupy(array: Any, any_strides: bool) -> DeviceArray:
+    if not any_strides and not array.flags.c_contiguous:
+        raise _not_contiguous("a copy from cupy.ascontiguousarray")
+    element, memory = _element_of(array.dtype.str, array.dtype), array.data
+    return DeviceArray(
+        memory.ptr, array.nbytes, element, array.itemsize, array.shape, array.strides, memory.device_id, _CUPY
+    )
 
 
 def _cupy_stream(device: int) -> int:
@@ -145,73 +237,121 @@ def _cupy_stream(device: int) -> int:
     return stream
 
 
-def _glance_at_cupy(array: Any) -> tuple[int, object]:
-    return array.data.ptr, (array.data.device_id, array.dtype, array.flags.c_contiguous)
-
-
-_CUPY = Framework(lambda: "cupy.cuda" in sys.modules, _cupy_stream, _glance_at_cupy)
+_CUPY = Framework(lambda: "cupy.cuda" in sys.modules, _cupy_stream)
+_CUPY_ARRAY = KnownClass(
+    _read_cupy,
+    address="{x}.data.ptr",
+    elements="{x}.dtype",
+    layout="{x}.shape, {x}.strides",
+    traits=("{x}.data.device_id",),
+    # The public `flags` builds an object, which takes seven times as long.
+    is_contiguous="{x}._c_contiguous",
+)
 FRAMEWORKS = (_PYTORCH, _CUPY)
 
 
-def _read_buffer(buffer: Any) -> DeviceArray:
+# numba and cuda.core
+
+
+def _read_numba(array: Any, any_strides: bool) -> DeviceArray:
+    # numba's interface leaves out the strides of a broadcast array, as if the array were contiguous.
+    return _read_interface(array, {**array.__cuda_array_interface__, "strides": array.strides}, any_strides)
+
+
+_NUMBA_ARRAY = KnownClass(
+    _read_numba,
+    address="({x}.device_ctypes_pointer.value or 0)",
+    elements="({x}.dtype, {x}.shape, {x}.strides)",
+    layout="{x}.shape",
+    traits=("{x}.stream != 0 and (int({x}.stream),)",),
+    traits_cover_device=False,
+)
+
+
+def _read_buffer(buffer: Any, any_strides: bool) -> DeviceArray:
     if not buffer.is_device_accessible:
         raise Refused(_ON_THE_HOST)
-    return DeviceArray(int(buffer.handle), buffer.size, element=None, device=None)
+    return DeviceArray(int(buffer.handle), buffer.size, element=None, element_size=1, shape=[buffer.size], strides=[1])
 
 
-def _read_interface(interface: Any) -> DeviceArray:
+_BUFFER = KnownClass(
+    _read_buffer,
+    address="int({x}.handle)",
+    elements="None",
+    layout="{x}.size",
+    traits=("{x}.is_device_accessible", "{x}.device_id"),
+)
+_KNOWN_CLASSES = {
+    "torch.Tensor": _TENSOR,
+    "cupy.ndarray": _CUPY_ARRAY,
+    "numba.DeviceNDArrayBase": _NUMBA_ARRAY,
+    "cuda.Buffer": _BUFFER,
+}
+
+
+# The two protocols
+
+
+def _read_interface(value: object, interface: Any, any_strides: bool) -> DeviceArray:
     address, is_read_only = interface["data"]
     type_code = interface["typestr"]
     element_size = int(type_code[2:].partition("[")[0])
     shape = tuple(interface["shape"])
     if interface.get("mask") is not None:
-        raise Refused("has a mask, which the kernel would not see. Pass its data and its mask apart")
-    if not _is_contiguous(shape, interface.get("strides"), element_size):
-        raise Refused(_NOT_CONTIGUOUS)
+        raise Refused("has a mask, which the kernel would not see. Pass its data and its mask as two arguments")
     return DeviceArray(
         int(address or 0),
         element_size * math.prod(shape),
-        _element_of(type_code, element_size),
-        device=None,
+        _element_of(type_code, getattr(value, "dtype", None)),
+        element_size,
+        shape,
+        _checked_strides(shape, interface.get("strides"), element_size, any_strides),
         stream=interface.get("stream"),
         is_read_only=is_read_only,
     )
 
 
-def _element_of(type_code: str, size: int) -> str:
-    order, kind = type_code[0], type_code[1]
+def _element_of(type_code: str, dtype: object) -> str:
+    """Return NumPy's name for the elements. Only an array's `dtype` can tell most 8-bit floats apart."""
+    order, kind, size = type_code[0], type_code[1], type_code[2:]
+    if size == "1" and (name := getattr(dtype, "name", "")).startswith("float8"):
+        return name
+    if type_code in _OTHER_TYPES:
+        return _OTHER_TYPES[type_code]
+    if kind == "V":
+        return RECORDS
     if kind in _KINDS and order != ">":
-        return f"{_KINDS[kind]}{8 * size}"
-    return _OTHER_TYPES.get(type_code, f"'{type_code}'")
+        return f"{_KINDS[kind]}{8 * int(size)}"
+    return f"'{type_code}'"
 
 
-def _read_dlpack(value: Any, stream: int | None) -> DeviceArray:
+def _read_dlpack(value: Any, stream: int | None, any_strides: bool) -> DeviceArray:
     from cudalink.kernel import dlpack
 
     device_type, device = value.__dlpack_device__()
     if device_type not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
         raise Refused(_ON_THE_HOST)
     exported = dlpack.export(value, stream)
-    if not _is_contiguous(exported.shape, exported.strides, 1):
-        raise Refused(_NOT_CONTIGUOUS)
     return DeviceArray(
         exported.address,
-        exported.size,
+        exported.element_size * math.prod(exported.shape),
         exported.element,
+        exported.element_size,
+        exported.shape,
+        _checked_strides(exported.shape, exported.strides, exported.element_size, any_strides),
         device=int(device) if device_type == dlpack.CUDA else None,
         stream=stream or 0,
         is_read_only=exported.is_read_only,
-        owner=exported.capsule,
+        capsule=exported.capsule,
     )
 
 
-def _is_contiguous(shape: Sequence[int], strides: Sequence[int] | None, element_size: int) -> bool:
-    """The stride of an axis with one element is never used, and an empty array uses none."""
-    if strides is None or 0 in shape:
-        return True
-    expected = element_size
-    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if length > 1 and stride != expected:
-            return False
-        expected *= length
-    return True
+def _checked_strides(
+    shape: Sequence[int], strides: Sequence[int] | None, element_size: int, any_strides: bool
+) -> Sequence[int]:
+    """Return an array's strides. In both protocols, an array that gives no strides is contiguous."""
+    if strides is None:
+        return _contiguous_strides(shape, element_size) if any_strides else ()
+    if not any_strides and not is_contiguous(shape, strides, element_size):
+        raise _not_contiguous("a contiguous copy")
+    return strides

@@ -1,15 +1,18 @@
-"""Finding the context for a piece of work, and leaving the thread's own as it was."""
+"""Choose the context for a piece of work, and restore the thread's own context afterwards."""
 
 import functools
 
 from cudalink.errors import ToolchainError
-from cudalink.kernel import streams
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.toolchain import driver
+
+# No process has memory below this address. Smaller stream handles, such as 0, mean something in every context.
+LOWEST_HOST_ADDRESS = 1 << 16
 
 
 @functools.cache
 def start() -> None:
+    """Start the driver, or raise a ToolchainError that says why it cannot start."""
     if failure := driver.start_failure():
         raise ToolchainError(f"A launch needs a GPU. {failure}")
     if driver.version() is None:
@@ -21,38 +24,41 @@ def start() -> None:
 
 
 class Entered:
-    """Within this, a context for the work is current, and its device is given.
+    """A `with` block in which a context for the work is current. It gives that context's device.
 
-    A stream belongs to one context, and so decides. Else the thread's own will do, unless it is on another device.
+    A stream that belongs to a context decides. Otherwise the thread's own context is kept, unless there is none or it
+    is on another device than `device`. Then the device's primary context is used.
     """
 
     def __init__(self, device: int | None, stream: int | None) -> None:
         self._device = device
         self._stream = stream
-        self._has_pushed = False
+        self.has_switched = False
 
     def __enter__(self) -> int:
         start()
-        if self._stream is not None and streams.has_own_context(self._stream):
-            self._push(driver.call("cuStreamGetCtx", self._stream))
+        if self._stream is not None and self._stream >= LOWEST_HOST_ADDRESS:
+            context = driver.call("cuStreamGetCtx", self._stream)
+            if int(context) != int(driver.call("cuCtxGetCurrent")):
+                self._switch_to(context)
             return current_device() or 0
         current = current_device()
         if current is None or self._device not in (None, current):
             current = self._device or 0
-            self._push(_primary_context(current))
+            self._switch_to(_primary_context(current))
         return current
 
-    def _push(self, context: object) -> None:
+    def _switch_to(self, context: object) -> None:
         driver.call("cuCtxPushCurrent", context)
-        self._has_pushed = True
+        self.has_switched = True
 
     def __exit__(self, *exception: object) -> None:
-        if self._has_pushed:
+        if self.has_switched:
             driver.bindings().cuCtxPopCurrent()
 
 
 def current_device() -> int | None:
-    """That of this thread's context, if it has one."""
+    """Return the device of this thread's context, or None if the thread has no context."""
     status, device = driver.bindings().cuCtxGetDevice()
     return None if status else int(device)
 
@@ -62,26 +68,46 @@ def current_id() -> int:
     return int(driver.call("cuCtxGetId", 0))
 
 
-def has_stream(stream: int) -> bool:
-    """Whether it belongs to this thread's context."""
-    return int(driver.call("cuStreamGetCtx", stream)) == int(driver.call("cuCtxGetCurrent"))
-
-
 @functools.cache
 def _primary_context(device: int) -> object:
-    """It is never released, because its last release would free the memory and the work in it."""
+    """Return a device's primary context. It is never released, because the last release would free its memory."""
     return driver.call("cuDevicePrimaryCtxRetain", device)
 
 
-def located(array: DeviceArray) -> DeviceArray:
-    """The array with its device. Managed and pinned memory serve every GPU, and so get none."""
-    if array.device is not None or not array.address:
-        return array
+def device_of(array: DeviceArray) -> int | None:
+    """Return the GPU that an array is on. Managed and pinned memory serve every GPU, and so give None."""
+    if array.device is not None:
+        return array.device
+    return device_at(array.address)
+
+
+def device_at(address: int) -> int | None:
+    """Ask the driver which GPU an address is on. Return None for an address that is not in a GPU's own memory."""
+    if not address:
+        return None
     start()
-    api = driver.bindings()
+    memory, is_managed, device = _ask_about(address)
+    if memory != driver.bindings().CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
+        return None
+    return int(device)
+
+
+def is_pinned(address: int) -> bool:
+    """Detect host memory that is registered with the driver. Asking does not start the driver."""
+    if address < LOWEST_HOST_ADDRESS or not driver.has_started():
+        return False
+    memory, _, _ = _ask_about(address)
+    return bool(memory == driver.bindings().CUmemorytype.CU_MEMORYTYPE_HOST)
+
+
+def _ask_about(address: int) -> list[int]:
+    """Return the kind of memory at an address, whether that memory is managed, and its device."""
+    attributes = _pointer_attributes()
+    answers: list[int] = driver.call("cuPointerGetAttributes", len(attributes), attributes, address)
+    return answers
+
+
+@functools.cache
+def _pointer_attributes() -> list[object]:
     names = ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL")
-    attributes = [getattr(api.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
-    memory, is_managed, device = driver.call("cuPointerGetAttributes", len(attributes), attributes, array.address)
-    if memory != api.CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
-        return array
-    return array._replace(device=int(device))
+    return [getattr(driver.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]

@@ -1,179 +1,317 @@
-"""What each kind of parameter takes, and the bytes that the kernel gets for it."""
+"""Check a Python value against a C++ type, and convert it to the bytes that the kernel gets.
+
+Each kind of type has a converter. This module has those for numbers, pointers and opaque bytes. Structs, their member
+arrays and views such as accessors are in structs.py.
+"""
 
 import abc
 import ctypes
+import importlib
 import numbers
-from collections.abc import Iterable, Sequence, Sized
-from typing import Any, cast
+import struct
+from collections.abc import Mapping, Sequence, Set, Sized
+from typing import Any, NamedTuple
 
 from cudalink.formats import cpp_types
-from cudalink.formats.cpp_types import Numeric
-from cudalink.kernel.arrays import LOWEST_ADDRESS, DeviceArray, read_array
+from cudalink.formats.cpp_types import POINTER_SIZE
+from cudalink.kernel import contexts, numerics
+from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, strided
 from cudalink.kernel.errors import Refused
-from cudalink.kernel.numerics import encoder_for
 
-POINTER_SIZE = 8
-_BYTES = ("char", "signed char", "unsigned char")
+# No GPU has memory below this address.
+LOWEST_ADDRESS = 1 << 32
+_TENSOR_MAP_SIZE = 128
+_PLAIN_BYTES = ("uint8", "int8", RECORDS)
+# The classes of cuda-bindings that hold a 64-bit handle.
+_BINDINGS_HANDLES = (
+    "CUdeviceptr", "CUtexObject", "cudaTextureObject_t", "CUsurfObject", "cudaSurfaceObject_t", "CUgraphExec",
+    "cudaGraphExec_t", "CUgraphConditionalHandle", "cudaGraphConditionalHandle", "CUgraphDeviceNode",
+    "cudaGraphDeviceNode_t",
+)  # fmt: skip
+# The classes of cuda.core and CuPy that own such a handle.
+_HANDLE_OWNERS = ("TextureObject", "SurfaceObject", "GraphCondition")
+
+
+class Converted(NamedTuple):
+    """The bytes that the kernel gets for a value, and the array that they point to, if the value is an array."""
+
+    data: bytes
+    array: DeviceArray | None = None
+
+
+class Part(NamedTuple):
+    """A member or an item of a value, which has a converter of its own. `offset` is from the start of the value."""
+
+    key: str | int
+    value: Any
+    converter: "Converter"
+    offset: int
 
 
 class Converter(abc.ABC):
-    """`size` is the parameter's, in bytes. An array has to start at a multiple of `alignment`."""
+    """Checks and converts the values for one C++ type, which has `size` bytes.
 
+    A converter that takes an array puts its address `address_offset` bytes into the result. That address has to be a
+    multiple of `alignment`.
+    """
+
+    address_offset = 0
     alignment = 1
 
     def __init__(self, size: int) -> None:
         self.size = size
 
+    def split(self, value: Any) -> Sequence[Part] | None:
+        """Return the parts of a value such as a dict, or None if the value is converted as a whole."""
+        return None
+
     @abc.abstractmethod
-    def convert(self, value: Any, stream: int | None) -> bytes | DeviceArray:
-        """Raises `Refused`. `stream` is the one that the launch will go on, if that is known."""
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        """Convert a whole value, or raise `Refused`. `stream` is the stream of the launch, if that is known."""
 
 
-class Number(Converter):
-    def __init__(self, numeric: Numeric) -> None:
-        super().__init__(numeric.size)
-        self._encode = encoder_for(numeric.element)
+class Opaque(Converter):
+    """A type whose members are not known. It takes any value that has the right number of bytes."""
 
-    def convert(self, value: Any, stream: int | None) -> bytes:
-        return self._encode(value)
+    def __init__(self, size: int, advice: str) -> None:
+        super().__init__(size)
+        self._advice = advice
 
-
-class Struct(Converter):
-    """A type whose members are not known. It takes as many bytes as it has."""
-
-    _advice = "Pass a ctypes structure or a NumPy record, or for an enumeration a NumPy integer"
-
-    def convert(self, value: Any, stream: int | None) -> bytes | DeviceArray:
+    def convert(self, value: Any, stream: int | None) -> Converted:
         data = host_bytes(value)
         if data is None:
             raise Refused(
                 f"is of type {type(value).__name__}, and must be a value of {self.size} bytes. {self._advice}"
             )
-        if len(data) != self.size:
+        return _exactly(self.size, data)
+
+
+class Number(Converter):
+    """An integer, a float, a bool or an enumeration. A texture or another handle is an integer of 64 bits."""
+
+    def __init__(self, element: str) -> None:
+        super().__init__(cpp_types.size_of(element))
+        self.element = element
+        self._encode = numerics.encoder_for(element)
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if self.element == "uint64" and (handle := _handle_in(value)) is not None:
+            value = handle
+        return Converted(self._encode(value))
+
+
+class Float8(Number):
+    """An 8-bit float. It takes a number, or its bits as one plain byte."""
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if _has_no_numbers(value):
+            return _exactly(self.size, host_bytes(value) or b"")
+        is_numpy_byte = is_numpy_scalar(value) and value.dtype.name in _PLAIN_BYTES
+        if is_numpy_byte or isinstance(value, ctypes.c_uint8 | ctypes.c_int8):
             raise Refused(
-                f"has {len(data)} bytes, and must have {self.size}. Check its type, its fields and its padding"
+                "is an 8-bit integer, which may mean a number or its bits. Pass a float, or the bits as bytes"
             )
-        return data
+        return super().convert(value, stream)
 
 
 class Vector(Converter):
-    """Such as float4 or dim3. Only what has no numbers of its own to convert is taken as its bytes."""
+    """A fixed number of components that hold no pointer: a float4, a dim3, a complex number or a member array."""
 
-    def __init__(self, numeric: Numeric) -> None:
-        super().__init__(numeric.size)
-        self._numeric = numeric
-        self._encode = encoder_for(numeric.element)
+    def __init__(self, component: Converter, length: int) -> None:
+        super().__init__(component.size * length)
+        self._component = component
+        self._length = length
 
-    def convert(self, value: Any, stream: int | None) -> bytes | DeviceArray:
-        if isinstance(value, bytes | bytearray | ctypes.Structure) or _is_record(value):
-            return Struct(self.size).convert(value, stream)
-        components = self._components_of(value)
-        if len(components) != self._numeric.length:
-            raise Refused(f"has {len(components)} components, and must have {self._numeric.length}")
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if _has_no_numbers(value) or self._is_stored_alike(value):
+            return _exactly(self.size, host_bytes(value) or b"")
+        components = items_of(value, self._length, "components")
         try:
-            return b"".join(map(self._encode, components))
+            return Converted(b"".join([self._component.convert(component, None).data for component in components]))
         except Refused as refused:
             raise Refused(f"has a component that {refused}") from None
 
-    def _components_of(self, value: Any) -> Sequence[object]:
-        if isinstance(value, numbers.Complex):
-            is_pair = self._numeric.as_complex and not isinstance(value, numbers.Real)
-            if is_pair or self._numeric.form == "complex":
-                return value.real, value.imag
-        if not isinstance(value, Sized) or hasattr(value, "__cuda_array_interface__"):
-            raise Refused(f"is of type {type(value).__name__}. Pass a tuple of its {self._numeric.length} components")
-        return list(cast("Iterable[object]", value))
+    def _is_stored_alike(self, value: Any) -> bool:
+        """Detect a NumPy array whose bytes are already right, so that a long table is not converted item by item."""
+        if not isinstance(self._component, Number) or not hasattr(value, "__array_interface__"):
+            return False
+        return bool(value.shape == (self._length,) and str(value.dtype) == self._component.element)
+
+
+class Complex(Vector):
+    """Two floats that also take a complex number. A real number suits a complex type, and not a float2 or a double2."""
+
+    def __init__(self, component: Converter, *, takes_real: bool) -> None:
+        super().__init__(component, 2)
+        self._takes_real = takes_real
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if isinstance(value, numbers.Complex) and (self._takes_real or not isinstance(value, numbers.Real)):
+            value = (value.real, value.imag)
+        return super().convert(value, stream)
 
 
 class Pointer(Converter):
-    """With no `elements`, it takes an array of any."""
+    """A pointer or a reference. It takes an array, None, or an address."""
 
-    def __init__(self, elements: tuple[str, ...] = (), alignment: int = 1, *, is_const: bool) -> None:
+    def __init__(self, pointer: cpp_types.Pointer) -> None:
         super().__init__(POINTER_SIZE)
-        self._elements = elements
-        self.alignment = alignment
-        self._is_const = is_const
+        self._pointer = pointer
+        if pointer.pointee is not None:
+            self.alignment = pointer.pointee.alignment
 
-    def convert(self, value: Any, stream: int | None) -> bytes | DeviceArray:
+    def convert(self, value: Any, stream: int | None) -> Converted:
         array = read_array(value, stream)
         if array is None:
-            return _address_bytes(value)
-        if self._elements and array.element and array.element not in self._elements:
+            return Converted(address_bytes(self._address_in(value)))
+        self.check(array)
+        return Converted(address_bytes(array.address), array)
+
+    def check(self, array: DeviceArray) -> None:
+        """Refuse an array that this pointer must not point to."""
+        if array.element and (wanted := self._elements_wanted(array)):
+            held = f"records of {array.element_size} bytes" if array.element == RECORDS else array.element
             raise Refused(
-                f"holds {array.element}, and must hold {' or '.join(self._elements)}. "
+                f"holds {held}, and must hold {wanted}. "
                 "Convert it, or to have its bytes read as they are, pass its address as an int"
             )
-        if array.is_read_only and not self._is_const:
+        if array.is_read_only and not self._pointer.is_const:
             raise Refused("is read-only, and the kernel may write to it. Pass a copy, or make it a pointer to const")
         if array.address % self.alignment:
             raise Refused(
                 f"starts at {array.address:#x}, and must start at a multiple of {self.alignment}. Pass a copy"
             )
-        return array
+
+    def _elements_wanted(self, array: DeviceArray) -> str | None:
+        """Describe the elements that the array should have, or return None if its elements are right."""
+        pointee = self._pointer.pointee
+        if pointee is None:
+            return None
+        if isinstance(pointee, cpp_types.Struct):
+            # An array of plain numbers is a common way to allocate structs, so only records are compared.
+            is_right = array.element != RECORDS or array.element_size == pointee.size
+            wanted = f"records of {pointee.size} bytes, the size of {pointee.name} with its padding"
+        elif isinstance(pointee, cpp_types.Pointer):
+            is_right = array.element in ("int64", "uint64")
+            wanted = "int64 or uint64"
+        elif pointee.element.startswith("float8"):
+            is_right = array.element_size == 1 and array.element in (pointee.element, *_PLAIN_BYTES)
+            wanted = f"{pointee.element} or plain bytes"
+        elif pointee.element == "int8" and pointee.form == "scalar":
+            is_right = array.element_size == 1
+            wanted = "int8 or other elements of one byte"
+        else:
+            is_right = array.element in (pointee.element, pointee.as_complex)
+            wanted = " or ".join(filter(None, (pointee.element, pointee.as_complex)))
+        return None if is_right else wanted
+
+    def _address_in(self, value: Any) -> int:
+        """Return the address that a value other than an array stands for."""
+        if isinstance(value, strided):
+            value = value.array
+        if value is None:
+            return 0
+        if isinstance(value, ctypes.c_void_p):
+            return value.value or 0
+        if (handle := _handle_in(value)) is not None:
+            return handle
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise Refused(
+                f"is of type {type(value).__name__}, and must be an array on a GPU, None, or an address as an int"
+            )
+        address = numerics.checked_integer(value, range(1 << 64))
+        # The address of a device function can be small. So can that of host memory which is registered with the driver.
+        if 0 < address < LOWEST_ADDRESS and not (self._pointer.is_function or contexts.is_pinned(address)):
+            raise Refused(
+                f"is {address}, which is too small to be an address on a GPU. Check the order of the arguments. "
+                "To pass it all the same, wrap it in ctypes.c_void_p"
+            )
+        return address
 
 
-class Unknown(Struct):
-    """Only its size is known. With a pointer's size, it takes what a pointer does."""
+class Unknown(Opaque):
+    """A parameter of which only the size is known. If that is the size of a pointer, it also takes an array."""
 
-    _advice = (
-        "The code does not tell this parameter's type, so a number must come with a type of its own, such as "
-        'numpy.float32(2) or ctypes.c_int(2). A Kernel that is made from a Program knows the types, for extern "C" too'
-    )
+    def __init__(self, size: int) -> None:
+        super().__init__(
+            size,
+            "The code does not tell this parameter's type, so a number must come with a type of its own, such as "
+            "numpy.float32(2) or ctypes.c_int(2). A Kernel that is made from a Program knows the types, for "
+            'extern "C" too',
+        )
 
-    def convert(self, value: Any, stream: int | None) -> bytes | DeviceArray:
-        if self.size == POINTER_SIZE and not _is_record(value):
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if self.size == POINTER_SIZE and not is_numpy_scalar(value) and not is_record(value):
             if array := read_array(value, stream):
-                return array
+                return Converted(address_bytes(array.address), array)
             # A double is unlikely to be given as so large an int.
             is_address = type(value) is int and (value == 0 or value >= LOWEST_ADDRESS)
-            if is_address or value is None or _is_driver_pointer(value):
-                return _address_bytes(value)
+            if is_address or value is None or _handle_in(value) is not None:
+                return _ANY_POINTER.convert(value, stream)
         return super().convert(value, stream)
 
 
-def converter_for(kind: cpp_types.CppType) -> Converter:
-    if isinstance(kind, cpp_types.Unknown):
-        return Unknown(kind.size)
-    if isinstance(kind, Numeric):
-        return Number(kind) if kind.form == "scalar" else Vector(kind)
-    if not isinstance(kind, cpp_types.Pointer):
-        return Struct(kind.size)
-    to = kind.pointee
-    if isinstance(to, cpp_types.Pointer):
-        return Pointer(("int64", "uint64"), POINTER_SIZE, is_const=kind.is_const)
-    if not isinstance(to, Numeric) or to == Numeric("scalar", "int8", 1, 1):
-        return Pointer(is_const=kind.is_const)
-    return Pointer(tuple(filter(None, (to.element, to.as_complex))), to.alignment, is_const=kind.is_const)
+_ANY_POINTER = Pointer(cpp_types.Pointer(None, is_const=True))
+address_bytes = struct.Struct("<Q").pack
+
+
+def numeric_converter(numeric: cpp_types.Numeric) -> Converter:
+    is_float8 = numeric.element.startswith("float8")
+    number = Float8(numeric.element) if is_float8 else Number(numeric.element)
+    if numeric.form == "scalar":
+        return number
+    if numeric.form == "complex" or numeric.as_complex:
+        return Complex(number, takes_real=numeric.form == "complex")
+    return Vector(number, numeric.length)
+
+
+def items_of(value: Any, length: int, noun: str) -> list[Any]:
+    """Return the items of a tuple, a list or an array in the host's memory, which must have `length` of them."""
+    is_ordered = isinstance(value, Sized) and not isinstance(value, Mapping | Set | str)
+    if not is_ordered or hasattr(value, "__cuda_array_interface__"):
+        raise Refused(f"is of type {type(value).__name__}. Pass a tuple of its {length} {noun}")
+    if len(value) != length:
+        raise Refused(f"has {len(value)} {noun}, and must have {length}")
+    return list(value)
 
 
 def host_bytes(value: Any) -> bytes | None:
-    """The bytes of a ctypes value, a NumPy scalar or array, or any other buffer."""
+    """Return the bytes of a ctypes value, a NumPy scalar or array, a tensor map or any buffer. Else return None."""
     if hasattr(value, "__array_interface__"):
         return None if value.dtype.hasobject else bytes(value.tobytes())
+    if type(value).__name__ in ("CUtensorMap", "CUtensorMap_st") and hasattr(value, "getPtr"):
+        return ctypes.string_at(value.getPtr(), _TENSOR_MAP_SIZE)
+    if type(value).__name__ == "TensorMapDescriptor":
+        # cuda.core gives the bytes only to its own launcher, as a table of pointers to the arguments.
+        arguments = importlib.import_module("cuda.core._kernel_arg_handler").ParamHolder([value])
+        return ctypes.string_at(ctypes.c_void_p.from_address(arguments.ptr), _TENSOR_MAP_SIZE)
     try:
         return memoryview(value).tobytes()
     except (TypeError, BufferError):
         return None
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
+    """Detect a NumPy scalar or array that has named fields."""
     return hasattr(value, "__array_interface__") and value.dtype.names is not None
 
 
-def _is_driver_pointer(value: object) -> bool:
-    return type(value).__name__ == "CUdeviceptr"
+def _has_no_numbers(value: Any) -> bool:
+    """Detect a value that has no numbers of its own to convert, and so is taken as its bytes."""
+    return isinstance(value, bytes | bytearray | ctypes.Structure) or is_record(value)
 
 
-def _address_bytes(value: Any) -> bytes:
-    if isinstance(value, ctypes.c_void_p):
-        value = value.value
-    if value is None:
-        return bytes(POINTER_SIZE)
-    if isinstance(value, bool) or not (isinstance(value, numbers.Integral) or _is_driver_pointer(value)):
-        raise Refused(
-            f"is of type {type(value).__name__}, and must be an array on a GPU, None, or an address as an int"
-        )
-    return _encode_address(int(value))
+def _exactly(size: int, data: bytes) -> Converted:
+    if len(data) != size:
+        raise Refused(f"has {len(data)} bytes, and must have {size}. Check its type, its fields and its padding")
+    return Converted(data)
 
 
-_encode_address = encoder_for("uint64")
+def _handle_in(value: Any) -> int | None:
+    """Return the handle that a texture, a surface, a graph or a CUdeviceptr holds. Return None for any other value."""
+    name = type(value).__name__
+    if name in _BINDINGS_HANDLES:
+        return int(value)
+    if name in _HANDLE_OWNERS:
+        return int(value.ptr if hasattr(value, "ptr") else value.handle)
+    return None

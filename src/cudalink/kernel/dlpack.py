@@ -1,7 +1,6 @@
-"""The consumer's side of DLPack, whose structures are those of dlpack.h."""
+"""Read an array through the DLPack protocol. The structures are defined in dlpack.h."""
 
 import ctypes
-import math
 from typing import Any, NamedTuple
 
 from cudalink.kernel.errors import Refused
@@ -10,7 +9,18 @@ CUDA, CUDA_MANAGED = 2, 13
 _LEGACY_STREAM = 1
 _READ_ONLY, _IS_COPY = 1, 2
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_NAMED_KINDS = {
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+_MAJOR_VERSION = 1
 
 
 class _Tensor(ctypes.Structure):
@@ -46,11 +56,11 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 
 
 class Exported(NamedTuple):
-    """`strides` count elements. The `capsule` is only borrowed from, so it frees the export as it dies."""
+    """An exported array. `strides` are in bytes. The `capsule` is not consumed, so it frees the export when it dies."""
 
     address: int
-    size: int
     element: str
+    element_size: int
     shape: list[int]
     strides: list[int] | None
     is_read_only: bool
@@ -58,23 +68,28 @@ class Exported(NamedTuple):
 
 
 def export(array: Any, stream: int | None) -> Exported:
-    """The producer makes the array ready on this stream, or on the default one."""
+    """Ask an array's package to export the array, and to make it ready on this stream or on the default stream."""
     capsule = _capsule_of(array, stream or _LEGACY_STREAM)
     name = _name_of(capsule)
     if name == b"dltensor":
         tensor, flags = _Tensor.from_address(_pointer_in(capsule, name)), 0
     else:
         versioned = _Versioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
+        if versioned.major != _MAJOR_VERSION:
+            raise Refused(
+                f"exports version {versioned.major}.{versioned.minor} of DLPack, and cudalink reads version "
+                f"{_MAJOR_VERSION}. Upgrade cudalink, or pass the array's address as an int"
+            )
         tensor, flags = versioned.tensor, versioned.flags
     if flags & _IS_COPY:
         raise Refused("exports a copy of itself, which would be freed while the kernel runs")
-    shape = tensor.shape[: tensor.rank]
+    element_size = (tensor.bits * tensor.lanes + 7) // 8
     return Exported(
         address=tensor.data + tensor.byte_offset,
-        size=math.prod(shape) * tensor.bits * tensor.lanes // 8,
         element=_element_of(tensor),
-        shape=shape,
-        strides=tensor.strides[: tensor.rank] if tensor.strides else None,
+        element_size=element_size,
+        shape=tensor.shape[: tensor.rank],
+        strides=[stride * element_size for stride in tensor.strides[: tensor.rank]] if tensor.strides else None,
         is_read_only=bool(flags & _READ_ONLY),
         capsule=capsule,
     )
@@ -82,15 +97,15 @@ def export(array: Any, stream: int | None) -> Exported:
 
 def _capsule_of(array: Any, stream: int) -> object:
     try:
-        return array.__dlpack__(stream=stream, max_version=(1, 0))
+        return array.__dlpack__(stream=stream, max_version=(_MAJOR_VERSION, 1))
     except TypeError:
-        # This is how the protocol tells a producer that is older than its version 1.
+        # This is how the protocol detects a producer that is older than version 1.
         return array.__dlpack__(stream=stream)
 
 
 def _element_of(tensor: _Tensor) -> str:
-    if tensor.kind == _BOOL:
-        return "bool"
+    if tensor.kind in _NAMED_KINDS:
+        return _NAMED_KINDS[tensor.kind]
     if tensor.kind in _KINDS:
         return f"{_KINDS[tensor.kind]}{tensor.bits}"
     return f"DLPack's type {tensor.kind} of {tensor.bits} bits"

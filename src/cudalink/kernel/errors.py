@@ -13,7 +13,7 @@ class Refused(Exception):
 
 
 class WrongCall(Exception):
-    """A launch cannot be made as it is asked for. Whoever knows the signature makes an InputError of this."""
+    """A launch cannot be made as it is asked for. `Kernel` turns this into an InputError."""
 
 
 _FAULTS = {
@@ -24,7 +24,7 @@ _FAULTS = {
     "INVALID_PC": "jumped to a wrong address",
     "HARDWARE_STACK_ERROR": "overran its stack",
     "ASSERT": "failed an assert",
-    "LAUNCH_FAILED": "trapped, as one does that syncs its grid without cooperative=True",
+    "LAUNCH_FAILED": "trapped, as a kernel does that syncs its grid in a launch that is not cooperative",
     "LAUNCH_TIMEOUT": "ran for longer than the display allows",
 }
 _AFTER_A_FAULT = (
@@ -40,7 +40,8 @@ _ADVICE = {
     "OUT_OF_MEMORY": "The GPU has no room for the code, its variables or its threads' stacks. Free some memory.",
     "COOPERATIVE_LAUNCH_TOO_LARGE": (
         "All blocks of a cooperative launch must run at once. The grid can have at most occupancy(block, "
-        "shared_memory).blocks times the GPU's count of multiprocessors."
+        "shared_memory).blocks times the GPU's count of multiprocessors. A kernel that syncs its grid is launched "
+        "cooperatively unless you pass cooperative=False."
     ),
     "INVALID_CLUSTER_SIZE": "This GPU cannot place such a cluster. Use a smaller one, or smaller blocks.",
     "LAUNCH_OUT_OF_RESOURCES": "The block needs more registers than this GPU has. Use a smaller one.",
@@ -51,7 +52,7 @@ _ADVICE = {
 
 
 def explain(cause: DriverError, action: str) -> DriverError:
-    """`action` is the subject of the first sentence."""
+    """Return the driver's error with its cause and its remedy. `action` is what failed, such as "Launching k"."""
     release = driver.version()
     assert release is not None
     status, description = driver.bindings().cuGetErrorString(getattr(driver.bindings().CUresult, cause.status))

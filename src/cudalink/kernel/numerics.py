@@ -1,4 +1,4 @@
-"""The numeric types of CUDA C++, and the bytes that a Python number has as each of them."""
+"""Convert a Python number to the bytes of a numeric C++ type."""
 
 import contextlib
 import ctypes
@@ -7,36 +7,104 @@ import numbers
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudalink.formats.cpp_types import size_of
 from cudalink.kernel.arrays import is_numpy_scalar
 from cudalink.kernel.errors import Refused
 
-_FLOAT_FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
-_BFLOAT16_DIGITS, _BFLOAT16_LEAST_EXPONENT = 8, -125
+# The `struct` module's formats. It checks an integer's range, and refuses a finite float that would become infinite.
+INTEGER_FORMATS = {
+    "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"
+}  # fmt: skip
+FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
+
+
+class _SmallFloat(NamedTuple):
+    """A float that the `struct` module lacks. `largest`, `nan` and `infinity` are bit patterns, without the sign."""
+
+    size: int
+    fraction_bits: int
+    bias: int
+    largest: int
+    nan: int
+    infinity: int | None = None
+
+    def pack(self, number: float) -> bytes:
+        """Round a number to the nearest value, ties to even, and return its bytes."""
+        sign_bit = 1 << 8 * self.size - 1
+        bits = self._magnitude(abs(number))
+        # Some formats have their NaN in the place of a negative zero.
+        if math.copysign(1, number) < 0 and (bits or self.nan != sign_bit):
+            bits |= sign_bit
+        return bits.to_bytes(self.size, "little")
+
+    def _magnitude(self, number: float) -> int:
+        if math.isnan(number):
+            return self.nan
+        if math.isinf(number) and self.infinity:
+            return self.infinity
+        # Subnormal numbers have the exponent of the smallest normal number.
+        exponent = math.frexp(max(number, 2.0 ** (1 - self.bias)))[1] - 1
+        significand = round(math.ldexp(number, self.fraction_bits - exponent))
+        bits = (exponent + self.bias - 1 << self.fraction_bits) + significand
+        if bits > self.largest:
+            raise OverflowError
+        return bits
+
+
+def _pack_power_of_two(number: float) -> bytes:
+    """Return the byte of a float8_e8m0fnu, which is a biased exponent with no sign and no fraction."""
+    if math.isnan(number):
+        return b"\xff"
+    if number <= 0:
+        raise Refused(f"is {number}, and must be positive, because that type holds only powers of two")
+    fraction, exponent = math.frexp(number)
+    bits = max(exponent + 125 + round(2 * fraction), 0)
+    if bits >= 0xFF:
+        raise OverflowError
+    return bytes([bits])
+
+
+_FLOAT_PACKERS: dict[str, Callable[[float], bytes]] = {
+    **{element: struct.Struct(f"<{code}").pack for element, code in FLOAT_FORMATS.items()},
+    "bfloat16": _SmallFloat(2, fraction_bits=7, bias=127, largest=0x7F7F, nan=0x7FC0, infinity=0x7F80).pack,
+    "float8_e4m3fn": _SmallFloat(1, fraction_bits=3, bias=7, largest=0x7E, nan=0x7F).pack,
+    "float8_e5m2": _SmallFloat(1, fraction_bits=2, bias=15, largest=0x7B, nan=0x7E, infinity=0x7C).pack,
+    "float8_e4m3fnuz": _SmallFloat(1, fraction_bits=3, bias=8, largest=0x7F, nan=0x80).pack,
+    "float8_e5m2fnuz": _SmallFloat(1, fraction_bits=2, bias=16, largest=0x7F, nan=0x80).pack,
+    "float8_e8m0fnu": _pack_power_of_two,
+}
 
 
 def encoder_for(element: str) -> Callable[[object], bytes]:
-    """A function that raises `Refused` for what is no number, or does not fit."""
-    if element == "bfloat16":
-        return _float_encoder(_pack_bfloat16)
-    if element in _FLOAT_FORMATS:
-        return _float_encoder(struct.Struct(_FLOAT_FORMATS[element]).pack)
-    size = size_of(element)
-    count = 2 if element == "bool" else 1 << 8 * size
-    least = -count // 2 if element.startswith("int") else 0
-    return _integer_encoder(least, least + count - 1, size)
+    """Return a function that gives a number's bytes. It raises `Refused` if the value is no number or does not fit."""
+    if element in _FLOAT_PACKERS:
+        return _float_encoder(_FLOAT_PACKERS[element])
+    size, allowed = size_of(element), range_of(element)
 
-
-def _integer_encoder(least: int, most: int, size: int) -> Callable[[object], bytes]:
     def encode(value: object) -> bytes:
-        number = value if type(value) is int else _whole_number(value)
-        if not least <= number <= most:
-            raise Refused(f"is {_shown(number)}, and must be from {least} to {most}")
+        number = checked_integer(value, allowed)
         return number.to_bytes(size, "little", signed=number < 0)
 
     return encode
+
+
+def range_of(element: str, bits: int | None = None) -> range:
+    """Return the values of an integer type, or of a bit-field of that type with this many bits."""
+    if element == "bool":
+        return range(2)
+    count = 1 << (bits or 8 * size_of(element))
+    if element.startswith("int"):
+        return range(-count // 2, count // 2)
+    return range(count)
+
+
+def checked_integer(value: object, allowed: range) -> int:
+    number = value if type(value) is int else _whole_number(value)
+    if number not in allowed:
+        raise Refused(f"is {_shown(number)}, and must be from {allowed.start} to {allowed.stop - 1}")
+    return number
 
 
 def _whole_number(value: object) -> int:
@@ -62,22 +130,14 @@ def _float_encoder(pack: Callable[[float], bytes]) -> Callable[[object], bytes]:
 
 
 def _shown(number: float) -> str:
-    """Python refuses to print an int of thousands of digits."""
+    """Return a number as text for a message. Python refuses to print an int of thousands of digits."""
     if isinstance(number, int) and number.bit_length() > 256:
         return f"a number of {number.bit_length()} bits"
     return str(number)
 
 
-def _pack_bfloat16(number: float) -> bytes:
-    """It is rounded once, to the nearest. What is left fits the upper half of a float."""
-    if math.isfinite(number):
-        step = 2.0 ** (max(math.frexp(number)[1], _BFLOAT16_LEAST_EXPONENT) - _BFLOAT16_DIGITS)
-        number = math.copysign(round(number / step) * step, number)
-    return struct.pack("<f", number)[2:]
-
-
 def _plain_number(value: Any) -> Any:
-    """An int, or a real number that has lost no digit."""
+    """Return the int or the real number that a value stands for, without losing a digit."""
     if type(value) is int or type(value) is float:
         return value
     if isinstance(value, ctypes._SimpleCData):

@@ -1,6 +1,5 @@
-"""The grid, block, cluster and shared memory of a launch, and which of them a kernel can have."""
+"""Read the grid, block, cluster and shared memory of a launch, and check them against a kernel's limits."""
 
-import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from cudalink.kernel.occupancy import MOST_THREADS_IN_A_BLOCK, MULTIPROCESSORS, 
 
 Ints = int | tuple[int, ...]
 DimensionsArgument = Ints | list[int]
-_SHAPES_KEPT = 1024
 _FIRST_WITH_CLUSTERS = 90
 _MOST_BLOCKS_IN_A_CLUSTER = 16
 
@@ -28,26 +26,38 @@ class Dimensions(NamedTuple):
         return self.x * self.y * self.z
 
 
-_LARGEST_GRID = Dimensions((1 << 31) - 1, 65535, 65535)
+LARGEST_GRID = Dimensions((1 << 31) - 1, 65535, 65535)
 _LARGEST_BLOCK = Dimensions(1024, 1024, 64)
 
 
-class Shape(NamedTuple):
-    """`shared_memory` is the dynamic bytes of each block. `cluster` is the one that was asked for at the launch."""
+class Blocks(NamedTuple):
+    """The blocks of a launch, as the caller asked for them. Unlike the grid, they seldom change between calls.
 
-    grid: Dimensions
+    `shared_memory` is the dynamic bytes of each block. It is None, like `cluster`, if the caller did not give it.
+    """
+
     block: Dimensions
-    shared_memory: int
+    shared_memory: int | None
     cluster: Dimensions | None
 
 
-def read_shape(grid: object, block: object, shared_memory: object, cluster: object) -> Shape:
-    """One that some kernel could have. Its grid may be empty."""
-    return _shape_of(
-        _as_ints("grid", grid),
-        _as_ints("block", block),
-        _as_ints("shared_memory", shared_memory),
-        None if cluster is None else _as_ints("cluster", cluster),
+def read_grid(grid: object) -> Dimensions:
+    """Return a grid that some kernel could have, or raise `WrongCall`. The grid may be empty."""
+    dimensions = read_dimensions("grid", grid, least=0)
+    _check_within("grid", dimensions, LARGEST_GRID)
+    return dimensions
+
+
+def read_blocks(block: object, shared_memory: object, cluster: object) -> Blocks:
+    """Return blocks that some kernel could have, or raise `WrongCall`."""
+    dimensions = read_dimensions("block", block)
+    _check_within("block", dimensions, _LARGEST_BLOCK)
+    if dimensions.volume > MOST_THREADS_IN_A_BLOCK:
+        raise WrongCall(f"block has {dimensions.volume} threads, and can have at most {MOST_THREADS_IN_A_BLOCK}")
+    return Blocks(
+        dimensions,
+        None if shared_memory is None else read_shared_memory(shared_memory),
+        None if cluster is None else read_dimensions("cluster", cluster),
     )
 
 
@@ -79,26 +89,25 @@ def read_shared_memory(given: object) -> int:
     return size
 
 
-@functools.lru_cache(_SHAPES_KEPT)
-def _shape_of(grid: Ints, block: Ints, shared_memory: Ints, cluster: Ints | None) -> Shape:
-    shape = Shape(
-        read_dimensions("grid", grid, least=0),
-        read_dimensions("block", block),
-        read_shared_memory(shared_memory),
-        None if cluster is None else read_dimensions("cluster", cluster),
-    )
-    _check_within("grid", shape.grid, _LARGEST_GRID)
-    _check_within("block", shape.block, _LARGEST_BLOCK)
-    if shape.block.volume > MOST_THREADS_IN_A_BLOCK:
-        raise WrongCall(f"block has {shape.block.volume} threads, and can have at most {MOST_THREADS_IN_A_BLOCK}")
-    return shape
+def check_blocks(entry: EntryPoint, blocks: Blocks) -> None:
+    """Raise `WrongCall` if this machine code cannot be launched with these blocks."""
+    _check_block(entry, blocks.block)
+    _check_shared_memory(entry, blocks.shared_memory)
+    _check_cluster(entry, blocks.cluster)
 
 
-def check_shape(entry: EntryPoint, shape: Shape) -> None:
-    """Refuse one that this machine code cannot have."""
-    _check_block(entry, shape.block)
-    _check_shared_memory(entry, shape.shared_memory)
-    _check_cluster(entry, shape)
+def check_grid(entry: EntryPoint, grid: Dimensions, blocks: Blocks) -> None:
+    """Raise `WrongCall` if the grid cannot be divided into the launch's clusters."""
+    cluster = cluster_of(entry, blocks.cluster)
+    if cluster and any(map(operator.mod, grid, cluster)) and not entry.grid_counts_clusters:
+        raise WrongCall(f"grid is {grid}, and must be a multiple of the cluster, {cluster}. Both count blocks")
+
+
+def cluster_of(entry: EntryPoint, given: Dimensions | None) -> Dimensions | None:
+    """Return the cluster that a launch has: the caller's, or else the cluster that the kernel was compiled for."""
+    if given is None and entry.required_cluster:
+        return Dimensions(*entry.required_cluster)
+    return given
 
 
 def _check_within(what: str, given: Dimensions, largest: Dimensions) -> None:
@@ -124,9 +133,16 @@ def _check_block(entry: EntryPoint, block: Dimensions) -> None:
         )
 
 
-def _check_shared_memory(entry: EntryPoint, dynamic: int) -> None:
+def _check_shared_memory(entry: EntryPoint, dynamic: int | None) -> None:
+    if dynamic is None:
+        if entry.uses_dynamic_shared_memory:
+            raise WrongCall(
+                "shared_memory is not given, and the kernel uses an extern __shared__ array. Pass the size of that "
+                "array in bytes, or shared_memory=0 if this launch does not touch it"
+            )
+        return
     multiprocessor = MULTIPROCESSORS.get(entry.arch.number)
-    # Of another architecture the driver is the judge, but it is given only 32 bits.
+    # The driver checks the limit of any other architecture, but it is given only 32 bits.
     most = multiprocessor.most_shared_memory if multiprocessor else (1 << 31) - 1
     static = entry.resources.shared_memory
     if static + dynamic > most:
@@ -136,9 +152,8 @@ def _check_shared_memory(entry: EntryPoint, dynamic: int) -> None:
         )
 
 
-def _check_cluster(entry: EntryPoint, shape: Shape) -> None:
-    required = Dimensions(*entry.required_cluster) if entry.required_cluster else None
-    cluster = shape.cluster or required
+def _check_cluster(entry: EntryPoint, given: Dimensions | None) -> None:
+    required, cluster = cluster_of(entry, None), cluster_of(entry, given)
     if cluster is None:
         if entry.needs_cluster:
             raise WrongCall("The kernel has __cluster_dims__ with no size, so the launch needs cluster=")
@@ -151,5 +166,3 @@ def _check_cluster(entry: EntryPoint, shape: Shape) -> None:
         raise WrongCall(f"cluster has {cluster.volume} blocks, and can have at most {_MOST_BLOCKS_IN_A_CLUSTER}")
     if entry.cluster_bound and cluster.volume > entry.cluster_bound:
         raise WrongCall(f"cluster has {cluster.volume} blocks, and its __launch_bounds__ allow {entry.cluster_bound}")
-    if any(map(operator.mod, shape.grid, cluster)) and not entry.grid_counts_clusters:
-        raise WrongCall(f"grid is {shape.grid}, and must be a multiple of the cluster, {cluster}. Both count blocks")

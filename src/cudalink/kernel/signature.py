@@ -1,17 +1,22 @@
-"""Checking a call's arguments against a kernel's parameters."""
+"""Check a call's arguments against a kernel's parameters, and pack them into bytes."""
 
+import itertools
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from cudalink.errors import InputError
+from cudalink.kernel import arrays, structs
 from cudalink.kernel.arrays import DeviceArray
-from cudalink.kernel.converters import POINTER_SIZE, converter_for
+from cudalink.kernel.converters import Converted, Converter
 from cudalink.kernel.description import Description
 from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
 
-# This is the qualifier of a pointee, and not of an argument of a template or a function.
+# This matches the qualifier of a pointee, and not the qualifier of a template's or a function's argument.
 _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"
+
+# Where a value is in a call: the index of its argument, and then the names and indices that lead to it in a struct.
+Path = tuple[Any, ...]
 
 
 class Parameter:
@@ -29,20 +34,36 @@ class Parameter:
         return f"<Parameter {self}>"
 
 
-class Arguments(NamedTuple):
-    """`values` has the bytes of each argument. `arrays` has those that are arrays, by their index."""
+class Value(NamedTuple):
+    """An argument, or a member or an item of an argument. `offset` is its place in the bytes of all the arguments.
 
-    values: list[bytes]
-    arrays: dict[int, DeviceArray]
+    A value that `is_split`, such as a dict, is not converted itself. Its parts follow it as values of their own.
+    """
+
+    path: Path
+    given: Any
+    converter: Converter
+    offset: int
+    is_split: bool
+
+
+class Arguments(NamedTuple):
+    """The arguments of a call that passed the checks. `data` has their bytes, one argument after the other."""
+
+    data: bytearray
+    values: list[Value]
+    converted: dict[Path, Converted]
+    arrays: dict[Path, DeviceArray]
 
 
 class Signature:
-    """`sizes` are those in the cubin. `find_names` gives the parameters' names if it can, and only messages need it."""
+    """A kernel's name and parameters. Its `str` is the kernel's declaration."""
 
     def __init__(self, name: str, description: Description) -> None:
         self.name = name
-        self.parameters = tuple(Parameter(spelling, kind.size) for spelling, kind in description.parameters)
-        self.converters = tuple(converter_for(kind) for _, kind in description.parameters)
+        self.parameters = tuple(Parameter(spelling, cpp_type.size) for spelling, cpp_type in description.parameters)
+        self._converters = [structs.converter_for(cpp_type) for _, cpp_type in description.parameters]
+        *self._offsets, self._size = itertools.accumulate((parameter.size for parameter in self.parameters), initial=0)
         self._find_names = description.find_names
 
     def __str__(self) -> str:
@@ -52,29 +73,62 @@ class Signature:
         names = self._find_names() or [""] * len(self.parameters)
         return [f"{parameter} {name}".rstrip() for parameter, name in zip(self.parameters, names, strict=True)]
 
-    def _describe(self, index: int) -> str:
-        return f"{index + 1} ({self._declarations()[index]})"
-
     def error(self, wrong: WrongCall) -> InputError:
+        """Return the error that a user gets for a wrong call. It shows the signature."""
         return InputError(f"{wrong}.\nThe kernel is {self}.")
 
     def bind(self, given: Sequence[object], stream: int | None) -> Arguments:
-        """`stream` is the one that the launch will go on, if that is known."""
+        """Check and convert the arguments of a call, or raise `WrongCall`. `stream` is the user's, or None."""
         if len(given) != len(self.parameters):
             raise WrongCall(self._about_count(given))
-        arguments = Arguments([], {})
-        for index, converter in enumerate(self.converters):
-            try:
-                value = converter.convert(given[index], stream)
-            except Refused as refused:
-                raise WrongCall(f"Argument {self._describe(index)} {refused}") from None
-            except UNREADABLE as error:
-                raise WrongCall(f"Argument {self._describe(index)} cannot be read: {error!r}") from error
-            if isinstance(value, DeviceArray):
-                arguments.arrays[index] = value
-                value = value.address.to_bytes(POINTER_SIZE, "little")
-            arguments.values.append(value)
+        values: list[Value] = []
+        for index, converter in enumerate(self._converters):
+            values += self._values_in((index,), given[index], converter, self._offsets[index])
+        if stream is None:
+            stream = arrays.stream_for_dlpack([value.given for value in values])
+        arguments = Arguments(bytearray(self._size), values, {}, {})
+        for value in values:
+            if not value.is_split:
+                self._store(value, stream, arguments)
         return arguments
+
+    def _values_in(self, path: Path, given: object, converter: Converter, offset: int) -> Iterator[Value]:
+        """Yield a value, and then the values in its parts."""
+        try:
+            parts = converter.split(given)
+        except Refused as refused:
+            raise WrongCall(f"{self._subject(path)} {refused}") from None
+        yield Value(path, given, converter, offset, is_split=parts is not None)
+        for part in parts or ():
+            yield from self._values_in((*path, part.key), part.value, part.converter, offset + part.offset)
+
+    def _store(self, value: Value, stream: int | None, arguments: Arguments) -> None:
+        try:
+            data, array = arguments.converted[value.path] = value.converter.convert(value.given, stream)
+        except Refused as refused:
+            raise WrongCall(f"{self._subject(value.path)} {refused}") from None
+        except UNREADABLE as error:
+            raise WrongCall(f"{self._subject(value.path)} cannot be read: {error!r}") from error
+        if isinstance(value.converter, structs.BitField):
+            structs.add_bits(arguments.data, value.offset, data)
+        else:
+            arguments.data[value.offset : value.offset + len(data)] = data
+        if array is not None:
+            arguments.arrays[value.path] = array
+
+    def _describe(self, path: Path) -> str:
+        """Return words such as "argument 2 (float* y)" or "member 'rows[1].x' of argument 1 (Params p)"."""
+        index, *keys = path
+        argument = f"argument {index + 1} ({self._declarations()[index]})"
+        if not keys:
+            return argument
+        member = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
+        return f"member '{member.removeprefix('.')}' of {argument}"
+
+    def _subject(self, path: Path) -> str:
+        """Describe a value for the start of a sentence."""
+        words = self._describe(path)
+        return words[0].upper() + words[1:]
 
     def _about_count(self, given: Sequence[object]) -> str:
         count = len(self.parameters)
@@ -82,19 +136,19 @@ class Signature:
         if len(given) == 1 and isinstance(given[0], tuple | list):
             return f"{problem}. Unpack a {type(given[0]).__name__} with *"
         if len(given) < count:
-            return f"{problem}. Argument {self._describe(len(given))} is the first that is missing"
+            return f"{problem}. {self._subject((len(given),))} is the first that is missing"
         return problem
 
-    def device_of(self, arrays: dict[int, DeviceArray]) -> int | None:
-        """The one GPU that these arrays are known to be on."""
+    def device_of(self, devices: dict[Path, int | None]) -> int | None:
+        """Return the GPU of the arrays, given the device of each. Raise `WrongCall` if they are on two GPUs."""
         first = device = None
-        for index, array in arrays.items():
-            if array.device is None or array.device == device:
+        for path, other in devices.items():
+            if other is None or other == device:
                 continue
             if first is not None:
                 raise WrongCall(
-                    f"Argument {self._describe(first)} is on GPU {device}, and argument {self._describe(index)} is on "
-                    f"GPU {array.device}. Copy one of them, or for peer access pass its address as an int"
+                    f"{self._subject(first)} is on GPU {device}, and {self._describe(path)} is on GPU {other}. "
+                    "Copy one of them, or for peer access pass its address as an int"
                 )
-            first, device = index, array.device
+            first, device = path, other
         return device

@@ -1,0 +1,136 @@
+"""Check a mirror, which is a ctypes structure or a NumPy dtype that a user wrote by hand to match a C++ struct.
+
+Both sides are flattened to their numbers and pointers, which are then compared by offset. A mirror may group its fields
+differently, name them differently, spell out the padding, and hold any member as plain bytes.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from cudalink.formats import cpp_types
+from cudalink.kernel.errors import Refused
+
+
+class _Field(NamedTuple):
+    """A number or a pointer in a struct. Signed and unsigned integers have the same bytes, and so are one kind.
+
+    The kind "bytes" matches everything. It is for unions, bit-fields, arrays of bytes and types that are not known.
+    """
+
+    path: str
+    offset: int
+    size: int
+    kind: Literal["an integer", "a float", "a small float", "bytes"]
+
+    def __str__(self) -> str:
+        return f"'{self.path}', {self.kind.replace('small ', '')} of {self.size} bytes at offset {self.offset}"
+
+
+def check(cpp_type: cpp_types.CppType, mirror: Any) -> None:
+    """Raise `Refused` if a ctypes class or a NumPy dtype of the right size has other offsets or kinds than the type."""
+    fields_of = _ctypes_fields if isinstance(mirror, type) else _numpy_fields
+    given = list(fields_of(mirror, "", 0))
+    by_byte = {byte: field for field in given for byte in range(field.offset, field.offset + field.size)}
+    by_path = {field.path: field for field in given}
+    for wanted in _cpp_fields(cpp_type, "", 0):
+        namesake = by_path.get(wanted.path)
+        # Two members of one kind that have changed places can be detected only by their names.
+        is_moved = namesake is not None and namesake.offset != wanted.offset
+        found = namesake if is_moved else by_byte.get(wanted.offset)
+        if is_moved or not _matches(wanted, found):
+            raise Refused(
+                f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
+                "Fix its fields, or pass a dict instead"
+            )
+
+
+def _matches(wanted: _Field, found: _Field | None) -> bool:
+    if found is None:
+        return False
+    # ctypes has no floats of 8 or 16 bits, so their bits are held in integers, several at a time for a vector.
+    if found.kind == "bytes" or (wanted.kind, found.kind) == ("a small float", "an integer"):
+        return True
+    # A wider integer, such as an int for a bool, only spills into padding. A member in that place would fail.
+    is_wide_enough = found.size >= wanted.size if found.kind == "an integer" else found.size == wanted.size
+    return (wanted.offset, wanted.kind) == (found.offset, found.kind) and is_wide_enough
+
+
+def _joined(path: str, name: str) -> str:
+    return ".".join(filter(None, (path, name)))
+
+
+def _number(path: str, offset: int, size: int, is_float: bool) -> _Field:
+    if not is_float:
+        return _Field(path, offset, size, "an integer")
+    return _Field(path, offset, size, "a float" if size > 2 else "a small float")
+
+
+def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator[_Field]:
+    """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are free."""
+    match cpp_type:
+        case cpp_types.Pointer():
+            yield _Field(path, offset, cpp_type.size, "an integer")
+        case cpp_types.Numeric(element=element, length=length) if not element.endswith("128"):
+            size = cpp_types.size_of(element)
+            for index in range(length):
+                yield _number(
+                    f"{path}[{index}]" if length > 1 else path, offset + index * size, size, "float" in element
+                )
+        case cpp_types.FixedArray(element=item) if item.size > 1:
+            for index in range(cpp_type.length):
+                yield from _cpp_fields(item, f"{path}[{index}]", offset + index * item.size)
+        case cpp_types.Struct(is_union=False):
+            for member in cpp_type.members or ():
+                if member.bits is None:
+                    yield from _cpp_fields(member.type, _joined(path, member.name), offset + member.offset)
+        case cpp_types.View():
+            yield _Field(_joined(path, "the address"), offset + cpp_type.pointer_offset, 8, "an integer")
+            size = cpp_types.size_of(cpp_type.index)
+            for noun, starts in (("length", cpp_type.extent_offsets), ("stride", cpp_type.stride_offsets)):
+                for axis, start in enumerate(starts):
+                    if start is not None:
+                        yield _Field(_joined(path, f"{noun} {axis}"), offset + start, size, "an integer")
+
+
+def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_Field]:
+    size = ctypes.sizeof(cls)
+    if issubclass(cls, ctypes.Structure):
+        for base in reversed(cls.__mro__):
+            for name, member, *bits in vars(base).get("_fields_", ()):
+                start = offset + getattr(base, name).offset
+                if bits:
+                    yield _Field("", start, ctypes.sizeof(member), "bytes")
+                else:
+                    yield from _ctypes_fields(member, _joined(path, name), start)
+    elif issubclass(cls, ctypes.Array) and ctypes.sizeof(cls._type_) > 1:
+        for index in range(cls._length_):
+            yield from _ctypes_fields(cls._type_, f"{path}[{index}]", offset + index * ctypes.sizeof(cls._type_))
+    elif issubclass(cls, ctypes.Array | ctypes.Union):
+        yield _Field(path, offset, size, "bytes")
+    else:
+        yield _number(path, offset, size, issubclass(cls, ctypes.c_float | ctypes.c_double))
+
+
+def _numpy_fields(dtype: Any, path: str, offset: int) -> Iterator[_Field]:
+    if dtype.names is not None:
+        for name in dtype.names:
+            member, start, *_ = dtype.fields[name]
+            yield from _numpy_fields(member, _joined(path, name), offset + start)
+    elif dtype.shape and dtype.base.itemsize > 1:
+        item = dtype.base
+        count = math.prod(dtype.shape)
+        for index in range(count):
+            # Only the items of a flat array have the same names on both sides.
+            name = f"{path}[{index}]" if len(dtype.shape) == 1 else f"{path}.flat[{index}]"
+            yield from _numpy_fields(item, name, offset + index * item.itemsize)
+    elif not dtype.isnative:
+        raise Refused(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")
+    elif dtype.kind == "c":
+        half = dtype.itemsize // 2
+        yield from (_number(f"{path}[{index}]", offset + index * half, half, True) for index in range(2))
+    elif dtype.kind in "biuf":
+        yield _number(path, offset, dtype.itemsize, dtype.kind == "f")
+    else:
+        yield _Field(path, offset, dtype.itemsize, "bytes")

@@ -1,0 +1,286 @@
+"""Converters for structs: from a dict of members, from a ctypes or NumPy struct, or for a view, from an array."""
+
+import collections
+import ctypes
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from cudalink.formats import cpp_types
+from cudalink.kernel import arrays, converters, mirrors, numerics
+from cudalink.kernel.arrays import DeviceArray
+from cudalink.kernel.converters import Converted, Converter, Opaque, Part
+from cudalink.kernel.errors import Refused
+
+
+def converter_for(cpp_type: cpp_types.CppType) -> Converter:
+    """Return the converter for the type of a parameter or a member."""
+    match cpp_type:
+        case cpp_types.Numeric():
+            return converters.numeric_converter(cpp_type)
+        case cpp_types.Pointer():
+            return converters.Pointer(cpp_type)
+        case cpp_types.FixedArray():
+            item = converter_for(cpp_type.element)
+            if isinstance(item, converters.Number | converters.Vector):
+                return converters.Vector(item, cpp_type.length)
+            return Items(item, cpp_type.length)
+        case cpp_types.View():
+            return View(cpp_type)
+        case cpp_types.Struct(members=None):
+            return Opaque(cpp_type.size, _advice_for_opaque(cpp_type))
+        case cpp_types.Struct():
+            return Struct(cpp_type)
+    return converters.Unknown(cpp_type.size)
+
+
+def _advice_for_opaque(struct: cpp_types.Struct) -> str:
+    if struct.name.startswith("CUtensorMap"):
+        return "Pass cuda-bindings' CUtensorMap, or cuda.core's TensorMapDescriptor"
+    return (
+        f"The members of {struct.name} are not known. Pass a ctypes structure or a NumPy record, or for an enumeration "
+        "a NumPy integer. To pass a dict, make the Kernel from a Program"
+    )
+
+
+class _Mirrored(Opaque):
+    """A struct that also takes its bytes. A ctypes or NumPy struct must have its members in the right places."""
+
+    def __init__(self, cpp_type: cpp_types.Struct | cpp_types.View, advice: str) -> None:
+        super().__init__(cpp_type.size, advice)
+        self._check_mirror = functools.lru_cache(functools.partial(mirrors.check, cpp_type))
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        converted = super().convert(value, stream)
+        if isinstance(value, ctypes.Structure):
+            self._check_mirror(type(value))
+        elif converters.is_record(value) and value.size == 1:
+            self._check_mirror(value.dtype)
+        return converted
+
+
+class Struct(_Mirrored):
+    """A struct or a union whose members are known. It takes a dict of them."""
+
+    def __init__(self, struct: cpp_types.Struct) -> None:
+        self._struct = struct
+        self._members = {member.name: (_member_converter(member), offset) for member, offset in _named_members(struct)}
+        super().__init__(struct, f"Pass a dict of its members ({self._listed()}), a ctypes structure or a NumPy record")
+
+    def split(self, value: Any) -> Sequence[Part] | None:
+        if not isinstance(value, Mapping):
+            return None
+        unknown = [repr(key) for key in value if key not in self._members]
+        missing = list(_missing_members(self._struct, value))
+        has_default = isinstance(value, collections.defaultdict) and value.default_factory is not None
+        if unknown or (missing and not has_default):
+            raise Refused(self._about_members(unknown, [] if has_default else missing))
+        parts = [Part(name, value[name], *self._members[name]) for name in self._members if name in value]
+        if missing:
+            # Indexing a defaultdict would add the missing members to it.
+            default = value.default_factory()  # type: ignore[attr-defined]
+            if type(default) is int and default == 0:
+                return [*parts, Part(missing[0][0], default, _ZEROS, 0)]
+            parts += [Part(name, default, *self._members[name]) for name, *_ in missing]
+        return parts
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        converted = super().convert(value, stream)
+        # The one byte of an empty struct means nothing, and another member may be stored there.
+        return converted if self._members else Converted(b"")
+
+    def _listed(self) -> str:
+        return ", ".join(self._members) or "none"
+
+    def _about_members(self, unknown: list[str], missing: list[list[str]]) -> str:
+        problems = []
+        if unknown:
+            problems.append(f"has the unknown member{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
+        if missing:
+            problems.append(f"lacks {', '.join(' or '.join(choices) for choices in missing)}")
+        sentences = [", and ".join(problems), f"The members of {self._struct.name} are: {self._listed()}"]
+        if missing:
+            sentences.append("To fill missing members with zeros, pass a collections.defaultdict(int)")
+        return ". ".join(sentences)
+
+
+def _named_members(struct: cpp_types.Struct, start: int = 0) -> Iterator[tuple[cpp_types.Member, int]]:
+    """Yield each member with its offset. As in C++, an anonymous struct or union adds its members to its parent."""
+    for member in struct.members or ():
+        if member.name:
+            yield member, start + member.offset
+        elif isinstance(member.type, cpp_types.Struct):
+            yield from _named_members(member.type, start + member.offset)
+
+
+def _missing_members(struct: cpp_types.Struct, given: Mapping[Any, Any]) -> Iterator[list[str]]:
+    """Yield the names for each member that is missing. A union takes one member, and so yields all of its names."""
+    members: Sequence[cpp_types.Member] = struct.members or ()
+    if struct.is_union and members:
+        chosen = [member for member in members if not given.keys().isdisjoint(_names_in(member))]
+        if len(chosen) > 1:
+            both = [name for member in chosen for name in _names_in(member) if name in given]
+            raise Refused(f"has {' and '.join(both)}, which are in one union. Pass only one of them")
+        if not chosen:
+            yield [name for member in members for name in _names_in(member)]
+        members = chosen
+    for member in members:
+        if not member.name and isinstance(member.type, cpp_types.Struct):
+            yield from _missing_members(member.type, given)
+        elif member.name and member.name not in given and not _is_empty(member.type):
+            yield [member.name]
+
+
+def _names_in(member: cpp_types.Member) -> list[str]:
+    if not member.name and isinstance(member.type, cpp_types.Struct):
+        return [inner.name for inner, _ in _named_members(member.type)]
+    return [member.name]
+
+
+def _is_empty(cpp_type: cpp_types.CppType) -> bool:
+    """Detect a type that holds no data, such as a tag or a functor. A dict may leave out such a member."""
+    if isinstance(cpp_type, cpp_types.Struct) and cpp_type.members is not None:
+        return all(_is_empty(member.type) for member in cpp_type.members)
+    return cpp_type.size == 0
+
+
+def _member_converter(member: cpp_types.Member) -> Converter:
+    if member.bits and isinstance(member.type, cpp_types.Numeric):
+        return BitField(member.type.element, member.bits, member.first_bit)
+    return converter_for(member.type)
+
+
+class _Zeros(Converter):
+    """Stands for all the members that a defaultdict fills with 0. Their bytes stay zero, whatever their types are."""
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        if value != 0:
+            raise Refused("is not 0")
+        return Converted(b"")
+
+
+_ZEROS = _Zeros(0)
+
+
+class BitField(Converter):
+    """A bit-field. It shares its bytes with its neighbours, so its result has to be stored with `add_bits`."""
+
+    def __init__(self, element: str, bits: int, first_bit: int) -> None:
+        super().__init__((first_bit + bits + 7) // 8)
+        self._allowed = numerics.range_of(element, bits)
+        self._mask = (1 << bits) - 1
+        self._first_bit = first_bit
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        bits = numerics.checked_integer(value, self._allowed) & self._mask
+        return Converted((bits << self._first_bit).to_bytes(self.size, "little"))
+
+
+def add_bits(buffer: Any, offset: int, data: bytes) -> None:
+    """Set the bits of `data` in a buffer, and keep the bits that are already set there."""
+    for index, byte in enumerate(data, offset):
+        buffer[index] |= byte
+
+
+class Items(Opaque):
+    """A member array of pointers or structs. It takes a list or a tuple, whose items may be arrays or dicts."""
+
+    def __init__(self, item: Converter, length: int) -> None:
+        super().__init__(item.size * length, f"Pass a list of its {length} items")
+        self._item = item
+        self._length = length
+
+    def split(self, value: Any) -> Sequence[Part] | None:
+        if not isinstance(value, list | tuple):
+            return None
+        items = converters.items_of(value, self._length, "items")
+        return [Part(index, item, self._item, index * self._item.size) for index, item in enumerate(items)]
+
+
+class View(_Mirrored):
+    """An accessor, a TensorInfo, a span or an mdspan. It takes an array, and stores its address, shape and strides."""
+
+    def __init__(self, view: cpp_types.View) -> None:
+        super().__init__(view, "Pass an array on a GPU")
+        self._view = view
+        self._pointer = converters.Pointer(view.pointer)
+        self._element_size = view.pointer.pointee.size if view.pointer.pointee else 1
+        self._indices = numerics.range_of(view.index)
+        self._encode_index = numerics.encoder_for(view.index)
+        self.address_offset = view.pointer_offset
+        self.alignment = self._pointer.alignment
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        is_bytes = converters.is_record(value) or arrays.is_numpy_scalar(value)
+        array = None if is_bytes else arrays.read_array(value, stream, any_strides=True)
+        if array is None:
+            return super().convert(value, stream)
+        self._pointer.check(array)
+        self._check_order(array)
+        shape, strides = self._flattened(array) if self._view.is_flat else self._in_elements(array)
+        self._check_shape(shape)
+        self._check_indices(shape, strides)
+        return Converted(self._packed(array.address, shape, strides), array)
+
+    def _check_order(self, array: DeviceArray) -> None:
+        step = {"C": 1, "F": -1}.get(self._view.order)
+        if step and not arrays.is_contiguous(array.shape[::step], array.strides[::step], array.element_size):
+            order = {"C": "row-major (C)", "F": "column-major (Fortran)"}[self._view.order]
+            raise Refused(f"must be contiguous in {order} order, because that type has no strides. Pass such a copy")
+
+    def _flattened(self, array: DeviceArray) -> tuple[Sequence[int], Sequence[int]]:
+        length, left_over = divmod(array.size, self._element_size)
+        if left_over:
+            raise Refused(f"has {array.size} bytes, which is not a whole number of {self._element_size}-byte elements")
+        return [length], [1]
+
+    def _in_elements(self, array: DeviceArray) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the array's shape, and its strides in elements."""
+        size = self._element_size
+        if array.element_size != size:
+            raise Refused(f"has elements of {array.element_size} bytes, and must have elements of {size} bytes")
+        strides = []
+        for length, stride in zip(array.shape, array.strides, strict=True):
+            if length > 1 and stride % size:
+                raise Refused(f"has a stride of {stride} bytes, which is not a whole number of elements. Pass a copy")
+            # An axis with at most one element never uses its stride, which therefore does not have to fit.
+            is_kept = length > 1 or stride // size in self._indices
+            strides.append(stride // size if is_kept else 1)
+        return array.shape, strides
+
+    def _check_shape(self, shape: Sequence[int]) -> None:
+        extents = self._view.extents
+        if self._view.rank_offset is not None:
+            if len(shape) > len(extents):
+                raise Refused(f"has {len(shape)} dimensions, and can have at most {len(extents)}")
+        elif len(shape) != len(extents):
+            raise Refused(f"has {len(shape)} dimension{'s' * (len(shape) != 1)}, and must have {len(extents)}")
+        for axis, (length, fixed) in enumerate(zip(shape, extents, strict=False)):
+            if fixed not in (None, length):
+                raise Refused(f"has the length {length} in dimension {axis}, and must have {fixed}")
+
+    def _check_indices(self, shape: Sequence[int], strides: Sequence[int]) -> None:
+        """Refuse an array in which a length, a stride or an element's offset would overflow the index type."""
+        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True) if length]
+        lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        for number in (math.prod(shape), *shape, *strides, lowest, highest):
+            if int(number) not in self._indices:
+                raise Refused(
+                    f"has the shape {tuple(shape)} and the strides {tuple(strides)}, so the kernel needs the index "
+                    f"{number}, which does not fit its {self._view.index}. Use a wider, signed index type, or pass "
+                    "a smaller or contiguous array"
+                )
+
+    def _packed(self, address: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+        view = self._view
+        fields = {view.pointer_offset: converters.address_bytes(address)}
+        for offset, number in [*zip(view.extent_offsets, shape), *zip(view.stride_offsets, strides)]:  # noqa: B905
+            if offset is not None:
+                fields[offset] = self._encode_index(number)
+        if view.rank_offset is not None:
+            fields[view.rank_offset] = len(shape).to_bytes(4, "little")
+        data = bytearray(self.size)
+        for offset, field in fields.items():
+            data[offset : offset + len(field)] = field
+        return bytes(data)

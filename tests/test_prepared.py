@@ -1,0 +1,31 @@
+"""The prepared launchers against their oracle, the full path. A stand-in driver records what each would launch."""
+
+import ast
+
+from support import NVRTC, needs, python
+
+pytestmark = needs(NVRTC >= (13, 0), "the cubins of CUDA 13")
+
+
+def test_a_prepared_launcher_takes_only_what_the_full_path_takes_and_gives_the_same_bytes(two_gpus):
+    script = "import generated_calls; print(dict(generated_calls.compare(range(120))))"
+    counts = ast.literal_eval(python(script, **two_gpus(*NVRTC)))
+    for name in ("arrays", "numbers", "members", "views", "shaped"):
+        assert min(counts[name, way] for way in ("fast", "launched", "refused")) > 100, counts
+
+
+def test_more_kinds_of_call_than_are_kept_are_seldom_prepared(two_gpus):
+    script = """
+        import ctypes, itertools
+        from cudalink.kernel import prepared
+        from cudalink.toolchain import driver
+        ctypes.c_int.in_dll(driver.native(), "argument_sizes").value = 4
+        k = Kernel(program("__global__ void k(float, float, float, float, float, float) {}"), "k")
+        driver.call("cuCtxPushCurrent", 1)
+        prepare, calls = prepared.prepare, []
+        prepared.prepare = lambda *given: calls.append(1) or prepare(*given)
+        for arguments in itertools.product((1, 1.0), repeat=6):
+            k(*arguments, grid=1, block=1)
+        print(len(calls), len(k._launcher.prepared))
+    """
+    assert python(script, **two_gpus(*NVRTC)) == "19 16"
