@@ -190,7 +190,7 @@ class TestOnAGpu:
         assert self.result_of(kernel) == 2
         assert refused(pickle.loads(pickle.dumps(kernel)), None)
 
-    def test_a_second_context_has_its_own_constants_and_shares_managed_variables(self):
+    def test_a_write_counts_for_a_second_context_on_the_gpu(self):
         code = build(SOURCE, arch=None)
         filter_, amplify = Kernel(code, "filter"), Kernel(code, "amplify")
         filter_.write("taps", numpy.float32([1, 2, 3, 4]))
@@ -199,11 +199,7 @@ class TestOnAGpu:
         parameters = [None] if driver.bindings().CUDA_VERSION >= 13000 else []
         context = driver.call("cuCtxCreate", *parameters, 0, 0)
         try:
-            assert filter_.read("taps") == bytes(16)
-            assert refused(filter_, None)
-            assert self.result_of(amplify) == 5
-            filter_.write("taps", filter_.read("taps"))
-            assert self.result_of(filter_) == 0
+            assert (self.result_of(filter_), self.result_of(amplify)) == (2, 5)
         finally:
             driver.call("cuCtxDestroy", context)
         assert self.result_of(filter_) == 2

@@ -64,13 +64,10 @@ class Linker(Reusable):
 
     def _arch_for(self, sources: Sequence[Source]) -> Arch:
         """Choose the architecture of a link whose options name none."""
-        default = self._default_arch() or newest_arch(sources)
+        default = driver.default_arch() or newest_arch(sources)
         if default is None:
             raise InputError(f"The inputs do not settle on one architecture. {driver.missing_arch_message()}")
         return implied_arch(sources, default)
-
-    def _default_arch(self) -> Arch | None:
-        return driver.default_arch()
 
     def _choose(self, inputs: LinkInputs, toolchain: Installed) -> None:
         backend = choose_route(toolchain.linkers(self._override), inputs).backend

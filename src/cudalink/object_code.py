@@ -18,8 +18,8 @@ from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
     from cudalink.formats.info import CodeInfo
-    from cudalink.kernel.loading import Loaded
-    from cudalink.kernel.modules import Module as GpuModule
+    from cudalink.kernel.compilations import Compilations
+    from cudalink.kernel.loading import HandedOver
 
 Module = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -38,7 +38,8 @@ class ObjectCode:
     """
 
     __slots__ = (
-        "__weakref__", "_code", "_kernels", "_kind", "_loaded", "_modules", "_name", "_names", "_origins", "_unfilled",
+        "__weakref__", "_code", "_compilations", "_kernels", "_kind", "_loaded", "_name", "_names", "_origins",
+        "_unfilled",
     )  # fmt: skip
     _code: bytes | str
     _kind: str
@@ -47,8 +48,8 @@ class ObjectCode:
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
     _unfilled: tuple[Unfilled, ...]
-    _loaded: Loaded | None
-    _modules: dict[bytes, GpuModule]
+    _loaded: HandedOver | None
+    _compilations: Compilations | None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise NotConstructible("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
@@ -157,13 +158,15 @@ class ObjectCode:
         """Load the code, and return its ``CUlibrary``."""
         return self._load().handle
 
-    def _load(self) -> Loaded:
+    def _load(self) -> HandedOver:
         from cudalink.kernel import loading
 
         with _load_lock:
             if self._loaded is None:
                 label = f"'{_name_or_path(self) or self._kind}'"
-                self._loaded = loading.Loaded(Source(self._name, self._kind, content(self), label), self.symbol_mapping)
+                self._loaded = loading.HandedOver(
+                    Source(self._name, self._kind, content(self), label), self.symbol_mapping
+                )
             return self._loaded
 
     def __eq__(self, other: object) -> bool:
@@ -236,7 +239,7 @@ def make(
     made._origins = origins
     made._unfilled = unfilled
     made._loaded = None
-    made._modules = {}
+    made._compilations = None
     return made
 
 

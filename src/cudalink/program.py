@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cudalink import object_code
+from cudalink.backends.base import RunOptions
 from cudalink.build import Built, build
 from cudalink.build.caches import CacheArgument, resolve_caches
 from cudalink.build.reusable import Reusable
@@ -27,7 +28,7 @@ from cudalink.toolchain.fit import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 if TYPE_CHECKING:
-    from cudalink.kernel.modules import Module
+    from cudalink.kernel.compilations import Compilations
 
 __all__ = ["Program", "ProgramOptions"]
 
@@ -38,6 +39,8 @@ class Program(Reusable):
     The options are copied. `headers` maps include names to their text, and is searched before the disk.
     A Program can be compiled many times, and from several threads.
     """
+
+    _run_options = RunOptions()
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Program(Reusable):
             reads_headers = may_read_headers(main, self._settings)
             self._inputs = CompileInputs((main, *companions), self._settings, arch, reads_headers)
         self._pch_status: PCHStatusType | None = None
-        self._modules: dict[bytes, Module] = {}
+        self._compilations: Compilations | None = None
 
     @classmethod
     def from_file(
@@ -119,7 +122,7 @@ class Program(Reusable):
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
         request = self._request(target_type, name_expressions)
-        built = build(request, resolve_caches(cache))
+        built = build(request, resolve_caches(cache), self._run_options)
         self._note(built)
         if logs is not None and built.result.log.strip():
             logs.write(built.result.log)
@@ -195,7 +198,7 @@ class Program(Reusable):
 
     def _drop_inputs(self) -> None:
         self._inputs = None
-        self._modules = {}
+        self._compilations = None
         if self._linker is not None:
             self._linker.close()
 

@@ -11,7 +11,7 @@ from cudalink.build import caches
 from cudalink.cache.stores import disk, layout
 from cudalink.cli.output import Misuse, require_file
 from cudalink.formats.resources import KernelResources
-from cudalink.object_code import ObjectCode
+from cudalink.object_code import ObjectCode, read_sources
 from cudalink.pch.store import PchStore, default_folder
 
 
@@ -69,11 +69,11 @@ def inspect(arguments: argparse.Namespace) -> None:
 def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
     """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
     # The other commands do not wait for these imports.
-    from cudalink.kernel.builds import MachineCode
+    from cudalink.kernel.loading import Loader
     from cudalink.kernel.occupancy import occupancy_of
     from cudalink.kernel.sass import disassemble
 
-    module = MachineCode(code, caches.resolve_caches(None), {}).to_inspect()
+    module = Loader(*read_sources([code])).module_to_inspect(caches.resolve_caches(None))
     found: dict[str, Any] = {"machine_code_arch": str(module.cubin.arch)}
     if arguments.block:
         entry_points = sorted(module.entry_points.items())

@@ -1,27 +1,25 @@
-"""From any kind of ObjectCode to finished cubins."""
+"""The builds of one kernel for each kind of GPU, and the way from a Kernel to its variables."""
 
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cudalink import formats, object_code
-from cudalink.arch import Arch, dotted
+from cudalink import object_code
+from cudalink.arch import Arch
 from cudalink.build.caches import Caches
-from cudalink.errors import DriverError, InputError, InputTypeError, ToolchainError, warn
-from cudalink.formats import names
-from cudalink.formats.cubin import Cubin
+from cudalink.errors import CompileError, DriverError, InputError, InputTypeError
 from cudalink.formats.entry_points import EntryPoint
-from cudalink.formats.image import archs_of, images_of
-from cudalink.formats.variables import Variable
-from cudalink.kernel import contexts, description, unfilled, variables
+from cudalink.formats.variables import Variable, stable_name
+from cudalink.kernel import contexts, description, variables
+from cudalink.kernel.compilations import Compilation, Compilations, ProgramCopy
 from cudalink.kernel.description import Description
 from cudalink.kernel.errors import Refused, WrongCall, explain
-from cudalink.kernel.modules import Module
-from cudalink.linker import Linker, LinkerOptions
+from cudalink.kernel.loading import Module
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
 from cudalink.toolchain import driver
-
-# Libraries and the compiler add hundreds of constants to a cubin. The last stands for a static of a function.
-_NOT_THE_USERS = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__", "_ZZ")
 
 
 class Build(NamedTuple):
@@ -40,29 +38,37 @@ class Builds:
 
     def __init__(self, code: Program | ObjectCode, name: str, caches: Caches) -> None:
         self._name = name
-        self._texts = []
+        self._caches = caches
+        self._program: ProgramCopy | None = None
+        self._texts: list[bytes] = []
+        self._by_device: dict[int, tuple[Build, list[Variable]]] = {}
+        self._lock = threading.Lock()
         if isinstance(code, Program):
-            self._machine_code = MachineCode(description.compile_for(code, name, caches), caches, code._modules)
+            self._program = ProgramCopy(code, caches)
             self._texts = code._texts()
+            own_code = self._program.compile_kernel(name)
+            code._pch_status = self._program.pch_status
+            own, self._compilation = Compilations.of(code).for_program(self._program, own_code, name)
         else:
-            self._machine_code = MachineCode(code, caches, code._modules)
-        self.code = self._machine_code.code
-        module = self._machine_code.to_inspect()
-        entry = module.entry_points[description.find_symbol(self.code, name, module.entry_points, "kernel")]
-        self.first = Build(module, entry, description.describe(self.code, name, entry, self._texts))
-        self._must_be_written = unfilled.used_by(entry.symbol, module, self.code._unfilled)
-        if isinstance(code, Program):
-            _warn_of_copied_variables(name, module, first=next(iter(code._modules.values()), module))
+            own_code = object_code.in_memory(code)
+            own = self._compilation = Compilations.of(code).for_object_code(own_code, name)
+        own_build = self._build_in(own.loader.module_to_inspect(caches), own_code)
+        self.first = _moved(own_build, self._compilation.loader.module_to_inspect(caches))
+        self.code = own_code
+        if self._compilation.code.code != own_code.code:
+            self.code = _with_names_of(own_code, self._compilation.code, name, self.first.entry.symbol)
+        self._variables = self._compilation.group.variables
+        self._unfilled = variables.must_be_written(self.first.entry.symbol, self.first.module, self.code._unfilled)
 
     @property
     def has_one_build(self) -> bool:
         """Return whether every GPU gets the first build, or none."""
-        return self._machine_code.has_one_build
+        return self._compilation.loader.is_cubin and not (self._program and self._program.is_for_any_gpu)
 
     def check_without_gpu(self) -> None:
         """Raise `WrongCall` if the kernel cannot be launched yet on any GPU. This does not touch the driver."""
-        if self.has_one_build:
-            unfilled.refuse_if_never_written(self.first.module, self._must_be_written)
+        if self._compilation.loader.is_cubin:
+            self._variables.refuse_if_unwritten(self.first.module, self._unfilled, None)
 
     def load_in_current_context(self, device: int) -> tuple[Build, Any]:
         """Make the kernel ready in this thread's context, which is on `device`. Return its build and its CUkernel.
@@ -70,130 +76,123 @@ class Builds:
         This is called before the first launch in each context, and again after a `WrongCall`. It may be called more
         often. Later launches check nothing about variables.
         """
-        module = self._machine_code.to_run(device)
-        entry = module.entry_points.get(self.first.entry.symbol)
-        if entry is None or entry.parameter_sizes != self.first.entry.parameter_sizes:
-            raise WrongCall(
-                f"The code for GPU {device} has no such kernel as that for {self.first.entry.arch} has. "
-                "Make the Kernel while that GPU is current"
-            )
-        if used := unfilled.used_by(entry.symbol, module, self.code._unfilled):
-            unfilled.refuse_if_not_written_here(module, used, device)
-        return Build(module, entry, self.first.description), module.kernel(entry.symbol)
+        found, unfilled = self._on_device(device)
+        self._variables.refuse_if_unwritten(found.module, unfilled, device)
+        self._variables.prepare(found.module, found.entry.symbol, device)
+        return found, found.module.kernel(found.entry.symbol)
 
     def write(self, name: str, value: object) -> None:
-        """Set a variable on the current device."""
-        variable = self._variable(name)
-        try:
-            data = variables.checked(value, variable)
+        """Set every copy of a variable on the current device."""
+        with _explaining("Writing", name):
+            if self._only_first_matters():
+                variables.checked(value, self._variable(name, self.first.module))
             with contexts.Entered(None, None) as device:
-                variables.write(self._machine_code.to_run(device), variable, data)
-        except Refused as refused:
-            raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
-        except DriverError as error:
-            raise explain(error, f"Writing '{name}'") from None
+                module = self._on_device(device)[0].module
+                variable = self._variable(name, module)
+                data = variables.bytes_of(variables.checked(value, variable))
+                self._variables.write(module, variable, data, device)
 
     def read(self, name: str) -> bytes:
-        """Return the bytes of a variable on the current device."""
-        variable = self._variable(name)
-        try:
+        """Return the bytes of this kernel's copy of a variable on the current device."""
+        with _explaining("Reading", name):
+            if self._only_first_matters():
+                self._variable(name, self.first.module)
             with contexts.Entered(None, None) as device:
-                return variables.read(self._machine_code.to_run(device), variable)
-        except DriverError as error:
-            raise explain(error, f"Reading '{name}'") from None
+                module = self._on_device(device)[0].module
+                return self._variables.read(module, self._variable(name, module), device)
 
-    def _variable(self, name: str) -> Variable:
+    def _only_first_matters(self) -> bool:
+        """Return whether the first build can judge a call, so that a wrong call is refused even with no GPU."""
+        return self.has_one_build or driver.current_device() is None
+
+    def _variable(self, name: str, module: Module) -> Variable:
         if not isinstance(name, str):
             raise InputTypeError(f"A variable's name must be a str, not {type(name).__name__}.")
-        known = self.first.module.variables
-        return known[description.find_symbol(self.code, name, known, "variable")]
+        return module.variables[description.find_symbol(self.code, name, module.variables, "variable")]
 
+    def _build_in(self, module: Module, code: ObjectCode) -> Build:
+        """Find the kernel in a module that was made from `code`, and describe it."""
+        entry = module.entry_points[description.find_symbol(code, self._name, module.entry_points, "kernel")]
+        return Build(module, entry, description.describe(code, self._name, entry, self._texts))
 
-class MachineCode:
-    """The builds of one code, as it is now, for each GPU that it serves.
+    def _on_device(self, device: int) -> tuple[Build, list[Variable]]:
+        """Return the build that the device runs, and the variables that must be written before it is launched."""
+        with self._lock:
+            if device not in self._by_device:
+                found, code = self._build_for(device)
+                if found.entry.parameter_sizes != self.first.entry.parameter_sizes:
+                    raise self._missing_on(device)
+                unfilled = variables.must_be_written(found.entry.symbol, found.module, code._unfilled)
+                self._by_device[device] = found, unfilled
+            return self._by_device[device]
 
-    `modules` has a module for the bytes of each cubin. Those who share it share their variables.
-    """
+    def _build_for(self, device: int) -> tuple[Build, ObjectCode]:
+        """Return the build for a device, and the code that its module comes from."""
+        loader = self._compilation.loader
+        gpu = driver.arch_of(device)
+        if self._program and self._program.is_for_any_gpu and not loader.serves(gpu):
+            return self._build_again(self._program, device, gpu)
+        module = loader.module_to_run(device, self._caches)
+        if module is self.first.module:
+            return self.first, self.code
+        entry = module.entry_points.get(self.first.entry.symbol)
+        if entry is None:
+            raise self._missing_on(device)
+        return Build(module, entry, description.describe(self.code, self._name, entry, self._texts)), self.code
 
-    def __init__(self, code: ObjectCode, caches: Caches, modules: dict[bytes, Module]) -> None:
-        self.code = object_code.in_memory(code)
-        (self._source,) = object_code.read_sources([self.code])
-        self._archs = archs_of(images_of(self._source.units))
-        if not self._archs:
-            raise InputError(f"{self._source.label} has no device code in a format that cudalink can read.")
-        self._caches = caches
-        self._modules = modules
-        self._by_arch: dict[int, Module] = {}
-
-    @property
-    def has_one_build(self) -> bool:
-        return self._source.kind == "cubin"
-
-    def to_inspect(self) -> Module:
-        """That for the default architecture if the code serves it, and else that for its newest."""
-        # A cubin has no choice to make, so it does not start the driver.
-        default = None if self.has_one_build else driver.default_arch()
-        return self._module_for(default if default and self._serves(default) else self._archs[-1])
-
-    def to_run(self, device: int) -> Module:
-        label = self._source.label
-        arch = driver.arch_of(device)
-        if not self._serves(arch):
+    def _build_again(self, first: ProgramCopy, device: int, gpu: Arch) -> tuple[Build, ObjectCode]:
+        """Compile for another kind of GPU. The kernels that share a module in the first build share one there too."""
+        if changed := first.manifest.first_change():
             raise InputError(
-                f"{label} was built for {', '.join(map(str, self._archs))}, which cannot run on GPU {device}, "
-                f"an {arch}. Build it with arch='{arch}', or leave arch unset."
+                f"{self._name} has to be built again for GPU {device}, an {gpu}, but '{changed}' has changed since "
+                f"its build for {self.first.entry.arch}. Make the Kernel again, or undo that change."
             )
-        module = self._module_for(arch)
-        toolkit, installed = module.cubin.toolkit, driver.version()
-        if toolkit and installed and toolkit[0] > installed[0]:
-            raise ToolchainError(
-                f"{label} is from CUDA {dotted(toolkit)}, but the driver supports CUDA {dotted(installed)}. "
-                f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
-            )
-        return module
+        program = ProgramCopy(first, self._caches, gpu)
+        own = Compilation(program.compile_kernel(self._name), self._name)
+        own_build = self._build_in(own.loader.module_to_run(device, self._caches), own.code)
+        others, first_name = self._compilation.for_other_gpus, self._compilation.name
+        if gpu not in others and first_name != self._name:
+            # The other kernel need not compile for every GPU that this kernel does.
+            with contextlib.suppress(CompileError, InputError):
+                others.setdefault(gpu, Compilation(program.compile_kernel(first_name), first_name))
+        shared = others.setdefault(gpu, own)
+        module = shared.loader.module_to_run(device, self._caches)
+        if stable_name(own_build.entry.symbol) not in module.kernels_by_stable_name:
+            raise self._missing_on(device)
+        found = _moved(own_build, module)
+        self._compilation.group.add_user(program.user_of(self._name, module, found.entry.symbol), gpu)
+        return found, shared.code
 
-    def _serves(self, arch: Arch) -> bool:
-        return all(unit.pick_to_run(arch) for unit in self._source.units)
-
-    def _module_for(self, arch: Arch) -> Module:
-        if arch.number not in self._by_arch:
-            with formats.blaming(self._source.label):
-                data = self._finished_cubin(arch) or self._link(arch)
-                module = self._modules.get(data) or self._modules.setdefault(data, Module(Cubin(data)))
-            self._by_arch.setdefault(arch.number, module)
-        return self._by_arch[arch.number]
-
-    def _finished_cubin(self, arch: Arch) -> bytes | None:
-        unit, *others = self._source.units
-        image = unit.pick_to_run(arch)
-        if others or image is None or image.relocatable is not False:
-            return None
-        return image.machine_code()
-
-    def _link(self, arch: Arch) -> bytes:
-        """This also assembles PTX."""
-        linker = _LinkerForGpu(self.code, Arch(arch.number), self._source.name)
-        return bytes(linker.link("cubin", cache=self._caches).code)
-
-
-class _LinkerForGpu(Linker):
-    """The architecture is a GPU's, and not the user's choice. So a bundle may answer with the nearest that it has."""
-
-    def __init__(self, code: ObjectCode, gpu: Arch, name: str) -> None:
-        self._gpu = gpu
-        super().__init__(code, options=LinkerOptions(name=name or None))
-
-    def _default_arch(self) -> Arch:
-        return self._gpu
-
-
-def _warn_of_copied_variables(name: str, module: Module, first: Module) -> None:
-    """`first` is that of the Program's first Kernel."""
-    if module is first or module.cubin.arch != first.cubin.arch:
-        return
-    in_both = map(names.plain_name, module.variables.keys() & first.variables.keys())
-    if copied := sorted(variable for variable in in_both if not variable.startswith(_NOT_THE_USERS)):
-        warn(
-            f"{name} has its own copy of {', '.join(copied)}, apart from that of an earlier Kernel of this Program. "
-            "To share them, instantiate each template explicitly in the source."
+    def _missing_on(self, device: int) -> WrongCall:
+        return WrongCall(
+            f"This kernel is missing from the build for GPU {device}, or has different parameters there than for "
+            f"{self.first.entry.arch}. Make a Kernel for each kind of GPU, while that GPU is current"
         )
+
+
+def _moved(own: Build, module: Module) -> Build:
+    """Return the same kernel in the module of another compile of its source."""
+    if module is own.module:
+        return own
+    symbol = module.kernels_by_stable_name[stable_name(own.entry.symbol)]
+    return Build(module, module.entry_points[symbol], own.description)
+
+
+def _with_names_of(own: ObjectCode, shared: ObjectCode, name: str, symbol: str) -> ObjectCode:
+    """Return the shared code with what a kernel's own compile found out about its name, such as its signature."""
+    code = object_code.in_memory(shared)
+    code._names = {**own.symbol_mapping, name: os.fsencode(symbol)}
+    return code
+
+
+@contextlib.contextmanager
+def _explaining(action: str, name: str) -> Iterator[None]:
+    """Turn the failures of writing or reading a variable into errors that name the variable."""
+    try:
+        yield
+    except Refused as refused:
+        raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
+    except WrongCall as wrong:
+        raise InputError(f"{action} '{name}' failed. {wrong}.") from None
+    except DriverError as error:
+        raise explain(error, f"{action} '{name}'") from None

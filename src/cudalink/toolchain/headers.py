@@ -42,6 +42,15 @@ def possible_dirs() -> list[str]:
     return in_wheels + [folder for root in toolkits.roots().values() for folder in _include_dirs(root)]
 
 
+def dirs_beside(nvrtc: libraries.Library) -> list[str]:
+    """Return the folders where the installation that holds this NVRTC would have its headers."""
+    return _include_dirs(_root_of(nvrtc))
+
+
+def _root_of(nvrtc: libraries.Library) -> str:
+    return os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path)))
+
+
 def _include_dirs(root: str) -> list[str]:
     return [os.path.join(root, inner, "include") for inner in _INSIDE_A_TOOLKIT]
 
@@ -78,8 +87,7 @@ def _places(nvrtc: libraries.Library) -> Iterator[_Place]:
     yield _Place(in_wheels, libraries.FROM_WHEEL, next(filter(None, map(release_of, in_wheels)), None))
     if bundled := _unpack_bundled(nvrtc):
         yield _Place([bundled], "bundled with NVRTC", None)
-    beside = os.path.dirname(os.path.dirname(os.path.realpath(nvrtc.path)))
-    for found_via, root in {"beside NVRTC": beside, **toolkits.roots()}.items():
+    for found_via, root in {"beside NVRTC": _root_of(nvrtc), **toolkits.roots()}.items():
         for folder in _include_dirs(root):
             release = release_of(folder)
             if release and release[0] == major:
