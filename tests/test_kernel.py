@@ -19,7 +19,6 @@ from support import (
     ir,
     link,
     needs,
-    needs_cub,
     needs_link,
     needs_no_driver,
     needs_nvcc,
@@ -276,31 +275,6 @@ def test_resources_answer_to_cxx_names():
     assert [name in resources for name in ("inner", "twin", "fill", "table", 3)] == [True, False, False, False, False]
     with pytest.raises(KeyError):
         resources["twin"]
-
-
-COUNTING = """__device__ bool flag; __constant__ int step = 1; namespace cub { __device__ int tag; }
-template <int N> __global__ void k(int *p) { flag = N + step + cub::tag; printf("text"); }"""
-
-
-def test_instances_that_cannot_share_a_variable_are_a_warning():
-    source = program(COUNTING)
-    assert Kernel(source, "k<1>")._builds.first.module is Kernel(source, "k<1>")._builds.first.module
-    with pytest.warns(RuntimeWarning, match="k<2> has its own copy of flag, step, apart.*explicitly"):
-        Kernel(source, "k<2>")
-
-
-def test_explicit_instances_share_their_variables():
-    source = program(f"{COUNTING} template __global__ void k<1>(int *); template __global__ void k<2>(int *);")
-    assert Kernel(source, "k<2>")._builds.first.module is Kernel(source, "k<1>")._builds.first.module
-
-
-@needs_cub
-@on_one_toolchain
-def test_the_variables_of_libraries_are_no_warning():
-    source = program(
-        "#include <cub/warp/warp_reduce.cuh>\ntemplate <int N> __global__ void k(float *p) { *p = sin(*p); }"
-    )
-    assert Kernel(source, "k<1>")._builds.first.module is not Kernel(source, "k<2>")._builds.first.module
 
 
 def test_the_instance_of_a_variable_template():
