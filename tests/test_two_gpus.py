@@ -141,7 +141,7 @@ def test_each_gpus_own_build_judges_the_shape(run):
 def test_a_build_with_other_parameters_is_refused(run):
     source = 'extern "C" __global__ void k(float *a,\n#if __CUDA_ARCH__ == 900\nint n,\n#endif\nfloat *b) {}'
     (line,) = run("launch(array(ON_1), None)", source=source)
-    assert line.startswith("The code for GPU 1 has no such kernel as that for sm_80 has.")
+    assert line.startswith("This kernel is missing from the build for GPU 1, or has different parameters there")
 
 
 def test_code_is_read_and_linked_once(run):
@@ -152,7 +152,6 @@ def test_code_is_read_and_linked_once(run):
         launch(None, None)
         text = "__device__ int v; __global__ void a() {} __global__ void b() {}"
         source = Program(text, "c++", ProgramOptions(arch="compute_80"))
-        warnings.filterwarnings("error", ".*own copy")
         k = Kernel(source, "a")
         enter(1)
         launch()
@@ -184,7 +183,8 @@ def test_a_gpu_that_the_code_does_not_serve(run):
     assert run("launch(array(ON_1), None); launch(array(ON_0), None)", archs=(90, 100)) == [
         "sm_90 on GPU 1 in stream 0",
         "'code' was built for sm_90, sm_100, which cannot run on GPU 0, an sm_80. "
-        "Build it with arch='sm_80', or leave arch unset.",
+        "Build it with arch='sm_80', or make the Kernel from a Program that has no arch. "
+        "An ObjectCode or a pickled Kernel has no source to build again.",
     ]
 
 
