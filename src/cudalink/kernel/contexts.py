@@ -45,7 +45,7 @@ class Entered:
         current = current_device()
         if current is None or self._device not in (None, current):
             current = self._device or 0
-            self._switch_to(_primary_context(current))
+            self._switch_to(primary_context(current))
         return current
 
     def _switch_to(self, context: object) -> None:
@@ -69,7 +69,7 @@ def current_id() -> int:
 
 
 @functools.cache
-def _primary_context(device: int) -> object:
+def primary_context(device: int) -> object:
     """Return a device's primary context. It is never released, because the last release would free its memory."""
     return driver.call("cuDevicePrimaryCtxRetain", device)
 

@@ -218,7 +218,7 @@ def bytes_of(source: bytes | DeviceArray) -> bytes:
     """Return the bytes of a checked value. An array is read once all the work that may still fill it is done."""
     if isinstance(source, bytes):
         return source
-    device = contexts.located(source).device
+    device = contexts.device_of(source)
     with contexts.Entered(None, source.stream):
         driver.call("cuCtxSynchronize")
     with contexts.Entered(device, None), _pushed(_owner_of(source, device)):
@@ -232,7 +232,7 @@ def _owner_of(array: DeviceArray, device: int | None) -> object:
         if owner := int(driver.call("cuPointerGetAttribute", attribute, array.address)):
             return owner
     if array.framework is not None and device is not None:
-        return contexts._primary_context(device)
+        return contexts.primary_context(device)
     return driver.call("cuCtxGetCurrent")
 
 
