@@ -70,9 +70,9 @@ def random_number(draw, leaf):
     return draw.choice([lowest, highest, draw.randint(lowest, highest), draw.randint(lowest, highest)])
 
 
-def generate(seed, *, packing=True):
-    """Return the struct for a seed. Without `packing`, every member is aligned."""
-    writer = _Writer(seed, packing)
+def generate(seed, *, packing=True, anonymous_structs=True):
+    """Return the struct for a seed. Without `packing`, every member is aligned. NVRTC 12.4 lacks anonymous structs."""
+    writer = _Writer(seed, packing, anonymous_structs)
     name, shape = writer.struct(depth=0)
     shape = _map_leaves(shape, lambda leaf, keys: leaf._replace(keys=keys))
     leaves = []
@@ -95,10 +95,11 @@ def _map_leaves(shape, change, keys=()):
 class _Writer:
     """Each method that makes a type returns its spelling and its shape. No two members have the same name."""
 
-    def __init__(self, seed, packing):
+    def __init__(self, seed, packing, anonymous_structs):
         self.draw = random.Random(seed)
         self.seed = seed
         self.packing = packing
+        self.anonymous_structs = anonymous_structs
         self.count = 0
         self.declarations = []
 
@@ -166,7 +167,7 @@ class _Writer:
         return " ".join(fields)
 
     def anonymous(self, shape, depth):
-        if self.chance(0.5):
+        if self.chance(0.5) and self.anonymous_structs:
             return f"struct {{ {self.members(shape, 2, depth=2)} }};"
         return f"union {{ {self.alternatives(shape)} }};"
 

@@ -42,7 +42,7 @@ from cudalink import (
     make_fatbin,
 )
 from cudalink.backends.nvrtc import api
-from cudalink.formats import names
+from cudalink.formats import parameter_names
 from cudalink.toolchain import programs
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -71,9 +71,8 @@ def types(kernel):
     return [str(parameter) for parameter in kernel.parameters]
 
 
-@pytest.mark.parametrize(("arch", "platform"), [(75, sys.platform), (90, sys.platform), (80, "win32")])
-def test_generated_signatures_from_the_compiler_and_from_symbols(mocker, arch, platform):
-    mocker.patch.object(names, "sys", platform=platform)
+@pytest.mark.parametrize("arch", [75, 90])
+def test_generated_signatures_from_the_compiler_and_from_symbols(arch):
     draw = random.Random(arch)
     for _ in range(10):
         declared = draw.choices(list(SIZES), k=draw.randrange(12))
@@ -115,14 +114,32 @@ def test_the_compiler_works_out_a_dependent_type_and_a_symbol_does_not():
         kernel(1.0, 1, None, grid=1, block=1)
 
 
-@pytest.mark.posix
+def test_a_long_name_leaves_every_parameter_checked():
+    name = "T" * 5000
+    source = f"struct {name} {{ int i; }}; __global__ void k({name}, double *) {{}}"
+    for kernel in (Kernel(program(source), "k"), Kernel(build(source), "k")):
+        assert types(kernel) == [name, "double*"]
+        with pytest.raises(InputError, match="Argument 2"):
+            kernel(bytes(4), 0.5, grid=1, block=1)
+
+
 @pytest.mark.parametrize(
-    ("platform", "expected"), [("linux", "<4 bytes>"), ("win32", "T" * 1100)], ids=["linux", "win32"]
-)
-def test_a_name_too_long_to_demangle_leaves_the_sizes(mocker, platform, expected):
-    mocker.patch.object(names, "sys", platform=platform)
-    name = "T" * 1100
-    assert types(Kernel(program(f"struct {name} {{ int i; }}; __global__ void k({name}) {{}}"), "k")) == [expected]
+    ("text", "expected"),
+    [
+        ("__global__ void __launch_bounds__(64, 2)\nk(const float *__restrict__ x, int n) {}", ("x", "n")),
+        ("__global__ void k(float x, // first, (\n int n = f(1, 2)) {}", ("x", "n")),
+        ("__global__ void k(Box<int, (2)> box, float rows[][4]) { k(1, 2); }", ("box", "rows")),
+        ("__global__ void k(unsigned int, const real) {}", ("", "")),
+        ("__global__ void k(lib::Mode, float *) {}", ("", "")),
+        ("__global__ void k(int a, int b); void k(int c, int d) {} __global__ void k(int e, int f) {}", ("e", "f")),
+        ("__global__ void k(int a, int b) {} __global__ void k(int c) {}", ("a", "b")),
+        ("__global__ void k(int a, int b) {} __global__ void k(float c, int d) {}", None),
+        ("__global__ void k(int a,\n#if A\nint b\n#else\nint c\n#endif\n) {}", None),
+        ("__global__ void k(PARAMETERS) {}", None),
+    ],
+)  # fmt: skip
+def test_names_are_shown_only_where_they_are_certain(text, expected):
+    assert parameter_names.find([text.encode()], "k", 2) == expected
 
 
 def test_types_survive_the_cache_a_bundle_and_a_pickle():

@@ -140,7 +140,7 @@ class Search:
         installed = driver.version()
         if installed and not self._can_run(recorded, needs, installed):
             return f"its code is from CUDA {dotted(needs)}, which this driver, for CUDA {dotted(installed)}, cannot run"
-        is_outdated = job is not None and entry.is_outdated(recorded.version, job, result.manifest)
+        is_outdated = job is not None and entry.is_outdated(recorded.version, job, result, result.manifest)
         return Found(result, needs, self._is_too_new(recorded, needs), is_outdated)
 
     def _can_run(self, recorded: Recorded, needs: Release, installed: Release) -> bool:

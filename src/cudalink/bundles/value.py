@@ -48,7 +48,7 @@ class Recorded(NamedTuple):
         return release_needed(self.result, self.note.target)
 
     def is_trusted(self, job: Job | None, manifest: Manifest | None) -> bool:
-        if job is not None and entry.is_outdated(self.version, job, manifest):
+        if job is not None and entry.is_outdated(self.version, job, self.result, manifest):
             return False
         if job is None or self.version >= entry.TRUSTED_SINCE:
             return True

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Job, Result
+from cudalink.backends.nvrtc import signatures
 from cudalink.formats.lists import pack_list, unpack_list
 from cudalink.includes.manifest import Manifest
 from cudalink.nvcc import is_standard_header
@@ -33,12 +34,14 @@ class Entry(NamedTuple):
     manifests: Sequence[bytes] = ()
 
 
-def is_outdated(version: int, job: Job, manifest: Manifest | None) -> bool:
+def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
     """Detect a result of an earlier release that skipped host code or read our standard headers.
 
     Both have changed in ways that can alter the code. Every compile with `skip_host_code` counts, because a file with
-    no host code is now compiled differently too.
+    no host code is now compiled differently too. So does a Kernel's signature that lacks the layouts of its structs.
     """
+    if any(map(signatures.lacks_types, result.lowered)):
+        return True
     if version >= _LIKE_NVCC_SINCE or job.backend.kind is not CompilerBackendType.NVRTC:
         return False
     if job.settings.is_on("skip_host_code"):

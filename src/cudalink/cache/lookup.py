@@ -82,7 +82,7 @@ class Lookup:
         if "\0" in result.log:
             result = result._replace(log=self._roots.expand_log(result.log))
         job = self.plan.job
-        if entry.is_outdated(found.version, job, manifest):
+        if entry.is_outdated(found.version, job, result, manifest):
             self.found_outdated = True
             return None
         if found.version >= entry.TRUSTED_SINCE:

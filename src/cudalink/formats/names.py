@@ -1,9 +1,7 @@
 """C++ names as the Itanium ABI mangles them, which device code does on every platform."""
 
-import ctypes
 import os
 import re
-import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +9,7 @@ _SYMBOLS_SHOWN = 20
 
 
 def plain_name(symbol: str) -> str:
-    """The name as the source has it, with its namespaces, and without template arguments or parameters.
+    """Return the name as in the source, with its namespaces, and without template arguments or parameters.
 
     A name that is not mangled, or that this cannot read, is returned as it is.
     """
@@ -29,18 +27,18 @@ def plain_name(symbol: str) -> str:
 
 
 def is_called(symbol: str, name: str) -> bool:
-    """Whether `name` is the symbol's plain name, with or without its outer namespaces."""
+    """Return whether `name` is the symbol's plain name, with or without its outer namespaces."""
     return f"::{plain_name(symbol)}".endswith(f"::{name}")
 
 
 def symbols_called(name: str, symbols: Collection[str]) -> list[str]:
-    """Those with this plain name, or if there are none, those that have it within some namespace."""
+    """Return the symbols with this plain name, or else the symbols that have the name within some namespace."""
     exactly = sorted(symbol for symbol in symbols if plain_name(symbol) == name)
     return exactly or sorted(symbol for symbol in symbols if is_called(symbol, name))
 
 
 def symbols_named(name: str | bytes, symbols: Collection[str], lowered: Mapping[Any, Any]) -> list[str]:
-    """What a user may mean: a name expression in `lowered`, a symbol, a plain name, or an instance of a template."""
+    """Return the symbols that match a name expression in `lowered`, a symbol, a plain name or a template instance."""
     name = os.fsdecode(name)
     symbol = lowered_name(name, lowered) or name
     if symbol in symbols:
@@ -55,42 +53,31 @@ def symbols_named(name: str | bytes, symbols: Collection[str], lowered: Mapping[
 
 
 def lowered_name(expression: str, lowered: Mapping[Any, Any]) -> str | None:
-    """In `lowered`, both the expressions and their symbols may be str or bytes."""
+    """Return the symbol for a name expression. In `lowered`, expressions and symbols may be str or bytes."""
     symbol = lowered.get(expression) or lowered.get(os.fsencode(expression))
     return os.fsdecode(symbol) if symbol else None
 
 
 def listed(symbols: Collection[str]) -> str:
-    """The first few, for a message."""
+    """List the first few symbols for a message."""
     return ", ".join(map(quoted, sorted(symbols)[:_SYMBOLS_SHOWN]))
 
 
 def demangle(symbol: str) -> str:
-    """The full signature. Where that cannot be worked out, as for a name of over 1,024 bytes, the plain name."""
+    """Return the full signature of a symbol, or its plain name if the signature cannot be worked out."""
     if not symbol.startswith("_Z"):
         return symbol
-    if sys.platform == "win32":
-        import pycxxfilt
+    # Only a Kernel or an error needs this native module. The demangler of libstdc++ refuses names over 1,024 bytes.
+    import pycxxfilt
 
-        try:
-            return str(pycxxfilt.itanium_demangle(symbol))
-        except ValueError:
-            return plain_name(symbol)
     try:
-        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    except OSError:
+        return str(pycxxfilt.itanium_demangle(symbol))
+    except ValueError:
         return plain_name(symbol)
-    function.restype = ctypes.c_void_p
-    address = function(symbol.encode(), None, None, None)
-    if not address:
-        return plain_name(symbol)
-    signature = ctypes.string_at(address).decode("utf-8", "replace")
-    ctypes.CDLL(None).free(ctypes.c_void_p(address))
-    return signature
 
 
 def quoted(symbol: str) -> str:
-    """A symbol for a message, followed by its signature if it is mangled."""
+    """Quote a symbol for a message, followed by its signature if it is mangled."""
     signature = demangle(symbol)
     if signature == symbol:
         return f"'{symbol}'"

@@ -14,16 +14,32 @@ class ParameterType(NamedTuple):
 
 
 def of_signature(symbol: str) -> list[ParameterType] | None:
-    """From the answer to `sources.signatures.expression_for`. None if that cannot be read."""
-    arguments = re.fullmatch(r"void \w+<(.*)>\(\)", names.demangle(symbol))
-    if arguments is None:
+    """Return the types in the lowered name of `signatures.expression_for`, or None if that name cannot be read."""
+    functions = functions_in(symbol)
+    if len(functions) != 2:
         return None
-    declared, passed_as = (_parameters_of(function) or [] for function in _split(arguments[1]))
-    return list(map(ParameterType, declared, passed_as))
+    return list(map(ParameterType, *functions))
+
+
+def functions_in(symbol: str) -> list[list[str]]:
+    """Return the parameter types of each function type that is a template argument of a kernel with no parameters."""
+    arguments = re.fullmatch(r"void [\w:]+<(.*)>\(\)", names.demangle(symbol))
+    if arguments is None:
+        return []
+    return [_parameters_of(function) or [] for function in _split(arguments[1])]
+
+
+def split_template(spelling: str) -> tuple[str, list[str]]:
+    """Return the name of a type's template and its arguments. Any other type is returned whole, with no arguments."""
+    template, _, rest = spelling.partition("<")
+    # A type that is nested in an instance, such as A<int>::B<int>, splits into several items here.
+    if not rest.endswith(">") or len(_split(spelling.replace(">::", ">,"))) > 1:
+        return spelling, []
+    return template, _split(rest[:-1])
 
 
 def of_kernel(symbol: str) -> list[ParameterType] | None:
-    """From a kernel's own symbol. None for extern "C"."""
+    """Return the types that a kernel's own symbol spells, or None for an extern "C" kernel."""
     signature = names.demangle(symbol)
     declared = _parameters_of(signature)
     if declared is None:
@@ -38,7 +54,7 @@ def _may_be_dependent(spelling: str) -> bool:
 
 
 def _parameters_of(function: str) -> list[str] | None:
-    """What stands in its last pair of parentheses."""
+    """Return the items in the last pair of parentheses of a function or of its type."""
     function = function.strip().removesuffix(" noexcept")
     if not function.endswith(")"):
         return None
@@ -51,7 +67,7 @@ def _parameters_of(function: str) -> list[str] | None:
 
 
 def _split(listed: str) -> list[str]:
-    """Within parentheses, an angle bracket may be an operator."""
+    """Split a list at its outermost commas. Within parentheses, an angle bracket may be an operator."""
     items = []
     start = parentheses = angles = 0
     for at, character in enumerate(listed):

@@ -1,4 +1,4 @@
-"""Compiling a Program for a kernel's name, and finding that name in code."""
+"""Compiling a Program for a kernel's name, finding that name in code, and describing the kernel's parameters."""
 
 import contextlib
 import functools
@@ -9,12 +9,11 @@ from cudalink.backends.explain import diagnostics
 from cudalink.backends.nvrtc import signatures
 from cudalink.build.caches import CacheArgument
 from cudalink.errors import CompileError, InputError, NVRTCError, ToolchainError, warn
-from cudalink.formats import names, parameter_types
+from cudalink.formats import names, parameter_names, parameter_types, stored_types
 from cudalink.formats.cpp_types import CppType
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.parameter_types import ParameterType
 from cudalink.formats.type_names import type_named
-from cudalink.kernel import parameter_names
 from cudalink.object_code import ObjectCode
 from cudalink.program import Program
 from cudalink.typing import CompilerBackendType
@@ -45,21 +44,25 @@ class Description(NamedTuple):
 def describe(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes]) -> Description:
     """Return the parameters of the kernel that the user calls `name`. `texts` are its sources, if they are known."""
     sizes = entry.parameter_sizes
-    types = types_of(code, name, entry.symbol)
-    if types is None or len(types) != len(sizes):
-        types = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes]
-    parameters = tuple(
-        DeclaredParameter(found.declared, type_named(found.passed_as, size))
-        for found, size in zip(types, sizes, strict=True)
-    )
+    spelled, from_compiler = _types_of(code, name, entry.symbol)
+    if spelled is None or len(spelled) != len(sizes):
+        spelled, from_compiler = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes], {}
+    parameters = []
+    for index, (found, size) in enumerate(zip(spelled, sizes, strict=True)):
+        kind = from_compiler.get(index)
+        if kind is None or kind.size != size:
+            kind = type_named(found.passed_as, size)
+        parameters.append(DeclaredParameter(found.declared, kind))
     in_source = names.plain_name(entry.symbol).rpartition("::")[2]
-    return Description(
-        parameters, functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
-    )
+    find_names = functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
+    return Description(tuple(parameters), find_names)
 
 
 def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode:
-    """The result's `symbol_mapping` also has the kernel's signature, which so goes wherever the code does."""
+    """Compile a program for one kernel.
+
+    The types of the kernel's parameters are in the result's `symbol_mapping`, so caches, bundles and pickles keep them.
+    """
     target = program._target_to_run()
     if program.backend != CompilerBackendType.NVRTC or name.startswith("_Z"):
         return program.compile(target, cache=cache)
@@ -79,7 +82,7 @@ def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode
 
 
 def _recorded_plainly(program: Program, name: str, cache: CacheArgument) -> ObjectCode | None:
-    """With no compiler, a bundle may have the build with no name. That will do if the symbol spells the signature."""
+    """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters."""
     with contextlib.suppress(ToolchainError):
         code = program.compile(program._target_to_run(), cache=cache)
         symbols = names.symbols_named(name, code.info.kernels or (), {})
@@ -89,7 +92,7 @@ def _recorded_plainly(program: Program, name: str, cache: CacheArgument) -> Obje
 
 
 def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgument) -> ObjectCode:
-    """For a name that C++ does not take. Only one kernel may have it all the same, and else the others are listed."""
+    """Compile for a name that C++ refuses. Warn if exactly one kernel has the name, and otherwise raise."""
     code = None
     # Without its host code, a file of templates has no kernel, which is an error.
     with contextlib.suppress(CompileError):
@@ -110,7 +113,7 @@ def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgu
 
 
 def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str) -> str:
-    """`what` is "kernel" or "variable"."""
+    """Return the one symbol that the user means by `name`, or raise. `what` is "kernel" or "variable"."""
     lowered = code.symbol_mapping
     fitting = names.symbols_named(name, symbols, lowered) or names.symbols_named(f"&{name}", symbols, lowered)
     if len(fitting) == 1:
@@ -124,8 +127,10 @@ def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str
     raise InputError(" ".join(sentences))
 
 
-def types_of(code: ObjectCode, name: str, symbol: str) -> list[ParameterType] | None:
-    """As the compiler told them, or else as the kernel's symbol spells them."""
-    if signature := names.lowered_name(signatures.expression_for(name), code.symbol_mapping):
-        return parameter_types.of_signature(signature)
-    return parameter_types.of_kernel(symbol)
+def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterType] | None, dict[int, CppType]]:
+    """Return the spellings of the parameters, and by their index the types that only the compiler could give."""
+    answer = names.lowered_name(signatures.expression_for(name), code.symbol_mapping)
+    if answer is None:
+        return parameter_types.of_kernel(symbol), {}
+    lowered, types = stored_types.split(answer)
+    return parameter_types.of_signature(lowered), types

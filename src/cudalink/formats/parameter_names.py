@@ -1,4 +1,7 @@
-"""The names of a kernel's parameters, for messages. The compiler does not tell them, so they are read from the text."""
+"""Finding the names of a kernel's parameters in its source, for messages.
+
+The compiler gives the names only in debug information, and no kernel should pay a second compile for a message.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,7 +13,7 @@ _NOT_NAMES = (*_QUALIFIERS, b"char", b"short", b"int", b"long", b"double", b"uns
 
 
 def find(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
-    """None unless all definitions of that name with so many parameters agree. One that has no name gets ""."""
+    """Return the names, if all definitions of the kernel with `count` parameters agree. An unnamed parameter has ""."""
     found: set[tuple[str, ...]] = set()
     for text in texts:
         found.update(names for names in _definitions(cpp.tokens(text), kernel.encode()) if len(names) == count)
@@ -40,7 +43,7 @@ def _definitions(tokens: Iterable[cpp.Token], kernel: bytes) -> Iterator[tuple[s
 
 
 def _name_of(declaration: list[cpp.Token]) -> str:
-    """The last word before any default value or bounds, if a type stands before it."""
+    """Return the last word before any default value or bounds, if a type stands before that word."""
     texts = [token.text for token in declaration]
     end = min((texts.index(mark) for mark in (b"=", b"[") if mark in texts), default=len(texts))
     before = [text for text in texts[: end - 1] if text not in _QUALIFIERS]

@@ -1,0 +1,233 @@
+"""Adding the layouts of structs to the result of a compile that asks for a kernel's signature.
+
+There are up to three steps, and a kernel pays only for the steps that its parameters need:
+
+1. The compile itself gets one more name expression. It gives the size and alignment of each struct that is a parameter,
+   or that a parameter points to.
+2. If a struct is passed by value, the source is compiled again with -G for its members. That compile stops at PTX, and
+   has a stand-in kernel in place of the name expressions, so it instantiates no kernel template.
+3. The debug information leaves questions open about enumerations, pointers to structs and library types. If a struct
+   has such members, NVRTC's front end runs once more to answer them.
+
+If a later step fails, the result keeps what the earlier steps found. The logs of the later steps are dropped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cudalink.arch import Release
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
+from cudalink.backends.nvrtc import signatures
+from cudalink.formats import parameter_types, stored_types, type_names
+from cudalink.formats.cpp_types import CppType, Pointer, Struct
+from cudalink.formats.type_names import Fact
+from cudalink.nvcc.attempts import Attempt, RunOnce
+from cudalink.options.table import Effect
+
+if TYPE_CHECKING:
+    from cudalink.formats.dwarf import DebugType
+
+# cuTensorMapEncode* fills this struct, and its only member is opaque.
+_OPAQUE = ("CUtensorMap_st",)
+# These options change no layout. They would write files, take time, or remove the types from the debug information.
+_NOT_FOR_LAYOUTS = (
+    "debug", "lineinfo", "device_code_optimize", "ofast_compile", "link_time_optimization", "gen_opt_lto",
+    "ptxas_options", "split_compile", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch",
+)  # fmt: skip
+_ROOT = "__cudalink_root"
+# The kernel uses the size of the root, or else NVRTC would describe it as a struct that is only declared.
+_STAND_IN = b'extern "C" __global__ void __cudalink_stand_in(__cudalink_root *__root) { __root[1].__last = 0; }\n'
+# These errors are for the use of a private member, of a private base and of a protected member.
+_IGNORE_ACCESS = b"#pragma nv_diag_suppress 265, 269, 410\n"
+_WHILE_MEASURING = r"(instantiation|substitution|processing) of .*__cudalink_(measure|unnamed)"
+
+
+def around(attempt: Attempt, run_once: RunOnce) -> Attempt:
+    """Return an attempt like this one, whose result also has the layouts that its signatures need."""
+    if not any(map(signatures.function_type_in, attempt.job.name_expressions)):
+        return attempt
+    return _DescribingAttempt(attempt, run_once)
+
+
+class _Parameter(NamedTuple):
+    """A struct that is passed by value. `answer` is the place of its kernel's signature among the name expressions."""
+
+    answer: int
+    position: int
+    spelling: str
+    fact: Fact
+    cpp: bytes
+
+
+class _DescribingAttempt(NamedTuple):
+    """Measuring a struct instantiates its template, which a valid program need not allow for a pointer.
+
+    So an attempt whose measuring causes an error or a warning is repeated with `measures` off.
+    """
+
+    inner: Attempt
+    run_once: RunOnce
+    measures: bool = True
+
+    @property
+    def functions(self) -> dict[int, bytes]:
+        """Return the C++ for the type of each kernel, by the place of its signature among the name expressions."""
+        found = map(signatures.function_type_in, self.inner.job.name_expressions)
+        return {place: function for place, function in enumerate(found) if function}
+
+    @property
+    def job(self) -> Job:
+        job = self.inner.job
+        if not self.measures:
+            return job
+        added = (b"__cudalink_facts<__cudalink_measure_all<%s>::__type>" % one for one in self.functions.values())
+        return dataclasses.replace(job, name_expressions=(*job.name_expressions, *added))
+
+    @property
+    def options(self) -> RunOptions:
+        return self.inner.options
+
+    def next_after(self, failure: NativeFailure) -> Attempt:
+        if self.measures and re.search(_WHILE_MEASURING, failure.log):
+            return self._replace(measures=False)
+        return _DescribingAttempt(self.inner.next_after(failure), self.run_once)
+
+    def finish(self, result: Result) -> Result:
+        if self.measures and re.search(_WHILE_MEASURING, result.log):
+            raise NativeFailure.of_compile(result.log)
+        asked = len(self.inner.job.name_expressions)
+        measured = dict(zip(self.functions, result.lowered[asked:], strict=False))
+        result = self.inner.finish(result._replace(lowered=result.lowered[:asked]))
+
+        types: dict[int, dict[int, CppType]] = {}
+        by_value: list[_Parameter] = []
+        for place, function in self.functions.items():
+            if signatures.lacks_types(result.lowered[place]):
+                types[place] = {}
+                for parameter in _parameters(place, function, result.lowered[place], measured.get(place, b"")):
+                    if known := _without_debug_information(parameter):
+                        types[place][parameter.position] = known
+                    elif type_names.pointer_or_numeric(parameter.spelling) is None:
+                        by_value.append(parameter)
+        if by_value:
+            later_steps = _LaterSteps(self.inner.job, result.release or (0, 0), self.run_once, self.options.timeout)
+            for parameter, layout in later_steps.layouts(by_value).items():
+                types[parameter.answer][parameter.position] = layout
+        lowered = list(result.lowered)
+        for place, found in types.items():
+            lowered[place] = stored_types.append(lowered[place], found)
+        return result._replace(lowered=tuple(lowered))
+
+
+class _LaterSteps(NamedTuple):
+    """The compiles that follow the compile of `job`, which NVRTC of this `release` has built."""
+
+    job: Job
+    release: Release
+    run_once: RunOnce
+    timeout: float | None
+
+    def layouts(self, parameters: Sequence[_Parameter]) -> dict[_Parameter, CppType]:
+        """Return the types of the structs that the debug information describes."""
+        # Importing pyelftools takes longer than compiling a small kernel.
+        from cudalink.formats import dwarf
+        from cudalink.formats.layouts import Layouts
+
+        members = b"".join(b"%s __%d;\n" % (parameter.cpp, number) for number, parameter in enumerate(parameters))
+        root = b"struct %s {\n%schar __last;\n};\n" % (_ROOT.encode(), members)
+        compiled = self._compile(root + _STAND_IN, debug=True)
+        described = dwarf.read_struct(compiled.code, _ROOT, self.release) if compiled else None
+        if described is None or described.fields is None:
+            return {}
+
+        def convert(layouts: Layouts) -> dict[_Parameter, CppType]:
+            types = {}
+            for parameter, field in zip(parameters, described.fields or (), strict=False):
+                kind = layouts.of_struct(field.type, parameter.spelling, f"(({_ROOT} *)0)->{field.name}")
+                if isinstance(kind, Struct):
+                    kind = dataclasses.replace(kind, alignment=parameter.fact.alignment)
+                types[parameter] = kind
+            return types
+
+        first = Layouts({})
+        types = convert(first)
+        if first.questions:
+            return convert(Layouts(self._answer(root, first.questions)))
+        return types
+
+    def _answer(self, root: bytes, questions: dict[DebugType, str]) -> dict[DebugType, Fact]:
+        """Ask NVRTC's front end about the type of each expression."""
+        from cudalink.formats.layouts import needs_name
+
+        # A macro that is defined after a struct may have the name of a member.
+        members = sorted(set(re.findall(r"\.(\w+)", " ".join(questions.values()))) - {"defined"})
+        text = "".join(f"#undef {member}\n" for member in members)
+        listed = ",\n".join(
+            f"__cudalink_{'named' if needs_name(found) else 'unnamed'}<decltype({path})>::__type"
+            for found, path in questions.items()
+        )
+        text += f"typedef void __cudalink_asked({listed});\n"
+        expression = b"__cudalink_facts<__cudalink_asked>"
+        compiled = self._compile(root + _IGNORE_ACCESS + text.encode(), expression, debug=False)
+        return dict(zip(questions, _facts_in(compiled.lowered[0]), strict=False)) if compiled else {}
+
+    def _compile(self, ending: bytes, *expressions: bytes, debug: bool) -> Result | None:
+        """Compile the source with more text at its end, for debug information or else only for lowered names."""
+        job = self.job
+        settings = job.settings.without(*_NOT_FOR_LAYOUTS, *job.settings.having(Effect.USES_PCH, Effect.SIDE_EFFECT))
+        if job.lto:
+            settings = settings.with_fields(relocatable_device_code=True)
+        if debug or job.settings.is_on("debug"):
+            settings = settings.with_fields(debug=True)
+        if debug and not job.settings.is_on("debug"):
+            # -G defines this macro, with which a struct could have other members than in the real compile.
+            macros = (*settings.fields.get("undefine_macro", ()), "__CUDACC_DEBUG__")
+            settings = settings.with_fields(undefine_macro=macros)
+        if not debug and self.release >= settings.row("fdevice_syntax_only").since:
+            settings = settings.with_fields(fdevice_syntax_only=True)
+        job = job.with_texts(job.sources[0].data + signatures.DECLARATIONS + ending, {})
+        job = dataclasses.replace(
+            job, target="ptx", arch=job.arch.as_virtual(), lto=False, settings=settings, name_expressions=expressions
+        )
+        try:
+            return self.run_once(job, RunOptions(timeout=self.timeout, may_trace=False))
+        except TimedOut:
+            raise
+        except NativeFailure:
+            return None
+
+
+def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> list[_Parameter]:
+    facts = dict(enumerate(_facts_in(measured)))
+    parameters = []
+    for position, found in enumerate(parameter_types.of_signature(os.fsdecode(signature)) or ()):
+        cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
+        parameters.append(_Parameter(place, position, found.passed_as or "", facts.get(position, Fact()), cpp))
+    return parameters
+
+
+def _without_debug_information(parameter: _Parameter) -> CppType | None:
+    """Return the type of a parameter if it is a pointer to a struct, or a struct that has no members to find."""
+    spelling, fact = parameter.spelling, parameter.fact
+    known = type_names.pointer_or_numeric(spelling, fact)
+    if known is not None:
+        return known if isinstance(known, Pointer) and isinstance(known.pointee, Struct) else None
+    if fact.is_empty or spelling in _OPAQUE:
+        return Struct(spelling, fact.size, () if fact.is_empty else None, alignment=fact.alignment)
+    return None
+
+
+def _facts_in(lowered: bytes) -> list[Fact]:
+    """Read the lowered name of an instance of ``__cudalink_facts``."""
+    facts = []
+    for function in parameter_types.functions_in(os.fsdecode(lowered)):
+        for spelling in function:
+            name, *numbers = parameter_types.split_template(spelling)[1]
+            size, alignment, is_empty = (int(number.rstrip("ul")) for number in numbers)
+            facts.append(Fact("" if name == "void" else name, size, alignment, bool(is_empty)))
+    return facts

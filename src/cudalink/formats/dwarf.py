@@ -1,0 +1,231 @@
+"""Reading C++ types from the debug information (DWARF) that a compile with -G writes into PTX.
+
+NVRTC's debug information has exact offsets and sizes, but it lacks some facts about types:
+
+- An enumeration has a size and no underlying type.
+- A struct that is only pointed to may have no size, and no type has an alignment.
+- CUDA 12 gives a struct its mangled name. CUDA 13.5 leaves out namespaces, and keeps typedefs in template arguments.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import inspect
+import io
+import itertools
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from elftools.common.exceptions import DWARFError, ELFError
+from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
+
+from cudalink.arch import Release
+from cudalink.formats import names
+from cudalink.formats.cpp_types import POINTER_SIZE
+from cudalink.formats.text import decode_log
+
+_TRANSPARENT = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
+_POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_reference_type")
+_STRUCTS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
+# These are the values of DW_AT_encoding.
+_KINDS_OF_NUMBER = {2: "bool", 4: "float", 5: "int", 6: "int", 7: "uint", 8: "uint"}
+_DW_OP_PLUS_UCONST = 0x23
+# CUDA 12 describes a base as a member with this prefix. A class with virtual functions or bases has the last name.
+_BASE_PREFIX = "__b_"
+_VIRTUAL_TABLE = "__vptr"
+
+
+class Field(NamedTuple):
+    """A base or a member. The other attributes mean what they do in `cpp_types.Member`."""
+
+    name: str
+    type: DebugType
+    offset: int
+    bits: int | None = None
+    first_bit: int = 0
+    is_base: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class DebugType:
+    """A type without its typedefs and qualifiers.
+
+    A number or an enumeration has an `element`, such as "int32". For an enumeration, the sign is a guess that suits
+    its enumerators. A pointer or an array has a `target`, and `is_const` is about the target of a pointer.
+    `fields` is None for a struct that is pointed to, and for a struct whose layout is not understood.
+    """
+
+    kind: Literal["number", "enum", "pointer", "array", "struct", "union", "function", "other"]
+    size: int
+    name: str = ""
+    element: str = ""
+    target: DebugType | None = None
+    is_const: bool = False
+    fields: tuple[Field, ...] | None = None
+
+    @property
+    def identifier(self) -> str:
+        """Return the name without namespaces and template arguments, which is the same in every release."""
+        name = self.name
+        while (shorter := re.sub(r"<[^<>]*>", "", name)) != name:
+            name = shorter
+        return name.rpartition("::")[2].strip()
+
+
+def read_struct(ptx: bytes, name: str, release: Release) -> DebugType | None:
+    """Return the global struct with this name, or None if the debug information lacks it or cannot be read.
+
+    `release` is that of the compiler.
+    """
+    info = _section(ptx, ".debug_info")
+    # A source that includes a large library has thousands of entries, and pyelftools needs seconds to walk them all.
+    # The name is the first attribute of a struct's entry, so the entry starts one or two bytes before the name.
+    name_at = info.find(name.encode() + b"\0")
+    if name_at < 2:
+        return None
+    try:
+        unit = _open(info, _section(ptx, ".debug_abbrev")).get_CU_containing(name_at)
+        entry = unit.get_DIE_from_refaddr(name_at - 1 - (info[name_at - 2] >= 0x80))
+        return _Reader(release).read(entry) if _name_of(entry) == name else None
+    except (DWARFError, ELFError, KeyError):
+        return None
+
+
+def _section(ptx: bytes, name: str) -> bytes:
+    """Assemble a section of data. A label counts as 0, which is right for the start of a section."""
+    found = re.search(rb"\.section\s+%s\s*\{([^}]*)\}" % re.escape(name.encode()), ptx)
+    data = bytearray()
+    for bits, listed in re.findall(rb"^\s*\.b(\d+)\s+([^\s/]+)", found[1] if found else b"", re.MULTILINE):
+        for item in listed.split(b","):
+            number = item.rpartition(b"+")[2]
+            value = int(number) if number.lstrip(b"-").isdigit() else 0
+            data += (value % (1 << int(bits))).to_bytes(int(bits) // 8, "little")
+    return bytes(data)
+
+
+def _open(info: bytes, abbreviations: bytes) -> Any:
+    # Each release of pyelftools has more sections as required parameters.
+    arguments: dict[str, Any] = dict.fromkeys(inspect.signature(DWARFInfo).parameters)
+    arguments["config"] = DwarfConfig(little_endian=True, machine_arch="", default_address_size=POINTER_SIZE)
+    for parameter, data in (("debug_info_sec", info), ("debug_abbrev_sec", abbreviations)):
+        arguments[parameter] = DebugSectionDescriptor(io.BytesIO(data), parameter, 0, len(data), 0)
+    return DWARFInfo(**arguments)
+
+
+class _Reader:
+    """Reads each entry once, so that all uses of a type share one `DebugType`."""
+
+    def __init__(self, release: Release) -> None:
+        self._release = release
+        self.read = functools.cache(self._read)
+
+    def _read(self, entry: Any, is_pointed_to: bool = False) -> DebugType:
+        size, name = _value(entry, "byte_size") or 0, _name_of(entry)
+        if entry.tag in _TRANSPARENT and _value(entry, "type"):
+            return self.read(_target(entry), is_pointed_to)
+        if entry.tag in _POINTERS and _value(entry, "type"):
+            target = _target(entry)
+            return DebugType("pointer", POINTER_SIZE, target=self.read(target, True), is_const=_is_const(target))
+        if entry.tag == "DW_TAG_array_type":
+            return self._array(entry, is_pointed_to)
+        if entry.tag == "DW_TAG_subroutine_type":
+            return DebugType("function", 0)
+        if entry.tag == "DW_TAG_enumeration_type":
+            return DebugType("enum", size, name, _element_for_enumerators(entry, size))
+        if entry.tag == "DW_TAG_base_type" and (element := _element_of_number(entry, size)):
+            return DebugType("number", size, name, element)
+        if entry.tag not in _STRUCTS:
+            return DebugType("other", size, name)
+        # A pointer to a member function is described as a struct with no name.
+        fields = self._fields(entry) if name and not is_pointed_to else None
+        return DebugType("union" if entry.tag == "DW_TAG_union_type" else "struct", size, name, fields=fields)
+
+    def _array(self, entry: Any, is_pointed_to: bool) -> DebugType:
+        array = self.read(_target(entry), is_pointed_to)
+        for dimension in reversed(list(entry.iter_children())):
+            array = DebugType("array", (_value(dimension, "count") or 0) * array.size, target=array)
+        return array
+
+    def _fields(self, struct: Any) -> tuple[Field, ...] | None:
+        fields = []
+        for entry in struct.iter_children():
+            if entry.tag not in ("DW_TAG_member", "DW_TAG_inheritance") or _value(entry, "declaration"):
+                continue
+            name, offset, kind = _name_of(entry), _offset_of(entry), self.read(_target(entry), False)
+            if offset is None or name == _VIRTUAL_TABLE or not kind.size:
+                return None
+            if entry.tag == "DW_TAG_inheritance" or name.startswith(_BASE_PREFIX):
+                fields.append(Field("", kind, offset, is_base=True))
+            elif name and (bits := _value(entry, "bit_size")):
+                start = _first_bit_of(entry, offset, bits)
+                fields.append(Field(name, kind, start // 8, bits, start % 8))
+            elif name or kind.kind in ("struct", "union"):
+                fields.append(Field(name, kind, offset))
+        if self._release < (13, 0) and any(itertools.starmap(_follows_bit_field, itertools.pairwise(fields))):
+            return None
+        return tuple(fields)
+
+
+def _follows_bit_field(base: Field, field: Field) -> bool:
+    """Detect a field in the padding at the end of a base, if a bit-field is among the last members of that base.
+
+    CUDA 12 miscompiles such a struct: its code reads the field from a later offset than its debug information gives.
+    """
+    if not base.is_base or field.offset >= base.offset + base.type.size:
+        return False
+    # A bit-field that fills its type is described as a plain member, so the one before it counts too.
+    return any(member.bits for member in (base.type.fields or ())[-2:])
+
+
+def _value(entry: Any, attribute: str) -> Any:
+    found = entry.attributes.get(f"DW_AT_{attribute}")
+    return found and found.value
+
+
+def _target(entry: Any) -> Any:
+    return entry.get_DIE_from_attribute("DW_AT_type")
+
+
+def _name_of(entry: Any) -> str:
+    name = decode_log(_value(entry, "name") or b"")
+    return name if entry.tag == "DW_TAG_member" else names.demangle(name)
+
+
+def _is_const(entry: Any) -> bool:
+    while entry.tag != "DW_TAG_const_type":
+        if entry.tag not in (*_TRANSPARENT, "DW_TAG_array_type") or not _value(entry, "type"):
+            return False
+        entry = _target(entry)
+    return True
+
+
+def _offset_of(field: Any) -> int | None:
+    """Return the offset of a base or a member, or None if it is computed at run time, as for a virtual base."""
+    location = _value(field, "data_member_location")
+    if not isinstance(location, list) or location[0] != _DW_OP_PLUS_UCONST:
+        return None
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(location[1:]))
+
+
+def _first_bit_of(field: Any, offset: int, bits: int) -> int:
+    """Return where a bit-field starts, in bits from the start of its struct."""
+    if (start := _value(field, "data_bit_offset")) is not None:
+        return int(start)
+    # Before sm_100, NVRTC counts down from the highest bit of a storage unit. In a packed struct, a bit-field can end
+    # beyond that unit, and the negative count is written as 64 unsigned bits.
+    from_top = ctypes.c_int64(_value(field, "bit_offset")).value
+    return 8 * (offset + int(_value(field, "byte_size"))) - from_top - bits
+
+
+def _element_of_number(entry: Any, size: int) -> str | None:
+    kind = _KINDS_OF_NUMBER.get(_value(entry, "encoding"))
+    if kind is None or (kind == "float" and size not in (4, 8)):
+        return None
+    return kind if kind == "bool" else f"{kind}{8 * size}"
+
+
+def _element_for_enumerators(entry: Any, size: int) -> str:
+    largest = max((_value(enumerator, "const_value") or 0 for enumerator in entry.iter_children()), default=0)
+    return f"{'uint' if largest >= 1 << 8 * size - 1 else 'int'}{8 * size}"
