@@ -206,6 +206,8 @@ class Caller:
             cuda_stream=self.sometimes(self.style.choice([0, ON_GPU[self.device]]), 0, 7, *ON_GPU),
             device_index=self.sometimes(self.device, 1 - self.device),
         )
+        if self.style.random() < 0.5:
+            stream.__cuda_stream__ = lambda: (0, stream.cuda_stream)
         optional = {
             "shared_memory": self.sometimes(128 * self.draw.randrange(3), -1, 128.0, 1 << 20),
             "stream": stream,
@@ -251,7 +253,9 @@ def compare(seeds):
             caller = Caller(draw, style_seed=f"{name} {seed}", device=seed % 2)
             fast._launcher.__init__(fast._signature, fast._builds)
             for _ in range(40):
-                CURRENT_STREAMS.update(torch=caller.sometimes(0, 8), cupy=caller.sometimes(0, 8, 16))
+                CURRENT_STREAMS.update(
+                    torch=caller.sometimes(8 * (seed % 5 == 0), 0, 8), cupy=caller.sometimes(0, 8, 16)
+                )
                 driver.call("cuCtxPushCurrent", 1 + caller.sometimes(caller.device, 1 - caller.device))
                 arguments, keywords = caller.call(name)
                 full_path_calls.clear()

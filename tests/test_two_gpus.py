@@ -248,7 +248,7 @@ def test_a_kernel_that_syncs_its_grid_is_cooperative_unless_told_otherwise(run):
 
 def test_a_struct_with_another_layout_on_the_second_gpu_is_refused(run):
     lines = run("""
-        source = "#if __CUDA_ARCH__ == 900\\n#define float int\\n#endif\\nstruct P { float a; }; __global__ void k(P) {}"
+        source = "#if __CUDA_ARCH__ == 900\\n#define float int\\n#endif\\nstruct P {float a;}; __global__ void k(P) {}"
         k = Kernel(Program(source, "c++"), "k")
         launch({"a": 1})
         enter(1)

@@ -37,11 +37,12 @@ class strided:
 class Framework(NamedTuple):
     """A package whose work on arrays goes on its current stream for each device.
 
-    `has_started` checks whether the package can be asked for that stream.
+    `has_started` checks whether the package can be asked for that stream. `stream_getter` takes a device, and returns
+    a function that gives the handle of that device's current stream.
     """
 
     has_started: Callable[[], bool]
-    current_stream: Callable[[int], int]
+    stream_getter: Callable[[int], Callable[[], int]]
 
 
 class DeviceArray(NamedTuple):
@@ -72,18 +73,18 @@ class KnownClass(NamedTuple):
     stands for the array. prepared.py uses them to recognise an array that is like an array that passed the checks,
     so together they must cover everything that `read` looks at:
 
-    - `address` is the address, which `{address}` stands for in the traits.
-    - `elements` decides which pointers take the array, and `layout` gives its shape and strides.
-    - `is_contiguous` and the `traits` are everything else.
+    - `address` is the array's address, and `elements` decides which pointers take the array.
+    - `layout` gives its shape and strides, and `device` its device. With no `device`, the driver is asked.
+    - `is_contiguous` and the `traits` are everything else. A trait may refer to `{address}` and `{elements}`.
     """
 
     read: Callable[[Any, bool], DeviceArray]
     address: str
-    elements: str
+    elements: str | None
     layout: str
-    traits: tuple[str, ...]
+    device: str | None
     is_contiguous: str | None = None
-    traits_cover_device: bool = True
+    traits: tuple[str, ...] = ()
 
 
 def read_array(value: object, stream: int | None, *, any_strides: bool = False) -> DeviceArray | None:
@@ -128,7 +129,7 @@ def stream_for_dlpack(values: Sequence[object]) -> int | None:
         with contextlib.suppress(Refused, *UNREADABLE):
             array = read_array(value, None, any_strides=True)
             if array and array.framework and array.device is not None:
-                return array.framework.current_stream(array.device)
+                return array.framework.stream_getter(array.device)()
     return None
 
 
@@ -199,24 +200,24 @@ def _read_tensor(tensor: Any, any_strides: bool) -> DeviceArray:
     return DeviceArray(address, tensor.nbytes, element, element_size, shape, strides, tensor.get_device(), _PYTORCH)
 
 
-def _torch_stream(device: int) -> int:
-    """Return PyTorch's current stream as its own compiler does. The public way takes as long as a launch."""
-    stream: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
-    return stream
+def _torch_stream_getter(device: int) -> Callable[[], int]:
+    # PyTorch's own compiler asks in this way. The public way builds a Stream, which takes as long as a launch.
+    return functools.partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device)
 
 
 def _torch_has_started() -> bool:
     return "torch.cuda" in sys.modules and bool(sys.modules["torch.cuda"].is_initialized())
 
 
-_PYTORCH = Framework(_torch_has_started, _torch_stream)
+_PYTORCH = Framework(_torch_has_started, _torch_stream_getter)
 _TENSOR = KnownClass(
     _read_tensor,
     address="{x}.data_ptr()",
     elements="{x}.dtype",
     layout="{x}.shape, {x}.stride()",
-    traits=("{x}.device", "{x}.is_neg()", "{x}.dtype.is_complex and {x}.is_conj()", _TENSOR_HAS_NO_MEMORY),
+    device="{x}.device",
     is_contiguous="{x}.is_contiguous()",
+    traits=("{x}.is_neg()", "{elements}.is_complex and {x}.is_conj()", _TENSOR_HAS_NO_MEMORY),
 )
 
 
@@ -232,18 +233,18 @@ def _read_cupy(array: Any, any_strides: bool) -> DeviceArray:
     )
 
 
-def _cupy_stream(device: int) -> int:
-    stream: int = sys.modules["cupy"].cuda.get_current_stream(device).ptr
-    return stream
+def _cupy_stream_getter(device: int) -> Callable[[], int]:
+    get_current_stream = sys.modules["cupy"].cuda.get_current_stream
+    return lambda: get_current_stream(device).ptr
 
 
-_CUPY = Framework(lambda: "cupy.cuda" in sys.modules, _cupy_stream)
+_CUPY = Framework(lambda: "cupy.cuda" in sys.modules, _cupy_stream_getter)
 _CUPY_ARRAY = KnownClass(
     _read_cupy,
     address="{x}.data.ptr",
     elements="{x}.dtype",
     layout="{x}.shape, {x}.strides",
-    traits=("{x}.data.device_id",),
+    device="{x}.data.device_id",
     # The public `flags` builds an object, which takes seven times as long.
     is_contiguous="{x}._c_contiguous",
 )
@@ -263,8 +264,8 @@ _NUMBA_ARRAY = KnownClass(
     address="({x}.device_ctypes_pointer.value or 0)",
     elements="({x}.dtype, {x}.shape, {x}.strides)",
     layout="{x}.shape",
-    traits=("{x}.stream != 0 and (int({x}.stream),)",),
-    traits_cover_device=False,
+    device=None,
+    traits=("None if {x}.stream == 0 else int({x}.stream)",),
 )
 
 
@@ -277,9 +278,10 @@ def _read_buffer(buffer: Any, any_strides: bool) -> DeviceArray:
 _BUFFER = KnownClass(
     _read_buffer,
     address="int({x}.handle)",
-    elements="None",
+    elements=None,
     layout="{x}.size",
-    traits=("{x}.is_device_accessible", "{x}.device_id"),
+    device="{x}.device_id",
+    traits=("{x}.is_device_accessible",),
 )
 _KNOWN_CLASSES = {
     "torch.Tensor": _TENSOR,

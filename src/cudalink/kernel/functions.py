@@ -1,7 +1,6 @@
 """A loaded kernel, and the driver's calls that launch it."""
 
 import array
-import functools
 import itertools
 import struct
 import threading
@@ -16,7 +15,6 @@ from cudalink.toolchain import driver
 _SHARED_MEMORY_WITHOUT_ASKING = 48 << 10
 _LARGEST_PORTABLE_CLUSTER = 8
 _FIRST_WITH_PDL = 90
-_CONFIGURATIONS_KEPT = 1024
 
 # This is cuda.h's CUlaunchConfig: the grid, the block with its shared memory, the stream, and the list of attributes.
 # Packing it takes a fraction of the time that setting the fields of the bindings' class takes.
@@ -61,7 +59,6 @@ class Function:
         self.entry = entry
         self.device = device
         self.per_thread = _PerThread(entry.parameter_sizes)
-        self.configure = functools.lru_cache(_CONFIGURATIONS_KEPT)(self._configure)
         self._most_shared_memory = _SHARED_MEMORY_WITHOUT_ASKING
 
     def launch(self, data: bytearray, grid: Dimensions, configuration: Configuration, stream: int) -> None:
@@ -77,11 +74,8 @@ class Function:
         else:
             driver.call("cuLaunchKernel", function, *grid, *block, shared_memory or 0, stream, table, 0)
 
-    def _configure(
-        self, block: object, shared_memory: object, cluster: object, cooperative: object, pdl: object
-    ) -> Configuration:
-        """Check the keywords of a call, opt in to what they need, and pack them. `configure` remembers the results."""
-        blocks = shapes.read_blocks(block, shared_memory, cluster)
+    def configure(self, blocks: shapes.Blocks, cooperative: object, pdl: object) -> Configuration:
+        """Check that the kernel can have these blocks, opt in to what they need, and pack them with the attributes."""
         shapes.check_blocks(self.entry, blocks)
         self._opt_in(blocks)
         packed = []

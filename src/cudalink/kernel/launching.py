@@ -11,7 +11,7 @@ from cudalink.formats import cpp_types
 from cudalink.kernel import contexts, prepared, shapes, streams
 from cudalink.kernel.builds import Builds
 from cudalink.kernel.description import Description
-from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.errors import UNREADABLE, WrongCall
 from cudalink.kernel.functions import Function
 from cudalink.kernel.prepared import Call, PreparedLauncher
 from cudalink.kernel.signature import Arguments, Signature
@@ -55,7 +55,7 @@ class Launcher:
                 if arrays_device not in (None, device):
                     raise WrongCall(f"stream is on GPU {device}, and the arrays are on GPU {arrays_device}")
                 function = self._function_on(device)
-                configuration = function.configure(*blocks, call.cooperative, call.pdl)
+                configuration = function.configure(blocks, call.cooperative, call.pdl)
                 shapes.check_grid(function.entry, grid, blocks)
                 function.launch(arguments.data, grid, configuration, stream)
             for other in others:
@@ -93,8 +93,8 @@ class Launcher:
         # Preparing takes as long as ten full launches. If more kinds of call take turns than are kept, do it seldom.
         count = next(self._calls_to_prepare)
         if count < _LAUNCHERS_KEPT or count % _LAUNCHERS_KEPT == 0:
-            # The kernel has been launched, so a driver that cannot give what the fast launcher needs is no error.
-            with contextlib.suppress(DriverError):
+            # The kernel has been launched, so it is no error if the driver or an array lacks what a launcher needs.
+            with contextlib.suppress(DriverError, *UNREADABLE):
                 self.prepared = (prepared.prepare(call, arguments, function), *self.prepared)[:_LAUNCHERS_KEPT]
 
 

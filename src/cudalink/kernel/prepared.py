@@ -8,9 +8,9 @@ no loops. For `k(x, 2.0, grid=4, block=32)` with a tensor, it is like this:
         x, a = arguments
         if type(x) is not Tensor or type(a) is not float: return False
         if x.device != cuda_0 or x.is_neg() or not x.is_contiguous(): return False
-        accepted.get(x.dtype) or accepted.add(x.dtype, x)
+        x.dtype is float32 or accepted.get(x.dtype) or check_and_remember(x.dtype, x)
         ...
-        pack(buffer, 0, grid, 1, 1, packed_block, current_stream(0), packed_attributes, x.data_ptr(), a)
+        pack(buffer, 0, grid, 1, 1, packed_block, current_stream(), packed_attributes, x.data_ptr(), a)
         return not cuLaunchKernelEx(config, function, table, 0)[0]
 
 The function has no rules of its own, and it raises nothing. It compares an argument's traits with those of the argument
@@ -23,14 +23,14 @@ import operator
 import re
 import struct
 from collections.abc import Callable, Hashable, Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import arrays, contexts, converters, numerics, shapes, streams, structs
-from cudalink.kernel.arrays import DeviceArray, KnownClass, strided
+from cudalink.kernel.arrays import DeviceArray, Framework, KnownClass, strided
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.functions import LAUNCH_CONFIG, Function
+from cudalink.kernel.functions import LAUNCH_CONFIG, Configuration, Function
 from cudalink.kernel.signature import Arguments, Path, Value
 from cudalink.toolchain import driver
 
@@ -64,7 +64,7 @@ def prepare(call: Call, arguments: Arguments, function: Function) -> PreparedLau
     fields = _ArgumentWriter(source, arguments).write()
     grid = _write_shape(source, call, function)
     # The launcher serves one context. A context that is destroyed takes its CUfunction along, and its ID never returns.
-    source.require(f"int({source.constant(api.cuCtxGetId)}(None)[1]) == {source.constant(contexts.current_id())}")
+    source.require(f"{source.constant(api.cuCtxGetId)}(None)[1] == {source.constant(contexts.current_id())}")
     _write_stream(source, call, arguments, function.device)
 
     source.add(f"buffer, config, table = {source.constant(function.per_thread)}.memory")
@@ -109,6 +109,8 @@ class _Source:
     def require_equal(self, expression: str, expected: object) -> None:
         if expected is False:
             self.require(f"not ({expression})")
+        elif expected is True:
+            self.require(expression)
         else:
             self.require(f"({expression}) == {self.constant(expected)}")
 
@@ -117,8 +119,25 @@ class _Source:
         text = f"def launch({', '.join(Call._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
         namespace: dict[str, Any] = dict(self._constants)
         exec(_compiled(text, "exec"), namespace)
-        launcher: PreparedLauncher = namespace["launch"]
+        launcher: FunctionType = namespace["launch"]
+        # The interpreter tunes a code object to one set of constants, so each launcher needs its own copy.
+        launcher.__code__ = launcher.__code__.replace()
         return launcher
+
+    def remembered(self, check: Callable[..., object], key: str, *arguments: str) -> str:
+        """Return an expression that calls a check of the full path, unless the check has passed with this key before.
+
+        The expression gives the check's result, which must be true. The check raises if it fails.
+        """
+        answers: dict[Hashable, object] = {}
+
+        def add(new_key: Hashable, *given: object) -> object:
+            if len(answers) >= _ANSWERS_KEPT:
+                answers.clear()
+            answer = answers[new_key] = check(*given)
+            return answer
+
+        return f"{self.constant(answers.get)}({key}) or {self.constant(add)}({', '.join([key, *arguments])})"
 
 
 @functools.lru_cache(256)
@@ -155,24 +174,6 @@ class _Fields:
         source.add(f"{source.constant(pack)}(buffer, 0, {', '.join(expressions)})")
         for offset, expression in self._bit_fields:
             source.add(f"{source.constant(structs.add_bits)}(buffer, {LAUNCH_CONFIG.size + offset}, {expression})")
-
-
-class _AcceptedArrays(dict[Hashable, tuple[bytes, bytes]]):
-    """The dtypes, or for a view the dtypes with shapes and strides, that a converter has accepted.
-
-    Each of these keys gives the converter's bytes before the array's address, and its bytes after the address.
-    """
-
-    def __init__(self, converter: Converter) -> None:
-        self._converter = converter
-
-    def add(self, key: Hashable, array: object) -> tuple[bytes, bytes]:
-        """Have the converter check an array with a new key. The converter raises if it refuses the array."""
-        data, start = self._converter.convert(array, None).data, self._converter.address_offset
-        if len(self) >= _ANSWERS_KEPT:
-            self.clear()
-        around_address = self[key] = (data[:start], data[start + POINTER_SIZE :])
-        return around_address
 
 
 class _ArgumentWriter:
@@ -216,7 +217,7 @@ class _ArgumentWriter:
         name = self._names[value.path]
         known = arrays.known_class_of(value.given.array if isinstance(value.given, strided) else value.given)
         if converted.array and known:
-            self._write_known_array(value, known, converted)
+            self._write_known_array(value, known, converted.array)
         elif code := _format_code(value):
             self._fields.add(value.offset, code, name)
         elif _is_plain_address(value):
@@ -231,39 +232,51 @@ class _ArgumentWriter:
             else:
                 self._fields.add(value.offset, f"{len(converted.data)}s", data)
 
-    def _write_known_array(self, value: Value, known: KnownClass, converted: Converted) -> None:
+    def _write_known_array(self, value: Value, known: KnownClass, array: DeviceArray) -> None:
+        """Require an array to have the example's traits, and to have elements that its converter accepts."""
         source, converter = self._source, value.converter
-        assert converted.array is not None
-        example, name = value.given, self._names[value.path]
-        key = known.elements
-        if isinstance(converter, structs.View):
-            key = f"({key}, {known.layout})"
-        elif known.is_contiguous and not isinstance(example, strided):
-            source.require(known.is_contiguous.format(x=name))
+        example, given = value.given, self._names[value.path]
+        names = {"x": given}
         if isinstance(example, strided):
-            example, name = example.array, source.variable(f"{name}.array")
-            source.require_class(name, example)
+            example, names["x"] = example.array, source.variable(f"{given}.array")
+            source.require_class(names["x"], example)
+        elif known.is_contiguous and not isinstance(converter, structs.View):
+            source.require(known.is_contiguous.format(**names))
+        names["address"] = address = source.variable(known.address.format(**names))
+        names["elements"] = elements = source.variable(known.elements.format(**names)) if known.elements else "None"
 
-        address = source.variable(known.address.format(x=name))
+        def of_example(template: str) -> object:
+            expression = template.format(x="x", address="address", elements=(known.elements or "").format(x="x"))
+            return eval(_compiled(expression, "eval"), {"x": example, "address": array.address})
+
         for trait in known.traits:
-            code = _compiled(trait.format(x="x", address="address"), "eval")
-            expected = eval(code, {"x": example, "address": converted.array.address})
-            source.require_equal(trait.format(x=name, address=address), expected)
-        if converter.alignment > 1:
-            source.require(f"not {address} % {converter.alignment}")
-        # Managed, pinned and empty memory is on no GPU, although an array's traits may name a GPU.
-        device = contexts.device_of(converted.array)
-        if device is None or not known.traits_cover_device:
+            source.require_equal(trait.format(**names), of_example(trait))
+        # Managed, pinned and empty memory is on no GPU, whatever its array says.
+        device = contexts.device_of(array)
+        if known.device and device is not None:
+            source.require_equal(known.device.format(**names), of_example(known.device))
+        else:
             source.require_equal(f"{source.constant(contexts.device_at)}({address})", device)
+        if converter.alignment > 1:
+            source.require(f"not {address} & {converter.alignment - 1}")
 
-        accepted, key = source.constant(_AcceptedArrays(converter)), key.format(x=name)
-        around = source.variable(f"{accepted}.get({key}) or {accepted}.add({key}, {self._names[value.path]})")
-        before = converter.address_offset
-        self._fields.add(value.offset, f"{before}s", f"{around}[0]")
-        self._fields.add(value.offset + before, "Q", address)
-        self._fields.add(
-            value.offset + before + POINTER_SIZE, f"{converter.size - before - POINTER_SIZE}s", f"{around}[1]"
-        )
+        self._fields.add(value.offset + converter.address_offset, "Q", address)
+        convert = functools.partial(_bytes_around_address, converter)
+        if isinstance(converter, structs.View):
+            key = source.variable(f"({elements}, {known.layout.format(**names)})")
+            around = source.variable(source.remembered(convert, key, given))
+            end = converter.address_offset + POINTER_SIZE
+            self._fields.add(value.offset, f"{converter.address_offset}s", f"{around}[0]")
+            self._fields.add(value.offset + end, f"{converter.size - end}s", f"{around}[1]")
+        elif known.elements:
+            is_as_before = f"{elements} is {source.constant(of_example(known.elements))}"
+            source.require(f"{is_as_before} or {source.remembered(convert, elements, given)}")
+
+
+def _bytes_around_address(converter: Converter, array: object) -> tuple[bytes, bytes]:
+    """Convert an array. Return the bytes before and after its address, which in a view hold the shape and strides."""
+    data = converter.convert(array, None).data
+    return data[: converter.address_offset], data[converter.address_offset + POINTER_SIZE :]
 
 
 def _format_code(value: Value) -> str | None:
@@ -312,14 +325,23 @@ def _write_shape(source: _Source, call: Call, function: Function) -> str:
     else:
         source.add(f"cluster = ({', '.join(_write_lengths(source, 'cluster', call.cluster))},)")
     given_block = "block" if block == ["block"] else f"({', '.join(block)},)"
-    source.add(
-        "packed_block, packed_attributes, blocks, attributes = "
-        f"{source.constant(function.configure)}({given_block}, shared_memory, cluster, cooperative, pdl)"
-    )
-    if call.cluster is not None or function.entry.required_cluster:
-        check_grid = functools.lru_cache(_ANSWERS_KEPT)(functools.partial(shapes.check_grid, function.entry))
-        source.add(f"{source.constant(check_grid)}(({lengths}), blocks)")
+    # With clusters, the grid has to be checked together with the blocks.
+    has_clusters = call.cluster is not None or function.entry.required_cluster
+    given_grid = f"({lengths})" if has_clusters else "None"
+    key = source.variable(f"({given_grid}, {given_block}, shared_memory, cluster, cooperative, pdl)")
+    configuration = source.remembered(functools.partial(_configure, function), key, key)
+    source.add(f"packed_block, packed_attributes, keep_alive = {configuration}")
     return lengths
+
+
+def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, bytes, Configuration]:
+    """Check and pack a call's keywords as the full path does."""
+    grid, block, shared_memory, cluster, cooperative, pdl = keywords
+    blocks = shapes.read_blocks(block, shared_memory, cluster)
+    configuration = function.configure(blocks, cooperative, pdl)
+    if grid:
+        shapes.check_grid(function.entry, grid, blocks)
+    return configuration.packed_block, configuration.packed_attributes, configuration
 
 
 def _write_lengths(source: _Source, name: str, example: object) -> list[str]:
@@ -347,19 +369,38 @@ def _write_stream(source: _Source, call: Call, arguments: Arguments, device: int
     given = arguments.arrays.values()
     handles = [source.constant(stream) for stream in {array.stream for array in given} if stream is not None]
     if call.stream is not None:
-        source.require("stream is not None")
-        source.add(f"named, stream_device = {source.constant(streams.read_stream)}(stream)")
-        source.require(f"stream_device is None or stream_device == {device}")
-        handles.append("named")
+        handles.append(_write_named_stream(source, call.stream, device))
     else:
         source.require("stream is None")
-        for framework in filter(None, {array.framework for array in given}):
-            handles.append(f"{source.constant(framework.current_stream)}({device})")
-        if not given:
-            source.add(
-                f"[current] = {source.constant(streams.current_streams)}({device}) or [{streams.DEFAULT_STREAM}]"
-            )
-            handles.append("current")
+        frameworks = {array.framework for array in given} if given else _write_default_streams(source, device)
+        handles += [f"{source.constant(framework.stream_getter(device))}()" for framework in frameworks if framework]
     source.add(f"handle = {handles.pop() if handles else streams.DEFAULT_STREAM}")
     for other in handles:
         source.require(f"{other} == handle")
+
+
+def _write_named_stream(source: _Source, example: object, device: int) -> str:
+    """Write the lines that read the `stream` keyword, and return the name of its handle."""
+    source.require_class("stream", example)
+    handle, _ = streams.read_stream(example)
+    if handle >= contexts.LOWEST_HOST_ADDRESS and callable(getattr(example, "__cuda_stream__", None)):
+        source.add("_, named = stream.__cuda_stream__()")
+        source.require(f"named >= {contexts.LOWEST_HOST_ADDRESS}")
+    else:
+        source.add(f"named, stream_device = {source.constant(streams.read_stream)}(stream)")
+        source.require(f"stream_device is None or stream_device == {device}")
+    return "named"
+
+
+def _write_default_streams(source: _Source, device: int) -> list[Framework]:
+    """For a call with no arrays, require each framework that is not on a stream of its own now to stay that way.
+
+    Return the other frameworks, whose current stream the launch goes on.
+    """
+    current = streams.current_streams(device)
+    for framework in arrays.FRAMEWORKS:
+        if current.get(framework) == streams.DEFAULT_STREAM:
+            source.require(f"not {source.constant(framework.stream_getter(device))}()")
+        elif not framework.has_started():
+            source.require(f"not {source.constant(framework.has_started)}()")
+    return [framework for framework, stream in current.items() if stream != streams.DEFAULT_STREAM]

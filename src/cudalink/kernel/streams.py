@@ -1,12 +1,13 @@
 """Read other packages' streams, choose the stream for a launch, and keep the launch in order with the other streams."""
 
+import contextlib
 import ctypes
 import numbers
 from collections.abc import Collection
 from typing import Any
 
 from cudalink.kernel import contexts
-from cudalink.kernel.arrays import FRAMEWORKS, DeviceArray
+from cudalink.kernel.arrays import FRAMEWORKS, DeviceArray, Framework
 from cudalink.kernel.errors import UNREADABLE, WrongCall
 from cudalink.toolchain import driver
 
@@ -41,12 +42,12 @@ def read_stream(stream: Any) -> tuple[int, int | None]:
 
 
 def _unwrap(stream: Any) -> Any:
+    if type(stream) is int:
+        return stream
     if protocol := getattr(stream, "__cuda_stream__", None):
         # The first draft of the protocol had an attribute in place of the method.
         _version, handle = protocol() if callable(protocol) else protocol
         return handle
-    if type(stream) is int:
-        return stream
     if isinstance(stream, ctypes.c_void_p):
         return stream.value or DEFAULT_STREAM
     kind = type(stream).__name__
@@ -68,23 +69,21 @@ def streams_of(arrays: Collection[DeviceArray], device: int, named: int | None) 
     if named is not None:
         leading = [named]
     elif arrays:
-        leading = [array.framework.current_stream(device) for array in arrays if array.framework]
+        leading = [array.framework.stream_getter(device)() for array in arrays if array.framework]
     else:
-        leading = current_streams(device)
+        leading = [stream for stream in current_streams(device).values() if stream != DEFAULT_STREAM]
     own = [array.stream for array in arrays if array.stream is not None]
     return list(dict.fromkeys([*leading, *own])) or [DEFAULT_STREAM]
 
 
-def current_streams(device: int) -> list[int]:
-    """Return the streams that the user has made current in any framework. A plain address may belong to any of them."""
-    found = []
+def current_streams(device: int) -> dict[Framework, int]:
+    """Return the current stream of each framework that has started. A plain address may belong to any framework."""
+    found = {}
     for framework in FRAMEWORKS:
         # A package that is imported may still be unable to start, for example when it is built for another driver.
-        try:
-            if framework.has_started() and (stream := framework.current_stream(device)) != DEFAULT_STREAM:
-                found.append(stream)
-        except (*UNREADABLE, ImportError, OSError):
-            continue
+        with contextlib.suppress(*UNREADABLE, ImportError, OSError):
+            if framework.has_started():
+                found[framework] = framework.stream_getter(device)()
     return found
 
 
