@@ -15,9 +15,11 @@ def test_cu12_allows_no_toolkit_that_lacks_lto_or_nvfatbin():
 
 
 @pytest.mark.parametrize("version", ["3.14", "3.15"])
-def test_newer_pythons_need_no_extension_but_nvidias(version):
+def test_newer_pythons_need_no_extension_that_lacks_free_threaded_wheels(version):
     """No marker tells a free-threaded Python from the usual one, and its wheels come late."""
     needs = map(Requirement, PROJECT["dependencies"])
     names = {need.name for need in needs if need.marker is None or need.marker.evaluate({"python_version": version})}
-    pure_python = {"filelock", "loky", "platformdirs", "tqdm"}
-    assert {name for name in names if not name.startswith("cuda-")} <= pure_python
+    pure_python = {"filelock", "loky", "platformdirs", "pyelftools", "tqdm"}
+    # It has wheels for 3.14t, and from 3.15 one wheel for the stable ABI of every free-threaded Python.
+    has_those_wheels = {"pycxxfilt"}
+    assert {name for name in names if not name.startswith("cuda-")} <= pure_python | has_those_wheels
