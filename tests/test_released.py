@@ -25,6 +25,7 @@ from support import (
     needs_nvfatbin,
     needs_nvvm,
     on_one_toolchain,
+    python,
     wait_for,
     without_compiler,
 )
@@ -349,6 +350,42 @@ def test_what_lost_its_recorded_options_is_built_again_where_there_is_a_toolchai
             print(released.hashlib.sha256(code.code + repr(code.symbol_mapping).encode()).hexdigest())
     """
     assert without_compiler(script).split() == list(before.values())
+
+
+@on_one_toolchain
+@needs_no_driver
+def test_a_released_bundle_serves_kernels_with_no_compiler_or_linker(third_release):
+    script = """
+        from contextlib import nullcontext
+        text = '''namespace { __constant__ int gain; __device__ int calls; }
+            __device__ const int table[2] = {1, 2};
+            __global__ void a(int *p) { *p = gain + ++calls; }
+            __global__ void b(float *p) { *p = gain + calls; }
+            template <int N> __global__ void c(int *p) { *p = table[*p] * gain; }
+            template <int N> __global__ void d(int *p) { *p = table[*p]; }'''
+        with record_bundle("k.bundle") if sys.argv[1:] else nullcontext(), warnings.catch_warnings(action="ignore"):
+            for options in ({}, {"relocatable_device_code": True}, {"link_time_optimization": True}):
+                source = program(text, **options)
+                for name in ("a", "b", "c<1>", "d<1>"):
+                    kernel = Kernel(source, name)
+                    print(*kernel.parameters, kernel.resources.registers)
+            print(Kernel(program(KERNEL).compile("ptx"), "store").resources.registers)
+    """
+    before = python(script, "record", **third_release)
+    assert len(before.splitlines()) == 13
+    assert without_compiler(script, CUDALINK_BUNDLE="k.bundle") == before
+
+
+@needs_nvfatbin
+@on_one_toolchain
+def test_pickled_kernels_launch(third_release, two_gpus):
+    pickles = run("pickled-kernels", release=third_release)
+    script = """
+        import base64, pickle
+        for text in sys.argv[1:]:
+            pickle.loads(base64.b64decode(text))[0](None, grid=1, block=1)
+    """
+    assert python(script, *pickles.values(), **two_gpus(*NVRTC)).splitlines() == ["sm_80 on GPU 0 in stream 0"] * 3
 
 
 @needs_link

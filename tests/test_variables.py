@@ -9,7 +9,18 @@ import warnings
 
 import numpy
 import pytest
-from support import NVRTC, installed, needs, needs_cccl, needs_link, on_one_toolchain, program, python, without_compiler
+from support import (
+    NVRTC,
+    installed,
+    needs,
+    needs_cccl,
+    needs_cub,
+    needs_link,
+    on_one_toolchain,
+    program,
+    python,
+    without_compiler,
+)
 
 from cudalink import InputError, Kernel, Program, ProgramOptions
 from cudalink.backends.nvrtc import api
@@ -173,6 +184,14 @@ def test_the_rule_holds_for_every_kind_of_build(options):
     with pytest.raises(InputError, match=APART % "v"):
         Kernel(source, "b<1>")
     source = templates(*ACCEPTED["table in a callee"], **options)
+    assert module_of(Kernel(source, "a<1>")) is not module_of(Kernel(source, "b<1>"))
+
+
+@needs_cub
+@on_one_toolchain
+def test_the_constants_of_libraries_do_not_count():
+    body = "__shared__ Sum::TempStorage t; *p = Sum(t).Sum(*p) + cuda::std::numeric_limits<int>::max()"
+    source = templates("#include <cub/warp/warp_reduce.cuh>\nusing Sum = cub::WarpReduce<int>;", body, body)
     assert module_of(Kernel(source, "a<1>")) is not module_of(Kernel(source, "b<1>"))
 
 
