@@ -162,7 +162,7 @@ class Compilations:
         """Return the earliest compilation that has the kernel, or else `own`. An edited header starts a new group."""
         own.manifest = manifest
         for earlier in self._by_bytes.values():
-            if earlier.manifest.contradicts(manifest):
+            if earlier.manifest != manifest and earlier.manifest.contradicts(manifest):
                 continue
             own.group = earlier.group
             is_same_text = NO_LIST not in (manifest, earlier.manifest)

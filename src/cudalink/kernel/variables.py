@@ -274,15 +274,14 @@ class VariableUser:
     @functools.cached_property
     def candidates(self) -> dict[str, Variable]:
         """Return the user's variables that the machine code may refer to, constants included, by stable name."""
-        variables = {
-            symbol: variable
-            for symbol, variable in self.module.variables.items()
-            if not variable.is_constant and not _outer_name(symbol).startswith(_NOT_THE_USERS)
+        reached = symbols_reached(self.module.cubin, self.symbol) - {self.symbol}
+        # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
+        variables = [self.module.variables[symbol] for symbol in reached if symbol in self.module.variables]
+        return {
+            stable_name(variable.symbol): variable
+            for variable in variables
+            if not variable.is_constant and not _outer_name(variable.symbol).startswith(_NOT_THE_USERS)
         }
-        if not variables:
-            return {}
-        reached = symbols_reached(self.module.cubin, self.symbol)
-        return {stable_name(symbol): variables[symbol] for symbol in reached & variables.keys()}
 
     @functools.cached_property
     def uses(self) -> "Uses":
