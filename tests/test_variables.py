@@ -10,6 +10,7 @@ import warnings
 import numpy
 import pytest
 from support import (
+    KERNEL,
     NVRTC,
     installed,
     needs,
@@ -297,6 +298,18 @@ class TestOnTwoPretendedGpus:
             "sm_90 on GPU 1",
         ]
 
+    def test_a_kernel_that_does_not_use_a_variable_reads_the_copy_that_is_in_use(self, two_gpus):
+        script = """
+            idle, first, second = (Kernel(source, name) for name in ("idle", "k<1>", "k<2>"))
+            for kernel, name in ((idle, "idle"), (first, "first"), (second, "second")):
+                kernel._builds.first.module.address_of = lambda variable, name=name: print(name) or 0
+            idle.read("v")
+            launch(idle), launch(first), launch(second)
+            idle.read("v"), second.read("v")
+        """
+        lines = self.run(two_gpus, f"__device__ int v; __global__ void idle(int *) {{}} {self.READERS}", script)
+        assert [line for line in lines if " " not in line] == ["idle", "first", "second"]
+
     def test_a_write_waits_for_a_source_on_another_gpu(self, two_gpus):
         script = """
             interface = {"data": (1 << 44, False), "shape": (1,), "typestr": "<i4"}
@@ -376,6 +389,12 @@ class TestOnAGpu:
         assert [self.result_of(kernel) for kernel in (first, second, later)] == [5, 10, 15]
         later.write("gain", numpy.int32(1))
         assert [self.result_of(kernel) for kernel in (first, second, later)] == [1, 2, 3]
+
+    def test_any_kernel_reads_what_an_instance_has_stored(self):
+        source = program("__device__ int v; template <int N> __global__ void k() { v = N; } " + KERNEL, arch=None)
+        plain, instance = Kernel(source, "store"), Kernel(source, "k<4>")
+        instance(grid=1, block=1)
+        assert self.number(plain, "v") == 4
 
     def test_a_write_reaches_every_context_of_the_gpu(self, source):
         kernel = Kernel(source, "k<1>")

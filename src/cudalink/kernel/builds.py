@@ -93,7 +93,7 @@ class Builds:
                 self._variables.write(module, variable, data, device)
 
     def read(self, name: str) -> bytes:
-        """Return the bytes of this kernel's copy of a variable on the current device."""
+        """Return the bytes of a variable on the current device."""
         with _explaining("Reading", name):
             if self._only_first_matters():
                 self._variable(name, self.first.module)

@@ -30,7 +30,7 @@ from cudalink.formats.cubin import Cubin
 from cudalink.formats.entry_points import read_entry_points
 from cudalink.formats.image import Image, archs_of, images_of, is_supplied_by_driver
 from cudalink.formats.source import Source, parts_of
-from cudalink.formats.variables import Variable, read_variables, stable_name
+from cudalink.formats.variables import Variable, read_variables, stable_name, symbols_reached
 from cudalink.object_code import ObjectCode, SymbolMapping
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
@@ -52,6 +52,7 @@ class Module:
     def __init__(self, cubin: Cubin) -> None:
         self.cubin = cubin
         self.entry_points = read_entry_points(cubin)
+        self.reached_from = functools.cache(functools.partial(symbols_reached, cubin))
         self._library: Any = None
         self._lock = threading.Lock()
 

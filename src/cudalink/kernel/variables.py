@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cudalink.errors import DriverError, InputError, warn
 from cudalink.formats import names
 from cudalink.formats.source import Unfilled
-from cudalink.formats.variables import Variable, stable_name, symbols_reached
+from cudalink.formats.variables import Variable, stable_name
 from cudalink.kernel import contexts
 from cudalink.kernel.arrays import DeviceArray, read_array
 from cudalink.kernel.converters import host_bytes
@@ -85,7 +85,17 @@ class SharedVariables:
                         self._set(place, written, _copy_after_all_work)
 
     def read(self, module: Module, variable: Variable, device: int) -> bytes:
-        """Return the bytes of the module's variable in this thread's context, once the work there is done."""
+        """Return the bytes of a variable in this thread's context, once the work there is done.
+
+        If the kernels that use the variable have all run in other modules, the copy in such a module is read.
+        """
+        name = stable_name(variable.symbol)
+        with self._lock:
+            launched = [(place.module, list(used)) for place, used in self._places.items() if place.device == device]
+        if any(other is not module for other, _ in launched):
+            users = [other for other, symbols in launched if _is_used_by_a_kernel(name, other, symbols)]
+            if users and module not in users:
+                module, variable = users[0], users[0].variables_by_stable_name[name]
         self.prepare(module, variable.symbol, device)
         return _bytes_after_all_work(module.address_of(variable), variable.size)
 
@@ -146,12 +156,19 @@ def _written_as(variable: Variable, device: int) -> _Written:
     return _Written(stable_name(variable.symbol), device)
 
 
+def _is_used_by_a_kernel(name: str, module: Module, symbols: Collection[str]) -> bool:
+    """Return whether a kernel among the symbols may refer to the module's variable with this stable name."""
+    variable = module.variables_by_stable_name.get(name)
+    kernels = module.entry_points.keys() & symbols
+    return variable is not None and any(variable.symbol in module.reached_from(kernel) for kernel in kernels)
+
+
 def _managed_variables(module: Module, symbols: Collection[str]) -> set[str]:
     """Return the stable names of the managed variables that these kernels and variables refer to."""
     managed = {symbol for symbol, variable in module.variables.items() if variable.is_managed}
     if not managed:
         return set()
-    return {stable_name(found) for symbol in symbols for found in symbols_reached(module.cubin, symbol) & managed}
+    return {stable_name(found) for symbol in symbols for found in module.reached_from(symbol) & managed}
 
 
 def _id_of(context: int) -> int | None:
@@ -274,7 +291,7 @@ class VariableUser:
     @functools.cached_property
     def candidates(self) -> dict[str, Variable]:
         """Return the user's variables that the machine code may refer to, constants included, by stable name."""
-        reached = symbols_reached(self.module.cubin, self.symbol) - {self.symbol}
+        reached = self.module.reached_from(self.symbol) - {self.symbol}
         # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
         variables = [self.module.variables[symbol] for symbol in reached if symbol in self.module.variables]
         return {
