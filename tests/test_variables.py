@@ -24,7 +24,7 @@ from support import (
 )
 
 from cudalink import InputError, Kernel, Program, ProgramOptions
-from cudalink.backends.nvrtc import api
+from cudalink.backends.nvrtc import api, traced
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle
 
@@ -116,6 +116,14 @@ def test_a_kernel_that_is_made_after_an_edit_has_the_new_code(cache):
         assert code_of(a) == code_of(b) == source.compile("cubin").code
         modules.append(module_of(b))
     assert modules[0] is modules[2]
+
+
+def test_with_no_list_of_headers_only_equal_code_is_shared(mocker):
+    mocker.patch.object(traced, "listing_works", return_value=False)
+    source = program('#include "v.h"\n__global__ void a(int *p) { *p = V; }', include_path=".")
+    for value in (1, 2):
+        pathlib.Path("v.h").write_text(f"#define V {value}\n")
+        assert code_of(Kernel(source, "a")) == source.compile("cubin").code
 
 
 REFUSED = {
