@@ -15,7 +15,7 @@ from cudalink.bundles import active_spools
 from cudalink.cache.key import Asked
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
-from cudalink.formats.source import Source
+from cudalink.formats.source import Source, joined_facts
 from cudalink.toolchain import libraries
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ def pack(codes: Sequence[object_code.ObjectCode], caches: Caches, packing: Packi
     packed = _find_or_pack(sources, archs, caches, packing)
     link_inputs.remember_fatbin(packed, sources, functools.partial(_pack, archs=archs, packing=packing))
     origins = tuple(origin for source in sources for origin in source.origins)
-    unfilled = tuple(dict.fromkeys(variable for source in sources for variable in source.unfilled))
+    facts = joined_facts(source.facts for source in sources)
     names = object_code.merged_names(codes)
-    return object_code.make(packed, "fatbin", codes[0].name, names, origins=origins, unfilled=unfilled)
+    return object_code.make(packed, "fatbin", codes[0].name, names, origins=origins, facts=facts)
 
 
 def _find_or_pack(sources: Sequence[Source], archs: list[Arch], caches: Caches, packing: Packing) -> bytes:

@@ -13,7 +13,7 @@ from cudalink import formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
-from cudalink.formats.source import Origin, Source, Unfilled, restore_suffixes
+from cudalink.formats.source import Facts, Origin, SharedUsers, Source, Unfilled, joined_facts, restore_suffixes
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ Names = Mapping[Any, str | bytes]
 SymbolMapping = dict[Any, Any]
 """Name expressions and their mangled names. Either may be str or bytes."""
 
-_PICKLE_VERSION = 3
+_PICKLE_VERSION = 4
+_NO_FACTS = Facts()
 _load_lock = threading.Lock()
 
 
@@ -38,8 +39,8 @@ class ObjectCode:
     """
 
     __slots__ = (
-        "__weakref__", "_code", "_compilations", "_kernels", "_kind", "_loaded", "_name", "_names", "_origins",
-        "_unfilled",
+        "__weakref__", "_code", "_compilations", "_facts", "_kernels", "_kind", "_loaded", "_name", "_names",
+        "_origins",
     )  # fmt: skip
     _code: bytes | str
     _kind: str
@@ -47,7 +48,7 @@ class ObjectCode:
     _names: SymbolMapping
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
-    _unfilled: tuple[Unfilled, ...]
+    _facts: Facts
     _loaded: HandedOver | None
     _compilations: Compilations | None
 
@@ -189,10 +190,13 @@ class ObjectCode:
     def __reduce__(self) -> tuple[object, ...]:
         origins = [(origin.kind, str(origin.arch), origin.options) for origin in self._origins]
         state = (self._code, self._kind, self._name, self._names, self._kernels, origins)
-        if not self._unfilled:
-            # Earlier releases can read this format too.
-            return _unpickle, (2, *state)
-        return _unpickle, (_PICKLE_VERSION, *state, list(map(tuple, self._unfilled)))
+        unfilled, dynamic_shared = (list(map(tuple, facts)) for facts in self._facts)
+        # The oldest format that holds everything is used, so that earlier releases can read it too.
+        if dynamic_shared:
+            return _unpickle, (_PICKLE_VERSION, *state, unfilled, dynamic_shared)
+        if unfilled:
+            return _unpickle, (3, *state, unfilled)
+        return _unpickle, (2, *state)
 
 
 def _unpickle(version: int, *state: Any) -> ObjectCode:
@@ -204,7 +208,8 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
     code, kind, name, names, kernels, stored_origins = state[:6]
     origins = tuple(Origin(built, parse_arch(arch), options) for built, arch, options in stored_origins)
     unfilled = tuple(map(Unfilled._make, state[6])) if version >= 3 else ()
-    return make(code, kind, name, names, kernels, origins, unfilled)
+    dynamic_shared = tuple(map(SharedUsers._make, state[7])) if version >= 4 else ()
+    return make(code, kind, name, names, kernels, origins, Facts(unfilled, dynamic_shared))
 
 
 def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
@@ -227,7 +232,7 @@ def make(
     names: SymbolMapping,
     kernels: tuple[str, ...] | None = None,
     origins: tuple[Origin, ...] = (),
-    unfilled: tuple[Unfilled, ...] = (),
+    facts: Facts = _NO_FACTS,
 ) -> ObjectCode:
     """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
     made = ObjectCode.__new__(ObjectCode)
@@ -237,7 +242,7 @@ def make(
     made._names = names
     made._kernels = kernels
     made._origins = origins
-    made._unfilled = unfilled
+    made._facts = facts
     made._loaded = None
     made._compilations = None
     return made
@@ -266,7 +271,7 @@ def content(code: ObjectCode) -> bytes:
 def in_memory(code: ObjectCode) -> ObjectCode:
     """The same code, no longer tied to a file."""
     name = _name_or_path(code)
-    return make(content(code), code._kind, name, code._names, code._kernels, code._origins, code._unfilled)
+    return make(content(code), code._kind, name, code._names, code._kernels, code._origins, code._facts)
 
 
 def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
@@ -286,12 +291,10 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
         restore_suffixes(units, code._origins)
         if first := sources.get(data):
             sources[data] = first._replace(
-                origins=first.origins + code._origins, unfilled=first.unfilled + code._unfilled
+                origins=first.origins + code._origins, facts=joined_facts([first.facts, code._facts])
             )
         else:
-            sources[data] = Source(
-                name, code.code_type, data, label, units, code._kernels, code._origins, code._unfilled
-            )
+            sources[data] = Source(name, code.code_type, data, label, units, code._kernels, code._origins, code._facts)
     return tuple(sources.values())
 
 

@@ -102,7 +102,7 @@ def assemble(request: Portable, ptx: Built, asked: Plan, caches: Caches) -> Buil
     sources = object_code.read_sources([request.wrap(ptx.plan, ptx.result)])
     assembly = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
     cubin = build(assembly, Caches(caches.stores)).result
-    return ptx._replace(plan=asked, result=ptx.result._replace(code=cubin.code))
+    return ptx._replace(plan=asked, result=ptx.result._replace(code=cubin.code, dynamic_shared=cubin.dynamic_shared))
 
 
 def _lookup(plan: Plan, caches: Caches) -> Lookup | None:

@@ -103,7 +103,7 @@ def record(
         first = _recorded(spool, key, variant)
         is_same = first and first.note == note and unpack_list(first.value.expressions) == expressions
         if first and is_same and first.is_trusted(job, manifest):
-            stored = stored._replace(code=first.result.code, lowered=first.result.lowered)
+            stored = _with_code_of(first.result, stored)
         value = Value(
             note.as_json().encode(),
             users_headers.pack(),
@@ -117,7 +117,12 @@ def record(
         with contextlib.suppress(FileNotFoundError):
             for row, packed in (build, *markers):
                 _spool(spool, row, packed)
-    return result._replace(code=stored.code, lowered=stored.lowered[: len(result.lowered)])
+    return _with_code_of(stored, result)._replace(lowered=stored.lowered[: len(result.lowered)])
+
+
+def _with_code_of(other: Result, result: Result) -> Result:
+    """Return the result with the other's code, and with all that names symbols in that code."""
+    return result._replace(code=other.code, lowered=other.lowered, dynamic_shared=other.dynamic_shared)
 
 
 def warn_not_recorded(name: str, reason: str) -> None:

@@ -37,7 +37,7 @@ class Found(NamedTuple):
     """`is_too_new` marks LTO-IR that no recorded link takes, and that the installed nvJitLink cannot read.
 
     `of_older_major` is the same build, for a link that turns out not to work with this one.
-    `is_outdated` marks a result that a compiler should build again, because an earlier release skipped its host code.
+    `is_outdated` marks a result that a compiler should build again, as `entry.is_outdated` explains.
     """
 
     result: Result

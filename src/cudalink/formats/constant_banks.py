@@ -1,20 +1,16 @@
 """Where a cubin keeps its constants, and whether a link can still move them."""
 
 import functools
-import struct
 from typing import NamedTuple
 
 from cudalink.formats import elf
+from cudalink.formats.call_graph import CallGraph
 from cudalink.formats.cubin import Cubin
 
 _VARIABLES = ".nv.constant3"
 _LITERALS = ".nv.constant2."
 # The tools that built a cubin are named in a note. The assembler is "ptxas", and these are the linkers.
 _LINKERS = (b"nvJIT API", b"nvlink")
-_RELOCATIONS = {elf.REL: struct.Struct("<12xI"), elf.RELA: struct.Struct("<12xI8x")}
-# The call graph is pairs of symbol numbers. A pair of 0 and a negative number starts each of its lists.
-_PAIR = struct.Struct("<ii")
-_DIRECT_CALLS, _ADDRESSES_TAKEN = -1, -2
 
 
 class Placed(NamedTuple):
@@ -48,11 +44,7 @@ class ConstantBanks:
     @functools.cached_property
     def _movable_sections(self) -> set[elf.Section | None]:
         """The sections that some relocation in the machine code refers to."""
-        numbers: set[int] = set()
-        for name, section in self._sections.items():
-            row = _RELOCATIONS.get(section.type)
-            if row and name.startswith((".rel.text.", ".rela.text.")) and not section.size % row.size:
-                numbers.update(number for (number,) in row.iter_unpack(self.cubin.elf.content(section)))
+        numbers = set().union(*self.cubin.symbols_named_by_code().values())
         return {self._section_of(self._symbols[number]) for number in numbers & self._symbols.keys()}
 
     def variables(self) -> set[Placed]:
@@ -82,24 +74,9 @@ class ConstantBanks:
 
     def functions_of_kernels(self) -> dict[str, set[str]]:
         """Return each kernel with the functions that it may run: itself, what it calls, and any behind a pointer."""
-        callees: dict[int, list[int]] = {}
-        behind_pointers = []
-        current_list = 0
-        graph = self.cubin.elf.section(".nv.callgraph")
-        for first, second in _PAIR.iter_unpack(graph[: len(graph) - len(graph) % _PAIR.size]):
-            if first == 0 and second < 0:
-                current_list = second
-            elif current_list == _DIRECT_CALLS:
-                callees.setdefault(first, []).append(second)
-            elif current_list == _ADDRESSES_TAKEN:
-                behind_pointers.append(first)
+        graph = CallGraph(self.cubin)
         functions = {}
         for kernel in self.cubin.kernel_symbols:
-            pending = [kernel.number, *behind_pointers]
-            reached = set()
-            while pending:
-                if (number := pending.pop()) not in reached:
-                    reached.add(number)
-                    pending += callees.get(number, ())
+            reached = graph.reached_from([kernel.number, *graph.behind_pointers])
             functions[kernel.name] = {self._symbols[number].name for number in reached & self._symbols.keys()}
         return functions

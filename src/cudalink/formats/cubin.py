@@ -32,6 +32,7 @@ _TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x700000
 _TYPE_FLAGS_OFFSET_SIZE_INFO = struct.Struct("<4xIQ8xQQ4xI16x")
 _WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
 _SYMBOL_WORD = 3
+_RELOCATIONS = {elf.REL: struct.Struct("<12xI"), elf.RELA: struct.Struct("<12xI8x")}
 
 # An entry of .nv.prototype is the number of a symbol, and the offset of a string such as "#vib12" among their names.
 _PROTOTYPE_ENTRY = struct.Struct("<II")
@@ -138,9 +139,41 @@ class Cubin(Image):
         )
 
     @functools.cached_property
+    def function_symbols(self) -> list[elf.Symbol]:
+        """Return the kernels and functions. A cubin with CUB has hundreds of variables, whose names are not read."""
+        return list(self.elf.symbols(_FUNCTION))
+
+    @functools.cached_property
     def kernel_symbols(self) -> list[elf.Symbol]:
-        """A cubin with CUB has hundreds of variables, whose names this does not read."""
-        return list(filter(is_kernel, self.elf.symbols(_FUNCTION)))
+        return list(filter(is_kernel, self.function_symbols))
+
+    def code_of(self, function: elf.Symbol) -> bytes:
+        """Return the instructions in a function's section, into which the assembler may have copied its callees."""
+        if not elf.UNDEFINED < function.section < self.elf.section_count:
+            return b""
+        return self.elf.content(self.elf.section_at(function.section))
+
+    def symbols_named_by_code(self) -> dict[str, set[int]]:
+        """Return each function's name with the numbers of the symbols that the relocations in its code refer to."""
+        named: dict[str, set[int]] = {}
+        for name, section in self.elf.sections_by_name().items():
+            row = _RELOCATIONS.get(section.type)
+            if row and name.startswith((".rel.text.", ".rela.text.")) and not section.size % row.size:
+                numbers = named.setdefault(name.partition(".text.")[2], set())
+                numbers.update(number for (number,) in row.iter_unpack(self.elf.content(section)))
+        return named
+
+    def functions_naming_dynamic_shared_memory(self) -> set[str]:
+        """Return the kernels and functions of a relocatable cubin whose own code refers to dynamic shared memory."""
+        arrays = {
+            symbol.number
+            for symbol in self.elf.symbols()
+            if _SPACES.get(symbol.other & _SPACE_MASK) == "shared"
+            and symbol.section == elf.UNDEFINED
+            and not symbol.size
+            and not symbol.name.startswith(_ASSEMBLERS_OWN)
+        }
+        return {function for function, numbers in self.symbols_named_by_code().items() if numbers & arrays}
 
     @functools.cached_property
     def _prototype_codes(self) -> dict[str, str]:

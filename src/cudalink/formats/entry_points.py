@@ -3,16 +3,18 @@
 from typing import NamedTuple
 
 from cudalink.arch import Arch
-from cudalink.formats import elf
+from cudalink.formats import dynamic_shared, elf, grid_sync
 from cudalink.formats.cubin import MARK_OF_TILE_CODE, Cubin
 from cudalink.formats.nv_info import Attribute, records
 from cudalink.formats.resources import KernelResources, read_resources
+from cudalink.formats.source import Source
 
 
 class EntryPoint(NamedTuple):
     """A kernel in a cubin. `number` is its place in the table of symbols.
 
     `needs_cluster` marks a kernel that cannot run outside a cluster, whether or not it has a `required_cluster`.
+    `uses_dynamic_shared_memory` is False where it cannot be known: see `cudalink.formats.dynamic_shared`.
     """
 
     symbol: str
@@ -31,11 +33,15 @@ class EntryPoint(NamedTuple):
     syncs_grid: bool = False
 
 
-def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:
+def read_entry_points(cubin: Cubin, source: Source | None = None) -> dict[str, EntryPoint]:
+    """Return the kernels of a finished cubin by their symbols. `source` is the code that the cubin was taken from."""
     assert cubin.arch is not None
     resources = read_resources(cubin)
     sections = cubin.elf.sections_by_name()
     is_tile = MARK_OF_TILE_CODE in cubin.machine_code()
+    # The driver gives a tile kernel all that it needs.
+    using_dynamic_shared_memory = () if is_tile else dynamic_shared.kernels_of(cubin, source)
+    syncing = grid_sync.kernels_that_sync(cubin)
     entry_points = {}
     for symbol in cubin.kernel_symbols:
         section = sections.get(f".nv.info.{symbol.name}")
@@ -54,6 +60,8 @@ def read_entry_points(cubin: Cubin) -> dict[str, EntryPoint]:
             needs_cluster=Attribute.EXPLICIT_CLUSTER in attributes,
             grid_counts_clusters=Attribute.GRID_COUNTS_CLUSTERS in attributes,
             is_tile=is_tile,
+            uses_dynamic_shared_memory=symbol.name in using_dynamic_shared_memory,
+            syncs_grid=symbol.name in syncing,
         )
     return entry_points
 

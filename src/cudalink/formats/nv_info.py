@@ -19,6 +19,7 @@ class Attribute(IntEnum):
     REQUIRED_CLUSTER = 0x3D
     EXPLICIT_CLUSTER = 0x3E
     MAX_CLUSTER_BLOCKS = 0x3F
+    USES_RESERVED_MEMORY = 0x41
     # Every parameter of a kernel has this form once they take more than 4 KiB.
     LARGE_PARAMETER = 0x45
     BARRIER_COUNT = 0x4C

@@ -6,7 +6,9 @@ import functools
 import io
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Value, Variable
@@ -35,6 +37,13 @@ _HEADING = re.compile(rb"\s*+(?:\((?P<results>[^()]*+)\)\s*+)?%s\s*+(?:\((?P<par
 _SCALAR = re.compile(rb"\s*+\.(?:param|reg)\s*+\.(?P<type>[bsuf])(?P<bits>32|64)\s++%s\s*+" % _NAME)
 _STRUCT = re.compile(rb"\s*+\.param\s*+(?:\.align\s*+\d++\s*+)?\.b8\s++%s\s*+\[(?P<size>[1-9]\d{0,8})\]\s*+" % _NAME)
 _CALL = rb"\bcall(?:\.uni)?\s*+(?:\([^()]*+\)\s*+,\s*+)?(%s)" % _NAME
+# An operand's name follows punctuation or "call", and an opcode does not. Registers with a % are left out, for speed.
+_PLAIN_NAME = rb"[A-Za-z_$][\w$]*+"
+_SCOPE_OR_OPERAND = (
+    rb"(?P<open>\{)(?:\s*+(?P<first>%s)(?=\s*+[,}]))?|(?P<close>\})"
+    rb"|\.(?<![\w:]\.)(?:reg|param|local|shared)\b(?P<locals>[^;{}()]*+)"
+    rb"|(?:[,\[(=]|call(?:\.uni)?\s)\s*+(?P<operand>%s)|%s"
+) % (_PLAIN_NAME, _PLAIN_NAME, _NOISE)
 _CONTRACTIBLE = rb"\bmul(?:\.ftz|\.sat){0,2}\.b?f\d\d"
 
 # ISA x.y came with CUDA (x + 4).y, except for these.
@@ -76,6 +85,54 @@ def calls(text: bytes, name: str) -> bool:
     """Whether some instruction calls this function by its name."""
     wanted = name.encode()
     return any(match[1] == wanted for match in re.finditer(_NOISE + b"|" + _CALL, text))
+
+
+class Users(NamedTuple):
+    """The kernels that use something, and the `others`, which are functions and tables of functions."""
+
+    kernels: set[str]
+    others: set[str]
+
+
+def users_of_dynamic_shared_memory(text: bytes) -> Users:
+    """Return what names dynamic shared memory, or names a function or a table of functions that does, at any depth."""
+    table = _SymbolTable()
+    named_by: dict[str, list[str]] = {}
+    for statement in _statements(text):
+        if declared := table.read(statement.outline):
+            for name in _outer_names_in(text, statement):
+                named_by.setdefault(name, []).append(declared[0])
+    users = Users(set(), set())
+    pending = [user for array in table.dynamic_shared for user in named_by.get(array, ())]
+    while pending:
+        user = pending.pop()
+        # A kernel that launches another does not share its memory.
+        if user in table.kernels:
+            users.kernels.add(user)
+        elif user not in users.others:
+            users.others.add(user)
+            pending += named_by.get(user, ())
+    return users
+
+
+def _outer_names_in(text: bytes, statement: _Statement) -> set[str]:
+    """Return the names that a statement uses and does not declare. Inline assembly often has a register "temp"."""
+    names = set()
+    scopes: list[list[bytes]] = [[]]
+    hidden: Counter[bytes] = Counter()
+    for match in re.compile(_SCOPE_OR_OPERAND).finditer(text, statement.start, statement.end):
+        name = match["operand"] or match["first"]
+        if name and not hidden[name]:
+            names.add(name)
+        if match["open"]:
+            scopes.append([])
+        elif match["close"] and len(scopes) > 1:
+            hidden.subtract(scopes.pop())
+        elif match["locals"]:
+            declared = re.findall(rb"(?<![\w$.%%])%s" % _PLAIN_NAME, match["locals"])
+            scopes[-1] += declared
+            hidden.update(declared)
+    return {name.decode() for name in names}
 
 
 def to_ascii(text: bytes) -> bytes:
@@ -133,7 +190,7 @@ class Ptx(Image):
     def _table(self) -> _SymbolTable:
         table = _SymbolTable()
         for statement in _statements(self._text):
-            table.read(statement)
+            table.read(statement.outline)
         return table
 
     @functools.cached_property
@@ -181,16 +238,24 @@ def _end_of_block(text: bytes, at: int) -> int:
     return at
 
 
-def _statements(text: bytes) -> Iterator[bytearray]:
-    """The statements outside functions, without comments, strings or anything in braces.
+class _Statement(NamedTuple):
+    """A statement outside functions, and its place in the text.
 
-    One that has a body ends in "{". Directives that need no semicolon stay at the start of the next one.
+    Its `outline` has no comments, strings or anything in braces, and ends in "{" if the statement has a body.
     """
+
+    outline: bytearray
+    start: int
+    end: int
+
+
+def _statements(text: bytes) -> Iterator[_Statement]:
+    """Yield the statements outside functions. A directive that needs no semicolon stays with the next statement."""
     view = memoryview(text)
     statement = bytearray()
     has_initialiser = False
     ends_in_pragma = False
-    at = 0
+    at = statement_start = 0
     while piece := _PIECE.match(text, at):
         start, at = piece.span()
         mark = piece["mark"]
@@ -209,14 +274,16 @@ def _statements(text: bytes) -> Iterator[bytearray]:
             if mark == b"{":
                 at = _end_of_block(text, at)
                 statement += mark
-            yield statement
+            yield _Statement(statement, statement_start, at)
+            statement_start = at
             statement = bytearray()
             has_initialiser = False
 
 
 class _SymbolTable:
     def __init__(self) -> None:
-        self._kernels: set[str] = set()
+        self.kernels: set[str] = set()
+        self.dynamic_shared: set[str] = set()
         # The linkage of each name that is defined, and of each function that is only declared.
         self._defined: dict[str, bytes] = {}
         self._declared: dict[str, bytes] = {}
@@ -224,20 +291,24 @@ class _SymbolTable:
         # What follows ".func", for each function.
         self.headings: dict[str, bytes] = {}
 
-    def read(self, statement: bytearray) -> None:
+    def read(self, statement: bytearray) -> list[str]:
+        """Add what the statement declares to the table, and return those names."""
         keyword = _KEYWORD.search(statement)
         if keyword is None:
-            return
+            return []
         found = _LINKAGE.search(statement, 0, keyword.start())
         linkage = bytes(found[1]) if found else b""
         word = keyword[1].decode()
         if word in ("global", "const", "shared"):
-            self._read_variables(statement, keyword.end(), word, linkage)
-        elif word != "section" and (match := _FUNCTION_NAME.match(statement, keyword.end())):
-            name = match[1].decode()
-            self._note_function(name, word, linkage, has_body=statement.endswith(b"{"))
-            if word == "func":
-                self.headings[name] = bytes(statement[keyword.end() :])
+            return self._read_variables(statement, keyword.end(), word, linkage)
+        match = _FUNCTION_NAME.match(statement, keyword.end())
+        if word == "section" or match is None:
+            return []
+        name = match[1].decode()
+        self._note_function(name, word, linkage, has_body=statement.endswith(b"{"))
+        if word == "func":
+            self.headings[name] = bytes(statement[keyword.end() :])
+        return [name]
 
     def _note_function(self, name: str, word: str, linkage: bytes, *, has_body: bool) -> None:
         if word == "alias":
@@ -245,15 +316,15 @@ class _SymbolTable:
         elif has_body:
             self._defined[name] = linkage
             if word == "entry":
-                self._kernels.add(name)
+                self.kernels.add(name)
         else:
             self._declared[name] = linkage
 
-    def _read_variables(self, statement: bytearray, at: int, space: str, linkage: bytes) -> None:
+    def _read_variables(self, statement: bytearray, at: int, space: str, linkage: bytes) -> list[str]:
         qualifiers = _QUALIFIERS.match(statement, at)
-        # Nobody defines dynamic shared memory.
-        if qualifiers is None or (space == "shared" and linkage == b"extern"):
-            return
+        if qualifiers is None:
+            return []
+        declared = []
         element_size = _element_size(qualifiers[0])
         at = qualifiers.end()
         while declarator := _DECLARATOR.match(statement, at):
@@ -262,6 +333,12 @@ class _SymbolTable:
             names = [stem]
             if declarator["count"]:
                 names = [f"{stem}{number}" for number in range(int(declarator["count"]))]
+            # Nobody defines dynamic shared memory, which is an array with no size.
+            if space == "shared" and linkage == b"extern":
+                if re.match(rb"\s*+\[\s*+\]", declarator["shape"]):
+                    self.dynamic_shared.update(names)
+                continue
+            declared += names
             for name in names:
                 if linkage == b"extern":
                     self._declared[name] = linkage
@@ -269,12 +346,13 @@ class _SymbolTable:
                     self._defined[name] = linkage
                 if linkage:
                     self._variables[name] = Variable(space, element_size * _element_count(declarator["shape"]))
+        return declared
 
     def symbols(self) -> Symbols:
         strong = frozenset(name for name, linkage in self._defined.items() if linkage == b"visible")
         weak = frozenset(name for name, linkage in self._defined.items() if linkage in (b"weak", b"common"))
         external = frozenset(name for name, linkage in self._declared.items() if linkage == b"extern")
-        return Symbols(frozenset(self._kernels), strong, weak, external.difference(self._defined), self._variables)
+        return Symbols(frozenset(self.kernels), strong, weak, external.difference(self._defined), self._variables)
 
 
 def _element_size(qualifiers: bytes) -> int:

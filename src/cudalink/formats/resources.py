@@ -60,25 +60,29 @@ def read_resources(cubin: Cubin) -> dict[str, KernelResources]:
     by_symbol = _by_symbol(cubin.elf.section(".nv.info"))
     sections = cubin.elf.sections_by_name()
     sizes = {name: section.size for name, section in sections.items()}
-    reserves_shared_memory = cubin.arch is not None and cubin.arch.number >= 90 and not cubin.relocatable
     resources = {}
     for symbol in cubin.kernel_symbols:
-        shared = sizes.get(f".nv.shared.{symbol.name}", 0)
-        if reserves_shared_memory and shared >= _RESERVED_SHARED_MEMORY:
-            shared -= _RESERVED_SHARED_MEMORY
         figures = by_symbol.get(symbol.number, {})
         # Relocatable code has only the kernel's own frame, and recursion has no bound.
         stack = figures.get(Attribute.STACK_SIZE, figures.get(Attribute.FRAME_SIZE))
         own_info = sections.get(f".nv.info.{symbol.name}")
         resources[symbol.name] = KernelResources(
             registers=figures.get(Attribute.REGISTER_COUNT),
-            shared_memory=shared,
+            shared_memory=static_shared_memory(cubin, sizes.get(f".nv.shared.{symbol.name}", 0)),
             stack_frame=None if stack == _UNBOUNDED else stack,
             constant_memory=sizes.get(".nv.constant3", 0),
             parameter_memory=sizes.get(f".nv.constant0.{symbol.name}"),
             launch_bound=_launch_bound(cubin.elf.content(own_info)) if own_info else None,
         )
     return resources
+
+
+def static_shared_memory(cubin: Cubin, section_size: int) -> int:
+    """Return the bytes of a kernel's __shared__ variables, given the size of its section of shared memory."""
+    reserves_shared_memory = cubin.arch is not None and cubin.arch.number >= 90 and not cubin.relocatable
+    if reserves_shared_memory and section_size >= _RESERVED_SHARED_MEMORY:
+        return section_size - _RESERVED_SHARED_MEMORY
+    return section_size
 
 
 def _by_symbol(info: bytes) -> dict[int, dict[int, int]]:

@@ -1,6 +1,6 @@
 """One input of a build, and questions about the inputs of a link."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.arch import Arch
@@ -26,12 +26,36 @@ class Unfilled(NamedTuple):
     kernels: tuple[str, ...] | None
 
 
+class SharedUsers(NamedTuple):
+    """The symbols of all the kernels that use dynamic shared memory, in the finished cubin for one architecture."""
+
+    arch_number: int
+    kernels: tuple[str, ...]
+
+
+class Facts(NamedTuple):
+    """What a build found out that a launch needs, and that the bytes of the code do not show."""
+
+    unfilled: tuple[Unfilled, ...] = ()
+    dynamic_shared: tuple[SharedUsers, ...] = ()
+
+
+def joined_facts(several: Iterable[Facts]) -> Facts:
+    """Return the facts of several codes together, each fact once."""
+    unfilled: list[Unfilled] = []
+    dynamic_shared: list[SharedUsers] = []
+    for facts in several:
+        unfilled += facts.unfilled
+        dynamic_shared += facts.dynamic_shared
+    return Facts(tuple(dict.fromkeys(unfilled)), tuple(dict.fromkeys(dynamic_shared)))
+
+
 class Source(NamedTuple):
     """`kind` is an ObjectCode format, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
 
     The input of a link also has a `label`, which is how messages name it, and its translation `units`.
     `kernels` is what its compiler knew of code whose symbols cannot be read back, and `origins` is what it
-    remembers of its build. `unfilled` are its variables that only skipped host code fills.
+    remembers of its build. Its `facts` are for launching its kernels.
     """
 
     name: str
@@ -41,7 +65,7 @@ class Source(NamedTuple):
     units: tuple[Unit, ...] = ()
     kernels: tuple[str, ...] | None = None
     origins: tuple[Origin, ...] = ()
-    unfilled: tuple[Unfilled, ...] = ()
+    facts: Facts = Facts()
 
 
 class Part(NamedTuple):

@@ -58,7 +58,9 @@ class Builds:
         if self._compilation.code.code != own_code.code:
             self.code = _with_names_of(own_code, self._compilation.code, name, self.first.entry.symbol)
         self._variables = self._compilation.group.variables
-        self._unfilled = variables.must_be_written(self.first.entry.symbol, self.first.module, self.code._unfilled)
+        self._unfilled = variables.must_be_written(
+            self.first.entry.symbol, self.first.module, self.code._facts.unfilled
+        )
 
     @property
     def has_one_build(self) -> bool:
@@ -122,7 +124,7 @@ class Builds:
                 found, code = self._build_for(device)
                 if found.entry.parameter_sizes != self.first.entry.parameter_sizes:
                     raise self._missing_on(device)
-                unfilled = variables.must_be_written(found.entry.symbol, found.module, code._unfilled)
+                unfilled = variables.must_be_written(found.entry.symbol, found.module, code._facts.unfilled)
                 self._by_device[device] = found, unfilled
             return self._by_device[device]
 

@@ -29,7 +29,7 @@ from cudalink.formats import names
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.entry_points import read_entry_points
 from cudalink.formats.image import Image, archs_of, images_of, is_supplied_by_driver
-from cudalink.formats.source import Source, parts_of
+from cudalink.formats.source import Facts, Source, parts_of
 from cudalink.formats.variables import Variable, read_variables, stable_name, symbols_reached
 from cudalink.object_code import ObjectCode, SymbolMapping
 from cudalink.options.linker import LinkerOptions
@@ -49,9 +49,9 @@ class Module:
     A module is never unloaded, because a captured graph can go on running its kernels.
     """
 
-    def __init__(self, cubin: Cubin) -> None:
+    def __init__(self, cubin: Cubin, source: Source) -> None:
         self.cubin = cubin
-        self.entry_points = read_entry_points(cubin)
+        self.entry_points = read_entry_points(cubin, source)
         self.reached_from = functools.cache(functools.partial(symbols_reached, cubin))
         self._library: Any = None
         self._lock = threading.Lock()
@@ -142,7 +142,7 @@ class Loader:
                 data, units = formats.read(text, "ptx")
                 source = source._replace(kind="ptx", data=data, units=units)
         linker = _assembler(source.label, image, installed)
-        return Source(source.name, "cubin", _link((source,), gpu, resolve_caches(None), linker))
+        return _link((source,), gpu, resolve_caches(None), linker)
 
     def why_not_for_this_gpu(self) -> str | None:
         """Return the problem and its remedy, if no part of the code can run on the current GPU."""
@@ -159,8 +159,11 @@ class Loader:
         """Return the module for a kind of GPU. Kinds that run the same cubin get the same module."""
         if gpu.number not in self._by_arch:
             with formats.blaming(self.source.label):
-                data = self._finished_cubin(gpu) or self._linked(Arch(gpu.number), caches)
-                module = self._modules.get(data) or self._modules.setdefault(data, Module(Cubin(data)))
+                source, data = self.source, self._finished_cubin(gpu)
+                if data is None:
+                    source = self._linked(Arch(gpu.number), caches)
+                    data = source.data
+                module = self._modules.get(data) or self._modules.setdefault(data, Module(Cubin(data), source))
             self._by_arch.setdefault(gpu.number, module)
         return self._by_arch[gpu.number]
 
@@ -171,7 +174,7 @@ class Loader:
             return None
         return image.machine_code()
 
-    def _linked(self, gpu: Arch, caches: Caches) -> bytes:
+    def _linked(self, gpu: Arch, caches: Caches) -> Source:
         """Link the code to a cubin, with the device runtime if the code calls that."""
         symbols = [part.symbols(gpu) for part in parts_of([self.source])]
         undefined = {name for found in symbols if found for name in found.undefined}
@@ -192,7 +195,7 @@ class Loader:
             raise
         return self._linked_with_runtime(gpu, caches)
 
-    def _linked_with_runtime(self, gpu: Arch, caches: Caches) -> bytes:
+    def _linked_with_runtime(self, gpu: Arch, caches: Caches) -> Source:
         from cudalink.toolchain import device_runtime
 
         release = min(filter(None, (image.toolkit for image in images_of(self.source.units))), default=None)
@@ -202,14 +205,16 @@ class Loader:
         return _link((self.source, runtime._replace(label=f"'{path}'")), gpu, caches)
 
 
-def _link(sources: tuple[Source, ...], gpu: Arch, caches: Caches, linker: Override | None = None) -> bytes:
+def _link(sources: tuple[Source, ...], gpu: Arch, caches: Caches, linker: Override | None = None) -> Source:
     """Link or assemble the sources to a cubin. The options name no architecture, so a bundle may give its nearest."""
     settings = Settings.read({"name": sources[0].name or None}, LinkerOptions)
     inputs = read_inputs(sources, {}, settings, implied_arch(sources[:1], gpu))
     for message in inputs.warnings:
         warn(message)
     request = LinkRequest(inputs, "cubin", linker or read_override(), expects_a_kernel=False)
-    return build(request, caches).result.code
+    built = build(request, caches)
+    facts = Facts(dynamic_shared=built.result.shared_users(built.plan.job.arch))
+    return Source(sources[0].name, "cubin", built.result.code, facts=facts)
 
 
 def _check_major(subject: str, release: Release | None) -> None:

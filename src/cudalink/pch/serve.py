@@ -52,7 +52,11 @@ def _array(*items: bytes) -> object:
 
 
 def _compile(
-    nvrtc: ctypes.CDLL, sources: list[tuple[bytes, bytes]], flags: list[bytes], expressions: list[bytes], output: str
+    nvrtc: ctypes.CDLL,
+    sources: list[tuple[bytes, bytes]],
+    flags: list[bytes],
+    expressions: list[bytes],
+    outputs: list[str],
 ) -> dict[str, object]:
     program = _Program(nvrtc, sources)
     for expression in expressions:
@@ -60,7 +64,7 @@ def _compile(
     status = program.compile(flags)
     answer: dict[str, object] = {"status": status, "log": program.fetch("ProgramLog")}
     if status == 0:
-        answer["code"] = program.fetch(output)
+        answer["outputs"] = list(map(program.fetch, outputs))
         answer["lowered"] = tuple(map(program.lowered, expressions))
     program.destroy()
     return answer
@@ -70,7 +74,7 @@ def main() -> None:
     nvrtc = [ctypes.CDLL(file) for file in sys.argv[1:]][-1]
     nvrtc.nvrtcSetPCHHeapSize(ctypes.c_size_t(HEAP))
     # NVRTC maps the heap at the first compile that mentions a PCH, even one that is not there.
-    _compile(nvrtc, [(b"start", b"")], [b"--use-pch=/dev/null/none", b"--no-cache"], [], "PTX")
+    _compile(nvrtc, [(b"start", b"")], [b"--use-pch=/dev/null/none", b"--no-cache"], [], ["PTX"])
     sys.path.insert(0, os.path.join(os.path.dirname(os.path.dirname(__file__)), "runners"))
     lifetime = __import__("lifetime")
 

@@ -73,11 +73,13 @@ class BareWorker(Worker):
             "sources": [(encode(source.name), source.data) for source in api.sources_of(job)],
             "flags": list(map(encode, flags)),
             "expressions": list(job.name_expressions),
-            "output": job.target.upper(),
+            "outputs": ["CUBIN", "PTX"] if api.needs_ptx_too(job) else [job.target.upper()],
             "leftovers": [*written, *self.temporary_folders],
         }
         answer = self._ask(task)
         log = decode_log(answer["log"])
         if answer["status"] or None in answer["lowered"]:
             raise NativeFailure(answer["status"], "NVRTC_ERROR", log)
-        return Result(answer["code"], log, lowered=answer["lowered"], release=self.release)
+        code, *ptx = answer["outputs"]
+        result = Result(code, log, lowered=answer["lowered"], release=self.release)
+        return api.with_facts_of_ptx(result, *ptx) if ptx else result

@@ -8,7 +8,7 @@ from cudalink.backends.base import Job, Result
 from cudalink.checks.outputs import check_output
 from cudalink.errors import InputError, warn
 from cudalink.formats.image import archs_of
-from cudalink.formats.source import Source, parts_of
+from cudalink.formats.source import Facts, Source, parts_of
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import Override, Plan, Toolchain, arch_for, unfilled
@@ -66,8 +66,11 @@ class LinkRequest(NamedTuple):
         origin = origin_of_link(job)
         origins = () if origin is None else (origin,)
         names = plan.names or {}
-        variables = unfilled.after_link(job.sources, job.arch)
-        return object_code.make(result.code, job.target, job.name, names, _hidden_kernels(job), origins, variables)
+        if plan.finished is None:
+            facts = Facts(unfilled.after_link(job.sources, job.arch), result.shared_users(job.arch))
+        else:
+            facts = job.sources[0].facts
+        return object_code.make(result.code, job.target, job.name, names, _hidden_kernels(job), origins, facts)
 
 
 def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> LinkRequest:

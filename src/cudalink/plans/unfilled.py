@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from cudalink.arch import Arch
 from cudalink.formats import names
 from cudalink.formats.image import is_supplied_by_driver
-from cudalink.formats.source import Source, Unfilled, parts_of
+from cudalink.formats.source import Source, Unfilled, joined_facts, parts_of
 
 
 def after_link(sources: Sequence[Source], arch: Arch) -> tuple[Unfilled, ...]:
     """Return the inputs' unfilled variables, each with the kernels that may now reach it through another input."""
-    unfilled = tuple(dict.fromkeys(variable for source in sources for variable in source.unfilled))
+    unfilled = joined_facts(source.facts for source in sources).unfilled
     if not unfilled or len(sources) == 1:
         return unfilled
     reaching = _kernels_that_may_use_other_inputs(sources, arch)

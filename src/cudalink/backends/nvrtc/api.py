@@ -132,6 +132,19 @@ def _native(flag: str) -> bytes:
     return encode(flag)
 
 
+def needs_ptx_too(job: Job) -> bool:
+    """Return whether the job gives a finished cubin, which does not show all that its PTX shows."""
+    return job.target == "cubin" and not job.is_relocatable
+
+
+def with_facts_of_ptx(result: Result, ptx: bytes) -> Result:
+    """Return the result with what the PTX of the same compile says about its kernels."""
+    # A cache hit imports this module, and does not need this one.
+    from cudalink.formats import dynamic_shared
+
+    return result._replace(dynamic_shared=dynamic_shared.kernels_in_ptx(ptx))
+
+
 def compile_job(job: Job, more_flags: Sequence[str] = ()) -> Result:
     """Compile the job once, as it is.
 
@@ -156,6 +169,7 @@ def compile_job(job: Job, more_flags: Sequence[str] = ()) -> Result:
         lowered = tuple(_call("GetLoweredName", program, expression) for expression in job.name_expressions)
         code = _fetch(program, job.target.upper())
         tile_ir = _fetch_tile_ir(program) if job.settings.is_on("tile") else b""
-        return Result(code, log, lowered=lowered, release=version(), pch_status=pch_status, tile_ir=tile_ir)
+        result = Result(code, log, lowered=lowered, release=version(), pch_status=pch_status, tile_ir=tile_ir)
+        return with_facts_of_ptx(result, _fetch(program, "PTX")) if needs_ptx_too(job) else result
     finally:
         destroy(program)

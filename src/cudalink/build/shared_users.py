@@ -1,0 +1,49 @@
+"""Finding out, after a link, which kernels of its cubin use dynamic shared memory."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from cudalink import formats
+from cudalink.backends.base import Job, NativeFailure, Result, RunOptions
+from cudalink.formats import dynamic_shared
+from cudalink.formats.call_graph import CallGraph
+from cudalink.formats.cubin import Cubin
+from cudalink.formats.source import Source, parts_of
+
+
+def added_to(result: Result, job: Job, options: RunOptions, run_once: Callable[[Job, RunOptions], Result]) -> Result:
+    """Return the link's result with its `dynamic_shared`, if an input uses such memory.
+
+    The inputs are always read, because nvJitLink 13 can leave no trace in the cubin of an array aligned to 32 or more.
+    """
+    if job.target != "cubin" or job.settings.is_on("incremental"):
+        return result
+    functions: set[str] = set()
+    for part in parts_of(job.sources):
+        if image := part.unit.pick(job.arch, lto=job.lto):
+            with formats.blaming(part.label):
+                functions |= dynamic_shared.functions_in(image)
+    ltoir = tuple(source for source in job.sources if job.lto and _is_linked_as_ltoir(source, job))
+    if ltoir and dynamic_shared.has_undecided_kernels(result.code):
+        # A link to a cubin does not hand out its PTX. That link has succeeded, whatever becomes of this second link.
+        with contextlib.suppress(NativeFailure):
+            ptx = run_once(replace(job, target="ptx", sources=ltoir), options).code
+            functions |= dynamic_shared.functions_in(formats.read_image(ptx, "ptx"))
+    if not functions:
+        return result
+    return result._replace(dynamic_shared=_kernels_that_reach(functions, Cubin(result.code)))
+
+
+def _kernels_that_reach(functions: set[str], cubin: Cubin) -> tuple[str, ...]:
+    """Return the kernels that may run any of these functions, and the kernels that the cubin proves to be users."""
+    graph = CallGraph(cubin)
+    numbers = {symbol.number for symbol in cubin.function_symbols if symbol.name in functions}
+    reaching = {kernel.name for kernel in cubin.kernel_symbols if numbers & graph.reached_from([kernel.number])}
+    evident, _ = dynamic_shared.sort_kernels(cubin)
+    return tuple(sorted(reaching | evident))
+
+
+def _is_linked_as_ltoir(source: Source, job: Job) -> bool:
+    """Check that all of an input is LTO-IR. Anything else in a link to PTX leaves nvJitLink 12.4 damaged."""
+    return {part.kind_linked(job.arch, lto=True) for part in parts_of([source])} == {"ltoir"}
