@@ -16,11 +16,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, python
 
-from cudalink import InputError, Kernel, ObjectCode, ToolchainError
-from cudalink.kernel import streams
+from cudalink import InputError, Kernel, ObjectCode, ToolchainError, strided
+from cudalink.kernel import numerics, streams
+from cudalink.kernel.errors import Refused
 
 ADDRESS = 1 << 40
-HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "cuda::std::complex": "cuda/std/complex"}
+HEADERS = {
+    "__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "__nv_fp8": "cuda_fp8.h", "CUtensorMap": "cuda.h",
+    "cuda::std::complex": "cuda/std/complex",
+}  # fmt: skip
 TYPES = "struct Pair { char tag; double value; }; struct Box { void *p; }; enum class Mode : unsigned char { On = 1 };"
 
 
@@ -105,6 +109,54 @@ def test_bfloat16_equals_that_of_ml_dtypes(bits, rest):
         assert passed("__nv_bfloat16", value) == expected.tobytes()
 
 
+@pytest.mark.parametrize("element", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_every_half_rounds_to_the_8_bit_float_that_ml_dtypes_gives(element):
+    halves = numpy.arange(1 << 16, dtype="u2").view("f2")[::4].astype("f4")
+    with numpy.errstate(all="ignore"):
+        rounded = halves.astype(getattr(ml_dtypes, element))
+    encode = numerics.encoder_for(element)
+    for value, expected in zip(halves.tolist(), rounded, strict=True):
+        if math.isnan(value):
+            assert math.isnan(numpy.frombuffer(encode(value), rounded.dtype)[0])
+        elif math.isfinite(expected) or value == expected:
+            assert encode(value) == expected.tobytes(), value
+        else:
+            with pytest.raises(Refused, match="too large"):
+                encode(value)
+
+
+def test_the_8_bit_float_that_holds_powers_of_two():
+    encode = numerics.encoder_for("float8_e8m0fnu")
+    for value in (2.0**-126, 0.3, 1, 1.4, 1.5, 3, 2.0**127, math.nan):
+        assert encode(value) == ml_dtypes.float8_e8m0fnu(value).tobytes(), value
+    for value, message in ((0, "must be positive"), (-1, "must be positive"), (2.0**128, "too large")):
+        with pytest.raises(Refused, match=message):
+            encode(value)
+
+
+def test_an_8_bit_float_takes_a_number_or_its_bits():
+    one = ml_dtypes.float8_e4m3fn(1).tobytes()
+    for value in (1, 1.0, numpy.int32(1), ml_dtypes.float8_e5m2(1), one):
+        assert passed("__nv_fp8_e4m3", value) == one
+    assert passed("__nv_fp8x2_e4m3", (1, 0)) == one + b"\0"
+    for value in (numpy.uint8(56), ctypes.c_uint8(56)):
+        assert "may mean a number or its bits" in refusal("__nv_fp8_e4m3", value)
+
+
+def test_a_pointer_to_8_bit_floats_takes_only_that_type_or_plain_bytes():
+    def of(dtype):
+        values = array(numpy.dtype(dtype).str)
+        values.dtype = numpy.dtype(dtype)
+        return values
+
+    for dtype in (ml_dtypes.float8_e4m3fn, "u1", "i1"):
+        assert passed("const __nv_fp8_e4m3*", of(dtype)) == as_address(ADDRESS)
+    for values in (of(ml_dtypes.float8_e5m2), array("<f1"), of(ml_dtypes.float8_e4m3fnuz), of("f2"), of("V4")):
+        assert "must hold float8_e4m3fn or plain bytes" in refusal("const __nv_fp8_e4m3*", values)
+    assert "holds float8_e5m2," in refusal("__nv_fp8x4_e4m3*", Capsule(kind=12, bits=8))
+    assert passed("__nv_fp8_e5m2*", Capsule(kind=12, bits=8)) == as_address(ADDRESS)
+
+
 def test_bfloat16_is_rounded_once():
     assert passed("__nv_bfloat16", 1 + 2**-8 + 2**-40) == passed("__nv_bfloat16", 1 + 2**-7)
 
@@ -152,6 +204,15 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("float*", 2.0, "is of type float"),
         ("float*", True, "is of type bool"),
         ("float*", -1, "must be from 0 to"),
+        ("float*", 1000, "is 1000, which is too small to be an address"),
+        ("void*", numpy.int64((1 << 32) - 1), "too small to be an address"),
+        ("Pair*", array("|V16", address=ADDRESS + 4), "multiple of 8"),
+        ("float2", {"x": 1, "y": 2}, "Pass a tuple"),
+        ("float*", strided([1.0]), "is of type list"),
+        ("float*", strided(array("<f8", strides=(16,))), "holds float64"),
+        ("float*", strided(array(strides=(8,), read_only=True)), "is read-only"),
+        ("float*", array(strides=(8,)), "pass cudalink.strided(view)"),
+        ("CUtensorMap", {}, "Pass cuda-bindings' CUtensorMap"),
         ("float*", array(read_only=True), "is read-only"),
         ("void*", array(read_only=True), "is read-only"),
         ("const float**", array("<u8", read_only=True), "is read-only"),
@@ -227,6 +288,35 @@ def test_addresses_and_read_only_arrays():
     assert passed("float*", None) == passed("float*", ctypes.c_void_p()) == as_address(0)
     assert passed("const float*", array(read_only=True)) == as_address(ADDRESS)
     assert passed("float3*", array(address=ADDRESS + 4)) == as_address(ADDRESS + 4)
+    assert passed("float*", ctypes.c_void_p(8)) == passed("void (*)(int)", 8) == as_address(8)
+
+
+def test_a_strided_view_gives_the_address_of_its_first_element():
+    values = numpy.zeros((4, 4), "f4")[::-1, 1]
+    assert passed("float*", strided(OnGpu(values))) == as_address(values.ctypes.data)
+    assert passed("float*", strided(array(strides=(0,)))) == as_address(ADDRESS)
+    assert passed("float*", strided(None)) == as_address(0)
+
+
+def test_handles_and_tensor_maps_of_cuda_bindings():
+    from cuda.bindings import driver, runtime
+
+    classes = (driver.CUtexObject, driver.CUsurfObject, driver.CUgraphConditionalHandle, runtime.cudaTextureObject_t)
+    for handle in (*(cls(5) for cls in classes), type("TextureObject", (), {"ptr": 5})()):
+        assert passed("unsigned long long", handle) == passed(foreign("long"), handle) == as_address(5)
+        assert "must be a number" in refusal("int", handle)
+    assert passed("struct CUgraphExec_st*", driver.CUgraphExec(5)) == as_address(5)
+    tensor_map = driver.CUtensorMap()
+    ctypes.memmove(tensor_map.getPtr(), bytes(range(128)), 128)
+    assert passed("CUtensorMap", tensor_map) == bytes(range(128))
+
+
+def test_a_broadcast_numba_array_is_not_contiguous():
+    devicearray = pytest.importorskip("numba.cuda.cudadrv.devicearray")
+    memory = types.SimpleNamespace(device_ctypes_pointer=ctypes.c_void_p(ADDRESS))
+    whole, broadcast = (devicearray.DeviceNDArray((4, 8), (row, 4), "f4", gpu_data=memory) for row in (32, 0))
+    assert passed("float*", whole) == passed("float*", strided(broadcast)) == as_address(ADDRESS)
+    assert "not C-contiguous" in refusal("float*", broadcast)
 
 
 def test_a_buffer_that_no_gpu_can_reach():
@@ -294,6 +384,35 @@ def test_dlpack():
         assert f"holds {dtype}," in refusal("float*", OnGpu(numpy.zeros(4, dtype)))
 
 
+class Capsule:
+    """An export through DLPack that no installed package can make. With no `major`, it is older than version 1."""
+
+    def __init__(self, kind, bits, major=None):
+        self.length = ctypes.c_int64(8)
+        tensor = struct.pack("<QiiiBBHQQQ", ADDRESS, 2, 0, 1, kind, bits, 1, ctypes.addressof(self.length), 0, 0)
+        header = b"" if major is None else struct.pack("<II24x", major, 0)
+        self.memory = ctypes.create_string_buffer(header + tensor + bytes(16))
+        self.name = b"dltensor_versioned" if header else b"dltensor"
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **keywords):
+        new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+        return new(("PyCapsule_New", ctypes.pythonapi))(ctypes.addressof(self.memory), self.name, None)
+
+
+def test_another_major_version_of_dlpack():
+    assert passed("float*", Capsule(kind=2, bits=32, major=1)) == as_address(ADDRESS)
+    assert "exports version 2.0 of DLPack" in refusal("float*", Capsule(kind=2, bits=32, major=2))
+
+
+def test_a_jax_array_is_read_only_although_its_export_does_not_say_so():
+    values = type("Array", (Capsule,), {"__module__": "jax"})(kind=4, bits=16)
+    assert passed("const __nv_bfloat16*", values) == as_address(ADDRESS)
+    assert "is read-only" in refusal("__nv_bfloat16*", values)
+
+
 def test_a_producer_is_told_the_stream():
     values = OnGpu(numpy.zeros(4, "f4"))
     for stream in (None, 0, ADDRESS):
@@ -354,6 +473,7 @@ HUNGRY = """float v[100]; _Pragma("unroll") for (int j = 0; j < 100; ++j) v[j] =
 SHAPED = f"""__global__ void plain(float *p) {{}}
 __global__ void hungry(float *p) {{ {HUNGRY} }}
 __global__ void tiled(float *p) {{ __shared__ volatile float t[1000]; t[int(*p)] = 1; }}
+__global__ void dynamic(float *p) {{ extern __shared__ float d[]; *p = d[threadIdx.x]; }}
 #if __CUDA_ARCH__ >= 900
 __global__ void __launch_bounds__(128, 1, 2) bounded(float *p) {{}}
 __global__ void __cluster_dims__(2, 2, 1) paired(float *p) {{}}
@@ -396,6 +516,7 @@ def shaped(name, arch=90):
         ("tiled", {"shared_memory": 228_449}, "at most 228448: a block on sm_90 has 232448 bytes.* declares 4000"),
         ("paired", {"grid": (4, 3)}, r"multiple of the cluster, \(2, 2, 1\)"),
         ("paired", {"grid": 4, "cluster": 4}, r"compiled for \(2, 2, 1\)"),
+        ("dynamic", {}, "shared_memory is not given, and the kernel uses an extern __shared__ array"),
         ("clustered", {}, "needs cluster="),
         ("sized", {"block": 32}, r"compiled for \(8, 4, 1\)"),
     ],
@@ -413,6 +534,7 @@ def test_a_shape_that_the_kernel_cannot_have(name, shape, message):
         ("plain", {"grid": [(1 << 31) - 1, 65535, numpy.int64(65535)], "block": (4, 4, 64)}),
         ("bounded", {"block": (64, 2)}),
         ("tiled", {"shared_memory": 228_448}),
+        ("dynamic", {"shared_memory": 0}),
         ("paired", {"grid": (4, 2)}),
         ("clustered", {"grid": 16, "cluster": 16}),
         ("sized", {"grid": 3, "block": (8, 4)}),

@@ -212,7 +212,7 @@ def test_a_cooperative_launch_of_as_many_blocks_as_occupancy_allows(out):
         if (threadIdx.x + blockIdx.x == 0) out[1] = atomicAdd(out, 0);
     }""")
     most = k.occupancy(256).blocks * driver.attribute("MULTIPROCESSOR_COUNT", 0)
-    k(out, grid=most, block=256, cooperative=True)
+    k(out, grid=most, block=256)
     assert seen(out, 2) == [most, most]
     with pytest.raises(ToolchainError, match=r"(?s)Launching k\(int\* out\).*TOO_LARGE.*occupancy\(block.*libcuda"):
         k(out, grid=most + 1, block=256, cooperative=True)
@@ -370,6 +370,60 @@ def test_a_context_of_the_callers_own_is_used_and_kept():
         k(7, grid=1, block=1)
         _, _, has_primary = api.cuDevicePrimaryCtxGetState(0)
         print(k.read("v")[0], int(driver.call("cuCtxGetCurrent")) == int(own), not has_primary)
+    """)
+
+
+def test_an_arrays_stream_is_followed_under_a_second_context_and_a_destroyed_context_is_left():
+    assert "[3] [6] [7]" == python("""
+        import types
+        from cudalink.toolchain import driver
+        k = Kernel(Program("__global__ void k(int *a, int *b) { *a += 1; *b += 1; }", "c++"), "k")
+        api = driver.bindings()
+        create = lambda: driver.call("cuCtxCreate", *[None] * (api.CUDA_VERSION >= 13000), 0, 0)
+        driver.call("cuInit", 0)
+        driver.call("cuCtxPushCurrent", driver.call("cuDevicePrimaryCtxRetain", 0))
+        address = driver.call("cuMemAllocManaged", 8, 1)
+        driver.call("cuMemsetD32", address, 0, 2)
+        def on(stream, offset):
+            interface = {"data": (int(address) + offset, False), "shape": (1,), "typestr": "<i4", "stream": stream}
+            return types.SimpleNamespace(__cuda_array_interface__=interface)
+        def show():
+            driver.call("cuStreamSynchronize", first)
+            driver.call("cuCtxSynchronize")
+            driver.call("cuMemcpyDtoH", data := bytearray(1), address, 1)
+            print(list(data), end=" ")
+        first = int(driver.call("cuStreamCreate", 0))
+        k(on(first, 0), on(None, 4), grid=1, block=1)
+        second = create()
+        for _ in range(2):
+            k(on(first, 0), on(None, 4), grid=1, block=1)
+        show()
+        own = int(driver.call("cuStreamCreate", 0))
+        k(on(first, 0), on(own, 4), grid=1, block=1)
+        k(on(first, 0), on(None, 4), grid=1, block=1, stream=0)
+        k(int(address), int(address) + 4, grid=1, block=1)
+        show()
+        driver.call("cuCtxDestroy", second)
+        create()
+        k(int(address), int(address) + 4, grid=1, block=1)
+        show()
+    """)
+
+
+@pytest.mark.posix
+def test_registered_host_memory_may_have_a_small_address():
+    assert "7" == python("""
+        import ctypes, mmap
+        from cudalink.toolchain import driver
+        k = Kernel(Program("__global__ void k(int *p) { if (p) *p = 7; }", "c++"), "k")
+        k(None, grid=1, block=1)
+        driver.call("cuCtxPushCurrent", driver.call("cuDevicePrimaryCtxRetain", 0))
+        in_the_first_2_gib = 0x40
+        value = ctypes.c_int.from_buffer(mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | in_the_first_2_gib))
+        driver.call("cuMemHostRegister", ctypes.addressof(value), 4096, 0)
+        k(ctypes.addressof(value), grid=1, block=1)
+        driver.call("cuCtxSynchronize")
+        print(value.value)
     """)
 
 

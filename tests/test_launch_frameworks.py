@@ -1,11 +1,12 @@
 """Kernels on the arrays and the streams of PyTorch, CuPy, numba and JAX."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import program, python
 
-from cudalink import InputError, Kernel
+from cudalink import InputError, Kernel, strided
 from cudalink.kernel.signature import Signature
 
 pytestmark = pytest.mark.gpu
@@ -286,3 +287,91 @@ def test_a_negative_view_after_a_plain_tensor(torch):
     first(x, x, **ONE)
     with pytest.raises(InputError, match="other signs"):
         first(torch.complex(x, x).conj().imag, x, **ONE)
+
+
+def test_torch_compile_breaks_its_graph_at_a_launch(torch):
+    axpy = kernel("axpy<float>")
+
+    @torch.compile(backend="aot_eager")
+    def model(x):
+        y = x + 1
+        axpy(2, x, y, x.numel(), grid=1, block=x.numel())
+        return 10 * y
+
+    for count in (2, 3, 3):
+        assert model(torch.arange(count, device="cuda").float()).tolist() == [10, 40, 70][:count]
+
+
+def test_a_broadcast_numba_array_and_a_freed_view_after_good_calls(torch):
+    cuda = pytest.importorskip("numba.cuda")
+    first, x = kernel("first<float>"), torch.ones(4, 4, device="cuda")
+    first(cuda.as_cuda_array(x), x, **ONE)
+    with pytest.raises(InputError, match="not C-contiguous"):
+        first(cuda.as_cuda_array(x[:1].expand(4, 4)), x, **ONE)
+    first(x, x, **ONE)
+    view = torch.empty((1 << 30) + 4, device="cuda")[1 << 30 :]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(InputError, match="has been freed"):
+        first(view, x, **ONE)
+
+
+def test_a_pointer_to_an_8_bit_float_refuses_the_other_kind(torch):
+    k = Kernel(program("#include <cuda_fp8.h>\n__global__ void k(const __nv_fp8_e4m3 *x) {}", arch=None), "k")
+    x = torch.ones(4, device="cuda")
+    for wrap in (lambda tensor: tensor, OnlyDLPack):
+        k(wrap(x.to(torch.float8_e4m3fn)), **ONE)
+        with pytest.raises(InputError, match="holds float8_e5m2"):
+            k(wrap(x.to(torch.float8_e5m2)), **ONE)
+
+
+def test_jax_arrays_of_bfloat16_are_read_only():
+    pytest.importorskip("jax_plugins")
+    script = """
+        import jax.numpy
+        axpy, x = Kernel(Program(sys.argv[1], "c++"), "axpy<__nv_bfloat16>"), jax.numpy.ones(4, "bfloat16")
+        axpy(1, x, None, 0, grid=1, block=4)
+        try:
+            axpy(1, x, x, 4, grid=1, block=4)
+        except InputError as error:
+            print(error)
+    """
+    assert "(__nv_bfloat16* y) is read-only" in python(script, SOURCE, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+
+
+ECHO = """#include <cuda/std/mdspan>
+using Matrix = cuda::std::mdspan<float, cuda::std::dextents<int, 2>, cuda::std::layout_stride>;
+template <class T> __global__ void echo(T value, T *out) { memcpy(out, &value, sizeof value); }"""
+
+
+@pytest.mark.parametrize("parameter", ["float *", "void *", "Matrix"])
+def test_prepared_launchers_agree_with_the_full_path_on_real_arrays(torch, cupy, mocker, parameter):
+    numba = pytest.importorskip("numba.cuda")
+    source = program(ECHO, arch=None, std="c++20")
+    fast, full = (Kernel(source, f"echo<{parameter}>") for _ in range(2))
+    full._launcher._prepare = lambda *_: None
+    full_path = mocker.spy(fast._signature, "bind")
+    draw, out = random.Random(1), torch.zeros(8, dtype=torch.int64, device="cuda")
+    changes = [
+        *[lambda x: x, lambda x: x[1:], lambda x: x[:2]] * 3,
+        lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:0], lambda x: x[:1].expand(3, -1), lambda x: x[0],
+        lambda x: x.double(), lambda x: x.int(), lambda x: x.cfloat(),
+    ]  # fmt: skip
+    only_for_tensors = [lambda x: x.cpu(), torch._neg_view, lambda x: x.cfloat().conj(), lambda x: x.to_sparse()]
+
+    def outcome(kernel, value):
+        try:
+            kernel(value, out.zero_(), **ONE)
+        except InputError as error:
+            return str(error)
+        return out.tolist()
+
+    launches = 0
+    for _ in range(400):
+        wrap = draw.choice([None, cupy.asarray, numba.as_cuda_array])
+        value = draw.choice(changes if wrap else changes + only_for_tensors)(torch.ones(4, 6, device="cuda"))
+        value = wrap(value) if wrap else value
+        value = strided(value) if draw.random() < 0.2 else value
+        expected = outcome(full, value)
+        assert outcome(fast, value) == expected
+        launches += isinstance(expected, list)
+    assert 400 - full_path.call_count > launches / 2 > 100
