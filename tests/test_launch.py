@@ -445,7 +445,7 @@ def test_a_fault_in_an_earlier_kernel_is_explained():
     message = python("""
         from cudalink.toolchain import driver
         k = Kernel(Program("__device__ int v; __global__ void k(int *p) { v = *p; }", "c++"), "k")
-        k(1 << 40, grid=1, block=1)
+        k(driver.bindings().CUdeviceptr(8), grid=1, block=1)
         for attempt in (lambda: k.read("v"), lambda: k(None, grid=1, block=1)):
             try:
                 attempt()

@@ -15,7 +15,7 @@ from test_kernel_arguments import ADDRESS, OnGpu, array, as_address, passed, ref
 
 from cudalink import Kernel, strided
 
-HEADERS = {"span": "cuda/std/span", "extents": "cuda/std/mdspan", "__half": "cuda_fp16.h"}
+HEADERS = {"array": "cuda/std/array", "span": "cuda/std/span", "extents": "cuda/std/mdspan", "__half": "cuda_fp16.h"}
 
 
 @functools.cache
@@ -89,6 +89,14 @@ def test_a_union_takes_exactly_one_member_and_an_empty_member_may_be_left_out():
 def test_an_empty_member_does_not_overwrite_the_member_in_its_place():
     kernel = with_members("int n; [[no_unique_address]] Tag tag;")
     assert passed(kernel, {"n": -1, "tag": b"\0"})[:4] == b"\xff" * 4
+
+
+def test_a_struct_that_wraps_an_array_takes_its_items():
+    numbers, pointers = taking("cs::array<float, 3>"), taking("cs::array<float *, 2>")
+    for value in ((1, 2, 3), numpy.int64([1, 2, 3]), numpy.float32([1, 2, 3]).view("u1")):
+        assert passed(numbers, value) == struct.pack("3f", 1, 2, 3)
+    assert passed(pointers, [None, array()]) == struct.pack("2Q", 0, ADDRESS)
+    assert "Member '[1]' of argument 1 (" in refusal(pointers, [None, array("<f8")])
 
 
 def test_bit_fields_share_their_bytes_and_have_their_own_ranges():

@@ -30,6 +30,8 @@ def converter_for(cpp_type: cpp_types.CppType) -> Converter:
             return View(cpp_type)
         case cpp_types.Struct(members=None):
             return Opaque(cpp_type.size, _advice_for_opaque(cpp_type))
+        case cpp_types.Struct(members=[cpp_types.Member(type=cpp_types.FixedArray() as array, offset=0)]):
+            return WrappedArray(cpp_type, array)
         case cpp_types.Struct():
             return Struct(cpp_type)
     return converters.Unknown(cpp_type.size)
@@ -103,6 +105,24 @@ class Struct(_Mirrored):
         if missing:
             sentences.append("To fill missing members with zeros, pass a collections.defaultdict(int)")
         return ". ".join(sentences)
+
+
+class WrappedArray(Struct):
+    """A struct whose only member is an array, such as std::array. It also takes what that array takes."""
+
+    def __init__(self, struct: cpp_types.Struct, array: cpp_types.FixedArray) -> None:
+        super().__init__(struct)
+        self._array = converter_for(array)
+        self._length = array.length
+
+    def split(self, value: Any) -> Sequence[Part] | None:
+        return super().split(value) if isinstance(value, Mapping) else self._array.split(value)
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        has_the_items = hasattr(value, "__array_interface__") and value.shape[:1] == (self._length,)
+        if isinstance(value, list | tuple) or (has_the_items and not converters.is_record(value)):
+            return self._array.convert(value, stream)
+        return super().convert(value, stream)
 
 
 def _named_members(struct: cpp_types.Struct, start: int = 0) -> Iterator[tuple[cpp_types.Member, int]]:
