@@ -21,21 +21,22 @@ from cudalink.toolchain import driver
 # The stand-in puts an address or a stream on GPU 1 if it has bit 44, and calls it managed if it has bit 45.
 ON_GPU = (1 << 46, 1 << 46 | 1 << 44)
 MANAGED = 1 << 45
-SOURCE = """#include <cuda_bf16.h>
-#include <cuda/std/span>
-#include <cuda/std/mdspan>
-struct Inner { short count; const float *table; };
-struct Params {
-    float *x; Inner inner; unsigned mode : 3; int shift : 7;
-    union { int whole; float part; }; int sizes[2]; void *more[2];
-};
-using Matrix = cuda::std::mdspan<float, cuda::std::dextents<int, 2>, cuda::std::layout_stride>;
-__global__ void arrays(const float *x, float2 *y, void *z) {}
-__global__ void numbers(float *x, int n, unsigned char u, float f, double d, bool b,
-                        __half h, __nv_bfloat16 bf, int2 v) {}
-__global__ void members(Params p, int n) {}
-__global__ void views(Matrix m, cuda::std::span<const float> s) {}
-__global__ void __launch_bounds__(128) shaped(float *x) { extern __shared__ float s[]; *x = s[threadIdx.x]; }"""
+SOURCES = {
+    "arrays": "__global__ void k(const float *x, float2 *y, void *z) {}",
+    "numbers": """#include <cuda_bf16.h>
+        __global__ void k(float *x, int, unsigned char, float, double, bool, __half, __nv_bfloat16, int2) {}""",
+    "members": """struct Inner { short count; const float *table; };
+        struct Params {
+            float *x; Inner inner; unsigned mode : 3; int shift : 7;
+            union { int whole; float part; }; int sizes[2]; void *more[2];
+        };
+        __global__ void k(Params p, int n) {}""",
+    "views": """#include <cuda/std/mdspan>
+        #include <cuda/std/span>
+        using namespace cuda::std;
+        __global__ void k(mdspan<float, dextents<int, 2>, layout_stride> m, span<const float> s) {}""",
+    "shaped": "__global__ void __launch_bounds__(128) k(float *x) { extern __shared__ float s[]; *x = *s; }",
+}
 CURRENT_STREAMS = {"torch": 0, "cupy": 0}
 
 
@@ -238,14 +239,14 @@ def compare(seeds):
             return "refused", str(error)
         return "launched", record.value, waits.value
 
-    for name in ("arrays", "numbers", "members", "views", "shaped"):
-        code = Kernel(program(SOURCE, arch="compute_80", std="c++20"), name)._builds.code
-        full = Kernel(code, name)
+    for name, source in SOURCES.items():
+        code = Kernel(program(source, arch="compute_80", std="c++20"), "k")._builds.code
+        full = Kernel(code, "k")
         full._launcher._prepare = lambda *_: None
         (ctypes.c_int * 64).in_dll(stand_in, "argument_sizes")[:16] = ([p.size for p in full.parameters] + [0] * 16)[
             :16
         ]
-        fast = Kernel(code, name)
+        fast = Kernel(code, "k")
         bind, full_path_calls = fast._signature.bind, []
         fast._signature.bind = lambda *given, bind=bind, calls=full_path_calls: calls.append(1) or bind(*given)
         for seed in seeds:

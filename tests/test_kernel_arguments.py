@@ -118,7 +118,7 @@ def test_every_half_rounds_to_the_8_bit_float_that_ml_dtypes_gives(element):
     for value, expected in zip(halves.tolist(), rounded, strict=True):
         if math.isnan(value):
             assert math.isnan(numpy.frombuffer(encode(value), rounded.dtype)[0])
-        elif math.isfinite(expected) or value == expected:
+        elif math.isfinite(expected) or value == float(expected):
             assert encode(value) == expected.tobytes(), value
         else:
             with pytest.raises(Refused, match="too large"):

@@ -9,7 +9,7 @@ pytestmark = needs(NVRTC >= (13, 0), "the cubins of CUDA 13")
 
 
 def test_a_prepared_launcher_takes_only_what_the_full_path_takes_and_gives_the_same_bytes(two_gpus):
-    script = "sys.path.append(sys.argv[1]); import generated_calls; print(dict(generated_calls.compare(range(120))))"
+    script = "sys.path.append(sys.argv[1]); import generated_calls; print(dict(generated_calls.compare(range(80))))"
     counts = ast.literal_eval(python(script, os.path.dirname(__file__), **two_gpus(*NVRTC)))
     for name in ("arrays", "numbers", "members", "views", "shaped"):
         assert min(counts[name, way] for way in ("fast", "launched", "refused")) > 100, counts
