@@ -115,6 +115,14 @@ def users_of_dynamic_shared_memory(text: bytes) -> Users:
     return users
 
 
+def declarations(text: bytes) -> Iterator[tuple[str, bytes, bool]]:
+    """Yield the name and the text of each function and variable, and whether that text has a function's body."""
+    table = _SymbolTable()
+    for statement in _statements(text):
+        for name in table.read(statement.outline):
+            yield name, text[statement.start : statement.end], statement.outline.endswith(b"{")
+
+
 def _outer_names_in(text: bytes, statement: _Statement) -> set[str]:
     """Return the names that a statement uses and does not declare. Inline assembly often has a register "temp"."""
     names = set()

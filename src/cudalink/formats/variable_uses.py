@@ -9,12 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudalink.formats import ptx
 from cudalink.formats.variables import stable_name
 
 _NOISE = re.compile(r'//[^\n]*|^\s*\.(?:loc|file)\b[^\n]*|^\s*[\w$]+:(?!:)|"[^"\n]*"', re.MULTILINE)
-_DECLARATION = re.compile(r"^(?:\.(?:visible|weak|common|extern)\s+)?\.(entry|func|global|const)\b", re.MULTILINE)
 _NAMES = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
-_PARENTHESES = re.compile(r"\((?:[^()]|\([^()]*\))*\)")
 _INSTRUCTION = re.compile(r"[\s{}]*(?:@!?[\w%$]+\s+)?([a-z][\w.:]*)\s+(.*)", re.DOTALL)
 _CALL = re.compile(r"(?:\(([^()]*)\)\s*,\s*)?([\w$%]+)\s*(?:,\s*\(([^()]*)\))?")
 _ADDRESS = re.compile(r"\[\s*([\w$%]+)")
@@ -35,9 +34,9 @@ class Uses(NamedTuple):
     read_only: frozenset[str]
 
 
-def read_uses(ptx: bytes, kernel: str) -> Uses | None:
+def read_uses(text: bytes, kernel: str) -> Uses | None:
     """Return the uses of the kernel with this stable name, or None if the PTX does not have that kernel."""
-    functions, variables = _split(_NOISE.sub("", ptx.decode("utf-8", "replace")))
+    functions, variables = _split(text)
     pending = [name for name in functions if stable_name(name) == kernel]
     if not pending:
         return None
@@ -61,18 +60,15 @@ def read_uses(ptx: bytes, kernel: str) -> Uses | None:
     return Uses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
 
 
-def _split(ptx: str) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the text of each function and the initialiser of each variable, by name."""
+def _split(text: bytes) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the body of each function and the initialiser of each variable, by name."""
     functions, variables = {}, {}
-    # The sections of debug information come last, and name every variable.
-    _, *parts = _DECLARATION.split(re.split(r"\s\.section\s", ptx, maxsplit=1)[0])
-    for kind, text in zip(parts[::2], parts[1::2], strict=True):
-        heading = re.split(r"[{=;]", text, maxsplit=1)[0]
-        name = _NAMES.search(_PARENTHESES.sub(" ", heading))
-        if name and kind in ("entry", "func") and text.startswith("{", len(heading)):
-            functions[name[0]] = text[len(heading) :]
-        elif name and kind in ("global", "const"):
-            variables[name[0]] = text[len(heading) :].partition(";")[0]
+    for name, declaration, has_body in ptx.declarations(text):
+        plain = _NOISE.sub("", declaration.decode("utf-8", "replace"))
+        if has_body:
+            functions[name] = plain.partition("{")[2]
+        elif not re.search(r"\.(func|entry)\b", plain):
+            variables[name] = plain.partition("=")[2]
     return functions, variables
 
 
