@@ -52,13 +52,13 @@ def _users_in_ptx(text: bytes) -> Users | None:
     return ptx.users_of_dynamic_shared_memory(text)
 
 
-def kernels_of(cubin: Cubin, source: Source | None = None) -> Collection[str]:
+def kernels_of(cubin: Cubin, source: Source) -> Collection[str]:
     """Return the kernels of a finished cubin that are known to use dynamic shared memory.
 
     `source` is the code that holds the cubin. Without an answer from the cubin's build, any PTX of that build is read:
     a fatbin may have it, and a cubin with line numbers has a copy.
     """
-    for users in source.facts.dynamic_shared if source else ():
+    for users in source.facts.dynamic_shared:
         if cubin.arch is not None and users.arch_number == cubin.arch.number:
             return users.kernels
     evident, undecided = sort_kernels(cubin)
@@ -69,8 +69,8 @@ def kernels_of(cubin: Cubin, source: Source | None = None) -> Collection[str]:
     return evident
 
 
-def _ptx_of(cubin: Cubin, source: Source | None) -> bytes:
-    for image in images_of(source.units if source else ()):
+def _ptx_of(cubin: Cubin, source: Source) -> bytes:
+    for image in images_of(source.units):
         if image.kind == "ptx" and image.arch == cubin.arch:
             return image.text() or b""
     return cubin.elf.section(".nv_debug_ptx_txt").replace(b"\0", b"\n")

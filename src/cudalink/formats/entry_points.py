@@ -33,7 +33,7 @@ class EntryPoint(NamedTuple):
     syncs_grid: bool = False
 
 
-def read_entry_points(cubin: Cubin, source: Source | None = None) -> dict[str, EntryPoint]:
+def read_entry_points(cubin: Cubin, source: Source) -> dict[str, EntryPoint]:
     """Return the kernels of a finished cubin by their symbols. `source` is the code that the cubin was taken from."""
     assert cubin.arch is not None
     resources = read_resources(cubin)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cudalink.arch import Arch
 
 _SIZE = 16
-_OLDEST_ARCH = 70
+_KNOWN_ARCHS = range(70, 130)
 _MEMBAR = 0x992
 _RELEASE_TO_GPU = 0xA
 _ATOM = (0x38A, 0x98A, 0x3A8, 0x9A8)
@@ -18,14 +18,14 @@ _STS = (0x388, 0x988)
 # Bits 9 to 11 of an opcode give the form of its operands.
 _FORMS_WITH_A_NUMBER = (2, 4)
 _FORMS_WITH_A_CONSTANT = (3, 5)
-_LDCU = 0x7AC
+_LDCU, _SIXTEEN_BYTES = 0x7AC, 6
 # Where constant bank 0 holds the register that PTX calls %envreg2, from each architecture on.
-_OFFSETS_OF_ENVREG_2 = {_OLDEST_ARCH: 0x90, 90: 0x48, 100: 0x258}
+_OFFSETS_OF_ENVREG_2 = {70: 0x90, 90: 0x48, 100: 0x258}
 
 
 def is_readable(arch: Arch) -> bool:
     """Return whether this module knows the instructions of the architecture."""
-    return arch.number >= _OLDEST_ARCH
+    return arch.number in _KNOWN_ARCHS
 
 
 def stores_to_shared(code: bytes) -> bool:
@@ -55,17 +55,22 @@ def numbers_in(code: bytes) -> set[int]:
 def reads_grid_workspace(code: bytes, arch: Arch) -> bool:
     """Detect a read of %envreg2, where a cooperative launch puts half of the address of the grid's barrier."""
     offset = _OFFSETS_OF_ENVREG_2[max(first for first in _OFFSETS_OF_ENVREG_2 if first <= arch.number)]
-    return any(_constant_read_by(instruction) == (0, offset) for instruction in _all(code))
+    return (0, offset) in constants_read(code)
 
 
-def _constant_read_by(instruction: int) -> tuple[int, int] | None:
-    """Return the bank and the offset of the instruction's constant operand, if it has such an operand."""
-    if _form(instruction) not in _FORMS_WITH_A_CONSTANT:
-        return None
-    bank = _bits(instruction, 54, 5)
-    if _opcode(instruction) == _LDCU:
-        return bank, _bits(instruction, 37, 17)
-    return bank, _bits(instruction, 38, 16)
+def constants_read(code: bytes) -> Iterator[tuple[int, int]]:
+    """Yield the bank and the offset of each constant operand. A load of 16 bytes counts as two loads of 8."""
+    for instruction in _all(code):
+        if _form(instruction) not in _FORMS_WITH_A_CONSTANT:
+            continue
+        bank = _bits(instruction, 54, 5)
+        if _opcode(instruction) != _LDCU:
+            yield bank, _bits(instruction, 38, 16)
+            continue
+        offset = _bits(instruction, 37, 17)
+        yield bank, offset
+        if _bits(instruction, 73, 3) == _SIXTEEN_BYTES:
+            yield bank, offset + 8
 
 
 def _opcode(instruction: int) -> int:

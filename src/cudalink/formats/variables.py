@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudalink.formats import elf
+from cudalink.formats import elf, instructions
 from cudalink.formats.constant_banks import ConstantBanks
 from cudalink.formats.cubin import Cubin
 
@@ -17,11 +17,6 @@ _OFFSET_AND_SYMBOL = {elf.REL: struct.Struct("<Q4xI"), elf.RELA: struct.Struct("
 
 # Code that was compiled as a whole program reads the address of each variable from a table in constant bank 4.
 _ADDRESS_TABLE, _ADDRESS_BANK = ".nv.constant4", 4
-# On these architectures an instruction has 16 bytes, and its first half says which constant it reads.
-_DECODED_ARCHS = range(70, 130)
-_HALVES = struct.Struct("<QQ")
-_FORMS_WITH_A_CONSTANT = (3, 5)
-_LDCU, _SIXTEEN_BYTES = 0x7AC, 6
 
 # The compiler names an anonymous namespace, or the scope of a static, after the file and sometimes after its process.
 _PRIVATE_SCOPE = re.compile(r"(?<=\d\d)(?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_(\d+)_")
@@ -109,18 +104,12 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
 
 def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> Iterator[str]:
     """Yield the symbols whose addresses a function reads from the table. Unknown instructions may read any."""
-    if not table or cubin.arch is None or cubin.arch.number not in _DECODED_ARCHS:
+    if not table or cubin.arch is None or not instructions.is_readable(cubin.arch):
         yield from table.values()
         return
-    for word, second_half in _unpack_rows(_HALVES, cubin.elf.content(code)):
-        if word >> 54 & 0x1F != _ADDRESS_BANK or word >> 9 & 7 not in _FORMS_WITH_A_CONSTANT:
-            continue
-        offsets = [word >> 38 & 0xFFFF]
-        if word & 0xFFF == _LDCU:
-            offsets = [word >> 37 & 0x1FFFF]
-            if second_half >> 9 & 7 == _SIXTEEN_BYTES:
-                offsets.append(offsets[0] + 8)
-        yield from (table[offset] for offset in offsets if offset in table)
+    for bank, offset in instructions.constants_read(cubin.elf.content(code)):
+        if bank == _ADDRESS_BANK and offset in table:
+            yield table[offset]
 
 
 def _unpack_rows(row: struct.Struct, data: bytes) -> Iterator[tuple[int, ...]]:
