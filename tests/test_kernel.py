@@ -114,6 +114,13 @@ def test_the_compiler_works_out_a_dependent_type_and_a_symbol_does_not():
         kernel(1.0, 1, None, grid=1, block=1)
 
 
+@pytest.mark.parametrize("operator", ["<", ">", ",", ">>", "<=", "()"])
+def test_an_operator_in_a_template_argument_leaves_the_other_parameters_known(operator):
+    source = f"""struct A {{ __device__ bool operator{operator}(A); }}; template <auto> struct With {{}};
+        __global__ void k(With<&A::operator{operator} >, double *) {{}}"""
+    assert types(Kernel(program(source), "k"))[1:] == ["double*"]
+
+
 def test_a_long_name_leaves_every_parameter_checked():
     name = "T" * 5000
     source = f"struct {name} {{ int i; }}; __global__ void k({name}, double *) {{}}"

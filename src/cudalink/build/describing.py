@@ -17,27 +17,30 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.arch import Release
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
 from cudalink.backends.nvrtc import signatures
 from cudalink.formats import parameter_types, stored_types, type_names
-from cudalink.formats.cpp_types import CppType, Pointer, Struct
+from cudalink.formats.cpp_types import CppType, Struct
 from cudalink.formats.type_names import Fact
-from cudalink.nvcc.attempts import Attempt, RunOnce
+from cudalink.nvcc.attempts import Attempt
 from cudalink.options.table import Effect
 
 if TYPE_CHECKING:
     from cudalink.formats.dwarf import DebugType
+
+Run = Callable[[Job, RunOptions], Result]
+"""Runs a job, through a PCH of its own if its includes are heavy. Raises `NativeFailure`."""
 
 # cuTensorMapEncode* fills this struct, and its only member is opaque.
 _OPAQUE = ("CUtensorMap_st",)
 # These options change no layout. They would write files, take time, or remove the types from the debug information.
 _NOT_FOR_LAYOUTS = (
     "debug", "lineinfo", "device_code_optimize", "ofast_compile", "link_time_optimization", "gen_opt_lto",
-    "ptxas_options", "split_compile", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch",
+    "ptxas_options", "split_compile",
 )  # fmt: skip
 _ROOT = "__cudalink_root"
 # The kernel uses the size of the root, or else NVRTC would describe it as a struct that is only declared.
@@ -47,15 +50,18 @@ _IGNORE_ACCESS = b"#pragma nv_diag_suppress 265, 269, 410\n"
 _WHILE_MEASURING = r"(instantiation|substitution|processing) of .*__cudalink_(measure|unnamed)"
 
 
-def around(attempt: Attempt, run_once: RunOnce) -> Attempt:
+def around(attempt: Attempt, run: Run) -> Attempt:
     """Return an attempt like this one, whose result also has the layouts that its signatures need."""
     if not any(map(signatures.function_type_in, attempt.job.name_expressions)):
         return attempt
-    return _DescribingAttempt(attempt, run_once)
+    return _DescribingAttempt(attempt, run)
 
 
 class _Parameter(NamedTuple):
-    """A struct that is passed by value. `answer` is the place of its kernel's signature among the name expressions."""
+    """A parameter that may be a struct or point to a struct. `cpp` is C++ that names its type after the source.
+
+    `answer` is the place of its kernel's signature among the name expressions.
+    """
 
     answer: int
     position: int
@@ -71,7 +77,7 @@ class _DescribingAttempt(NamedTuple):
     """
 
     inner: Attempt
-    run_once: RunOnce
+    run: Run
     measures: bool = True
 
     @property
@@ -95,7 +101,7 @@ class _DescribingAttempt(NamedTuple):
     def next_after(self, failure: NativeFailure) -> Attempt:
         if self.measures and re.search(_WHILE_MEASURING, failure.log):
             return self._replace(measures=False)
-        return _DescribingAttempt(self.inner.next_after(failure), self.run_once)
+        return _DescribingAttempt(self.inner.next_after(failure), self.run)
 
     def finish(self, result: Result) -> Result:
         if self.measures and re.search(_WHILE_MEASURING, result.log):
@@ -104,23 +110,25 @@ class _DescribingAttempt(NamedTuple):
         measured = dict(zip(self.functions, result.lowered[asked:], strict=False))
         result = self.inner.finish(result._replace(lowered=result.lowered[:asked]))
 
-        types: dict[int, dict[int, CppType]] = {}
-        by_value: list[_Parameter] = []
-        for place, function in self.functions.items():
-            if signatures.lacks_types(result.lowered[place]):
-                types[place] = {}
-                for parameter in _parameters(place, function, result.lowered[place], measured.get(place, b"")):
-                    if known := _without_debug_information(parameter):
-                        types[place][parameter.position] = known
-                    elif type_names.pointer_or_numeric(parameter.spelling) is None:
-                        by_value.append(parameter)
-        if by_value:
-            later_steps = _LaterSteps(self.inner.job, result.release or (0, 0), self.run_once, self.options.timeout)
-            for parameter, layout in later_steps.layouts(by_value).items():
-                types[parameter.answer][parameter.position] = layout
+        places = [place for place in self.functions if signatures.lacks_types(result.lowered[place])]
+        parameters = [
+            parameter
+            for place in places
+            for parameter in _parameters(place, self.functions[place], result.lowered[place], measured.get(place, b""))
+        ]
+        types = {parameter: _without_members(parameter) for parameter in parameters}
+        if by_value := [parameter for parameter, kind in types.items() if _has_members_to_find(kind)]:
+            layouts = _LaterSteps(self.inner.job, result.release or (0, 0), self.run, self.options).layouts(by_value)
+            if result.manifest and (header := result.manifest.first_change()):
+                reason = f"the header '{header}' changed during the compile"
+                result = result._replace(manifest=result.manifest._replace(why_uncacheable=reason))
+            else:
+                types |= layouts
+
         lowered = list(result.lowered)
-        for place, found in types.items():
-            lowered[place] = stored_types.append(lowered[place], found)
+        for place in places:
+            own = {parameter.position: kind for parameter, kind in types.items() if parameter.answer == place}
+            lowered[place] = stored_types.append(lowered[place], own)
         return result._replace(lowered=tuple(lowered))
 
 
@@ -129,8 +137,8 @@ class _LaterSteps(NamedTuple):
 
     job: Job
     release: Release
-    run_once: RunOnce
-    timeout: float | None
+    run: Run
+    options: RunOptions
 
     def layouts(self, parameters: Sequence[_Parameter]) -> dict[_Parameter, CppType]:
         """Return the types of the structs that the debug information describes."""
@@ -179,7 +187,7 @@ class _LaterSteps(NamedTuple):
     def _compile(self, ending: bytes, *expressions: bytes, debug: bool) -> Result | None:
         """Compile the source with more text at its end, for debug information or else only for lowered names."""
         job = self.job
-        settings = job.settings.without(*_NOT_FOR_LAYOUTS, *job.settings.having(Effect.USES_PCH, Effect.SIDE_EFFECT))
+        settings = job.settings.without(*_NOT_FOR_LAYOUTS, *job.settings.having(Effect.NAMES_PCH, Effect.SIDE_EFFECT))
         if job.lto:
             settings = settings.with_fields(relocatable_device_code=True)
         if debug or job.settings.is_on("debug"):
@@ -195,31 +203,32 @@ class _LaterSteps(NamedTuple):
             job, target="ptx", arch=job.arch.as_virtual(), lto=False, settings=settings, name_expressions=expressions
         )
         try:
-            return self.run_once(job, RunOptions(timeout=self.timeout, may_trace=False))
+            return self.run(job, self.options._replace(list_headers=False))
         except TimedOut:
             raise
         except NativeFailure:
             return None
 
 
-def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> list[_Parameter]:
+def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> Iterator[_Parameter]:
+    """Yield the parameters of a kernel that may be structs or point to structs."""
     facts = dict(enumerate(_facts_in(measured)))
-    parameters = []
     for position, found in enumerate(parameter_types.of_signature(os.fsdecode(signature)) or ()):
-        cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
-        parameters.append(_Parameter(place, position, found.passed_as or "", facts.get(position, Fact()), cpp))
-    return parameters
+        is_no_struct = position in facts and not facts[position].size
+        if found.passed_as and not is_no_struct and type_names.may_involve_struct(found.passed_as):
+            cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
+            yield _Parameter(place, position, found.passed_as, facts.get(position, Fact()), cpp)
 
 
-def _without_debug_information(parameter: _Parameter) -> CppType | None:
-    """Return the type of a parameter if it is a pointer to a struct, or a struct that has no members to find."""
+def _without_members(parameter: _Parameter) -> CppType:
+    """Return what the first step tells of a parameter's type. A struct that it did not measure has the size 0."""
     spelling, fact = parameter.spelling, parameter.fact
-    known = type_names.pointer_or_numeric(spelling, fact)
-    if known is not None:
-        return known if isinstance(known, Pointer) and isinstance(known.pointee, Struct) else None
-    if fact.is_empty or spelling in _OPAQUE:
-        return Struct(spelling, fact.size, () if fact.is_empty else None, alignment=fact.alignment)
-    return None
+    struct = Struct(spelling, fact.size, () if fact.is_empty else None, alignment=fact.alignment)
+    return type_names.pointer_or_numeric(spelling, fact) or struct
+
+
+def _has_members_to_find(kind: CppType) -> bool:
+    return isinstance(kind, Struct) and kind.members is None and kind.name not in _OPAQUE
 
 
 def _facts_in(lowered: bytes) -> list[Fact]:

@@ -5,17 +5,16 @@ from typing import NamedTuple
 
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut, WorkerLost
 from cudalink.backends.nvrtc import source_end
-from cudalink.build import describing
 from cudalink.nvcc.attempts import Attempt, PlainAttempt, RunOnce
 
 
 def first_attempt(job: Job, options: RunOptions, run_once: RunOnce) -> Attempt:
     """Return the attempt that a compile of C++ starts with. Skipping host code may need `run_once` to prepare it."""
     if not job.settings.is_on("skip_host_code"):
-        return _AroundQuirks.of(describing.around(PlainAttempt(job, options), run_once))
+        return _AroundQuirks.of(PlainAttempt(job, options))
     from cudalink import skipping
 
-    return _AroundQuirks.of(describing.around(skipping.first_attempt(job, options, run_once), run_once))
+    return _AroundQuirks.of(skipping.first_attempt(job, options, run_once))
 
 
 def run(attempt: Attempt, run_once: RunOnce) -> Result:

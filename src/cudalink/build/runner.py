@@ -45,10 +45,10 @@ class LocalRunner:
     def run(self, job: Job, options: RunOptions) -> Result:
         if job.backend.kind is not CompilerBackendType.NVRTC:
             return shared_users.added_to(self.run_once(job, options), job, options, self.run_once)
-        # A link does not wait for this import.
-        from cudalink.build import retrying
+        # A link does not wait for these imports.
+        from cudalink.build import describing, retrying
 
-        attempt = retrying.first_attempt(job, options, self.run_once)
+        attempt = describing.around(retrying.first_attempt(job, options, self.run_once), self.run)
         wants_pch = attempt.job.reads_headers and (attempt.options.keep_pch or attempt.options.shared_opening)
         if not (wants_pch or job.settings.having(Effect.USES_PCH)):
             return retrying.run(attempt, self.run_once)

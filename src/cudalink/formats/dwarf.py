@@ -13,7 +13,6 @@ import ctypes
 import functools
 import inspect
 import io
-import itertools
 import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -163,20 +162,25 @@ class _Reader:
                 fields.append(Field(name, kind, start // 8, bits, start % 8))
             elif name or kind.kind in ("struct", "union"):
                 fields.append(Field(name, kind, offset))
-        if self._release < (13, 0) and any(itertools.starmap(_follows_bit_field, itertools.pairwise(fields))):
+        if self._release < (13, 0) and any(_is_miscompiled(field.type) for field in fields if field.is_base):
             return None
         return tuple(fields)
 
 
-def _follows_bit_field(base: Field, field: Field) -> bool:
-    """Detect a field in the padding at the end of a base, if a bit-field is among the last members of that base.
+def _is_miscompiled(base: DebugType) -> bool:
+    """Detect a base that ends in a bit-field, and whose padding is left to the members that follow.
 
-    CUDA 12 miscompiles such a struct: its code reads the field from a later offset than its debug information gives.
+    The code of CUDA 12 reads those members from later offsets than its debug information gives.
     """
-    if not base.is_base or field.offset >= base.offset + base.type.size:
-        return False
-    # A bit-field that fills its type is described as a plain member, so the one before it counts too.
-    return any(member.bits for member in (base.type.fields or ())[-2:])
+    # A bit-field that fills its type is described as a plain member, so the member before the last counts too.
+    ends_in_bit_field = any(field.bits for field in (base.fields or ())[-2:])
+    return ends_in_bit_field and base.size % _widest_scalar(base) != 0
+
+
+def _widest_scalar(found: DebugType) -> int:
+    if found.kind == "array" and found.target is not None:
+        return _widest_scalar(found.target)
+    return max((_widest_scalar(field.type) for field in found.fields or ()), default=found.size)
 
 
 def _value(entry: Any, attribute: str) -> Any:

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from cudalink.formats import names
 
+# A template argument may be the address of an operator, whose name looks like a bracket or a comma.
+_OPERATOR = r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|,)"
+
 
 class ParameterType(NamedTuple):
     """`passed_as` differs from `declared` for an enumeration. It is None if the name does not settle the type."""
@@ -70,7 +73,8 @@ def _split(listed: str) -> list[str]:
     """Split a list at its outermost commas. Within parentheses, an angle bracket may be an operator."""
     items = []
     start = parentheses = angles = 0
-    for at, character in enumerate(listed):
+    without_operators = re.sub(_OPERATOR, lambda found: " " * len(found[0]), listed)
+    for at, character in enumerate(without_operators):
         parentheses += (character in "({") - (character in ")}")
         if not parentheses:
             angles += (character == "<") - (character == ">")

@@ -28,6 +28,7 @@ template <class> __global__ void __cudalink_facts();
 template <class __Name, unsigned long long __size, unsigned long long __alignment, int __empty> struct __cudalink_fact;
 template <class __Type> struct __cudalink_bare { typedef __Type __type; };
 template <class __Type> struct __cudalink_bare<__Type *> : __cudalink_bare<__Type> {};
+template <class __Type> struct __cudalink_bare<__Type *__restrict__> : __cudalink_bare<__Type> {};
 template <class __Type> struct __cudalink_bare<__Type &> : __cudalink_bare<__Type> {};
 template <class __Type> struct __cudalink_bare<const __Type> : __cudalink_bare<__Type> {};
 template <class __Type> struct __cudalink_bare<volatile __Type> : __cudalink_bare<__Type> {};
