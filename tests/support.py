@@ -214,7 +214,6 @@ def without_compiler(code, *arguments, **environment):
             (bindings / "cuda" / name).symlink_to(
                 importlib.util.find_spec(f"cuda.{name}").submodule_search_locations[0]
             )
-        (bindings / "pycxxfilt").symlink_to(importlib.util.find_spec("pycxxfilt").submodule_search_locations[0])
     variables = {name: str(value) for name, value in environment.items()} | {"CUDA_HOME": "", "CUDA_PATH": ""}
     script = PRELUDE + textwrap.dedent(code)
     done = bare_python("-Werror", "-c", script, *map(str, arguments), cwd=os.getcwd(), path=[bindings], **variables)

@@ -71,8 +71,12 @@ def types(kernel):
     return [str(parameter) for parameter in kernel.parameters]
 
 
-@pytest.mark.parametrize("arch", [75, 90])
-def test_generated_signatures_from_the_compiler_and_from_symbols(arch):
+@pytest.mark.parametrize(
+    ("arch", "has_pycxxfilt"), [(75, True), (90, True), pytest.param(80, False, marks=pytest.mark.posix)]
+)
+def test_generated_signatures_from_the_compiler_and_from_symbols(monkeypatch, arch, has_pycxxfilt):
+    if not has_pycxxfilt:
+        monkeypatch.setitem(sys.modules, "pycxxfilt", None)
     draw = random.Random(arch)
     for _ in range(10):
         declared = draw.choices(list(SIZES), k=draw.randrange(12))

@@ -14,7 +14,7 @@ from dataclasses import replace
 import generated_structs
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import NVRTC, build, needs, needs_cccl, needs_link, program, python
+from support import NVRTC, build, needs, needs_cccl, needs_link, program, python, without_compiler
 
 from cudalink import Kernel, Program, ProgramOptions
 from cudalink.backends.nvrtc import api, signatures
@@ -218,8 +218,26 @@ def test_what_was_stored_without_layouts_is_built_again_or_else_served(mocker):
     assert types_of(Kernel(program(TAKES_PAIR), "k", cache=Bundle("k.bundle")))[0] == Struct("Pair", 8)
 
 
+@pytest.mark.posix
+def test_a_bundle_serves_checked_kernels_without_cudalinks_dependencies():
+    name = "T" * 2000
+    source = f"struct {name} {{ int i; }}; __global__ void k({name}, double *) {{}} __global__ void plain(float *) {{}}"
+    with record_bundle("k.bundle"):
+        program(source).compile("cubin", ["k", "plain"])
+    script = f"""
+        for name in ("k", "plain"):
+            kernel = Kernel(program({source!r}), name, cache=Bundle("k.bundle"))
+            print(kernel.parameters[-1])
+        try:
+            Kernel(program({source!r}), "k", cache=Bundle("k.bundle"))({{"j": 1}}, None, grid=1, block=1)
+        except InputError as error:
+            print("'j'" in str(error))
+    """
+    assert without_compiler(script).split() == ["double*", "float*", "True"]
+
+
 def test_types_of_a_newer_release_are_dropped():
-    assert stored_types.split('name\0[[0,{"class":"Unknown","size":4,"new":1}]]') == ("name", {})
+    assert stored_types.split('name\0["f",[[0,{"class":"Unknown","size":4,"new":1}]]]') == ("name", {})
 
 
 def test_code_without_a_signature_has_no_members():

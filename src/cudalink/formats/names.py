@@ -1,5 +1,6 @@
 """C++ names as the Itanium ABI mangles them, which device code does on every platform."""
 
+import ctypes
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -67,13 +68,33 @@ def demangle(symbol: str) -> str:
     """Return the full signature of a symbol, or its plain name if the signature cannot be worked out."""
     if not symbol.startswith("_Z"):
         return symbol
-    # Only a Kernel or an error needs this native module. The demangler of libstdc++ refuses names over 1,024 bytes.
-    import pycxxfilt
-
     try:
+        # Only a Kernel or an error needs this native module.
+        import pycxxfilt
+
         return str(pycxxfilt.itanium_demangle(symbol))
     except ValueError:
         return plain_name(symbol)
+    except ImportError:
+        return _demangle_with_libstdcxx(symbol) or plain_name(symbol)
+
+
+def _demangle_with_libstdcxx(symbol: str) -> str | None:
+    """Demangle where cudalink only serves bundles, and was installed without its dependencies.
+
+    This demangler refuses a name of over 1,024 bytes.
+    """
+    try:
+        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    except OSError:
+        return None
+    function.restype = ctypes.c_void_p
+    address = function(symbol.encode(), None, None, None)
+    if not address:
+        return None
+    signature = ctypes.string_at(address).decode("utf-8", "replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(address))
+    return signature
 
 
 def quoted(symbol: str) -> str:

@@ -1,16 +1,19 @@
 """How caches, bundles and pickles hold the types of a kernel's parameters.
 
 The types follow the lowered name of the kernel's signature, as a zero byte and then JSON. Earlier releases pass all of
-that to a C function, so they read only the name.
+that to a C function, so they read only the name. The JSON also has the demangled name, because a machine that only
+serves bundles may have no demangler for a long name.
 
 A type is an object with its class's name under "class" and its fields by their names. Stored data depends on those
 names, so a class of `cpp_types` may only gain fields that have defaults.
 """
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from cudalink.formats import names
 from cudalink.formats.cpp_types import CppType, FixedArray, Member, Numeric, Pointer, Struct, Unknown, View
 
 _CLASSES: dict[str, type] = {
@@ -22,11 +25,15 @@ def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
     """Return a lowered name, followed by the types of some parameters, which are given by their index."""
     import json
 
-    return lowered + b"\0" + json.dumps(list(types.items()), default=_as_object, separators=(",", ":")).encode()
+    stored = [names.demangle(os.fsdecode(lowered)), list(types.items())]
+    return lowered + b"\0" + json.dumps(stored, default=_as_object, separators=(",", ":")).encode()
 
 
 def split(answer: str) -> tuple[str, dict[int, CppType]]:
-    """Return the lowered name, and the types that were appended. Types that only a newer release knows are dropped."""
+    """Return the name, which may be demangled already, and the types that were appended.
+
+    If a newer release wrote a class or a field that is not known, there are no types.
+    """
     lowered, _, text = answer.partition("\0")
     if not text:
         return lowered, {}
@@ -34,7 +41,8 @@ def split(answer: str) -> tuple[str, dict[int, CppType]]:
     import json
 
     try:
-        return lowered, dict(json.loads(text, object_hook=_from_object))
+        demangled, types = json.loads(text, object_hook=_from_object)
+        return demangled, dict(types)
     except (KeyError, TypeError, ValueError):
         return lowered, {}
 

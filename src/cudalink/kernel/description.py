@@ -132,5 +132,5 @@ def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterT
     answer = names.lowered_name(signatures.expression_for(name), code.symbol_mapping)
     if answer is None:
         return parameter_types.of_kernel(symbol), {}
-    lowered, types = stored_types.split(answer)
-    return parameter_types.of_signature(lowered), types
+    signature, types = stored_types.split(answer)
+    return parameter_types.of_signature(signature), types
