@@ -8,7 +8,7 @@ import numpy
 import pytest
 from cuda.bindings import driver
 from generated_structs import generate
-from support import needs_cccl, needs_hopper_gpu, program, python
+from support import NVRTC, needs_cccl, needs_hopper_gpu, program, python
 
 import cudalink
 from cudalink import InputError, Kernel
@@ -57,7 +57,9 @@ def as_echoed(value):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_a_generated_struct_arrives_member_by_member(torch, seed):
-    struct, draw = generate(seed), random.Random(seed)
+    # CUDA 12 gives no usable layout for some packed structs.
+    struct = generate(seed, packing=NVRTC >= (13, 0), anonymous_structs=NVRTC >= (12, 9))
+    draw = random.Random(seed)
     echo = kernel(echo_source(struct), "echo")
     out = torch.zeros(len(struct.leaves) + 1, dtype=torch.uint64, device="cuda")
 
