@@ -55,15 +55,17 @@ TOOLCHAINS = {
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
     "arguments", "build_systems", "bundle_tools", "clients", "cupy", "guards", "kernel_arguments", "lexer", "manifests",
-    "moving", "occupancy", "outputs", "packing", "processes", "redis", "remedies", "requirements", "resources",
-    "serving", "skipping_steps", "structure", "two_gpus", "unfilled", "windows",
+    "launch_structs", "moving", "occupancy", "outputs", "packing", "prepared", "processes", "redis", "remedies",
+    "requirements", "resources", "serving", "skipping_steps", "struct_arguments", "structure", "two_gpus", "unfilled",
+    "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = (
-    "driver_start", "images", "newer_gpus", "older", "real_sources", "standard_headers", "tile", "unlike_nvcc",
-    "whole_file_headers", "whole_files",
+    "driver_start", "images", "launch_needs", "newer_gpus", "older", "real_sources", "standard_headers",
+    "struct_layouts", "tile", "unlike_nvcc", "whole_file_headers", "whole_files",
 )  # fmt: skip
 ON_NEWEST_AND_OLDEST_NVRTC = (
     "batch",
+    "builds",
     "cache",
     "kernel",
     "object_code",
@@ -72,6 +74,8 @@ ON_NEWEST_AND_OLDEST_NVRTC = (
     "skipping",
     "source_end",
     "stores",
+    "variable_uses",
+    "variables",
 )
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
@@ -242,11 +246,11 @@ def headers(session):
 def benchmarks(session):
     """cudalink beside cuda.core, CuPy and nvcc. Arguments name the benchmarks to run."""
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
-    numba = ["numba-cuda==0.30.4", "numpy<2.5"] if "gpu" in session.posargs else []
+    numba = ["numba-cuda==0.30.4", "numpy<2.5"] if {"gpu", "launches"} & set(session.posargs) else []
     session.install(".[cu13,launch]", "pyelftools", *numba)
-    if {"first_result", "cupy"} & set(session.posargs):
+    if {"first_result", "cupy", "launches"} & set(session.posargs):
         session.install("cupy-cuda13x>=14")
-    if {"extension", "one_launch"} & set(session.posargs):
+    if {"extension", "launches"} & set(session.posargs):
         # load_inline also needs a CUDA toolkit and a host compiler.
         session.install("torch>=2.11", "ninja", "setuptools")
     if "cute" in session.posargs:
