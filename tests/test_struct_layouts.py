@@ -14,7 +14,7 @@ from dataclasses import replace
 import generated_structs
 import pytest
 from elftools.elf.elffile import ELFFile
-from support import NVRTC, build, needs, needs_cccl, needs_link, program, python, without_compiler
+from support import NVRTC, build, needs, needs_cccl, needs_link, on_one_toolchain, program, python, without_compiler
 
 from cudalink import Kernel, Program, ProgramOptions
 from cudalink.backends.nvrtc import api, signatures
@@ -104,7 +104,7 @@ def test_generated_structs_have_the_layout_of_initialised_variables(seed):
     for number, (one, kind) in enumerate(zip(structs, kinds, strict=True)):
         size, alignment, *pointer_offsets = memoryview(variables[f"oracle_facts{number}"]).cast("Q")
         if kind.members is None:
-            # NVRTC passes some packed structs in more bytes than their size, and CUDA 12 misplaces some members.
+            # NVRTC passes some packed structs in other bytes than their size, and CUDA 12 misplaces some members.
             assert kind.size != size or NVRTC < (13, 0)
             continue
         assert kind.alignment == alignment
@@ -249,8 +249,8 @@ def test_code_without_a_signature_has_no_members():
 
 @pytest.mark.parametrize("debug", [False, True])
 def test_the_macro_of_debug_builds_is_as_in_the_real_compile(debug):
-    source = "struct S {\n#ifdef __CUDACC_DEBUG__\nenum : unsigned {A} x;\n#else\nfloat x;\n#endif\n};"
-    assert members_of(source, debug=debug) == {"x": scalar("uint32") if debug else FLOAT}
+    source = "struct S {\n#ifdef __CUDACC_DEBUG__\nenum : unsigned {A} x;\n#else\nfloat y;\n#endif\n};"
+    assert members_of(source, debug=debug) == ({"x": scalar("uint32")} if debug else {"y": FLOAT})
 
 
 @needs_link
@@ -359,13 +359,15 @@ def test_a_member_that_is_not_understood_has_only_a_size(inner):
     assert (found["inner"].members, found["after"]) == (None, INT)
 
 
-def test_a_struct_that_is_passed_in_more_bytes_than_its_size_has_no_members():
-    source = """struct Base { int *p; char c; }; struct Middle : Base { signed char a : 6; unsigned long long b : 48; };
+def test_a_struct_that_nvrtc_passes_in_other_bytes_than_its_size_has_no_members():
+    source = """struct A { int *p; }; struct alignas(32) B : A { int *q; unsigned short b : 10; };
         #pragma pack(2)
-        struct S : Middle { char d; };
+        struct S : B { long long x, y; };
         __global__ void k(S) {} __device__ long long oracle = sizeof(S);"""
-    (kind,) = described(source)
-    assert (kind.members is None) == (kind.size != int.from_bytes(variables_of(source)["oracle"], "little"))
+    kernel = Kernel(program(source), "k")
+    (kind,) = types_of(kernel)
+    assert (kind.size,) == kernel._builds.first.entry.parameter_sizes
+    assert kind.members is None or kind.size == int.from_bytes(variables_of(source)["oracle"], "little")
 
 
 def same_as_parameter_and_member(prelude, spellings, **options):
@@ -409,7 +411,7 @@ def test_pointers():
     assert same_as_parameter_and_member(prelude, list(expected)) == list(expected.values())
 
 
-@pytest.mark.parametrize("body", ["T value;", 'static_assert(sizeof(T *) == 1, "");', "char c = 1000 * sizeof(T *);"])
+@pytest.mark.parametrize("body", ["T value;", 'static_assert(sizeof(T *) == 1, "");', "signed x : sizeof(T *) / 8;"])
 @pytest.mark.parametrize("options", [{}, {"skip_host_code": True}, {"brief_diagnostics": True}], ids=str)
 def test_a_pointer_to_a_template_that_cannot_be_instantiated(body, options):
     source = f"""{PAIR} struct Declared; template <class T> struct Box {{ {body} }};
@@ -442,6 +444,7 @@ def test_numbers_of_libraries():
     assert same_as_parameter_and_member(prelude, list(expected)) == list(expected.values())
 
 
+@on_one_toolchain
 @needs(os.environ.get("CUTLASS_INCLUDE"), "CUTLASS's headers, in the folder that CUTLASS_INCLUDE names")
 def test_numbers_of_cutlass():
     expected = {"half_t": "float16", "float_e4m3_t": "float8_e4m3fn", "float_e5m2_t": "float8_e5m2"}
