@@ -225,6 +225,36 @@ def test_code_from_nvcc_shows_its_users_if_it_has_ptx(flags, expected):
     assert users(ObjectCode.from_file("built")) == expected
 
 
+@pytest.mark.parametrize(
+    ("changes", "syncs"),
+    [
+        ({}, True),
+        ({"%%envreg2": "%%envreg5"}, False),
+        ({"0x80000001": "0x1234567"}, False),
+        ({".release.": ".relaxed."}, False),
+        ({".release.": ".relaxed.", "/**/": 'asm volatile("barrier.cluster.arrive; barrier.cluster.wait;");'}, False),
+    ],
+    ids=["all", "another register", "another number", "no release", "the release of a cluster's barrier"],
+)
+def test_every_part_of_the_grids_barrier_is_needed(changes, syncs):
+    source = """extern "C" __global__ void k(unsigned *p) {
+        /**/
+        asm("mov.u32 %0, %%envreg2;" : "=r"(p[1]));
+        asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(p[2]) : "l"(p), "r"(0x80000001 - p[3]));
+    }"""
+    for old, new in changes.items():
+        source = source.replace(old, new)
+    assert needs_of(Kernel(build(source, arch="sm_90"), "k")).syncs_grid == syncs
+
+
+def test_a_store_to_the_memory_that_the_driver_reserves_is_no_use():
+    source = """extern "C" __global__ void reserved(int *p) {
+        asm volatile("{ .reg .b32 at; mov.b32 at, %%reserved_smem_offset_1; st.shared.b32 [at], %0; }" :: "r"(*p));
+    }"""
+    bare = ObjectCode.from_cubin(build(SOURCE + source).code)
+    assert users(bare, ["only", "reserved"]) == {"only"}
+
+
 @needs_link
 def test_an_array_with_a_greater_alignment_is_found_after_a_link():
     source = 'extern __shared__ __align__(128) char pool[]; extern "C" __global__ void k(char *p) { *p = pool[*p]; }'

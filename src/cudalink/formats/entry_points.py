@@ -39,8 +39,7 @@ def read_entry_points(cubin: Cubin, source: Source) -> dict[str, EntryPoint]:
     resources = read_resources(cubin)
     sections = cubin.elf.sections_by_name()
     is_tile = MARK_OF_TILE_CODE in cubin.machine_code()
-    # The driver gives a tile kernel all that it needs.
-    using_dynamic_shared_memory = () if is_tile else dynamic_shared.kernels_of(cubin, source)
+    using_dynamic_shared_memory = dynamic_shared.kernels_of(cubin, source)
     syncing = grid_sync.kernels_that_sync(cubin)
     entry_points = {}
     for symbol in cubin.kernel_symbols:
