@@ -370,6 +370,15 @@ def test_a_struct_that_nvrtc_passes_in_other_bytes_than_its_size_has_no_members(
     assert kind.members is None or kind.size == int.from_bytes(variables_of(source)["oracle"], "little")
 
 
+@pytest.mark.parametrize("last", ["char b", "char a : 3; char b", "char b : 3", "char b : 8", "char b; char : 3"])
+def test_a_base_that_ends_in_a_bit_field_has_no_members_where_cuda_12_reads_other_offsets(last):
+    source = (
+        f"struct A {{}}; struct B : A {{ double d; {last}; }}; struct S : B {{ char c; }}; __global__ void k(S) {{}}"
+    )
+    (kind,) = described(source)
+    assert (kind.members is None) == (NVRTC < (13, 0) and not last.endswith("char b"))
+
+
 def same_as_parameter_and_member(prelude, spellings, **options):
     """Return the types of parameters with these spellings, after checking that members get the same types."""
     aliases = "".join(f"using T{number} = {spelling};\n" for number, spelling in enumerate(spellings))

@@ -164,9 +164,19 @@ class _LaterSteps(NamedTuple):
 
         first = Layouts({})
         types = convert(first)
+        if first.must_not_be_bit_fields and not self._have_addresses(root, first.must_not_be_bit_fields):
+            return {}
         if first.questions:
             return convert(Layouts(self._answer(root, first.questions)))
         return types
+
+    def _have_addresses(self, root: bytes, members: list[str | None]) -> bool:
+        """Check that C++ can take the address of each member, which it cannot do for a bit-field."""
+        if None in members:
+            return False
+        sizes = " + ".join(f"sizeof(&{member})" for member in members)
+        text = f"typedef char __cudalink_addresses[{sizes}];\n"
+        return self._compile(root + _IGNORE_ACCESS + text.encode(), debug=False) is not None
 
     def _answer(self, root: bytes, questions: dict[DebugType, str]) -> dict[DebugType, Fact]:
         """Ask NVRTC's front end about the type of each expression."""

@@ -14,7 +14,7 @@ import functools
 import inspect
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from elftools.common.exceptions import DWARFError, ELFError
@@ -37,7 +37,11 @@ _VIRTUAL_TABLE = "__vptr"
 
 
 class Field(NamedTuple):
-    """A base or a member. The other attributes mean what they do in `cpp_types.Member`."""
+    """A base or a member. The other attributes mean what they do in `cpp_types.Member`.
+
+    If a member `must_not_be_bit_field`, the offsets after it are right only if it is no bit-field. A bit-field that
+    fills its type is described as a plain member, so the compiler has to be asked.
+    """
 
     name: str
     type: DebugType
@@ -45,6 +49,7 @@ class Field(NamedTuple):
     bits: int | None = None
     first_bit: int = 0
     is_base: bool = False
+    must_not_be_bit_field: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,25 +161,30 @@ class _Reader:
             if offset is None or name == _VIRTUAL_TABLE or not kind.size:
                 return None
             if entry.tag == "DW_TAG_inheritance" or name.startswith(_BASE_PREFIX):
-                fields.append(Field("", kind, offset, is_base=True))
+                base = _checked_for_cuda_12(kind) if self._release < (13, 0) else kind
+                fields.append(Field("", base, offset, is_base=True))
             elif name and (bits := _value(entry, "bit_size")):
                 start = _first_bit_of(entry, offset, bits)
                 fields.append(Field(name, kind, start // 8, bits, start % 8))
             elif name or kind.kind in ("struct", "union"):
                 fields.append(Field(name, kind, offset))
-        if self._release < (13, 0) and any(_is_miscompiled(field.type) for field in fields if field.is_base):
-            return None
         return tuple(fields)
 
 
-def _is_miscompiled(base: DebugType) -> bool:
-    """Detect a base that ends in a bit-field, and whose padding is left to the members that follow.
+def _checked_for_cuda_12(base: DebugType) -> DebugType:
+    """Return a base without its fields if CUDA 12 miscompiles the members after it, or mark it if that is in doubt.
 
-    The code of CUDA 12 reads those members from later offsets than its debug information gives.
+    Those members may start in the base's padding. If the base ends in a bit-field, the code of CUDA 12 reads them from
+    later offsets than its debug information gives.
     """
-    # A bit-field that fills its type is described as a plain member, so the member before the last counts too.
-    ends_in_bit_field = any(field.bits for field in (base.fields or ())[-2:])
-    return ends_in_bit_field and base.size % _widest_scalar(base) != 0
+    if not base.fields or base.size % _widest_scalar(base) == 0:
+        return base
+    *others, last = base.fields
+    # A bit-field with no name is not described, and shows only as bytes after the last field.
+    if last.bits or max(field.offset + field.type.size for field in base.fields) < base.size:
+        return replace(base, fields=None)
+    is_number = last.type.kind in ("number", "enum")
+    return replace(base, fields=(*others, last._replace(must_not_be_bit_field=is_number)))
 
 
 def _widest_scalar(found: DebugType) -> int:

@@ -16,7 +16,8 @@ class Layouts:
     """Converts types, and collects the questions that the debug information leaves open.
 
     `questions` has a C++ expression for each type about which the compiler can tell more: for a value of the type, or
-    for a pointer to it. With the answers as `facts`, a second `Layouts` gives the exact types.
+    for a pointer to it. With the answers as `facts`, a second `Layouts` gives the exact types. The types are right only
+    if none of the members in `must_not_be_bit_fields` is a bit-field.
 
     In the methods, `path` is such an expression. It is None for a member that C++ cannot name.
     """
@@ -24,6 +25,7 @@ class Layouts:
     def __init__(self, facts: Mapping[DebugType, Fact]) -> None:
         self._facts = facts
         self.questions: dict[DebugType, str] = {}
+        self.must_not_be_bit_fields: list[str | None] = []
 
     def of_struct(self, found: DebugType, name: str, path: str | None) -> CppType:
         """Return the type of a struct whose full name is known."""
@@ -40,6 +42,8 @@ class Layouts:
         return Struct(name, found.size, members, is_union=found.kind == "union")
 
     def _member(self, field: Field, parent: str | None) -> Member:
+        if field.must_not_be_bit_field:
+            self.must_not_be_bit_fields.append(_path_to(field, parent))
         if field.name:
             kind = self._convert(field.type, _path_to(field, parent))
         else:
