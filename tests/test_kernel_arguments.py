@@ -191,6 +191,7 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("float1", ctypes.c_int(2), "Pass a tuple"),
         ("float4", numpy.ones(2), "has 2 components"),
         ("float2", bytes(4), "has 4 bytes"),
+        ("float2", numpy.zeros(1, "i4,i4"), "has another layout"),
         ("double", Decimal("1e400"), "too large"),
         ("double", Decimal("sNaN"), "cannot be read"),
         ("Pair", numpy.float32, "cannot be read"),
@@ -212,7 +213,7 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("float*", strided(array("<f8", strides=(16,))), "holds float64"),
         ("float*", strided(array(strides=(8,), read_only=True)), "is read-only"),
         ("float*", array(strides=(8,)), "pass cudalink.strided(view)"),
-        ("CUtensorMap", {}, "Pass cuda-bindings' CUtensorMap"),
+        ("CUtensorMap", {}, "must be cuda-bindings' CUtensorMap"),
         ("float*", array(read_only=True), "is read-only"),
         ("void*", array(read_only=True), "is read-only"),
         ("const float**", array("<u8", read_only=True), "is read-only"),
@@ -574,6 +575,7 @@ def test_every_spelling_of_a_stream():
         type("ExternalStream", (), {"ptr": ADDRESS})(),
     ]
     assert [streams.read_stream(stream) for stream in spellings] == [(ADDRESS, None)] * len(spellings)
+    assert streams.read_stream(types.SimpleNamespace(cuda_stream=0, device_id=None)) == (0, None)
 
 
 def test_a_driver_with_no_gpu(driver_of):

@@ -30,3 +30,21 @@ def test_more_kinds_of_call_than_are_kept_are_seldom_prepared(two_gpus):
         print(len(calls), len(k._launcher.prepared))
     """
     assert python(script, **two_gpus(*NVRTC)) == "19 16"
+
+
+def test_a_default_that_changes_and_members_that_overlap_give_the_same_bytes_at_each_call(two_gpus):
+    script = """
+        import collections, ctypes, itertools
+        from cudalink.toolchain import driver
+        ctypes.c_int.in_dll(driver.native(), "argument_sizes").value = 8
+        driver.call("cuCtxPushCurrent", 1)
+        source = "struct B { int a; char b; __device__ B() {} }; struct S { [[no_unique_address]] B b; char c; };"
+        source = program(source + "template <class T> __global__ void k(T) {}", std="c++20")
+        counted, overlapping = Kernel(source, "k<B>"), Kernel(source, "k<S>")
+        for _ in range(2):
+            counted(collections.defaultdict(itertools.count(1).__next__), grid=1, block=1)
+            print(ctypes.string_at(driver.native().last_launch).split()[-1].decode())
+            overlapping({"b": bytes(8), "c": 7}, grid=1, block=1)
+            print(ctypes.string_at(driver.native().last_launch).split()[-1].decode())
+    """
+    assert python(script, **two_gpus(*NVRTC)).split() == ["0100000001000000", "0000000000070000"] * 2

@@ -1,5 +1,6 @@
 """Structs and views as arguments: the checks, and the bytes that they give. None of this needs a GPU."""
 
+import array as arrays
 import collections
 import ctypes
 import functools
@@ -49,9 +50,9 @@ def test_a_dict_gives_the_bytes_of_its_members():
         ({"y": 1000}, "Member 'y' of argument 1 (P p) is 1000, which is too small"),
         ({"more": [ROW, {**ROW, "x": array(strides=(8,))}]}, "Member 'more[1].x' of argument 1 (P p) is a view"),
         ({"more": [ROW]}, "Member 'more' of argument 1 (P p) has 1 items, and must have 2"),
-        ({"more": ROW}, "Pass a list of its 2 items"),
+        ({"more": ROW}, "must be a list of its 2 items"),
         ({"inner": {"x": None}}, "Member 'inner' of argument 1 (P p) lacks n. The members of Row are: x, n."),
-        ({"inner": 0}, "Pass a dict of its members (x, n)"),
+        ({"inner": 0}, "must be a dict of its members (x, n)"),
         ({"weights": [[1, 2], [3, "4"]]}, "has a component that has a component that is of type str"),
         ({"row": 1, 2: 1}, "has the unknown members 'row', 2. The members of P are: rows, y, inner, more, weights,"),
         (
@@ -168,6 +169,20 @@ def test_mirrors_with_bases_nesting_and_the_wrong_byte_order():
     )
 
 
+def test_typed_values_that_only_have_the_right_size_are_refused():
+    floats, ints = taking("cs::array<float, 3>"), with_members("int a, b;")
+    assert passed(floats, (c_int * 3)(1, 2, 3)) == struct.pack("3f", 1, 2, 3)
+    assert passed(ints, numpy.int32([1, 2])) == struct.pack("ii", 1, 2)
+    assert "another layout" in refusal(floats, numpy.ones(6, "f2"))
+    assert "cannot be checked" in refusal(floats, arrays.array("i", [1, 2, 3]))
+    for value in (numpy.float64(1), c_double(1), numpy.float32([1, 2])):
+        assert "another layout" in refusal(ints, value)
+    rows = with_members("Row rows[2]; int n;")
+    for value in ((mirror(("x", c_double), ("n", c_int)) * 2)(), numpy.ones(2, numpy.dtype("f8,i4", align=True))):
+        assert "Member 'rows' of argument 1 (P p) has another layout" in refusal(rows, {"rows": value, "n": 1})
+    assert passed(rows, {"rows": (ROW_MIRROR * 2)(), "n": 0}) == bytes(40)
+
+
 STRIDED = "cs::mdspan<float, cs::dextents<int, 2>, cs::layout_stride>"
 
 
@@ -212,7 +227,7 @@ def test_a_span_counts_its_own_elements_in_an_array_of_any_rank():
         (array(shape=(1 << 16, 1 << 16), strides=(0, 0)), "needs the index 4294967296"),
         (array(shape=(3, 1), strides=(4 << 30, 4)), "needs the index 2147483648"),
         (array(shape=(4, 1), strides=(-4 << 30, 4)), "needs the index -3221225472"),
-        (ADDRESS, "Pass an array on a GPU"),
+        (ADDRESS, "must be an array on a GPU"),
         (numpy.zeros((2, 3), "f4"), "in the host's memory"),
         (mirror(("data", c_void_p), ("sizes", c_int64 * 2))(), "another layout"),
     ],

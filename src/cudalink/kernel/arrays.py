@@ -1,4 +1,7 @@
-"""Read the arrays of other packages. cudalink imports none of those packages: whoever has such an array has done so."""
+"""Read the arrays of other packages.
+
+cudalink never imports those packages, because a caller who has such an array has already imported its package.
+"""
 
 import contextlib
 import functools

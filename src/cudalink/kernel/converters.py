@@ -17,6 +17,7 @@ from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import contexts, numerics
 from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, strided
 from cudalink.kernel.errors import Refused
+from cudalink.kernel.mirrors import MirrorCheck
 
 # No GPU has memory below this address.
 LOWEST_ADDRESS = 1 << 32
@@ -39,7 +40,7 @@ class Converted(NamedTuple):
     array: DeviceArray | None = None
 
 
-class Part(NamedTuple):
+class SubValue(NamedTuple):
     """A member or an item of a value, which has a converter of its own. `offset` is from the start of the value."""
 
     key: str | int
@@ -61,7 +62,7 @@ class Converter(abc.ABC):
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def split(self, value: Any) -> Sequence[Part] | None:
+    def split(self, value: Any) -> Sequence[SubValue] | None:
         """Return the parts of a value such as a dict, or None if the value is converted as a whole."""
         return None
 
@@ -70,23 +71,41 @@ class Converter(abc.ABC):
         """Convert a whole value, or raise `Refused`. `stream` is the stream of the launch, if that is known."""
 
 
-class Opaque(Converter):
-    """A type whose members are not known. It takes any value that has the right number of bytes."""
+class OpaqueConverter(Converter):
+    """A type whose members are not known. It takes any value that has the right number of bytes.
 
-    def __init__(self, size: int, advice: str) -> None:
+    `wanted` tells a user what to pass. It continues the words "and must be".
+    """
+
+    def __init__(self, size: int, wanted: str) -> None:
         super().__init__(size)
-        self._advice = advice
+        self._wanted = wanted
 
     def convert(self, value: Any, stream: int | None) -> Converted:
         data = host_bytes(value)
         if data is None:
+            raise Refused(f"is of type {type(value).__name__}, and must be {self._wanted}")
+        if len(data) != self.size:
             raise Refused(
-                f"is of type {type(value).__name__}, and must be a value of {self.size} bytes. {self._advice}"
+                f"has {len(data)} bytes, and must have {self.size}. Check its type, its fields and its padding"
             )
-        return _exactly(self.size, data)
+        return Converted(data)
 
 
-class Number(Converter):
+class MirroredConverter(OpaqueConverter):
+    """A type whose layout is known. It takes plain bytes, or a ctypes or NumPy value that has the same layout."""
+
+    def __init__(self, cpp_type: cpp_types.CppType, wanted: str) -> None:
+        super().__init__(cpp_type.size, wanted)
+        self._mirrors = MirrorCheck(cpp_type)
+
+    def convert(self, value: Any, stream: int | None) -> Converted:
+        converted = super().convert(value, stream)
+        self._mirrors.check(value)
+        return converted
+
+
+class NumberConverter(Converter):
     """An integer, a float, a bool or an enumeration. A texture or another handle is an integer of 64 bits."""
 
     def __init__(self, element: str) -> None:
@@ -100,12 +119,12 @@ class Number(Converter):
         return Converted(self._encode(value))
 
 
-class Float8(Number):
+class Float8Converter(NumberConverter):
     """An 8-bit float. It takes a number, or its bits as one plain byte."""
 
     def convert(self, value: Any, stream: int | None) -> Converted:
-        if _has_no_numbers(value):
-            return _exactly(self.size, host_bytes(value) or b"")
+        if has_no_numbers(value):
+            return _ONE_BYTE.convert(value, stream)
         is_numpy_byte = is_numpy_scalar(value) and value.dtype.name in _PLAIN_BYTES
         if is_numpy_byte or isinstance(value, ctypes.c_uint8 | ctypes.c_int8):
             raise Refused(
@@ -114,17 +133,17 @@ class Float8(Number):
         return super().convert(value, stream)
 
 
-class Vector(Converter):
+class VectorConverter(MirroredConverter):
     """A fixed number of components that hold no pointer: a float4, a dim3, a complex number or a member array."""
 
-    def __init__(self, component: Converter, length: int) -> None:
-        super().__init__(component.size * length)
+    def __init__(self, component: Converter, vector: cpp_types.Numeric | cpp_types.FixedArray) -> None:
+        super().__init__(vector, f"a tuple of its {vector.length} components")
         self._component = component
-        self._length = length
+        self._length = vector.length
 
     def convert(self, value: Any, stream: int | None) -> Converted:
-        if _has_no_numbers(value) or self._is_stored_alike(value):
-            return _exactly(self.size, host_bytes(value) or b"")
+        if has_no_numbers(value) or self._is_stored_alike(value):
+            return super().convert(value, stream)
         components = items_of(value, self._length, "components")
         try:
             return Converted(b"".join([self._component.convert(component, None).data for component in components]))
@@ -133,17 +152,17 @@ class Vector(Converter):
 
     def _is_stored_alike(self, value: Any) -> bool:
         """Detect a NumPy array whose bytes are already right, so that a long table is not converted item by item."""
-        if not isinstance(self._component, Number) or not hasattr(value, "__array_interface__"):
+        if not isinstance(self._component, NumberConverter) or not hasattr(value, "__array_interface__"):
             return False
         return bool(value.shape == (self._length,) and str(value.dtype) == self._component.element)
 
 
-class Complex(Vector):
+class ComplexConverter(VectorConverter):
     """Two floats that also take a complex number. A real number suits a complex type, and not a float2 or a double2."""
 
-    def __init__(self, component: Converter, *, takes_real: bool) -> None:
-        super().__init__(component, 2)
-        self._takes_real = takes_real
+    def __init__(self, component: Converter, pair: cpp_types.Numeric) -> None:
+        super().__init__(component, pair)
+        self._takes_real = pair.form == "complex"
 
     def convert(self, value: Any, stream: int | None) -> Converted:
         if isinstance(value, numbers.Complex) and (self._takes_real or not isinstance(value, numbers.Real)):
@@ -151,7 +170,7 @@ class Complex(Vector):
         return super().convert(value, stream)
 
 
-class Pointer(Converter):
+class PointerConverter(Converter):
     """A pointer or a reference. It takes an array, None, or an address."""
 
     def __init__(self, pointer: cpp_types.Pointer) -> None:
@@ -164,17 +183,14 @@ class Pointer(Converter):
         array = read_array(value, stream)
         if array is None:
             return Converted(address_bytes(self._address_in(value)))
-        self.check(array)
+        self.check(array, "Convert it, or to have its bytes read as they are, pass its address as an int")
         return Converted(address_bytes(array.address), array)
 
-    def check(self, array: DeviceArray) -> None:
-        """Refuse an array that this pointer must not point to."""
+    def check(self, array: DeviceArray, remedy: str) -> None:
+        """Refuse an array that this pointer must not point to. `remedy` is for an array with the wrong elements."""
         if array.element and (wanted := self._elements_wanted(array)):
             held = f"records of {array.element_size} bytes" if array.element == RECORDS else array.element
-            raise Refused(
-                f"holds {held}, and must hold {wanted}. "
-                "Convert it, or to have its bytes read as they are, pass its address as an int"
-            )
+            raise Refused(f"holds {held}, and must hold {wanted}. {remedy}")
         if array.is_read_only and not self._pointer.is_const:
             raise Refused("is read-only, and the kernel may write to it. Pass a copy, or make it a pointer to const")
         if array.address % self.alignment:
@@ -229,15 +245,15 @@ class Pointer(Converter):
         return address
 
 
-class Unknown(Opaque):
+class UnknownConverter(OpaqueConverter):
     """A parameter of which only the size is known. If that is the size of a pointer, it also takes an array."""
 
     def __init__(self, size: int) -> None:
         super().__init__(
             size,
-            "The code does not tell this parameter's type, so a number must come with a type of its own, such as "
-            "numpy.float32(2) or ctypes.c_int(2). A Kernel that is made from a Program knows the types, for "
-            'extern "C" too',
+            f"a value of {size} bytes. The code does not tell this parameter's type, so a number must come with a type "
+            "of its own, such as numpy.float32(2) or ctypes.c_int(2). A Kernel that is made from a Program knows the "
+            'types, for extern "C" too',
         )
 
     def convert(self, value: Any, stream: int | None) -> Converted:
@@ -251,18 +267,20 @@ class Unknown(Opaque):
         return super().convert(value, stream)
 
 
-_ANY_POINTER = Pointer(cpp_types.Pointer(None, is_const=True))
+_ONE_BYTE = OpaqueConverter(1, "a number or one byte")
+_ANY_POINTER = PointerConverter(cpp_types.Pointer(None, is_const=True))
 address_bytes = struct.Struct("<Q").pack
 
 
 def numeric_converter(numeric: cpp_types.Numeric) -> Converter:
+    """Return the converter for a number, a vector such as float4, or a complex number."""
     is_float8 = numeric.element.startswith("float8")
-    number = Float8(numeric.element) if is_float8 else Number(numeric.element)
+    number = Float8Converter(numeric.element) if is_float8 else NumberConverter(numeric.element)
     if numeric.form == "scalar":
         return number
     if numeric.form == "complex" or numeric.as_complex:
-        return Complex(number, takes_real=numeric.form == "complex")
-    return Vector(number, numeric.length)
+        return ComplexConverter(number, numeric)
+    return VectorConverter(number, numeric)
 
 
 def items_of(value: Any, length: int, noun: str) -> list[Any]:
@@ -296,15 +314,9 @@ def is_record(value: Any) -> bool:
     return hasattr(value, "__array_interface__") and value.dtype.names is not None
 
 
-def _has_no_numbers(value: Any) -> bool:
+def has_no_numbers(value: Any) -> bool:
     """Detect a value that has no numbers of its own to convert, and so is taken as its bytes."""
     return isinstance(value, bytes | bytearray | ctypes.Structure) or is_record(value)
-
-
-def _exactly(size: int, data: bytes) -> Converted:
-    if len(data) != size:
-        raise Refused(f"has {len(data)} bytes, and must have {size}. Check its type, its fields and its padding")
-    return Converted(data)
 
 
 def _handle_in(value: Any) -> int | None:

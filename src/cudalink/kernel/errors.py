@@ -43,8 +43,8 @@ _ADVICE = {
         "shared_memory).blocks times the GPU's count of multiprocessors. A kernel that syncs its grid is launched "
         "cooperatively unless you pass cooperative=False."
     ),
-    "INVALID_CLUSTER_SIZE": "This GPU cannot place such a cluster. Use a smaller one, or smaller blocks.",
-    "LAUNCH_OUT_OF_RESOURCES": "The block needs more registers than this GPU has. Use a smaller one.",
+    "INVALID_CLUSTER_SIZE": "This GPU cannot place such a cluster. Use a smaller cluster, or smaller blocks.",
+    "LAUNCH_OUT_OF_RESOURCES": "The block needs more registers than this GPU has. Use a smaller block.",
     "STREAM_CAPTURE_INVALIDATED": "An earlier call broke the capture of this stream's graph. End it, and start again.",
     "STREAM_CAPTURE_IMPLICIT": "A graph is being captured, which the default stream cannot join. Pass that stream=.",
     "STREAM_CAPTURE_UNSUPPORTED": "This cannot be done while a graph is being captured. Do it before or after.",

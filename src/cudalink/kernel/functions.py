@@ -25,6 +25,19 @@ _ATTRIBUTE = struct.Struct("<I4x3I52x")
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 
 
+class Call(NamedTuple):
+    """A call of a Kernel, just as the user made it."""
+
+    arguments: tuple[object, ...]
+    grid: object
+    block: object
+    shared_memory: object
+    stream: object
+    cluster: object
+    cooperative: object
+    pdl: object
+
+
 class Configuration(NamedTuple):
     """The part of a launch that seldom changes: everything but its arguments, its grid and its stream.
 

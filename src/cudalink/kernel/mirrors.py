@@ -4,9 +4,11 @@ Both sides are flattened to their numbers and pointers, which are then compared 
 differently, name them differently, spell out the padding, and hold any member as plain bytes.
 """
 
+import array
 import ctypes
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from cudalink.formats import cpp_types
@@ -25,13 +27,28 @@ class _Field(NamedTuple):
     kind: Literal["an integer", "a float", "a small float", "bytes"]
 
     def __str__(self) -> str:
-        return f"'{self.path}', {self.kind.replace('small ', '')} of {self.size} bytes at offset {self.offset}"
+        name = f"'{self.path}', " if self.path else ""
+        return f"{name}{self.kind.replace('small ', '')} of {self.size} bytes at offset {self.offset}"
 
 
-def check(cpp_type: cpp_types.CppType, mirror: Any) -> None:
-    """Raise `Refused` if a ctypes class or a NumPy dtype of the right size has other offsets or kinds than the type."""
-    fields_of = _ctypes_fields if isinstance(mirror, type) else _numpy_fields
-    given = list(fields_of(mirror, "", 0))
+class MirrorCheck:
+    """Checks the values that are given for one C++ type as their bytes. It remembers the mirrors that have passed."""
+
+    def __init__(self, cpp_type: cpp_types.CppType) -> None:
+        self._compare = functools.lru_cache(functools.partial(_compare, cpp_type))
+
+    def check(self, value: Any) -> None:
+        """Raise `Refused` if a value of the right size has other offsets or kinds than the type. Plain bytes pass."""
+        if isinstance(value, ctypes.Structure | ctypes.Union | ctypes.Array | ctypes._SimpleCData):
+            self._compare(_ctypes_fields, type(value))
+        elif hasattr(value, "__array_interface__"):
+            self._compare(_numpy_items, value.dtype, value.size)
+        elif isinstance(value, array.array | memoryview) and value.itemsize > 1:
+            raise Refused("has elements whose type cannot be checked. Pass a NumPy array, or its .tobytes()")
+
+
+def _compare(cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_Field]], *mirror: object) -> None:
+    given = list(fields_of(*mirror, "", 0))
     by_byte = {byte: field for field in given for byte in range(field.offset, field.offset + field.size)}
     by_path = {field.path: field for field in given}
     for wanted in _cpp_fields(cpp_type, "", 0):
@@ -42,7 +59,7 @@ def check(cpp_type: cpp_types.CppType, mirror: Any) -> None:
         if is_moved or not _matches(wanted, found):
             raise Refused(
                 f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
-                "Fix its fields, or pass a dict instead"
+                "Fix its fields, or pass a dict for a struct and a tuple for a vector"
             )
 
 
@@ -68,7 +85,7 @@ def _number(path: str, offset: int, size: int, is_float: bool) -> _Field:
 
 
 def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator[_Field]:
-    """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are free."""
+    """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are skipped."""
     match cpp_type:
         case cpp_types.Pointer():
             yield _Field(path, offset, cpp_type.size, "an integer")
@@ -113,18 +130,26 @@ def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_Field]:
         yield _number(path, offset, size, issubclass(cls, ctypes.c_float | ctypes.c_double))
 
 
+def _numpy_items(dtype: Any, count: int, path: str, offset: int) -> Iterator[_Field]:
+    """Yield the fields of `count` items in a row. A single record stands for a struct, and not for an array."""
+    if dtype.itemsize == 1:
+        yield _Field(path, offset, count, "bytes")
+    elif count == 1 and not path:
+        yield from _numpy_fields(dtype, path, offset)
+    else:
+        for index in range(count):
+            yield from _numpy_fields(dtype, f"{path}[{index}]", offset + index * dtype.itemsize)
+
+
 def _numpy_fields(dtype: Any, path: str, offset: int) -> Iterator[_Field]:
     if dtype.names is not None:
         for name in dtype.names:
             member, start, *_ = dtype.fields[name]
             yield from _numpy_fields(member, _joined(path, name), offset + start)
-    elif dtype.shape and dtype.base.itemsize > 1:
-        item = dtype.base
-        count = math.prod(dtype.shape)
-        for index in range(count):
-            # Only the items of a flat array have the same names on both sides.
-            name = f"{path}[{index}]" if len(dtype.shape) == 1 else f"{path}.flat[{index}]"
-            yield from _numpy_fields(item, name, offset + index * item.itemsize)
+    elif dtype.shape:
+        # Only the items of a flat array have the same names on both sides.
+        name = path if len(dtype.shape) == 1 else f"{path}.flat"
+        yield from _numpy_items(dtype.base, math.prod(dtype.shape), name, offset)
     elif not dtype.isnative:
         raise Refused(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")
     elif dtype.kind == "c":

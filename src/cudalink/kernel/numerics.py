@@ -101,6 +101,7 @@ def range_of(element: str, bits: int | None = None) -> range:
 
 
 def checked_integer(value: object, allowed: range) -> int:
+    """Return the int that a value stands for. Raise `Refused` if it is not a whole number in the range."""
     number = value if type(value) is int else _whole_number(value)
     if number not in allowed:
         raise Refused(f"is {_shown(number)}, and must be from {allowed.start} to {allowed.stop - 1}")

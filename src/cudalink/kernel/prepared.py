@@ -1,4 +1,4 @@
-"""Write a fast launcher for the calls that are like a call which has passed every check.
+"""Generate a fast launcher for the calls that are like a call which has passed every check.
 
 The full path in launching.py takes several times as long as the driver's launch, mostly to find out what each argument
 is. So after a launch, `prepare` generates a Python function for the classes of that call's arguments. The function has
@@ -13,9 +13,10 @@ no loops. For `k(x, 2.0, grid=4, block=32)` with a tensor, it is like this:
         pack(buffer, 0, grid, 1, 1, packed_block, current_stream(), packed_attributes, x.data_ptr(), a)
         return not cuLaunchKernelEx(config, function, table, 0)[0]
 
-The function has no rules of its own, and it raises nothing. It compares an argument's traits with those of the argument
-that passed, or it calls the full path's own check and remembers the answer. Whatever differs makes it return False.
-The call then takes the full path, which launches it or says what is wrong.
+The function never refuses a call. It compares an argument's traits with the traits of the argument that passed, or it
+calls the full path's own check and remembers the answer. Only the ranges of addresses and of the grid are compared in
+place, with the full path's constants. Whatever differs makes the function return False. The call then takes the full
+path, which launches it or says what is wrong.
 """
 
 import functools
@@ -24,14 +25,14 @@ import re
 import struct
 from collections.abc import Callable, Hashable, Mapping
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import arrays, contexts, converters, numerics, shapes, streams, structs
 from cudalink.kernel.arrays import DeviceArray, Framework, KnownClass, strided
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.functions import LAUNCH_CONFIG, Configuration, Function
-from cudalink.kernel.signature import Arguments, Path, Value
+from cudalink.kernel.functions import LAUNCH_CONFIG, Call, Configuration, Function
+from cudalink.kernel.signature import Arguments, ArgumentValue, Path
 from cudalink.toolchain import driver
 
 _ANSWERS_KEPT = 1024
@@ -40,43 +41,31 @@ _INTEGER_CLASSES = r"builtins\.(int|bool)|numpy\.u?(int\d+|longlong)"
 _FLOAT_CLASSES = rf"{_INTEGER_CLASSES}|builtins\.float|numpy\.float(16|32|64)"
 
 
-class Call(NamedTuple):
-    """A call of a Kernel, just as the user made it."""
-
-    arguments: tuple[object, ...]
-    grid: object
-    block: object
-    shared_memory: object
-    stream: object
-    cluster: object
-    cooperative: object
-    pdl: object
-
-
 # It takes the fields of a Call, and returns whether it launched the kernel.
 PreparedLauncher = Callable[..., bool]
 
 
 def prepare(call: Call, arguments: Arguments, function: Function) -> PreparedLauncher:
     """Return a launcher for calls like this call, which has just been launched in the current context on one stream."""
-    source = _Source()
+    text = _LauncherText()
     api = driver.bindings()
-    fields = _ArgumentWriter(source, arguments).write()
-    grid = _write_shape(source, call, function)
-    # The launcher serves one context. A context that is destroyed takes its CUfunction along, and its ID never returns.
-    source.require(f"{source.constant(api.cuCtxGetId)}(None)[1] == {source.constant(contexts.current_id())}")
-    _write_stream(source, call, arguments, function.device)
+    fields = _ArgumentEmitter(text, arguments).emit()
+    grid = _emit_grid(text, call.grid)
+    block, attributes = _emit_blocks(text, call, grid, function)
+    # A CUfunction is valid in one context, and is destroyed with it. Unlike a handle, an ID is never reused.
+    text.require(f"{text.constant(api.cuCtxGetId)}(None)[1] == {text.constant(contexts.current_id())}")
+    stream = _emit_stream(text, call, arguments, function.device)
 
-    source.add(f"buffer, config, table = {source.constant(function.per_thread)}.memory")
-    fields.write_packing(source, f"{grid}, packed_block, handle, packed_attributes")
+    text.add(f"buffer, config, table = {text.constant(function.per_thread)}.memory")
+    fields.emit_packing(text, "buffer", f"{grid}, {block}, {stream}, {attributes}")
     # The driver refuses a CUfunction on a stream of another context, so the stream's context need not be asked for.
     bound = driver.call("cuKernelGetFunction", function.kernel)
-    source.add(f"return not {source.constant(api.cuLaunchKernelEx)}(config, {source.constant(bound)}, table, 0)[0]")
-    return source.define()
+    text.add(f"return not {text.constant(api.cuLaunchKernelEx)}(config, {text.constant(bound)}, table, 0)[0]")
+    return text.define()
 
 
-class _Source:
-    """The lines of a launcher that is being written, and the objects that those lines refer to.
+class _LauncherText:
+    """The lines of a launcher that is being generated, and the objects that those lines refer to.
 
     No text from a user becomes part of a line. A member's name is a constant, like any other object.
     """
@@ -115,10 +104,13 @@ class _Source:
             self.require(f"({expression}) == {self.constant(expected)}")
 
     def define(self) -> PreparedLauncher:
+        """Compile the lines, and return them as a function."""
         body = "".join(f"        {line}\n" for line in self._lines)
-        text = f"def launch({', '.join(Call._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
+        definition = (
+            f"def launch({', '.join(Call._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
+        )
         namespace: dict[str, Any] = dict(self._constants)
-        exec(_compiled(text, "exec"), namespace)
+        exec(_compiled(definition, "exec"), namespace)
         launcher: FunctionType = namespace["launch"]
         # The interpreter tunes a code object to one set of constants, so each launcher needs its own copy.
         launcher.__code__ = launcher.__code__.replace()
@@ -163,114 +155,148 @@ class _Fields:
     def add_bit_field(self, offset: int, expression: str) -> None:
         self._bit_fields.append((offset, expression))
 
-    def write_packing(self, source: _Source, config: str) -> None:
-        """Write the lines that fill `buffer` with the launch's `config` and the arguments. Gaps become zeros."""
+    def emit_packing(self, text: _LauncherText, buffer: str, config: str) -> None:
+        """Generate the lines that fill `buffer` with the launch's `config` and the arguments. Gaps become zeros."""
         layout, expressions, end = LAUNCH_CONFIG.format, [config], 0
         for offset, code, expression in sorted(self._packed):
+            if offset < end:
+                raise ValueError("A member lies in the padding of a struct that was given as bytes.")
             layout += f"{offset - end}x{code}"
             expressions.append(expression)
             end = offset + struct.calcsize(f"<{code}")
         pack = struct.Struct(f"{layout}{self._size - end}x").pack_into
-        source.add(f"{source.constant(pack)}(buffer, 0, {', '.join(expressions)})")
+        text.add(f"{text.constant(pack)}({buffer}, 0, {', '.join(expressions)})")
         for offset, expression in self._bit_fields:
-            source.add(f"{source.constant(structs.add_bits)}(buffer, {LAUNCH_CONFIG.size + offset}, {expression})")
+            text.add(f"{text.constant(structs.add_bits)}({buffer}, {LAUNCH_CONFIG.size + offset}, {expression})")
 
 
-class _ArgumentWriter:
-    """Writes the lines that recognise each argument, and collects the fields to pack."""
+class _ArgumentEmitter:
+    """Generates the lines that recognise each argument, and collects the fields to pack."""
 
-    def __init__(self, source: _Source, arguments: Arguments) -> None:
-        self._source = source
+    def __init__(self, text: _LauncherText, arguments: Arguments) -> None:
+        self._text = text
         self._arguments = arguments
         self._fields = _Fields(len(arguments.data))
         self._values = {value.path: value for value in arguments.values}
+        self._defaults: dict[Path, str] = {}
         self._names: dict[Path, str] = {path: f"argument_{path[0]}" for path in self._values if len(path) == 1}
 
-    def write(self) -> _Fields:
-        self._source.add(f"[{', '.join(self._names.values())}] = arguments")
+    def emit(self) -> _Fields:
+        """Generate the lines for all the arguments, and return the fields to pack."""
+        self._text.add(f"[{', '.join(self._names.values())}] = arguments")
         # The classes come first, because they are the quickest way to find that a call is for another launcher.
         for value in self._arguments.values:
-            self._write_class(value)
+            self._emit_class(value)
         for path, converted in self._arguments.converted.items():
-            self._write_conversion(self._values[path], converted)
+            self._emit_conversion(self._values[path], converted)
         return self._fields
 
-    def _write_class(self, value: Value) -> None:
+    def _emit_class(self, value: ArgumentValue) -> None:
         """Take a value out of its dict or list, and require its class. A dict or a list must have the same parts."""
-        source, parent, key = self._source, value.path[:-1], value.path[-1]
-        if parent:
-            container = self._values[parent].given
-            is_default = isinstance(container, Mapping) and key not in container
-            access = ".default_factory()" if is_default else f"[{source.constant(key)}]"
-            self._names[value.path] = source.variable(self._names[parent] + access)
+        text = self._text
+        if len(value.path) > 1:
+            self._names[value.path] = self._emit_access(value.path[:-1], value.path[-1])
         name = self._names[value.path]
-        source.require_class(name, value.given)
+        text.require_class(name, value.given)
         if not value.is_split:
             return
         if isinstance(value.given, Mapping) and type(value.given) is not dict:
             # Indexing another kind of mapping, such as a defaultdict, may invent a member that is missing.
-            source.require_equal(f"{name}.keys()", frozenset(value.given))
+            text.require_equal(f"{name}.keys()", frozenset(value.given))
         else:
-            source.require_equal(f"len({name})", len(value.given))
+            text.require_equal(f"len({name})", len(value.given))
 
-    def _write_conversion(self, value: Value, converted: Converted) -> None:
+    def _emit_access(self, parent: Path, key: object) -> str:
+        """Return the name of a variable that holds a member or an item of the value at `parent`."""
+        container = self._values[parent].given
+        if not isinstance(container, Mapping) or key in container:
+            return self._text.variable(f"{self._names[parent]}[{self._text.constant(key)}]")
+        # As on the full path, a defaultdict is asked once for all its missing members.
+        if parent not in self._defaults:
+            self._defaults[parent] = self._text.variable(f"{self._names[parent]}.default_factory()")
+        return self._defaults[parent]
+
+    def _emit_conversion(self, value: ArgumentValue, converted: Converted) -> None:
+        """Generate the quickest lines that check a value which has no parts, and add its field."""
         name = self._names[value.path]
         known = arrays.known_class_of(value.given.array if isinstance(value.given, strided) else value.given)
         if converted.array and known:
-            self._write_known_array(value, known, converted.array)
+            self._emit_known_array(value, known, converted.array)
         elif code := _format_code(value):
             self._fields.add(value.offset, code, name)
         elif _is_plain_address(value):
-            self._source.require(f"{name} >= {converters.LOWEST_ADDRESS} or {name} == 0")
+            self._text.require(f"{name} >= {converters.LOWEST_ADDRESS} or {name} == 0")
             self._fields.add(value.offset, "Q", name)
         elif value.given is not None:
             # None leaves its bytes at zero. Any other value goes through its converter again.
             convert = functools.partial(_convert_again, value.converter, _placement(converted.array))
-            data = self._source.variable(f"{self._source.constant(convert)}({name})")
-            if isinstance(value.converter, structs.BitField):
+            data = self._text.variable(f"{self._text.constant(convert)}({name})")
+            if isinstance(value.converter, structs.BitFieldConverter):
                 self._fields.add_bit_field(value.offset, data)
             else:
                 self._fields.add(value.offset, f"{len(converted.data)}s", data)
 
-    def _write_known_array(self, value: Value, known: KnownClass, array: DeviceArray) -> None:
-        """Require an array to have the example's traits, and to have elements that its converter accepts."""
-        source, converter = self._source, value.converter
-        example, given = value.given, self._names[value.path]
-        names = {"x": given}
-        if isinstance(example, strided):
-            example, names["x"] = example.array, source.variable(f"{given}.array")
-            source.require_class(names["x"], example)
-        elif known.is_contiguous and not isinstance(converter, structs.View):
-            source.require(known.is_contiguous.format(**names))
-        names["address"] = address = source.variable(known.address.format(**names))
-        names["elements"] = elements = source.variable(known.elements.format(**names)) if known.elements else "None"
-
-        def of_example(template: str) -> object:
-            expression = template.format(x="x", address="address", elements=(known.elements or "").format(x="x"))
-            return eval(_compiled(expression, "eval"), {"x": example, "address": array.address})
-
-        for trait in known.traits:
-            source.require_equal(trait.format(**names), of_example(trait))
-        # Managed, pinned and empty memory is on no GPU, whatever its array says.
-        device = contexts.device_of(array)
-        if known.device and device is not None:
-            source.require_equal(known.device.format(**names), of_example(known.device))
+    def _emit_known_array(self, value: ArgumentValue, known: KnownClass, array: DeviceArray) -> None:
+        """Require an array to be like the example, and add the fields for its address, shape and strides."""
+        text, converter, given = self._text, value.converter, self._names[value.path]
+        is_view = isinstance(converter, structs.ViewConverter)
+        if isinstance(value.given, strided):
+            example = _KnownArray(text, known, text.variable(f"{given}.array"), value.given.array)
+            text.require_class(example.name, value.given.array)
         else:
-            source.require_equal(f"{source.constant(contexts.device_at)}({address})", device)
+            example = _KnownArray(text, known, given, value.given)
+            if known.is_contiguous and not is_view:
+                text.require(example.expression(known.is_contiguous))
+        example.require_traits_and_device(contexts.device_of(array))
         if converter.alignment > 1:
-            source.require(f"not {address} & {converter.alignment - 1}")
+            text.require(f"not {example.address} & {converter.alignment - 1}")
+        self._fields.add(value.offset + converter.address_offset, "Q", example.address)
 
-        self._fields.add(value.offset + converter.address_offset, "Q", address)
+        # The converter itself checks each new dtype. For a view, it also checks each new shape and packs it.
         convert = functools.partial(_bytes_around_address, converter)
-        if isinstance(converter, structs.View):
-            key = source.variable(f"({elements}, {known.layout.format(**names)})")
-            around = source.variable(source.remembered(convert, key, given))
+        if is_view:
+            key = text.variable(f"({example.elements}, {example.expression(known.layout)})")
+            around = text.variable(text.remembered(convert, key, given))
             end = converter.address_offset + POINTER_SIZE
             self._fields.add(value.offset, f"{converter.address_offset}s", f"{around}[0]")
             self._fields.add(value.offset + end, f"{converter.size - end}s", f"{around}[1]")
         elif known.elements:
-            is_as_before = f"{elements} is {source.constant(of_example(known.elements))}"
-            source.require(f"{is_as_before} or {source.remembered(convert, elements, given)}")
+            is_as_before = f"{example.elements} is {text.constant(example.evaluate(known.elements))}"
+            text.require(f"{is_as_before} or {text.remembered(convert, example.elements, given)}")
+
+
+class _KnownArray:
+    """An array of a `KnownClass`, which is `example` now, and the variable called `name` in the launcher.
+
+    `address` and `elements` are the names of the launcher's variables for those two expressions.
+    """
+
+    def __init__(self, text: _LauncherText, known: KnownClass, name: str, example: object) -> None:
+        self._text = text
+        self._known = known
+        self._example = example
+        self.name = name
+        self.address = text.variable(known.address.format(x=name))
+        self.elements = text.variable(known.elements.format(x=name)) if known.elements else "None"
+
+    def expression(self, template: str) -> str:
+        """Return one of the class's expressions as the launcher spells it."""
+        return template.format(x=self.name, address=self.address, elements=self.elements)
+
+    def evaluate(self, template: str) -> object:
+        """Return the value that one of the class's expressions has for the example."""
+        address, elements = self._known.address.format(x="x"), (self._known.elements or "").format(x="x")
+        return eval(_compiled(template.format(x="x", address=address, elements=elements), "eval"), {"x": self._example})
+
+    def require_traits_and_device(self, device: int | None) -> None:
+        traits = list(self._known.traits)
+        # Managed, pinned and empty memory is on no GPU, whatever its array says.
+        if self._known.device and device is not None:
+            traits.append(self._known.device)
+        else:
+            self._text.require_equal(f"{self._text.constant(contexts.device_at)}({self.address})", device)
+        for trait in traits:
+            self._text.require_equal(self.expression(trait), self.evaluate(trait))
 
 
 def _bytes_around_address(converter: Converter, array: object) -> tuple[bytes, bytes]:
@@ -279,9 +305,9 @@ def _bytes_around_address(converter: Converter, array: object) -> tuple[bytes, b
     return data[: converter.address_offset], data[converter.address_offset + POINTER_SIZE :]
 
 
-def _format_code(value: Value) -> str | None:
+def _format_code(value: ArgumentValue) -> str | None:
     """Return the `struct` module's code for a number that it checks and packs just as the number's converter does."""
-    if not isinstance(value.converter, converters.Number):
+    if not isinstance(value.converter, converters.NumberConverter):
         return None
     element, cls = value.converter.element, type(value.given)
     if element == "bool":
@@ -292,9 +318,9 @@ def _format_code(value: Value) -> str | None:
     return None
 
 
-def _is_plain_address(value: Value) -> bool:
+def _is_plain_address(value: ArgumentValue) -> bool:
     """Detect an int that is given for a pointer, and that is taken without asking the driver."""
-    is_pointer = isinstance(value.converter, converters.Pointer | converters.Unknown)
+    is_pointer = isinstance(value.converter, converters.PointerConverter | converters.UnknownConverter)
     return is_pointer and type(value.given) is int and not 0 < value.given < converters.LOWEST_ADDRESS
 
 
@@ -311,27 +337,31 @@ def _convert_again(converter: Converter, placement: object, value: object) -> by
     return data
 
 
-def _write_shape(source: _Source, call: Call, function: Function) -> str:
-    """Write the lines that check the grid and set `packed_block` and `packed_attributes`. Return the grid's lengths."""
-    grid = _write_lengths(source, "grid", call.grid)
-    for length, largest in zip(grid, shapes.LARGEST_GRID, strict=False):
-        source.require(f"0 < {length} <= {largest}")
-    lengths = ", ".join([*grid, "1", "1"][:3])
+def _emit_grid(text: _LauncherText, example: object) -> str:
+    """Generate the lines that check the grid. Return its three lengths, with commas between them."""
+    lengths = _emit_lengths(text, "grid", example)
+    for length, largest in zip(lengths, shapes.LARGEST_GRID, strict=False):
+        text.require(f"0 < {length} <= {largest}")
+    return ", ".join([*lengths, "1", "1"][:3])
 
-    block = _write_lengths(source, "block", call.block)
-    _write_integer(source, "shared_memory", call.shared_memory)
+
+def _emit_blocks(text: _LauncherText, call: Call, grid: str, function: Function) -> tuple[str, str]:
+    """Generate the lines for the other keywords but `stream`. Return the names of the packed block and attributes."""
+    block = ", ".join(_emit_lengths(text, "block", call.block))
+    _emit_integer(text, "shared_memory", call.shared_memory)
+    cluster = "None"
     if call.cluster is None:
-        source.require("cluster is None")
+        text.require("cluster is None")
     else:
-        source.add(f"cluster = ({', '.join(_write_lengths(source, 'cluster', call.cluster))},)")
-    given_block = "block" if block == ["block"] else f"({', '.join(block)},)"
-    # With clusters, the grid has to be checked together with the blocks.
-    has_clusters = call.cluster is not None or function.entry.required_cluster
-    given_grid = f"({lengths})" if has_clusters else "None"
-    key = source.variable(f"({given_grid}, {given_block}, shared_memory, cluster, cooperative, pdl)")
-    configuration = source.remembered(functools.partial(_configure, function), key, key)
-    source.add(f"packed_block, packed_attributes, keep_alive = {configuration}")
-    return lengths
+        cluster = ", ".join(_emit_lengths(text, "cluster", call.cluster))
+    # Only with clusters does the grid have to be checked together with the blocks.
+    if call.cluster is None and not function.entry.required_cluster:
+        grid = "None"
+    key = text.variable(f"(({grid}), ({block}), shared_memory, ({cluster}), cooperative, pdl)")
+    configuration = text.remembered(functools.partial(_configure, function), key, key)
+    # The packed attributes point into `keep_alive`, which another thread may remove from the remembered answers.
+    text.add(f"packed_block, packed_attributes, keep_alive = {configuration}")
+    return "packed_block", "packed_attributes"
 
 
 def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, bytes, Configuration]:
@@ -344,63 +374,64 @@ def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, by
     return configuration.packed_block, configuration.packed_attributes, configuration
 
 
-def _write_lengths(source: _Source, name: str, example: object) -> list[str]:
+def _emit_lengths(text: _LauncherText, name: str, example: object) -> list[str]:
     """Return the names of the one to three lengths in a grid, a block or a cluster like the example."""
     if not isinstance(example, tuple | list):
-        _write_integer(source, name, example)
+        _emit_integer(text, name, example)
         return [name]
-    source.require_class(name, example)
+    text.require_class(name, example)
     lengths = [f"{name}_{axis}" for axis in "xyz"[: len(example)]]
-    source.add(f"[{', '.join(lengths)}] = {name}")
+    text.add(f"[{', '.join(lengths)}] = {name}")
     for length, example_length in zip(lengths, example, strict=True):
-        _write_integer(source, length, example_length)
+        _emit_integer(text, length, example_length)
     return lengths
 
 
-def _write_integer(source: _Source, name: str, example: object) -> None:
-    """Write the lines that make a variable a plain int, or None. 32.0 is an error, although it equals 32."""
-    source.require_class(name, example)
+def _emit_integer(text: _LauncherText, name: str, example: object) -> None:
+    """Generate the lines that make a variable a plain int, or None. 32.0 is an error, although it equals 32."""
+    text.require_class(name, example)
     if example is not None and type(example) is not int:
-        source.add(f"{name} = {source.constant(operator.index)}({name})")
+        text.add(f"{name} = {text.constant(operator.index)}({name})")
 
 
-def _write_stream(source: _Source, call: Call, arguments: Arguments, device: int) -> None:
-    """Write the lines that set `handle`. All the streams that `streams.streams_of` would list must be the same."""
+def _emit_stream(text: _LauncherText, call: Call, arguments: Arguments, device: int) -> str:
+    """Return the name of the launch's stream. All the streams that `streams.streams_of` would list must be equal."""
     given = arguments.arrays.values()
-    handles = [source.constant(stream) for stream in {array.stream for array in given} if stream is not None]
+    handles = [text.constant(stream) for stream in {array.stream for array in given} if stream is not None]
     if call.stream is not None:
-        handles.append(_write_named_stream(source, call.stream, device))
+        handles.append(_emit_user_stream(text, call.stream, device))
     else:
-        source.require("stream is None")
-        frameworks = {array.framework for array in given} if given else _write_default_streams(source, device)
-        handles += [f"{source.constant(framework.stream_getter(device))}()" for framework in frameworks if framework]
-    source.add(f"handle = {handles.pop() if handles else streams.DEFAULT_STREAM}")
+        text.require("stream is None")
+        frameworks = {array.framework for array in given} if given else _emit_default_streams(text, device)
+        handles += [f"{text.constant(framework.stream_getter(device))}()" for framework in frameworks if framework]
+    handle = text.variable(handles.pop() if handles else str(streams.DEFAULT_STREAM))
     for other in handles:
-        source.require(f"{other} == handle")
+        text.require(f"{other} == {handle}")
+    return handle
 
 
-def _write_named_stream(source: _Source, example: object, device: int) -> str:
-    """Write the lines that read the `stream` keyword, and return the name of its handle."""
-    source.require_class("stream", example)
+def _emit_user_stream(text: _LauncherText, example: object, device: int) -> str:
+    """Generate the lines that read the `stream` keyword, and return the name of its handle."""
+    text.require_class("stream", example)
     handle, _ = streams.read_stream(example)
     if handle >= contexts.LOWEST_HOST_ADDRESS and callable(getattr(example, "__cuda_stream__", None)):
-        source.add("_, named = stream.__cuda_stream__()")
-        source.require(f"named >= {contexts.LOWEST_HOST_ADDRESS}")
+        text.add("_, user_stream = stream.__cuda_stream__()")
+        text.require(f"user_stream >= {contexts.LOWEST_HOST_ADDRESS}")
     else:
-        source.add(f"named, stream_device = {source.constant(streams.read_stream)}(stream)")
-        source.require(f"stream_device is None or stream_device == {device}")
-    return "named"
+        text.add(f"user_stream, stream_device = {text.constant(streams.read_stream)}(stream)")
+        text.require(f"stream_device is None or stream_device == {device}")
+    return "user_stream"
 
 
-def _write_default_streams(source: _Source, device: int) -> list[Framework]:
-    """For a call with no arrays, require each framework that is not on a stream of its own now to stay that way.
+def _emit_default_streams(text: _LauncherText, device: int) -> list[Framework]:
+    """Generate checks that each framework which is now on the default stream, or has not started, is still so.
 
-    Return the other frameworks, whose current stream the launch goes on.
+    This is for a call with no arrays. Return the other frameworks, whose current stream the launch goes on.
     """
     current = streams.current_streams(device)
     for framework in arrays.FRAMEWORKS:
         if current.get(framework) == streams.DEFAULT_STREAM:
-            source.require(f"not {source.constant(framework.stream_getter(device))}()")
+            text.require(f"not {text.constant(framework.stream_getter(device))}()")
         elif not framework.has_started():
-            source.require(f"not {source.constant(framework.has_started)}()")
+            text.require(f"not {text.constant(framework.has_started)}()")
     return [framework for framework, stream in current.items() if stream != streams.DEFAULT_STREAM]

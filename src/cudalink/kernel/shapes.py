@@ -73,6 +73,7 @@ def _as_ints(what: str, given: Any) -> Ints:
 
 
 def read_dimensions(what: str, given: object, *, least: int = 1) -> Dimensions:
+    """Return the lengths that the keyword `what` gives as an int, a tuple or a list, or raise `WrongCall`."""
     ints = _as_ints(what, given)
     lengths = ints if isinstance(ints, tuple) else (ints,)
     if not 1 <= len(lengths) <= len(Dimensions._fields):

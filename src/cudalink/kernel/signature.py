@@ -34,7 +34,7 @@ class Parameter:
         return f"<Parameter {self}>"
 
 
-class Value(NamedTuple):
+class ArgumentValue(NamedTuple):
     """An argument, or a member or an item of an argument. `offset` is its place in the bytes of all the arguments.
 
     A value that `is_split`, such as a dict, is not converted itself. Its parts follow it as values of their own.
@@ -51,7 +51,7 @@ class Arguments(NamedTuple):
     """The arguments of a call that passed the checks. `data` has their bytes, one argument after the other."""
 
     data: bytearray
-    values: list[Value]
+    values: list[ArgumentValue]
     converted: dict[Path, Converted]
     arrays: dict[Path, DeviceArray]
 
@@ -81,7 +81,7 @@ class Signature:
         """Check and convert the arguments of a call, or raise `WrongCall`. `stream` is the user's, or None."""
         if len(given) != len(self.parameters):
             raise WrongCall(self._about_count(given))
-        values: list[Value] = []
+        values: list[ArgumentValue] = []
         for index, converter in enumerate(self._converters):
             values += self._values_in((index,), given[index], converter, self._offsets[index])
         if stream is None:
@@ -92,24 +92,24 @@ class Signature:
                 self._store(value, stream, arguments)
         return arguments
 
-    def _values_in(self, path: Path, given: object, converter: Converter, offset: int) -> Iterator[Value]:
+    def _values_in(self, path: Path, given: object, converter: Converter, offset: int) -> Iterator[ArgumentValue]:
         """Yield a value, and then the values in its parts."""
         try:
             parts = converter.split(given)
         except Refused as refused:
             raise WrongCall(f"{self._subject(path)} {refused}") from None
-        yield Value(path, given, converter, offset, is_split=parts is not None)
+        yield ArgumentValue(path, given, converter, offset, is_split=parts is not None)
         for part in parts or ():
             yield from self._values_in((*path, part.key), part.value, part.converter, offset + part.offset)
 
-    def _store(self, value: Value, stream: int | None, arguments: Arguments) -> None:
+    def _store(self, value: ArgumentValue, stream: int | None, arguments: Arguments) -> None:
         try:
             data, array = arguments.converted[value.path] = value.converter.convert(value.given, stream)
         except Refused as refused:
             raise WrongCall(f"{self._subject(value.path)} {refused}") from None
         except UNREADABLE as error:
             raise WrongCall(f"{self._subject(value.path)} cannot be read: {error!r}") from error
-        if isinstance(value.converter, structs.BitField):
+        if isinstance(value.converter, structs.BitFieldConverter):
             structs.add_bits(arguments.data, value.offset, data)
         else:
             arguments.data[value.offset : value.offset + len(data)] = data

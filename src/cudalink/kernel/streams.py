@@ -38,7 +38,7 @@ def read_stream(stream: Any) -> tuple[int, int | None]:
         raise WrongCall(f"stream is {handle}, which is no stream's handle")
     # The first name is PyTorch's. The second is CuPy's, whose null stream has -1.
     device = getattr(stream, "device_index", getattr(stream, "device_id", -1))
-    return handle, device if device >= 0 else None
+    return handle, device if isinstance(device, int) and device >= 0 else None
 
 
 def _unwrap(stream: Any) -> Any:
@@ -61,13 +61,13 @@ def _unwrap(stream: Any) -> Any:
     return stream
 
 
-def streams_of(arrays: Collection[DeviceArray], device: int, named: int | None) -> list[int]:
+def streams_of(arrays: Collection[DeviceArray], device: int, user_stream: int | None) -> list[int]:
     """Return the streams that a launch has to be in order with, without repeats. The launch goes on the first.
 
-    A `named` stream takes the place of the frameworks' current streams. An array that has its own stream keeps it.
+    The `user_stream` takes the place of the frameworks' current streams. An array that has its own stream keeps it.
     """
-    if named is not None:
-        leading = [named]
+    if user_stream is not None:
+        leading = [user_stream]
     elif arrays:
         leading = [array.framework.stream_getter(device)() for array in arrays if array.framework]
     else:
@@ -87,13 +87,13 @@ def current_streams(device: int) -> dict[Framework, int]:
     return found
 
 
-def without_waits_in_capture(streams: list[int], named: int | None) -> list[int]:
+def without_waits_in_capture(streams: list[int], user_stream: int | None) -> list[int]:
     """Return only the stream that is being captured, if there is such a stream, and else all the streams.
 
     A graph that is being captured cannot wait for work outside it, and no such work can wait for the graph.
     """
     if len(streams) > 1:
-        candidates = streams if named is None else [named]
+        candidates = streams if user_stream is None else [user_stream]
         if captured := next(filter(_is_capturing, candidates), None):
             return [captured]
     return streams

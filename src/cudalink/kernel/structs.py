@@ -2,15 +2,14 @@
 
 import collections
 import ctypes
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cudalink.formats import cpp_types
-from cudalink.kernel import arrays, converters, mirrors, numerics
+from cudalink.kernel import arrays, converters, numerics
 from cudalink.kernel.arrays import DeviceArray
-from cudalink.kernel.converters import Converted, Converter, Opaque, Part
+from cudalink.kernel.converters import Converted, Converter, MirroredConverter, OpaqueConverter, SubValue
 from cudalink.kernel.errors import Refused
 
 
@@ -20,57 +19,42 @@ def converter_for(cpp_type: cpp_types.CppType) -> Converter:
         case cpp_types.Numeric():
             return converters.numeric_converter(cpp_type)
         case cpp_types.Pointer():
-            return converters.Pointer(cpp_type)
+            return converters.PointerConverter(cpp_type)
         case cpp_types.FixedArray():
             item = converter_for(cpp_type.element)
-            if isinstance(item, converters.Number | converters.Vector):
-                return converters.Vector(item, cpp_type.length)
-            return Items(item, cpp_type.length)
+            if isinstance(item, converters.NumberConverter | converters.VectorConverter):
+                return converters.VectorConverter(item, cpp_type)
+            return ItemsConverter(item, cpp_type)
         case cpp_types.View():
-            return View(cpp_type)
+            return ViewConverter(cpp_type)
         case cpp_types.Struct(members=None):
-            return Opaque(cpp_type.size, _advice_for_opaque(cpp_type))
+            return OpaqueConverter(cpp_type.size, _wanted_for_opaque(cpp_type))
         case cpp_types.Struct(members=[cpp_types.Member(type=cpp_types.FixedArray() as array, offset=0)]):
-            return WrappedArray(cpp_type, array)
+            return WrappedArrayConverter(cpp_type, array)
         case cpp_types.Struct():
-            return Struct(cpp_type)
-    return converters.Unknown(cpp_type.size)
+            return StructConverter(cpp_type)
+    return converters.UnknownConverter(cpp_type.size)
 
 
-def _advice_for_opaque(struct: cpp_types.Struct) -> str:
+def _wanted_for_opaque(struct: cpp_types.Struct) -> str:
     if struct.name.startswith("CUtensorMap"):
-        return "Pass cuda-bindings' CUtensorMap, or cuda.core's TensorMapDescriptor"
+        return "cuda-bindings' CUtensorMap or cuda.core's TensorMapDescriptor"
     return (
-        f"The members of {struct.name} are not known. Pass a ctypes structure or a NumPy record, or for an enumeration "
-        "a NumPy integer. To pass a dict, make the Kernel from a Program"
+        f"a ctypes structure or a NumPy record of {struct.size} bytes, or for an enumeration a NumPy integer. The "
+        f"members of {struct.name} are not known: either the Kernel was not made from a Program, or cudalink cannot "
+        "read this layout, as for a class with virtual functions"
     )
 
 
-class _Mirrored(Opaque):
-    """A struct that also takes its bytes. A ctypes or NumPy struct must have its members in the right places."""
-
-    def __init__(self, cpp_type: cpp_types.Struct | cpp_types.View, advice: str) -> None:
-        super().__init__(cpp_type.size, advice)
-        self._check_mirror = functools.lru_cache(functools.partial(mirrors.check, cpp_type))
-
-    def convert(self, value: Any, stream: int | None) -> Converted:
-        converted = super().convert(value, stream)
-        if isinstance(value, ctypes.Structure):
-            self._check_mirror(type(value))
-        elif converters.is_record(value) and value.size == 1:
-            self._check_mirror(value.dtype)
-        return converted
-
-
-class Struct(_Mirrored):
+class StructConverter(MirroredConverter):
     """A struct or a union whose members are known. It takes a dict of them."""
 
     def __init__(self, struct: cpp_types.Struct) -> None:
         self._struct = struct
         self._members = {member.name: (_member_converter(member), offset) for member, offset in _named_members(struct)}
-        super().__init__(struct, f"Pass a dict of its members ({self._listed()}), a ctypes structure or a NumPy record")
+        super().__init__(struct, f"a dict of its members ({self._listed()}), a ctypes structure or a NumPy record")
 
-    def split(self, value: Any) -> Sequence[Part] | None:
+    def split(self, value: Any) -> Sequence[SubValue] | None:
         if not isinstance(value, Mapping):
             return None
         unknown = [repr(key) for key in value if key not in self._members]
@@ -78,13 +62,13 @@ class Struct(_Mirrored):
         has_default = isinstance(value, collections.defaultdict) and value.default_factory is not None
         if unknown or (missing and not has_default):
             raise Refused(self._about_members(unknown, [] if has_default else missing))
-        parts = [Part(name, value[name], *self._members[name]) for name in self._members if name in value]
+        parts = [SubValue(name, value[name], *self._members[name]) for name in self._members if name in value]
         if missing:
             # Indexing a defaultdict would add the missing members to it.
             default = value.default_factory()  # type: ignore[attr-defined]
             if type(default) is int and default == 0:
-                return [*parts, Part(missing[0][0], default, _ZEROS, 0)]
-            parts += [Part(name, default, *self._members[name]) for name, *_ in missing]
+                return [*parts, SubValue(missing[0][0], default, _ZEROS, 0)]
+            parts += [SubValue(name, default, *self._members[name]) for name, *_ in missing]
         return parts
 
     def convert(self, value: Any, stream: int | None) -> Converted:
@@ -107,7 +91,7 @@ class Struct(_Mirrored):
         return ". ".join(sentences)
 
 
-class WrappedArray(Struct):
+class WrappedArrayConverter(StructConverter):
     """A struct whose only member is an array, such as std::array. It also takes what that array takes."""
 
     def __init__(self, struct: cpp_types.Struct, array: cpp_types.FixedArray) -> None:
@@ -115,12 +99,13 @@ class WrappedArray(Struct):
         self._array = converter_for(array)
         self._length = array.length
 
-    def split(self, value: Any) -> Sequence[Part] | None:
+    def split(self, value: Any) -> Sequence[SubValue] | None:
         return super().split(value) if isinstance(value, Mapping) else self._array.split(value)
 
     def convert(self, value: Any, stream: int | None) -> Converted:
-        has_the_items = hasattr(value, "__array_interface__") and value.shape[:1] == (self._length,)
-        if isinstance(value, list | tuple) or (has_the_items and not converters.is_record(value)):
+        is_array = isinstance(value, ctypes.Array) or getattr(value, "ndim", 0) > 0
+        has_the_items = is_array and len(value) == self._length and not converters.has_no_numbers(value)
+        if has_the_items or isinstance(value, list | tuple):
             return self._array.convert(value, stream)
         return super().convert(value, stream)
 
@@ -167,11 +152,11 @@ def _is_empty(cpp_type: cpp_types.CppType) -> bool:
 
 def _member_converter(member: cpp_types.Member) -> Converter:
     if member.bits and isinstance(member.type, cpp_types.Numeric):
-        return BitField(member.type.element, member.bits, member.first_bit)
+        return BitFieldConverter(member.type.element, member.bits, member.first_bit)
     return converter_for(member.type)
 
 
-class _Zeros(Converter):
+class _ZerosConverter(Converter):
     """Stands for all the members that a defaultdict fills with 0. Their bytes stay zero, whatever their types are."""
 
     def convert(self, value: Any, stream: int | None) -> Converted:
@@ -180,10 +165,10 @@ class _Zeros(Converter):
         return Converted(b"")
 
 
-_ZEROS = _Zeros(0)
+_ZEROS = _ZerosConverter(0)
 
 
-class BitField(Converter):
+class BitFieldConverter(Converter):
     """A bit-field. It shares its bytes with its neighbours, so its result has to be stored with `add_bits`."""
 
     def __init__(self, element: str, bits: int, first_bit: int) -> None:
@@ -203,28 +188,28 @@ def add_bits(buffer: Any, offset: int, data: bytes) -> None:
         buffer[index] |= byte
 
 
-class Items(Opaque):
+class ItemsConverter(MirroredConverter):
     """A member array of pointers or structs. It takes a list or a tuple, whose items may be arrays or dicts."""
 
-    def __init__(self, item: Converter, length: int) -> None:
-        super().__init__(item.size * length, f"Pass a list of its {length} items")
+    def __init__(self, item: Converter, array: cpp_types.FixedArray) -> None:
+        super().__init__(array, f"a list of its {array.length} items")
         self._item = item
-        self._length = length
+        self._length = array.length
 
-    def split(self, value: Any) -> Sequence[Part] | None:
+    def split(self, value: Any) -> Sequence[SubValue] | None:
         if not isinstance(value, list | tuple):
             return None
         items = converters.items_of(value, self._length, "items")
-        return [Part(index, item, self._item, index * self._item.size) for index, item in enumerate(items)]
+        return [SubValue(index, item, self._item, index * self._item.size) for index, item in enumerate(items)]
 
 
-class View(_Mirrored):
+class ViewConverter(MirroredConverter):
     """An accessor, a TensorInfo, a span or an mdspan. It takes an array, and stores its address, shape and strides."""
 
     def __init__(self, view: cpp_types.View) -> None:
-        super().__init__(view, "Pass an array on a GPU")
+        super().__init__(view, "an array on a GPU")
         self._view = view
-        self._pointer = converters.Pointer(view.pointer)
+        self._pointer = converters.PointerConverter(view.pointer)
         self._element_size = view.pointer.pointee.size if view.pointer.pointee else 1
         self._indices = numerics.range_of(view.index)
         self._encode_index = numerics.encoder_for(view.index)
@@ -236,7 +221,7 @@ class View(_Mirrored):
         array = None if is_bytes else arrays.read_array(value, stream, any_strides=True)
         if array is None:
             return super().convert(value, stream)
-        self._pointer.check(array)
+        self._pointer.check(array, "Convert it, or view it as that type")
         self._check_order(array)
         shape, strides = self._flattened(array) if self._view.is_flat else self._in_elements(array)
         self._check_shape(shape)
