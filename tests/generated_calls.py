@@ -51,7 +51,7 @@ class Memory:
         def usually(usual, *others):
             return usual if draw.random() < 0.93 else draw.choice(others)
 
-        self.dtype = numpy.dtype(usually("f4", "f8", "c8", "i4", "u1"))
+        self.dtype = numpy.dtype(usually("f4", "f8", "c8", "c8", "c8", "i4", "u1"))
         self.device = usually(device, 1 - device)
         self.address = usually(
             ON_GPU[self.device] + 64 * draw.randrange(99), 0, MANAGED, ON_GPU[self.device] + 4, 1 << 32
@@ -149,9 +149,10 @@ class Caller:
     def array(self, *others):
         kind = self.style.choice([Tensor, Tensor, ndarray, Buffer, WithInterface, DeviceNDArrayBase, *others])
         is_marked = self.sometimes(self.style.random() < 0.2, True, False)
+        is_optional = self.style.random() < 0.3
         if kind is int:
             return self.sometimes(ON_GPU[0] + self.draw.randrange(99), 0, 1000, -1, 1 << 64, None)
-        if kind is None:
+        if kind is None or (None in others and is_optional and self.draw.random() < 0.5):
             return self.sometimes(None, 0)
         made = self.sometimes(kind, Tensor, ndarray)(Memory(self.draw, self.device))
         return cudalink.strided(made) if is_marked else made
@@ -214,7 +215,7 @@ class Caller:
             "stream": stream,
             "cluster": self.lengths(2, 3, 2.0, 32),
             "cooperative": self.sometimes(True, False),
-            "pdl": self.sometimes(True, False),
+            "pdl": self.sometimes(True, False, "no"),
         }
         chances = {"shared_memory": 0.95 if name == "shaped" else 0.1, "stream": 0.3, "cluster": 0.3 * self.device}
         for keyword, value in optional.items():

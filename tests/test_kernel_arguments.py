@@ -184,6 +184,8 @@ def test_every_kind_of_number_becomes_the_declared_type(eight):
         ("float", array(), "is an array"),
         ("float", numpy.ones(1), "is an array"),
         ("float4", (1, 2, 3), "has 3 components, and must have 4"),
+        ("int2", (1, 1 << 31), "has a component that is 2147483648"),
+        ("float2", (1, 1e300), "has a component that is 1e+300"),
         ("int2", (1, 2.5), "has a component that is 2.5"),
         ("int2", numpy.float64(2), "Pass a tuple of its 2 components"),
         ("float2", 2.0, "Pass a tuple"),
@@ -306,6 +308,7 @@ def test_handles_and_tensor_maps_of_cuda_bindings():
     for handle in (*(cls(5) for cls in classes), type("TextureObject", (), {"ptr": 5})()):
         assert passed("unsigned long long", handle) == passed(foreign("long"), handle) == as_address(5)
         assert "must be a number" in refusal("int", handle)
+        assert "must be an array on a GPU" in refusal("float*", handle)
     assert passed("struct CUgraphExec_st*", driver.CUgraphExec(5)) == as_address(5)
     tensor_map = driver.CUtensorMap()
     ctypes.memmove(tensor_map.getPtr(), bytes(range(128)), 128)
@@ -505,6 +508,8 @@ def shaped(name, arch=90):
         ("plain", {"shared_memory": -1}, "must be a count of bytes"),
         ("plain", {"grid": 3, "cluster": 2}, "must be a multiple of the cluster"),
         ("plain", {"grid": 32, "cluster": 32}, "can have at most 16"),
+        ("plain", {"pdl": "no"}, "pdl is 'no', and must be True or False"),
+        ("plain", {"cooperative": numpy.zeros(2)}, "cooperative is array"),
         ("plain", {"stream": "default"}, "stream is of type str"),
         ("plain", {"stream": True}, "stream is of type bool"),
         ("plain", {"stream": types.SimpleNamespace(ptr=ADDRESS)}, "stream is of type SimpleNamespace"),

@@ -295,6 +295,7 @@ def test_torch_compile_breaks_its_graph_at_a_launch(torch):
     @torch.compile(backend="aot_eager")
     def model(x):
         y = x + 1
+        axpy.write("table", bytes(16))
         axpy(2, x, y, x.numel(), grid=1, block=x.numel())
         return 10 * y
 
@@ -357,6 +358,7 @@ def test_prepared_launchers_agree_with_the_full_path_on_real_arrays(torch, cupy,
         lambda x: x.double(), lambda x: x.int(), lambda x: x.cfloat(),
     ]  # fmt: skip
     only_for_tensors = [lambda x: x.cpu(), torch._neg_view, lambda x: x.cfloat().conj(), lambda x: x.to_sparse()]
+    only_for_tensors.append(lambda x: torch.nested.nested_tensor([x, x[:1]]))
 
     def outcome(kernel, value):
         try:

@@ -48,3 +48,35 @@ def test_a_default_that_changes_and_members_that_overlap_give_the_same_bytes_at_
             print(ctypes.string_at(driver.native().last_launch).split()[-1].decode())
     """
     assert python(script, **two_gpus(*NVRTC)).split() == ["0100000001000000", "0000000000070000"] * 2
+
+
+def test_one_launcher_serves_every_choice_of_optional_tensors_and_follows_each_change(two_gpus):
+    script = """
+        sys.path.append(sys.argv[1])
+        import itertools, types, generated_calls as calls
+        from cudalink.toolchain import driver
+        driver.call("cuCtxPushCurrent", 1)
+        k = Kernel(program("__global__ void k(float *, float *, float *, void *) {}"), "k")
+        for is_started in (False, True):
+            if is_started:
+                calls.pretend_frameworks()
+                calls.CURRENT_STREAMS["torch"] = 8
+            k(None, None, None, None, grid=1, block=1)
+        memory = calls.Memory(types.SimpleNamespace(random=int, randrange=int, choice=max), 0)
+        for optional in itertools.product((None, calls.Tensor(memory)), repeat=3):
+            k(calls.Tensor(memory), *optional, grid=1, block=1)
+        print(len(k._launcher.prepared), flush=True)
+        conjugate = calls.Tensor(memory)
+        conjugate.dtype, conjugate.is_conj = calls.Dtype("torch.complex64"), lambda: False
+        try:
+            for _ in range(2):
+                k(calls.Tensor(memory), None, None, conjugate, grid=1, block=1)
+                conjugate.is_conj = lambda: True
+        except InputError as error:
+            print("other signs" in str(error))
+    """
+    first, *others, launchers, launch, is_refused = python(
+        script, os.path.dirname(__file__), **two_gpus(*NVRTC)
+    ).splitlines()
+    assert (first, {*others, launch}) == ("sm_80 on GPU 0 in stream 0", {"sm_80 on GPU 0 in stream 400000000008"})
+    assert (launchers, is_refused) == ("3", "True")

@@ -7,6 +7,7 @@ import functools
 import struct
 from ctypes import c_bool, c_char, c_double, c_float, c_int, c_int64, c_uint, c_uint16, c_void_p
 
+import ml_dtypes
 import numpy
 import pytest
 from hypothesis import given
@@ -72,6 +73,8 @@ def test_a_defaultdict_supplies_the_missing_members_and_is_not_changed():
     assert passed(taking("Row", "struct Row { int a; float b; };"), collections.defaultdict(lambda: 2)) == struct.pack(
         "if", 2, 2
     )
+    assert passed(with_members(PARAMS), collections.defaultdict(float)) == bytes(88)
+    assert "cannot be read: TypeError" in refusal(with_members(PARAMS), collections.defaultdict(len))
     assert "is of type NoneType" in refusal(with_members(PARAMS), collections.defaultdict(lambda: None))
     assert "unknown member 'row'. The members" in refusal(with_members(PARAMS), collections.defaultdict(int, row=1))
     assert "lacks y, inner, more, weights, is_on." in refusal(
@@ -123,7 +126,8 @@ def mirrors_with(changes):
     """Return the ctypes structure, and the NumPy record, of FIELDS with other (name, type) in some places."""
     fields = [changes.get(name, (name, cls)) for name, cls in FIELDS.items()]
     cls = mirror(*fields)
-    with_plain_pointers = mirror(*((name, c_int64 * 2 if name == "row" else member) for name, member in fields))
+    row = mirror(("x", c_int64), ("n", c_int))
+    with_plain_pointers = mirror(*((name, row if name == "row" else member) for name, member in fields))
     return cls(), numpy.zeros((), numpy.dtype(with_plain_pointers))[()]
 
 
@@ -146,11 +150,11 @@ def test_a_mirror_that_gives_the_right_bytes_is_taken(changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rate": ("rate", c_int)}, "'rate', a float of 4 bytes at offset 8. It has 'rate', an integer of 4 bytes"),
-        ({"rows": ("columns", c_int), "columns": ("rows", c_int)}, "It has 'rows', an integer of 4 bytes at offset 4"),
-        ({"rows": ("rows", c_uint16)}, "It has 'rows', an integer of 2 bytes at offset 0"),
-        ({"pair": ("pair", c_float)}, "'pair[0]', a float of 2 bytes at offset 32. It has 'pair', a float of 4"),
-        ({"is_on": ("nothing", c_char * 0)}, "'is_on', an integer of 1 bytes at offset 12. It has only padding there"),
+        ({"rate": ("rate", c_int)}, "'rate', a float32 at offset 8. It has 'rate', an integer of 32 bits"),
+        ({"rows": ("columns", c_int), "columns": ("rows", c_int)}, "It has 'rows', an integer of 32 bits at offset 4"),
+        ({"rows": ("rows", c_uint16)}, "It has 'rows', an integer of 16 bits at offset 0"),
+        ({"pair": ("pair", c_float)}, "'pair[0]', a float16 at offset 32. It has 'pair', a float32"),
+        ({"is_on": ("nothing", c_char * 0)}, "'is_on', an integer of 8 bits at offset 12. It has only padding there"),
     ],
 )
 def test_a_mirror_with_other_offsets_or_kinds_is_refused(changes, message):
@@ -167,6 +171,19 @@ def test_mirrors_with_bases_nesting_and_the_wrong_byte_order():
     assert "It has 'row.n', a float" in refusal(
         with_members("Row row;"), mirror(("row", mirror(("x", c_void_p), ("n", c_float))))()
     )
+
+
+def test_mirrors_whose_bytes_would_mean_other_numbers():
+    halves = taking("P", "#include <cuda_bf16.h>\nstruct P { __nv_bfloat16 a; __half b; };")
+    assert passed(halves, numpy.zeros(1, [("a", ml_dtypes.bfloat16), ("b", "f2")])) == bytes(4)
+    for element in ("f2", ml_dtypes.bfloat16):
+        assert "another layout" in refusal(halves, numpy.zeros(1, [("a", element), ("b", element)]))
+    padded = with_members("int n; float *x;")
+    assert "an integer of 64 bits" in refusal(padded, mirror(("n", c_int64), ("x", c_void_p))())
+    assert "big-endian" in refusal(padded, mirror(("n", c_int), ("x", c_int64), base=ctypes.BigEndianStructure)())
+    assert passed(padded, mirror(("n", type("Count", (c_int,), {})), ("x", c_void_p))()) == bytes(16)
+    swapped = mirror(("b", c_int), ("a", c_int))
+    assert "It has 'a', an integer of 32 bits at offset 4" in refusal(with_members("int a, b;"), swapped())
 
 
 def test_typed_values_that_only_have_the_right_size_are_refused():
@@ -237,7 +254,8 @@ def test_what_a_view_refuses(value, message):
     assert message in refusal(taking(STRIDED), value)
 
 
-def test_a_view_takes_a_stride_that_is_never_used_and_a_mirror():
+def test_a_view_takes_a_stride_that_is_never_used_a_mirror_and_none():
+    assert passed(taking(STRIDED), None) == bytes(24)
     assert passed(taking(STRIDED), array(shape=(1, 2), strides=(1 << 40, 4))) == struct.pack("Q4i", ADDRESS, 1, 2, 1, 1)
     assert passed(taking(STRIDED), mirror(("data", c_void_p), ("numbers", c_int * 4))()) == bytes(24)
 

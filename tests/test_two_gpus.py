@@ -116,7 +116,7 @@ def test_calls_that_take_turns_are_each_checked_the_whole_way_once(run):
         whole_way = []
         bind = k._signature.bind
         k._signature.bind = lambda *arguments: whole_way.append(1) or bind(*arguments)
-        for second in [None, Tensor(0)] * 3:
+        for second in [ON_0, Tensor(0)] * 3:
             launch(Tensor(0), second)
         print(len(whole_way))
     """)

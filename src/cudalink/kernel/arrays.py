@@ -37,6 +37,11 @@ class strided:
         return f"strided({self.array!r})"
 
 
+def unmarked(value: object) -> object:
+    """Return the array inside a `strided`, and any other value as it is."""
+    return value.array if isinstance(value, strided) else value
+
+
 class Framework(NamedTuple):
     """A package whose work on arrays goes on its current stream for each device.
 
@@ -125,7 +130,7 @@ def stream_for_dlpack(values: Sequence[object]) -> int | None:
 
     That is the current stream of the first value that belongs to a framework, because the launch will go there.
     """
-    values = [value.array if isinstance(value, strided) else value for value in values]
+    values = list(map(unmarked, values))
     if not any(hasattr(value, "__dlpack__") and not known_class_of(value) for value in values):
         return None
     for value in filter(known_class_of, values):

@@ -5,6 +5,7 @@ arrays and views such as accessors are in structs.py.
 """
 
 import abc
+import contextlib
 import ctypes
 import importlib
 import numbers
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from cudalink.formats import cpp_types
 from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import contexts, numerics
-from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, strided
+from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, unmarked
 from cudalink.kernel.errors import Refused
 from cudalink.kernel.mirrors import MirrorCheck
 
@@ -23,11 +24,11 @@ from cudalink.kernel.mirrors import MirrorCheck
 LOWEST_ADDRESS = 1 << 32
 _TENSOR_MAP_SIZE = 128
 _PLAIN_BYTES = ("uint8", "int8", RECORDS)
-# The classes of cuda-bindings that hold a 64-bit handle.
-_BINDINGS_HANDLES = (
-    "CUdeviceptr", "CUtexObject", "cudaTextureObject_t", "CUsurfObject", "cudaSurfaceObject_t", "CUgraphExec",
-    "cudaGraphExec_t", "CUgraphConditionalHandle", "cudaGraphConditionalHandle", "CUgraphDeviceNode",
-    "cudaGraphDeviceNode_t",
+# The classes of cuda-bindings for the handles that are pointers in C++, and for the handles that are integers.
+_POINTER_HANDLES = ("CUdeviceptr", "CUgraphExec", "cudaGraphExec_t", "CUgraphDeviceNode", "cudaGraphDeviceNode_t")
+_INTEGER_HANDLES = (
+    "CUtexObject", "cudaTextureObject_t", "CUsurfObject", "cudaSurfaceObject_t", "CUgraphConditionalHandle",
+    "cudaGraphConditionalHandle",
 )  # fmt: skip
 # The classes of cuda.core and CuPy that own such a handle.
 _HANDLE_OWNERS = ("TextureObject", "SurfaceObject", "GraphCondition")
@@ -145,10 +146,22 @@ class VectorConverter(MirroredConverter):
         if has_no_numbers(value) or self._is_stored_alike(value):
             return super().convert(value, stream)
         components = items_of(value, self._length, "components")
+        if packed := self._packed_at_once(components):
+            return Converted(packed)
         try:
             return Converted(b"".join([self._component.convert(component, None).data for component in components]))
         except Refused as refused:
             raise Refused(f"has a component that {refused}") from None
+
+    def _packed_at_once(self, components: list[Any]) -> bytes | None:
+        """Pack plain numbers with one call. Return None if any needs converting, or an error, of its own."""
+        if not isinstance(self._component, NumberConverter):
+            return None
+        classes: set[type] = set(map(type, components))
+        code, *others = {numerics.format_code(self._component.element, cls) for cls in classes} or {None}
+        with contextlib.suppress(struct.error, OverflowError):
+            return struct.pack(f"<{self._length}{code}", *components) if code and not others else None
+        return None
 
     def _is_stored_alike(self, value: Any) -> bool:
         """Detect a NumPy array whose bytes are already right, so that a long table is not converted item by item."""
@@ -223,14 +236,13 @@ class PointerConverter(Converter):
 
     def _address_in(self, value: Any) -> int:
         """Return the address that a value other than an array stands for."""
-        if isinstance(value, strided):
-            value = value.array
+        value = unmarked(value)
         if value is None:
             return 0
         if isinstance(value, ctypes.c_void_p):
             return value.value or 0
-        if (handle := _handle_in(value)) is not None:
-            return handle
+        if type(value).__name__ in _POINTER_HANDLES:
+            return int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise Refused(
                 f"is of type {type(value).__name__}, and must be an array on a GPU, None, or an address as an int"
@@ -262,8 +274,10 @@ class UnknownConverter(OpaqueConverter):
                 return Converted(address_bytes(array.address), array)
             # A double is unlikely to be given as so large an int.
             is_address = type(value) is int and (value == 0 or value >= LOWEST_ADDRESS)
-            if is_address or value is None or _handle_in(value) is not None:
+            if is_address or value is None:
                 return _ANY_POINTER.convert(value, stream)
+            if (handle := _handle_in(value)) is not None:
+                return Converted(address_bytes(handle))
         return super().convert(value, stream)
 
 
@@ -322,7 +336,7 @@ def has_no_numbers(value: Any) -> bool:
 def _handle_in(value: Any) -> int | None:
     """Return the handle that a texture, a surface, a graph or a CUdeviceptr holds. Return None for any other value."""
     name = type(value).__name__
-    if name in _BINDINGS_HANDLES:
+    if name in _POINTER_HANDLES or name in _INTEGER_HANDLES:
         return int(value)
     if name in _HANDLE_OWNERS:
         return int(value.ptr if hasattr(value, "ptr") else value.handle)

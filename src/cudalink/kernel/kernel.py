@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from cudalink import object_code
 from cudalink.build.caches import CacheArgument, resolve_caches
@@ -24,6 +25,7 @@ from cudalink.options.values import is_cuda_core
 from cudalink.program import Program
 
 __all__ = ["Kernel", "strided"]
+_Result = TypeVar("_Result")
 
 
 class Kernel:
@@ -100,11 +102,10 @@ class Kernel:
 
         Raises InputError if the call is wrong, and ToolchainError if there is no GPU or the driver fails.
         """
+        # This is `_is_traced()`, whose call would slow down every launch.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            # torch.compile cannot trace a launch. This makes it break its graph here, and run the call as it is.
-            untraced = sys.modules["torch"].compiler.disable(self.__call__)
             keywords = {"shared_memory": shared_memory, "cluster": cluster, "cooperative": cooperative, "pdl": pdl}
-            untraced(*arguments, grid=grid, block=block, stream=stream, **keywords)
+            _untraced(self.__call__)(*arguments, grid=grid, block=block, stream=stream, **keywords)
             return
         for launch in self._launcher.prepared:
             if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
@@ -121,11 +122,13 @@ class Kernel:
 
         `value` is a NumPy array or scalar, a ctypes value, bytes or an array on the GPU, of just the variable's size.
         """
-        self._builds.write(name, value)
+        write = _untraced(self._builds.write) if _is_traced() else self._builds.write
+        write(name, value)
 
     def read(self, name: str) -> bytes:
         """Return the bytes of a variable on the current device, once the device's work is done."""
-        return self._builds.read(name)
+        read = _untraced(self._builds.read) if _is_traced() else self._builds.read
+        return read(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The ObjectCode has the format's version, and its `symbol_mapping` has the signature.
@@ -133,3 +136,14 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self._signature} for {self._entry.arch}>"
+
+
+def _is_traced() -> bool:
+    """Detect that torch.compile is tracing the caller."""
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def _untraced(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Make torch.compile, which cannot trace calls of the driver, break its graph and run the method as it is."""
+    wrapped: Callable[..., _Result] = sys.modules["torch"].compiler.disable(method)
+    return wrapped

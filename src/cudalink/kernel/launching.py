@@ -32,6 +32,8 @@ class Launcher:
         """Check a call and launch it. Raise `WrongCall` or `DriverError`."""
         grid = shapes.read_grid(call.grid)
         blocks = shapes.read_blocks(call.block, call.shared_memory, call.cluster)
+        shapes.check_switch("cooperative", call.cooperative)
+        shapes.check_switch("pdl", call.pdl)
         user_stream, stream_device = (None, None) if call.stream is None else streams.read_stream(call.stream)
         arguments = self._signature.bind(call.arguments, user_stream)
         self._check_without_gpu(arguments, grid, blocks)

@@ -9,26 +9,30 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from cudalink.formats import cpp_types
 from cudalink.kernel.errors import Refused
+
+_INTEGER = "an integer"
 
 
 class _Field(NamedTuple):
     """A number or a pointer in a struct. Signed and unsigned integers have the same bytes, and so are one kind.
 
-    The kind "bytes" matches everything. It is for unions, bit-fields, arrays of bytes and types that are not known.
+    `kind` is "an integer", "bytes", or a float's name such as "a float32". The kind "bytes" matches everything. It is
+    for unions, bit-fields, arrays of bytes and types that are not known.
     """
 
     path: str
     offset: int
     size: int
-    kind: Literal["an integer", "a float", "a small float", "bytes"]
+    kind: str = _INTEGER
 
     def __str__(self) -> str:
         name = f"'{self.path}', " if self.path else ""
-        return f"{name}{self.kind.replace('small ', '')} of {self.size} bytes at offset {self.offset}"
+        size = f" of {8 * self.size} bits" if self.kind == _INTEGER else ""
+        return f"{name}{self.kind}{size} at offset {self.offset}"
 
 
 class MirrorCheck:
@@ -59,7 +63,7 @@ def _compare(cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_Fie
         if is_moved or not _matches(wanted, found):
             raise Refused(
                 f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
-                "Fix its fields, or pass a dict for a struct and a tuple for a vector"
+                "Fix its fields, or pass a dict for a struct or a tuple for a vector. Plain `bytes` are not checked"
             )
 
 
@@ -67,34 +71,36 @@ def _matches(wanted: _Field, found: _Field | None) -> bool:
     if found is None:
         return False
     # ctypes has no floats of 8 or 16 bits, so their bits are held in integers, several at a time for a vector.
-    if found.kind == "bytes" or (wanted.kind, found.kind) == ("a small float", "an integer"):
+    is_small_float = wanted.kind != _INTEGER and wanted.size <= 2
+    if found.kind == "bytes" or (is_small_float and found.kind == _INTEGER):
         return True
-    # A wider integer, such as an int for a bool, only spills into padding. A member in that place would fail.
-    is_wide_enough = found.size >= wanted.size if found.kind == "an integer" else found.size == wanted.size
-    return (wanted.offset, wanted.kind) == (found.offset, found.kind) and is_wide_enough
+    # A bool is often mirrored as an int, which only spills into padding. A member in that place would not match.
+    has_size = found.size == wanted.size or wanted.size == 1
+    return (wanted.offset, wanted.kind) == (found.offset, found.kind) and has_size
 
 
 def _joined(path: str, name: str) -> str:
     return ".".join(filter(None, (path, name)))
 
 
-def _number(path: str, offset: int, size: int, is_float: bool) -> _Field:
-    if not is_float:
-        return _Field(path, offset, size, "an integer")
-    return _Field(path, offset, size, "a float" if size > 2 else "a small float")
+def _number(path: str, offset: int, element: str) -> _Field:
+    """Return the field for an element with NumPy's name, such as "uint8" or "bfloat16"."""
+    return _Field(path, offset, cpp_types.size_of(element), f"a {element}" if "float" in element else _INTEGER)
+
+
+def _big_endian(path: str) -> Refused:
+    return Refused(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")
 
 
 def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator[_Field]:
     """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are skipped."""
     match cpp_type:
         case cpp_types.Pointer():
-            yield _Field(path, offset, cpp_type.size, "an integer")
+            yield _Field(path, offset, cpp_type.size)
         case cpp_types.Numeric(element=element, length=length) if not element.endswith("128"):
             size = cpp_types.size_of(element)
             for index in range(length):
-                yield _number(
-                    f"{path}[{index}]" if length > 1 else path, offset + index * size, size, "float" in element
-                )
+                yield _number(f"{path}[{index}]" if length > 1 else path, offset + index * size, element)
         case cpp_types.FixedArray(element=item) if item.size > 1:
             for index in range(cpp_type.length):
                 yield from _cpp_fields(item, f"{path}[{index}]", offset + index * item.size)
@@ -103,12 +109,12 @@ def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator
                 if member.bits is None:
                     yield from _cpp_fields(member.type, _joined(path, member.name), offset + member.offset)
         case cpp_types.View():
-            yield _Field(_joined(path, "the address"), offset + cpp_type.pointer_offset, 8, "an integer")
+            yield _Field(_joined(path, "the address"), offset + cpp_type.pointer_offset, 8)
             size = cpp_types.size_of(cpp_type.index)
             for noun, starts in (("length", cpp_type.extent_offsets), ("stride", cpp_type.stride_offsets)):
                 for axis, start in enumerate(starts):
                     if start is not None:
-                        yield _Field(_joined(path, f"{noun} {axis}"), offset + start, size, "an integer")
+                        yield _Field(_joined(path, f"{noun} {axis}"), offset + start, size)
 
 
 def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_Field]:
@@ -126,8 +132,11 @@ def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_Field]:
             yield from _ctypes_fields(cls._type_, f"{path}[{index}]", offset + index * ctypes.sizeof(cls._type_))
     elif issubclass(cls, ctypes.Array | ctypes.Union):
         yield _Field(path, offset, size, "bytes")
+    elif getattr(cls, "__ctype_le__", None) not in (None, cls) and getattr(cls, "__ctype_be__", None) is cls:
+        raise _big_endian(path)
     else:
-        yield _number(path, offset, size, issubclass(cls, ctypes.c_float | ctypes.c_double))
+        is_float = issubclass(cls, ctypes.c_float | ctypes.c_double)
+        yield _number(path, offset, f"{'float' if is_float else 'int'}{8 * size}")
 
 
 def _numpy_items(dtype: Any, count: int, path: str, offset: int) -> Iterator[_Field]:
@@ -151,11 +160,11 @@ def _numpy_fields(dtype: Any, path: str, offset: int) -> Iterator[_Field]:
         name = path if len(dtype.shape) == 1 else f"{path}.flat"
         yield from _numpy_items(dtype.base, math.prod(dtype.shape), name, offset)
     elif not dtype.isnative:
-        raise Refused(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")
+        raise _big_endian(path)
     elif dtype.kind == "c":
         half = dtype.itemsize // 2
-        yield from (_number(f"{path}[{index}]", offset + index * half, half, True) for index in range(2))
-    elif dtype.kind in "biuf":
-        yield _number(path, offset, dtype.itemsize, dtype.kind == "f")
+        yield from (_number(f"{path}[{index}]", offset + index * half, f"float{8 * half}") for index in range(2))
+    elif dtype.kind in "biu" or "float" in dtype.name:
+        yield _number(path, offset, dtype.name)
     else:
         yield _Field(path, offset, dtype.itemsize, "bytes")

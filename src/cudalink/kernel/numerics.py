@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import numbers
 import operator
+import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,10 +16,13 @@ from cudalink.kernel.arrays import is_numpy_scalar
 from cudalink.kernel.errors import Refused
 
 # The `struct` module's formats. It checks an integer's range, and refuses a finite float that would become infinite.
-INTEGER_FORMATS = {
+_INTEGER_FORMATS = {
     "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"
 }  # fmt: skip
-FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
+_FLOAT_FORMATS = {"float16": "e", "float32": "f", "float64": "d"}
+# The `struct` module reads these classes just as the encoders do. NumPy's bool and long double are left out.
+_INTEGER_CLASSES = r"builtins\.(int|bool)|numpy\.u?(int\d+|longlong)"
+_FLOAT_CLASSES = rf"{_INTEGER_CLASSES}|builtins\.float|numpy\.float(16|32|64)"
 
 
 class _SmallFloat(NamedTuple):
@@ -67,7 +72,7 @@ def _pack_power_of_two(number: float) -> bytes:
 
 
 _FLOAT_PACKERS: dict[str, Callable[[float], bytes]] = {
-    **{element: struct.Struct(f"<{code}").pack for element, code in FLOAT_FORMATS.items()},
+    **{element: struct.Struct(f"<{code}").pack for element, code in _FLOAT_FORMATS.items()},
     "bfloat16": _SmallFloat(2, fraction_bits=7, bias=127, largest=0x7F7F, nan=0x7FC0, infinity=0x7F80).pack,
     "float8_e4m3fn": _SmallFloat(1, fraction_bits=3, bias=7, largest=0x7E, nan=0x7F).pack,
     "float8_e5m2": _SmallFloat(1, fraction_bits=2, bias=15, largest=0x7B, nan=0x7E, infinity=0x7C).pack,
@@ -88,6 +93,17 @@ def encoder_for(element: str) -> Callable[[object], bytes]:
         return number.to_bytes(size, "little", signed=number < 0)
 
     return encode
+
+
+@functools.lru_cache
+def format_code(element: str, cls: type) -> str | None:
+    """Return the code with which the `struct` module checks and packs this class of number just as the encoder does."""
+    if element == "bool":
+        return "?" if cls is bool else None
+    for formats, classes in ((_INTEGER_FORMATS, _INTEGER_CLASSES), (_FLOAT_FORMATS, _FLOAT_CLASSES)):
+        if element in formats and re.fullmatch(classes, f"{cls.__module__}.{cls.__name__}"):
+            return formats[element]
+    return None
 
 
 def range_of(element: str, bits: int | None = None) -> range:

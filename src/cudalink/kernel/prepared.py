@@ -19,11 +19,11 @@ place, with the full path's constants. Whatever differs makes the function retur
 path, which launches it or says what is wrong.
 """
 
+import contextlib
 import functools
 import operator
-import re
 import struct
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -36,9 +36,6 @@ from cudalink.kernel.signature import Arguments, ArgumentValue, Path
 from cudalink.toolchain import driver
 
 _ANSWERS_KEPT = 1024
-# The `struct` module packs these classes just as numerics.py does. NumPy's bool and long double are left out.
-_INTEGER_CLASSES = r"builtins\.(int|bool)|numpy\.u?(int\d+|longlong)"
-_FLOAT_CLASSES = rf"{_INTEGER_CLASSES}|builtins\.float|numpy\.float(16|32|64)"
 
 
 # It takes the fields of a Call, and returns whether it launched the kernel.
@@ -73,6 +70,7 @@ class _LauncherText:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._constants: dict[str, object] = {}
+        self._indent = ""
 
     def constant(self, value: object) -> str:
         """Return a name by which the lines can refer to an object."""
@@ -87,7 +85,15 @@ class _LauncherText:
         return name
 
     def add(self, line: str) -> None:
-        self._lines.append(line)
+        self._lines.append(self._indent + line)
+
+    @contextlib.contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """Put the lines that are added meanwhile under an `if`."""
+        self.add(f"if {condition}:")
+        self._indent = "    "
+        yield
+        self._indent = ""
 
     def require(self, condition: str) -> None:
         self.add(f"if not ({condition}): return False")
@@ -179,6 +185,11 @@ class _ArgumentEmitter:
         self._fields = _Fields(len(arguments.data))
         self._values = {value.path: value for value in arguments.values}
         self._defaults: dict[Path, str] = {}
+        # The first array of each framework decides the device and the stream, so it must be there in every call.
+        self._first_arrays: dict[Framework | None, Path] = {}
+        for path, array in arguments.arrays.items():
+            self._first_arrays.setdefault(array.framework, path)
+        self._first_arrays.pop(None, None)
         self._names: dict[Path, str] = {path: f"argument_{path[0]}" for path in self._values if len(path) == 1}
 
     def emit(self) -> _Fields:
@@ -197,7 +208,8 @@ class _ArgumentEmitter:
         if len(value.path) > 1:
             self._names[value.path] = self._emit_access(value.path[:-1], value.path[-1])
         name = self._names[value.path]
-        text.require_class(name, value.given)
+        if not self._example_for_optional(value):
+            text.require_class(name, value.given)
         if not value.is_split:
             return
         if isinstance(value.given, Mapping) and type(value.given) is not dict:
@@ -205,6 +217,18 @@ class _ArgumentEmitter:
             text.require_equal(f"{name}.keys()", frozenset(value.given))
         else:
             text.require_equal(f"len({name})", len(value.given))
+
+    def _example_for_optional(self, value: ArgumentValue) -> Path | None:
+        """For a pointer that may be an array in one call and None in the next, return the path of such an array.
+
+        Otherwise a kernel with six optional tensors would need 64 launchers.
+        """
+        if not isinstance(value.converter, converters.PointerConverter) or value.path in self._first_arrays.values():
+            return None
+        if value.given is None:
+            return next(iter(self._first_arrays.values()), None)
+        array = self._arguments.arrays.get(value.path)
+        return value.path if array and array.framework else None
 
     def _emit_access(self, parent: Path, key: object) -> str:
         """Return the name of a variable that holds a member or an item of the value at `parent`."""
@@ -219,9 +243,15 @@ class _ArgumentEmitter:
     def _emit_conversion(self, value: ArgumentValue, converted: Converted) -> None:
         """Generate the quickest lines that check a value which has no parts, and add its field."""
         name = self._names[value.path]
-        known = arrays.known_class_of(value.given.array if isinstance(value.given, strided) else value.given)
-        if converted.array and known:
-            self._emit_known_array(value, known, converted.array)
+        if like := self._example_for_optional(value):
+            address = self._text.variable("0")
+            with self._text.only_if(f"{name} is not None"):
+                self._text.require_class(name, self._values[like].given)
+                self._text.add(f"{address} = {self._emit_known_array(value, like)}")
+            self._fields.add(value.offset, "Q", address)
+        elif converted.array and arrays.known_class_of(arrays.unmarked(value.given)):
+            address = self._emit_known_array(value, like=value.path)
+            self._fields.add(value.offset + value.converter.address_offset, "Q", address)
         elif code := _format_code(value):
             self._fields.add(value.offset, code, name)
         elif _is_plain_address(value):
@@ -236,21 +266,25 @@ class _ArgumentEmitter:
             else:
                 self._fields.add(value.offset, f"{len(converted.data)}s", data)
 
-    def _emit_known_array(self, value: ArgumentValue, known: KnownClass, array: DeviceArray) -> None:
-        """Require an array to be like the example, and add the fields for its address, shape and strides."""
+    def _emit_known_array(self, value: ArgumentValue, like: Path) -> str:
+        """Require a value to be an array like the array at the path `like`. Return the name of its address."""
         text, converter, given = self._text, value.converter, self._names[value.path]
         is_view = isinstance(converter, structs.ViewConverter)
-        if isinstance(value.given, strided):
-            example = _KnownArray(text, known, text.variable(f"{given}.array"), value.given.array)
-            text.require_class(example.name, value.given.array)
+        array = arrays.unmarked(self._values[like].given)
+        known = arrays.known_class_of(array)
+        assert known is not None
+        if isinstance(self._values[like].given, strided):
+            example = _KnownArray(text, known, text.variable(f"{given}.array"), array)
+            text.require_class(example.name, array)
+            # The full path refuses an array whose strides cannot be read, such as a nested tensor.
+            text.add(example.expression(known.layout))
         else:
-            example = _KnownArray(text, known, given, value.given)
+            example = _KnownArray(text, known, given, array)
             if known.is_contiguous and not is_view:
                 text.require(example.expression(known.is_contiguous))
-        example.require_traits_and_device(contexts.device_of(array))
+        example.require_traits_and_device(contexts.device_of(self._arguments.arrays[like]))
         if converter.alignment > 1:
             text.require(f"not {example.address} & {converter.alignment - 1}")
-        self._fields.add(value.offset + converter.address_offset, "Q", example.address)
 
         # The converter itself checks each new dtype. For a view, it also checks each new shape and packs it.
         convert = functools.partial(_bytes_around_address, converter)
@@ -261,8 +295,12 @@ class _ArgumentEmitter:
             self._fields.add(value.offset, f"{converter.address_offset}s", f"{around}[0]")
             self._fields.add(value.offset + end, f"{converter.size - end}s", f"{around}[1]")
         elif known.elements:
-            is_as_before = f"{example.elements} is {text.constant(example.evaluate(known.elements))}"
-            text.require(f"{is_as_before} or {text.remembered(convert, example.elements, given)}")
+            is_accepted = text.remembered(convert, example.elements, given)
+            if like == value.path:
+                as_before = text.constant(example.evaluate(known.elements))
+                is_accepted = f"{example.elements} is {as_before} or {is_accepted}"
+            text.require(is_accepted)
+        return example.address
 
 
 class _KnownArray:
@@ -306,15 +344,9 @@ def _bytes_around_address(converter: Converter, array: object) -> tuple[bytes, b
 
 
 def _format_code(value: ArgumentValue) -> str | None:
-    """Return the `struct` module's code for a number that it checks and packs just as the number's converter does."""
-    if not isinstance(value.converter, converters.NumberConverter):
-        return None
-    element, cls = value.converter.element, type(value.given)
-    if element == "bool":
-        return "?" if cls is bool else None
-    for formats, classes in ((numerics.INTEGER_FORMATS, _INTEGER_CLASSES), (numerics.FLOAT_FORMATS, _FLOAT_CLASSES)):
-        if element in formats and re.fullmatch(classes, f"{cls.__module__}.{cls.__name__}"):
-            return formats[element]
+    if isinstance(value.converter, converters.NumberConverter):
+        cls: type = type(value.given)
+        return numerics.format_code(value.converter.element, cls)
     return None
 
 
@@ -368,6 +400,8 @@ def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, by
     """Check and pack a call's keywords as the full path does."""
     grid, block, shared_memory, cluster, cooperative, pdl = keywords
     blocks = shapes.read_blocks(block, shared_memory, cluster)
+    shapes.check_switch("cooperative", cooperative)
+    shapes.check_switch("pdl", pdl)
     configuration = function.configure(blocks, cooperative, pdl)
     if grid:
         shapes.check_grid(function.entry, grid, blocks)

@@ -1,6 +1,7 @@
 """Read the grid, block, cluster and shared memory of a launch, and check them against a kernel's limits."""
 
 import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from cudalink.formats.entry_points import EntryPoint
@@ -59,6 +60,12 @@ def read_blocks(block: object, shared_memory: object, cluster: object) -> Blocks
         None if shared_memory is None else read_shared_memory(shared_memory),
         None if cluster is None else read_dimensions("cluster", cluster),
     )
+
+
+def check_switch(what: str, given: object) -> None:
+    """Raise `WrongCall` unless the keyword `what` is a bool, None, 0 or 1. Any text, even "no", would count as true."""
+    if not isinstance(given, Hashable) or given not in (None, False, True):
+        raise WrongCall(f"{what} is {given!r}, and must be True or False")
 
 
 def _as_ints(what: str, given: Any) -> Ints:

@@ -98,6 +98,8 @@ class Signature:
             parts = converter.split(given)
         except Refused as refused:
             raise WrongCall(f"{self._subject(path)} {refused}") from None
+        except UNREADABLE as error:
+            raise WrongCall(f"{self._subject(path)} cannot be read: {error!r}") from error
         yield ArgumentValue(path, given, converter, offset, is_split=parts is not None)
         for part in parts or ():
             yield from self._values_in((*path, part.key), part.value, part.converter, offset + part.offset)

@@ -66,7 +66,7 @@ class StructConverter(MirroredConverter):
         if missing:
             # Indexing a defaultdict would add the missing members to it.
             default = value.default_factory()  # type: ignore[attr-defined]
-            if type(default) is int and default == 0:
+            if type(default) in (int, float, bool) and default == 0:
                 return [*parts, SubValue(missing[0][0], default, _ZEROS, 0)]
             parts += [SubValue(name, default, *self._members[name]) for name, *_ in missing]
         return parts
@@ -207,7 +207,7 @@ class ViewConverter(MirroredConverter):
     """An accessor, a TensorInfo, a span or an mdspan. It takes an array, and stores its address, shape and strides."""
 
     def __init__(self, view: cpp_types.View) -> None:
-        super().__init__(view, "an array on a GPU")
+        super().__init__(view, "an array on a GPU, or None")
         self._view = view
         self._pointer = converters.PointerConverter(view.pointer)
         self._element_size = view.pointer.pointee.size if view.pointer.pointee else 1
@@ -217,6 +217,8 @@ class ViewConverter(MirroredConverter):
         self.alignment = self._pointer.alignment
 
     def convert(self, value: Any, stream: int | None) -> Converted:
+        if value is None:
+            return Converted(bytes(self.size))
         is_bytes = converters.is_record(value) or arrays.is_numpy_scalar(value)
         array = None if is_bytes else arrays.read_array(value, stream, any_strides=True)
         if array is None:
