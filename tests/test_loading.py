@@ -5,7 +5,7 @@ from support import KERNEL, NVRTC, build, needs, needs_link
 
 from cudalink import CUDAError, ToolchainError, set_default_cache
 from cudalink.arch import Arch
-from cudalink.kernel import loading
+from cudalink.kernel import hand_over
 from cudalink.toolchain import driver
 from cudalink.utils import InMemoryProgramCache
 
@@ -18,7 +18,7 @@ def load(mocker):
     ptx = build(KERNEL, "ptx")
     mocker.patch.object(driver, "version", return_value=(NVRTC[0], 0))
     mocker.patch.object(driver, "device_arch", return_value=Arch(80))
-    convert = mocker.patch.object(loading, "convert")
+    convert = mocker.patch.object(hand_over, "convert")
 
     def run():
         type(ptx).from_ptx(ptx.code).get_kernel("store")

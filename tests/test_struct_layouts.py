@@ -21,7 +21,7 @@ from cudalink.backends.nvrtc import api, signatures
 from cudalink.build import describing, serving
 from cudalink.formats import stored_types
 from cudalink.formats.cpp_types import FixedArray, Member, Numeric, Pointer, Struct, View, size_of
-from cudalink.kernel import description
+from cudalink.kernel.compiler import compile_for
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -155,7 +155,7 @@ TAKES_PAIR = PAIR + 'extern "C" __global__ void k(Pair p, float *out) { *out = p
 @pytest.mark.filterwarnings("ignore:.*ptxas info")
 def test_options_leave_the_layout_as_it_is(options):
     source = "enum class E : unsigned { A }; struct S { E e; }; __global__ void k(S) {} // the end \\"
-    code = description.compile_for(program(source, **options), "k", cache=False)
+    code = compile_for(program(source, **options), "k", cache=False)
     _, types = stored_types.split(code.symbol_mapping[signatures.expression_for("k")].decode())
     assert types == {0: Struct("S", 4, (Member("e", scalar("uint32"), 0),), alignment=4)}
 

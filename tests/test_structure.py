@@ -16,7 +16,7 @@ ROOMS = [
 ]  # fmt: skip
 # Loading may need a link, and the other two are there for pickles.
 UPWARD = {
-    "object_code.py": "cudalink.kernel.loading",
+    "object_code.py": "cudalink.kernel.hand_over",
     "bundle.py": "cudalink.bundles",
     "bundle_file.py": "cudalink.bundles",
 }
@@ -42,7 +42,7 @@ def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
             top, _, rest = name.partition(".")
             if top == "cudalink" and rest and not name.startswith(UPWARD.get(path.name, "-")):
                 assert ROOMS.index(rest.partition(".")[0]) <= ROOMS.index(room), f"{path} imports {name}"
-            assert top != "cuda" or room in ("toolchain", "backends") or path.name == "loading.py", (
+            assert top != "cuda" or room in ("toolchain", "backends") or path.name == "hand_over.py", (
                 f"{path} imports {name}"
             )
 

@@ -255,4 +255,4 @@ def test_a_struct_with_another_layout_on_the_second_gpu_is_refused(run):
         launch({"a": 1})
     """, release=NVRTC)  # fmt: skip
     assert lines[0] == "sm_80 on GPU 0 in stream 0"
-    assert "other types in the build for GPU 1" in lines[1]
+    assert "the build for GPU 1, or has different parameters there than for sm_80" in lines[1]

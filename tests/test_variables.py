@@ -5,6 +5,7 @@ import contextlib
 import pathlib
 import pickle
 import textwrap
+import types
 import warnings
 
 import numpy
@@ -23,8 +24,9 @@ from support import (
     without_compiler,
 )
 
-from cudalink import InputError, Kernel, Program, ProgramOptions
+from cudalink import InputError, Kernel, Program, ProgramOptions, object_code, strided
 from cudalink.backends.nvrtc import api, traced
+from cudalink.kernel import contexts
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle
 
@@ -39,7 +41,7 @@ __global__ void backward(float *p, int n) { *p /= gain; calls += n; }
 template <int N> __global__ void scale(float *p) { *p *= N * gain; }
 int main() {}
 """
-APART = r"a<1> and b<1> are built apart, so each gets its own copy of '%s'.*instantiate the templates explicitly"
+APART = r"a<1> and b<1> are built apart, so each gets its own copy of '%s'.*one copy, instantiate the templates"
 
 
 def module_of(kernel):
@@ -220,6 +222,39 @@ def test_the_remedies_work():
     assert module_of(Kernel(code, "a<1>")) is module_of(Kernel(code, "b<1>"))
 
 
+@pytest.mark.parametrize("order", ["plain a<1>", "idle<1> plain a<1>", "idle<1> a<1> plain"])
+def test_the_remedy_for_a_plain_kernel_and_an_instance_is_to_make_the_instance_first(order):
+    declarations = "__device__ int v; __global__ void plain() { ++v; } template <int> __global__ void idle() {}"
+    source = templates(declarations, "*p = v", "*p = v")
+    *accepted, refused = order.split()
+    for name in accepted:
+        Kernel(source, name)
+    with pytest.raises(InputError, match="make the Kernel for a<1> before the Program's other Kernels"):
+        Kernel(source, refused)
+    source = templates(declarations, "*p = v", "*p = v")
+    kernels = {name: Kernel(source, name) for name in ["a<1>", *order.split()]}
+    assert module_of(kernels["a<1>"]) is module_of(kernels["plain"])
+
+
+@needs(installed("cuda.core"), "cuda.core")
+def test_kernels_of_an_object_code_of_cuda_core_share_while_it_lives():
+    ours = program("__device__ int v; __global__ void a() { ++v; } __global__ void b() { --v; }").compile("cubin")
+    theirs, other = ours.to_cuda_core(), ours.to_cuda_core()
+    assert module_of(Kernel(theirs, "a")) is module_of(Kernel(theirs, "b")) is not module_of(Kernel(other, "b"))
+    key = id(theirs)
+    del theirs
+    assert key not in object_code._wrappers
+
+
+@pytest.mark.parametrize("mark", [lambda view: view, strided], ids=["plain", "strided"])
+@pytest.mark.parametrize("stride", [0, 8, -4])
+def test_a_value_that_is_not_contiguous_is_refused(mark, stride):
+    kernel = Kernel(program("__constant__ float table[8];" + KERNEL), "store")
+    interface = {"data": (1 << 46, False), "typestr": "<f4", "shape": (8,), "strides": (stride,)}
+    with pytest.raises(InputError, match=r"^The value for 'table' is not C-contiguous. Pass a contiguous copy\.$"):
+        kernel.write("table", mark(types.SimpleNamespace(__cuda_array_interface__=interface)))
+
+
 def test_instances_of_one_template_get_a_warning_only_if_they_store_to_the_variable():
     source = templates("__device__ int v, w;", "*p = w", "atomicAdd(&v, N)")
     with warnings.catch_warnings(action="error"):
@@ -318,6 +353,36 @@ class TestOnTwoPretendedGpus:
         lines = self.run(two_gpus, f"__device__ int v; __global__ void idle(int *) {{}} {self.READERS}", script)
         assert [line for line in lines if " " not in line] == ["idle", "first", "second"]
 
+    @pytest.mark.parametrize(
+        ("steps", "owner", "is_set_again"),
+        [
+            ("use(PRIMARY), use(GREEN), write(PRIMARY)", None, False),
+            ("write(GREEN), use(PRIMARY)", None, False),
+            ("write(GREEN)", "PRIMARY", False),
+            # This is a context that has a copy of its own, whose address is then used again.
+            ("write(GREEN)", "GREEN", True),
+        ],
+    )
+    def test_a_copy_stays_set_while_any_of_its_contexts_lives(self, two_gpus, steps, owner, is_set_again):
+        script = f"""
+            from cudalink.kernel import contexts
+            PRIMARY, GREEN = 1, 5
+            contexts.current_device, contexts.owner_at = lambda: 0, lambda address: {owner}
+            kernel = Kernel(program(sys.argv[1]), "k<1>")
+            def use(context):
+                with contexts.pushed(context):
+                    kernel.read("v")
+            def write(context):
+                with contexts.pushed(context):
+                    kernel.write("v", bytes(4))
+            {steps}
+            contexts.id_of = lambda context: None if context == GREEN else context
+            print("destroyed")
+            use(PRIMARY)
+        """
+        lines = self.run(two_gpus, f"__device__ int v; {self.READERS}", script)
+        assert ("set 0 on 0" in lines[lines.index("destroyed") :]) == is_set_again
+
     def test_a_write_waits_for_a_source_on_another_gpu(self, two_gpus):
         script = """
             interface = {"data": (1 << 44, False), "shape": (1,), "typestr": "<i4"}
@@ -367,6 +432,21 @@ def second_context():
         yield context
     finally:
         driver.call("cuCtxDestroy", context)
+
+
+@contextlib.contextmanager
+def green_context():
+    """Give a green context of GPU 0, as a context's handle, and destroy it afterwards."""
+    api = driver.bindings()
+    resource = driver.call("cuDeviceGetDevResource", 0, api.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    status, parts, _, _ = api.cuDevSmResourceSplitByCount(1, resource, 0, 8)
+    assert not status
+    description = driver.call("cuDevResourceGenerateDesc", parts[:1], 1)
+    green = driver.call("cuGreenCtxCreate", description, 0, api.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
+    try:
+        yield driver.call("cuCtxFromGreenCtx", green)
+    finally:
+        driver.call("cuGreenCtxDestroy", green)
 
 
 @pytest.mark.gpu
@@ -426,6 +506,23 @@ class TestOnAGpu:
             Kernel(source, "count")(grid=1, block=1)
             assert self.number(count, "calls") == 12
         assert (self.number(count, "calls"), self.number(count, "bias")) == (10, 22)
+
+    @needs(NVRTC >= (12, 8), "green contexts")
+    @pytest.mark.parametrize("primary_comes", ["first", "second", "after the destruction"])
+    def test_destroying_a_green_context_does_not_bring_an_old_write_back(self, source, primary_comes):
+        count = Kernel(source, "count")
+        contexts.start()
+        with contexts.pushed(contexts.primary_context(0)):
+            if primary_comes == "first":
+                assert self.number(count, "calls") == 0
+            with green_context() as green:
+                with contexts.pushed(green):
+                    count.write("calls", numpy.int32(10))
+                    count(grid=1, block=1)
+                    assert self.number(count, "calls") == 11
+                if primary_comes == "second":
+                    assert self.number(count, "calls") == 11
+            assert self.number(count, "calls") == 11
 
     @needs(installed("torch"), "PyTorch")
     def test_a_later_copy_gets_its_value_during_a_capture(self, source):

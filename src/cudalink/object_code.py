@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -19,9 +20,9 @@ from cudalink.options.values import is_cuda_core, string
 if TYPE_CHECKING:
     from cudalink.formats.info import CodeInfo
     from cudalink.kernel.compilations import Compilations
-    from cudalink.kernel.loading import HandedOver
+    from cudalink.kernel.hand_over import HandedOver
 
-Module = bytes | bytearray | memoryview | str | os.PathLike[str]
+CodeArgument = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
 SymbolMapping = dict[Any, Any]
 """Name expressions and their mangled names. Either may be str or bytes."""
@@ -29,6 +30,9 @@ SymbolMapping = dict[Any, Any]
 _PICKLE_VERSION = 4
 _NO_FACTS = Facts()
 _load_lock = threading.Lock()
+# These stand for cuda.core's ObjectCodes, by their `id`. Hashing such an object would load it onto a GPU.
+_wrappers: dict[int, ObjectCode] = {}
+_wrappers_lock = threading.Lock()
 
 
 class ObjectCode:
@@ -56,32 +60,32 @@ class ObjectCode:
         raise NotConstructible("Make an ObjectCode with Program.compile, Linker.link or an ObjectCode.from_* method.")
 
     @staticmethod
-    def from_cubin(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_cubin(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap machine code for one architecture."""
         return wrap(module, "cubin", name, symbol_mapping)
 
     @staticmethod
-    def from_ptx(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_ptx(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap PTX. A str is a path, not the text."""
         return wrap(module, "ptx", name, symbol_mapping)
 
     @staticmethod
-    def from_ltoir(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_ltoir(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap LTO-IR, which must be linked before it can run."""
         return wrap(module, "ltoir", name, symbol_mapping)
 
     @staticmethod
-    def from_fatbin(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_fatbin(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap a fatbin."""
         return wrap(module, "fatbin", name, symbol_mapping)
 
     @staticmethod
-    def from_object(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_object(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap a host object, as made by ``nvcc -dc``."""
         return wrap(module, "object", name, symbol_mapping)
 
     @staticmethod
-    def from_library(module: Module, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
+    def from_library(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
         """Wrap a static library of host objects."""
         return wrap(module, "library", name, symbol_mapping)
 
@@ -137,9 +141,9 @@ class ObjectCode:
 
     def to_cuda_core(self) -> Any:
         """The same code as a new ``cuda.core.ObjectCode``."""
-        from cudalink.kernel import loading
+        from cudalink.kernel import hand_over
 
-        return loading.convert(self._code, self._kind, self._name, self.symbol_mapping)
+        return hand_over.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression.
@@ -160,12 +164,12 @@ class ObjectCode:
         return self._load().handle
 
     def _load(self) -> HandedOver:
-        from cudalink.kernel import loading
+        from cudalink.kernel import hand_over
 
         with _load_lock:
             if self._loaded is None:
                 label = f"'{_name_or_path(self) or self._kind}'"
-                self._loaded = loading.HandedOver(
+                self._loaded = hand_over.HandedOver(
                     Source(self._name, self._kind, content(self), label), self.symbol_mapping
                 )
             return self._loaded
@@ -212,7 +216,7 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
     return make(code, kind, name, names, kernels, origins, Facts(unfilled, dynamic_shared))
 
 
-def wrap(module: Module, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
+def wrap(module: CodeArgument, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
     """Check a user's arguments, and `make` an ObjectCode of them."""
     if isinstance(module, bytes | bytearray | memoryview):
         size = module.nbytes if isinstance(module, memoryview) else len(module)
@@ -253,9 +257,19 @@ def coerce(code: Any) -> ObjectCode:
     if isinstance(code, ObjectCode):
         return code
     if is_cuda_core(code, "ObjectCode"):
-        return wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+        return _wrapper_of(code)
     hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
+
+
+def _wrapper_of(code: Any) -> ObjectCode:
+    """Return the same ObjectCode each time for an ObjectCode of cuda.core, so that its Kernels share variables."""
+    wrapper = wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+    with _wrappers_lock:
+        if _wrappers.get(id(code)) != wrapper:
+            _wrappers[id(code)] = wrapper
+            weakref.finalize(code, _wrappers.pop, id(code), None)
+        return _wrappers[id(code)]
 
 
 def merged_names(codes: Iterable[ObjectCode]) -> SymbolMapping:
@@ -272,6 +286,11 @@ def in_memory(code: ObjectCode) -> ObjectCode:
     """The same code, no longer tied to a file."""
     name = _name_or_path(code)
     return make(content(code), code._kind, name, code._names, code._kernels, code._origins, code._facts)
+
+
+def with_names(code: ObjectCode, names: SymbolMapping) -> ObjectCode:
+    """Return the same code with another `symbol_mapping`."""
+    return make(code._code, code._kind, code._name, names, code._kernels, code._origins, code._facts)
 
 
 def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cudalink import object_code
+from cudalink.arch import Arch
 from cudalink.backends.base import RunOptions
 from cudalink.build import Built, build
 from cudalink.build.caches import CacheArgument, resolve_caches
@@ -15,6 +17,7 @@ from cudalink.bundles import active_spools
 from cudalink.errors import ClosedError, InputError, InputTypeError, UnknownLanguage, warn
 from cudalink.formats import files
 from cudalink.formats.source import Source
+from cudalink.includes.manifest import Manifest
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions, read_settings
@@ -39,8 +42,6 @@ class Program(Reusable):
     The options are copied. `headers` maps include names to their text, and is searched before the disk.
     A Program can be compiled many times, and from several threads.
     """
-
-    _run_options = RunOptions()
 
     def __init__(
         self,
@@ -70,6 +71,8 @@ class Program(Reusable):
             reads_headers = may_read_headers(main, self._settings)
             self._inputs = CompileInputs((main, *companions), self._settings, arch, reads_headers)
         self._pch_status: PCHStatusType | None = None
+        self._run_options = RunOptions()
+        self._manifest: Manifest | None = None
         self._compilations: Compilations | None = None
 
     @classmethod
@@ -144,6 +147,8 @@ class Program(Reusable):
     def _note(self, built: Built) -> None:
         """Keep the status of a compile, and warn if this machine cannot run what it gave."""
         self._pch_status = built.result.pch_status
+        if built.result.manifest is not None:
+            self._manifest = built.result.manifest
         job = built.plan.job
         # PTX has a warning of its own, and a linker or a bundle's answer was chosen to suit the driver.
         is_checked = self._linker is not None or job.target == "ptx" or built.from_bundle
@@ -195,6 +200,26 @@ class Program(Reusable):
         """The C++ that it holds in memory."""
         sources = self._inputs.sources if self._inputs else ()
         return [source.data for source in sources if source.kind in ("c++", "header")]
+
+    def _copy_for_kernel(self, gpu: Arch | None) -> Program:
+        """Return a copy that stays open when this Program is closed, and whose `_manifest` lists the headers it reads.
+
+        With a `gpu`, the copy compiles for that kind of GPU.
+        """
+        copied = copy.copy(self)
+        copied._linker = copy.copy(self._linker)
+        copied._handle = copied._compilations = copied._manifest = None
+        copied._run_options = RunOptions(list_headers=True)
+        if gpu and copied._inputs:
+            copied._inputs = copied._inputs._replace(arch=gpu)
+        if gpu and copied._linker and copied._linker._inputs:
+            copied._linker._inputs = copied._linker._inputs._replace(arch=gpu)
+        return copied
+
+    def _make_relocatable(self) -> None:
+        self._settings = self._settings.with_fields(relocatable_device_code=True)
+        if self._inputs:
+            self._inputs = self._inputs._replace(settings=self._settings)
 
     def _drop_inputs(self) -> None:
         self._inputs = None

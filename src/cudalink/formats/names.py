@@ -64,6 +64,16 @@ def listed(symbols: Collection[str]) -> str:
     return ", ".join(map(quoted, sorted(symbols)[:_SYMBOLS_SHOWN]))
 
 
+def about_search(label: str, what: str, name: str, matches: Collection[str], symbols: Collection[str]) -> str:
+    """Return the message for a name that matches none or several of the `symbols`. `what` is "kernel" or "variable"."""
+    sentences = [f"{label} has {len(matches) or 'no'} {what}s called '{name}'."]
+    if symbols:
+        sentences.append(f"Ask for one of: {listed(matches or symbols)}.")
+    if not matches:
+        sentences.append("An instance of a template is there only if name_expressions lists it.")
+    return " ".join(sentences)
+
+
 def demangle(symbol: str) -> str:
     """Return the full signature of a symbol, or its plain name if the signature cannot be worked out."""
     if not symbol.startswith("_Z"):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blame, blaming
-from cudalink.formats.image import Damaged, Prototype, Symbols, Unit, images_of
+from cudalink.formats.image import Damaged, Prototype, Symbols, Unit, archs_of, images_of
 
 
 class Origin(NamedTuple):
@@ -131,6 +131,12 @@ def parts_of(sources: Sequence[Source]) -> Iterator[Part]:
     for source in sources:
         for unit in source.units:
             yield Part(source, unit)
+
+
+def about_wrong_gpu(source: Source, which: str, gpu: Arch) -> str:
+    """Return the sentence that says that the code cannot run on a GPU. `which` names that GPU."""
+    built_for = ", ".join(map(str, archs_of(images_of(source.units))))
+    return f"{source.label} was built for {built_for}, which cannot run on {which}, an {gpu}."
 
 
 def labels_of(sources: Sequence[Source]) -> str:

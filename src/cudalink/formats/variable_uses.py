@@ -23,7 +23,7 @@ _KEEP_ADDRESS = ("mov", "cvta", "add", "mad", "selp", "and", "or")
 _STORES = ("st", "atom", "red", "cp", "multimem", "wmma.store")
 
 
-class Uses(NamedTuple):
+class VariableUses(NamedTuple):
     """The variables of one kernel, by their stable names.
 
     The compiler reads the variables in `read_only` through the read-only cache, as it does for const variables.
@@ -34,7 +34,7 @@ class Uses(NamedTuple):
     read_only: frozenset[str]
 
 
-def read_uses(text: bytes, kernel: str) -> Uses | None:
+def read_uses(text: bytes, kernel: str) -> VariableUses | None:
     """Return the uses of the kernel with this stable name, or None if the PTX does not have that kernel."""
     functions, variables = _split(text)
     pending = [name for name in functions if stable_name(name) == kernel]
@@ -57,7 +57,7 @@ def read_uses(text: bytes, kernel: str) -> Uses | None:
             written.add(name)
         if holders & addresses.read_only_through:
             read_only.add(name)
-    return Uses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
+    return VariableUses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
 
 
 def _split(text: bytes) -> tuple[dict[str, str], dict[str, str]]:

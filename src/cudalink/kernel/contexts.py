@@ -1,8 +1,10 @@
 """Choose the context for a piece of work, and restore the thread's own context afterwards."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
-from cudalink.errors import ToolchainError
+from cudalink.errors import DriverError, ToolchainError
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.toolchain import driver
 
@@ -26,11 +28,11 @@ def start() -> None:
 class Entered:
     """A `with` block in which a context for the work is current. It gives that context's device.
 
-    A stream that belongs to a context decides. Otherwise the thread's own context is kept, unless there is none or it
-    is on another device than `device`. Then the device's primary context is used.
+    If `stream` belongs to a context, that context is used. Otherwise the thread's own context is kept. If the thread
+    has no context, or its context is on another device than `device`, the device's primary context is used.
     """
 
-    def __init__(self, device: int | None, stream: int | None) -> None:
+    def __init__(self, device: int | None = None, stream: int | None = None) -> None:
         self._device = device
         self._stream = stream
         self.has_switched = False
@@ -39,7 +41,7 @@ class Entered:
         start()
         if self._stream is not None and self._stream >= LOWEST_HOST_ADDRESS:
             context = driver.call("cuStreamGetCtx", self._stream)
-            if int(context) != int(driver.call("cuCtxGetCurrent")):
+            if int(context) != current_handle():
                 self._switch_to(context)
             return current_device() or 0
         current = current_device()
@@ -57,6 +59,21 @@ class Entered:
             driver.bindings().cuCtxPopCurrent()
 
 
+@contextlib.contextmanager
+def pushed(context: object) -> Iterator[None]:
+    """Make a context current for the length of a `with` block."""
+    driver.call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        driver.bindings().cuCtxPopCurrent()
+
+
+def current_handle() -> int:
+    """Return the handle of this thread's context, or 0 if the thread has no context."""
+    return int(driver.call("cuCtxGetCurrent"))
+
+
 def current_device() -> int | None:
     """Return the device of this thread's context, or None if the thread has no context."""
     status, device = driver.bindings().cuCtxGetDevice()
@@ -66,6 +83,12 @@ def current_device() -> int | None:
 def current_id() -> int:
     """Return the ID of this thread's context. Unlike a handle, an ID is never used again for a later context."""
     return int(driver.call("cuCtxGetId", 0))
+
+
+def id_of(context: int) -> int | None:
+    """Return the ID of the context with this handle, or None if that context has been destroyed."""
+    status, number = driver.bindings().cuCtxGetId(context)
+    return None if status else int(number)
 
 
 @functools.cache
@@ -90,6 +113,24 @@ def device_at(address: int) -> int | None:
     if memory != driver.bindings().CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
         return None
     return int(device)
+
+
+def owner_of(array: DeviceArray) -> object:
+    """Return the context in which an array was allocated, or else the context in which it is most likely used."""
+    if owner := owner_at(array.address):
+        return owner
+    if array.framework is not None and (device := device_of(array)) is not None:
+        return primary_context(device)
+    return current_handle()
+
+
+def owner_at(address: int) -> int | None:
+    """Return the handle of the context that owns an address. Memory from a pool belongs to no context."""
+    attribute = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    try:
+        return int(driver.call("cuPointerGetAttribute", attribute, address)) or None
+    except DriverError:
+        return None
 
 
 def is_pinned(address: int) -> bool:

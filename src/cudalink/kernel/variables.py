@@ -1,36 +1,29 @@
-"""Keeping the copies of a variable consistent.
+"""Writing and reading variables, and keeping the copies of a variable consistent.
 
 The source has each variable once. The GPU has a copy of it for each module in each context, except that all contexts
 share a module's __managed__ variables. A write sets all the copies on one device. A store by a kernel reaches only that
-kernel's copy, so kernels that would need to see each other's stores are refused.
+kernel's copy, so groups.py refuses kernels that would need to see each other's stores.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-from cudalink.errors import DriverError, InputError, warn
+from cudalink.errors import InputError
 from cudalink.formats import names
 from cudalink.formats.source import Unfilled
 from cudalink.formats.variables import Variable, stable_name
 from cudalink.kernel import contexts
-from cudalink.kernel.arrays import DeviceArray, read_array
+from cudalink.kernel.arrays import DeviceArray, is_contiguous, read_array
 from cudalink.kernel.converters import host_bytes
 from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
 from cudalink.kernel.loading import Module
 from cudalink.toolchain import driver
 
-if TYPE_CHECKING:
-    from cudalink.formats.variable_uses import Uses
 
-# Libraries and the compiler add hundreds of constants to a cubin.
-_NOT_THE_USERS = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__")
-
-
-class _Place(NamedTuple):
-    """A module that is in use in a context, which is given by its handle."""
+class _ModuleInContext(NamedTuple):
+    """A module that is in use in a context. `context` is the context's handle."""
 
     module: Module
     context: int
@@ -44,45 +37,69 @@ class _Written(NamedTuple):
     device: int | None
 
 
+class _Copy(NamedTuple):
+    """A copy of a written variable. It is known by its address, because a green context uses the primary's copies."""
+
+    module: Module
+    written: _Written
+    address: int
+
+
+class _Context(NamedTuple):
+    """A context. After it is destroyed, a new context can get the same handle, but never the same ID."""
+
+    handle: int
+    id: int
+
+    def is_alive(self) -> bool:
+        return contexts.id_of(self.handle) == self.id
+
+
 class SharedVariables:
     """The values that were written to the variables of one Program or ObjectCode, and the copies that have them."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._values: dict[_Written, bytes] = {}
-        # Each place has the symbols of the kernels that were launched there, and of the variables written or read.
-        self._places: dict[_Place, set[str]] = {}
-        # For each copy that has its value, this has the handle and the ID of the context that set the copy.
-        self._set_by: dict[tuple[Module, _Written, int], tuple[int, int]] = {}
+        # These are the symbols of the kernels that were launched, and of the variables that were written or read.
+        self._symbols_used: dict[_ModuleInContext, set[str]] = {}
+        # Each copy that has been set is listed with the contexts that use it. Once they have all been destroyed, a new
+        # copy that has not been set can get the same address.
+        self._contexts_using: dict[_Copy, set[_Context]] = {}
 
-    def prepare(self, module: Module, symbol: str, device: int) -> None:
-        """Give the module's variables in this thread's context all that was written, before `symbol` is used there."""
-        place = _Place(module, int(driver.call("cuCtxGetCurrent")), device)
+    def apply_writes(self, module: Module, symbol: str, device: int) -> None:
+        """Copy the values of earlier writes to the module's variables in this thread's context, if they lack them.
+
+        Call this before the kernel or the variable with this `symbol` is used in the context.
+        """
+        here = _ModuleInContext(module, contexts.current_handle(), device)
         with self._lock:
-            if symbol not in self._places.get(place, ()):
-                self._refuse_second_managed_copy(place, symbol)
-                self._places.setdefault(place, set()).add(symbol)
+            if symbol not in self._symbols_used.get(here, ()):
+                self._refuse_second_managed_copy(here, symbol)
+                self._symbols_used.setdefault(here, set()).add(symbol)
             for written in self._values:
-                if written.device in (None, device) and self._lacks_value(module, written):
-                    self._set(place, written, _copy_beside_other_work)
+                if written.device in (None, device):
+                    self._set_if_unset(module, written)
 
     def write(self, module: Module, variable: Variable, value: bytes, device: int) -> None:
-        """Set every copy of the variable on the device, each once the work of its context is done."""
-        self.prepare(module, variable.symbol, device)
+        """Set every copy of the variable on the device. Each copy is set after the work of its context is done."""
+        self.apply_writes(module, variable.symbol, device)
         # This fails while a graph is being captured, before anything has changed.
         driver.call("cuCtxSynchronize")
         written = _written_as(variable, device)
         with self._lock:
             self._values[written] = value
-            self._set_by = {copy: setter for copy, setter in self._set_by.items() if copy[1] != written}
-            for place in [place for place in self._places if written.device in (None, place.device)]:
-                if _id_of(place.context) is None:
-                    del self._places[place]
+            for copy in [copy for copy in self._contexts_using if copy.written == written]:
+                del self._contexts_using[copy]
+            for used in [used for used in self._symbols_used if written.device in (None, used.device)]:
+                if contexts.id_of(used.context) is None:
+                    del self._symbols_used[used]
                     continue
-                with _pushed(place.context):
+                with contexts.pushed(used.context):
                     # A context on another device may have taken over the handle of a destroyed context.
-                    if contexts.current_device() == place.device:
-                        self._set(place, written, _copy_after_all_work)
+                    if contexts.current_device() == used.device and (copy_here := self._copy_in(used.module, written)):
+                        _copy_after_all_work(copy_here.address, value)
+                        self._note_use(copy_here)
 
     def read(self, module: Module, variable: Variable, device: int) -> bytes:
         """Return the bytes of a variable in this thread's context, once the work there is done.
@@ -91,16 +108,18 @@ class SharedVariables:
         """
         name = stable_name(variable.symbol)
         with self._lock:
-            launched = [(place.module, list(used)) for place, used in self._places.items() if place.device == device]
+            launched = [
+                (used.module, list(symbols)) for used, symbols in self._symbols_used.items() if used.device == device
+            ]
         if any(other is not module for other, _ in launched):
             users = [other for other, symbols in launched if _is_used_by_a_kernel(name, other, symbols)]
             if users and module not in users:
                 module, variable = users[0], users[0].variables_by_stable_name[name]
-        self.prepare(module, variable.symbol, device)
+        self.apply_writes(module, variable.symbol, device)
         return _bytes_after_all_work(module.address_of(variable), variable.size)
 
     def refuse_if_unwritten(self, module: Module, variables: Sequence[Variable], device: int | None) -> None:
-        """Raise `WrongCall` if a variable has not been written on the device, or with no device, anywhere."""
+        """Raise `WrongCall` if a variable was not written on the device. If `device` is None, any device counts."""
         if not variables:
             return
         with self._lock:
@@ -111,41 +130,48 @@ class SharedVariables:
         calls = " and ".join(f'kernel.write("{name}", value)' for name in shown)
         where = "" if device is None else f" on GPU {device}"
         raise WrongCall(
-            f"The kernel may read {', '.join(shown)}, which only the skipped host code fills, and which nothing has "
-            f"written{where}. Call {calls} first. To keep the zeros, or a value that was set in another way, call "
-            f'kernel.write("{shown[0]}", kernel.read("{shown[0]}"))'
+            f"The kernel may read {', '.join(shown)}, which only the skipped host code fills. Nothing has written "
+            f"the variable{where}. Call {calls} first. To keep the zeros, or a value that was set in another way, "
+            f'call kernel.write("{shown[0]}", kernel.read("{shown[0]}"))'
         )
 
-    def _lacks_value(self, module: Module, written: _Written) -> bool:
-        """Return whether the module has this variable, and its copy in this thread's context has not been set.
-
-        A copy is known by its address, because a green context has the copies of the primary context. The address
-        of a destroyed context's copy can be used again.
-        """
+    def _copy_in(self, module: Module, written: _Written) -> _Copy | None:
+        """Return the module's copy of a variable in this thread's context, or None if it has no such variable."""
         variable = module.variables_by_stable_name.get(written.name)
-        if variable is None:
-            return False
-        setter = self._set_by.get((module, written, module.address_of(variable)))
-        return setter is None or not (variable.is_managed or _id_of(setter[0]) == setter[1])
+        if variable is None or variable.size != len(self._values[written]):
+            return None
+        return _Copy(module, written, module.address_of(variable))
 
-    def _set(self, place: _Place, written: _Written, copy: Callable[[int, bytes], None]) -> None:
-        """Set the variable in a place whose context is current, if the module there has that variable."""
-        variable = place.module.variables_by_stable_name.get(written.name)
-        if variable is not None and variable.size == len(self._values[written]):
-            address = place.module.address_of(variable)
-            copy(address, self._values[written])
-            self._set_by[place.module, written, address] = (place.context, contexts.current_id())
+    def _set_if_unset(self, module: Module, written: _Written) -> None:
+        """Set the module's copy in this thread's context. A copy that was set before keeps what kernels have stored."""
+        copy = self._copy_in(module, written)
+        if copy is None:
+            return
+        is_managed = written.device is None
+        users = self._contexts_using.get(copy)
+        if not users or not (is_managed or any(context.is_alive() for context in users)):
+            _copy_beside_other_work(copy.address, self._values[written])
+        self._note_use(copy)
 
-    def _refuse_second_managed_copy(self, place: _Place, symbol: str) -> None:
+    def _note_use(self, copy: _Copy) -> None:
+        """Record that a copy has been set, and that it lasts as long as this thread's context or its owner does."""
+        users = {context for context in self._contexts_using.get(copy, ()) if context.is_alive()}
+        users.add(_Context(contexts.current_handle(), contexts.current_id()))
+        # A copy that a green context has set outlives that context, even if no other context has used the copy yet.
+        if (owner := contexts.owner_at(copy.address)) and (owner_id := contexts.id_of(owner)) is not None:
+            users.add(_Context(owner, owner_id))
+        self._contexts_using[copy] = users
+
+    def _refuse_second_managed_copy(self, here: _ModuleInContext, symbol: str) -> None:
         """Raise if the symbol uses a managed variable that is in use in the build for another kind of GPU."""
-        for other, symbols in self._places.items():
-            if other.device == place.device or other.module.cubin.arch == place.module.cubin.arch:
+        for other, symbols in self._symbols_used.items():
+            if other.device == here.device or other.module.cubin.arch == here.module.cubin.arch:
                 continue
-            if shared := _managed_variables(place.module, [symbol]) & _managed_variables(other.module, symbols):
-                variables = [place.module.variables_by_stable_name[name] for name in shared]
+            if shared := _managed_variables(here.module, [symbol]) & _managed_variables(other.module, symbols):
+                variables = [here.module.variables_by_stable_name[name] for name in shared]
                 raise InputError(
-                    f"The __managed__ variable {_listed(variables)} is in use on GPU {other.device}. GPU "
-                    f"{place.device} runs another build, which would have its own copy. Pass a pointer to managed "
+                    f"The __managed__ variable {listed(variables)} is in use on GPU {other.device}. GPU "
+                    f"{here.device} runs another build, which would have its own copy. Pass a pointer to managed "
                     "memory as an argument, or to have a copy for each GPU, declare the variable __device__."
                 )
 
@@ -171,21 +197,6 @@ def _managed_variables(module: Module, symbols: Collection[str]) -> set[str]:
     return {stable_name(found) for symbol in symbols for found in module.reached_from(symbol) & managed}
 
 
-def _id_of(context: int) -> int | None:
-    """Return the ID of the context with this handle, or None if that context has been destroyed."""
-    status, number = driver.bindings().cuCtxGetId(context)
-    return None if status else int(number)
-
-
-@contextlib.contextmanager
-def _pushed(context: object) -> Iterator[None]:
-    driver.call("cuCtxPushCurrent", context)
-    try:
-        yield
-    finally:
-        driver.bindings().cuCtxPopCurrent()
-
-
 def _copy_after_all_work(address: int, value: bytes) -> None:
     """Copy to the GPU between two waits for every stream of this context, so that no kernel sees half a value."""
     driver.call("cuCtxSynchronize")
@@ -195,7 +206,7 @@ def _copy_after_all_work(address: int, value: bytes) -> None:
 
 
 def _copy_beside_other_work(address: int, value: bytes) -> None:
-    """Copy to a variable that no kernel uses yet. This waits for no other work, and so spoils no graph's capture."""
+    """Copy to a variable that no kernel uses yet. This waits for no other work, so it is allowed during a capture."""
     api = driver.bindings()
     mode = driver.call("cuThreadExchangeStreamCaptureMode", api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     with contextlib.ExitStack() as afterwards:
@@ -213,11 +224,11 @@ def _bytes_after_all_work(address: int, size: int) -> bytes:
     return bytes(data)
 
 
-def checked(value: object, variable: Variable) -> bytes | DeviceArray:
-    """Return the bytes or the array of a value, or raise `Refused`. A cubin gives a variable's size, but no type."""
+def check_value(value: object, variable: Variable) -> bytes | DeviceArray:
+    """Return a value as bytes or as an array on a GPU, or raise `Refused`. A cubin has no types to check against."""
     try:
         data = host_bytes(value)
-        source = read_array(value, None) if data is None else data
+        source = read_array(value, None, any_strides=True) if data is None else data
     except UNREADABLE as error:
         raise Refused(f"cannot be read: {error!r}") from error
     if source is None:
@@ -225,6 +236,8 @@ def checked(value: object, variable: Variable) -> bytes | DeviceArray:
             f"is of type {type(value).__name__}, and must come with a C type of its own. "
             "Pass a NumPy array or scalar, a ctypes value, bytes, or an array on the GPU"
         )
+    if isinstance(source, DeviceArray) and not is_contiguous(source.shape, source.strides, source.element_size):
+        raise Refused("is not C-contiguous. Pass a contiguous copy")
     size = len(source) if isinstance(source, bytes) else source.size
     if size != variable.size:
         raise Refused(f"has {size} bytes, and the variable has {variable.size}. Check its type and its length")
@@ -235,26 +248,14 @@ def bytes_of(source: bytes | DeviceArray) -> bytes:
     """Return the bytes of a checked value. An array is read once all the work that may still fill it is done."""
     if isinstance(source, bytes):
         return source
-    device = contexts.device_of(source)
-    with contexts.Entered(None, source.stream):
+    with contexts.Entered(stream=source.stream):
         driver.call("cuCtxSynchronize")
-    with contexts.Entered(device, None), _pushed(_owner_of(source, device)):
+    with contexts.Entered(contexts.device_of(source)), contexts.pushed(contexts.owner_of(source)):
         return _bytes_after_all_work(source.address, source.size)
 
 
-def _owner_of(array: DeviceArray, device: int | None) -> object:
-    """Return the context in which the array was allocated. Memory from a pool belongs to no context."""
-    with contextlib.suppress(DriverError):
-        attribute = driver.bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
-        if owner := int(driver.call("cuPointerGetAttribute", attribute, array.address)):
-            return owner
-    if array.framework is not None and device is not None:
-        return contexts.primary_context(device)
-    return driver.call("cuCtxGetCurrent")
-
-
 def must_be_written(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[Variable]:
-    """Return the variables that only skipped host code fills, and that the kernel with this symbol may use."""
+    """Return the variables that the user must write before a launch, because skipped host code would fill them."""
     symbols: set[str] = set()
     for variable, kernels in unfilled:
         if kernels is None or any(kernel in _symbols_of(name, module.entry_points) for name in kernels):
@@ -276,82 +277,8 @@ def _name_for_write(module: Module, variable: Variable) -> str:
     return variable.symbol
 
 
-class VariableUser:
-    """A kernel in a module, and the variables in global memory that it uses.
-
-    `compile_ptx` returns the kernel's PTX, or None if there is no way to get it. That may cost a compile.
-    """
-
-    def __init__(self, name: str, module: Module, symbol: str, compile_ptx: Callable[[], bytes | None]) -> None:
-        self.name = name
-        self.module = module
-        self.symbol = symbol
-        self._compile_ptx = compile_ptx
-
-    @functools.cached_property
-    def candidates(self) -> dict[str, Variable]:
-        """Return the user's variables that the machine code may refer to, constants included, by stable name."""
-        reached = self.module.reached_from(self.symbol) - {self.symbol}
-        # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
-        variables = [self.module.variables[symbol] for symbol in reached if symbol in self.module.variables]
-        return {
-            stable_name(variable.symbol): variable
-            for variable in variables
-            if not variable.is_constant and not _outer_name(variable.symbol).startswith(_NOT_THE_USERS)
-        }
-
-    @functools.cached_property
-    def uses(self) -> "Uses":
-        """Return what the kernel does with its variables. With no PTX, all that start as zeros count as written."""
-        from cudalink.formats.variable_uses import Uses, read_uses
-
-        ptx = self._compile_ptx()
-        if uses := ptx and read_uses(ptx, stable_name(self.symbol)):
-            return uses
-        zeroed = frozenset(name for name, variable in self.candidates.items() if variable.starts_as_zeros)
-        return Uses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
-
-
-def check_separate_copies(new: VariableUser, earlier: Collection[VariableUser]) -> None:
-    """Raise if the new kernel and a different kernel in another module would each have their own copy of a variable.
-
-    Instances of one template are often alternatives, each of which works with a copy of its own. They get a warning.
-    """
-    warning = None
-    for other in earlier:
-        if other.module is new.module or not (candidates := new.candidates.keys() & other.candidates.keys()):
-            continue
-        in_both = {name: new.candidates[name] for name in candidates & new.uses.used & other.uses.used}
-        changing = in_both.keys() & (new.uses.written | other.uses.written)
-        if names.plain_name(new.symbol) == names.plain_name(other.symbol):
-            if changing and warning is None:
-                warning = _about_copies(new, other, [in_both[name] for name in changing])
-            continue
-        # What has no initial value is there to be changed, unless it is const or an empty struct.
-        changing |= {name for name, variable in in_both.items() if variable.starts_as_zeros and variable.size > 1} - (
-            new.uses.read_only | other.uses.read_only
-        )
-        if changing:
-            raise InputError(_about_copies(new, other, [in_both[name] for name in changing]))
-    if warning:
-        warn(warning)
-
-
-def _about_copies(new: VariableUser, other: VariableUser, variables: Collection[Variable]) -> str:
-    return (
-        f"{other.name} and {new.name} are built apart, so each gets its own copy of {_listed(variables)}, and neither "
-        "sees what the other stores there. To share one copy, instantiate the templates explicitly in the source, or "
-        f'make both Kernels from program.compile("cubin", ["{other.name}", "{new.name}"]). '
-        "If separate copies are right, make a Program for each."
-    )
-
-
-def _outer_name(symbol: str) -> str:
-    """Return a variable's C++ name, or for a static in a function, the name of that function."""
-    return names.plain_name(symbol.replace("_ZZ", "_Z", 1))
-
-
-def _listed(variables: Collection[Variable]) -> str:
+def listed(variables: Collection[Variable]) -> str:
+    """List the C++ names of variables for a message. A static in a function is shown with its function."""
     shown = []
     for variable in variables:
         if variable.symbol.startswith("_ZZ"):

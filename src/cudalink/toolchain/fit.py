@@ -1,9 +1,9 @@
-"""The warning for a compiler whose code this machine's driver cannot run."""
+"""The warning and the error for code that is too new for this machine's driver."""
 
 import threading
 
-from cudalink.arch import dotted
-from cudalink.errors import warn
+from cudalink.arch import Release, dotted
+from cudalink.errors import ToolchainError, warn
 from cudalink.toolchain import driver, libraries, wheels
 
 _warned = threading.Event()
@@ -21,3 +21,13 @@ def warn_if_too_new(compiler: libraries.Library) -> None:
         f"machine's CUDA {dotted(installed)} driver. Run 'cudalink doctor' for the packages to remove and add. "
         "To build for another machine, set CUDALINK_BACKEND=nvJitLink."
     )
+
+
+def check_major(subject: str, release: Release | None) -> None:
+    """Raise if code from this CUDA release has a newer major version than the driver. `subject` starts the message."""
+    installed = driver.version()
+    if release and installed and release[0] > installed[0]:
+        raise ToolchainError(
+            f"{subject} from CUDA {dotted(release)}, but the driver supports CUDA {dotted(installed)}. "
+            f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
+        )
