@@ -1,5 +1,8 @@
 """The link that `get_kernel` runs for PTX that is newer than the driver. CI has no GPU, so the driver is pretended."""
 
+import subprocess
+import sys
+
 import pytest
 from support import KERNEL, NVRTC, build, needs, needs_link
 
@@ -25,6 +28,11 @@ def load(mocker):
         return convert.call_args.args[1]
 
     return run
+
+
+def test_the_hand_over_imports_nothing_of_a_kernel():
+    script = "import sys, cudalink.kernel.hand_over; print(*(n for n in sys.modules if 'cudalink.kernel.' in n))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["cudalink.kernel.hand_over"]
 
 
 def test_it_is_cached(load):

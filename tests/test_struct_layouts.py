@@ -9,7 +9,6 @@ import random
 import re
 import struct
 import warnings
-from dataclasses import replace
 
 import generated_structs
 import pytest
@@ -21,6 +20,7 @@ from cudalink.backends.nvrtc import api, signatures
 from cudalink.build import describing, serving
 from cudalink.formats import stored_types
 from cudalink.formats.cpp_types import FixedArray, Member, Numeric, Pointer, Struct, View, size_of
+from cudalink.formats.spellings import as_written
 from cudalink.kernel.compiler import compile_for
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -397,9 +397,9 @@ def without_names(kind):
     if isinstance(kind, Struct):
         return kind.size, kind.members is None
     if isinstance(kind, Pointer) and isinstance(kind.pointee, Struct):
-        return replace(kind, pointee=replace(kind.pointee, name=""))
+        return kind._replace(pointee=kind.pointee._replace(name=""))
     if isinstance(kind, View):
-        return replace(kind, pointer=without_names(kind.pointer))
+        return kind._replace(pointer=without_names(kind.pointer))
     return kind
 
 
@@ -492,7 +492,7 @@ def test_the_types_of_pytorch():
     )
     assert narrow == strided(narrow, "float16", "int32", 3)
     assert wide == strided(wide, "uint8", "int64", 1, is_const=True)
-    assert info == replace(strided(info, "float32", "uint32", 25), rank_offset=208)
+    assert info == strided(info, "float32", "uint32", 25)._replace(rank_offset=208)
     assert [member.name for member in custom.members] == ["data_", "sizes_", "strides_"]
     assert locate(philox, ["offset_", "val"])[1:] == (scalar("uint64"), 8)
     assert (pointer.pointee, numbers) == (scalar("bfloat16"), [scalar(f"float8_{kind}") for kind in float8])
@@ -513,6 +513,7 @@ def test_the_accessor_of_pytorchs_own_header():
     spellings = [f"HeaderOnlyGenericPackedTensorAccessor<float, {rank}, RestrictPtrTraits, int>" for rank in (1, 2)]
     found = same_as_parameter_and_member(prelude, spellings, skip_host_code=True)
     assert found == [strided(view, "float32", "int32", rank) for rank, view in enumerate(found, 1)]
+    assert as_written(found[1].name) == "PackedTensorAccessor32<float, 2, RestrictPtrTraits>"
 
 
 @pytest.mark.parametrize(("more", "is_view"), [("", True), ("int extra;", False)])
@@ -528,6 +529,44 @@ def test_an_accessor_of_an_earlier_pytorch_is_a_view_if_it_holds_nothing_else(mo
     assert isinstance(found, View) == is_view
     if is_view:
         assert (found.stride_offsets, found.pointer_offset, found.extent_offsets) == ((0, 4), 8, (16, 20))
+
+
+@needs_cccl
+def test_library_types_are_shown_as_they_are_written():
+    spellings = [
+        "cuda::std::span<unsigned char>",
+        "cuda::std::span<const float, 6>",
+        "cuda::std::span<int>*",
+        "cuda::std::mdspan<const float, cuda::std::dextents<int, 2>>",
+        "cuda::std::mdspan<float, cuda::std::extents<long, 3, cuda::std::dynamic_extent>, cuda::std::layout_left>",
+        "cuda::std::complex<float>",
+        "Box<cuda::std::span<float>>",
+        "PackedTensorAccessor32<float, 2>",
+        "PackedTensorAccessor64<const double, 1, RestrictPtrTraits>",
+    ]
+    source = f"""#include <torch/extension.h>
+        #include <cuda/std/complex>
+        #include <cuda/std/mdspan>
+        #include <cuda/std/span>
+        using at::PackedTensorAccessor32, at::PackedTensorAccessor64, at::RestrictPtrTraits;
+        template <class T> struct Box {{ T item; }};
+        __global__ void k({", ".join(spellings)}) {{}}"""
+    # With the headers of CUDA 12.4, a source that names dynamic_extent does not compile.
+    kernel = Kernel(build(source.replace("cuda::std::dynamic_extent", "~0ull"), skip_host_code=True), "k")
+    assert list(map(str, kernel.parameters)) == spellings
+
+
+def test_the_stored_form_of_types_does_not_change():
+    members = (Member("a", FixedArray(Pointer(None, True), 2), 0), Member("b", scalar("int8"), 16, 3))
+    types = {1: Struct("S", 24, members, alignment=8)}
+    stored = (
+        'k\0["k",[[1,{"class":"Struct","name":"S","size":24,"members":[{"class":"Member","name":"a","type":'
+        '{"class":"FixedArray","element":{"class":"Pointer","pointee":null,"is_const":true},"length":2},"offset":0},'
+        '{"class":"Member","name":"b","type":{"class":"Numeric","form":"scalar","element":"int8","length":1,'
+        '"alignment":1},"offset":16,"bits":3}],"alignment":8}]]]'
+    )
+    assert stored_types.append(b"k", types) == stored.encode()
+    assert stored_types.split(stored) == ("k", types)
 
 
 @needs_cccl

@@ -59,6 +59,16 @@ def test_ptx_shows_what_is_used_and_what_is_written(seed):
     assert read_uses(ptx, "absent") is None
 
 
+def test_comments_and_local_registers_are_not_uses():
+    source = """__device__ int temp, hidden, kept;
+    extern "C" __global__ void k(int *p) {
+        asm volatile("{ .reg .u64 temp; mov.u64 temp, %0; st.u32 [temp], 1; } /* ; st.u32 [hidden], 1; */" :: "l"(p));
+        p[1] = kept;
+    }
+    extern "C" __global__ void other() { temp = hidden = kept = 1; }"""
+    assert read_uses(build(source, "ptx").code, "k")[:2] == ({"kept"}, set())
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("kind", ["whole", "debug", pytest.param("linked", marks=needs_link)])
 def test_machine_code_shows_what_is_used(arch, kind):

@@ -14,7 +14,15 @@ from cudalink import formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
 from cudalink.formats import files
-from cudalink.formats.source import Facts, Origin, SharedUsers, Source, Unfilled, joined_facts, restore_suffixes
+from cudalink.formats.source import (
+    DynamicSharedUsers,
+    LaunchFacts,
+    Origin,
+    Source,
+    Unfilled,
+    joined_facts,
+    restore_suffixes,
+)
 from cudalink.options.values import is_cuda_core, string
 
 if TYPE_CHECKING:
@@ -28,7 +36,7 @@ SymbolMapping = dict[Any, Any]
 """Name expressions and their mangled names. Either may be str or bytes."""
 
 _PICKLE_VERSION = 4
-_NO_FACTS = Facts()
+_NO_FACTS = LaunchFacts()
 _load_lock = threading.Lock()
 # These stand for cuda.core's ObjectCodes, by their `id`. Hashing such an object would load it onto a GPU.
 _wrappers: dict[int, ObjectCode] = {}
@@ -52,7 +60,7 @@ class ObjectCode:
     _names: SymbolMapping
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
-    _facts: Facts
+    _facts: LaunchFacts
     _loaded: HandedOver | None
     _compilations: Compilations | None
 
@@ -212,8 +220,8 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
     code, kind, name, names, kernels, stored_origins = state[:6]
     origins = tuple(Origin(built, parse_arch(arch), options) for built, arch, options in stored_origins)
     unfilled = tuple(map(Unfilled._make, state[6])) if version >= 3 else ()
-    dynamic_shared = tuple(map(SharedUsers._make, state[7])) if version >= 4 else ()
-    return make(code, kind, name, names, kernels, origins, Facts(unfilled, dynamic_shared))
+    dynamic_shared = tuple(map(DynamicSharedUsers._make, state[7])) if version >= 4 else ()
+    return make(code, kind, name, names, kernels, origins, LaunchFacts(unfilled, dynamic_shared))
 
 
 def wrap(module: CodeArgument, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
@@ -236,7 +244,7 @@ def make(
     names: SymbolMapping,
     kernels: tuple[str, ...] | None = None,
     origins: tuple[Origin, ...] = (),
-    facts: Facts = _NO_FACTS,
+    facts: LaunchFacts = _NO_FACTS,
 ) -> ObjectCode:
     """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
     made = ObjectCode.__new__(ObjectCode)

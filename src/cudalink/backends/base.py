@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.errors import CUDAError
-from cudalink.formats.source import SharedUsers, Source
+from cudalink.formats.source import DynamicSharedUsers, Source
 from cudalink.includes.manifest import Include, Manifest
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
@@ -100,7 +100,8 @@ class Result(NamedTuple):
 
     `listing` is NVRTC's own list of the headers that it read, and `manifest` is all that the result depends on.
     `tile_ir` is what NVRTC made of tile code, until that has been assembled.
-    `dynamic_shared` are the kernels of a finished cubin that use dynamic shared memory. None leaves that to the cubin.
+    `dynamic_shared` lists the kernels of a finished cubin that use dynamic shared memory. If it is None, the build
+    found no such memory or did not look, and those kernels are detected from the cubin alone.
     """
 
     code: bytes
@@ -115,11 +116,11 @@ class Result(NamedTuple):
     tile_ir: bytes = b""
     dynamic_shared: tuple[str, ...] | None = None
 
-    def shared_users(self, arch: Arch) -> tuple[SharedUsers, ...]:
-        """Return `dynamic_shared` as the facts of an ObjectCode hold it. `arch` is that of the cubin."""
+    def dynamic_shared_users(self, arch: Arch) -> tuple[DynamicSharedUsers, ...]:
+        """Return `dynamic_shared` in the form that `LaunchFacts` takes. `arch` is the architecture of the cubin."""
         if self.dynamic_shared is None:
             return ()
-        return (SharedUsers(arch.number, self.dynamic_shared),)
+        return (DynamicSharedUsers(arch.number, self.dynamic_shared),)
 
 
 class SourceAdvice(NamedTuple):

@@ -25,7 +25,7 @@ from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, Timed
 from cudalink.backends.nvrtc import signatures
 from cudalink.formats import parameter_types, stored_types, type_names
 from cudalink.formats.cpp_types import CppType, Struct
-from cudalink.formats.type_names import Fact
+from cudalink.formats.type_names import TypeMeasurement
 from cudalink.nvcc.attempts import Attempt
 from cudalink.options.table import Effect
 
@@ -51,7 +51,7 @@ _WHILE_MEASURING = r"(instantiation|substitution|processing) of .*__cudalink_(me
 
 
 def around(attempt: Attempt, run: Run) -> Attempt:
-    """Return an attempt like this one, whose result also has the layouts that its signatures need."""
+    """Wrap an attempt so that its result also has the layouts that its signatures need."""
     if not any(map(signatures.function_type_in, attempt.job.name_expressions)):
         return attempt
     return _DescribingAttempt(attempt, run)
@@ -66,14 +66,15 @@ class _Parameter(NamedTuple):
     answer: int
     position: int
     spelling: str
-    fact: Fact
+    measurement: TypeMeasurement
     cpp: bytes
 
 
 class _DescribingAttempt(NamedTuple):
-    """Measuring a struct instantiates its template, which a valid program need not allow for a pointer.
+    """An attempt that also measures the structs in its kernels' signatures, and then finds their layouts.
 
-    So an attempt whose measuring causes an error or a warning is repeated with `measures` off.
+    Measuring a struct instantiates its template. That can fail in a valid program that only has a pointer to the
+    struct. So if the measuring causes an error or a warning, the attempt is repeated with `measures` off.
     """
 
     inner: Attempt
@@ -91,7 +92,9 @@ class _DescribingAttempt(NamedTuple):
         job = self.inner.job
         if not self.measures:
             return job
-        added = (b"__cudalink_facts<__cudalink_measure_all<%s>::__type>" % one for one in self.functions.values())
+        added = (
+            b"__cudalink_facts<__cudalink_measure_all<%s>::__type>" % function for function in self.functions.values()
+        )
         return dataclasses.replace(job, name_expressions=(*job.name_expressions, *added))
 
     @property
@@ -158,7 +161,7 @@ class _LaterSteps(NamedTuple):
             for parameter, field in zip(parameters, described.fields or (), strict=False):
                 kind = layouts.of_struct(field.type, parameter.spelling, f"(({_ROOT} *)0)->{field.name}")
                 if isinstance(kind, Struct):
-                    kind = dataclasses.replace(kind, alignment=parameter.fact.alignment)
+                    kind = kind._replace(alignment=parameter.measurement.alignment)
                 types[parameter] = kind
             return types
 
@@ -178,7 +181,7 @@ class _LaterSteps(NamedTuple):
         text = f"typedef char __cudalink_addresses[{sizes}];\n"
         return self._compile(root + _IGNORE_ACCESS + text.encode(), debug=False) is not None
 
-    def _answer(self, root: bytes, questions: dict[DebugType, str]) -> dict[DebugType, Fact]:
+    def _answer(self, root: bytes, questions: dict[DebugType, str]) -> dict[DebugType, TypeMeasurement]:
         """Ask NVRTC's front end about the type of each expression."""
         from cudalink.formats.layouts import needs_name
 
@@ -192,7 +195,7 @@ class _LaterSteps(NamedTuple):
         text += f"typedef void __cudalink_asked({listed});\n"
         expression = b"__cudalink_facts<__cudalink_asked>"
         compiled = self._compile(root + _IGNORE_ACCESS + text.encode(), expression, debug=False)
-        return dict(zip(questions, _facts_in(compiled.lowered[0]), strict=False)) if compiled else {}
+        return dict(zip(questions, _measurements_in(compiled.lowered[0]), strict=False)) if compiled else {}
 
     def _compile(self, ending: bytes, *expressions: bytes, debug: bool) -> Result | None:
         """Compile the source with more text at its end, for debug information or else only for lowered names."""
@@ -222,31 +225,31 @@ class _LaterSteps(NamedTuple):
 
 def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> Iterator[_Parameter]:
     """Yield the parameters of a kernel that may be structs or point to structs."""
-    facts = dict(enumerate(_facts_in(measured)))
+    measurements = dict(enumerate(_measurements_in(measured)))
     for position, found in enumerate(parameter_types.of_signature(os.fsdecode(signature)) or ()):
-        is_no_struct = position in facts and not facts[position].size
+        is_no_struct = position in measurements and not measurements[position].size
         if found.passed_as and not is_no_struct and type_names.may_involve_struct(found.passed_as):
             cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
-            yield _Parameter(place, position, found.passed_as, facts.get(position, Fact()), cpp)
+            yield _Parameter(place, position, found.passed_as, measurements.get(position, TypeMeasurement()), cpp)
 
 
 def _without_members(parameter: _Parameter) -> CppType:
-    """Return what the first step tells of a parameter's type. A struct that it did not measure has the size 0."""
-    spelling, fact = parameter.spelling, parameter.fact
-    struct = Struct(spelling, fact.size, () if fact.is_empty else None, alignment=fact.alignment)
-    return type_names.pointer_or_numeric(spelling, fact) or struct
+    """Return a parameter's type as the first step found it. A struct that was not measured has the size 0."""
+    spelling, measurement = parameter.spelling, parameter.measurement
+    struct = Struct(spelling, measurement.size, () if measurement.is_empty else None, alignment=measurement.alignment)
+    return type_names.pointer_or_numeric(spelling, measurement) or struct
 
 
 def _has_members_to_find(kind: CppType) -> bool:
     return isinstance(kind, Struct) and kind.members is None and kind.name not in _OPAQUE
 
 
-def _facts_in(lowered: bytes) -> list[Fact]:
+def _measurements_in(lowered: bytes) -> list[TypeMeasurement]:
     """Read the lowered name of an instance of ``__cudalink_facts``."""
-    facts = []
+    measurements = []
     for function in parameter_types.functions_in(os.fsdecode(lowered)):
         for spelling in function:
             name, *numbers = parameter_types.split_template(spelling)[1]
             size, alignment, is_empty = (int(number.rstrip("ul")) for number in numbers)
-            facts.append(Fact("" if name == "void" else name, size, alignment, bool(is_empty)))
-    return facts
+            measurements.append(TypeMeasurement("" if name == "void" else name, size, alignment, bool(is_empty)))
+    return measurements

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from cudalink.backends.base import Job, Result, RunOptions
-from cudalink.build import shared_users
+from cudalink.build import dynamic_shared_users
 from cudalink.options.table import Effect
 from cudalink.runners import here
 from cudalink.runners.pool import Pool, pool_of_this_process
@@ -44,7 +44,7 @@ class LocalRunner:
 
     def run(self, job: Job, options: RunOptions) -> Result:
         if job.backend.kind is not CompilerBackendType.NVRTC:
-            return shared_users.added_to(self.run_once(job, options), job, options, self.run_once)
+            return dynamic_shared_users.added_to(self.run_once(job, options), job, options, self.run_once)
         # A link does not wait for these imports.
         from cudalink.build import describing, retrying
 

@@ -121,7 +121,7 @@ def record(
 
 
 def _with_code_of(other: Result, result: Result) -> Result:
-    """Return the result with the other's code, and with all that names symbols in that code."""
+    """Return `result` with the code of `other`. The fields that name symbols in the code come from `other` too."""
     return result._replace(code=other.code, lowered=other.lowered, dynamic_shared=other.dynamic_shared)
 
 

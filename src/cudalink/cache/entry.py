@@ -19,11 +19,11 @@ VERSION = 6
 # An entry before this version is also judged by `cudalink.cache.older`.
 TRUSTED_SINCE = 4
 _LIKE_NVCC_SINCE = 5
-_KNOWS_SHARED_USERS_SINCE = 6
+_KNOWS_DYNAMIC_SHARED_SINCE = 6
 _READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)
 _MAGIC = b"CLKE"
 # The kind "S" is a result whose details end in a list of the kernels that use dynamic shared memory.
-_RESULT, _RESULT_WITH_SHARED_USERS, _MANIFESTS = b"R", b"S", b"M"
+_RESULT, _RESULT_WITH_DYNAMIC_SHARED, _MANIFESTS = b"R", b"S", b"M"
 _FRAME = struct.Struct("<4sHcxI")
 _RESULT_HEAD = struct.Struct("<BBQ")
 
@@ -43,12 +43,12 @@ def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | Non
     """
     if any(map(signatures.lacks_types, result.lowered)):
         return True
-    return _may_differ_from_nvcc(version, job, manifest) or _lacks_shared_users(version, job, result)
+    return _may_differ_from_nvcc(version, job, manifest) or _lacks_dynamic_shared_users(version, job, result)
 
 
-def _lacks_shared_users(version: int, job: Job, result: Result) -> bool:
+def _lacks_dynamic_shared_users(version: int, job: Job, result: Result) -> bool:
     """Detect a cubin of an earlier release with a kernel that may or may not use dynamic shared memory."""
-    if version >= _KNOWS_SHARED_USERS_SINCE or job.target != "cubin" or b".nv.shared." not in result.code:
+    if version >= _KNOWS_DYNAMIC_SHARED_SINCE or job.target != "cubin" or b".nv.shared." not in result.code:
         return False
     from cudalink.formats import dynamic_shared
 
@@ -85,7 +85,7 @@ def encode_result(key: bytes, result: Result) -> bytes:
     details = [result.log.encode(), result.error_log.encode(), kernels, *result.lowered]
     kind = _RESULT
     if result.dynamic_shared is not None:
-        kind = _RESULT_WITH_SHARED_USERS
+        kind = _RESULT_WITH_DYNAMIC_SHARED
         details.append(_pack_names(result.dynamic_shared))
     if any(details):
         body += pack_list(details)
@@ -122,5 +122,5 @@ def _decode_result(kind: bytes, body: bytes) -> Result:
         return Result(code, release=release)
     log, error_log, packed_kernels, *lowered = unpack_list(body[end:])
     kernels = _unpack_names(packed_kernels) if packed_kernels else None
-    users = _unpack_names(lowered.pop()) if kind == _RESULT_WITH_SHARED_USERS else None
+    users = _unpack_names(lowered.pop()) if kind == _RESULT_WITH_DYNAMIC_SHARED else None
     return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release, dynamic_shared=users)

@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from cudalink.arch import Arch
 from cudalink.errors import LinkError, warn
+from cudalink.formats.call_graph import functions_of_kernels
 from cudalink.formats.constant_banks import ConstantBanks, is_from_an_incremental_link
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.source import Part
@@ -61,7 +62,7 @@ def _moved_constants(cubin: Cubin, output: Cubin, is_first: bool) -> Iterator[st
     pinned = before.pinned_literals()
     if not pinned or after.cubin.relocatable:
         return
-    for kernel, functions in after.functions_of_kernels().items():
+    for kernel, functions in functions_of_kernels(output).items():
         bank = after.literals_of(kernel)
         for function in sorted(functions & pinned):
             if not bank.startswith(before.literals_of(function)):

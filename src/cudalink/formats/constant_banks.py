@@ -4,7 +4,6 @@ import functools
 from typing import NamedTuple
 
 from cudalink.formats import elf
-from cudalink.formats.call_graph import CallGraph
 from cudalink.formats.cubin import Cubin
 
 _VARIABLES = ".nv.constant3"
@@ -71,12 +70,3 @@ class ConstantBanks:
     def literals_of(self, function: str) -> bytes:
         section = self._sections.get(_LITERALS + function)
         return self.cubin.elf.content(section) if section else b""
-
-    def functions_of_kernels(self) -> dict[str, set[str]]:
-        """Return each kernel with the functions that it may run: itself, what it calls, and any behind a pointer."""
-        graph = CallGraph(self.cubin)
-        functions = {}
-        for kernel in self.cubin.kernel_symbols:
-            reached = graph.reached_from([kernel.number, *graph.behind_pointers])
-            functions[kernel.name] = {self._symbols[number].name for number in reached & self._symbols.keys()}
-        return functions

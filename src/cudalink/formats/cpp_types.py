@@ -1,16 +1,17 @@
-"""The C++ types of a kernel's parameters, as far as a launch needs to know them. Sizes and offsets are in bytes."""
+"""The C++ types of a kernel's parameters, as far as a launch needs to know them. Sizes and offsets are in bytes.
+
+The types are named tuples, because every process that makes a Kernel would wait 4 ms for dataclasses to be defined.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 POINTER_SIZE = 8
 
 
-@dataclass(frozen=True)
-class Numeric:
+class Numeric(NamedTuple):
     """A number, or `length` numbers in a row, as in float4. An enumeration counts as its underlying integer.
 
     `element` is NumPy's or PyTorch's name for the type of each number, such as "int32" or "float8_e5m2".
@@ -33,8 +34,7 @@ class Numeric:
         return None
 
 
-@dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     """A pointer or a reference. A pointer to an array counts as a pointer to its first element.
 
     `pointee` is None where any elements will do: for void, char, unsigned char, an enumeration, a function, or a type
@@ -44,12 +44,17 @@ class Pointer:
     pointee: Numeric | Pointer | Struct | None
     is_const: bool
     is_function: bool = False
-    size = POINTER_SIZE
-    alignment = POINTER_SIZE
+
+    @property
+    def size(self) -> int:
+        return POINTER_SIZE
+
+    @property
+    def alignment(self) -> int:
+        return POINTER_SIZE
 
 
-@dataclass(frozen=True)
-class FixedArray:
+class FixedArray(NamedTuple):
     """An array that is a member of a struct. With several dimensions, `element` is a FixedArray too."""
 
     element: CppType
@@ -60,8 +65,7 @@ class FixedArray:
         return self.length * self.element.size
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(NamedTuple):
     """A member of a struct, `offset` bytes from its start. An anonymous struct or union has the name "".
 
     A bit-field has `bits` bits, which start `first_bit` (0 to 7) bits above the lowest bit of the byte at `offset`.
@@ -74,8 +78,7 @@ class Member:
     first_bit: int = 0
 
 
-@dataclass(frozen=True)
-class Struct:
+class Struct(NamedTuple):
     """A struct, a class or a union. `members` is None if they are not known.
 
     The members of its bases come first, as if they were its own. A member that a later member hides is named
@@ -89,8 +92,7 @@ class Struct:
     alignment: int = 1
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """A struct that holds an array's address, shape and strides: an accessor, a TensorInfo, a span or an mdspan.
 
     `extents` has the fixed length of each dimension, or None where the length is dynamic. `extent_offsets` says where
@@ -106,7 +108,7 @@ class View:
     size: int
     pointer: Pointer
     pointer_offset: int
-    index: str
+    index: str  # type: ignore[assignment]
     order: Literal["strided", "C", "F"]
     extents: tuple[int | None, ...]
     extent_offsets: tuple[int | None, ...]
@@ -115,8 +117,7 @@ class View:
     is_flat: bool = False
 
 
-@dataclass(frozen=True)
-class Unknown:
+class Unknown(NamedTuple):
     """A parameter of which only the size is known."""
 
     size: int

@@ -3,6 +3,8 @@
 import functools
 import re
 import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import elf
@@ -30,14 +32,22 @@ _SYMBOL_IN_INFO = 0xFFFFFF
 # Global, local and shared memory take no room in the file, and neither does reserved shared memory.
 _TYPES_WITHOUT_BYTES = (elf.NOBITS, 0x70000007, 0x70000009, 0x7000000A, 0x70000015)
 _TYPE_FLAGS_OFFSET_SIZE_INFO = struct.Struct("<4xIQ8xQQ4xI16x")
+
+# A relocation is a row of 32-bit words. The first word is the offset that it patches, in any section below 4 GiB.
 _WORDS_PER_RELOCATION = {elf.REL: 4, elf.RELA: 6}
-_SYMBOL_WORD = 3
-_RELOCATIONS = {elf.REL: struct.Struct("<12xI"), elf.RELA: struct.Struct("<12xI8x")}
+_OFFSET_WORD, _SYMBOL_WORD = 0, 3
 
 # An entry of .nv.prototype is the number of a symbol, and the offset of a string such as "#vib12" among their names.
 _PROTOTYPE_ENTRY = struct.Struct("<II")
 _SCALARS = {"i": Value("scalar", 4), "l": Value("scalar", 8), "f": Value("float", 4), "d": Value("float", 8)}
 _VALUE = r"[ilfd]|b[1-9]\d{0,8}"
+
+
+class Relocations(NamedTuple):
+    """A table of relocations. Each relocation has an offset in the patched section, and the number of a symbol."""
+
+    offsets: Sequence[int]
+    symbols: Sequence[int]
 
 
 def is_for_gpu(data: bytes) -> bool:
@@ -153,14 +163,20 @@ class Cubin(Image):
             return b""
         return self.elf.content(self.elf.section_at(function.section))
 
+    def relocations(self, prefix: str = "") -> Iterator[tuple[str, Relocations]]:
+        """Yield each table of relocations with the name of the section that it patches, if that name has the prefix."""
+        for name, section in self.elf.sections_by_name().items():
+            if section.type not in _WORDS_PER_RELOCATION:
+                continue
+            patched = name.removeprefix(".rela").removeprefix(".rel")
+            if patched.startswith(prefix) and (table := _read_relocations(section.type, self.elf.content(section))):
+                yield patched, table
+
     def symbols_named_by_code(self) -> dict[str, set[int]]:
         """Return each function's name with the numbers of the symbols that the relocations in its code refer to."""
         named: dict[str, set[int]] = {}
-        for name, section in self.elf.sections_by_name().items():
-            row = _RELOCATIONS.get(section.type)
-            if row and name.startswith((".rel.text.", ".rela.text.")) and not section.size % row.size:
-                numbers = named.setdefault(name.partition(".text.")[2], set())
-                numbers.update(number for (number,) in row.iter_unpack(self.elf.content(section)))
+        for section, table in self.relocations(".text."):
+            named.setdefault(section.removeprefix(".text."), set()).update(table.symbols)
         return named
 
     def functions_naming_dynamic_shared_memory(self) -> set[str]:
@@ -226,14 +242,16 @@ class Cubin(Image):
             elif info > highest_index:
                 return True
             if kind in _WORDS_PER_RELOCATION:
-                relocations = self.elf.data[offset : offset + size]
-                if not _are_regular(relocations, _WORDS_PER_RELOCATION[kind], symbol_count):
+                table = _read_relocations(kind, self.elf.data[offset : offset + size])
+                if table is None or max(table.symbols, default=0) >= symbol_count:
                     return True
         return False
 
 
-def _are_regular(relocations: bytes, words: int, symbol_count: int) -> bool:
-    if len(relocations) % (4 * words):
-        return False
-    symbols_used = memoryview(relocations).cast("I")[_SYMBOL_WORD::words]
-    return max(symbols_used, default=0) < symbol_count
+def _read_relocations(section_type: int, data: bytes) -> Relocations | None:
+    """Return the columns of a table of relocations, or None if the table ends within a row."""
+    row = _WORDS_PER_RELOCATION[section_type]
+    if len(data) % (4 * row):
+        return None
+    words = memoryview(data).cast("I")
+    return Relocations(words[_OFFSET_WORD::row], words[_SYMBOL_WORD::row])

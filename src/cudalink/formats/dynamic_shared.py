@@ -1,8 +1,11 @@
 """Which kernels use dynamic shared memory, which C++ declares as an ``extern __shared__`` array.
 
 PTX and relocatable cubins name the array. In a finished cubin its address is a plain number, and a kernel that uses the
-array can have the same bytes as a kernel that does not. So a build finds the users in its PTX or its inputs, and they
-are kept with its result. A finished cubin alone rules most kernels out and proves a few. The rest are *undecided*.
+array can have the same bytes as a kernel that does not. So a build finds these kernels in its PTX or in its inputs, and
+stores their names with its result.
+
+For a finished cubin that comes with no such names, `classify_kernels` reads the machine code. That shows that most
+kernels do not use the array, and that a few kernels do. The remaining kernels are *undecided*.
 """
 
 from __future__ import annotations
@@ -55,13 +58,13 @@ def _users_in_ptx(text: bytes) -> Users | None:
 def kernels_of(cubin: Cubin, source: Source) -> Collection[str]:
     """Return the kernels of a finished cubin that are known to use dynamic shared memory.
 
-    `source` is the code that holds the cubin. Without an answer from the cubin's build, any PTX of that build is read:
-    a fatbin may have it, and a cubin with line numbers has a copy.
+    `source` is the code that holds the cubin. If the cubin's build stored no names, the PTX of that build is read where
+    it is at hand: a fatbin may have the PTX, and a cubin with line numbers has a copy.
     """
     for users in source.facts.dynamic_shared:
         if cubin.arch is not None and users.arch_number == cubin.arch.number:
             return users.kernels
-    evident, undecided = sort_kernels(cubin)
+    evident, undecided = classify_kernels(cubin)
     if undecided:
         # The PTX is not what runs, so a fault in it is no reason to refuse the cubin.
         with contextlib.suppress(Damaged):
@@ -76,11 +79,12 @@ def _ptx_of(cubin: Cubin, source: Source) -> bytes:
     return cubin.elf.section(".nv_debug_ptx_txt").replace(b"\0", b"\n")
 
 
-def sort_kernels(cubin: Cubin) -> tuple[set[str], set[str]]:
+def classify_kernels(cubin: Cubin) -> tuple[set[str], set[str]]:
     """Return the kernels that a finished cubin proves to use dynamic shared memory, and the undecided kernels.
 
-    The users have an aligned section of shared memory, and so do many of their neighbours. The proof is a store to
-    shared memory in a kernel that has no static shared memory, and that uses none of the memory the driver reserves.
+    A kernel that uses the memory has an aligned section of shared memory, but so do many other kernels in its cubin.
+    The proof is a store to shared memory by a kernel that has no static shared memory, and that does not use the shared
+    memory that the driver reserves.
     """
     evident: set[str] = set()
     undecided: set[str] = set()
@@ -107,5 +111,5 @@ def has_undecided_kernels(code: bytes) -> bool:
     # The checks of a result report any damage.
     with contextlib.suppress(Damaged):
         cubin = formats.read_image(code, "cubin")
-        return isinstance(cubin, Cubin) and bool(sort_kernels(cubin)[1])
+        return isinstance(cubin, Cubin) and bool(classify_kernels(cubin)[1])
     return False

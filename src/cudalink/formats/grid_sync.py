@@ -27,7 +27,7 @@ def kernels_that_sync(cubin: Cubin) -> set[str]:
     kernels = set()
     for kernel in cubin.kernel_symbols:
         reached = graph.reached_from([kernel.number]) & code_of.keys()
-        if reached & arriving and any(instructions.reads_grid_workspace(code_of[one], arch) for one in reached):
+        if reached & arriving and any(instructions.reads_grid_workspace(code_of[number], arch) for number in reached):
             kernels.add(kernel.name)
     return kernels
 

@@ -9,21 +9,21 @@ from collections.abc import Iterator, Mapping
 from cudalink.formats import type_names, views
 from cudalink.formats.cpp_types import CppType, FixedArray, Member, Numeric, Pointer, Struct
 from cudalink.formats.dwarf import DebugType, Field
-from cudalink.formats.type_names import Fact
+from cudalink.formats.type_names import TypeMeasurement
 
 
 class Layouts:
     """Converts types, and collects the questions that the debug information leaves open.
 
     `questions` has a C++ expression for each type about which the compiler can tell more: for a value of the type, or
-    for a pointer to it. With the answers as `facts`, a second `Layouts` gives the exact types. The types are right only
-    if none of the members in `must_not_be_bit_fields` is a bit-field.
+    for a pointer to it. With the answers as `measurements`, a second `Layouts` gives the exact types. The types are
+    right only if none of the members in `must_not_be_bit_fields` is a bit-field.
 
     In the methods, `path` is such an expression. It is None for a member that C++ cannot name.
     """
 
-    def __init__(self, facts: Mapping[DebugType, Fact]) -> None:
-        self._facts = facts
+    def __init__(self, measurements: Mapping[DebugType, TypeMeasurement]) -> None:
+        self._measurements = measurements
         self.questions: dict[DebugType, str] = {}
         self.must_not_be_bit_fields: list[str | None] = []
 
@@ -57,12 +57,12 @@ class Layouts:
             return self._pointer(found, path)
         if found.target is not None:
             return FixedArray(self._convert(found.target, path and f"{path}[0]"), found.size // found.target.size)
-        fact = self._ask(found, path) if needs_name(found) else None
-        return self.of_struct(found, fact.name if fact else found.name, path)
+        measurement = self._ask(found, path) if needs_name(found) else None
+        return self.of_struct(found, measurement.name if measurement else found.name, path)
 
     def _number(self, found: DebugType, path: str | None) -> Numeric:
-        fact = self._ask(found, path) if found.kind == "enum" else None
-        underlying = type_names.numeric_type(fact.name) if fact else None
+        measurement = self._ask(found, path) if found.kind == "enum" else None
+        underlying = type_names.numeric_type(measurement.name) if measurement else None
         return underlying or Numeric("scalar", found.element, 1, found.size)
 
     def _pointer(self, pointer: DebugType, path: str | None) -> Pointer:
@@ -77,8 +77,8 @@ class Layouts:
             return Pointer(None, pointer.is_const)
         if numeric := type_names.numeric_type(target.name) if not needs_name(target) else None:
             return Pointer(numeric, pointer.is_const)
-        fact = self._ask(target, path) or Fact("", target.size, alignment=1)
-        return Pointer(type_names.pointee_named(fact.name or target.name, fact), pointer.is_const)
+        measurement = self._ask(target, path) or TypeMeasurement("", target.size, alignment=1)
+        return Pointer(type_names.pointee_named(measurement.name or target.name, measurement), pointer.is_const)
 
     def _element(self, pointer: DebugType, fields: list[Field] | None, view: str | None) -> Pointer:
         """Return the pointer of a view. Unlike other pointers, it keeps the type of an enumeration."""
@@ -90,10 +90,10 @@ class Layouts:
             return Pointer(self._number(target, path), pointer.is_const)
         return self._pointer(pointer, path)
 
-    def _ask(self, found: DebugType, path: str | None) -> Fact | None:
+    def _ask(self, found: DebugType, path: str | None) -> TypeMeasurement | None:
         if path is not None:
             self.questions.setdefault(found, path)
-        return self._facts.get(found)
+        return self._measurements.get(found)
 
 
 def needs_name(found: DebugType) -> bool:

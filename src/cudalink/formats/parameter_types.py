@@ -49,7 +49,7 @@ def of_kernel(symbol: str) -> list[ParameterType] | None:
         return None
     # Only a template's symbol has the result's type, and only there can a type be left to work out.
     is_template = " " in signature.replace("(anonymous namespace)", "").partition("(")[0]
-    return [ParameterType(one, None if is_template and _may_be_dependent(one) else one) for one in declared]
+    return [ParameterType(name, None if is_template and _may_be_dependent(name) else name) for name in declared]
 
 
 def _may_be_dependent(spelling: str) -> bool:

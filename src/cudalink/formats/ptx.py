@@ -6,12 +6,13 @@ import functools
 import io
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Value, Variable
+from cudalink.formats.reachability import reachable
 from cudalink.formats.text import release_in
 
 _COMMENT = rb"//[^\r\n]*+|(?s:/\*.*?(?:\*/|\Z))"
@@ -87,6 +88,37 @@ def calls(text: bytes, name: str) -> bool:
     return any(match[1] == wanted for match in re.finditer(_NOISE + b"|" + _CALL, text))
 
 
+class References:
+    """The functions and variables of a PTX text, and the names that each of them uses.
+
+    `names_used_by` has the names in each function's body and in each variable's initialiser. A name that a local
+    declaration hides is left out, and so are comments. `dynamic_shared` has the arrays of dynamic shared memory.
+    """
+
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+        self._with_bodies: dict[str, _Statement] = {}
+        self.names_used_by: dict[str, set[str]] = {}
+        table = _SymbolTable()
+        for statement in _statements(text):
+            # A compiler declares one name in each statement. If there are more, the first gets all the references.
+            for name in table.read(statement.outline)[:1]:
+                self.names_used_by.setdefault(name, set()).update(_outer_names_in(text, statement))
+                if statement.outline.endswith(b"{"):
+                    self._with_bodies[name] = statement
+        self.kernels = table.kernels
+        self.variables = table.variable_names
+        self.dynamic_shared = table.dynamic_shared
+
+    def body_of(self, function: str) -> str:
+        """Return the body of a function without comments and strings, or "" if the PTX has no such body."""
+        statement = self._with_bodies.get(function)
+        if statement is None:
+            return ""
+        plain = re.sub(_NOISE, b" ", self._text[statement.start : statement.end])
+        return plain.partition(b"{")[2].decode("utf-8", "replace")
+
+
 class Users(NamedTuple):
     """The kernels that use something, and the `others`, which are functions and tables of functions."""
 
@@ -95,32 +127,18 @@ class Users(NamedTuple):
 
 
 def users_of_dynamic_shared_memory(text: bytes) -> Users:
-    """Return what names dynamic shared memory, or names a function or a table of functions that does, at any depth."""
-    table = _SymbolTable()
-    named_by: dict[str, list[str]] = {}
-    for statement in _statements(text):
-        if declared := table.read(statement.outline):
-            for name in _outer_names_in(text, statement):
-                named_by.setdefault(name, []).append(declared[0])
-    users = Users(set(), set())
-    pending = [user for array in table.dynamic_shared for user in named_by.get(array, ())]
-    while pending:
-        user = pending.pop()
-        # A kernel that launches another does not share its memory.
-        if user in table.kernels:
-            users.kernels.add(user)
-        elif user not in users.others:
-            users.others.add(user)
-            pending += named_by.get(user, ())
-    return users
+    """Return the kernels, functions and tables of functions that use dynamic shared memory.
 
-
-def declarations(text: bytes) -> Iterator[tuple[str, bytes, bool]]:
-    """Yield the name and the text of each function and variable, and whether that text has a function's body."""
-    table = _SymbolTable()
-    for statement in _statements(text):
-        for name in table.read(statement.outline):
-            yield name, text[statement.start : statement.end], statement.outline.endswith(b"{")
+    They use that memory if they name one of its arrays, or if they name a function or a table that uses it.
+    """
+    references = References(text)
+    users_of: dict[str, list[str]] = defaultdict(list)
+    for user, names in references.names_used_by.items():
+        # A kernel that launches another kernel does not share that kernel's memory.
+        for name in names - references.kernels:
+            users_of[name].append(user)
+    users = reachable(references.dynamic_shared, users_of.__getitem__) - references.dynamic_shared
+    return Users(users & references.kernels, users - references.kernels)
 
 
 def _outer_names_in(text: bytes, statement: _Statement) -> set[str]:
@@ -291,6 +309,7 @@ def _statements(text: bytes) -> Iterator[_Statement]:
 class _SymbolTable:
     def __init__(self) -> None:
         self.kernels: set[str] = set()
+        self.variable_names: set[str] = set()
         self.dynamic_shared: set[str] = set()
         # The linkage of each name that is defined, and of each function that is only declared.
         self._defined: dict[str, bytes] = {}
@@ -347,6 +366,7 @@ class _SymbolTable:
                     self.dynamic_shared.update(names)
                 continue
             declared += names
+            self.variable_names.update(names)
             for name in names:
                 if linkage == b"extern":
                     self._declared[name] = linkage

@@ -26,28 +26,28 @@ class Unfilled(NamedTuple):
     kernels: tuple[str, ...] | None
 
 
-class SharedUsers(NamedTuple):
+class DynamicSharedUsers(NamedTuple):
     """The symbols of all the kernels that use dynamic shared memory, in the finished cubin for one architecture."""
 
     arch_number: int
     kernels: tuple[str, ...]
 
 
-class Facts(NamedTuple):
-    """What a build found out that a launch needs, and that the bytes of the code do not show."""
+class LaunchFacts(NamedTuple):
+    """Facts that a launch needs and that the bytes of the code do not show. A build finds them out."""
 
     unfilled: tuple[Unfilled, ...] = ()
-    dynamic_shared: tuple[SharedUsers, ...] = ()
+    dynamic_shared: tuple[DynamicSharedUsers, ...] = ()
 
 
-def joined_facts(several: Iterable[Facts]) -> Facts:
-    """Return the facts of several codes together, each fact once."""
+def joined_facts(several: Iterable[LaunchFacts]) -> LaunchFacts:
+    """Return the facts of several ObjectCodes together, without duplicates."""
     unfilled: list[Unfilled] = []
-    dynamic_shared: list[SharedUsers] = []
+    dynamic_shared: list[DynamicSharedUsers] = []
     for facts in several:
         unfilled += facts.unfilled
         dynamic_shared += facts.dynamic_shared
-    return Facts(tuple(dict.fromkeys(unfilled)), tuple(dict.fromkeys(dynamic_shared)))
+    return LaunchFacts(tuple(dict.fromkeys(unfilled)), tuple(dict.fromkeys(dynamic_shared)))
 
 
 class Source(NamedTuple):
@@ -65,7 +65,7 @@ class Source(NamedTuple):
     units: tuple[Unit, ...] = ()
     kernels: tuple[str, ...] | None = None
     origins: tuple[Origin, ...] = ()
-    facts: Facts = Facts()
+    facts: LaunchFacts = LaunchFacts()
 
 
 class Part(NamedTuple):

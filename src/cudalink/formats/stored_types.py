@@ -8,7 +8,6 @@ A type is an object with its class's name under "class" and its fields by their 
 names, so a class of `cpp_types` may only gain fields that have defaults.
 """
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -25,8 +24,8 @@ def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
     """Return a lowered name, followed by the types of some parameters, which are given by their index."""
     import json
 
-    stored = [names.demangle(os.fsdecode(lowered)), list(types.items())]
-    return lowered + b"\0" + json.dumps(stored, default=_as_object, separators=(",", ":")).encode()
+    stored = [names.demangle(os.fsdecode(lowered)), _as_json(tuple(types.items()))]
+    return lowered + b"\0" + json.dumps(stored, separators=(",", ":")).encode()
 
 
 def split(answer: str) -> tuple[str, dict[int, CppType]]:
@@ -47,10 +46,16 @@ def split(answer: str) -> tuple[str, dict[int, CppType]]:
         return lowered, {}
 
 
-def _as_object(kind: Any) -> dict[str, object]:
-    values = {field: getattr(kind, field.name) for field in dataclasses.fields(kind)}
-    given = {field.name: value for field, value in values.items() if value != field.default}
-    return {"class": type(kind).__name__, **given}
+def _as_json(value: Any) -> object:
+    """Return a value with its types as dicts and its other tuples as lists. Fields at their default are left out."""
+    if not isinstance(value, tuple):
+        return value
+    kind: Any = type(value)
+    if kind is tuple:
+        return list(map(_as_json, value))
+    fields = zip(kind._fields, value, strict=True)
+    given = {name: _as_json(field) for name, field in fields if (name, field) not in kind._field_defaults.items()}
+    return {"class": kind.__name__, **given}
 
 
 def _from_object(fields: dict[str, Any]) -> object:

@@ -1,4 +1,4 @@
-"""What the name of a C++ type tells about the type."""
+"""Working out a C++ type from its name."""
 
 import ctypes
 import re
@@ -51,8 +51,8 @@ FUNCTION_POINTER = Pointer(None, is_const=True, is_function=True)
 BYTES = ("char", "unsigned char")
 
 
-class Fact(NamedTuple):
-    """What the compiler said about a type, or about the type that a pointer points to.
+class TypeMeasurement(NamedTuple):
+    """The compiler's measurement of a type, or of the type that a pointer points to.
 
     `name` is "" unless it was asked for. `size` is 0 for a type that is not a struct, or that is only declared.
     """
@@ -88,27 +88,30 @@ def may_be_numeric(identifier: str) -> bool:
     return any(map(numeric_type, spellings))
 
 
-def type_named(spelling: str | None, size: int, fact: Fact | None = None) -> CppType:
-    """Return the type of a parameter, without members. A name that disagrees with `size` is not believed."""
+def type_named(spelling: str | None, size: int) -> CppType:
+    """Return the type of a parameter from its name and its size.
+
+    If the name is not that of a pointer or a number of this size, the result is a struct whose members are not known.
+    """
     if spelling is None:
         return Unknown(size)
-    known = pointer_or_numeric(spelling, fact)
+    known = pointer_or_numeric(spelling)
     if known is None or known.size != size:
         return Struct(spelling, size)
     return known
 
 
-def pointer_or_numeric(spelling: str, fact: Fact | None = None) -> Pointer | Numeric | None:
+def pointer_or_numeric(spelling: str, measurement: TypeMeasurement | None = None) -> Pointer | Numeric | None:
     """Return the type with this name, or None if it is neither a pointer nor numeric."""
     if re.fullmatch(_FUNCTION_POINTER, spelling):
         return FUNCTION_POINTER
     parts = re.fullmatch(_POINTER, spelling)
     if parts is None:
         return numeric_type(spelling)
-    return Pointer(pointee_named(parts["pointee"], fact), is_const="const" in parts["qualifiers"])
+    return Pointer(pointee_named(parts["pointee"], measurement), is_const="const" in parts["qualifiers"])
 
 
-def pointee_named(spelling: str, fact: Fact | None) -> Numeric | Pointer | Struct | None:
+def pointee_named(spelling: str, measurement: TypeMeasurement | None) -> Numeric | Pointer | Struct | None:
     """Return what a pointer to the type with this name has as its `pointee`."""
     if spelling in BYTES:
         return None
@@ -116,14 +119,14 @@ def pointee_named(spelling: str, fact: Fact | None) -> Numeric | Pointer | Struc
         return Pointer(None, is_const=False)
     if numeric := numeric_type(spelling):
         return numeric
-    if fact is None or not fact.size:
+    if measurement is None or not measurement.size:
         return None
-    return Struct(spelling, fact.size, alignment=fact.alignment)
+    return Struct(spelling, measurement.size, alignment=measurement.alignment)
 
 
 def may_involve_struct(spelling: str) -> bool:
-    """Return whether the type may be a struct or a pointer to a struct, so that its name does not tell enough."""
-    any_struct = Fact(size=1)
+    """Return whether the type may be a struct or a pointer to a struct, which the compiler has to measure."""
+    any_struct = TypeMeasurement(size=1)
     known = pointer_or_numeric(spelling, any_struct)
     if isinstance(known, Pointer):
         return isinstance(known.pointee, Struct) and known.pointee.name != "void"

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.formats import ptx
+from cudalink.formats.reachability import reachable
 from cudalink.formats.variables import stable_name
 
-_NOISE = re.compile(r'//[^\n]*|^\s*\.(?:loc|file)\b[^\n]*|^\s*[\w$]+:(?!:)|"[^"\n]*"', re.MULTILINE)
+# Line numbers and labels end in no semicolon, and so would run into the next instruction.
+_NOT_INSTRUCTIONS = re.compile(r"^\s*\.(?:loc|file)\b[^\n]*|^\s*[\w$]+:(?!:)", re.MULTILINE)
 _NAMES = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
 _INSTRUCTION = re.compile(r"[\s{}]*(?:@!?[\w%$]+\s+)?([a-z][\w.:]*)\s+(.*)", re.DOTALL)
 _CALL = re.compile(r"(?:\(([^()]*)\)\s*,\s*)?([\w$%]+)\s*(?:,\s*\(([^()]*)\))?")
@@ -35,21 +37,16 @@ class VariableUses(NamedTuple):
 
 
 def read_uses(text: bytes, kernel: str) -> VariableUses | None:
-    """Return the uses of the kernel with this stable name, or None if the PTX does not have that kernel."""
-    functions, variables = _split(text)
-    pending = [name for name in functions if stable_name(name) == kernel]
-    if not pending:
+    """Return the variables that the kernel with this stable name uses, or None if the PTX lacks that kernel."""
+    references = ptx.References(text)
+    starts = [name for name in references.kernels if stable_name(name) == kernel]
+    if not starts:
         return None
-    texts = functions | variables
-    reached: set[str] = set()
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            pending += texts.keys() & _NAMES.findall(texts[name])
-    addresses = _Addresses(variables)
-    for name in reached & functions.keys():
-        addresses.read_function(name, functions[name])
-    used = reached & variables.keys()
+    reached = reachable(starts, lambda name: references.names_used_by.get(name, ()))
+    addresses = _Addresses(references)
+    for function in reached - references.variables:
+        addresses.read_function(function)
+    used = reached & references.variables
     written, read_only = set(), set()
     for name in used:
         holders = addresses.holders_of(name)
@@ -60,40 +57,29 @@ def read_uses(text: bytes, kernel: str) -> VariableUses | None:
     return VariableUses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
 
 
-def _split(text: bytes) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the body of each function and the initialiser of each variable, by name."""
-    functions, variables = {}, {}
-    for name, declaration, has_body in ptx.declarations(text):
-        plain = _NOISE.sub("", declaration.decode("utf-8", "replace"))
-        if has_body:
-            functions[name] = plain.partition("{")[2]
-        elif not re.search(r"\.(func|entry)\b", plain):
-            variables[name] = plain.partition("=")[2]
-    return functions, variables
-
-
 class _Addresses:
-    """How addresses move between holders, which are variables' names, registers, parameters and results."""
+    """Tracks how addresses are copied. A *holder* of an address is a variable, a register, a parameter or a result."""
 
-    def __init__(self, variables: dict[str, str]) -> None:
-        self._variables = variables
+    def __init__(self, references: ptx.References) -> None:
+        self._references = references
         self._copied_to: dict[str, set[str]] = defaultdict(set)
         self._loaded_into: dict[str, set[str]] = defaultdict(set)
         self.stored_through: set[str] = set()
         self.read_only_through: set[str] = set()
 
-    def read_function(self, function: str, body: str) -> None:
+    def read_function(self, function: str) -> None:
         """Note what each instruction of a function does with addresses."""
+        variables = self._references.variables & self._references.names_used_by.get(function, set())
 
         def holder(name: str) -> str:
-            if name in self._variables or name.startswith(f"{function}_param_"):
+            if name in variables or name.startswith(f"{function}_param_"):
                 return name
             return f"{function} {name}"
 
         # Every call declares its arguments and its result anew, under the same names.
         arguments: dict[str, list[str]] = defaultdict(list)
         results: dict[str, str] = {}
-        for operation, operands in _instructions(body):
+        for operation, operands in _instructions(self._references.body_of(function)):
             names = [holder(name) for name in _NAMES.findall(operands)]
             address = _ADDRESS.search(operands)
             kind = operation.partition(".")[0]
@@ -122,22 +108,17 @@ class _Addresses:
             self._copied_to[source].update(targets)
 
     def holders_of(self, variable: str, visiting: tuple[str, ...] = ()) -> set[str]:
-        """Return all that may hold an address within the variable, also after a load from a pointer variable."""
-        pending = [variable]
-        for pointer, initialiser in self._variables.items():
-            if variable in initialiser and variable in _NAMES.findall(initialiser) and pointer not in visiting:
+        """Return the holders that may have an address within the variable, including those loaded from a pointer."""
+        starts = [variable]
+        for pointer in self._references.variables.difference(visiting):
+            if variable in self._references.names_used_by.get(pointer, ()):
                 for address in self.holders_of(pointer, (*visiting, pointer)):
-                    pending += self._loaded_into[address]
-        holders: set[str] = set()
-        while pending:
-            if (holder := pending.pop()) not in holders:
-                holders.add(holder)
-                pending += self._copied_to[holder]
-        return holders
+                    starts += self._loaded_into[address]
+        return reachable(starts, self._copied_to.__getitem__)
 
 
 def _instructions(body: str) -> Iterator[tuple[str, str]]:
     """Yield the operation and the operands of each instruction."""
-    for statement in body.split(";"):
+    for statement in _NOT_INSTRUCTIONS.sub("", body).split(";"):
         if match := _INSTRUCTION.match(statement):
             yield match[1], match[2]

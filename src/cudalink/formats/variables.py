@@ -1,19 +1,18 @@
 """The __device__, __constant__ and __managed__ variables of a finished cubin, and the kernels that refer to them."""
 
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.formats import elf, instructions
-from cudalink.formats.constant_banks import ConstantBanks
+from cudalink.formats.call_graph import functions_of_kernels
 from cudalink.formats.cubin import Cubin
+from cudalink.formats.reachability import reachable
 
 _ZEROED, _INITIALISED, _CONSTANT = ".nv.global", ".nv.global.init", ".nv.constant3"
 # This bit of a symbol's st_other marks a __managed__ variable.
 _MANAGED = 4
-_OFFSET_AND_SYMBOL = {elf.REL: struct.Struct("<Q4xI"), elf.RELA: struct.Struct("<Q4xI8x")}
 
 # Code that was compiled as a whole program reads the address of each variable from a table in constant bank 4.
 _ADDRESS_TABLE, _ADDRESS_BANK = ".nv.constant4", 4
@@ -73,12 +72,10 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
     sections = cubin.elf.sections_by_name()
     symbols = {symbol.number: symbol for symbol in cubin.elf.symbols()}
     relocations: dict[str, dict[int, str]] = defaultdict(dict)
-    for name, section in sections.items():
-        if row := _OFFSET_AND_SYMBOL.get(section.type):
-            rows = _unpack_rows(row, cubin.elf.content(section))
-            relocated = relocations[re.sub(r"^\.rela?", "", name)]
-            relocated.update((offset, symbols[number].name) for offset, number in rows if number in symbols)
-    functions = ConstantBanks(cubin).functions_of_kernels()
+    for section, table in cubin.relocations():
+        rows = zip(table.offsets, table.symbols, strict=True)
+        relocations[section].update((offset, symbols[number].name) for offset, number in rows if number in symbols)
+    functions = functions_of_kernels(cubin)
     homes = _homes(cubin)
     initialised = {symbol.name: symbol for symbol in symbols.values() if homes.get(symbol.section) == _INITIALISED}
 
@@ -91,15 +88,11 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
             inside = range(symbol.value, symbol.value + symbol.size)
             yield from (target for offset, target in relocations[_INITIALISED].items() if offset in inside)
 
-    reached: set[str] = set()
-    pending = [start]
+    starts = [start]
+    # A kernel's code does not show which __constant__ pointers it reads, so every such pointer counts.
     if start in functions:
-        pending += relocations[_CONSTANT].values()
-    while pending:
-        if (name := pending.pop()) not in reached:
-            reached.add(name)
-            pending += referred_to_by(name)
-    return reached
+        starts += relocations[_CONSTANT].values()
+    return reachable(starts, referred_to_by)
 
 
 def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> Iterator[str]:
@@ -110,7 +103,3 @@ def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> 
     for bank, offset in instructions.constants_read(cubin.elf.content(code)):
         if bank == _ADDRESS_BANK and offset in table:
             yield table[offset]
-
-
-def _unpack_rows(row: struct.Struct, data: bytes) -> Iterator[tuple[int, ...]]:
-    return row.iter_unpack(data[: len(data) - len(data) % row.size])

@@ -11,12 +11,10 @@ from typing import Literal, NamedTuple
 from cudalink.formats import parameter_types, type_names
 from cudalink.formats.cpp_types import Pointer, View
 from cudalink.formats.dwarf import DebugType
+from cudalink.formats.spellings import DYNAMIC_EXTENT, STD, TORCH
 
 IDENTIFIERS = ("GenericPackedTensorAccessor", "PackedTensorAccessor", "TensorInfo", "span", "mdspan")
-_STD = r"cuda::std::(?:__\w+::)*"
-_TORCH = r"(?:at|torch::headeronly)::(?:detail::)?"
 _ORDERS: dict[str, Literal["strided", "C", "F"]] = {"layout_right": "C", "layout_left": "F", "layout_stride": "strided"}
-_DYNAMIC_EXTENT = 2**64 - 1
 
 
 class _Leaf(NamedTuple):
@@ -61,7 +59,7 @@ def view_of(name: str, struct: DebugType, convert_pointer: Callable[[DebugType],
     (data,) = pointers
     element = re.sub(r"( const| volatile)+$", "", shape.element)
     pointer = Pointer(type_names.numeric_type(element), data.type.is_const)
-    if pointer.pointee is None and not re.fullmatch(f"{_STD}byte", element):
+    if pointer.pointee is None and not re.fullmatch(f"{STD}byte", element):
         pointer = convert_pointer(data.type)
         if pointer.pointee is None or element.endswith("]"):
             return None
@@ -110,12 +108,12 @@ def _named(member: str, numbers: list[_Leaf]) -> list[_Leaf]:
 def _extent(argument: str) -> int | None:
     """Return the length that a template argument such as "3ul" gives, or None for dynamic_extent."""
     length = int(argument.rstrip("ul"))
-    return None if length == _DYNAMIC_EXTENT else length
+    return None if length == DYNAMIC_EXTENT else length
 
 
 def _accessor(arguments: list[str], numbers: list[_Leaf]) -> _Shape | None:
     # Recent releases have two more template arguments before these four.
-    if len(arguments) < 4 or not re.fullmatch(f"{_TORCH}(Default|Restrict)PtrTraits", arguments[-2]):
+    if len(arguments) < 4 or not re.fullmatch(f"{TORCH}(Default|Restrict)PtrTraits", arguments[-2]):
         return None
     sizes = _named("sizes_", numbers)
     return _Shape(arguments[-4], arguments[-1], "strided", [None] * len(sizes), sizes, _named("strides_", numbers))
@@ -136,8 +134,8 @@ def _span(arguments: list[str], numbers: list[_Leaf]) -> _Shape:
 
 def _mdspan(arguments: list[str], numbers: list[_Leaf]) -> _Shape | None:
     element, extents, layout, accessor = arguments
-    order = _ORDERS.get(re.sub(f"^{_STD}", "", layout)) if re.match(_STD, layout) else None
-    if order is None or not re.match(f"{_STD}default_accessor<", accessor):
+    order = _ORDERS.get(re.sub(f"^{STD}", "", layout)) if re.match(STD, layout) else None
+    if order is None or not re.match(f"{STD}default_accessor<", accessor):
         return None
     index, *lengths = parameter_types.split_template(extents)[1]
     stored_extents = [leaf for leaf in numbers if "extents" in leaf.within]
@@ -146,8 +144,8 @@ def _mdspan(arguments: list[str], numbers: list[_Leaf]) -> _Shape | None:
 
 
 _KINDS: dict[str, Callable[[list[str], list[_Leaf]], _Shape | None]] = {
-    f"{_TORCH}(Generic)?PackedTensorAccessor": _accessor,
+    f"{TORCH}(Generic)?PackedTensorAccessor": _accessor,
     "at::cuda::detail::TensorInfo": _tensor_info,
-    f"{_STD}span": _span,
-    f"{_STD}mdspan": _mdspan,
+    f"{STD}span": _span,
+    f"{STD}mdspan": _mdspan,
 }

@@ -10,12 +10,13 @@ from cudalink.formats import names, parameter_names, parameter_types, stored_typ
 from cudalink.formats.cpp_types import CppType, Pointer, Struct, Unknown
 from cudalink.formats.entry_points import EntryPoint
 from cudalink.formats.parameter_types import ParameterType
+from cudalink.formats.spellings import as_written
 from cudalink.formats.type_names import type_named
 from cudalink.object_code import ObjectCode
 
 
 class DeclaredParameter(NamedTuple):
-    """A parameter's type, and the `spelling` of that type in C++."""
+    """A parameter's type, and the `spelling` of that type as a user would write it in C++."""
 
     spelling: str
     type: CppType
@@ -48,7 +49,7 @@ def describe(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes])
         kind = from_compiler.get(index)
         if kind is None or kind.size != size:
             kind = type_named(found.passed_as, size)
-        parameters.append(DeclaredParameter(found.declared, kind))
+        parameters.append(DeclaredParameter(as_written(found.declared), kind))
     in_source = names.plain_name(entry.symbol).rpartition("::")[2]
     find_names = functools.cache(functools.partial(parameter_names.find, texts, in_source, len(sizes)))
     return Description(tuple(parameters), find_names)

@@ -21,7 +21,7 @@ from cudalink.errors import (
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.entry_points import read_entry_points
 from cudalink.formats.image import archs_of, images_of, is_supplied_by_driver
-from cudalink.formats.source import Facts, Source, about_wrong_gpu, parts_of
+from cudalink.formats.source import LaunchFacts, Source, about_wrong_gpu, parts_of
 from cudalink.formats.variables import Variable, read_variables, stable_name, symbols_reached
 from cudalink.object_code import ObjectCode
 from cudalink.options.linker import LinkerOptions
@@ -178,5 +178,5 @@ def link_to_cubin(sources: tuple[Source, ...], gpu: Arch, caches: Caches, linker
         warn(message)
     request = LinkRequest(inputs, "cubin", linker or read_override(), expects_a_kernel=False)
     built = build(request, caches)
-    facts = Facts(dynamic_shared=built.result.shared_users(built.plan.job.arch))
+    facts = LaunchFacts(dynamic_shared=built.result.dynamic_shared_users(built.plan.job.arch))
     return Source(sources[0].name, "cubin", built.result.code, facts=facts)

@@ -12,7 +12,7 @@ from cudalink.backends.nvrtc import Nvrtc
 from cudalink.checks.compiles import check_compile
 from cudalink.errors import InputError
 from cudalink.formats import cpp, text
-from cudalink.formats.source import Facts, Source
+from cudalink.formats.source import LaunchFacts, Source
 from cudalink.nvcc import unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
@@ -71,7 +71,7 @@ class CompileRequest(NamedTuple):
         """The result as the user gets it."""
         names = dict(zip(self.expressions, result.lowered, strict=True))
         job = plan.job
-        facts = Facts(unfilled.in_log(result.log), result.shared_users(job.arch))
+        facts = LaunchFacts(unfilled.in_log(result.log), result.dynamic_shared_users(job.arch))
         return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),), facts)
 
 

@@ -8,7 +8,7 @@ from cudalink.backends.base import Job, Result
 from cudalink.checks.outputs import check_output
 from cudalink.errors import InputError, warn
 from cudalink.formats.image import archs_of
-from cudalink.formats.source import Facts, Source, parts_of
+from cudalink.formats.source import LaunchFacts, Source, parts_of
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.plans import Override, Plan, Toolchain, arch_for, unfilled
@@ -67,7 +67,7 @@ class LinkRequest(NamedTuple):
         origins = () if origin is None else (origin,)
         names = plan.names or {}
         if plan.finished is None:
-            facts = Facts(unfilled.after_link(job.sources, job.arch), result.shared_users(job.arch))
+            facts = LaunchFacts(unfilled.after_link(job.sources, job.arch), result.dynamic_shared_users(job.arch))
         else:
             facts = job.sources[0].facts
         return object_code.make(result.code, job.target, job.name, names, _hidden_kernels(job), origins, facts)

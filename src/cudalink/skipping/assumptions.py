@@ -15,7 +15,7 @@ from cudalink.skipping.hazards import Hazards
 from cudalink.skipping.reading import Reader
 from cudalink.skipping.selection import Selection
 from cudalink.skipping.unit import Unit
-from cudalink.skipping.unknowns import Unknown, unknowns_in
+from cudalink.skipping.unknowns import UnknownName, unknowns_in
 
 # Up to this many, every combination of values is tried. With more, each value is tried alone, and the last together.
 _MOST_COMBINATIONS = 64
@@ -47,7 +47,7 @@ def select_under_all(reader: Reader, select: Callable[[Unit], Selection]) -> Sel
     return selection
 
 
-def _distinct_units(reader: Reader) -> tuple[dict[Assumption, Unit], dict[str, Unknown]]:
+def _distinct_units(reader: Reader) -> tuple[dict[Assumption, Unit], dict[str, UnknownName]]:
     """Return one unit for each way that the preprocessor can take through the source, and all the unknowns on them.
 
     A branch that is newly taken can have unknowns of its own, so this goes on until no new unknown turns up.
@@ -55,7 +55,7 @@ def _distinct_units(reader: Reader) -> tuple[dict[Assumption, Unit], dict[str, U
     units: dict[Assumption, Unit] = {}
     ways: set[object] = set()
     tried: set[Assumption] = set()
-    unknowns: dict[str, Unknown] = {}
+    unknowns: dict[str, UnknownName] = {}
     while untried := [assumption for assumption in _assumptions(unknowns) if assumption not in tried]:
         tried.update(untried)
         if len(tried) > _MOST_ASSUMPTIONS:
@@ -71,7 +71,7 @@ def _distinct_units(reader: Reader) -> tuple[dict[Assumption, Unit], dict[str, U
     return units, unknowns
 
 
-def _assumptions(unknowns: Mapping[str, Unknown]) -> Iterator[Assumption]:
+def _assumptions(unknowns: Mapping[str, UnknownName]) -> Iterator[Assumption]:
     """Yield the assumptions to try. The first leaves every unknown its default."""
     choices = [unknown.values for unknown in unknowns.values()]
     if math.prod(map(len, choices)) <= _MOST_COMBINATIONS:
@@ -84,7 +84,7 @@ def _assumptions(unknowns: Mapping[str, Unknown]) -> Iterator[Assumption]:
     yield Assumption((key, unknown.values[-1] or "") for key, unknown in unknowns.items())
 
 
-def _device_code_of(selection: Selection, unknowns: Mapping[str, Unknown]) -> list[object]:
+def _device_code_of(selection: Selection, unknowns: Mapping[str, UnknownName]) -> list[object]:
     """Return all that the result of the compile depends on, in a form that can be compared."""
 
     def matters(declaration: Declaration) -> bool:

@@ -17,7 +17,7 @@ _UNDER_DEFINED = rb"\bdefined\b\s*+(?:\(\s*+\w++\s*+\)|\w++)"
 _PLAIN_COMPARISON = rb"(?:^|&&|\|\|)[\s(]*+%s\s*+(?:[<>=!]=?\s*+\d++)?(?=[\s)]*+(?:$|&&|\|\|))"
 
 
-class Unknown(NamedTuple):
+class UnknownName(NamedTuple):
     """A macro or a header that a condition on `line` depends on, with the values that are worth trying.
 
     Each of the `values` is what follows the macro's name in its definition. The first is None, which stands for what
@@ -29,7 +29,7 @@ class Unknown(NamedTuple):
     remedy: str
 
 
-def unknowns_in(unit: Unit, job: Job, known: Mapping[str, Unknown]) -> dict[str, Unknown]:
+def unknowns_in(unit: Unit, job: Job, known: Mapping[str, UnknownName]) -> dict[str, UnknownName]:
     """Return the unknowns found so far, with those of the conditions that the preprocessor has evaluated in this unit.
 
     The key of a macro is its name, and the key of a header is like ``<name>``.
@@ -62,7 +62,7 @@ class _Condition:
         numbers = (re.match(rb"0[xX][\da-fA-F]{1,8}|[1-9]\d{0,8}", word) for word in self._evaluated)
         self._near = sorted({int(number[0], 0) + step for number in numbers if number for step in (0, 1)})
 
-    def unknowns(self, *, has_cpp20: bool) -> Iterator[tuple[str, Unknown]]:
+    def unknowns(self, *, has_cpp20: bool) -> Iterator[tuple[str, UnknownName]]:
         """Yield each unknown with its key."""
         pastes = macros.PASTING in self._words and self._words.isdisjoint((b"__has_attribute", b"__has_builtin"))
         for name in host_macros.versions():
@@ -72,13 +72,13 @@ class _Condition:
             name = word.decode("latin-1")
             if self._asks_gcc_for(word):
                 remedy = f"Only some host compilers have {name}. Test __CUDACC_RTC__ first."
-                yield host_macros.GCC_HAS + name, Unknown(self._line, (None, " 1"), remedy)
+                yield host_macros.GCC_HAS + name, UnknownName(self._line, (None, " 1"), remedy)
             elif origin := _origin_of(self._unit, name, has_cpp20=has_cpp20):
                 yield name, self._macro(name, origin)
         if b"__has_include" in self._words:
             yield from self._headers()
 
-    def _version(self, name: str) -> Unknown:
+    def _version(self, name: str) -> UnknownName:
         """Return the unknown for a version of the host compiler. The default is the newest."""
         versions = host_macros.versions()[name]
         values = [versions[0], *(number for number in self._near if number in versions)]
@@ -87,9 +87,9 @@ class _Condition:
         if is_in_arithmetic and len(versions) <= _MOST_VERSIONS_TRIED:
             values = list(versions[:-1])
         remedy = f"{name} is the version of the host compiler. Pass -D{name}=VERSION."
-        return Unknown(self._line, (None, *dict.fromkeys(f" {value}" for value in values)), remedy)
+        return UnknownName(self._line, (None, *dict.fromkeys(f" {value}" for value in values)), remedy)
 
-    def _macro(self, name: str, origin: str) -> Unknown:
+    def _macro(self, name: str, origin: str) -> UnknownName:
         if re.search(rb"\b%s\s*\(" % name.encode("latin-1"), self._text + self._bodies):
             values = ["(...) 0", "(...) 1"]
         else:
@@ -98,7 +98,7 @@ class _Condition:
         remedy = f"Pass -D{name}=VALUE if nvcc defines it, or else -U{name}."
         if name == "CUDA_VERSION":
             remedy = "Include <cuda.h>."
-        return Unknown(self._line, (None, *values), f"{origin} may define {name}. {remedy}")
+        return UnknownName(self._line, (None, *values), f"{origin} may define {name}. {remedy}")
 
     def _asks_gcc_for(self, word: bytes) -> bool:
         """Detect an attribute or a built-in function that is asked for, and that GCC may or may not have."""
@@ -108,7 +108,7 @@ class _Condition:
         is_a_name = word in self._evaluated and not word.startswith(b"__has_") and not word[:1].isdigit()
         return bool(is_an_argument and is_a_name) and host_macros.gcc_has(word.decode("latin-1")) is None
 
-    def _headers(self) -> Iterator[tuple[str, Unknown]]:
+    def _headers(self) -> Iterator[tuple[str, UnknownName]]:
         for name, header in self._unit.source.probed.items():
             is_unknown = header.path is None and header.row and host_macros.is_installed(name) is None
             if is_unknown and name.encode() in self._text + self._bodies:
@@ -116,7 +116,7 @@ class _Condition:
                     f"It is not known whether <{name}> is installed. "
                     "Add its folder to include_path, or remove the __has_include test."
                 )
-                yield f"<{name}>", Unknown(self._line, (None, ""), remedy)
+                yield f"<{name}>", UnknownName(self._line, (None, ""), remedy)
 
 
 def _origin_of(unit: Unit, name: str, *, has_cpp20: bool) -> str | None:

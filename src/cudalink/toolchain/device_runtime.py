@@ -11,10 +11,10 @@ _BESIDE_THE_HEADERS = ("lib/libcudadevrt.a", "lib64/libcudadevrt.a", "lib/x64/cu
 
 
 def find(label: str, release: Release | None) -> str:
-    """Return the path of the device runtime for code of this CUDA release, which messages call `label`.
+    """Return the path of the device runtime for code of this CUDA release. `label` names the code in errors.
 
-    The runtime has to be of the same major. The newest that is not newer than the code comes first, because every
-    linker that can read the code can read that runtime too.
+    The runtime must have the same major version as the code. The newest runtime that is not newer than the code is
+    preferred, because every linker that can read the code can also read that runtime.
     """
     release = release or (majors.preferred(), 0)
     folders = headers.possible_dirs()
@@ -28,8 +28,9 @@ def find(label: str, release: Release | None) -> str:
             found.setdefault(own, path)
     if not found:
         raise ToolchainError(
-            f"{label} calls the device runtime, as a kernel does that launches another. But no libcudadevrt.a of CUDA "
-            f"{release[0]} was found in NVIDIA's wheels or in a toolkit. Set CUDA_HOME to such a toolkit, or run: "
+            f"{label} needs the device runtime, for example because a kernel launches another kernel. But no "
+            f"libcudadevrt.a of CUDA {release[0]} was found in NVIDIA's wheels or in a toolkit. "
+            f"Set CUDA_HOME to a toolkit of CUDA {release[0]}, or run: "
             f'pip install "cuda-toolkit[cudart]=={dotted(release)}.*"'
         )
     return found[max((own for own in found if own <= release), default=min(found))]

@@ -133,13 +133,13 @@ def _native(flag: str) -> bytes:
 
 
 def needs_ptx_too(job: Job) -> bool:
-    """Return whether the job gives a finished cubin, which does not show all that its PTX shows."""
+    """Return whether the job gives a finished cubin, whose PTX is needed to detect dynamic shared memory."""
     return job.target == "cubin" and not job.is_relocatable
 
 
 def with_facts_of_ptx(result: Result, ptx: bytes) -> Result:
     """Return the result with what the PTX of the same compile says about its kernels."""
-    # A cache hit imports this module, and does not need this one.
+    # A cache hit imports api.py, and should not wait for this import.
     from cudalink.formats import dynamic_shared
 
     return result._replace(dynamic_shared=dynamic_shared.kernels_in_ptx(ptx))

@@ -3,7 +3,7 @@
 The name expression of a template that is never defined adds no code, and its lowered name spells its arguments. Here
 the arguments are the kernel's type, and the same type with each enumeration replaced by its integer type.
 
-A name does not tell the layout of a struct. So if a parameter may be a struct or point to a struct,
+A name does not give the layout of a struct. So if a parameter may be a struct or point to a struct,
 `cudalink.build.describing` finds out more and appends it to the lowered name, in the form of `formats.stored_types`.
 """
 
@@ -83,7 +83,7 @@ def lacks_types(answer: bytes) -> bool:
     """Detect the lowered name of a signature that may involve a struct, and to which no types have been added."""
     if TEMPLATE.encode() not in answer or b"\0" in answer:
         return False
-    # Only a Kernel needs these, and every cache hit calls this function.
+    # Every cache hit calls this function, but only the hit of a Kernel gets this far. A Kernel needs these anyway.
     from cudalink.formats import parameter_types, type_names
 
     spelled = parameter_types.of_signature(os.fsdecode(answer)) or ()

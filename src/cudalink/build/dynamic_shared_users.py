@@ -26,7 +26,8 @@ def added_to(result: Result, job: Job, options: RunOptions, run_once: Callable[[
                 functions |= dynamic_shared.functions_in(image)
     ltoir = tuple(source for source in job.sources if job.lto and _is_linked_as_ltoir(source, job))
     if ltoir and dynamic_shared.has_undecided_kernels(result.code):
-        # A link to a cubin does not hand out its PTX. That link has succeeded, whatever becomes of this second link.
+        # A link to a cubin does not give its PTX, so the LTO-IR is linked again, to PTX. The user's link has succeeded,
+        # so a failure of this second link is ignored.
         with contextlib.suppress(NativeFailure):
             ptx = run_once(replace(job, target="ptx", sources=ltoir), options).code
             functions |= dynamic_shared.functions_in(formats.read_image(ptx, "ptx"))
@@ -36,14 +37,14 @@ def added_to(result: Result, job: Job, options: RunOptions, run_once: Callable[[
 
 
 def _kernels_that_reach(functions: set[str], cubin: Cubin) -> tuple[str, ...]:
-    """Return the kernels that may run any of these functions, and the kernels that the cubin proves to be users."""
+    """Return the kernels that may run any of these functions, and the kernels whose code shows the memory's use."""
     graph = CallGraph(cubin)
     numbers = {symbol.number for symbol in cubin.function_symbols if symbol.name in functions}
     reaching = {kernel.name for kernel in cubin.kernel_symbols if numbers & graph.reached_from([kernel.number])}
-    evident, _ = dynamic_shared.sort_kernels(cubin)
+    evident, _ = dynamic_shared.classify_kernels(cubin)
     return tuple(sorted(reaching | evident))
 
 
 def _is_linked_as_ltoir(source: Source, job: Job) -> bool:
-    """Check that all of an input is LTO-IR. Anything else in a link to PTX leaves nvJitLink 12.4 damaged."""
+    """Check that all of an input is LTO-IR. Any other input to a link to PTX corrupts nvJitLink 12.4's state."""
     return {part.kind_linked(job.arch, lto=True) for part in parts_of([source])} == {"ltoir"}
