@@ -45,6 +45,8 @@ def test_cupy_launch():
 @needs_link
 @needs(installed("numba_cuda"), "numba-cuda")
 def test_numba_linked():
+    if not hasattr(pytest.importorskip("numpy"), "row_stack"):
+        pytest.skip("numba-cuda 0.30 cannot compile with NumPy 2.5")
     assert run("numba_linked.py") == "[0, 1, 8, 27] {'nvrtc': 1, 'nvvm': 2, 'link': 1}\n"
 
 

@@ -40,8 +40,10 @@ def echo_source(struct):
     for index, leaf in enumerate(struct.leaves):
         is_float = not leaf.is_pointer and leaf.element.startswith("float")
         stores.append(f"out[{index}] = {'__double_as_longlong' if is_float else '(long long)'}(s.{leaf.path});")
+    # nvcc and NVRTC can read the bases of a packed struct with aligned loads, which fault at an odd offset.
+    before = "long long" if "#pragma pack" in struct.source else "char"
     return f"""{struct.source}
-    __global__ void echo(char before, {struct.name} s, short after, unsigned long long *out) {{
+    __global__ void echo({before} before, {struct.name} s, short after, unsigned long long *out) {{
         {" ".join(stores)}
         out[{len(stores)}] = before + after;
     }}"""
