@@ -144,3 +144,10 @@ def test_a_remedy_names_the_field_and_not_the_flag(source, field):
     with pytest.raises(CompileError, match=f"{field}=True"):
         build(source, **{field: False})
     assert build(source, **{field: True}).info.kernels
+
+
+def test_a_name_of_the_device_runtime_needs_its_header():
+    source = "__global__ void k() { cudaGridDependencySynchronize(); }"
+    with pytest.raises(CompileError, match="needs #include <cuda_device_runtime_api.h>"):
+        build(source, arch=90)
+    assert build(f"#include <cuda_device_runtime_api.h>\n{source}", arch=90).info.kernels

@@ -131,6 +131,8 @@ def test_with_no_list_of_headers_only_equal_code_is_shared(mocker):
 REFUSED = {
     "plain": ("__device__ int v;", "atomicAdd(&v, 1)", "*p = v", "v"),
     "only written from the host": ("__device__ int v;", "*p = v", "*p = v", "v"),
+    "a reserved name": ("__device__ int __v = 1;", "++__v", "*p = __v", "__v"),
+    "a library's namespace": ("namespace cub { __device__ int v; }", "++cub::v", "*p = cub::v", "cub::v"),
     "one byte": ("__device__ bool v;", "*p = v", "v = true", "v"),
     "initialised": ("__device__ int v[4] = {1};", "v[*p] = 2", "*p = v[*p]", "v"),
     "managed": ("__managed__ int v = 3;", "++v", "*p = v", "v"),
@@ -222,21 +224,20 @@ def test_the_remedies_work():
     assert module_of(Kernel(code, "a<1>")) is module_of(Kernel(code, "b<1>"))
 
 
-@pytest.mark.parametrize("order", ["plain a<1>", "idle<1> plain a<1>", "idle<1> a<1> plain"])
-def test_the_remedy_for_a_plain_kernel_and_an_instance_is_to_make_the_instance_first(order):
-    declarations = "__device__ int v; __global__ void plain() { ++v; } template <int> __global__ void idle() {}"
+@pytest.mark.parametrize("before", [[], ["other"], ["idle<1>"]], ids=str)
+def test_a_plain_kernel_joins_an_instance_that_was_made_first(before):
+    declarations = """__device__ int v; __global__ void plain() { ++v; }
+        __global__ void other() {} template <int> __global__ void idle() {}"""
     source = templates(declarations, "*p = v", "*p = v")
-    *accepted, refused = order.split()
-    for name in accepted:
+    for name in [*before, "plain"]:
         Kernel(source, name)
-    with pytest.raises(InputError, match="make the Kernel for a<1> before the Program's other Kernels"):
-        Kernel(source, refused)
+    with pytest.raises(InputError, match="make the Kernel for a<1> first"):
+        Kernel(source, "a<1>")
     source = templates(declarations, "*p = v", "*p = v")
-    kernels = {name: Kernel(source, name) for name in ["a<1>", *order.split()]}
-    assert module_of(kernels["a<1>"]) is module_of(kernels["plain"])
+    *_, instance, plain, again = (Kernel(source, name) for name in [*before, "a<1>", "plain", "plain"])
+    assert module_of(instance) is module_of(plain) is module_of(again)
 
 
-@needs(installed("cuda.core"), "cuda.core")
 def test_kernels_of_an_object_code_of_cuda_core_share_while_it_lives():
     ours = program("__device__ int v; __global__ void a() { ++v; } __global__ void b() { --v; }").compile("cubin")
     theirs, other = ours.to_cuda_core(), ours.to_cuda_core()

@@ -1,7 +1,7 @@
 """`Kernel`: loading a kernel's code, checking each call against its signature, and launching it.
 
-Start reading at kernel.py. Its names are imported at their first use, because `ObjectCode.get_kernel` needs only the
-loader from this package.
+Start reading at kernel.py. Its names are imported at their first use, because `ObjectCode.get_kernel` needs only
+hand_over.py from this package.
 """
 
 from importlib import import_module

@@ -2,7 +2,8 @@
 
 Each Kernel of a Program takes a compile, whose result has that kernel and every kernel that is not a template. The
 kernel's own compile gives its signature. The kernel runs in the earliest compile that contains it, so that Kernels
-share variables. So all the plain kernels of a Program run in one module.
+share variables. So all the plain kernels of a Program run in one module, unless a plain kernel has to join an instance
+of a template with which it shares a variable.
 """
 
 from __future__ import annotations
@@ -10,10 +11,12 @@ from __future__ import annotations
 import functools
 import os
 import threading
+from collections.abc import Iterator
 
 from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.build.caches import Caches
+from cudalink.errors import InputError
 from cudalink.formats.variables import stable_name
 from cudalink.includes.manifest import NO_LIST, Manifest
 from cudalink.kernel.compiler import KernelCompiler
@@ -70,15 +73,22 @@ class Compilations:
         own = self._by_bytes.get(code.code) or Compilation(code, name, compiler.manifest)
         kernel = stable_name(find_symbol(code, name, own.loader.module_to_inspect(caches).entry_points, "kernel"))
         with self._lock:
-            chosen = self._by_bytes.get(code.code) or self._earliest_with(kernel, own.manifest, caches)
-            if chosen is None:
-                chosen = own
+            choices = list(self._containing(kernel, own, caches))
+            if not choices:
+                choices = [own]
                 # After a header has been edited there are no such compilations, and the Kernel starts a new group.
                 if related := self._with_same_headers(own.manifest):
                     own.group = related[-1].group
-            module = chosen.loader.module_to_inspect(caches)
-            symbol = module.kernels_by_stable_name[kernel]
-            chosen.group.add(GroupMember(name, module, symbol, functools.partial(compiler.compile_ptx, name)))
+            for chosen in choices:
+                module = chosen.loader.module_to_inspect(caches)
+                symbol = module.kernels_by_stable_name[kernel]
+                try:
+                    chosen.group.add(GroupMember(name, module, symbol, functools.partial(compiler.compile_ptx, name)))
+                    break
+                except InputError:
+                    # The kernel shares a variable with a kernel in another compilation, which may contain both.
+                    if chosen is choices[-1]:
+                        raise
             self._by_bytes[chosen.code.code] = chosen
         if chosen.code.code == code.code:
             return chosen, code
@@ -92,12 +102,16 @@ class Compilations:
             if earlier.manifest == manifest or not earlier.manifest.contradicts(manifest)
         ]
 
-    def _earliest_with(self, kernel: str, manifest: Manifest, caches: Caches) -> Compilation | None:
-        """Return the earliest compilation that has the kernel with this stable name, and that read the same headers."""
-        for earlier in self._with_same_headers(manifest):
+    def _containing(self, kernel: str, own: Compilation, caches: Caches) -> Iterator[Compilation]:
+        """Yield the earlier compilations that have the kernel with this stable name, and that read the same headers.
+
+        A compilation with the same bytes as the kernel's `own` comes first.
+        """
+        if same := self._by_bytes.get(own.code.code):
+            yield same
+        for earlier in self._with_same_headers(own.manifest):
             # Without both lists of headers, an edit between the two compiles cannot be ruled out.
-            if NO_LIST in (manifest, earlier.manifest):
+            if earlier is same or NO_LIST in (own.manifest, earlier.manifest):
                 continue
             if kernel in earlier.loader.module_to_inspect(caches).kernels_by_stable_name:
-                return earlier
-        return None
+                yield earlier

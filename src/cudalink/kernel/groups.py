@@ -18,8 +18,11 @@ from cudalink.kernel.variables import SharedVariables, listed
 if TYPE_CHECKING:
     from cudalink.formats.variable_uses import VariableUses
 
-# Libraries and the compiler add hundreds of constants to a cubin.
+# Libraries and the compiler add hundreds of constants to a cubin. A user's variable may have such a name too, so
+# these variables count only if the PTX shows a store to them.
 _LIBRARY_PREFIXES = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__")
+# These are the tables of the maths functions and the texts of asserts, which are never worth a compile to PTX.
+_COMPILER_PREFIXES = ("__cudart", "__unnamed", "__const")
 
 
 class KernelGroup:
@@ -62,7 +65,7 @@ class GroupMember:
     def candidates(self) -> dict[str, Variable]:
         """Return the variables in global memory that the kernel's machine code may refer to, by stable name.
 
-        Variables of libraries are left out. Machine code does not show which variables are const, so those are kept.
+        Machine code does not show which variables are const, so only the plainest constants are left out.
         """
         reached = self.module.reached_from(self.symbol) - {self.symbol}
         # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
@@ -70,7 +73,7 @@ class GroupMember:
         return {
             stable_name(variable.symbol): variable
             for variable in variables
-            if not variable.is_constant and not _outer_name(variable.symbol).startswith(_LIBRARY_PREFIXES)
+            if not variable.is_constant and not _is_library_constant(variable)
         }
 
     @functools.cached_property
@@ -84,7 +87,7 @@ class GroupMember:
         ptx = self._compile_ptx()
         if uses := ptx and read_uses(ptx, stable_name(self.symbol)):
             return uses
-        zeroed = frozenset(name for name, variable in self.candidates.items() if variable.starts_as_zeros)
+        zeroed = frozenset(name for name, variable in self.candidates.items() if _awaits_a_value(variable))
         return VariableUses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
 
 
@@ -104,7 +107,7 @@ def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -
                 warning = _about_copies(new, other, [in_both[name] for name in changing])
             continue
         # A variable with no initial value is presumably written somewhere, unless it is const or an empty struct.
-        changing |= {name for name, variable in in_both.items() if variable.starts_as_zeros and variable.size > 1} - (
+        changing |= {name for name, variable in in_both.items() if _awaits_a_value(variable) and variable.size > 1} - (
             new.uses.read_only | other.uses.read_only
         )
         if changing:
@@ -116,16 +119,25 @@ def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -
 def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[Variable]) -> str:
     """Return the message about separate copies, with the ways to get one copy."""
     reorder = ""
-    # Every compile contains the plain kernels, and they run in the earliest compile. So they can join one template.
-    if new.is_built_with(other) != other.is_built_with(new):
-        instance = new if new.is_built_with(other) else other
-        reorder = f"make the Kernel for {instance.name} before the Program's other Kernels, or "
+    # Every compile contains the plain kernels, so they can join the compile of a template that was made first.
+    if new.is_built_with(other) and not other.is_built_with(new):
+        reorder = f"make the Kernel for {new.name} first, or "
     return (
         f"{other.name} and {new.name} are built apart, so each gets its own copy of {listed(variables)}, and neither "
         f"sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly in the "
-        f'source, or make both Kernels from program.compile("cubin", ["{other.name}", "{new.name}"]). '
-        "If separate copies are right, make a Program for each."
+        "source. If separate copies are right, make a Program for each."
     )
+
+
+def _is_library_constant(variable: Variable) -> bool:
+    """Detect a table of the compiler, or an empty object of a library such as a tag."""
+    name = _outer_name(variable.symbol)
+    return name.startswith(_COMPILER_PREFIXES) or (variable.size == 1 and name.startswith(_LIBRARY_PREFIXES))
+
+
+def _awaits_a_value(variable: Variable) -> bool:
+    """Detect a variable of the user's that starts as zeros, and so is presumably written somewhere."""
+    return variable.starts_as_zeros and not _outer_name(variable.symbol).startswith(_LIBRARY_PREFIXES)
 
 
 def _outer_name(symbol: str) -> str:

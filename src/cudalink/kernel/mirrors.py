@@ -56,11 +56,9 @@ def _compare(cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_Fie
     by_byte = {byte: field for field in given for byte in range(field.offset, field.offset + field.size)}
     by_path = {field.path: field for field in given}
     for wanted in _cpp_fields(cpp_type, "", 0):
-        namesake = by_path.get(wanted.path)
         # Two members of one kind that have changed places can be detected only by their names.
-        is_moved = namesake is not None and namesake.offset != wanted.offset
-        found = namesake if is_moved else by_byte.get(wanted.offset)
-        if is_moved or not _matches(wanted, found):
+        found = by_path.get(wanted.path) or by_byte.get(wanted.offset)
+        if not _matches(wanted, found):
             raise Refused(
                 f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
                 "Fix its fields, or pass a dict for a struct or a tuple for a vector. Plain `bytes` are not checked"
@@ -68,7 +66,7 @@ def _compare(cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_Fie
 
 
 def _matches(wanted: _Field, found: _Field | None) -> bool:
-    if found is None:
+    if found is None or not found.offset <= wanted.offset < found.offset + found.size:
         return False
     # ctypes has no floats of 8 or 16 bits, so their bits are held in integers, several at a time for a vector.
     is_small_float = wanted.kind != _INTEGER and wanted.size <= 2

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cudalink.formats import cpp_types
+from cudalink.formats.spellings import as_written
 from cudalink.kernel import arrays, converters, numerics
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import Converted, Converter, MirroredConverter, OpaqueConverter, SubValue
@@ -41,8 +42,8 @@ def _wanted_for_opaque(struct: cpp_types.Struct) -> str:
         return "cuda-bindings' CUtensorMap or cuda.core's TensorMapDescriptor"
     return (
         f"a ctypes structure or a NumPy record of {struct.size} bytes, or for an enumeration a NumPy integer. The "
-        f"members of {struct.name} are not known: either the Kernel was not made from a Program, or cudalink cannot "
-        "read this layout, as for a class with virtual functions"
+        f"members of {as_written(struct.name)} are not known: either the Kernel was not made from a Program, or "
+        "cudalink cannot read this layout, as for a class with virtual functions"
     )
 
 
@@ -85,7 +86,7 @@ class StructConverter(MirroredConverter):
             problems.append(f"has the unknown member{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
         if missing:
             problems.append(f"lacks {', '.join(' or '.join(choices) for choices in missing)}")
-        sentences = [", and ".join(problems), f"The members of {self._struct.name} are: {self._listed()}"]
+        sentences = [", and ".join(problems), f"The members of {as_written(self._struct.name)} are: {self._listed()}"]
         if missing:
             sentences.append("To fill missing members with zeros, pass a collections.defaultdict(int)")
         return ". ".join(sentences)

@@ -13,6 +13,10 @@ _RUNTIME_CALL = (
     r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy|Profiler)\w*"
     r"|cu(?:Init|Mem|Launch|Ctx|Module|Device)\w*"
 )
+_DEVICE_RUNTIME_NAME = (
+    r"cuda(?:Stream(?:TailLaunch|FireAndForget|Graph\w+)|GraphSetConditional|GridDependencySynchronize"
+    r"|TriggerProgrammaticLaunchCompletion)"
+)
 _MAIN_OR_LAUNCH = rb"\b(?:int|auto|void)\s+main\s*\(|(?<!operator)<<<"
 
 
@@ -53,7 +57,9 @@ def in_text(job: Job) -> HostCode | None:
 def _places_of(error: Diagnostic, main: _Main, *, certain: bool) -> Iterator[HostCode]:
     file = error.file or ""
     line = error.line or 0
-    if call := re.match(rf'identifier "({_RUNTIME_CALL})" is undefined', error.message):
+    if name := re.match(rf'identifier "({_DEVICE_RUNTIME_NAME})" is undefined', error.message):
+        yield HostCode(file, line, f"uses {name[1]} (in a kernel, that needs #include <cuda_device_runtime_api.h>)")
+    elif call := re.match(rf'identifier "({_RUNTIME_CALL})" is undefined', error.message):
         yield HostCode(file, line, f"uses {call[1]}, which only the host has")
     elif "explicitly marked as a __host__ function" in error.message:
         yield HostCode(file, line, "has a __host__ function")
