@@ -289,6 +289,27 @@ def test_a_negative_view_after_a_plain_tensor(torch):
         first(torch.complex(x, x).conj().imag, x, **ONE)
 
 
+def test_a_repeated_call_on_tensors_follows_the_threads_context(torch):
+    script = """
+        import torch
+        from cudalink.toolchain import driver
+        k = Kernel(Program("__device__ int calls; __global__ void k(int *p) { *p = ++calls; }", "c++"), "k")
+        x, seen = torch.zeros(1, dtype=torch.int32, device="cuda"), []
+        def launch():
+            k(x, grid=1, block=1)
+            driver.call("cuCtxSynchronize")
+            seen.append(k.read("calls")[0])
+        launch(), launch()
+        for _ in range(2):
+            own = driver.call("cuCtxCreate", *[None] * (driver.bindings().CUDA_VERSION >= 13000), 0, 0)
+            launch(), launch()
+            driver.call("cuCtxDestroy", own)
+        launch()
+        print(seen)
+    """
+    assert python(script) == "[1, 2, 1, 2, 1, 2, 3]"
+
+
 def test_torch_compile_breaks_its_graph_at_a_launch(torch):
     axpy = kernel("axpy<float>")
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 from cudalink.errors import DriverError, ToolchainError
 from cudalink.kernel.arrays import DeviceArray
@@ -92,9 +93,15 @@ def id_of(context: int) -> int | None:
 
 
 @functools.cache
-def primary_context(device: int) -> object:
+def primary_context(device: int) -> Any:
     """Return a device's primary context. It is never released, because the last release would free its memory."""
     return driver.call("cuDevicePrimaryCtxRetain", device)
+
+
+def is_in_primary_context(device: int) -> bool:
+    """Check whether this thread's context is the device's primary context, without creating that context."""
+    status, _, is_active = driver.bindings().cuDevicePrimaryCtxGetState(device)
+    return not status and bool(is_active) and int(primary_context(device)) == int(driver.call("cuCtxGetCurrent"))
 
 
 def device_of(array: DeviceArray) -> int | None:

@@ -49,13 +49,12 @@ def prepare(call: Call, arguments: Arguments, function: Function) -> PreparedLau
     fields = _ArgumentEmitter(text, arguments).emit()
     grid = _emit_grid(text, call.grid)
     block, attributes = _emit_blocks(text, call, grid, function)
-    # A CUfunction is valid in one context, and is destroyed with it. Unlike a handle, an ID is never reused.
-    text.require(f"{text.constant(api.cuCtxGetId)}(None)[1] == {text.constant(contexts.current_id())}")
+    _emit_context(text, arguments, function.device)
     stream = _emit_stream(text, call, arguments, function.device)
 
     text.add(f"buffer, config, table = {text.constant(function.per_thread)}.memory")
     fields.emit_packing(text, "buffer", f"{grid}, {block}, {stream}, {attributes}")
-    # The driver refuses a CUfunction on a stream of another context, so the stream's context need not be asked for.
+    # The driver refuses a CUfunction under another context, and on a stream of another context.
     bound = driver.call("cuKernelGetFunction", function.kernel)
     text.add(f"return not {text.constant(api.cuLaunchKernelEx)}(config, {text.constant(bound)}, table, 0)[0]")
     return text.define()
@@ -379,6 +378,21 @@ def _emit_grid(text: _LauncherText, example: object) -> str:
 
 def _emit_blocks(text: _LauncherText, call: Call, grid: str, function: Function) -> tuple[str, str]:
     """Generate the lines for the other keywords but `stream`. Return the names of the packed block and attributes."""
+    keywords = {name: getattr(call, name) for name in ("block", "shared_memory", "cluster", "cooperative", "pdl")}
+    has_clusters = call.cluster is not None or function.entry.required_cluster
+    if has_clusters or not all(given is None or type(given) in (int, bool) for given in keywords.values()):
+        _emit_configuration(text, call, grid if has_clusters else "None", function)
+    else:
+        # Most calls pass the very same objects again, which cannot have changed.
+        as_before = text.constant(_configure(function, (None, *keywords.values())))
+        text.add(f"packed_block, packed_attributes, keep_alive = {as_before}")
+        with text.only_if(" or ".join(f"{name} is not {text.constant(given)}" for name, given in keywords.items())):
+            _emit_configuration(text, call, "None", function)
+    return "packed_block", "packed_attributes"
+
+
+def _emit_configuration(text: _LauncherText, call: Call, grid: str, function: Function) -> None:
+    """Generate the lines that have the full path check and pack those keywords. Only clusters need the `grid` too."""
     block = ", ".join(_emit_lengths(text, "block", call.block))
     _emit_integer(text, "shared_memory", call.shared_memory)
     cluster = "None"
@@ -386,14 +400,10 @@ def _emit_blocks(text: _LauncherText, call: Call, grid: str, function: Function)
         text.require("cluster is None")
     else:
         cluster = ", ".join(_emit_lengths(text, "cluster", call.cluster))
-    # Only with clusters does the grid have to be checked together with the blocks.
-    if call.cluster is None and not function.entry.required_cluster:
-        grid = "None"
     key = text.variable(f"(({grid}), ({block}), shared_memory, ({cluster}), cooperative, pdl)")
     configuration = text.remembered(functools.partial(_configure, function), key, key)
     # The packed attributes point into `keep_alive`, which another thread may remove from the remembered answers.
     text.add(f"packed_block, packed_attributes, keep_alive = {configuration}")
-    return "packed_block", "packed_attributes"
 
 
 def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, bytes, Configuration]:
@@ -426,6 +436,18 @@ def _emit_integer(text: _LauncherText, name: str, example: object) -> None:
     text.require_class(name, example)
     if example is not None and type(example) is not int:
         text.add(f"{name} = {text.constant(operator.index)}({name})")
+
+
+def _emit_context(text: _LauncherText, arguments: Arguments, device: int) -> None:
+    """Require the current context to be the same, because the launcher's CUfunction is destroyed with its context.
+
+    PyTorch and CuPy do not survive the end of the primary context, so a live array of theirs makes the check needless.
+    """
+    if any(array.framework for array in arguments.arrays.values()) and contexts.is_in_primary_context(device):
+        return
+    # Unlike a context's handle, its ID is never reused.
+    get_id = text.constant(driver.bindings().cuCtxGetId)
+    text.require(f"{get_id}(None)[1] == {text.constant(contexts.current_id())}")
 
 
 def _emit_stream(text: _LauncherText, call: Call, arguments: Arguments, device: int) -> str:
