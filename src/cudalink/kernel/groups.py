@@ -121,7 +121,7 @@ def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[Va
     reorder = ""
     # Every compile contains the plain kernels, so they can join the compile of a template that was made first.
     if new.is_built_with(other) and not other.is_built_with(new):
-        reorder = f"make the Kernel for {new.name} first, or "
+        reorder = f"make the Kernel for {new.name} first if it is the only instance, or "
     return (
         f"{other.name} and {new.name} are built apart, so each gets its own copy of {listed(variables)}, and neither "
         f"sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly in the "
