@@ -217,7 +217,7 @@ def test_recording_again_adds_the_users_to_an_older_bundle(monkeypatch):
 
 @needs_nvcc
 @pytest.mark.parametrize(
-    ("flags", "expected"), [(["-cubin"], {"only"}), (["-cubin", "-lineinfo"], USERS), (["-fatbin"], USERS)], ids=str
+    ("flags", "expected"), [(["-cubin"], {"only"}), (["-cubin", "-lineinfo"], USERS), (["-fatbin"], USERS)]
 )
 def test_code_from_nvcc_shows_its_users_if_it_has_ptx(flags, expected):
     pathlib.Path("k.ptx").write_bytes(build(SOURCE, "ptx", lineinfo="-lineinfo" in flags).code.rstrip(b"\0"))
