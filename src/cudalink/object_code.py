@@ -265,14 +265,14 @@ def coerce(code: Any) -> ObjectCode:
     if isinstance(code, ObjectCode):
         return code
     if is_cuda_core(code, "ObjectCode"):
-        return _wrapper_of(code)
+        return wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
     hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
 
 
-def _wrapper_of(code: Any) -> ObjectCode:
+def lasting_wrapper_of(code: Any) -> ObjectCode:
     """Return the same ObjectCode each time for an ObjectCode of cuda.core, so that its Kernels share variables."""
-    wrapper = wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+    wrapper = coerce(code)
     with _wrappers_lock:
         if _wrappers.get(id(code)) != wrapper:
             _wrappers[id(code)] = wrapper

@@ -115,7 +115,7 @@ def read_array(value: object, stream: int | None, *, any_strides: bool = False) 
     # An older interface, such as JAX's, does not say when the array is ready. DLPack makes the array ready.
     array = _read_dlpack(value, stream, any_strides)
     # JAX's arrays are immutable. Those of bfloat16 or 8-bit floats have no interface and no DLPack flag to say so.
-    if "jax.Array" in _class_names(value) or (interface and _read_interface(value, interface, True).is_read_only):
+    if "jax.Array" in _names_of(type(value)) or (interface and _read_interface(value, interface, True).is_read_only):
         return array._replace(is_read_only=True)
     return array
 
@@ -172,10 +172,6 @@ def known_class_of(value: object) -> KnownClass | None:
 @functools.lru_cache
 def _known_class(cls: type) -> KnownClass | None:
     return next((_KNOWN_CLASSES[name] for name in _names_of(cls) if name in _KNOWN_CLASSES), None)
-
-
-def _class_names(value: object) -> list[str]:
-    return _names_of(type(value))
 
 
 def _names_of(cls: type) -> list[str]:

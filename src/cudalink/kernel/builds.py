@@ -95,7 +95,7 @@ class Builds:
     def write(self, name: str, value: object) -> None:
         """Set every copy of a variable on the current device."""
         with _explaining("Writing", name):
-            if self._can_check_without_gpu():
+            if self.can_check_without_gpu():
                 # Only the errors matter here. The build for the device has its own variable, which is checked below.
                 check_value(value, self._find_variable(name, self.first.module))
             with contexts.Entered() as device:
@@ -106,14 +106,14 @@ class Builds:
     def read(self, name: str) -> bytes:
         """Return the bytes of a variable on the current device."""
         with _explaining("Reading", name):
-            if self._can_check_without_gpu():
+            if self.can_check_without_gpu():
                 # This raises for a wrong name before a missing GPU does.
                 self._find_variable(name, self.first.module)
             with contexts.Entered() as device:
                 module = self._on_device(device).module
                 return self._variables.read(module, self._find_variable(name, module), device)
 
-    def _can_check_without_gpu(self) -> bool:
+    def can_check_without_gpu(self) -> bool:
         """Return whether a call can be checked against the first build: there is no other build, or there is no GPU."""
         return self.has_one_build or driver.current_device() is None
 

@@ -101,7 +101,7 @@ def primary_context(device: int) -> Any:
 def is_in_primary_context(device: int) -> bool:
     """Check whether this thread's context is the device's primary context, without creating that context."""
     status, _, is_active = driver.bindings().cuDevicePrimaryCtxGetState(device)
-    return not status and bool(is_active) and int(primary_context(device)) == int(driver.call("cuCtxGetCurrent"))
+    return not status and bool(is_active) and int(primary_context(device)) == current_handle()
 
 
 def device_of(array: DeviceArray) -> int | None:

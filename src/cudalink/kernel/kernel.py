@@ -50,8 +50,8 @@ class Kernel:
         if not isinstance(name, str | bytes):
             raise InputTypeError(f"A kernel's name must be a str, not {type(name).__name__}.")
         name = os.fsdecode(name)
-        if not isinstance(code, Program):
-            code = object_code.coerce(code)
+        if not isinstance(code, Program | ObjectCode):
+            code = object_code.lasting_wrapper_of(code)
         self._builds = Builds(code, name, resolve_caches(cache))
         self._entry = self._builds.first.entry
         self._signature = Signature(name, self._builds.first.description)
@@ -59,12 +59,12 @@ class Kernel:
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
-        """One item for each parameter. Its `str` is the C++ type, and its `size` is in bytes."""
+        """Return the kernel's parameters in order. A parameter's `str` is its C++ type, and its `size` is in bytes."""
         return self._signature.parameters
 
     @property
     def resources(self) -> KernelResources:
-        """The registers and the memory that the kernel uses."""
+        """Return the registers and the memory that the kernel uses."""
         return self._entry.resources
 
     def occupancy(self, block: DimensionsArgument, shared_memory: int = 0) -> Occupancy:

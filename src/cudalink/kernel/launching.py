@@ -13,7 +13,6 @@ from cudalink.kernel.errors import UNREADABLE, WrongCall
 from cudalink.kernel.functions import Call, Function
 from cudalink.kernel.prepared import PreparedLauncher
 from cudalink.kernel.signature import Arguments, Signature
-from cudalink.toolchain import driver
 
 _LAUNCHERS_KEPT = 16
 
@@ -32,8 +31,7 @@ class Launcher:
         """Check a call and launch it. Raise `WrongCall` or `DriverError`."""
         grid = shapes.read_grid(call.grid)
         blocks = shapes.read_blocks(call.block, call.shared_memory, call.cluster)
-        shapes.check_switch("cooperative", call.cooperative)
-        shapes.check_switch("pdl", call.pdl)
+        shapes.check_switches(call.cooperative, call.pdl)
         user_stream, stream_device = (None, None) if call.stream is None else streams.read_stream(call.stream)
         arguments = self._signature.bind(call.arguments, user_stream)
         self._check_without_gpu(arguments, grid, blocks)
@@ -73,7 +71,7 @@ class Launcher:
             shapes.check_grid(self._builds.first.entry, grid, blocks)
         except WrongCall:
             # A GPU may get another build, with other limits. That build is checked just before the launch.
-            if self._builds.has_one_build or driver.current_device() is None:
+            if self._builds.can_check_without_gpu():
                 raise
 
     def _function_on(self, device: int) -> Function:

@@ -185,10 +185,10 @@ class _ArgumentEmitter:
         self._values = {value.path: value for value in arguments.values}
         self._defaults: dict[Path, str] = {}
         # The first array of each framework decides the device and the stream, so it must be there in every call.
-        self._first_arrays: dict[Framework | None, Path] = {}
+        self._first_arrays: dict[Framework, Path] = {}
         for path, array in arguments.arrays.items():
-            self._first_arrays.setdefault(array.framework, path)
-        self._first_arrays.pop(None, None)
+            if array.framework:
+                self._first_arrays.setdefault(array.framework, path)
         self._names: dict[Path, str] = {path: f"argument_{path[0]}" for path in self._values if len(path) == 1}
 
     def emit(self) -> _Fields:
@@ -218,9 +218,11 @@ class _ArgumentEmitter:
             text.require_equal(f"len({name})", len(value.given))
 
     def _example_for_optional(self, value: ArgumentValue) -> Path | None:
-        """For a pointer that may be an array in one call and None in the next, return the path of such an array.
+        """Return the path of the array that later values of an optional pointer must be like, unless they are None.
 
-        Otherwise a kernel with six optional tensors would need 64 launchers.
+        A pointer is optional if it was given a framework's array or None, and is not that framework's first array.
+        For any other value, return None. Letting one launcher take both an array and None keeps a kernel with six
+        optional tensors from needing 64 launchers.
         """
         if not isinstance(value.converter, converters.PointerConverter) or value.path in self._first_arrays.values():
             return None
@@ -410,8 +412,7 @@ def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, by
     """Check and pack a call's keywords as the full path does."""
     grid, block, shared_memory, cluster, cooperative, pdl = keywords
     blocks = shapes.read_blocks(block, shared_memory, cluster)
-    shapes.check_switch("cooperative", cooperative)
-    shapes.check_switch("pdl", pdl)
+    shapes.check_switches(cooperative, pdl)
     configuration = function.configure(blocks, cooperative, pdl)
     if grid:
         shapes.check_grid(function.entry, grid, blocks)

@@ -62,10 +62,11 @@ def read_blocks(block: object, shared_memory: object, cluster: object) -> Blocks
     )
 
 
-def check_switch(what: str, given: object) -> None:
-    """Raise `WrongCall` unless the keyword `what` is a bool, None, 0 or 1. Any text, even "no", would count as true."""
-    if not isinstance(given, Hashable) or given not in (None, False, True):
-        raise WrongCall(f"{what} is {given!r}, and must be True or False")
+def check_switches(cooperative: object, pdl: object) -> None:
+    """Raise `WrongCall` unless both keywords are a bool, None, 0 or 1. Any text, even "no", would count as true."""
+    for what, given in (("cooperative", cooperative), ("pdl", pdl)):
+        if not isinstance(given, Hashable) or given not in (None, False, True):
+            raise WrongCall(f"{what} is {given!r}, and must be True or False")
 
 
 def _as_ints(what: str, given: Any) -> Ints:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from cudalink.backends.base import Job
 from cudalink.formats import cpp
 from cudalink.formats.files import read_or_empty
+from cudalink.formats.reachability import reachable
 from cudalink.formats.text import encode
 from cudalink.nvcc import conditions, is_standard_header, standard
 from cudalink.nvcc.host_headers import HostHeaders
@@ -36,13 +37,7 @@ class MacroGraph:
 
     def reached_from(self, words: Iterable[bytes]) -> set[bytes]:
         """Return the words, and all words that the macros among them may expand to."""
-        reached = set(words)
-        pending = list(reached)
-        while pending:
-            new = self.words.get(pending.pop(), set()) - reached
-            reached |= new
-            pending += new
-        return reached
+        return reachable(words, lambda word: self.words.get(word, ()))
 
 
 def definitions_in_options(job: Job) -> list[cpp.Definition]:
