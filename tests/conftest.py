@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import DRIVER, HAS_GPU, tool
 
 import cudalink
-from cudalink.build import link_inputs
+from cudalink.pipeline import link_inputs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -16,7 +16,7 @@ from support import NVCC
 
 from cudalink import ObjectCode
 from cudalink.cli import arguments, main
-from cudalink.cli.output import Misuse, require_file
+from cudalink.cli.command import Misuse, require_file
 from cudalink.formats.elf import Elf
 
 # nvcc has a copy of the files beside cudalink's, so that the two can run at once.

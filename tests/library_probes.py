@@ -8,7 +8,7 @@ from header_oracle import Suite
 from header_probes import FOLDER, INTEGER_PAIRS, includes, lookup, numbered
 
 from cudalink.nvcc import standard
-from cudalink.toolchain import headers
+from cudalink.toolchain import toolkit
 
 TYPES = ("int", "const float", "unsigned char &", "void", "int[3]", "Plain", "Virtual", "Colour", "long *")
 PAIRS = ("int, int", "int &, long", "Plain, Derived", "Derived *, Plain *", "float, void")
@@ -306,7 +306,7 @@ OPENING = "struct Container { typedef int value_type, *iterator; int *begin(); }
 
 
 def version_of_libcudacxx():
-    for folder in headers.toolkit_dirs():
+    for folder in toolkit.toolkit_dirs():
         for path in pathlib.Path(folder).glob("cuda/std/__cccl/version.h"):
             return int(re.search(r"#define CCCL_VERSION (\d+)", path.read_text())[1])
     raise FileNotFoundError("libcu++")
@@ -314,7 +314,7 @@ def version_of_libcudacxx():
 
 def forwarders():
     names = sorted(path.name for path in FOLDER.iterdir() if path.is_file() and "forward_headers" in path.read_text())
-    folders = headers.toolkit_dirs()
+    folders = toolkit.toolkit_dirs()
     twins = [name for name in names if any(pathlib.Path(folder, "cuda/std", name).exists() for folder in folders)]
     # The host's library has no <mdspan> or <expected> in C++20, which is the newest dialect that nvcc 12 takes.
     return sorted({"algorithm", *twins} - {"mdspan", "expected"})

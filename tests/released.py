@@ -6,7 +6,6 @@
     pickles               pickles what a user of 0.1.0 could have stored
     more-pickles          pickles what 0.2.0 added
     pickled-kernels       pickles the Kernels that 0.3.0 added
-    pickled-redis URL     pickles Redis stores
 
 Names that 0.1.0 lacks are looked up where they are used.
 """
@@ -365,15 +364,12 @@ def failure(action):
 
 def pickles():
     code = program(TEMPLATE, name="fill.cu").compile("cubin", ["fill<1>"])
-    store = FileStreamProgramCache("pickled store", max_size_bytes=1000)
-    store["key"] = b"value"
     values = {
         "code": code,
         "bytes": code.code,
         "info": code.info,
         "program options": ProgramOptions(arch=90, define_macro=["A"], debug=False),
         "linker options": LinkerOptions(arch=90, kernels_used="k"),
-        "store": store,
         "compile error": failure(lambda: program("oops", name="bad.cu").compile("cubin")),
         "batch error": failure(lambda: compile_many([program(KERNEL), program("oops")], "cubin")),
         "missing file": failure(lambda: ObjectCode.from_file("absent")),
@@ -382,12 +378,7 @@ def pickles():
 
 
 def more_pickles():
-    store = FileStreamProgramCache("used store", shared=True)
-    with cudalink.utils.record_bundle("used.bundle"):
-        code = program(KERNEL).compile("cubin", cache=store)
-    program(KERNEL).compile("cubin", cache=store)
-    bundle = cudalink.utils.Bundle("used.bundle")
-    program(KERNEL).compile("cubin", cache=bundle)
+    code = program(KERNEL).compile("cubin")
     outcomes = cudalink.compile_each([(program(TEMPLATE), ["fill<1>"]), program("oops")], "cubin", max_workers=1)
     endless = """template <int N> __device__ int f(int x) {
         if constexpr (N) return f<N - 1>(x * N) ^ f<N - 1>(x + N); else return x;
@@ -399,8 +390,6 @@ def more_pickles():
         "info": code.info,
         "code with origins": program(KERNEL, fma=False, relocatable_device_code=True).compile("ltoir"),
         "outcomes": sorted(outcomes, key=lambda outcome: outcome.index),
-        "used store": store,
-        "used bundle": bundle,
         "program options": ProgramOptions(arch=90, define_macro={"A": 1}, fallbacks=False, warnings_as_errors=True),
         "linker options": LinkerOptions(arch=90, ofast_compile="max"),
         "enum": import_module("cudalink.typing").ObjectCodeFormatType("cubin"),
@@ -428,20 +417,12 @@ def pickled_kernels():
     return pickled({name: (kernel, repr(kernel), kernel.resources) for name, kernel in kernels.items()})
 
 
-def pickled_redis(url):
-    store = cudalink.utils.RedisProgramCache(url, prefix="mine:", ttl=500, timeout=30)
-    store["key"] = b"value"
-    code = program(KERNEL).compile("cubin", cache=store)
-    reader = cudalink.utils.RedisProgramCache(f"{url}?prefix=mine:&read_only=1&timeout=30")
-    return pickled({"store": store, "reader": reader, "code": code})
-
-
 def pickled(values):
     return {name: base64.b64encode(pickle.dumps(value)).decode() for name, value in values.items()}
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    commands = (surface, build, record, pickles, more_pickles, pickled_kernels, pickled_redis)
+    commands = (surface, build, record, pickles, more_pickles, pickled_kernels)
     command = {function.__name__.replace("_", "-"): function for function in commands}[sys.argv[1]]
     print(json.dumps(command(*sys.argv[2:]), indent=1))

@@ -16,16 +16,16 @@ import pytest
 
 import cudalink
 from cudalink import Linker, LinkerOptions, Program, ProgramOptions
-from cudalink.backends.nvrtc import api
-from cudalink.build.installed import Installed
-from cudalink.toolchain import driver, headers, libraries, probe, wheels
+from cudalink.backends import nvrtc
+from cudalink.pipeline.installed import Installed
+from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
 
 with warnings.catch_warnings(action="ignore"):
     NVJITLINK = probe.nvjitlink_version()
-NVRTC = api.version()
+NVRTC = nvrtc.version()
 DRIVER = driver.version()
 HAS_GPU = driver.device_arch() is not None
-HAS_CCCL = any(found.part == "CCCL" for found in headers.find_headers(libraries.load("nvrtc")))
+HAS_CCCL = any(found.part == "CCCL" for found in toolkit.find_headers(libraries.load("nvrtc")))
 CAN_LINK = NVJITLINK is not None and NVJITLINK >= NVRTC
 
 
@@ -159,7 +159,7 @@ KERNEL, CALLER, CALLEE, USES_VALUE = {(KERNEL, CALLER, CALLEE, USES_VALUE)!r}
 def program(source, **options): return Program(source, "c++", ProgramOptions(arch="sm_80", **options))
 def run_unchecked(linker):
     from cudalink.backends.base import RunOptions
-    from cudalink.build.installed import Installed
+    from cudalink.pipeline.installed import Installed
     from cudalink.runners import here
     here.run(linker._request("cubin").plan(Installed()).job, RunOptions())
 def ptx(isa="7.8"): return ObjectCode.from_ptx({ptx("ISA")!r}.replace(b"ISA", isa.encode()), name="idle.ptx")

@@ -22,7 +22,7 @@ from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import rows_of
-from cudalink.toolchain import tileiras
+from cudalink.toolchain import toolkit
 
 
 @pytest.fixture
@@ -311,7 +311,7 @@ def test_an_older_virtual_architecture_needs_no_link(cli):
     assert (info.archs, info.relocatable) == (("sm_86",), False)
 
 
-@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+@needs(NVRTC >= (13, 3) and toolkit.find_tileiras(), "the tile extra")
 def test_tile_kernels_are_not_passed_off_as_a_newer_architecture(cli):
     pathlib.Path("k.cu").write_text("__tile_global__ void k() {}")
     assert "has tile kernels" in cli("compile k.cu --tile -cubin -gencode arch=compute_80,code=sm_86", status=1)

@@ -31,7 +31,7 @@ from support import (
 )
 
 from cudalink import BatchError, InputError, NVRTCError, ToolchainError, compile_each, compile_many
-from cudalink.runners.worker import Worker
+from cudalink.runners.pool import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
 

@@ -24,8 +24,9 @@ from support import (
 )
 
 from cudalink import ObjectCode
-from cudalink.backends.nvrtc import api
-from cudalink.cli import archs, main
+from cudalink.backends import nvrtc
+from cudalink.cli import command as archs
+from cudalink.cli import main
 from cudalink.cli.command import Command
 
 DIVIDES = 'extern "C" __global__ void divide(float *p) { p[0] = p[1] * p[2] + p[3] / sqrtf(p[4]); }'
@@ -141,7 +142,7 @@ def test_only_a_cubin_takes_on_the_family_of_its_source():
 @needs(NVRTC >= (13, 0), "an nvFatbin that knows every architecture")
 def test_all_and_all_major(cli):
     cli("k.cu -fatbin -arch=all")
-    assert ObjectCode.from_file("k.fatbin").info.archs == tuple(f"sm_{number}" for number in api.supported_archs())
+    assert ObjectCode.from_file("k.fatbin").info.archs == tuple(f"sm_{number}" for number in nvrtc.supported_archs())
     cli("k.cu -fatbin -arch=all-major")
     assert ObjectCode.from_file("k.fatbin").info.archs == ("sm_75", "sm_80", "sm_90", "sm_100", "sm_110", "sm_120")
 

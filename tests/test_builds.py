@@ -9,7 +9,7 @@ import pytest
 from support import NVRTC, needs, needs_link, on_one_toolchain, program, python, rdc, tool
 
 from cudalink import Kernel, LinkError, NVRTCError, ToolchainError
-from cudalink.toolchain import device_runtime, headers
+from cudalink.toolchain import toolkit
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 NESTED = """__device__ int out[4];
@@ -48,7 +48,7 @@ class TestAKernelThatLaunchesAnother:
     @pytest.mark.parametrize("kind", ["cubin", "ltoir"])
     def test_a_missing_runtime_has_a_remedy(self, kind, mocker):
         code = rdc(NESTED, kind)
-        mocker.patch.object(device_runtime, "_BESIDE_THE_HEADERS", ())
+        mocker.patch.object(toolkit, "_BESIDE_THE_HEADERS", ())
         with pytest.raises(ToolchainError, match=rf"no libcudadevrt.a of CUDA {NVRTC[0]} .*cuda-toolkit\[cudart\]=="):
             Kernel(code, "root")
 
@@ -73,9 +73,9 @@ def test_the_runtime_is_of_the_codes_major_and_if_possible_not_newer(mocker):
         pathlib.Path(name, "include/cuda_runtime_api.h").write_text(f"#define CUDART_VERSION {number}\n")
         pathlib.Path(name, "lib64/libcudadevrt.a").touch()
     folders = [f"{name}/include" for name in ("new", "late", "early", "old")]
-    mocker.patch.object(headers, "possible_dirs", return_value=folders)
-    mocker.patch.object(headers, "dirs_beside", return_value=[])
-    found = [pathlib.Path(device_runtime.find("code", (12, minor))).parts[0] for minor in (0, 4, 9)]
+    mocker.patch.object(toolkit, "possible_dirs", return_value=folders)
+    mocker.patch.object(toolkit, "dirs_beside", return_value=[])
+    found = [pathlib.Path(toolkit.find_device_runtime("code", (12, minor))).parts[0] for minor in (0, 4, 9)]
     assert found == ["early", "early", "late"]
 
 

@@ -26,9 +26,9 @@ from support import (
 )
 
 from cudalink import InputError, Kernel, Linker, Program, make_fatbin
-from cudalink.backends.nvrtc import api
-from cudalink.bundles import merging
-from cudalink.bundles.merging import rows_in
+from cudalink.backends import nvrtc
+from cudalink.bundles import writing
+from cudalink.bundles.writing import rows_in
 from cudalink.cli import main
 from cudalink.utils import Bundle, record_bundle
 
@@ -130,7 +130,7 @@ def test_fresh_replaces_a_damaged_bundle_and_no_other_file(record):
 
 
 def test_recording_again_reads_each_variant_of_a_header_a_few_times(mocker):
-    reads = mocker.spy(merging, "read_recorded")
+    reads = mocker.spy(writing, "read_recorded")
     for _ in range(2):
         with record_bundle("b"):
             for value in range(12):
@@ -151,7 +151,7 @@ def test_fresh_keeps_no_earlier_bytes(monkeypatch, tmp_path):
 @pytest.mark.parametrize("word", ["all", "all-major"])
 def test_words_for_many_architectures(bundle, word):
     status, said = bundle("record", "-o", "b", "--arch", word, "--", "sh", "-c", "echo $CUDALINK_ARCH")
-    numbers = [number for number in api.supported_archs() if word == "all" or number % 10 == 0 or number == 75]
+    numbers = [number for number in nvrtc.supported_archs() if word == "all" or number % 10 == 0 or number == 75]
     assert (status, said.split("cudalink:")[0].split()) == (1, [*(f"sm_{n}" for n in numbers), "compute_120"])
 
 
@@ -280,7 +280,7 @@ def test_a_killed_recording_leaves_nothing(when, tmp_path):
         os.mkdir(folder)
     script = """
         import time
-        from cudalink.bundles.merging import Merger
+        from cudalink.bundles.writing import Merger
         def stop(*_):
             print(flush=True)
             time.sleep(60)

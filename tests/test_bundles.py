@@ -39,7 +39,7 @@ from support import (
 )
 
 from cudalink import InputError, ToolchainError, compile_many
-from cudalink.backends.nvrtc import api
+from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
 from cudalink.cli import main
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
@@ -168,7 +168,7 @@ def test_a_miss_compiles_as_usual(mocker):
     define("b/v.h", 1)
     source = f"#include <v.h>\n{USES_VALUE}"
     code, bundle = in_process(source, include_path=["a", "b"])
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     assert build(source, include_path=["a", "b"], cache=bundle) == code
     assert compiles.call_count == 0
     assert build(source, include_path=["a", "b"], ftz=True, cache=bundle)

@@ -45,9 +45,10 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, ObjectCode, ProgramOptions, set_default_cache
-from cudalink.backends.nvrtc import Nvrtc, api, traced
+from cudalink.backends import nvrtc, nvrtc_tracing
+from cudalink.backends.nvrtc import Nvrtc
 from cudalink.cache.lookup import Lookup
-from cudalink.toolchain import headers, libraries
+from cudalink.toolchain import libraries, toolkit
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, make_program_cache_key
 
 
@@ -74,7 +75,7 @@ def outcome(cache, preamble, **options):
 
 
 def test_a_hit_equals_a_miss(cache, mocker):
-    runs, logs = mocker.spy(api, "compile_job"), [io.StringIO(), io.StringIO()]
+    runs, logs = mocker.spy(nvrtc, "compile_job"), [io.StringIO(), io.StringIO()]
     miss, hit = (
         build(TEMPLATE + NOISY, names=["fill<1>", b"fill<2>"], name="n.cu", cache=cache, logs=log) for log in logs
     )
@@ -135,8 +136,8 @@ def test_driver_keys_ignore_what_the_driver_ignores():
 
 @needs_nvvm
 def test_libdevice_is_followed(cache, mocker):
-    shutil.copy(headers.find_libdevice(libraries.locate("nvvm")), "libdevice.bc")
-    mocker.patch.object(headers, "find_libdevice", return_value="libdevice.bc")
+    shutil.copy(toolkit.find_libdevice(libraries.locate("nvvm")), "libdevice.bc")
+    mocker.patch.object(toolkit, "find_libdevice", return_value="libdevice.bc")
     first, second = (build(ir(), "ltoir", "nvvm", use_libdevice=True, cache=cache) for _ in range(2))
     assert first.info == second.info
     write("libdevice.bc", "damaged")
@@ -306,15 +307,15 @@ def test_the_working_directory(cache, monkeypatch, tmp_path):
 
 
 def after_each_compile(mocker, action):
-    assert traced.listing_works(Nvrtc)
-    compile_job = api.compile_job
+    assert nvrtc_tracing.listing_works(Nvrtc)
+    compile_job = nvrtc.compile_job
 
     def compile_then_act(*arguments):
         result = compile_job(*arguments)
         action()
         return result
 
-    mocker.patch.object(api, "compile_job", compile_then_act)
+    mocker.patch.object(nvrtc, "compile_job", compile_then_act)
 
 
 def edit_and_restore():
@@ -379,11 +380,11 @@ def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamb
 
 @pytest.mark.parametrize("answer", ["ignores", "refuses"])
 def test_an_nvrtc_that_does_not_list_headers(cache, mocker, answer):
-    def run_without(job, more_flags=(), run=api.compile_job):
+    def run_without(job, more_flags=(), run=nvrtc.compile_job):
         return run(job, ["-unknown" for _ in more_flags if answer == "refuses"])
 
     define("v.h", 1)
-    mocker.patch.object(api, "compile_job", run_without)
+    mocker.patch.object(nvrtc, "compile_job", run_without)
     assert (outcome(cache, '#include "v.h"'), len(cache)) == ("miss", 0)
 
 
@@ -392,7 +393,7 @@ def test_a_list_of_headers_that_leaves_some_out_is_not_trusted():
     write("outer.h", '#include "v.h"')
     define("v.h", 1)
     assert "0" == python(r"""
-        from cudalink.backends.nvrtc import traced
+        from cudalink.backends import nvrtc_tracing as traced
         parse = traced.parse_listing
         traced.parse_listing = lambda listing: [include for include in parse(listing) if include.depth == 0]
         cache = InMemoryProgramCache()
@@ -514,7 +515,7 @@ def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait(failure):
 
 
 def test_an_index_that_stays_locked_is_waited_for_once(cache, monkeypatch):
-    monkeypatch.setattr("cudalink.cache.stores.index._BUSY_SECONDS", 2)
+    monkeypatch.setattr("cudalink.cache.disk_index._BUSY_SECONDS", 2)
     cache["key"] = b"value"
     with contextlib.closing(sqlite3.connect(cache._layout.database, isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
@@ -530,7 +531,7 @@ def test_an_index_that_stays_locked_is_waited_for_once(cache, monkeypatch):
 def test_processes_that_miss_one_key_compile_it_once():
     code = """
         import time
-        from cudalink.backends.nvrtc import api
+        from cudalink.backends import nvrtc as api
         run = api.compile_job
         api.compile_job = lambda *given: (time.sleep(1.5), run(*given))[1]
         cache = FileStreamProgramCache("cache")
@@ -548,10 +549,10 @@ def test_threads_that_miss_one_key_compile_it_once():
 
 
 @pytest.mark.posix
-@pytest.mark.parametrize("moment", ["os.replace", "cudalink.cache.stores.index._forget"])
+@pytest.mark.parametrize("moment", ["os.replace", "cudalink.cache.disk_index._forget"])
 def test_a_kill_during_a_write_leaves_nothing_in_the_way(moment):
     killed = start_python(f"""
-        import cudalink.cache.stores.index, filelock
+        import cudalink.cache.disk_index, filelock
         {moment} = lambda *_, **__: os.kill(os.getpid(), 9)
         program(KERNEL).compile("cubin", cache=FileStreamProgramCache("cache"))
     """)

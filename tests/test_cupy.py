@@ -190,7 +190,7 @@ def test_a_bundle_serves_another_install_and_has_the_architecture_that_was_named
     if not home:
         pytest.skip("needs a CuPy of its own")
     script = """
-        from cudalink.backends.nvrtc import api
+        from cudalink.backends import nvrtc as api
         warnings.simplefilter("error")
         integration.install()
         with record_bundle("b") if sys.argv[1:] else contextlib.nullcontext():

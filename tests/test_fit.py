@@ -9,7 +9,7 @@ import pytest
 from packaging.requirements import Requirement
 from support import NVRTC, installed, needs, needs_cccl, python
 
-from cudalink.toolchain import headers, libraries, wheels
+from cudalink.toolchain import libraries, toolkit, wheels
 
 ROOTS = wheels.roots()
 needs_both = needs(all(wheels.find_library("nvrtc", major, ROOTS) for major in (12, 13)), "CUDA 12 and 13 wheels")
@@ -127,13 +127,13 @@ def test_headers_of_another_release_are_named(older_headers):
 @needs(NVRTC[1] > 0, "an NVRTC that is not the first of its major")
 def test_headers_of_nvrtcs_own_release_are_preferred(older_headers, tmp_path):
     (tmp_path / "toolkit").mkdir()
-    (tmp_path / "toolkit/include").symlink_to(headers.find_headers(libraries.load("nvrtc"))[0].path)
+    (tmp_path / "toolkit/include").symlink_to(toolkit.find_headers(libraries.load("nvrtc"))[0].path)
     environment = {"CUDA_HOME": tmp_path / "toolkit", "XDG_CACHE_HOME": tmp_path / "cache"}
     assert python(older_headers + INCLUDE_FP16, **environment) == "('store',)"
 
 
 def test_doctor_reports_missing_headers():
-    problems = doctor("import cudalink.toolchain.headers as h; h.find_headers = lambda nvrtc: ()")
+    problems = doctor("import cudalink.toolchain.toolkit as h; h.find_headers = lambda nvrtc: ()")
     assert '=={}.{}.*"'.format(*NVRTC) in fix_for(problems, "headers not found")
 
 

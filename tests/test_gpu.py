@@ -49,7 +49,7 @@ from cudalink import (
 )
 from cudalink.arch import Arch
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.toolchain import driver, header_wheels, tileiras
+from cudalink.toolchain import driver, toolkit, wheels
 from cudalink.utils import InMemoryProgramCache
 
 pytestmark = pytest.mark.gpu
@@ -370,7 +370,7 @@ def test_cute(launch):
     ]
 
 
-@needs(header_wheels.folder_of("curand_kernel.h", NVRTC[0]), "the cuRAND wheel")
+@needs(wheels.folder_of("curand_kernel.h", NVRTC[0]), "the cuRAND wheel")
 def test_curand(launch):
     source = """#include <curand_kernel.h>
     extern "C" __global__ void roll(unsigned *out) {
@@ -383,7 +383,7 @@ def test_curand(launch):
     assert [value % 2**32 for value in launch(build(source, arch=None), "roll")] == expected
 
 
-@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+@needs(NVRTC >= (13, 3) and toolkit.find_tileiras(), "the tile extra")
 def test_a_tile_kernel(launch):
     assert launch(build(TILE_IOTA, arch=None, tile=True), "count", block=1) == SHIFTED
 
@@ -493,7 +493,7 @@ def test_a_link_of_nvccs_object_runs_the_specific_code(launch, nvcc, backend):
 @pytest.mark.filterwarnings("ignore:This GPU is an")
 def test_a_compiler_that_does_not_know_the_gpu(launch, mocker):
     """No NVRTC that runs here is that old, so the list of its architectures is cut short."""
-    mocker.patch("cudalink.build.newer_gpus._OLDEST_RELEASE", (11, 0))
+    mocker.patch("cudalink.pipeline.newer_gpus._OLDEST_RELEASE", (11, 0))
     mocker.patch.object(Nvrtc, "supported_archs", return_value=[75])
     source = KERNEL.replace("42", "__CUDA_ARCH__")
     code = build(source, arch=None)

@@ -14,13 +14,13 @@ import pytest
 from support import KERNEL, NVRTC, USES_VALUE, build, link, needs, needs_link, needs_nvfatbin, program
 
 from cudalink import CUDAError, InputError, ToolchainError, compile_many, make_fatbin
-from cudalink.backends.nvrtc import api
+from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.merging import rows_in
+from cudalink.bundles.writing import rows_in
 from cudalink.cache import entry
+from cudalink.cpp.manifest import Manifest
 from cudalink.formats.image import Damaged
-from cudalink.includes.manifest import Manifest
-from cudalink.pch import addresses, automatic, opening
+from cudalink.pch import automatic, opening, worker
 from cudalink.pch.worker import BareWorker
 from cudalink.toolchain import libraries
 from cudalink.utils import Bundle, FileStreamProgramCache, InMemoryProgramCache, RedisProgramCache, record_bundle
@@ -122,7 +122,7 @@ class TestCache:
         assert cache == {}
 
     def test_a_failed_compile_is_not_run_twice(self, mocker):
-        compiles = mocker.spy(api, "compile_job")
+        compiles = mocker.spy(nvrtc, "compile_job")
         for flags in ([], ["-Xcudafe=--display_error_number"]):
             with pytest.raises(CUDAError):
                 build(f"{WITH_HEADER}\n#error", extra_flags=flags)
@@ -261,7 +261,7 @@ class TestPch:
     def test_a_system_that_refuses_to_fix_addresses(self, mocker, answers):
         """Only a container's profile refuses it."""
         mocker.patch("ctypes.CDLL").return_value.personality.side_effect = answers
-        assert not addresses._fix_for_this_thread()
+        assert not worker._fix_for_this_thread()
 
     def test_flags_for_the_front_end_keep_a_source_from_the_workers(self, mocker):
         pathlib.Path("v.h").write_text(f"#define VALUE 1\n// {'x' * (1 << 20)}\n")

@@ -41,13 +41,13 @@ from cudalink import (
     ToolchainError,
     make_fatbin,
 )
-from cudalink.backends.nvrtc import api
-from cudalink.formats import parameter_names
-from cudalink.toolchain import programs
+from cudalink.backends import nvrtc
+from cudalink.kernel import signature
+from cudalink.toolchain import toolkit
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-needs_nvdisasm = needs(programs.find("nvdisasm"), "the sass extra")
+needs_nvdisasm = needs(toolkit.find_program("nvdisasm"), "the sass extra")
 DATA = pathlib.Path(__file__).with_name("data")
 SCALE = 'typedef float real;\nextern "C" __global__ void scale(real a, const real *__restrict__ x, size_t n) {}'
 LONG = "unsigned long long" if sys.platform == "win32" else "unsigned long"
@@ -96,7 +96,7 @@ def test_generated_signatures_from_the_compiler_and_from_symbols(monkeypatch, ar
 @pytest.mark.parametrize("options", [{}, {"std": "c++11"}, {"fallbacks": False}, {"warnings_as_errors": True}], ids=str)
 @pytest.mark.parametrize("end", ["", "\n// a comment that goes on \\"])
 def test_asking_takes_one_compile_and_changes_no_byte(mocker, options, end):
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     kernel = Kernel(program(SCALE + end, **options), "scale")
     assert (types(kernel), compiles.call_count) == (SCALE_TYPES, 1)
     assert kernel._builds.code.code == build(SCALE + end, **options).code
@@ -150,7 +150,7 @@ def test_a_long_name_leaves_every_parameter_checked():
     ],
 )  # fmt: skip
 def test_names_are_shown_only_where_they_are_certain(text, expected):
-    assert parameter_names.find([text.encode()], "k", 2) == expected
+    assert signature.find([text.encode()], "k", 2) == expected
 
 
 def test_types_survive_the_cache_a_bundle_and_a_pickle():
@@ -315,7 +315,7 @@ def test_the_instance_of_a_variable_template():
 def test_a_launcher_may_have_its_kernels_name(mocker, start, name):
     pathlib.Path("app.cu").write_text(f"""{start} __global__ void scale(int *x) {{ *x *= 2; }}
         {start} void scale(int *x, int blocks) {{ {name}<<<blocks, 1>>>(x); }}""")
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     kernel = Kernel(Program.from_file("app.cu", ProgramOptions(arch=80)), name)
     # The first call only preprocesses.
     assert (types(kernel), compiles.call_count) == (["int*"], 2)
@@ -360,7 +360,7 @@ def test_sass_is_that_of_one_kernel(arch):
 
 def test_sass_with_no_nvdisasm_or_one_that_fails(mocker):
     kernel = Kernel(build(TWO), "add")
-    find = mocker.patch.object(programs, "find", return_value=None)
+    find = mocker.patch.object(toolkit, "find_program", return_value=None)
     with pytest.raises(ToolchainError, match=r'pip install "cudalink\[sass\]"'):
         kernel.sass()
     find.return_value = sys.executable

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, python
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError, strided
-from cudalink.kernel import numerics, streams
+from cudalink.kernel import contexts, numerics
 from cudalink.kernel.errors import Refused
 
 ADDRESS = 1 << 40
@@ -579,8 +579,8 @@ def test_every_spelling_of_a_stream():
         type("Stream", (), {"native_handle": ADDRESS})(),
         type("ExternalStream", (), {"ptr": ADDRESS})(),
     ]
-    assert [streams.read_stream(stream) for stream in spellings] == [(ADDRESS, None)] * len(spellings)
-    assert streams.read_stream(types.SimpleNamespace(cuda_stream=0, device_id=None)) == (0, None)
+    assert [contexts.read_stream(stream) for stream in spellings] == [(ADDRESS, None)] * len(spellings)
+    assert contexts.read_stream(types.SimpleNamespace(cuda_stream=0, device_id=None)) == (0, None)
 
 
 def test_a_driver_with_no_gpu(driver_of):

@@ -10,7 +10,7 @@ import pytest
 from support import NVRTC, build, ir, needs, needs_link, needs_nvfatbin, needs_nvvm, program, python, rdc
 
 from cudalink import InputError, Kernel, ObjectCode, Program, ProgramOptions, ToolchainError, make_fatbin
-from cudalink.toolchain import driver, tileiras
+from cudalink.toolchain import driver, toolkit
 from cudalink.utils import Bundle, record_bundle
 
 pytestmark = pytest.mark.gpu
@@ -154,7 +154,7 @@ def test_a_stored_tile_kernel(out):
     assert seen(out) == FILLED
 
 
-@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+@needs(NVRTC >= (13, 3) and toolkit.find_tileiras(), "the tile extra")
 def test_a_tile_kernel(out):
     Kernel(Program.from_file(DATA / "tile.cu", ProgramOptions(tile=True)), "count")(out, 7, grid=1, block=1)
     assert seen(out) == FILLED

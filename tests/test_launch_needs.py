@@ -32,14 +32,14 @@ from support import (
 )
 
 from cudalink import Kernel, ObjectCode, compile_many, make_fatbin
+from cudalink.backends import nvrtc
 from cudalink.backends.base import NativeFailure
 from cudalink.backends.nvjitlink import NvJitLink
-from cudalink.backends.nvrtc import api
-from cudalink.build import serving
 from cudalink.cache import entry
-from cudalink.formats import instructions, ptx
+from cudalink.formats import launch_needs, ptx
 from cudalink.formats.cubin import Cubin
 from cudalink.pch.worker import BareWorker
+from cudalink.pipeline import serving
 from cudalink.utils import Bundle, record_bundle
 
 # The cubin alone does not show that `both` uses the array, or that `fixed` does not.
@@ -207,7 +207,7 @@ def test_what_a_release_stored_opens_and_is_built_again_only_if_it_hides_a_user(
 def test_recording_again_adds_the_users_to_an_older_bundle(monkeypatch):
     with monkeypatch.context() as patch, record_bundle("b"):
         patch.setattr(entry, "VERSION", 5)
-        patch.setattr(api, "needs_ptx_too", lambda job: False)
+        patch.setattr(nvrtc, "needs_ptx_too", lambda job: False)
         build(SOURCE)
     with record_bundle("b"):
         build(SOURCE)
@@ -353,10 +353,10 @@ def test_instructions_are_read_as_nvdisasm_reads_them(arch):
     lines = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4})\*/\s+(.*);", listing)}
     atomic = next(code[at : at + 16] for at, text in lines.items() if "ATOM" in text)
     detectors = {
-        r"\bSTS\b": instructions.stores_to_shared,
-        r"MEMBAR\.ALL\.GPU": lambda one: instructions.has_releasing_atomic(one + atomic),
-        r"-0x7fffffff|0x80000001": lambda one: 0x80000001 in instructions.numbers_in(one),
-        r"c\[0x0\]\[(\w+\+)?0x(90|48|258)\]": lambda one: instructions.reads_grid_workspace(one, cubin.arch),
+        r"\bSTS\b": launch_needs.stores_to_shared,
+        r"MEMBAR\.ALL\.GPU": lambda one: launch_needs.has_releasing_atomic(one + atomic),
+        r"-0x7fffffff|0x80000001": lambda one: 0x80000001 in launch_needs.numbers_in(one),
+        r"c\[0x0\]\[(\w+\+)?0x(90|48|258)\]": lambda one: launch_needs.reads_grid_workspace(one, cubin.arch),
     }
     for pattern, detects in detectors.items():
         expected = {at for at, text in lines.items() if re.search(pattern, text)}

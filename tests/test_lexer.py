@@ -11,12 +11,12 @@ import tracemalloc
 import pytest
 from support import KERNEL, build, needs
 
-from cudalink.formats import cpp
-from cudalink.includes.scan import scan
+from cudalink.cpp import lexer
+from cudalink.cpp.scan import scan
 
 
 def spellings(text):
-    return [token.text for token in cpp.tokens(text)]
+    return [token.text for token in lexer.tokens(text)]
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,12 @@ def test_tokens(text, expected):
 
 def test_without_text_leaves_what_blanking_leaves():
     text = b'a /* " */ b / c // \'\n1\'000 R"x(")x" d \'"\' "/*" e/'
-    assert cpp.without_text(text).split() == cpp.blanked(text).split()
+    assert lexer.without_text(text).split() == lexer.blanked(text).split()
 
 
 def test_directives_and_their_offsets():
     text = b'\xef\xbb\xbf/*\n*/ %: inc\\\r\nlude <a//b> // c\r\n#if a/*\n*/b\n#\nx; /*\n*/ #no\n## no\n# 7 "f"\n#endif'
-    found = [(each.name, each.operand, text[each.start : each.end]) for each in cpp.directives(text)]
+    found = [(each.name, each.operand, text[each.start : each.end]) for each in lexer.directives(text)]
     assert found == [
         (b"include", b"<a//b>", b"%: inc\\\r\nlude <a//b> // c\r\n"),
         (b"if", b"a b", b"#if a/*\n*/b\n"),
@@ -55,18 +55,18 @@ def test_directives_and_their_offsets():
         (b"", b'7 "f"', b'# 7 "f"\n'),
         (b"endif", b"", b"#endif"),
     ]
-    assert list(cpp.leading_directives(text)) == list(cpp.directives(text))[:3]
+    assert list(lexer.leading_directives(text)) == list(lexer.directives(text))[:3]
 
 
 def test_leading_directives_leave_the_rest_unread():
     text = b"#pragma once\nint" + b" a;" * 10_000_000
     start = time.process_time()
-    assert [directive.operand for directive in cpp.leading_directives(text)] == [b"once"]
+    assert [directive.operand for directive in lexer.leading_directives(text)] == [b"once"]
     assert time.process_time() - start < 0.2
 
 
 def test_blanked_keeps_lines_and_columns():
-    assert cpp.blanked(b'#include <a//b>\nf(1\'0, "x", R"(\n)"); /* a\nb */ c') == (
+    assert lexer.blanked(b'#include <a//b>\nf(1\'0, "x", R"(\n)"); /* a\nb */ c') == (
         b"#include <a//b>\nf(1'0,    ,    \n  );     \n     c"
     )
 
@@ -86,12 +86,12 @@ def generated(seed, pieces=PIECES):
 
 
 def defined_in(text):
-    return {spellings(directive.operand)[0] for directive in cpp.directives(text) if directive.name == b"define"}
+    return {spellings(directive.operand)[0] for directive in lexer.directives(text) if directive.name == b"define"}
 
 
 def code_of(text):
     code = bytearray(text)
-    for directive in cpp.directives(text):
+    for directive in lexer.directives(text):
         code[directive.start : directive.end] = b"\n" * (directive.end - directive.start)
     return bytes(code)
 
@@ -108,7 +108,7 @@ def test_the_lexer_agrees_with_gcc():
         if code.returncode or re.search(rb"\\[ \t]+\r?\n", text):
             continue
         # Releases of g++ differ on a raw string that runs past the end of a directive's line.
-        if any(b"\n" in directive.operand for directive in cpp.directives(text)):
+        if any(b"\n" in directive.operand for directive in lexer.directives(text)):
             continue
         macros = subprocess.run([*command, "-dM"], capture_output=True, check=True)
         assert defined_in(text) == set(re.findall(rb"(?m)^#define (M\d+)", macros.stdout)), text
@@ -139,7 +139,7 @@ def directives_from_tokens(text):
     """The start and the end of each directive, found the slow way."""
     spans = []
     line = []
-    for token in [*cpp.tokens(text), cpp.Token("newline", b"", len(text), len(text))]:
+    for token in [*lexer.tokens(text), lexer.Token("newline", b"", len(text), len(text))]:
         line.append(token)
         if token.kind == "newline":
             if line[0].text == b"#":
@@ -152,11 +152,11 @@ def test_the_fast_paths_agree_with_the_tokens_on_any_text():
     pieces = [*PIECES, "#", "%:", "##", "\n#if ", "\n#include ", "<", ">", "\0", "\r", "é"]
     for seed in range(3000):
         text = generated(seed, pieces)[: seed % 200]
-        found = list(cpp.directives(text))
+        found = list(lexer.directives(text))
         assert [(each.start, each.end) for each in found] == directives_from_tokens(text), text
-        leading = list(cpp.leading_directives(text))
+        leading = list(lexer.leading_directives(text))
         assert leading == found[: len(leading)], text
-        assert [len(line) for line in cpp.blanked(text).split(b"\n")] == [len(line) for line in text.split(b"\n")]
+        assert [len(line) for line in lexer.blanked(text).split(b"\n")] == [len(line) for line in text.split(b"\n")]
 
 
 HOSTILE = [
@@ -187,9 +187,9 @@ HOSTILE = [
 def test_hostile_text_takes_linear_time(start):
     def seconds(text):
         before = time.process_time()
-        cpp.blanked(text)
-        list(cpp.directives(text))
-        list(cpp.leading_directives(text))
+        lexer.blanked(text)
+        list(lexer.directives(text))
+        list(lexer.leading_directives(text))
         scan({"text": text + b' __has_include("a") __TIME__'}, frozenset())
         return time.process_time() - before
 
@@ -200,10 +200,10 @@ def test_hostile_text_takes_linear_time(start):
 @pytest.mark.parametrize("piece", [b"a 1 ", b"/* * ", b'"\\"', b"\\\n"])
 def test_passing_over_code_takes_no_memory(piece):
     text = piece * 200_000
-    list(cpp.directives(piece))
+    list(lexer.directives(piece))
     tracemalloc.start()
     try:
-        list(cpp.directives(text))
+        list(lexer.directives(text))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -30,7 +30,7 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, Linker, LinkError, ObjectCode, ToolchainError
-from cudalink.build.runner import LocalRunner
+from cudalink.pipeline.runner import LocalRunner
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
@@ -319,7 +319,7 @@ def test_a_cubin_whose_tables_point_outside_it_leaves_the_process_alive(tmp_path
 @pytest.mark.parametrize("options", [{}, {"debug": True}, {"lineinfo": True}])
 def test_sound_inputs_are_linked_in_this_process(arch, options, monkeypatch):
     # An earlier test may have left every link of this process risky. This one runs none.
-    monkeypatch.setattr("cudalink.backends.nvjitlink.api.stuck_thread", None)
+    monkeypatch.setattr("cudalink.backends.nvjitlink.stuck_thread", None)
     source = f"""{CALLEE} __constant__ int c[2]; __device__ int zeros[99999]; extern __shared__ int pool[];
     __global__ void k(int *p) {{
         __shared__ int s[9999]; s[*p] = 1; printf("%d", s[1] + c[*p] + zeros[*p] + *pool);

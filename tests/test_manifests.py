@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudalink.includes import clock
-from cudalink.includes.clock import Stopwatch
-from cudalink.includes.manifest import ABSENT, FILE, NO_LIST, Manifest, digest
-from cudalink.includes.observe import Include, observe, observe_text, parse_listing
+from cudalink.cpp import observe as clock
+from cudalink.cpp.manifest import ABSENT, FILE, NO_LIST, Manifest, digest
+from cudalink.cpp.observe import Include, Stopwatch, observe, observe_text, parse_listing
 from cudalink.nvcc import standard
 
 SECOND = 10**9
@@ -119,7 +118,7 @@ def test_a_new_file_that_could_shadow_a_listed_one(listing, dirs, rival):
 def test_windows_looks_beside_every_open_file(mocker):
     for path in ("outer/a.h", "inner/b.h", "inc/v.h"):
         touch(path)
-    system = mocker.patch("cudalink.includes.observe.os", wraps=os, sep=os.sep)
+    system = mocker.patch("cudalink.cpp.observe.os", wraps=os, sep=os.sep)
     system.name = "nt"
     assert observed("outer/a.h", " inner/b.h", "  inc/v.h", dirs=["inc"]).searched["outer/v.h"] == ABSENT
 

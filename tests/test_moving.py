@@ -13,7 +13,7 @@ from support import KERNEL, NOISY, NVRTC, USES_VALUE, build, needs, needs_cccl, 
 
 import cudalink
 from cudalink import CUDAError, InputError, compile_many, set_default_cache
-from cudalink.backends.nvrtc import api
+from cudalink.backends import nvrtc
 from cudalink.toolchain import libraries
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
@@ -205,7 +205,7 @@ def test_tiers_are_tried_in_order_and_a_hit_is_copied_up(mocker):
     source = f'#include "v.h"\n{USES_VALUE}'
     memory, disk, theirs = InMemoryProgramCache(), FileStreamProgramCache("disk"), {}
     first = build(source, cache=theirs)
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     for _ in range(2):
         assert build(source, cache=[memory, disk, theirs]) == first
     assert build(source, cache="disk") == build(source, cache=(pathlib.Path("disk"),)) == first
@@ -270,7 +270,7 @@ def test_on_miss(monkeypatch, mocker):
     store = InMemoryProgramCache()
     build(KERNEL, cache=store)
     monkeypatch.setenv("CUDALINK_ON_MISS", "error")
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     assert build(KERNEL, cache=store)
     for options in ({"cache": store, "ftz": True}, {"cache": store, "time": "times.csv"}, {"cache": False}):
         with pytest.raises(CUDAError, match="is a cache miss: .*CUDALINK_ON_MISS=error"):

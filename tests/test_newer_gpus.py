@@ -4,10 +4,10 @@ import pytest
 from support import NVJITLINK, NVRTC, needs, needs_link, needs_nvvm, python
 
 from cudalink.arch import NEWEST_KNOWN
-from cudalink.backends.nvrtc import api
+from cudalink.backends import nvrtc
 
 pytestmark = [needs_link, needs(NVRTC == NVJITLINK <= NEWEST_KNOWN, "libraries of one release that cudalink knows")]
-NEWEST = api.supported_archs()[-1]
+NEWEST = nvrtc.supported_archs()[-1]
 # No release has these: the first is of the newest family, and the second of a later one.
 SAME_FAMILY, LATER_FAMILY = NEWEST // 10 * 10 + 9, 200
 START = """
@@ -126,7 +126,7 @@ def test_a_recording_holds_the_architecture_that_was_built(on, gpu, kind):
     assert on(gpu, script) == ["warned True", *[f"{kind} sm_{NEWEST}"] * 2]
 
 
-@needs(88 not in api.supported_archs(), "a toolkit that lacks sm_88")
+@needs(88 not in nvrtc.supported_archs(), "a toolkit that lacks sm_88")
 def test_the_gpus_own_family_comes_before_a_newer_jetson(on):
     assert on(88, 'show(unset().compile("cubin"))')[-1] == "cubin sm_86"
 

@@ -29,9 +29,9 @@ from support import (
     tool,
 )
 
-from cudalink import CUDAError, InputError, ObjectCode, make_fatbin
-from cudalink.formats import files, nvvm_ir
-from cudalink.includes.scan import scan
+from cudalink import CUDAError, InputError, ObjectCode, files, make_fatbin
+from cudalink.backends import nvvm
+from cudalink.cpp.scan import scan
 from cudalink.toolchain import libraries
 
 MIXED = """extern "C" { __device__ int shift(int); extern __device__ int theirs; __device__ int mine = 1;
@@ -188,7 +188,7 @@ def test_mangled_bytes_raise_only_our_errors(specimens, random):
 def test_hostile_text_takes_linear_time(piece):
     text, start = ptx() + piece * 50_000, time.process_time()
     assert ObjectCode.from_ptx(text).info.kind == "ptx"
-    nvvm_ir.kernels(text)
+    nvvm.kernels(text)
     assert ObjectCode.from_ptx(text + b";").info.kind == "ptx"
     scan({"text": text + b"__has_include", "line": b"#if " + text.replace(b"\n", b" ")}, frozenset())
     assert time.process_time() - start < 10

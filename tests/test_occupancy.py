@@ -11,7 +11,7 @@ from support import KERNEL, NVRTC, build, needs, tool
 
 from cudalink import InputError, Kernel
 from cudalink.arch import Arch
-from cudalink.kernel.occupancy import occupancy_of
+from cudalink.kernel.shapes import occupancy_of
 
 # The header has the rules, and takes these from the device: threads, and KiB of shared memory.
 DEVICES = {

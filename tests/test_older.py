@@ -21,12 +21,12 @@ from support import (
 
 from cudalink import CompileError, CUDAError, ObjectCode
 from cudalink.arch import Arch
+from cudalink.backends import nvrtc
 from cudalink.backends.base import Result
-from cudalink.backends.nvrtc import api
-from cudalink.build import making
-from cudalink.cache import entry, older
-from cudalink.includes.manifest import Manifest
-from cudalink.toolchain import driver, numbers
+from cudalink.cache import entry, older_releases
+from cudalink.cpp.manifest import Manifest
+from cudalink.pipeline import making
+from cudalink.toolchain import driver, process
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 BULK = f"// {'x' * (1 << 20)}\n"
@@ -160,7 +160,7 @@ class TestWholeFileInAnOldBundle:
         assert build(KERNEL + TEMPLATE, names=["fill<1>"], cache=Bundle("b"), skip_host_code=True) == new
 
     def test_it_is_no_stand_in_for_a_gpu_that_is_newer_than_the_compiler(self, monkeypatch):
-        newest = api.supported_archs()[-1]
+        newest = nvrtc.supported_archs()[-1]
         monkeypatch.setenv("CUDALINK_ARCH", f"compute_{newest}")
         old = self.record(monkeypatch, "old", KERNEL, arch=None, target="ptx")
         monkeypatch.delenv("CUDALINK_ARCH")
@@ -217,6 +217,6 @@ def test_a_link_is_served_whatever_its_inputs_spell(monkeypatch):
     [({}, False, True), ({}, True, False), ({"ptxas_options": "-v"}, False, False), ({"tile": True}, False, False)],
 )
 def test_the_faults_of_the_first_release(monkeypatch, options, has_comma, is_trusted):
-    monkeypatch.setattr(numbers, "has_decimal_comma", lambda: has_comma)
+    monkeypatch.setattr(process, "has_decimal_comma", lambda: has_comma)
     job = plan_of(program(KERNEL, **options)).job
-    assert older.can_trust(1, job, Result(b"code"), None) == is_trusted
+    assert older_releases.can_trust(1, job, Result(b"code"), None) == is_trusted

@@ -8,7 +8,7 @@ import pytest
 from support import KERNEL, NVRTC, build, needs, needs_nvcc, needs_nvfatbin
 
 from cudalink import InputError, Linker, LinkError, ObjectCode, make_fatbin
-from cudalink.formats import packing
+from cudalink.formats import fatbin
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,11 +32,11 @@ def test_lz4_agrees_with_the_library():
     chance = random.Random(1)
     for data in (build(KERNEL).code, build(KERNEL, "ptx").code, chance.randbytes(1000), bytes(70_000), b"abc" * 999):
         packed = block.compress(data, store_size=False)
-        assert packing.unpack_lz4(packed, len(data)) == data
+        assert fatbin.unpack_lz4(packed, len(data)) == data
         for _ in range(100):
             damaged = bytearray(packed[: chance.choice([None, chance.randrange(1, len(packed))])])
             damaged[chance.randrange(len(damaged))] = chance.randrange(1, 256)
-            ours = packing.unpack_lz4(bytes(damaged), len(data))
+            ours = fatbin.unpack_lz4(bytes(damaged), len(data))
             # The library also refuses a match that ends too near the end.
             with contextlib.suppress(block.LZ4BlockError):
                 assert ours in (block.decompress(bytes(damaged), uncompressed_size=len(data)), None)
@@ -55,15 +55,15 @@ def test_lz4_agrees_with_the_library():
     ids=["whole", "no distance", "before the start", "too long", "cut in literals", "cut after a match"],
 )
 def test_lz4(payload, expected):
-    assert packing.unpack_lz4(payload, 8) == expected
+    assert fatbin.unpack_lz4(payload, 8) == expected
 
 
 def test_zstd_stops_at_the_size_and_needs_a_whole_frame():
     packed = zstd.compress(bytes(1000), options={zstd.CompressionParameter.checksum_flag: 1})
-    assert packing.unpack_zstd(packed, 1000) == bytes(1000)
-    assert packing.unpack_zstd(packed, 10) is None
-    assert packing.unpack_zstd(packed[:-1], 1000) is None
-    assert packing.unpack_zstd(b"not a frame", 1000) is None
+    assert fatbin.unpack_zstd(packed, 1000) == bytes(1000)
+    assert fatbin.unpack_zstd(packed, 10) is None
+    assert fatbin.unpack_zstd(packed[:-1], 1000) is None
+    assert fatbin.unpack_zstd(b"not a frame", 1000) is None
 
 
 @needs_nvfatbin

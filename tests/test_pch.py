@@ -33,12 +33,13 @@ from support import (
 
 from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
-from cudalink.build import retrying
 from cudalink.cli import main
-from cudalink.pch import addresses, automatic, store
+from cudalink.pch import automatic, store
+from cudalink.pch import worker as addresses
 from cudalink.pch.worker import BareWorker
+from cudalink.pipeline import retrying
 from cudalink.runners import pool
-from cudalink.runners.worker import Worker
+from cudalink.runners.pool import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_bundle
 
 pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")

@@ -26,9 +26,8 @@ from support import (
     python,
 )
 
-from cudalink import CompileError, CUDAError, Diagnostic, InputError, NVRTCError, ObjectCode, Program
-from cudalink.formats import files
-from cudalink.toolchain import headers, libraries
+from cudalink import CompileError, CUDAError, Diagnostic, InputError, NVRTCError, ObjectCode, Program, files
+from cudalink.toolchain import libraries, toolkit
 
 SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -200,7 +199,7 @@ def test_the_users_paths_come_first(tmp_path):
 
 
 def test_a_source_without_includes_looks_for_no_headers(mocker):
-    looks = mocker.spy(headers, "toolkit_dirs")
+    looks = mocker.spy(toolkit, "toolkit_dirs")
     build(KERNEL)
     assert looks.call_count == 0
 

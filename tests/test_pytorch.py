@@ -11,7 +11,7 @@ from pytorch_probes import DEFAULT_FLAGS
 from support import NVRTC, needs, needs_cccl, program
 
 from cudalink import CompileError, Kernel, NVRTCError
-from cudalink.nvcc import host_headers, pytorch, standard
+from cudalink.nvcc import host_compiler, pytorch, standard
 
 pytestmark = needs_cccl
 TORCH = "#include <torch/extension.h>\n"
@@ -113,7 +113,7 @@ def test_a_typical_kernel_compiles_for_each_type(arch, macros):
 
 def test_each_header_compiles_alone_and_is_brought_by_some_name():
     folder = standard.path_of("cudalink/torch")
-    rows = map(host_headers.row_of, pytorch.HEADERS_WITH_MORE)
+    rows = map(host_compiler.row_of, pytorch.HEADERS_WITH_MORE)
     brought = {header for row in rows for header in itertools.chain(*row.brings.values())}
     only_included = {name for name in os.listdir(folder) if f"cudalink/torch/{name}" not in brought}
     assert only_included == {"arithmetic.h", "traits.h"}

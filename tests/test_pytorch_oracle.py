@@ -10,7 +10,7 @@ import pytorch_probes
 from header_oracle import REFUSED, Comparison, ask, needs_oracle
 from pytorch_probes import DEFAULT_FLAGS, TORCH_INCLUDE, cudalink_with, needs_torch_headers, nvcc_with, version_macros
 
-from cudalink.nvcc import host_headers, pytorch
+from cudalink.nvcc import host_compiler, pytorch
 
 pytestmark = [needs_oracle, needs_torch_headers]
 
@@ -75,7 +75,7 @@ def test_a_part_that_can_change_a_program_comes_with_the_headers_that_include_it
         return theirs in seen
 
     def brings_ours(header):
-        return any(f"cudalink/torch/{ours}" in brought for brought in host_headers.row_of(header).brings.values())
+        return any(f"cudalink/torch/{ours}" in brought for brought in host_compiler.row_of(header).brings.values())
 
     patterns = ("ATen/cuda/**/*h", "ATen/native/cuda/*h", "c10/cuda/*h", "THC/*h")
     headers = {path.relative_to(root).as_posix() for pattern in patterns for path in root.glob(pattern)}

@@ -16,8 +16,8 @@ import pytest
 from support import KERNEL, NOISY, SLOW, build, finish, installed, needs, program, python, start_python, wait_for
 
 from cudalink import InputError, compile_many
-from cudalink.cache import tiers
-from cudalink.cache.stores.base import tier_of
+from cudalink.cache import base
+from cudalink.cache.base import tier_of
 from cudalink.utils import FileStreamProgramCache, RedisProgramCache
 
 pytestmark = needs(shutil.which("redis-server") and installed("redis"), "redis-server on PATH, and redis-py")
@@ -143,7 +143,7 @@ def test_it_is_a_store(server):
 
 def test_the_environments_tiers_in_order(server):
     script = """
-        from cudalink.build.caches import resolve_caches
+        from cudalink.pipeline.caches import resolve_caches
         program(KERNEL).compile("cubin")
         print([tier.store.hits for tier in resolve_caches(None).stores], "redis" in sys.modules)
     """
@@ -154,8 +154,8 @@ def test_the_environments_tiers_in_order(server):
 def test_machines_that_miss_together_compile_once(server):
     """The compile outlasts the lock, which therefore has to be renewed."""
     script = """
-        import cudalink.cache.stores.redis_lock
-        cudalink.cache.stores.redis_lock._LOCK_SECONDS = 1
+        import cudalink.cache.redis
+        cudalink.cache.redis._LOCK_SECONDS = 1
         store = RedisProgramCache(sys.argv[1])
         program(sys.argv[2]).compile("cubin", cache=[sys.argv[3], store])
         print(store.misses)
@@ -166,8 +166,8 @@ def test_machines_that_miss_together_compile_once(server):
 
 def test_the_lock_of_a_dead_machine_expires(server):
     script = """
-        import cudalink.cache.stores.redis_lock
-        cudalink.cache.stores.redis_lock._LOCK_SECONDS = 1
+        import cudalink.cache.redis
+        cudalink.cache.redis._LOCK_SECONDS = 1
         program(sys.argv[2]).compile("cubin", cache=sys.argv[1])
     """
     machine = start_python(script, server.url, SLOW)
@@ -237,7 +237,7 @@ def test_a_lock_that_is_held_for_too_long_is_not_taken(server):
 
 
 def test_a_user_who_cannot_run_scripts_renews_and_releases_a_lock(server, monkeypatch):
-    monkeypatch.setattr("cudalink.cache.stores.redis_lock._LOCK_SECONDS", 1)
+    monkeypatch.setattr("cudalink.cache.redis._LOCK_SECONDS", 1)
     with tier_of(RedisProgramCache(server.url_of_user(*PLAIN_RIGHTS))).lock(b"key", 0):
         time.sleep(1.2)
         assert server.client.keys() == [b"cudalink:v1:lock:" + b"key".hex().encode()]
@@ -245,7 +245,7 @@ def test_a_user_who_cannot_run_scripts_renews_and_releases_a_lock(server, monkey
 
 
 def test_a_lock_that_another_has_taken_over_is_neither_renewed_nor_released(server, monkeypatch):
-    monkeypatch.setattr("cudalink.cache.stores.redis_lock._LOCK_SECONDS", 1)
+    monkeypatch.setattr("cudalink.cache.redis._LOCK_SECONDS", 1)
     with tier_of(RedisProgramCache(server.url)).lock(b"key", 0):
         (name,) = server.client.keys()
         server.client.set(name, "another", ex=500)
@@ -256,7 +256,7 @@ def test_a_lock_that_another_has_taken_over_is_neither_renewed_nor_released(serv
 @pytest.mark.parametrize("kind", ["disk", "redis"])
 def test_a_batchs_timeout_bounds_its_wait_for_a_lock(server, kind, mocker):
     store = RedisProgramCache(server.url) if kind == "redis" else FileStreamProgramCache("cache")
-    exclusive = mocker.spy(tiers, "exclusive")
+    exclusive = mocker.spy(base, "exclusive")
     build(KERNEL, cache=store)
     key = exclusive.call_args.args[1]
     store.clear()
@@ -269,20 +269,20 @@ def test_a_batchs_timeout_bounds_its_wait_for_a_lock(server, kind, mocker):
 
 def test_one_wait_covers_the_locks_of_threads_redis_and_disk(server):
     stores = [tier_of(FileStreamProgramCache("cache")), tier_of(RedisProgramCache(server.url))]
-    with tiers.exclusive(stores, b"key"), stores[0].lock(b"key", 0):
+    with base.exclusive(stores, b"key"), stores[0].lock(b"key", 0):
         start = time.monotonic()
-        with tiers.exclusive(stores, b"key", 0.5):
+        with base.exclusive(stores, b"key", 0.5):
             assert 0.5 <= time.monotonic() - start < 0.95
 
 
 def test_the_wait_for_a_lock_does_not_lengthen_the_pause_after_a_failure(server, monkeypatch):
-    monkeypatch.setattr(tiers, "_SLOWEST_LOCK_FAILURE_SECONDS", 0.01)
+    monkeypatch.setattr(base, "_SLOWEST_LOCK_FAILURE_SECONDS", 0.01)
     tier = tier_of(RedisProgramCache(server.url))
     with tier.lock(b"key", 0):
         threading.Timer(0.3, server.stop).start()
-        with pytest.warns(RuntimeWarning, match="cannot be locked"), tiers.exclusive([tier], b"key"):
+        with pytest.warns(RuntimeWarning, match="cannot be locked"), base.exclusive([tier], b"key"):
             server.start()
-    assert tiers.write(tier, b"key", b"value")
+    assert base.write(tier, b"key", b"value")
 
 
 @pytest.mark.parametrize("word", ["1", "True", "yes", "ON", "0", "FALSE", "No", "off", True, False, None])
@@ -337,7 +337,7 @@ def test_tls_checks_the_name_of_every_node(cluster, certificates, redis_py):
 def test_a_cluster_is_a_store(cluster, redis_py):
     script = """
         import pickle, redis
-        from cudalink.cache.stores.base import tier_of
+        from cudalink.cache.base import tier_of
         warnings.simplefilter("error")
         nodes = [redis.Redis.from_url(url) for url in sys.argv[2:]]
         with RedisProgramCache(sys.argv[1], ttl=500) as store:

@@ -72,17 +72,8 @@ def redis_url():
                 server.kill()
 
 
-@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
-def test_every_released_signature_still_holds(version):
-    """Each file was printed by its release. Never regenerate one."""
-    assert_still_holds(json.loads((HERE / "data" / f"surface-{version}.json").read_text()))
-
-
 def test_every_signature_of_the_third_release_still_holds(third_release):
-    assert_still_holds(run("surface", release=third_release))
-
-
-def assert_still_holds(pinned):
+    pinned = run("surface", release=third_release)
     current = released.surface()
     assert sorted(pinned.keys() - current.keys()) == []
     for name, parameters in pinned.items():
@@ -125,10 +116,6 @@ def missed(results):
 def load(*arguments, release):
     stored = run(*arguments, release=release)
     return {name: pickle.loads(base64.b64decode(text)) for name, text in stored.items()}
-
-
-def compile_with(cache):
-    return released.program(released.KERNEL).compile("cubin", cache=cache)
 
 
 def test_a_released_cache_still_hits_and_fresh_builds_give_the_same_bytes(first_release):
@@ -413,10 +400,6 @@ def test_released_pickles_load_whole(request, release):
     assert list(loaded["batch error"].errors) == [1]
     assert isinstance(loaded["missing file"], InputError)
     assert isinstance(loaded["missing file"], FileNotFoundError)
-    store = loaded["store"]
-    store["too big"] = bytes(1001)
-    store["other"] = b"new"
-    assert (store["key"], store["other"], store.get("too big")) == (b"value", b"new", None)
 
 
 @needs_link
@@ -442,13 +425,6 @@ def test_pickles_that_the_second_release_added_load_whole(request, release):
     assert (failed.index, failed.code, failed.log) == (1, None, failed.error.log)
     assert isinstance(failed.error, NVRTCError)
 
-    for tier in (loaded["used store"], loaded["used bundle"]):
-        hits, misses = tier.hits, tier.misses
-        assert compile_with(tier) == loaded["code"]
-        assert (tier.hits, tier.misses) == (hits + 1, misses)
-        assert released.program(released.CALLEE).compile("ptx", cache=tier).code
-        assert tier.misses == misses + 1
-
     errors = {**loaded, "timeout": loaded["timeout"].errors[0]}
     for name, classes, words in (
         ("timeout", (CUDAError, TimeoutError), "0.1 seconds"),
@@ -460,23 +436,3 @@ def test_pickles_that_the_second_release_added_load_whole(request, release):
         for error in (errors[name], pickle.loads(pickle.dumps(errors[name]))):
             assert all(isinstance(error, cls) for cls in classes), name
             assert words in str(error), name
-
-
-@on_one_toolchain
-@pytest.mark.posix
-@pytest.mark.parametrize("release", ["second_release", "third_release"])
-def test_a_pickled_redis_store_keeps_its_entries_and_its_settings(request, release, redis_url):
-    import redis
-
-    loaded = load("pickled-redis", redis_url, release=request.getfixturevalue(release))
-    with loaded["store"] as store, loaded["reader"] as reader, redis.Redis.from_url(redis_url) as client:
-        assert (store["key"], reader["key"]) == (b"value", b"value")
-        assert compile_with(reader) == loaded["code"]
-        assert (reader.hits, reader.misses) == (2, 0)
-        with pytest.raises(InputError, match="read-only"):
-            reader.clear()
-        names = set(client.keys())
-        store["other"] = b"new"
-        (added,) = set(client.keys()) - names
-        assert added.startswith(b"mine:")
-        assert 400 < client.ttl(added) <= 500

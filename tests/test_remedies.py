@@ -65,8 +65,8 @@ def failure_of(action):
     """The message that the action fails with, or "". The machine's own toolkit is kept out of sight."""
     script = f"""{PRELUDE}
 import cuda.pathfinder as finder
-from cudalink.toolchain import libraries, toolkits
-libraries._search, toolkits.roots = lambda name: None, dict
+from cudalink.toolchain import libraries, wheels
+libraries._search, wheels.toolkit_roots = lambda name: None, dict
 try:
     exec({action!r})
 except CUDAError as error:

@@ -11,11 +11,11 @@ import pytest
 from support import KERNEL, NVRTC, TEMPLATE, build, needs, plan_of, program
 
 from cudalink import NVRTCError, ToolchainError
+from cudalink.backends import nvrtc_tracing
 from cudalink.backends.base import NativeFailure, RunOptions, TimedOut, WorkerLost
-from cudalink.backends.nvrtc import preprocessing
-from cudalink.build import retrying
-from cudalink.build.runner import LocalRunner
-from cudalink.nvcc.attempts import PlainAttempt
+from cudalink.nvcc.fallbacks import PlainAttempt
+from cudalink.pipeline import retrying
+from cudalink.pipeline.runner import LocalRunner
 
 NEEDS_TWO_FALLBACKS = "#include <stdint.h>\nint32_t one() { return 1; }\n__global__ void k(int *p) { *p = one(); }"
 
@@ -69,7 +69,7 @@ class TestPreprocessing:
         pathlib.Path("value.h").write_text("#define VALUE 21\n#define TWICE(x) x * 2\n")
 
     def job(self, source=SOURCE, names=(), target="cubin", **options):
-        return replace(plan_of(program(source, **options), target, names).job, target=preprocessing.TARGET)
+        return replace(plan_of(program(source, **options), target, names).job, target=nvrtc_tracing.TARGET)
 
     def test_it_gives_the_text_and_the_headers(self, runner):
         result = runner.run_once(self.job(), RunOptions(list_headers=True))
@@ -115,7 +115,7 @@ class TestPreprocessing:
             LocalRunner().run_once(self.job(extra_flags=[flag]), RunOptions())
 
     def test_a_text_that_is_cut_short_is_a_failure(self, mocker):
-        mocker.patch.object(preprocessing, "read_or_empty", lambda path: pathlib.Path(path).read_bytes()[:5000])
+        mocker.patch.object(nvrtc_tracing, "read_or_empty", lambda path: pathlib.Path(path).read_bytes()[:5000])
         with pytest.raises(NativeFailure) as caught:
             LocalRunner().run_once(self.job(), RunOptions())
         assert "disk full" in caught.value.advice

@@ -29,9 +29,9 @@ from support import (
 
 from cudalink import CompileError
 from cudalink.backends.base import RunOptions
-from cudalink.build import making
-from cudalink.build.runner import LocalRunner
-from cudalink.runners import worker
+from cudalink.pipeline import making
+from cudalink.pipeline.runner import LocalRunner
+from cudalink.runners import pool
 
 DECIMALS = r"""
     import locale, struct
@@ -91,7 +91,7 @@ def test_the_callers_locale_outlasts_an_nvrtc_that_resets_it(german):
     """NVRTC 12.1 does this. So that every toolchain has the test, the same call is added to each compile."""
     code = f"""{DECIMALS}
     from concurrent.futures import ThreadPoolExecutor
-    from cudalink.backends.nvrtc import api
+    from cudalink.backends import nvrtc as api
     compile_job = api.compile_job
     api.compile_job = lambda *given: locale.setlocale(locale.LC_NUMERIC, "C") and compile_job(*given)
     results = ThreadPoolExecutor(4).map(lambda _: program(source).compile("cubin"), range(12))
@@ -173,7 +173,7 @@ def test_a_forked_child_leaves_its_parents_worker_alone(tmp_path):
 def test_an_idle_worker_ends_by_itself(tmp_path):
     code = f"""{RISKY}
     import time
-    from cudalink.runners import worker
+    from cudalink.runners import pool as worker
     worker._START = worker._START.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
     first = link_in_worker()
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
@@ -228,7 +228,7 @@ def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     silent.write_text("#!/bin/sh\necho >> starts\nsleep 600\n")
     silent.chmod(0o700)
     monkeypatch.setattr(sys, "executable", str(silent))
-    monkeypatch.setattr(worker, "START_SECONDS", 1)
+    monkeypatch.setattr(pool, "START_SECONDS", 1)
     with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         for _ in range(2):
             assert runner.run(plan_of(program(KERNEL)).job, RunOptions()).code == build(KERNEL).code
@@ -273,8 +273,8 @@ def age(path, days):
 def test_the_leftovers_of_dead_processes_are_swept(tmp_path):
     holder = """
         import time
-        from cudalink.files.temporary import Folder
-        folder = Folder("pch")
+        from cudalink.files import TemporaryFolder
+        folder = TemporaryFolder("pch")
         print(os.path.basename(folder.path), flush=True)
         time.sleep(60)
     """

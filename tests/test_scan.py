@@ -8,8 +8,8 @@ import shutil
 import pytest
 from support import KERNEL, build, needs_cccl, needs_cub, on_one_toolchain
 
-from cudalink.includes.scan import scan
-from cudalink.toolchain import headers, libraries
+from cudalink.cpp.scan import scan
+from cudalink.toolchain import libraries, toolkit
 from cudalink.utils import InMemoryProgramCache
 
 
@@ -175,7 +175,7 @@ def test_an_endless_chain_of_probes_is_given_up():
 @pytest.fixture
 def cccl():
     """The folder that has the toolkit's CCCL."""
-    return next(found.path for found in headers.find_headers(libraries.load("nvrtc")) if found.part == "CCCL")
+    return next(found.path for found in toolkit.find_headers(libraries.load("nvrtc")) if found.part == "CCCL")
 
 
 @needs_cccl
@@ -198,6 +198,6 @@ def test_a_copy_of_cccl_is_cached_and_watched(cccl):
         header.write("#ifndef EDITED\n#define EDITED\n__device__ int edited;\n#endif\n")
     assert [served(source, cache, include_path="copy") for _ in range(2)] == ["miss", "hit"]
     # CCCL probes for this header.
-    real = next(filter(os.path.exists, (f"{folder}/cuda_fp8.h" for folder in headers.toolkit_dirs())))
+    real = next(filter(os.path.exists, (f"{folder}/cuda_fp8.h" for folder in toolkit.toolkit_dirs())))
     shutil.copy(real, "copy")
     assert served(source, cache, include_path="copy") == "miss"

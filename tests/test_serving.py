@@ -35,14 +35,14 @@ from support import (
 import cudalink
 from cudalink import CUDAError, Kernel, Linker, NVRTCError, Program, make_fatbin, object_code
 from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Arch
-from cudalink.backends.nvrtc import api
+from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles import value as bundle_value
-from cudalink.bundles.merging import rows_in
+from cudalink.bundles import file as bundle_value
+from cudalink.bundles.writing import rows_in
 from cudalink.cache import entry
 from cudalink.cli import main
-from cudalink.formats.lists import pack_list
-from cudalink.toolchain import headers, libraries
+from cudalink.formats.text import pack_list
+from cudalink.toolchain import libraries, toolkit
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = [on_one_toolchain, pytest.mark.posix]
@@ -162,7 +162,7 @@ class TestNearest:
         gated = f'#include "gate.h"\n{KERNEL}'
         record(lambda: [build(source, "ltoir", arch=None) for source in (gated, KERNEL)], "compute_80")
         mocker.patch("cudalink.toolchain.probe.quiet_nvjitlink_version", return_value=None)
-        compiles = mocker.spy(api, "compile_job")
+        compiles = mocker.spy(nvrtc, "compile_job")
         monkeypatch.setenv("CUDALINK_ON_MISS", "error")
         monkeypatch.setenv("CUDALINK_ARCH", "sm_89")
         assert (build(KERNEL, "ltoir", arch=None, cache=Bundle("b")).info.arch, compiles.call_count) == ("sm_80", 0)
@@ -341,7 +341,7 @@ class TestInstances:
             whole = build(self.SOURCE, names=self.NAMES)
         assert whole == build(self.SOURCE, names=self.NAMES)
         plainly = Kernel(program(self.SOURCE), "scale<int>").parameters
-        compiles = mocker.spy(api, "compile_job")
+        compiles = mocker.spy(nvrtc, "compile_job")
         bundle = Bundle("b")
         for names in (self.NAMES, self.NAMES[1:2], self.NAMES[::-2]):
             code = build(self.SOURCE, names=names, cache=bundle)
@@ -385,8 +385,8 @@ class TestHeaders:
     @pytest.fixture
     def toolkit(self, tmp_path, mocker):
         """A folder of the toolkit's that may be written to, as a conda prefix has."""
-        folders = (str(tmp_path / "prefix"), *headers.toolkit_dirs())
-        mocker.patch.object(headers, "toolkit_dirs", return_value=folders)
+        folders = (str(tmp_path / "prefix"), *toolkit.toolkit_dirs())
+        mocker.patch.object(toolkit, "toolkit_dirs", return_value=folders)
         return tmp_path / "prefix"
 
     def test_a_dependency_may_leave_the_source_tree(self, tmp_path):
@@ -450,7 +450,7 @@ class TestHeaders:
 
     @needs_no_driver
     def test_they_are_checked_with_no_compiler_too(self, tmp_path, mocker):
-        mocker.patch.object(headers, "toolkit_dirs", return_value=(str(tmp_path / "conda/include"),))
+        mocker.patch.object(toolkit, "toolkit_dirs", return_value=(str(tmp_path / "conda/include"),))
         source = f"#include <dep.h>\n{USES_VALUE}"
         define("conda/include/dep.h", 1)
         with record_bundle("b"):
@@ -562,7 +562,7 @@ class TestAnotherToolchain:
 
 class TestWhileRecording:
     def test_a_source_that_no_longer_builds_fails(self, monkeypatch, mocker, tmp_path):
-        mocker.patch.object(headers, "toolkit_dirs", return_value=(str(tmp_path / "prefix"),))
+        mocker.patch.object(toolkit, "toolkit_dirs", return_value=(str(tmp_path / "prefix"),))
         source = f"#include <cub/dep.h>\n{USES_VALUE}"
         define("prefix/cub/dep.h", 1)
         with record_bundle("b"):

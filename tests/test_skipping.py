@@ -23,9 +23,9 @@ from cudalink import (
     cli,
     compile_many,
 )
+from cudalink.backends import nvrtc
 from cudalink.backends.base import NativeFailure
-from cudalink.backends.nvrtc import api
-from cudalink.skipping import reading
+from cudalink.skipping import preprocessing
 from cudalink.utils import Bundle, InMemoryProgramCache, make_program_cache_key, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -54,14 +54,14 @@ def refused(text, **options):
 def tries(mocker):
     """Count the compiles. Preprocessing is not one."""
     compiles = mocker.Mock()
-    compile_job = api.compile_job
+    compile_job = nvrtc.compile_job
 
     def counting(job, more_flags=()):
         if "-Xcudafe=--preprocess" not in more_flags:
             compiles()
         return compile_job(job, more_flags)
 
-    mocker.patch.object(api, "compile_job", counting)
+    mocker.patch.object(nvrtc, "compile_job", counting)
     return compiles
 
 
@@ -632,7 +632,7 @@ class TestWithTheRest:
         header = write("inc/n.h", HOST + "const int N = 1;")
         text = "#include <n.h>\n" + GOT % "N" + MAIN
         options = {"include_path": ["first", "inc"], "cache": tmp_path / "cache"}
-        reads = mocker.spy(reading.Reader, "read")
+        reads = mocker.spy(preprocessing.Reader, "read")
         time.sleep(0.05)
         assert [got(text, **options), got(text, **options), reads.call_count] == [1, 1, 1]
         header.write_text(HOST + "const int N = 2;")

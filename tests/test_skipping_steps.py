@@ -10,7 +10,7 @@ from support import needs, needs_cccl
 from whole_files import first_attempt as skipping
 from whole_files import write
 
-from cudalink.nvcc import host_macros
+from cudalink.nvcc import host_compiler
 
 
 def outline_of(text, **options):
@@ -51,7 +51,7 @@ def test_every_macro_of_gcc_is_defined_or_counts_as_unknown():
         ["g++", "-dM", "-E", "-x", "c++", "-"], input="", capture_output=True, text=True, check=True
     )
     names = re.findall(r"#define (\w+)", listing.stdout)
-    certain = [name for name in names if not host_macros.may_be_predefined(name, has_cpp20=False)]
+    certain = [name for name in names if not host_compiler.may_be_predefined(name, has_cpp20=False)]
     text = "".join(f'#ifndef {name}\n"{name}";\n#endif\n' for name in certain)
     assert len(certain) > 50
     assert outline_of(text).tokens == []

@@ -9,7 +9,7 @@ import pytest
 from support import TEMPLATE, build, python
 
 from cudalink import NVRTCError
-from cudalink.backends.nvrtc import api, source_end
+from cudalink.backends import nvrtc
 
 # Each word in capitals is a place for a type, except CONSTANT.
 SIGNATURE = (
@@ -100,7 +100,7 @@ def test_the_error_for_an_open_bracket_shows_nothing_of_the_guard():
 
 
 def test_a_valid_source_is_compiled_once_and_with_no_warning(mocker):
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     logs = io.StringIO()
     build(f"{TEMPLATE} // {{", names=["fill<1>"], logs=logs)
     assert (compiles.call_count, logs.getvalue()) == (1, "")
@@ -109,6 +109,6 @@ def test_a_valid_source_is_compiled_once_and_with_no_warning(mocker):
 @pytest.mark.parametrize("options", [{}, {"std": "c++03"}, {"lineinfo": True, "name": "k.cu"}], ids=str)
 def test_the_terminator_changes_no_code(options, monkeypatch):
     terminated = build(TEMPLATE, "ptx", names=["fill<1>"], **options)
-    monkeypatch.setattr(source_end, "TERMINATOR", b"")
-    monkeypatch.setattr(source_end, "GUARD", b"fill<1>")
+    monkeypatch.setattr(nvrtc, "TERMINATOR", b"")
+    monkeypatch.setattr(nvrtc, "GUARD", b"fill<1>")
     assert build(TEMPLATE, "ptx", names=["fill<1>"], **options) == terminated

@@ -16,8 +16,8 @@ from support import HAS_CCCL, NVRTC, build, needs, needs_cccl, needs_cub, plan_o
 import cudalink
 from cudalink import NVRTCError
 from cudalink.backends.base import RunOptions
-from cudalink.nvcc import STANDARD_FOLDER, job_edits, standard
-from cudalink.toolchain import headers
+from cudalink.nvcc import STANDARD_FOLDER, standard
+from cudalink.toolchain import toolkit
 
 C_HEADERS = [
     "assert",
@@ -49,7 +49,7 @@ def compiles_cleanly(names, body, before="", **options):
 
 
 def has_twin(name):
-    return any(os.path.exists(f"{folder}/cuda/std/{name}") for folder in headers.toolkit_dirs())
+    return any(os.path.exists(f"{folder}/cuda/std/{name}") for folder in toolkit.toolkit_dirs())
 
 
 @pytest.mark.parametrize("std", ["c++11", "c++17", "c++20"])
@@ -72,7 +72,7 @@ def test_the_c_headers_in_both_spellings(std):
 
 @pytest.mark.parametrize("name", [*C_SPELLINGS[::2], "sys/types.h", "new", "initializer_list"])
 def test_a_c_header_stands_alone_and_reads_none_of_the_slow_ones(name):
-    job = job_edits.with_standard_headers(plan_of(program(f"#include <{name}>"), "ptx").job)
+    job = standard.with_standard_headers(plan_of(program(f"#include <{name}>"), "ptx").job)
     read = job.backend.run(job, RunOptions(list_headers=True)).manifest
     assert standard.path_of(name) in map(os.path.normpath, read.files)
     assert read.why_uncacheable is None
@@ -110,7 +110,7 @@ def test_assert_follows_ndebug_as_it_stands_at_the_include():
 
 
 def test_the_c_headers_need_no_libcudacxx_and_the_others_say_that_they_do(monkeypatch):
-    monkeypatch.setattr(headers, "find_headers", lambda nvrtc: ())
+    monkeypatch.setattr(toolkit, "find_headers", lambda nvrtc: ())
     assert compiles_cleanly(C_SPELLINGS, "p[0] = uint_fast8_t(M_PI) + SIZE_MAX % 2 + INT_FAST16_MAX;")
     with pytest.raises(NVRTCError, match=r"forwards to libcu\+\+, which was not found. .*pip install"):
         build("#include <tuple>")
@@ -238,7 +238,7 @@ def test_min_and_max_take_an_int64_with_a_long(before):
 
 
 def test_a_macro_called_min_does_not_break_the_headers(monkeypatch):
-    monkeypatch.setattr(headers, "find_headers", lambda nvrtc: ())
+    monkeypatch.setattr(toolkit, "find_headers", lambda nvrtc: ())
     assert compiles_cleanly([], "*p = min(1, 2);", "#define min(a, b) a\n#define max(a, b) b\n#include <cstdint>")
 
 

@@ -15,11 +15,11 @@ from support import KERNEL, build, finish, plan_of, program, start_python
 from cudalink import InputError, ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.cache import entry, tiers
+from cudalink.cache import base, entry
+from cudalink.cache.base import Tier
 from cudalink.cache.key import literal_key_of
-from cudalink.cache.stores.base import Tier
 from cudalink.cli import main
-from cudalink.includes.manifest import Manifest
+from cudalink.cpp.manifest import Manifest
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
 
 
@@ -183,8 +183,8 @@ class TestBackOff:
     def _store_and_clock(self, monkeypatch, recwarn):
         self.now = 0
         self.tier = Tier({})
-        monkeypatch.setattr(tiers, "time", types.SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(tiers, "_troubles", {})
+        monkeypatch.setattr(base, "time", types.SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(base, "_troubles", {})
         warnings.simplefilter("always")
         yield
         assert len(recwarn) == 1
@@ -195,10 +195,10 @@ class TestBackOff:
             raise TimeoutError
 
         self.now += after
-        tiers.guarded(self.tier, action, work)
+        base.guarded(self.tier, action, work)
 
     def works(self, action):
-        return tiers.guarded(self.tier, action, lambda: True)
+        return base.guarded(self.tier, action, lambda: True)
 
     def pause(self, action):
         """The seconds until the action is tried again, and succeeds."""

@@ -16,12 +16,12 @@ from elftools.elf.elffile import ELFFile
 from support import NVRTC, build, needs, needs_cccl, needs_link, on_one_toolchain, program, python, without_compiler
 
 from cudalink import Kernel, Program, ProgramOptions
-from cudalink.backends.nvrtc import api, signatures
-from cudalink.build import describing, serving
-from cudalink.formats import stored_types
+from cudalink.backends import nvrtc
+from cudalink.formats import cpp_types
 from cudalink.formats.cpp_types import FixedArray, Member, Numeric, Pointer, Struct, View, size_of
-from cudalink.formats.spellings import as_written
-from cudalink.kernel.compiler import compile_for
+from cudalink.formats.names import as_written
+from cudalink.kernel.compilations import compile_for
+from cudalink.pipeline import describing, serving
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -156,7 +156,7 @@ TAKES_PAIR = PAIR + 'extern "C" __global__ void k(Pair p, float *out) { *out = p
 def test_options_leave_the_layout_as_it_is(options):
     source = "enum class E : unsigned { A }; struct S { E e; }; __global__ void k(S) {} // the end \\"
     code = compile_for(program(source, **options), "k", cache=False)
-    _, types = stored_types.split(code.symbol_mapping[signatures.expression_for("k")].decode())
+    _, types = cpp_types.split(code.symbol_mapping[nvrtc.expression_for("k")].decode())
     assert types == {0: Struct("S", 4, (Member("e", scalar("uint32"), 0),), alignment=4)}
 
 
@@ -175,7 +175,7 @@ def test_a_kernel_pays_only_for_what_its_parameters_need(mocker, parameters, com
         struct CUtensorMap_st {{ long opaque[16]; }};
         struct Nested {{ Pair pair; float *x; }}; struct Open {{ E e; Pair *pairs; }};
         __global__ void k({parameters}) {{}}"""
-    spy = mocker.spy(api, "compile_job")
+    spy = mocker.spy(nvrtc, "compile_job")
     kernel = Kernel(program(source), "k")
     assert spy.call_count == compiles
     assert kernel._builds.code.code == build(source).code
@@ -196,7 +196,7 @@ def test_a_layout_survives_the_cache_a_bundle_and_pickles(mocker):
     first = Kernel(program(TAKES_PAIR), "k", cache=cache)
     with record_bundle("k.bundle"):
         program(TAKES_PAIR).compile("cubin", ["k"])
-    mocker.patch.object(api, "compile_job", side_effect=AssertionError)
+    mocker.patch.object(nvrtc, "compile_job", side_effect=AssertionError)
     again = [Kernel(program(TAKES_PAIR), "k", cache=one) for one in (cache, Bundle("k.bundle"))]
     again += [pickle.loads(pickle.dumps(first)), Kernel(pickle.loads(pickle.dumps(first._builds.code)), "k")]
     assert [types_of(kernel)[0] for kernel in (first, *again)] == [PAIR_TYPE] * 5
@@ -237,7 +237,7 @@ def test_a_bundle_serves_checked_kernels_without_cudalinks_dependencies():
 
 
 def test_types_of_a_newer_release_are_dropped():
-    assert stored_types.split('name\0["f",[[0,{"class":"Unknown","size":4,"new":1}]]]') == ("name", {})
+    assert cpp_types.split('name\0["f",[[0,{"class":"Unknown","size":4,"new":1}]]]') == ("name", {})
 
 
 def test_code_without_a_signature_has_no_members():
@@ -289,7 +289,7 @@ def test_a_header_that_changes_between_the_compiles_gives_no_layout_and_no_cache
 
 def test_a_warning_is_given_once():
     log = io.StringIO()
-    program(PAIR + "__global__ void k(Pair) { int unused; }").compile("cubin", [signatures.expression_for("k")], log)
+    program(PAIR + "__global__ void k(Pair) { int unused; }").compile("cubin", [nvrtc.expression_for("k")], log)
     assert log.getvalue().count("never referenced") == 1
 
 
@@ -565,8 +565,8 @@ def test_the_stored_form_of_types_does_not_change():
         '{"class":"Member","name":"b","type":{"class":"Numeric","form":"scalar","element":"int8","length":1,'
         '"alignment":1},"offset":16,"bits":3}],"alignment":8}]]]'
     )
-    assert stored_types.append(b"k", types) == stored.encode()
-    assert stored_types.split(stored) == ("k", types)
+    assert cpp_types.append(b"k", types) == stored.encode()
+    assert cpp_types.split(stored) == ("k", types)
 
 
 @needs_cccl

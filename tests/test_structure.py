@@ -10,16 +10,12 @@ import cudalink
 
 ROOT = pathlib.Path(cudalink.__file__).parent
 ROOMS = [
-    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "includes", "backends", "runners",
-    "nvcc", "pch", "skipping", "object_code", "checks", "plans", "cache", "bundles", "build", "linker",
-    "program", "kernel", "fatbin", "cache_key", "batch", "integrations", "utils", "__init__", "cli", "__main__",
+    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "cpp", "backends", "runners",
+    "nvcc", "pch", "skipping", "object_code", "plans", "cache", "bundles", "pipeline", "linker",
+    "program", "kernel", "fatbin", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
-# Loading may need a link, and the other two are there for pickles.
-UPWARD = {
-    "object_code.py": "cudalink.kernel.hand_over",
-    "bundle.py": "cudalink.bundles",
-    "bundle_file.py": "cudalink.bundles",
-}
+# Loading may need a link.
+UPWARD = {"object_code.py": "cudalink.kernel.hand_over"}
 
 
 def imports(path):
@@ -69,7 +65,7 @@ def test_plans_and_checks_write_no_file_and_load_no_library():
         from cudalink.arch import Arch
         from cudalink.backends.base import Result
         from cudalink.options.settings import Settings
-        from cudalink.plans import Toolchain, inputs, link
+        from cudalink.plans import Toolchain, link
         class Pretended(Toolchain):
             toolkit_dirs = lambda self: ("headers",)
             debug_folder = lambda self: "debug"
@@ -79,7 +75,7 @@ def test_plans_and_checks_write_no_file_and_load_no_library():
         sources = object_code.read_sources([ptx()])
         sys.addaudithook(lambda event, _: event in watched and events.append(event))
         debug.check(debug.plan(Pretended()), Result(b"code"))
-        asked = link.LinkRequest(inputs.read_inputs(sources, {}, Settings.read(None, LinkerOptions), Arch(80)), "cubin")
+        asked = link.LinkRequest(link.read_inputs(sources, {}, Settings.read(None, LinkerOptions), Arch(80)), "cubin")
         asked.check(asked.plan(Pretended()), Result(b"a cubin of a layout that is not known"))
         print(events, any(name.startswith("cuda.") for name in sys.modules))
     """)

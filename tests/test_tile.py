@@ -7,8 +7,8 @@ import pytest
 from support import KERNEL, NVRTC, build, needs, program, python
 
 from cudalink import CompileError, InputError, NVRTCError, ToolchainError, compile_many
-from cudalink.bundles.merging import rows_in
-from cudalink.toolchain import tileiras
+from cudalink.bundles.writing import rows_in
+from cudalink.toolchain import toolkit
 from cudalink.utils import InMemoryProgramCache, record_bundle
 
 TWICE = """#include <cuda_tile.h>
@@ -21,7 +21,7 @@ template <int N> __tile_global__ void twice(const float *in, float *out) {
 NAMES = ["twice<64>"]
 LOWERED = "_Z5twiceILi64EEvPKfPf"
 AS_FLAGS = {"extra_flags": ["--enable-tile"], "std": "c++20"}
-needs_tile = needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+needs_tile = needs(NVRTC >= (13, 3) and toolkit.find_tileiras(), "the tile extra")
 
 
 @needs_tile
@@ -75,7 +75,7 @@ def test_what_the_first_release_stored_without_its_tile_kernels_is_not_served(fi
         print(program(sys.argv[1], **flags).compile("cubin", ["twice<64>"]).info.kernels)
     """
     assert python(compile_it, TWICE, CUDALINK_CACHE_DIR="cache", **first_release) == "()"
-    monkeypatch.setattr(tileiras, "find", lambda: None)
+    monkeypatch.setattr(toolkit, "find_tileiras", lambda: None)
     monkeypatch.setenv("CUDALINK_CACHE_DIR", "cache")
     with pytest.raises(ToolchainError, match=r"tileiras, was not found.*cudalink\[tile\]"):
         build(TWICE, names=NAMES, **AS_FLAGS)

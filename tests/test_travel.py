@@ -31,7 +31,7 @@ from support import (
 
 from cudalink import Linker, LinkError, ObjectCode, compile_many, formats, make_fatbin
 from cudalink.cli import main
-from cudalink.formats import recorded_flags
+from cudalink.formats import fatbin
 from cudalink.utils import InMemoryProgramCache
 
 pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
@@ -267,7 +267,7 @@ def test_each_image_of_a_fatbin_has_its_own_options():
 
 
 def test_the_spellings_in_nvfatbins_documentation_are_read_too():
-    assert recorded_flags.read("-O3 -fma=0 -prec-div=0 -prec-sqrt=1 -noftz=1") == {"fma": False, "prec_div": False}
+    assert fatbin.read("-O3 -fma=0 -prec-div=0 -prec-sqrt=1 -noftz=1") == {"fma": False, "prec_div": False}
 
 
 @needs_nvfatbin

@@ -13,9 +13,9 @@ import pytest
 from support import NVRTC, build, link, needs, needs_link, needs_nvfatbin, program, python, rdc
 
 from cudalink import InputError, Kernel, ToolchainError, compile_many, make_fatbin
-from cudalink.build import retrying
 from cudalink.cli import main
 from cudalink.nvcc import unfilled
+from cudalink.pipeline import retrying
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle, FileStreamProgramCache, record_bundle
 

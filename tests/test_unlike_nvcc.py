@@ -12,10 +12,10 @@ from header_oracle import needs_oracle
 from support import NVCC, NVRTC, build, needs, needs_cccl, plan_of, program
 
 from cudalink import NVRTCError
-from cudalink.backends.explain import diagnostics
-from cudalink.backends.explain.source_lines import SourceLines
+from cudalink.backends import diagnostics
+from cudalink.backends.compile_errors import SourceLines
 from cudalink.cli import main
-from cudalink.nvcc import conditions, lacking
+from cudalink.nvcc import remarks
 from cudalink.utils import FileStreamProgramCache
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -212,7 +212,7 @@ def test_a_cache_hit_warns_too(tmp_path):
 
 @needs_oracle
 def test_nvcc_has_each_of_the_macros_and_nvrtc_has_none():
-    names = sorted(name.decode() for name in lacking.macros_of_nvcc())
+    names = sorted(name.decode() for name in remarks.macros_of_nvcc())
     source = "".join(f"#ifdef {name}\n__device__ int has_{name}_;\n#endif\n" for name in names)
     assert re.findall(r" has_(\w+)_;", nvcc(source, "-ptx", "-o", "-").stdout) == names
     assert b"has_" not in build(source, "ptx", disable_warnings=True).code
@@ -226,13 +226,13 @@ def random_condition(rng, depth):
 
 
 def test_a_certain_truth_is_the_preprocessors():
-    known = {b"YES": conditions.Truth.TRUE, b"NO": conditions.Truth.FALSE}
+    known = {b"YES": remarks.Truth.TRUE, b"NO": remarks.Truth.FALSE}
     rng = random.Random(0)
     certain = {}
     for text in (random_condition(rng, 4) for _ in range(2000)):
-        truth = conditions.truth(text.encode(), lambda name: known.get(name, conditions.Truth.MAYBE))
-        if truth != conditions.Truth.MAYBE:
-            certain[text] = truth == conditions.Truth.TRUE
+        truth = remarks.truth(text.encode(), lambda name: known.get(name, remarks.Truth.MAYBE))
+        if truth != remarks.Truth.MAYBE:
+            certain[text] = truth == remarks.Truth.TRUE
     assert len(certain) > 300
     source = "".join(f"#if {'!' * holds}({text})\n#error {text}\n#endif\n" for text, holds in certain.items())
     for macros in (["YES=0", "F(x)=1"], ["YES=2", "OPEN", "F(x)=x"]):
@@ -242,7 +242,7 @@ def test_a_certain_truth_is_the_preprocessors():
 def test_the_time_is_linear_in_the_conditions():
     text = b"#if %s\n#endif\n" % (b"(" * 50_000 + b"__GNUC__" + b")" * 50_000) + b"#ifdef A\n#else\n" * 20_000
     start = time.process_time()
-    assert [use.name for use in lacking.uses_in(text, frozenset())] == ["__GNUC__"]
+    assert [use.name for use in remarks.uses_in(text, frozenset())] == ["__GNUC__"]
     assert time.process_time() - start < 5
 
 

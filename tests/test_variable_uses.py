@@ -6,8 +6,7 @@ import pytest
 from support import NVRTC, build, link, needs_link
 
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.variable_uses import read_uses
-from cudalink.formats.variables import stable_name, symbols_reached
+from cudalink.formats.variables import read_uses, stable_name, symbols_reached
 
 COUNT = 40
 HELPERS = """

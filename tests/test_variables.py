@@ -25,7 +25,7 @@ from support import (
 )
 
 from cudalink import InputError, Kernel, Program, ProgramOptions, object_code, strided
-from cudalink.backends.nvrtc import api, traced
+from cudalink.backends import nvrtc, nvrtc_tracing
 from cudalink.kernel import contexts
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle
@@ -121,7 +121,7 @@ def test_a_kernel_that_is_made_after_an_edit_has_the_new_code(cache):
 
 
 def test_with_no_list_of_headers_only_equal_code_is_shared(mocker):
-    mocker.patch.object(traced, "listing_works", return_value=False)
+    mocker.patch.object(nvrtc_tracing, "listing_works", return_value=False)
     source = program('#include "v.h"\n__global__ void a(int *p) { *p = V; }', include_path=".")
     for value in (1, 2):
         pathlib.Path("v.h").write_text(f"#define V {value}\n")
@@ -266,7 +266,7 @@ def test_instances_of_one_template_get_a_warning_only_if_they_store_to_the_varia
 
 
 def test_variables_that_are_not_in_common_cost_no_compile(mocker):
-    compiles = mocker.spy(api, "compile_job")
+    compiles = mocker.spy(nvrtc, "compile_job")
     source = templates("constexpr int tile = 4; __device__ int v, w;", "v += tile", "w += tile")
     Kernel(source, "a<1>"), Kernel(source, "b<1>")
     assert compiles.call_count == 2

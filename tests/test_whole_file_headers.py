@@ -12,10 +12,10 @@ from support import NVCC, NVRTC, needs, needs_cccl, needs_cub, needs_nvcc, progr
 from whole_files import by_nvcc, first_attempt, kernels_of, stored_by_got, whole, write
 
 from cudalink import NVRTCError
+from cudalink.backends import nvrtc
 from cudalink.backends.base import RunOptions
-from cudalink.backends.nvrtc import api
 from cudalink.nvcc import standard
-from cudalink.toolchain import headers, tileiras
+from cudalink.toolchain import toolkit
 
 pytestmark = [needs_cccl, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -102,14 +102,14 @@ def arithmetic_of(ptx):
 def compiles(monkeypatch):
     """The jobs that NVRTC compiles, apart from those that it only preprocesses."""
     jobs = []
-    compile_job = api.compile_job
+    compile_job = nvrtc.compile_job
 
     def record(job, *arguments):
         if job.host_code_is_skipped:
             jobs.append(job)
         return compile_job(job, *arguments)
 
-    monkeypatch.setattr(api, "compile_job", record)
+    monkeypatch.setattr(nvrtc, "compile_job", record)
     return jobs
 
 
@@ -250,7 +250,7 @@ def test_a_function_named_pow_keeps_its_name_for_the_linker():
     assert b"_Z3pow1VS_" in ptx_of(text, relocatable_device_code=True)
 
 
-@needs(NVRTC >= (13, 3) and tileiras.find(), "the tile extra")
+@needs(NVRTC >= (13, 3) and toolkit.find_tileiras(), "the tile extra")
 def test_tile_code_keeps_its_own_isnan():
     text = """#include <cuda_tile.h>
     namespace ct = cuda::tiles;
@@ -347,7 +347,7 @@ def test_the_sequential_algorithms_give_thrusts_values():
     printing = "".join(f'printf("%u ", digest_of_algorithms({size}));' for size in sizes)
     write("host.cpp", f"#include <cstdio>\n{algorithms}\nint main() {{ {printing} }}")
     flags = ["-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP", "-DCONSTEXPR=", "-D__host__=", "-D__device__=", "-w"]
-    flags += [f"-I{folder}" for folder in headers.toolkit_dirs()]
+    flags += [f"-I{folder}" for folder in toolkit.toolkit_dirs()]
     subprocess.run(["g++", "-std=c++17", *flags, "host.cpp", "-o", "host"], check=True)
     expected = subprocess.run(["./host"], capture_output=True, check=True).stdout.split()
 

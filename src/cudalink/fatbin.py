@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import NativeFailure, Result
-from cudalink.build import link_inputs
-from cudalink.build.caches import CacheArgument, Caches, resolve_caches
 from cudalink.bundles import active_spools
 from cudalink.cache.key import Asked
 from cudalink.errors import InputError, LinkError
 from cudalink.formats import NOUNS
 from cudalink.formats.source import Source, joined_facts
+from cudalink.pipeline import link_inputs
+from cudalink.pipeline.caches import CacheArgument, Caches, resolve_caches
 from cudalink.toolchain import libraries
 
 if TYPE_CHECKING:

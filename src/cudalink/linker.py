@@ -8,17 +8,16 @@ from collections.abc import Sequence
 from cudalink import bundles, object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import Backend
-from cudalink.build import build, link_inputs
-from cudalink.build.caches import CacheArgument, bundles_of_environment, resolve_caches
-from cudalink.build.installed import Installed, read_override
-from cudalink.build.reusable import Reusable
 from cudalink.errors import ClosedError, CUDAError, InputError, warn
 from cudalink.formats.source import Source
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
+from cudalink.pipeline import build, link_inputs
+from cudalink.pipeline.caches import CacheArgument, bundles_of_environment, resolve_caches
+from cudalink.pipeline.installed import Installed, read_override
+from cudalink.pipeline.reusable import Reusable
 from cudalink.plans import read_target
-from cudalink.plans.inputs import LinkInputs, implied_arch, newest_arch, read_inputs
-from cudalink.plans.link import LinkRequest, for_target
+from cudalink.plans.link import LinkInputs, LinkRequest, for_target, implied_arch, newest_arch, read_inputs
 from cudalink.plans.route import choose_backend, choose_route
 from cudalink.toolchain import driver
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType

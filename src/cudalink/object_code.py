@@ -10,10 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from cudalink import formats
+from cudalink import files, formats
 from cudalink.arch import parse_arch
 from cudalink.errors import InputError, InputTypeError, NotConstructible
-from cudalink.formats import files
 from cudalink.formats.source import (
     DynamicSharedUsers,
     LaunchFacts,
@@ -23,7 +22,7 @@ from cudalink.formats.source import (
     joined_facts,
     restore_suffixes,
 )
-from cudalink.options.values import is_cuda_core, string
+from cudalink.options.table import is_cuda_core, string
 
 if TYPE_CHECKING:
     from cudalink.formats.info import CodeInfo

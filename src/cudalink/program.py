@@ -7,27 +7,35 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from cudalink import object_code
+from cudalink import files, object_code
 from cudalink.arch import Arch
 from cudalink.backends.base import RunOptions
-from cudalink.build import Built, build
-from cudalink.build.caches import CacheArgument, resolve_caches
-from cudalink.build.reusable import Reusable
 from cudalink.bundles import active_spools
+from cudalink.cpp.manifest import Manifest
 from cudalink.errors import ClosedError, InputError, InputTypeError, UnknownLanguage, warn
-from cudalink.formats import files
 from cudalink.formats.source import Source
-from cudalink.includes.manifest import Manifest
 from cudalink.linker import Linker
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions, read_settings
 from cudalink.options.settings import Settings, given_fields
+from cudalink.pipeline import Built, build
+from cudalink.pipeline.caches import CacheArgument, resolve_caches
+from cudalink.pipeline.reusable import Reusable
 from cudalink.plans import read_target
-from cudalink.plans.compile import CompileInputs, CompileRequest, may_read_headers, request_for
+from cudalink.plans.compile import (
+    LANGUAGES,
+    CompileInputs,
+    CompileRequest,
+    language_of,
+    may_read_headers,
+    read_companions,
+    read_path,
+    read_source,
+    request_for,
+)
 from cudalink.plans.link import LinkRequest
-from cudalink.plans.sources import LANGUAGES, language_of, read_companions, read_path, read_source
 from cudalink.toolchain import driver, wheels
-from cudalink.toolchain.fit import warn_if_too_new
+from cudalink.toolchain.libraries import warn_if_too_new
 from cudalink.typing import CompilerBackendType, Log, ObjectCodeFormatType, PCHStatusType, SourceCodeType
 
 if TYPE_CHECKING:
@@ -136,7 +144,7 @@ class Program(Reusable):
 
         This runs a compile, with no cache, and answers even if that fails.
         """
-        from cudalink.build import texts
+        from cudalink.pipeline import texts
 
         if self._kind != "c++":
             raise InputError(f"compiled_text is for C++, not {self._kind}.")

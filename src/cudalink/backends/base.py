@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
+from cudalink.cpp.manifest import Include, Manifest
 from cudalink.errors import CUDAError
 from cudalink.formats.source import DynamicSharedUsers, Source
-from cudalink.includes.manifest import Include, Manifest
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType, PCHStatusType

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 
 from cudalink.arch import Release, dotted
+from cudalink.backends import link_errors
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
-from cudalink.backends.explain import links
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.settings import Flag, Settings
@@ -67,7 +67,7 @@ class CuLink(Backend):
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         release = _release()
         in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
-        return links.explain(failure, job, release, in_use)
+        return link_errors.explain_link_failure(failure, job, release, in_use)
 
     def open(self, job: Job) -> Handle:
         from cuda.bindings.driver import CUlinkState

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import NativeFailure
-from cudalink.formats import recorded_flags
+from cudalink.formats import fatbin
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.toolchain import libraries
@@ -26,7 +26,7 @@ class Packing(NamedTuple):
         """Return the text to record beside an image: the options of its compile that matter when it is linked."""
         if source.kind == "ptx" and self.ptx_flags:
             return " ".join(self.ptx_flags)
-        return recorded_flags.write(source.kind, source.origins[0].options if source.origins else {})
+        return fatbin.write(source.kind, source.origins[0].options if source.origins else {})
 
 
 def version() -> Release:

@@ -1,21 +1,76 @@
 """libNVVM: NVVM IR to PTX or LTO-IR."""
 
 import functools
+import re
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
 from cudalink import formats
 from cudalink.arch import EVERY_NUMBER, Arch, Release
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions, WorkerLost
 from cudalink.errors import CompileError, CUDAError, catchable_as
-from cudalink.formats import nvvm_ir
+from cudalink.formats import is_bitcode
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, release_in
 from cudalink.options.program import ProgramOptions, check_for_nvvm, nvvm_flags
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
+
+# NVVM IR: which kernels it defines, and how to keep them alive through LTO.
+
+_NAME = rb'@(?:([-\w$.]++)|"([^"\n]*+)")'
+_NOISE = rb'("[^"\n]*+"?)|;[^\n]*+'
+_ANNOTATION = rb"(?m)^[ \t]*+!\d++ *+= *+(?:distinct )?!\{[^@\n]*+" + _NAME + rb"([^\n]*+)"
+_IS_KERNEL = rb'!"kernel", *+i32 1\b'
+_DEFINITION = rb"(?m)^[ \t]*+define\b([^@\n]*+)" + _NAME
+_USED = rb'(?m)^[ \t]*+@"?llvm\.used"? *+=[^\[\n]*+\[[^\]\n]*+\]([^\]]*+)'
+_DATA_LAYOUT = rb'(?m)^[ \t]*+target datalayout *+= *+"[^"\n]*+"'
+_DEFAULT_LAYOUT = (
+    b'target datalayout = "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-'
+    b'f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"'
+)
+
+
+class Kernels(NamedTuple):
+    """The kernels that IR exports, and those of them that ``@llvm.used`` does not list."""
+
+    exported: set[bytes]
+    unlisted: set[bytes]
+
+
+def kernels(text: bytes) -> Kernels:
+    code = re.sub(_NOISE, rb"\1", text)
+    annotated = set()
+    for plain, quoted, rest in re.findall(_ANNOTATION, code):
+        if re.search(_IS_KERNEL, rest):
+            annotated.add(plain or quoted)
+    exported = set()
+    for prefix, plain, quoted in re.findall(_DEFINITION, code):
+        name = plain or quoted
+        is_kernel = b"ptx_kernel" in prefix or name in annotated
+        if is_kernel and {b"internal", b"private"}.isdisjoint(prefix.split()):
+            exported.add(name)
+    used = {plain or quoted for listed in re.findall(_USED, code) for plain, quoted in re.findall(_NAME, listed)}
+    return Kernels(exported, exported - used)
+
+
+def keeper(names: list[bytes], like: bytes, version: tuple[int, int]) -> bytes:
+    """A module that only lists `names` in ``@llvm.used``. The lists of all modules are merged."""
+    layout = _DEFAULT_LAYOUT
+    if not is_bitcode(like) and (match := re.search(_DATA_LAYOUT, like)):
+        layout = match[0]
+    lines = [layout, b'target triple = "nvptx64-nvidia-cuda"']
+    lines += [b'declare void @"%s"()' % name for name in names]
+    if names:
+        listed = b", ".join(b'i8* bitcast (void ()* @"%s" to i8*)' % name for name in names)
+        lines.append(b'@llvm.used = appending global [%d x i8*] [%s], section "llvm.metadata"' % (len(names), listed))
+    return b"\n".join([*lines, b"!nvvmir.version = !{!0}", b"!0 = !{i32 %d, i32 %d}\n" % version])
+
+
+# libNVVM: NVVM IR to PTX or LTO-IR.
 
 
 class Nvvm(Backend):
@@ -46,9 +101,11 @@ class Nvvm(Backend):
         return _compile(job)._replace(kernels=tuple(names))
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
-        from cudalink.backends.explain import compiles
+        from cudalink.backends import compile_errors
 
-        error = compiles.explain(failure, job, compiles.Compiler("nvvm", version, supported_archs, CompileError))
+        error = compile_errors.explain(
+            failure, job, compile_errors.Compiler("nvvm", version, supported_archs, CompileError)
+        )
         if isinstance(failure, WorkerLost):
             return error
         return catchable_as(error, "cuda.bindings.nvvm:nvvmError")
@@ -97,7 +154,7 @@ def _compile(job: Job) -> Result:
         nvvm.destroy_program(program)
 
 
-def _find_kernels(job: Job) -> nvvm_ir.Kernels:
+def _find_kernels(job: Job) -> Kernels:
     exported: set[bytes] = set()
     unlisted: set[bytes] = set()
     bitcode = []
@@ -105,7 +162,7 @@ def _find_kernels(job: Job) -> nvvm_ir.Kernels:
         if formats.is_bitcode(module):
             bitcode.append(module)
         else:
-            found = nvvm_ir.kernels(module)
+            found = kernels(module)
             exported |= found.exported
             unlisted |= found.unlisted
     if bitcode:
@@ -116,12 +173,12 @@ def _find_kernels(job: Job) -> nvvm_ir.Kernels:
             exported |= in_bitcode
             if not all(b"llvm.used" in module for module in bitcode):
                 unlisted |= in_bitcode
-    return nvvm_ir.Kernels(exported, unlisted)
+    return Kernels(exported, unlisted)
 
 
 def _keeper(kernels: list[bytes], like: bytes = b"") -> Source:
     major, minor, *_ = _bindings().ir_version()
-    return Source("<kernels to keep>", "nvvm", nvvm_ir.keeper(kernels, like, (major, minor)))
+    return Source("<kernels to keep>", "nvvm", keeper(kernels, like, (major, minor)))
 
 
 def _compile_nothing(number: int) -> bytes:

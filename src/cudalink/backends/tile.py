@@ -4,14 +4,14 @@ import os
 import pathlib
 import subprocess
 
+from cudalink.backends import diagnostics, nvrtc_tracing
 from cudalink.backends.base import Identity, Job, Result, RunOptions
-from cudalink.backends.explain import diagnostics
-from cudalink.backends.nvrtc import Nvrtc, preprocessing
+from cudalink.backends.nvrtc import Nvrtc
 from cudalink.errors import CompileError, InputError, ToolchainError
-from cudalink.files.temporary import Folder
+from cudalink.files import TemporaryFolder
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.text import decode_log
-from cudalink.toolchain import tileiras, wheels
+from cudalink.toolchain import toolkit, wheels
 
 _OLDEST_ARCH = 80
 # NVRTC puts this into Tile IR that has no kernel.
@@ -23,7 +23,7 @@ _TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 class Tile(Nvrtc):
     def identity(self) -> Identity:
         compiler = super().identity()
-        assembler = tileiras.find()
+        assembler = toolkit.find_tileiras()
         if assembler is None:
             return compiler
         return compiler._replace(builds=compiler.builds + assembler.builds)
@@ -32,7 +32,7 @@ class Tile(Nvrtc):
         """A tile kernel runs only on the GPU that it was built for, so no other architecture can replace that one."""
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        if job.target == preprocessing.TARGET:
+        if job.target == nvrtc_tracing.TARGET:
             return super().run(job, options)
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:
@@ -78,7 +78,7 @@ def _check_target(job: Job) -> None:
 
 
 def _assemble(job: Job, tile_ir: bytes) -> Result:
-    assembler = tileiras.find()
+    assembler = toolkit.find_tileiras()
     if assembler is None:
         raise ToolchainError(
             f"'{job.name}' has tile kernels, and their assembler, tileiras, was not found. "
@@ -98,7 +98,7 @@ def _assemble(job: Job, tile_ir: bytes) -> Result:
 
 
 def _call(job: Job, command: list[str], environment: dict[str, str], tile_ir: bytes) -> Result:
-    folder = Folder("tile")
+    folder = TemporaryFolder("tile")
     try:
         pathlib.Path(folder.path, "kernels.tileir").write_bytes(tile_ir)
         done = subprocess.run(command, cwd=folder.path, env=environment, capture_output=True, stdin=subprocess.DEVNULL)

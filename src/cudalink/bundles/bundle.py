@@ -12,7 +12,7 @@ from cudalink import bundles
 from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import Index
 from cudalink.bundles.search import Search
-from cudalink.cache import notes
+from cudalink.cache import misses
 from cudalink.errors import InputTypeError, warn
 from cudalink.formats.image import Damaged
 from cudalink.formats.source import Source
@@ -59,7 +59,7 @@ class Bundle(bundles.BundleBase):
     def _has_built(self, sources: Sequence[Source]) -> bool:
         """Whether it holds a build of these inputs, with whatever options."""
         with contextlib.suppress(OSError, Damaged), self._open() as file:
-            return any(self._read_index(file).with_family(bytes.fromhex(notes.family_of(sources))))
+            return any(self._read_index(file).with_family(bytes.fromhex(misses.family_of(sources))))
         return False
 
     def _ask(self, work: Callable[[Search], _Answer]) -> _Answer | None:

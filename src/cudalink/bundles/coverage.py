@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.arch import EVERY_NUMBER, Arch, Release, arch_named
-from cudalink.bundles.value import Recorded, key_of_input
-from cudalink.cache.notes import Note
-from cudalink.formats.lists import unpack_list
+from cudalink.bundles.file import Recorded, key_of_input
+from cudalink.cache.misses import Note
+from cudalink.formats.text import unpack_list
 
 _ARCH_FACT = "the option -arch="
 _LTO_FACT = "the option -lto"

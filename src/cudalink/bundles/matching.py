@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudalink.arch import Arch, every_arch
 from cudalink.bundles.bundle import Bundle
 from cudalink.bundles.search import Found, Question, Search
-from cudalink.cache import older
+from cudalink.cache import older_releases
 from cudalink.cache.key import asked_of
 from cudalink.errors import ToolchainError
 from cudalink.plans import Plan, Request, Toolchain
@@ -59,7 +59,7 @@ def ask(bundles: Sequence[Bundle], question: Question) -> Answer | None:
 def _question(request: Request, plan: Plan) -> Question:
     asked = asked_of(plan.job, movable=True)
     nested = asked_of(plan.job)
-    former = older.as_recorded_by_0_2(request)
+    former = older_releases.as_recorded_by_0_2(request)
     as_in_0_2 = asked_of(former.plan(Toolchain()).job) if former else None
     return Question(asked, plan.job, None if nested.flags == asked.flags else nested, as_in_0_2)
 

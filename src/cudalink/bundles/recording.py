@@ -8,21 +8,26 @@ import pathlib
 from collections.abc import Iterator, Sequence
 
 from cudalink.backends.base import Job, Result
-from cudalink.bundles import active_spools, spools, toolkit_folders
+from cudalink.bundles import active_spools, search, spools
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import Index, Row
-from cudalink.bundles.merging import rows_in
-from cudalink.bundles.value import Recorded, Value, key_of_input, keys_of_instances, read_recorded, release_needed
-from cudalink.bundles.writing import BundleWriter
-from cudalink.cache import entry, notes
-from cudalink.cache.key import Asked, digest_of
-from cudalink.cache.roots import Roots
+from cudalink.bundles.file import (
+    Index,
+    Recorded,
+    Row,
+    Value,
+    key_of_input,
+    keys_of_instances,
+    read_recorded,
+    release_needed,
+)
+from cudalink.bundles.writing import BundleWriter, rows_in
+from cudalink.cache import entry, misses
+from cudalink.cache.key import Asked, Roots, digest_of
+from cudalink.cpp.manifest import Manifest
 from cudalink.errors import warn
-from cudalink.files.atomic import replacing
-from cudalink.files.temporary import Folder
+from cudalink.files import TemporaryFolder, replacing
 from cudalink.formats.image import Damaged
-from cudalink.formats.lists import pack_list, unpack_list
-from cudalink.includes.manifest import Manifest
+from cudalink.formats.text import pack_list, unpack_list
 
 _EARLIER = "earlier"
 _SPOOLED = ".entry"
@@ -51,7 +56,7 @@ def record_bundle(path: str | os.PathLike[str], *, fresh: bool = False) -> Itera
 def spool_for(path: str | os.PathLike[str], *, fresh: bool) -> Iterator[str]:
     """A folder to record into, whose builds are added to the bundle at the end."""
     writer = BundleWriter(path, fresh=fresh)
-    folder = Folder("spool")
+    folder = TemporaryFolder("spool")
     with writer.guarded(folder.path), contextlib.ExitStack() as stack:
         stack.callback(folder.remove)
         if not fresh:
@@ -82,13 +87,13 @@ def record(
         return result
     more_names = more_names or {}
     key = asked.digest()
-    note = notes.note_of(asked, [*builds, _digest_of_headers(manifest)])
+    note = misses.note_of(asked, [*builds, _digest_of_headers(manifest)])
     stored = result._replace(lowered=(*result.lowered, *more_names.values()))
     users_headers = among_toolkit = Manifest({}, {})
     if job is not None and job.sources[0].kind == "c++":
         roots = Roots(job)
         users_headers = roots.shorten(manifest, users_only=True)
-        among_toolkit = toolkit_folders.users_headers(job, manifest)
+        among_toolkit = search.users_headers(job, manifest)
         stored = stored._replace(log=roots.shorten_log(result.log))
     major = release_needed(result, asked.target)[0].to_bytes(_SHORT)
     variant = hashlib.sha256(major + users_headers.pack()).digest()[:_SHORT]

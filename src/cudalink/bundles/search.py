@@ -1,20 +1,66 @@
 """Finding the best build for a question in one open bundle."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from cudalink import bundles
 from cudalink.arch import Release, dotted
 from cudalink.backends.base import Job, Result
-from cudalink.bundles import toolkit_folders
-from cudalink.bundles.file import Index, Row
-from cudalink.bundles.value import Recorded, key_of_input, keys_of_instances, read_recorded
-from cudalink.cache import entry, notes
-from cudalink.cache.key import Asked
-from cudalink.cache.roots import Roots
-from cudalink.includes.manifest import Manifest
-from cudalink.toolchain import driver, majors, probe
+from cudalink.bundles.file import Index, Recorded, Row, key_of_input, keys_of_instances, read_recorded
+from cudalink.cache import entry, misses
+from cudalink.cache.key import Asked, Roots
+from cudalink.cpp.manifest import UNREADABLE, Manifest, content_of
+from cudalink.errors import ToolchainError
+from cudalink.files import read_or_empty
+from cudalink.toolchain import driver, libraries, probe, toolkit
+
+# The user's own headers among the toolkit's, as in a conda prefix.
+#
+# A bundle does not look at NVIDIA's headers, because it answers with any toolkit. It checks the others wherever they
+# are
+# installed. A machine with no toolkit has no such folder, so one that is missing counts as unchanged.
+
+_NVIDIAS_FOLDERS = ("cccl", "cooperative_groups", "crt", "cub", "cuda", "nv", "thrust")
+# Each of the toolkit's headers for device code outside those folders starts with this.
+_NVIDIAS_NOTICE = b"NOTICE TO LICENSEE"
+
+
+def users_headers(job: Job, manifest: Manifest) -> Manifest:
+    """The part of a manifest that is about such headers, as it is stored."""
+    roots = Roots(job)
+    files = {roots.shorten_path(path): state for path, state in manifest.files.items() if _is_users(path, job)}
+    return Manifest(dict(sorted(files.items())), {})
+
+
+def _is_users(path: str, job: Job) -> bool:
+    names = [path.removeprefix(folder + os.sep) for folder in job.toolkit_dirs if path.startswith(folder + os.sep)]
+    if not names or any(name.replace(os.sep, "/").partition("/")[0] in _NVIDIAS_FOLDERS for name in names):
+        return False
+    return _NVIDIAS_NOTICE not in read_or_empty(path)
+
+
+def first_change(job: Job, stored: Manifest) -> str | None:
+    if not stored.files:
+        return None
+    roots = Roots(job)
+    toolkit_dirs = _toolkit_dirs(job)
+    for short, state in stored.files.items():
+        for path in roots.places_of(short, toolkit_dirs):
+            if content_of(path) not in (state, UNREADABLE):
+                return path
+    return None
+
+
+def _toolkit_dirs(job: Job) -> Sequence[str]:
+    with contextlib.suppress(ToolchainError, ImportError):
+        return job.toolkit_dirs or toolkit.toolkit_dirs()
+    return toolkit.possible_dirs()
+
+
+# Finding the best build for a question in one open bundle.
 
 # A source may have been built with thousands of options or instances. No question reads more of those than this.
 _MOST_READ = 32
@@ -80,9 +126,9 @@ class Search:
             return refusal
         if (found := self.find(question)) and found.is_outdated:
             return _OUTDATED
-        wanted = notes.note_of(question.asked, [])
+        wanted = misses.note_of(question.asked, [])
         family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MOST_READ)
-        return notes.difference(wanted, (recorded.note for recorded in self._read(family)))
+        return misses.difference(wanted, (recorded.note for recorded in self._read(family)))
 
     def _read(self, rows: Iterable[Row]) -> Iterator[Recorded]:
         return (read_recorded(self._file, row) for row in rows)
@@ -130,7 +176,7 @@ class Search:
         if job is not None and job.sources[0].kind == "c++":
             roots = Roots(job)
             manifest, changed = roots.check(recorded.value.manifest, self._digests)
-            changed = changed or toolkit_folders.first_change(job, Manifest.unpack(recorded.value.among_toolkit))
+            changed = changed or first_change(job, Manifest.unpack(recorded.value.among_toolkit))
             if changed:
                 return f"the header '{changed}' has changed, or has come or gone"
             result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
@@ -176,7 +222,7 @@ def _best(usable: list[Found], target: str) -> Found:
     installed = driver.version()
     if len({found.needs for found in usable}) == 1:
         return usable[0]
-    own_major = installed[0] if installed else majors.preferred()
+    own_major = installed[0] if installed else libraries.preferred()
 
     def merits(found: Found) -> tuple[bool, bool, int]:
         needs_a_linker = target == "ptx" and installed is not None and found.needs > installed

@@ -5,10 +5,10 @@ from binascii import crc32
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, Result
-from cudalink.backends.nvrtc import signatures
-from cudalink.formats.lists import pack_list, unpack_list
-from cudalink.includes.manifest import Manifest
+from cudalink.cpp.manifest import Manifest
+from cudalink.formats.text import pack_list, unpack_list
 from cudalink.nvcc import is_standard_header
 from cudalink.typing import CompilerBackendType
 
@@ -41,7 +41,7 @@ def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | Non
 
     A Kernel's signature that lacks the layouts of its structs counts, whatever the version of its entry.
     """
-    if any(map(signatures.lacks_types, result.lowered)):
+    if any(map(nvrtc.lacks_types, result.lowered)):
         return True
     return _may_differ_from_nvcc(version, job, manifest) or _lacks_dynamic_shared_users(version, job, result)
 
@@ -50,9 +50,9 @@ def _lacks_dynamic_shared_users(version: int, job: Job, result: Result) -> bool:
     """Detect a cubin of an earlier release with a kernel that may or may not use dynamic shared memory."""
     if version >= _KNOWS_DYNAMIC_SHARED_SINCE or job.target != "cubin" or b".nv.shared." not in result.code:
         return False
-    from cudalink.formats import dynamic_shared
+    from cudalink.formats import launch_needs
 
-    return dynamic_shared.has_undecided_kernels(result.code)
+    return launch_needs.has_undecided_kernels(result.code)
 
 
 def _may_differ_from_nvcc(version: int, job: Job, manifest: Manifest | None) -> bool:

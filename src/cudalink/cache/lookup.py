@@ -6,11 +6,10 @@ import hashlib
 from collections.abc import Sequence
 
 from cudalink.backends.base import Result
-from cudalink.cache import entry, tiers
-from cudalink.cache.key import circumstances_of, exact_key_of, key_of, literal_key_of
-from cudalink.cache.roots import Roots
-from cudalink.cache.stores.base import Tier
-from cudalink.includes.manifest import Manifest
+from cudalink.cache import base, entry
+from cudalink.cache.base import Tier
+from cudalink.cache.key import Roots, circumstances_of, exact_key_of, key_of, literal_key_of
+from cudalink.cpp.manifest import Manifest
 from cudalink.plans import Plan
 
 _MANIFESTS_KEPT = 32
@@ -87,12 +86,12 @@ class Lookup:
             return None
         if found.version >= entry.TRUSTED_SINCE:
             return result
-        from cudalink.cache import older
+        from cudalink.cache import older_releases
 
-        if not older.can_trust(found.version, job, result, manifest):
+        if not older_releases.can_trust(found.version, job, result, manifest):
             self.found_outdated = True
             return None
-        return result._replace(log=older.log_with_remarks(job, result._replace(manifest=manifest)))
+        return result._replace(log=older_releases.log_with_remarks(job, result._replace(manifest=manifest)))
 
     def write(self, tier: Tier, result: Result) -> bool:
         """Returns whether the result was stored."""
@@ -100,7 +99,7 @@ class Lookup:
             result = result._replace(log=self._roots.shorten_log(result.log))
         manifest = result.manifest
         if manifest is None or not (manifest.files or manifest.searched):
-            return tiers.write(tier, self.key, entry.encode_result(self.key, result))
+            return base.write(tier, self.key, entry.encode_result(self.key, result))
         # A header can be gone by now.
         with contextlib.suppress(OSError):
             packed = self._roots.shorten(manifest).pack()
@@ -113,19 +112,19 @@ class Lookup:
 
 
 def _read(tier: Tier, key: bytes) -> entry.Entry | None:
-    data = tiers.read(tier, key)
+    data = base.read(tier, key)
     return None if data is None else entry.decode(key, data)
 
 
 def _add_to_list(tier: Tier, key: bytes, packed: bytes, result: Result) -> int:
     """Returns how many manifests the key would have with no limit, or 0 if the store failed."""
     result_key = _result_key(key, packed)
-    if not tiers.write(tier, result_key, entry.encode_result(result_key, result)):
+    if not base.write(tier, result_key, entry.encode_result(result_key, result)):
         return 0
     manifests = [packed]
     if earlier := _read(tier, key):
         manifests += [other for other in earlier.manifests if other != packed]
-    tiers.write(tier, key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
+    base.write(tier, key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
     return len(manifests)
 
 

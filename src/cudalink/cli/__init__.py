@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 
 import cudalink
-from cudalink.cli import arguments, build, usage
-from cudalink.cli.output import Misuse
+from cudalink.cli import arguments, build, flags
+from cudalink.cli.command import Misuse
 from cudalink.nvcc import UnlikeNvccWarning
 
 _VERSION = f"cudalink {cudalink.__version__}"
@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="cudalink", description="Compile and link CUDA device code. No GPU is needed.")
     top.add_argument("--version", action="version", version=_VERSION)
     commands = top.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in usage.SUMMARIES.items():
+    for name, summary in flags.SUMMARIES.items():
         commands.add_parser(name, help=summary)
     parsers = {}
     for name, run, summary in (
@@ -45,13 +45,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(words: list[str]) -> None:
-    if not words or words[0] not in usage.SUMMARIES:
+    if not words or words[0] not in flags.SUMMARIES:
         parsed = _parser().parse_args(words)
         parsed.run(parsed)
         return
     command = arguments.read(words[0], words[1:])
     if command.shows == "help":
-        print(usage.help_of(command.name))
+        print(flags.help_of(command.name))
     elif command.shows == "version":
         print(_VERSION)
     else:
@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (Misuse, cudalink.CUDAError, OSError, ImportError) as error:
         print(f"cudalink: error: {error}", file=sys.stderr)
-        if words and words[0] in usage.SUMMARIES:
+        if words and words[0] in flags.SUMMARIES:
             _show_flags_of_environment()
         return 2 if isinstance(error, Misuse) else 1
     return 0

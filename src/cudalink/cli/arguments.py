@@ -7,12 +7,90 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cudalink.cli import host_flags, search_variables, values
-from cudalink.cli.command import Command
+from cudalink import files
+from cudalink.cli import flags
+from cudalink.cli.command import Command, Misuse, require_file
 from cudalink.cli.flags import BY_NAME, FLAGS, Adds, ByItem, Effect, Flag, Ignored, Includes, Refused, Sets
-from cudalink.cli.output import Misuse, require_file
 from cudalink.errors import InputError, warn
-from cudalink.formats import blaming, files, text
+from cudalink.formats import blaming, text
+from cudalink.toolchain import libraries
+from cudalink.toolchain import toolkit as headers
+
+# The flags that are meant for the host's compiler. nvcc has it preprocess device code too, so they can matter.
+
+_FOR_THE_PREPROCESSOR = r"(?s)(-D|-U|-I|-isystem|-include)(.*)"
+# These concern the host's warnings, debug information, machine code and link. The last line has MSVC's.
+_FOR_THE_HOST_ALONE = (
+    r"-W(?!p\b).*|-w|-pedantic(-errors)?|-f(no-)?diagnostics-.*|-fmessage-length=.*",
+    r"-g.*|-fdebug-prefix-map=.*",
+    r"-O.*|-m64|-mtune=.*|-pipe|-pthread|-rdynamic|-f(no-)?(pic|PIC|pie|PIE|plt|lto.*|visibility.*|stack-.*)",
+    r"-f(no-)?(omit-frame-pointer|strict-aliasing|(function|data)-sections|(asynchronous-)?unwind-tables)",
+    r"[-/](M[DT]d?|EH\w+|w[de]\d+|Z[i7]|F[dS].*|RTC\w+|bigobj|nologo|utf-8)|/[WO]\w+",
+)
+
+
+class PreprocessorFlag(NamedTuple):
+    name: str
+    value: str
+
+
+def preprocessor_flags(words: Sequence[str]) -> list[PreprocessorFlag]:
+    """The flags that cudalink honours. It warns of any other that is not known to be harmless."""
+    flags = []
+    dropped = []
+    rest = iter(words)
+    for word in rest:
+        match = re.fullmatch(_FOR_THE_PREPROCESSOR, word)
+        if match and (value := match[2] or next(rest, "")):
+            flags.append(PreprocessorFlag(match[1], value))
+        elif not re.fullmatch("|".join(_FOR_THE_HOST_ALONE), word):
+            dropped.append(word)
+    if dropped:
+        warn(
+            f"{' '.join(dropped)} is ignored: there is no host compiler. Under nvcc, its flags can change how device "
+            "code is preprocessed. Of those, only -D, -U, -I, -isystem and -include are honoured."
+        )
+    return flags
+
+
+# CPATH and CPLUS_INCLUDE_PATH: the header folders that nvcc gets from the environment, through its host compiler.
+
+_SIGNS_OF_A_LIBRARY = (("features.h", "stdio.h"), ("cstdint", "iostream"))
+
+
+def folders_in(variable: str) -> list[str]:
+    """Return the folders to search for this variable, in the order in which nvcc would search them."""
+    value = os.environ.get(variable)
+    if not value:
+        return []
+    # An empty entry stands for the working directory.
+    listed = [folder or os.curdir for folder in value.split(os.pathsep)]
+    folders = [folder for folder in listed if os.path.isdir(folder) and not _has_a_standard_library(folder)]
+    return [*_toolkit_folders_hidden_by(folders), *folders]
+
+
+def _has_a_standard_library(folder: str) -> bool:
+    """Detect the host's C or C++ library, as in /usr/include. Its headers would hide cudalink's standard headers."""
+    return any(all(os.path.isfile(os.path.join(folder, name)) for name in signs) for signs in _SIGNS_OF_A_LIBRARY)
+
+
+def _toolkit_folders_hidden_by(folders: list[str]) -> list[str]:
+    """Return the toolkit's folders that have to be searched first, because these folders have some of the same names.
+
+    On a cluster, CPATH often has the headers of another CUDA release. nvcc searches its own headers before those,
+    except that it searches the folder "cccl" last.
+    """
+    if not folders or libraries.locate("nvrtc") is None:
+        return []
+    return [
+        toolkit
+        for toolkit in headers.toolkit_dirs()
+        if os.path.basename(toolkit) != "cccl"
+        and any(os.path.exists(os.path.join(folder, name)) for name in os.listdir(toolkit) for folder in folders)
+    ]
+
+
+# Reading the words of compile and link against the table of flags, by nvcc's grammar.
 
 FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 # This bounds the depth of nesting, and the work where each file names the next one twice.
@@ -52,7 +130,7 @@ def read(name: str, words: Sequence[str]) -> Command:
 def _read_variable(variable: str, options_files: list[str]) -> list[_Given]:
     """Read the flags in an environment variable. Its words are split as those of an options file are."""
     try:
-        return list(_read_flags(values.words_of_file(os.environ.get(variable, "")), options_files))
+        return list(_read_flags(flags.words_of_file(os.environ.get(variable, "")), options_files))
     except ValueError as fault:
         raise Misuse(f"{variable} {fault}.") from None
 
@@ -120,7 +198,7 @@ def _read_options_file(path: str, options_files: list[str], open_files: tuple[st
     try:
         with blaming(f"'{path}'"):
             content = text.clean(files.read_file(path, files.SOURCE_LIMIT))
-        words = values.words_of_file(os.fsdecode(content))
+        words = flags.words_of_file(os.fsdecode(content))
         return list(_read_flags(words, options_files, (*open_files, os.path.realpath(path))))
     except InputError as error:
         raise Misuse(str(error)) from None
@@ -155,7 +233,7 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
     elif unknown and not forwards_to_linker:
         raise Misuse(f"{unknown[0]} is not a flag of cudalink or of nvcc. {_remedy_for_unknown(unknown[0])}")
     taken: dict[str, Any] = {}
-    for flag in host_flags.preprocessor_flags(words):
+    for flag in preprocessor_flags(words):
         # The host compiler splits nothing at commas.
         given = _with_value(BY_NAME[flag.name], flag.name, flag.value.replace(",", "\\,"), deque())
         for item in given.items:
@@ -197,7 +275,7 @@ def _macro_name(flag: str) -> str:
 def _take_search_variables(fields: dict[str, Any]) -> None:
     """Add the folders that nvcc's host compiler takes from the environment, after the line's own of the same kind."""
     for variable, field in (("CPATH", "include_path"), ("CPLUS_INCLUDE_PATH", "system_include")):
-        fields.setdefault(field, []).extend(search_variables.folders_in(variable))
+        fields.setdefault(field, []).extend(folders_in(variable))
 
 
 def _settle_search(fields: dict[str, Any]) -> None:
@@ -213,7 +291,7 @@ def _settle_search(fields: dict[str, Any]) -> None:
     searched = [*own, *system, *map(os.path.dirname, fields.get("files", ()))]
     fields["include_path"] = own
     fields["system_include"] = system
-    fields["pre_include"] = [path for given in fields.get("pre_include", ()) for path in values.paths(given, searched)]
+    fields["pre_include"] = [path for given in fields.get("pre_include", ()) for path in flags.paths(given, searched)]
 
 
 def _settle_levels(fields: dict[str, Any]) -> None:

@@ -6,32 +6,160 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cudalink import formats
+from cudalink import files, formats
 from cudalink.arch import Arch
+from cudalink.backends import diagnostics
 from cudalink.backends.base import Result
 from cudalink.backends.nvfatbin import Packing
-from cudalink.batch import Order, build_all
-from cudalink.build.caches import Caches, from_environment
-from cudalink.build.stream import Limits
-from cudalink.cli import archs, depfile, system_headers
-from cudalink.cli.command import Command, Outputs, outputs_of, refuse_to_overwrite, reports_of
-from cudalink.cli.output import Misuse, progress, write_whole
-from cudalink.errors import BatchError, ToolchainError, warn
+from cudalink.batch import Limits, Order, build_all
+from cudalink.cli import command as archs
+from cudalink.cli.command import (
+    Command,
+    Misuse,
+    Outputs,
+    outputs_of,
+    progress,
+    refuse_to_overwrite,
+    reports_of,
+    write_whole,
+)
+from cudalink.cpp import lexer
+from cudalink.cpp.manifest import NO_LIST
+from cudalink.errors import BatchError, InputError, ToolchainError, warn
 from cudalink.fatbin import pack
-from cudalink.formats import files
 from cudalink.formats.image import images_of
 from cudalink.formats.source import Source
-from cudalink.formats.text import encode
+from cudalink.formats.text import encode, to_utf8
 from cudalink.linker import Linker, LinkerOptions
-from cudalink.nvcc import UNLIKE_NVCC, unfilled
+from cudalink.nvcc import STANDARD_FOLDER, UNLIKE_NVCC, unfilled
 from cudalink.object_code import ObjectCode, content, read_sources
 from cudalink.options.table import rows_of
-from cudalink.plans.sources import language_of
+from cudalink.pipeline.caches import Caches, from_environment
+from cudalink.plans.compile import language_of
 from cudalink.program import Program, ProgramOptions
-from cudalink.toolchain import driver
+from cudalink.toolchain import driver, libraries, toolkit, wheels
+
+# What -isystem means besides a search, since NVRTC has no such flag: headers that -MMD omits, and that never warn.
+#
+# For nvcc that depends on how a header was found, not on where it lies. A cached result does not record that, so the
+# includes of the user's own files are followed here.
+
+
+class OwnFiles(NamedTuple):
+    """The absolute paths that the sources reach without -isystem. An include through a macro may reach more."""
+
+    paths: set[str]
+    is_complete: bool
+
+
+def own_files(command: Command, sources: Iterable[str]) -> OwnFiles:
+    if not command.system_include:
+        return OwnFiles(set(), is_complete=False)
+    return follow_includes(command, sources, command.include_path)
+
+
+def follow_includes(command: Command, sources: Iterable[str], folders: Sequence[str]) -> OwnFiles:
+    """Find the files that the sources may include from these folders, whatever their #if directives say."""
+    pending = list(sources)
+    folders_of_sources = [os.path.dirname(path) for path in pending]
+    for name in command.options["pre_include"]:
+        pending += _found(name, ["", *folders_of_sources, *folders])
+    paths = set()
+    is_complete = True
+    while pending:
+        path = pending.pop()
+        if os.path.abspath(path) in paths:
+            continue
+        paths.add(os.path.abspath(path))
+        for operand in _includes(path):
+            if operand.startswith("<"):
+                pending += _found(operand[1:-1], folders)
+            elif operand.startswith('"'):
+                pending += _found(operand[1:-1], [os.path.dirname(path), *folders_of_sources, *folders])
+            else:
+                is_complete = False
+    return OwnFiles(paths, is_complete)
+
+
+def _includes(path: str) -> Iterator[str]:
+    for directive in lexer.directives(to_utf8(files.read_or_empty(path), "replace")):
+        if directive.name in (b"include", b"include_next"):
+            yield os.fsdecode(directive.operand)
+
+
+def _found(name: str, folders: Sequence[str]) -> Iterable[str]:
+    return filter(os.path.isfile, (os.path.join(folder, name) for folder in folders))
+
+
+def is_below(path: str, folders: Iterable[str]) -> bool:
+    return any(os.path.abspath(path).startswith(os.path.join(os.path.abspath(folder), "")) for folder in folders)
+
+
+def is_system(path: str, command: Command, own: OwnFiles) -> bool:
+    return is_below(path, command.system_include) and os.path.abspath(path) not in own.paths
+
+
+def without_their_warnings(log: str, command: Command, own: OwnFiles) -> str:
+    """A warning goes with the indented lines, the notes and the remark that follow it.
+
+    What is unlike nvcc stays, because it can change the code.
+    """
+    kept = []
+    is_dropped = False
+    for line in log.splitlines(keepends=True):
+        found = next(iter(diagnostics.parse(line, None)), None)
+        if found and found.severity != "note":
+            is_quiet = found.file is not None and is_system(found.file, command, own)
+            is_dropped = is_quiet and UNLIKE_NVCC not in line
+        elif not found and not line[0].isspace() and not line.startswith("Remark:"):
+            is_dropped = False
+        if not is_dropped:
+            kept.append(line)
+    return "".join(kept)
+
+
+# Dependency files, in the syntax of make, which ninja reads too.
+
+
+def text_of(command: Command, outputs: Outputs, results: Iterable[Result], own: OwnFiles) -> bytes:
+    manifests = [result.manifest for result in results if result.manifest is not None]
+    if any(manifest.why_uncacheable == NO_LIST.why_uncacheable for manifest in manifests):
+        raise InputError(f"No dependency file can be written: {NO_LIST.why_uncacheable}. -Xcudafe can cause that.")
+    included = sorted({path for manifest in manifests for path in manifest.files})
+    if command.dependencies == "own" and included:
+        toolkit = _toolkit_folders(command)
+        included = [path for path in included if not is_below(path, toolkit)]
+        # One header too many costs a rebuild, and one too few gives stale code.
+        if own.is_complete:
+            included = [path for path in included if not is_system(path, command, own)]
+    # As for other compilers, a target that is given is written as it is.
+    targets = " ".join(command.dependency_targets or [_escaped(outputs.path)])
+    needs = dict.fromkeys(map(_escaped, [*command.files, *included]))
+    rules = [f"{targets}: " + " \\\n  ".join(needs)]
+    if command.phony_headers:
+        rules += [f"{_escaped(path)}:" for path in included]
+    return os.fsencode("\n\n".join(rules) + "\n")
+
+
+def _toolkit_folders(command: Command) -> list[str]:
+    folders = [STANDARD_FOLDER]
+    if nvrtc := libraries.locate("nvrtc"):
+        folders += [*toolkit.toolkit_dirs(), *wheels.folders(libraries.major_of(nvrtc)).values()]
+    return [folder for folder in folders if folder not in command.include_path]
+
+
+def _escaped(path: str) -> str:
+    if "\n" in path:
+        raise InputError(f"The path {path!r} has a line break, which a dependency file cannot hold.")
+    if os.name == "nt":
+        return re.sub(r"[ #]", r"\\\g<0>", path.replace("\\", "/")).replace("$", "$$")
+    return re.sub(r"(\\*)([ \t#:])", r"\1\1\\\2", path).replace("$", "$$")
+
+
+# The compile and link commands.
 
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
 _FLOAT_FIELDS = tuple(_FAST_MATH)
@@ -77,7 +205,7 @@ def run(command: Command) -> None:
     goals = _goals(command, inputs, outputs.kind)
     caches = from_environment(command.cache_dir)
     cpp_files = [source.name for source in inputs.sources if source.kind == "c++"]
-    own = system_headers.own_files(command, cpp_files)
+    own = own_files(command, cpp_files)
     log_filter = functools.partial(_without_noise, command, own)
     orders = [_order(command, source, goal, log_filter) for goal in goals for source in inputs.sources]
     save_source = functools.partial(_save_source, command.saved_source, orders[: len(inputs.sources)])
@@ -105,13 +233,13 @@ def run(command: Command) -> None:
     _check_output(outputs, output)
     # The output comes last, so that a build system never sees a new one beside an old list of its dependencies.
     if outputs.depfile:
-        write_whole(outputs.depfile, depfile.text_of(command, outputs, compiled.results, own))
+        write_whole(outputs.depfile, text_of(command, outputs, compiled.results, own))
     _write_lowered_names(command, output)
     write_whole(outputs.path, content(output).rstrip(b"\0") if outputs.kind == "ptx" else content(output))
 
 
-def _included_files(command: Command, cpp_files: list[str]) -> system_headers.OwnFiles:
-    return system_headers.follow_includes(command, cpp_files, [*command.include_path, *command.system_include])
+def _included_files(command: Command, cpp_files: list[str]) -> OwnFiles:
+    return follow_includes(command, cpp_files, [*command.include_path, *command.system_include])
 
 
 def _is_no_header(command: Command, cpp_files: list[str]) -> bool:
@@ -196,11 +324,11 @@ def _target(command: Command, kind: str, arch: Arch | None) -> str:
     return kind
 
 
-def _without_noise(command: Command, own: system_headers.OwnFiles, log: str) -> str:
+def _without_noise(command: Command, own: OwnFiles, log: str) -> str:
     """The log without the warnings that nvcc does not give."""
     if command.options_among(["disable_warnings"]):
         log = unfilled.without_remarks(log)
-    return system_headers.without_their_warnings(re.sub(_NEWER_ARCH_WARNING, "", log), command, own)
+    return without_their_warnings(re.sub(_NEWER_ARCH_WARNING, "", log), command, own)
 
 
 def _order(command: Command, source: Source, goal: _Goal, log_filter: Callable[[str], str]) -> Order:

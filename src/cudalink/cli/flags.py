@@ -1,26 +1,144 @@
 """The flags of compile and link: a row for each of nvcc's, and for each of cudalink's own."""
 
-from collections.abc import Mapping
+import os
+import re
+import shlex
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from cudalink.cli.values import (
-    ASSEMBLER_FLAGS,
-    DIAGNOSTICS,
-    FILE,
-    FILES,
-    FOLDER,
-    FOLDERS,
-    FRONT_END_FLAGS,
-    HOST_FLAGS,
-    MACROS,
-    NAME,
-    NAMES,
-    NUMBER,
-    TEXT,
-    TRUTH,
-    Value,
-    one_of,
-)
+# The kinds of value that the flags of compile and link take, and how nvcc splits text into lists and words.
+
+_STRING = r'"(?:\\.|[^"\\])*"'
+# A string that is never closed takes the rest of the text, so that no quote is looked at twice.
+_STRING_OR_REST = _STRING + "?"
+_DEFINITION = r"(?s)[^\W\d][\w$]*(\([^()]*\))?(=.*)?"
+# On Windows, a backslash is part of a path unless a quote follows it.
+_ESCAPE = r'\\(")' if os.name == "nt" else r"\\(.)"
+
+
+class Value(NamedTuple):
+    """`read` gives the items in a flag's value, or raises ValueError. `shown` stands for the value in the help.
+
+    A flag whose value is `optional` takes the next word only if that matches this pattern, and is `default` otherwise.
+    """
+
+    shown: str
+    read: Callable[[str], Sequence[object]] = lambda text: [text]
+    optional: str | None = None
+    default: str = ""
+
+
+def _split_at_commas(text: str) -> list[str]:
+    """A comma does not count between double quotes, or after a backslash."""
+    items: list[list[str]] = [[]]
+    for part in re.findall(rf'(?s){_STRING_OR_REST}|\\[,"]|.', text):
+        if part == ",":
+            items.append([])
+        else:
+            items[-1].append('"' if part == '\\"' else part.replace("\\,", ","))
+    return list(map("".join, items))
+
+
+def _items(text: str) -> list[str]:
+    return [item.lstrip() for item in _split_at_commas(text) if item.strip()]
+
+
+def _is_definition(text: str) -> bool:
+    code = re.sub(_STRING_OR_REST, "", text)
+    return re.fullmatch(_DEFINITION, text) is not None and code.count("(") == code.count(")")
+
+
+def _macros(text: str) -> list[str]:
+    """One definition can have commas of its own, as T=Pair<1,2> does. Its parts are then no definitions."""
+    items = _items(text)
+    if all(map(_is_definition, items)):
+        return items
+    return [",".join(_split_at_commas(text))]
+
+
+def paths(text: str, folders: Sequence[str] = ()) -> list[str]:
+    """One path can have commas of its own. It then exists, here or in one of the folders, and its parts do not."""
+
+    def exists(path: str) -> bool:
+        return any(os.path.exists(os.path.join(folder, path)) for folder in ("", *folders))
+
+    items = [item.replace('"', "") for item in _items(text)]
+    if exists(text) and not all(map(exists, items)):
+        return [text]
+    return items
+
+
+def _assembler_flags(text: str) -> list[str]:
+    return " ".join(_items(text)).replace('"', "").split()
+
+
+def _front_end_flags(text: str) -> list[str]:
+    """NVRTC shows the numbers of diagnostics without being asked."""
+    flags = re.split(r"(?<![,\s])[,\s]++(?=-)", text.replace('"', "").strip())
+    return [re.sub(r"^(--diag_\w+)\s+", r"\1=", flag) for flag in flags if flag != "--display_error_number"]
+
+
+def _host_flags(text: str) -> list[str]:
+    """nvcc puts these in a command for the shell."""
+    line = " ".join(_items(text))
+    try:
+        return shlex.split(line.replace("\\", "\\\\") if os.name == "nt" else line)
+    except ValueError:
+        return line.split()
+
+
+def words_of_file(text: str) -> list[str]:
+    """The words of an options file. Only double quotes group, and a quote that is to stay is escaped twice."""
+    text = text.replace("\\\n", " ")
+    words = re.findall(rf'(?s)(?:{_ESCAPE.replace("(", "(?:")}|{_STRING}|[^\s"])+|"', text)
+    if '"' in words:
+        raise ValueError("has a double quote that is never closed")
+    return [re.sub(r'(?<!\\)"', "", re.sub(_ESCAPE, r"\1", word)) for word in words]
+
+
+def _number(text: str) -> list[int]:
+    """As in C, a number may be octal or hexadecimal."""
+    if re.fullmatch("0[0-7]+", text):
+        return [int(text, 8)]
+    if re.fullmatch("0[xX][0-9a-fA-F]+", text):
+        return [int(text, 16)]
+    if re.fullmatch(r"\s*\+?\d+\s*", text):
+        return [int(text)]
+    raise ValueError("a whole number, from 0")
+
+
+def one_of(*choices: str) -> Value:
+    def read(text: str) -> list[str]:
+        if text not in choices:
+            raise ValueError(" or ".join(choices))
+        return [text]
+
+    return Value("|".join(choices), read)
+
+
+def _truth(text: str) -> list[bool]:
+    return [word == "true" for word in one_of("true", "false").read(text)]
+
+
+TEXT = Value("TEXT")
+NAME = Value("NAME")
+FILE = Value("FILE")
+FOLDER = Value("DIR")
+NUMBER = Value("N", _number)
+TRUTH = Value("true|false", _truth)
+FILES = Value("FILE,...", paths)
+FOLDERS = Value("DIR,...", paths)
+NAMES = Value("NAME,...", _items)
+MACROS = Value("NAME[=VALUE],...", _macros)
+ASSEMBLER_FLAGS = Value("FLAG,...", _assembler_flags)
+FRONT_END_FLAGS = Value("FLAG,...", _front_end_flags)
+HOST_FLAGS = Value("FLAG,...", _host_flags)
+# NVRTC reads these lists itself.
+DIAGNOSTICS = Value("N,...")
+
+
+# The flags of compile and link: a row for each of nvcc's, and for each of cudalink's own.
 
 
 class Sets(NamedTuple):
@@ -390,3 +508,39 @@ SECTIONS = {
 }
 FLAGS = (*(flag for section in SECTIONS.values() for flag in section), *_NOT_HONOURED)
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names.split()}
+
+
+# The help of compile and link, which is made from the table of flags.
+
+SUMMARIES = {"compile": "compile sources into one output", "link": "compile sources, and link them with binaries"}
+_NAMES_WIDTH = 44
+_WIDTH = 100
+
+
+def help_of(command: str) -> str:
+    paragraphs = [
+        f"usage: cudalink {command} FILE... --arch ARCH -o OUT [FLAG]...",
+        SUMMARIES[command],
+        "A FILE is .cu, .ll, .bc or .ptx; link also takes binaries.\n"
+        'A value follows "=" or a space. In a list, "\\," is a comma that does not split.',
+    ]
+    for title, flags in SECTIONS.items():
+        paragraphs.append("\n".join([f"{title}:", *map(_entry, flags)]))
+    for title, effect in {"nvcc's flags that are ignored": Ignored, "nvcc's flags that are refused": Refused}.items():
+        names = " ".join(flag.names.split()[0] for flag in FLAGS if isinstance(flag.effect, effect))
+        lines = textwrap.wrap(names, _WIDTH, break_on_hyphens=False)
+        paragraphs.append("\n  ".join([f"{title}:", *lines]))
+    return "\n\n".join(paragraphs)
+
+
+def _entry(flag: Flag) -> str:
+    """A name that differs from an earlier one only in its dashes is left out."""
+    names: dict[str, str] = {}
+    for name in flag.names.split():
+        names.setdefault(name.lstrip("-"), name)
+    shown = "  " + ", ".join(names.values())
+    if flag.value:
+        shown += f" [{flag.value.shown}]" if flag.value.optional else f" {flag.value.shown}"
+    if len(shown) >= _NAMES_WIDTH:
+        return f"{shown}\n{'':{_NAMES_WIDTH}}{flag.help}"
+    return f"{shown:{_NAMES_WIDTH}}{flag.help}"

@@ -7,12 +7,12 @@ import os
 from typing import Any
 
 from cudalink.arch import dotted
-from cudalink.build import caches
-from cudalink.cache.stores import disk, layout
-from cudalink.cli.output import Misuse, require_file
+from cudalink.cache import disk
+from cudalink.cli.command import Misuse, require_file
 from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode, read_sources
 from cudalink.pch.store import PchStore, default_folder
+from cudalink.pipeline import caches
 
 
 def _show(value: object) -> str:
@@ -69,9 +69,9 @@ def inspect(arguments: argparse.Namespace) -> None:
 def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
     """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
     # The other commands do not wait for these imports.
+    from cudalink.kernel.kernel import disassemble
     from cudalink.kernel.loading import Loader
-    from cudalink.kernel.occupancy import occupancy_of
-    from cudalink.kernel.sass import disassemble
+    from cudalink.kernel.shapes import occupancy_of
 
     module = Loader(*read_sources([code])).module_to_inspect(caches.resolve_caches(None))
     found: dict[str, Any] = {"machine_code_arch": str(module.cubin.arch)}
@@ -88,8 +88,8 @@ def cache(arguments: argparse.Namespace) -> None:
     # A URL in the variable is refused even with --cache-dir, because the report prints the variable.
     default = disk.absolute_path(configured or disk.default_directory())
     path = disk.absolute_path(arguments.cache_dir or default)
-    root = os.path.join(path, layout.FOLDER)
-    sizes = [entry.size for entry in layout.Layout(root).statuses()]
+    root = os.path.join(path, disk.FOLDER)
+    sizes = [entry.size for entry in disk.Layout(root).statuses()]
     # Opening a store creates its folder, which this command must not do.
     if arguments.action == "clear" and os.path.isdir(root):
         caches.directory(path).clear()

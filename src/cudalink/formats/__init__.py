@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from cudalink import files
 from cudalink.errors import InputError
-from cudalink.formats import cubin, elf, files, ltoir, text
+from cudalink.formats import cubin, elf, ltoir, text
 from cudalink.formats.image import Damaged, Image, Unit, images_of
 
 NOUNS = {
@@ -93,10 +94,10 @@ def _read_ptx(data: bytes) -> Contents:
 
 
 def _read_container(data: bytes, kind: str) -> list[Unit]:
-    from cudalink.formats import archive, fatbin
+    from cudalink.formats import fatbin
 
     if kind == "library":
-        return archive.read_archive(data)
+        return fatbin.read_archive(data)
     if kind == "object":
         return fatbin.read_object(data)
     return fatbin.read_fatbins(data)

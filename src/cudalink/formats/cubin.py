@@ -3,13 +3,16 @@
 import functools
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
 from cudalink.formats import elf
-from cudalink.formats.image import Image, Prototype, Symbols, Value, Variable
+from cudalink.formats.image import Image, Prototype, Symbols, Value, Variable, reachable
 from cudalink.formats.text import release_in
+
+# Cubins: ELF files for machine 190.
 
 MARK_OF_TILE_CODE = b"___NV_TILE_LAUNCH_META_DATA___"
 _MACHINE = b"\xbe\0"
@@ -255,3 +258,161 @@ def _read_relocations(section_type: int, data: bytes) -> Relocations | None:
         return None
     words = memoryview(data).cast("I")
     return Relocations(words[_OFFSET_WORD::row], words[_SYMBOL_WORD::row])
+
+
+# The records of a cubin's .nv.info sections, in which ptxas tells the driver about its kernels.
+
+_HEAD = struct.Struct("<BBH")
+_SIZED_FORM = 4
+
+
+class Attribute(IntEnum):
+    MAX_THREADS = 0x05
+    REQUIRED_THREADS = 0x10
+    FRAME_SIZE = 0x11
+    STACK_SIZE = 0x12
+    PARAMETER = 0x17
+    REGISTER_COUNT = 0x2F
+    REQUIRED_CLUSTER = 0x3D
+    EXPLICIT_CLUSTER = 0x3E
+    MAX_CLUSTER_BLOCKS = 0x3F
+    USES_RESERVED_MEMORY = 0x41
+    # Every parameter of a kernel has this form once they take more than 4 KiB.
+    LARGE_PARAMETER = 0x45
+    BARRIER_COUNT = 0x4C
+    GRID_COUNTS_CLUSTERS = 0x5B
+
+
+class Record(NamedTuple):
+    attribute: int
+    words: tuple[int, ...]
+
+
+def records(section: bytes) -> Iterator[Record]:
+    """Each starts with its form, its attribute and a number. That is the size of its body, or else its one value."""
+    at = 0
+    while at + _HEAD.size <= len(section):
+        form, attribute, number = _HEAD.unpack_from(section, at)
+        at += _HEAD.size
+        if form != _SIZED_FORM:
+            yield Record(attribute, (number,))
+        elif at + number <= len(section):
+            yield Record(attribute, struct.unpack_from(f"<{number // 4}I", section, at))
+            at += number
+
+
+# Which functions of a cubin call which.
+
+# The section has pairs of numbers. A pair of 0 and a negative number starts each of its lists. In the first list, both
+# numbers stand for symbols. In the next two, the second number stands for a prototype.
+_PAIR = struct.Struct("<ii")
+_DIRECT_CALLS, _ADDRESSES_TAKEN, _INDIRECT_CALLS = -1, -2, -3
+
+
+class CallGraph:
+    """The calls between functions, where each function is given by the number of its symbol.
+
+    Optimised code that was never relocatable has no calls here, because the assembler copies each function into the
+    sections of the kernels that may call it.
+    """
+
+    def __init__(self, cubin: Cubin) -> None:
+        lists: dict[int, dict[int, list[int]]] = {}
+        current: dict[int, list[int]] = {}
+        section = cubin.elf.section(".nv.callgraph")
+        for first, second in _PAIR.iter_unpack(section[: len(section) - len(section) % _PAIR.size]):
+            if first == 0 and second < 0:
+                current = lists.setdefault(second, {})
+            else:
+                current.setdefault(first, []).append(second)
+        self._callees = lists.get(_DIRECT_CALLS, {})
+        self._prototypes_called = lists.get(_INDIRECT_CALLS, {})
+        self.behind_pointers = lists.get(_ADDRESSES_TAKEN, {})
+
+    def reached_from(self, functions: Iterable[int]) -> set[int]:
+        """Return these functions and all that they may call. A pointer may lead to any function of its prototype."""
+        return reachable(functions, self._called_by)
+
+    def _called_by(self, function: int) -> Iterator[int]:
+        yield from self._callees.get(function, ())
+        for prototype in self._prototypes_called.get(function, ()):
+            yield from (target for target, prototypes in self.behind_pointers.items() if prototype in prototypes)
+
+
+def functions_of_kernels(cubin: Cubin) -> dict[str, set[str]]:
+    """Return each kernel with the functions that it may run: itself, its callees, and any function behind a pointer."""
+    graph = CallGraph(cubin)
+    names = {symbol.number: symbol.name for symbol in cubin.elf.symbols()}
+    functions = {}
+    for kernel in cubin.kernel_symbols:
+        reached = graph.reached_from([kernel.number, *graph.behind_pointers])
+        functions[kernel.name] = {names[number] for number in reached & names.keys()}
+    return functions
+
+
+# Where a cubin keeps its constants, and whether a link can still move them.
+
+_VARIABLES = ".nv.constant3"
+_LITERALS = ".nv.constant2."
+# The tools that built a cubin are named in a note. The assembler is "ptxas", and these are the linkers.
+_LINKERS = (b"nvJIT API", b"nvlink")
+
+
+class Placed(NamedTuple):
+    """A variable, and its offset in its bank."""
+
+    name: str
+    offset: int
+
+
+def is_from_an_incremental_link(cubin: Cubin) -> bool:
+    """Detect a relocatable cubin that a linker wrote, and not the assembler."""
+    if not cubin.relocatable:
+        return False
+    tools = cubin.elf.section(".note.nv.tkinfo")
+    return any(linker in tools for linker in _LINKERS)
+
+
+class ConstantBanks:
+    """The constants of one cubin. They are *pinned* if no relocation in its code refers to their section."""
+
+    def __init__(self, cubin: Cubin) -> None:
+        self.cubin = cubin
+        self._sections = cubin.elf.sections_by_name()
+        self._symbols = {symbol.number: symbol for symbol in cubin.elf.symbols()}
+
+    def _section_of(self, symbol: elf.Symbol) -> elf.Section | None:
+        if not 0 < symbol.section < self.cubin.elf.section_count:
+            return None
+        return self.cubin.elf.section_at(symbol.section)
+
+    @functools.cached_property
+    def _movable_sections(self) -> set[elf.Section | None]:
+        """The sections that some relocation in the machine code refers to."""
+        numbers = set().union(*self.cubin.symbols_named_by_code().values())
+        return {self._section_of(self._symbols[number]) for number in numbers & self._symbols.keys()}
+
+    def variables(self) -> set[Placed]:
+        """Return the __constant__ variables."""
+        bank = self._sections.get(_VARIABLES)
+        in_bank = (symbol for symbol in self._symbols.values() if bank and self._section_of(symbol) == bank)
+        return {Placed(symbol.name, symbol.value) for symbol in in_bank}
+
+    def pinned_variables(self) -> set[Placed]:
+        """Return the __constant__ variables, if the cubin has code that may have their offsets built in."""
+        has_code = any(name.startswith(".text.") for name in self._sections)
+        if not has_code or self._sections.get(_VARIABLES) in self._movable_sections:
+            return set()
+        return self.variables()
+
+    def pinned_literals(self) -> set[str]:
+        """Return the functions whose literals are pinned."""
+        return {
+            name.removeprefix(_LITERALS)
+            for name, section in self._sections.items()
+            if name.startswith(_LITERALS) and section not in self._movable_sections
+        }
+
+    def literals_of(self, function: str) -> bytes:
+        section = self._sections.get(_LITERALS + function)
+        return self.cubin.elf.content(section) if section else b""

@@ -1,12 +1,135 @@
 """Fatbins, bare or inside a host object."""
 
 import functools
+import re
 import struct
+import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.formats import cubin, elf, packing, ptx, recorded_flags
+from cudalink.files import BINARY_LIMIT
+from cudalink.formats import cubin, elf, ptx
 from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Unit
+
+# The two ways in which a fatbin compresses an image. Each gives None for bytes that do not unpack within `size`.
+
+_LZ4_BEST_RATIO = 256
+_LZ4_SHORTEST_MATCH = 4
+_LZ4_MORE = 15
+
+
+def unpack_zstd(payload: bytes, size: int) -> bytes | None:
+    """Raises ImportError where the package is not installed."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    decompressor = zstd.ZstdDecompressor()
+    try:
+        data = decompressor.decompress(payload, max_length=size + 1)
+    except zstd.ZstdError:
+        return None
+    if not decompressor.eof:
+        return None
+    return data
+
+
+def unpack_lz4(payload: bytes, size: int) -> bytes | None:
+    """A block is a row of sequences: a token with two lengths, literal bytes, and a match in the earlier output.
+
+    The package lz4 is faster, but needs a C compiler on the newer Pythons.
+    """
+    if not 0 < size < min(BINARY_LIMIT, _LZ4_BEST_RATIO * len(payload)):
+        return None
+    data = bytearray()
+    at = 0
+    try:
+        while True:
+            literal_length, match_length = divmod(payload[at], 16)
+            at += 1
+            if literal_length == _LZ4_MORE:
+                more, at = _read_length(payload, at)
+                literal_length += more
+            data += payload[at : at + literal_length]
+            at += literal_length
+            # The last sequence has no match.
+            if at == len(payload):
+                return bytes(data)
+            distance = payload[at] | payload[at + 1] << 8
+            at += 2
+            if match_length == _LZ4_MORE:
+                more, at = _read_length(payload, at)
+                match_length += more
+            match_length += _LZ4_SHORTEST_MATCH
+            if not 0 < distance <= len(data) or len(data) + match_length > size:
+                return None
+            start = len(data) - distance
+            match = data[start : start + match_length]
+            # A match that runs into itself repeats.
+            if distance < match_length:
+                match = (match * (match_length // distance + 1))[:match_length]
+            data += match
+    except IndexError:
+        return None
+
+
+def _read_length(payload: bytes, at: int) -> tuple[int, int]:
+    """The sum of the bytes up to the first that is below 255, and the offset after them."""
+    length = 0
+    while payload[at] == 255:
+        length += 255
+        at += 1
+    return length + payload[at], at + 1
+
+
+# The command line that a fatbin records beside each PTX or LTO-IR image, for whatever generates its code later.
+#
+# nvcc writes these, and its own linker and the driver read them. nvJitLink ignores them, so cudalink reads them for it.
+# Beside LTO-IR, nvcc writes "-maxreg 32 -ftz=0 -prec_div=1 -prec_sqrt=1 -fmad=0". Beside PTX it writes the assembler's
+# flags, such as "--fmad false -maxrregcount=32".
+
+# The flag for each rule of floating point, and its value where nothing was asked for.
+_FLOAT_RULES = {
+    "ftz": ("ftz", False),
+    "prec_div": ("prec_div", True),
+    "prec_sqrt": ("prec_sqrt", True),
+    "fma": ("fmad", True),
+}
+_REGISTER_CAP = "max_register_count"
+# nvFatbin's documentation has other spellings than nvcc: -fma, -prec-div and -prec-sqrt.
+_FLOAT_FLAG = r"(?<![^\s,])--?(ftz|prec[-_]div|prec[-_]sqrt|fma)d?[= ]+(0|1|false|true)\b"
+_REGISTER_FLAG = r"(?<![^\s,])--?(?:maxreg|maxrregcount)[= ]+([1-9]\d{0,3})\b"
+
+
+def read(command_line: str) -> dict[str, object]:
+    """Return the rules of floating point that are not the usual ones, and the register cap, as options of a link."""
+    flags = re.findall(_FLOAT_FLAG, command_line)
+    rules = {name.replace("-", "_"): value in ("1", "true") for name, value in flags}
+    options: dict[str, object] = {field: value for field, value in rules.items() if value != _FLOAT_RULES[field][1]}
+    if caps := re.findall(_REGISTER_FLAG, command_line):
+        options[_REGISTER_CAP] = int(caps[-1])
+    return options
+
+
+def write(kind: str, options: Mapping[str, object]) -> str:
+    """Return the command line that records these options beside an image. It is empty if there is nothing to record."""
+    cap = options.get(_REGISTER_CAP)
+    words = []
+    if kind == "ptx":
+        if options.get("fma") is False:
+            words.append("--fmad false")
+        if cap:
+            words.append(f"-maxrregcount={cap}")
+    elif kind == "ltoir" and (cap or options.keys() & _FLOAT_RULES.keys()):
+        if cap:
+            words.append(f"-maxreg {cap}")
+        words += [f"-{flag}={options.get(field, usual):d}" for field, (flag, usual) in _FLOAT_RULES.items()]
+    return " ".join(words)
+
+
+# Fatbins, bare or inside a host object.
 
 MAGIC = b"\x50\xed\x55\xba"
 _HEADER = struct.Struct("<4xHHQ")
@@ -49,7 +172,7 @@ class Packed(Image):
             return None
         if not entry.flags & (_LZ4 | _ZSTD):
             return self._payload
-        unpack = packing.unpack_zstd if entry.flags & _ZSTD else packing.unpack_lz4
+        unpack = unpack_zstd if entry.flags & _ZSTD else unpack_lz4
         try:
             data = unpack(self._payload[: entry.packed_size], entry.unpacked_size)
         except ImportError:
@@ -110,7 +233,7 @@ class Packed(Image):
         if not _ENTRY.size <= at <= len(self._header) - _TEXT_PLACE.size:
             return {}
         start, length = _TEXT_PLACE.unpack_from(self._header, at)
-        return recorded_flags.read(self._header[start : start + length].decode("ascii", "replace"))
+        return read(self._header[start : start + length].decode("ascii", "replace"))
 
     def unpacked_size(self) -> int:
         if self._entry.flags & (_LZ4 | _ZSTD):
@@ -164,3 +287,59 @@ def read_object(data: bytes, member: str = "") -> list[Unit]:
     relocatable = read_fatbins(host.section("__nv_relfatbin"), member)
     # After a device link a file has both sections, and the second repeats the first.
     return relocatable or read_fatbins(host.section(".nv_fatbin"), member, whole_program=True)
+
+
+# Static libraries, in the `ar` format.
+
+_MAGIC_SIZE = 8
+_HEADER_SIZE = 60
+_LONGEST_NAME = 4096
+
+
+def read_archive(data: bytes) -> list[Unit]:
+    if data.startswith(b"!<thin>"):
+        raise Damaged("is a thin archive, which holds only the paths of its members; make it without ar's T flag")
+    units = []
+    long_names = b""
+    at = _MAGIC_SIZE
+    while at < len(data):
+        header = data[at : at + _HEADER_SIZE]
+        size = header[48:58].strip()
+        if len(header) < _HEADER_SIZE or not header.endswith(b"`\n") or not size.isdigit():
+            raise Damaged(f"is truncated or damaged: the member header at byte {at} is incomplete")
+        start = at + _HEADER_SIZE
+        end = start + int(size)
+        if end > len(data):
+            raise Damaged(f"is truncated: a member ends at byte {end}, and it has {len(data)}")
+        name = header[:16].rstrip()
+        body = data[start:end]
+        if name == b"//":
+            long_names = body
+        elif name == b"/" and at == _MAGIC_SIZE:
+            _check_index(body, len(data))
+        elif name not in (b"/", b"/SYM64/"):
+            units += _read_member(body, _member_name(name, long_names))
+        # Members start at even offsets.
+        at = end + end % 2
+    return units
+
+
+def _member_name(name: bytes, long_names: bytes) -> str:
+    """A long name is written as a slash and its offset in the table of long names."""
+    if name.startswith(b"/") and name[1:].isdigit():
+        offset = int(name[1:])
+        name = long_names[offset : offset + _LONGEST_NAME].partition(b"\n")[0]
+    return name.rstrip(b"/").decode("utf-8", "replace")
+
+
+def _read_member(body: bytes, name: str) -> list[Unit]:
+    if elf.is_elf64(body) and cubin.is_for_gpu(body):
+        return [Unit((cubin.Cubin(body),), name)]
+    return read_object(body, name)
+
+
+def _check_index(index: bytes, size: int) -> None:
+    """An archive cut between two members looks whole, but for its symbol index."""
+    count = int.from_bytes(index[:4], "big")
+    if count and int.from_bytes(index[4 * count : 4 * count + 4], "big") >= size:
+        raise Damaged("is truncated: its index lists members past its end")

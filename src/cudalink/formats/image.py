@@ -3,9 +3,11 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cudalink.arch import Arch, Release
+
+# What the readers return. None always means "could not be read", never "absent".
 
 # The driver supplies these functions, the names that are reserved for it, and the device runtime's entry points.
 _SUPPLIED_BY_DRIVER = r"vprintf|malloc|free|__assertfail|__cuda_syscall\w*|__profile\w*|(?:cnp|cnpv2|cudaGraph)[A-Z]\w*"
@@ -204,3 +206,19 @@ def __getattr__(name: str) -> object:
     if name != "KernelResources":
         raise AttributeError(name)
     return import_module("cudalink.formats.resources").KernelResources
+
+
+# Following references from name to name, as in a call graph.
+
+Node = TypeVar("Node")
+
+
+def reachable(starts: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """Return the starts, their successors, the successors of those, and so on. The graph may have cycles."""
+    reached: set[Node] = set()
+    pending = list(starts)
+    while pending:
+        if (node := pending.pop()) not in reached:
+            reached.add(node)
+            pending += successors(node)
+    return reached

@@ -4,7 +4,9 @@ import ctypes
 import os
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+# C++ names as the Itanium ABI mangles them, which device code does on every platform.
 
 _SYMBOLS_SHOWN = 20
 
@@ -113,3 +115,155 @@ def quoted(symbol: str) -> str:
     if signature == symbol:
         return f"'{symbol}'"
     return f"'{symbol}' ({signature})"
+
+
+# The parameter types that a mangled name spells.
+
+# A template argument may be the address of an operator, whose name looks like a bracket or a comma.
+_OPERATOR = r"\boperator(<=>|<<=?|>>=?|->\*?|[<>]=?|,)"
+
+
+class ParameterType(NamedTuple):
+    """`passed_as` differs from `declared` for an enumeration. It is None if the name does not settle the type."""
+
+    declared: str
+    passed_as: str | None
+
+
+def of_signature(symbol: str) -> list[ParameterType] | None:
+    """Return the types in the lowered name of `signatures.expression_for`, or None if that name cannot be read."""
+    functions = functions_in(symbol)
+    if len(functions) != 2:
+        return None
+    return list(map(ParameterType, *functions))
+
+
+def functions_in(symbol: str) -> list[list[str]]:
+    """Return the parameter types of each function type that is a template argument of a kernel with no parameters."""
+    arguments = re.fullmatch(r"void [\w:]+<(.*)>\(\)", demangle(symbol))
+    if arguments is None:
+        return []
+    return [_parameters_of(function) or [] for function in _split(arguments[1])]
+
+
+def split_template(spelling: str) -> tuple[str, list[str]]:
+    """Return the name of a type's template and its arguments. Any other type is returned whole, with no arguments."""
+    template, _, rest = spelling.partition("<")
+    # A type that is nested in an instance, such as A<int>::B<int>, splits into several items here.
+    if not rest.endswith(">") or len(_split(spelling.replace(">::", ">,"))) > 1:
+        return spelling, []
+    return template, _split(rest[:-1])
+
+
+def of_kernel(symbol: str) -> list[ParameterType] | None:
+    """Return the types that a kernel's own symbol spells, or None for an extern "C" kernel."""
+    signature = demangle(symbol)
+    declared = _parameters_of(signature)
+    if declared is None:
+        return None
+    # Only a template's symbol has the result's type, and only there can a type be left to work out.
+    is_template = " " in signature.replace("(anonymous namespace)", "").partition("(")[0]
+    return [ParameterType(name, None if is_template and _may_be_dependent(name) else name) for name in declared]
+
+
+def _may_be_dependent(spelling: str) -> bool:
+    return not spelling.endswith("*") and ("::" in spelling or "decltype" in spelling)
+
+
+def _parameters_of(function: str) -> list[str] | None:
+    """Return the items in the last pair of parentheses of a function or of its type."""
+    function = function.strip().removesuffix(" noexcept")
+    if not function.endswith(")"):
+        return None
+    depth = 0
+    for at in reversed(range(len(function))):
+        depth += (function[at] == ")") - (function[at] == "(")
+        if depth == 0:
+            return _split(function[at + 1 : -1])
+    return None
+
+
+def _split(listed: str) -> list[str]:
+    """Split a list at its outermost commas. Within parentheses, an angle bracket may be an operator."""
+    items = []
+    start = parentheses = angles = 0
+    without_operators = re.sub(_OPERATOR, lambda found: " " * len(found[0]), listed)
+    for at, character in enumerate(without_operators):
+        parentheses += (character in "({") - (character in ")}")
+        if not parentheses:
+            angles += (character == "<") - (character == ">")
+        if character == "," and not (parentheses or angles):
+            items.append(listed[start:at].strip())
+            start = at + 1
+    return [*items, listed[start:].strip()] if listed else []
+
+
+# Spelling library types as a user writes them. A demangler adds inline namespaces and default template arguments.
+
+# These match the namespaces of libcu++ and of PyTorch's accessors, which differ between releases.
+STD = r"cuda::std::(?:__\w+::)*"
+TORCH = r"(?:at|torch::headeronly)::(?:detail::)?"
+DYNAMIC_EXTENT = 2**64 - 1
+
+_DYNAMIC = "cuda::std::dynamic_extent"
+_INDEX_BITS = {"int": 32, "long": 64, "long long": 64}
+
+
+def as_written(demangled: str) -> str:
+    """Return a demangled type in its usual spelling, such as ``cuda::std::span<const float>``."""
+    if "::" not in demangled:
+        return demangled
+    spelling = re.sub(r"\b(cuda::(?:std::)?)__\d+::", r"\1", demangled)
+    # A qualifier or a star may follow the template's arguments.
+    end = spelling.rfind(">") + 1
+    template, arguments = split_template(spelling[:end])
+    if not arguments or not re.fullmatch(r"[\w:]+", template):
+        return spelling
+    template, shorter = _shortened(template, list(map(as_written, arguments)))
+    return f"{template}<{', '.join(shorter)}>{spelling[end:]}"
+
+
+def _shortened(template: str, arguments: list[str]) -> tuple[str, list[str]]:
+    """Return the usual alias of a template and the arguments of that alias, without those that have their default."""
+    if template == "cuda::std::span":
+        element, extent = arguments
+        return template, _without_defaults([_const_first(element), _number(extent)], [_DYNAMIC])
+    if template == "cuda::std::extents":
+        index, *lengths = map(_number, arguments)
+        if set(lengths) == {_DYNAMIC}:
+            return "cuda::std::dextents", [index, str(len(lengths))]
+        return template, [index, *lengths]
+    if template == "cuda::std::mdspan":
+        element, *others = arguments
+        defaults = ["cuda::std::layout_right", f"cuda::std::default_accessor<{element}>"]
+        return template, _without_defaults([_const_first(element), *others], defaults)
+    if re.fullmatch(f"{TORCH}GenericPackedTensorAccessor", template) and len(arguments) >= 4:
+        # Recent releases have two more template arguments before these four.
+        element, rank, traits, index = arguments[-4:]
+        if index in _INDEX_BITS:
+            own = [_const_first(element), _number(rank), re.sub(f"^{TORCH}", "", traits)]
+            return f"PackedTensorAccessor{_INDEX_BITS[index]}", _without_defaults(own, ["DefaultPtrTraits"])
+    return template, arguments
+
+
+def _without_defaults(arguments: list[str], defaults: list[str]) -> list[str]:
+    """Remove the last arguments, for as long as they equal the last defaults."""
+    for default in reversed(defaults):
+        if arguments[-1] != default:
+            break
+        arguments = arguments[:-1]
+    return arguments
+
+
+def _const_first(element: str) -> str:
+    if element.endswith(" const") and not element.endswith("* const"):
+        return f"const {element.removesuffix(' const')}"
+    return element
+
+
+def _number(argument: str) -> str:
+    """Return a number such as "3ul" without its suffix. Any other argument is returned unchanged."""
+    digits = argument.rstrip("ul")
+    if not digits.isdigit():
+        return argument
+    return _DYNAMIC if int(digits) == DYNAMIC_EXTENT else digits

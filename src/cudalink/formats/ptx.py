@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Value, Variable
-from cudalink.formats.reachability import reachable
+from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Value, Variable, reachable
 from cudalink.formats.text import release_in
 
 _COMMENT = rb"//[^\r\n]*+|(?s:/\*.*?(?:\*/|\Z))"

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cudalink.formats import names
-from cudalink.formats.cubin import Cubin
-from cudalink.formats.nv_info import Attribute, records
+from cudalink.formats.cubin import Attribute, Cubin, records
 
 _UNBOUNDED = 0xFFFFFFFF
 # From sm_90, the section of a finished kernel starts with these bytes, which ptxas and the driver do not count.

@@ -1,9 +1,13 @@
 """Text as people save it, turned into the plain UTF-8 with LF that the compilers want."""
 
 import re
+import struct
+from collections.abc import Sequence
 
 from cudalink.arch import Release
 from cudalink.formats.image import Damaged
+
+# Text as people save it, turned into the plain UTF-8 with LF that the compilers want.
 
 
 def _encoding_of(data: bytes) -> str:
@@ -78,3 +82,21 @@ def release_in(data: bytes) -> Release | None:
     if match is None:
         return None
     return int(match[1]), int(match[2])
+
+
+# A list of byte strings as cudalink stores it: a count, the sizes, then the items.
+
+
+def pack_list(items: Sequence[bytes]) -> bytes:
+    sizes = struct.pack(f"<Q{len(items)}Q", len(items), *map(len, items))
+    return b"".join([sizes, *items])
+
+
+def unpack_list(data: bytes) -> list[bytes]:
+    count = int.from_bytes(data[:8], "little")
+    at = 8 + 8 * count
+    items = []
+    for size in struct.unpack_from(f"<{count}Q", data, 8):
+        items.append(data[at : at + size])
+        at += size
+    return items

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudalink.formats import elf, instructions
-from cudalink.formats.call_graph import functions_of_kernels
-from cudalink.formats.cubin import Cubin
-from cudalink.formats.reachability import reachable
+from cudalink.formats import elf, launch_needs, ptx
+from cudalink.formats.cubin import Cubin, functions_of_kernels
+from cudalink.formats.image import reachable
+
+# The __device__, __constant__ and __managed__ variables of a finished cubin, and the kernels that refer to them.
 
 _ZEROED, _INITIALISED, _CONSTANT = ".nv.global", ".nv.global.init", ".nv.constant3"
 # This bit of a symbol's st_other marks a __managed__ variable.
@@ -97,9 +98,125 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
 
 def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> Iterator[str]:
     """Yield the symbols whose addresses a function reads from the table. Unknown instructions may read any."""
-    if not table or cubin.arch is None or not instructions.is_readable(cubin.arch):
+    if not table or cubin.arch is None or not launch_needs.is_readable(cubin.arch):
         yield from table.values()
         return
-    for bank, offset in instructions.constants_read(cubin.elf.content(code)):
+    for bank, offset in launch_needs.constants_read(cubin.elf.content(code)):
         if bank == _ADDRESS_BANK and offset in table:
             yield table[offset]
+
+
+# Which variables a kernel uses and which it may change, read from the PTX that a compiler wrote.
+#
+# PTX does not mark a variable as const. So the address of each variable is followed through registers and calls, to the
+# instructions that store or load through it. An address that is stored in memory at run time is not followed further.
+
+# Line numbers and labels end in no semicolon, and so would run into the next instruction.
+_NOT_INSTRUCTIONS = re.compile(r"^\s*\.(?:loc|file)\b[^\n]*|^\s*[\w$]+:(?!:)", re.MULTILINE)
+_NAMES = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
+_INSTRUCTION = re.compile(r"[\s{}]*(?:@!?[\w%$]+\s+)?([a-z][\w.:]*)\s+(.*)", re.DOTALL)
+_CALL = re.compile(r"(?:\(([^()]*)\)\s*,\s*)?([\w$%]+)\s*(?:,\s*\(([^()]*)\))?")
+_ADDRESS = re.compile(r"\[\s*([\w$%]+)")
+# The result of one of these instructions can point into the same variable as an operand does.
+_KEEP_ADDRESS = ("mov", "cvta", "add", "mad", "selp", "and", "or")
+# These write through their first address.
+_STORES = ("st", "atom", "red", "cp", "multimem", "wmma.store")
+
+
+class VariableUses(NamedTuple):
+    """The variables of one kernel, by their stable names.
+
+    The compiler reads the variables in `read_only` through the read-only cache, as it does for const variables.
+    """
+
+    used: frozenset[str]
+    written: frozenset[str]
+    read_only: frozenset[str]
+
+
+def read_uses(text: bytes, kernel: str) -> VariableUses | None:
+    """Return the variables that the kernel with this stable name uses, or None if the PTX lacks that kernel."""
+    references = ptx.References(text)
+    starts = [name for name in references.kernels if stable_name(name) == kernel]
+    if not starts:
+        return None
+    reached = reachable(starts, lambda name: references.names_used_by.get(name, ()))
+    addresses = _Addresses(references)
+    for function in reached - references.variables:
+        addresses.read_function(function)
+    used = reached & references.variables
+    written, read_only = set(), set()
+    for name in used:
+        holders = addresses.holders_of(name)
+        if holders & addresses.stored_through:
+            written.add(name)
+        if holders & addresses.read_only_through:
+            read_only.add(name)
+    return VariableUses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
+
+
+class _Addresses:
+    """Tracks how addresses are copied. A *holder* of an address is a variable, a register, a parameter or a result."""
+
+    def __init__(self, references: ptx.References) -> None:
+        self._references = references
+        self._copied_to: dict[str, set[str]] = defaultdict(set)
+        self._loaded_into: dict[str, set[str]] = defaultdict(set)
+        self.stored_through: set[str] = set()
+        self.read_only_through: set[str] = set()
+
+    def read_function(self, function: str) -> None:
+        """Note what each instruction of a function does with addresses."""
+        variables = self._references.variables & self._references.names_used_by.get(function, set())
+
+        def holder(name: str) -> str:
+            if name in variables or name.startswith(f"{function}_param_"):
+                return name
+            return f"{function} {name}"
+
+        # Every call declares its arguments and its result anew, under the same names.
+        arguments: dict[str, list[str]] = defaultdict(list)
+        results: dict[str, str] = {}
+        for operation, operands in _instructions(self._references.body_of(function)):
+            names = [holder(name) for name in _NAMES.findall(operands)]
+            address = _ADDRESS.search(operands)
+            kind = operation.partition(".")[0]
+            if kind == "call" and (call := _CALL.match(operands)):
+                for position, argument in enumerate(_NAMES.findall(call[3] or "")):
+                    self._copy(arguments[holder(argument)], [f"{call[2]}_param_{position}"])
+                arguments.clear()
+                results = {holder(name): f"{call[2]} func_retval0" for name in _NAMES.findall(call[1] or "")}
+            elif address is None:
+                if kind in _KEEP_ADDRESS:
+                    self._copy(names[1:], names[:1])
+            elif operation.startswith("st.param"):
+                arguments[names[0]] += names[1:]
+                self._copy(names[1:], names[:1])
+            elif operation.startswith("ld.param"):
+                self._copy([results.get(names[-1], names[-1])], names[:-1])
+            elif kind == "ld":
+                self._loaded_into[holder(address[1])].update(names[:-1])
+                if ".nc." in operation:
+                    self.read_only_through.add(holder(address[1]))
+            elif operation.startswith(_STORES):
+                self.stored_through.add(holder(address[1]))
+
+    def _copy(self, sources: list[str], targets: list[str]) -> None:
+        for source in sources:
+            self._copied_to[source].update(targets)
+
+    def holders_of(self, variable: str, visiting: tuple[str, ...] = ()) -> set[str]:
+        """Return the holders that may have an address within the variable, including those loaded from a pointer."""
+        starts = [variable]
+        for pointer in self._references.variables.difference(visiting):
+            if variable in self._references.names_used_by.get(pointer, ()):
+                for address in self.holders_of(pointer, (*visiting, pointer)):
+                    starts += self._loaded_into[address]
+        return reachable(starts, self._copied_to.__getitem__)
+
+
+def _instructions(body: str) -> Iterator[tuple[str, str]]:
+    """Yield the operation and the operands of each instruction."""
+    for statement in _NOT_INSTRUCTIONS.sub("", body).split(";"):
+        if match := _INSTRUCTION.match(statement):
+            yield match[1], match[2]

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from cudalink.integrations import stand_ins
+from cudalink.integrations import patching
 from cudalink.integrations.patching import Obstacle, Patch, Swap
 
 __all__ = ["counters", "install", "uninstall"]
@@ -35,5 +35,5 @@ def _swaps() -> list[Swap]:
     version = getattr(core, "__version__", "older")
     if not version.startswith(_KNOWN_SERIES):
         raise Obstacle(f"cudalink can patch cuda-core {_KNOWN_SERIES}x, and this is {version}")
-    ours = stand_ins.make(_patch.count)
+    ours = patching.make(_patch.count)
     return [Swap(core.Program, ours.program), Swap(core.Linker, ours.linker)]

@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 
 from cudalink.arch import Arch, every_arch
 from cudalink.backends.base import Result
-from cudalink.build import build
-from cudalink.build.caches import Caches, default_caches, directory, is_default_off
 from cudalink.bundles import active_spools
-from cudalink.cache.stores.base import tier_of
-from cudalink.cache.stores.disk import default_directory
+from cudalink.cache.base import tier_of
+from cudalink.cache.disk import default_directory
 from cudalink.errors import CompileError, InputError
 from cudalink.formats.source import Source
 from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.options.program import DEFAULT_NAME, read_settings
 from cudalink.options.settings import Settings
-from cudalink.plans.compile import CompileInputs, CompileRequest, may_read_headers, request_for
-from cudalink.plans.sources import read_companions, read_source
+from cudalink.pipeline import build
+from cudalink.pipeline.caches import Caches, default_caches, directory, is_default_off
+from cudalink.plans.compile import (
+    CompileInputs,
+    CompileRequest,
+    may_read_headers,
+    read_companions,
+    read_source,
+    request_for,
+)
 from cudalink.toolchain import driver
 
 __all__ = ["counters", "install", "uninstall"]

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from cudalink.arch import Arch
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvvm import Nvvm
-from cudalink.build import build
-from cudalink.build.caches import resolve_caches
-from cudalink.checks.compiles import check_compile
 from cudalink.formats.source import Source
-from cudalink.integrations import stand_ins
+from cudalink.integrations import patching
 from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.linker import Linker
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Flag, Settings
+from cudalink.pipeline import build
+from cudalink.pipeline.caches import resolve_caches
 from cudalink.plans import Plan, Toolchain
+from cudalink.plans.compile import check_compile
 from cudalink.toolchain import libraries
 
 __all__ = ["counters", "install", "uninstall"]
@@ -68,7 +68,7 @@ def _swaps() -> list[Swap]:
     # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
     for library in ("nvrtc", "nvvm"):
         libraries.try_load(library)
-    ours = stand_ins.make(_patch.count)
+    ours = patching.make(_patch.count)
     return [
         Swap(theirs["Linker"], ours.linker),
         Swap(theirs["Program"], ours.program),

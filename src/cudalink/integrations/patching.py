@@ -1,13 +1,20 @@
 """Putting our objects in the place of another package's, and taking them out again."""
 
+import abc
 import collections
+import contextlib
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
-from cudalink.errors import warn
+from cudalink.errors import CUDAError, InputError, LinkError, NVRTCError, catchable_as, warn
+from cudalink.linker import Linker as OurLinker
+from cudalink.program import Program as OurProgram
+
+# Putting our objects in the place of another package's, and taking them out again.
 
 
 class Swap(NamedTuple):
@@ -73,3 +80,101 @@ class Patch:
             if issubclass(type(module), types.ModuleType) and self._covers(name):
                 # The usual way to its names would make a lazy module load.
                 yield object.__getattribute__(module, "__dict__")
+
+
+# A Program and a Linker that are cudalink's inside, and give cuda.core's objects, enumerations and exceptions.
+
+_THEIR_ERRORS = "cuda.core._utils.cuda_utils"
+_STEP_OF_LANGUAGE = {"c++": "nvrtc", "nvvm": "nvvm", "ptx": "link"}
+
+
+class StandIns(NamedTuple):
+    program: type
+    linker: type
+
+
+class _AlsoTheirs(abc.ABCMeta):
+    """An object that cuda.core made before the patch is still an instance of the name that it was made by."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return super().__instancecheck__(instance) or isinstance(instance, vars(cls).get("_original", ()))
+
+
+def _their_member(enumeration: str, value: object) -> Any:
+    """Releases of cuda.core from before its enumerations have plain strings."""
+    if value is None:
+        return None
+    return getattr(import_module("cuda.core.typing"), enumeration, str)(str(value))
+
+
+@contextlib.contextmanager
+def _catchable(*, is_link: bool) -> Iterator[None]:
+    try:
+        yield
+    except CUDAError as error:
+        blend = catchable_as(error, f"{_THEIR_ERRORS}:{'NVRTCError' if isinstance(error, NVRTCError) else 'CUDAError'}")
+        # What our checks refuse, cuda.core leaves to nvJitLink.
+        if is_link and isinstance(error, InputError | LinkError):
+            blend = catchable_as(blend, "cuda.bindings.nvjitlink:nvJitLinkError")
+        raise blend from None
+
+
+def _class_of_cuda_core(name: str) -> object:
+    """cuda.core's own class, even if an integration has replaced it."""
+    current = getattr(import_module("cuda.core"), name)
+    return getattr(current, "_original", current)
+
+
+def make(count: Callable[[str], None]) -> StandIns:
+    """`count` is told of each "nvrtc", "nvvm" and "link" step."""
+
+    class Program(OurProgram, metaclass=_AlsoTheirs):
+        __doc__ = OurProgram.__doc__
+        _original = _class_of_cuda_core("Program")
+
+        def __init__(self, code: Any, code_type: Any, options: Any = None, **keywords: Any) -> None:
+            # An empty source is how numba's users attach module callbacks, and deserves no warning.
+            if str(code_type).lower() == "c++" and isinstance(code, str) and not code.strip():
+                code = "//"
+            with _catchable(is_link=str(code_type).lower() == "ptx"):
+                super().__init__(code, code_type, options, **keywords)
+            if self._linker is not None:
+                self._linker._expects_a_kernel = False
+
+        def compile(self, *arguments: Any, **keywords: Any) -> Any:
+            count(_STEP_OF_LANGUAGE[self._kind])
+            with _catchable(is_link=self._kind == "ptx"):
+                return super().compile(*arguments, **keywords).to_cuda_core()
+
+        @property
+        def backend(self) -> Any:
+            return _their_member("CompilerBackendType", super().backend)
+
+        @property
+        def pch_status(self) -> Any:
+            return _their_member("PCHStatusType", super().pch_status)
+
+    class Linker(OurLinker, metaclass=_AlsoTheirs):
+        __doc__ = OurLinker.__doc__
+        _original = _class_of_cuda_core("Linker")
+        # Front ends link a lone device function to inspect it, and never launch the result.
+        _expects_a_kernel = False
+
+        def __init__(self, *object_codes: Any, **keywords: Any) -> None:
+            with _catchable(is_link=True):
+                super().__init__(*object_codes, **keywords)
+
+        def link(self, *arguments: Any, **keywords: Any) -> Any:
+            count("link")
+            with _catchable(is_link=True):
+                return super().link(*arguments, **keywords).to_cuda_core()
+
+        @classmethod
+        def which_backend(cls) -> Any:
+            return _their_member("CompilerBackendType", super().which_backend())
+
+        @property
+        def backend(self) -> Any:
+            return _their_member("CompilerBackendType", super().backend)
+
+    return StandIns(Program, Linker)

@@ -18,19 +18,17 @@ from typing import Any, NamedTuple
 
 from cudalink import object_code
 from cudalink.arch import Arch
-from cudalink.build.caches import Caches
 from cudalink.errors import CompileError, DriverError, InputError, InputTypeError
-from cudalink.formats.entry_points import EntryPoint
+from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.variables import Variable, stable_name
 from cudalink.kernel import contexts
-from cudalink.kernel.compilations import Compilation, Compilations
-from cudalink.kernel.compiler import KernelCompiler
-from cudalink.kernel.description import Description, describe, find_symbol
+from cudalink.kernel.compilations import Compilation, Compilations, GroupMember, KernelCompiler
 from cudalink.kernel.errors import Refused, WrongCall, explain
-from cudalink.kernel.groups import GroupMember
 from cudalink.kernel.loading import Module
+from cudalink.kernel.signature import Description, describe, find_symbol
 from cudalink.kernel.variables import bytes_of, check_value, must_be_written
 from cudalink.object_code import ObjectCode
+from cudalink.pipeline.caches import Caches
 from cudalink.program import Program
 from cudalink.toolchain import driver
 

@@ -8,23 +8,293 @@ of a template with which it shares a variable.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import re
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING
 
 from cudalink import object_code
 from cudalink.arch import Arch
-from cudalink.build.caches import Caches
-from cudalink.errors import InputError
-from cudalink.formats.variables import stable_name
-from cudalink.includes.manifest import NO_LIST, Manifest
-from cudalink.kernel.compiler import KernelCompiler
-from cudalink.kernel.description import find_symbol
-from cudalink.kernel.groups import GroupMember, KernelGroup
-from cudalink.kernel.loading import Loader
+from cudalink.backends import diagnostics, nvrtc
+from cudalink.cpp.manifest import NO_LIST, Manifest
+from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, InputError, NVRTCError, ToolchainError, warn
+from cudalink.formats import names
+from cudalink.formats.variables import Variable, stable_name
+from cudalink.kernel.loading import Loader, Module
+from cudalink.kernel.signature import find_symbol
+from cudalink.kernel.variables import SharedVariables, listed
 from cudalink.object_code import ObjectCode
+from cudalink.pipeline import build
+from cudalink.pipeline.caches import CacheArgument, Caches
+from cudalink.plans.compile import request_for
 from cudalink.program import Program
+from cudalink.typing import CompilerBackendType
+
+if TYPE_CHECKING:
+    from cudalink.formats.variables import VariableUses
+
+
+# Compiling a Program for one kernel, so that the result has the kernel and its signature.
+
+_NEEDS_DEVICE_RUNTIME = r"device-side kernel launch|requires separate compilation|Unresolved extern function '_*cuda"
+# NVRTC reports a fault in a name expression as one in this file.
+_NAME_MAP = "__nv_name_map"
+_IN_FULL = "Name a __global__ function, with its namespaces."
+_ADVICE = {
+    "overloaded": "Ask for an overload by its symbol, or by a cast such as '(void (*)(int))scale'.",
+    "template": "A template needs all its arguments, as in 'scale<float>'.",
+}
+
+
+class KernelCompiler:
+    """Compiles a Program for a Kernel. It works on its own copy of the Program, so the user may close the original.
+
+    With a `gpu`, it compiles for that kind of GPU in place of the Program's architecture.
+    """
+
+    def __init__(self, program: Program, caches: Caches, gpu: Arch | None = None) -> None:
+        self._program = program._copy_for_kernel(gpu)
+        self._caches = caches
+        self.texts = program._texts()
+        self.is_for_any_gpu = "arch" not in program._settings.fields
+
+    @property
+    def manifest(self) -> Manifest:
+        """Return the headers that the latest compile read."""
+        return self._program._manifest or Manifest({}, {})
+
+    def for_gpu(self, gpu: Arch) -> KernelCompiler:
+        """Return a compiler of the same source and options for another kind of GPU."""
+        return KernelCompiler(self._program, self._caches, gpu)
+
+    def report_pch_status(self, original: Program) -> None:
+        """Give the user's Program the `pch_status` of the latest compile, as if that Program had compiled."""
+        original._pch_status = self._program.pch_status
+
+    def compile(self, name: str) -> ObjectCode:
+        """Compile for a kernel's name. If the source calls the device runtime, the result is relocatable."""
+        program = self._program
+        if program._inputs is None or "relocatable_device_code" in program._settings.values:
+            return compile_for(program, name, self._caches)
+        try:
+            return compile_for(program, name, self._caches)
+        except NVRTCError as error:
+            if not re.search(_NEEDS_DEVICE_RUNTIME, error.log):
+                raise
+        except (ForbiddenMiss, ToolchainError):
+            # A failed compile is not stored, so a bundle or a cache may have only the relocatable build.
+            with contextlib.suppress(CUDAError):
+                return self._compile_relocatable(name)
+            raise
+        return self._compile_relocatable(name)
+
+    def compile_ptx(self, name: str) -> bytes | None:
+        """Return PTX that has the kernel, or None if neither a cache nor the compiler can give such PTX."""
+        inputs = self._program._inputs
+        if inputs is None:
+            return None
+        inputs = inputs._replace(settings=inputs.settings.without("link_time_optimization"))
+        # A symbol, or a name that lacks its namespaces, is not a valid name expression.
+        for expressions in ((name,), ()):
+            with contextlib.suppress(CUDAError):
+                # The PTX is never loaded, so the driver's version does not matter.
+                request = request_for(inputs, "ptx", expressions, driver=None)
+                return build(request.without_warnings(), self._caches).result.code
+        return None
+
+    def _compile_relocatable(self, name: str) -> ObjectCode:
+        self._program._make_relocatable()
+        return self.compile(name)
+
+
+def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode:
+    """Compile a program for one kernel.
+
+    The types of the kernel's parameters are in the result's `symbol_mapping`, so caches, bundles and pickles keep them.
+    """
+    target = program._target_to_run()
+    if program.backend != CompilerBackendType.NVRTC or name.startswith("_Z"):
+        return program.compile(target, cache=cache)
+    expressions = [name] if program._settings.get("std") == "c++03" else [name, nvrtc.expression_for(name)]
+    try:
+        return program.compile(target, expressions, cache=cache)
+    except NVRTCError as error:
+        errors = diagnostics.errors_in(error.log)
+        if not errors or any(found.file != _NAME_MAP for found in errors):
+            raise
+        problem = errors[0].message
+    except ToolchainError:
+        if code := _recorded_plainly(program, name, cache):
+            return code
+        raise
+    return _compile_plainly(program, name, problem, cache)
+
+
+def _recorded_plainly(program: Program, name: str, cache: CacheArgument) -> ObjectCode | None:
+    """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters."""
+    with contextlib.suppress(ToolchainError):
+        code = program.compile(program._target_to_run(), cache=cache)
+        symbols = names.symbols_named(name, code.info.kernels or (), {})
+        if len(symbols) == 1 and symbols[0].startswith("_Z"):
+            return code
+    return None
+
+
+def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgument) -> ObjectCode:
+    """Compile for a name that C++ refuses. Warn if exactly one kernel has the name, and otherwise raise."""
+    code = None
+    # Without its host code, a file of templates has no kernel, which is an error.
+    with contextlib.suppress(CompileError):
+        code = program.compile(program._target_to_run(), cache=cache)
+    kernels = (code.info.kernels if code else None) or ()
+    symbols = names.symbols_named(name, kernels, {})
+    if code is not None and len(symbols) == 1:
+        warn(
+            f"C++ does not take '{name}' for a kernel ({problem}), which costs a compile each time. "
+            f"Write its namespaces, or if it is overloaded, ask for its symbol: {names.quoted(symbols[0])}."
+        )
+        return code
+    sentences = [f"'{name}' does not name a kernel of '{program._name}': {problem}."]
+    if kernels:
+        sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
+    sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _IN_FULL))
+    raise InputError(" ".join(sentences))
+
+
+# Detecting Kernels that are meant to share a variable, but would each get a copy in a module of their own.
+
+# Libraries and the compiler add hundreds of constants to a cubin. A user's variable may have such a name too, so
+# these variables count only if the PTX shows a store to them.
+_LIBRARY_PREFIXES = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__")
+# These are the tables of the maths functions and the texts of asserts, which are never worth a compile to PTX.
+_COMPILER_PREFIXES = ("__cudart", "__unnamed", "__const")
+
+
+class KernelGroup:
+    """The Kernels that were compiled from the same source and headers, and so are meant to share their variables."""
+
+    def __init__(self) -> None:
+        self.variables = SharedVariables()
+        self._members: dict[Arch | None, dict[tuple[Module, str], GroupMember]] = defaultdict(dict)
+        self._lock = threading.Lock()
+
+    def add(self, member: GroupMember, gpu: Arch | None = None) -> None:
+        """Add a kernel, or raise if it would get its own copy of a variable that it has to share.
+
+        `gpu` is None for a kernel's first build. A build for another kind of GPU is compared only with that kind's.
+        """
+        with self._lock:
+            members = self._members[gpu]
+            if (member.module, member.symbol) not in members:
+                _check_separate_copies(member, members.values())
+                members[member.module, member.symbol] = member
+
+
+class GroupMember:
+    """A kernel in a module, and the variables in global memory that it uses.
+
+    `compile_ptx` returns the kernel's PTX, or None if there is no way to get it. That may cost a compile.
+    """
+
+    def __init__(self, name: str, module: Module, symbol: str, compile_ptx: Callable[[], bytes | None]) -> None:
+        self.name = name
+        self.module = module
+        self.symbol = symbol
+        self._compile_ptx = compile_ptx
+
+    def is_built_with(self, other: GroupMember) -> bool:
+        """Return whether this kernel's module also contains the other kernel."""
+        return stable_name(other.symbol) in self.module.kernels_by_stable_name
+
+    @functools.cached_property
+    def candidates(self) -> dict[str, Variable]:
+        """Return the variables in global memory that the kernel's machine code may refer to, by stable name.
+
+        Machine code does not show which variables are const, so only the plainest constants are left out.
+        """
+        reached = self.module.reached_from(self.symbol) - {self.symbol}
+        # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
+        variables = [self.module.variables[symbol] for symbol in reached if symbol in self.module.variables]
+        return {
+            stable_name(variable.symbol): variable
+            for variable in variables
+            if not variable.is_constant and not _is_library_constant(variable)
+        }
+
+    @functools.cached_property
+    def uses(self) -> VariableUses:
+        """Return which variables the kernel uses and which it may write.
+
+        That is read from PTX. If there is no PTX, every variable that starts as zeros is assumed to be written.
+        """
+        from cudalink.formats.variables import VariableUses, read_uses
+
+        ptx = self._compile_ptx()
+        if uses := ptx and read_uses(ptx, stable_name(self.symbol)):
+            return uses
+        zeroed = frozenset(name for name, variable in self.candidates.items() if _awaits_a_value(variable))
+        return VariableUses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
+
+
+def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -> None:
+    """Raise if the new kernel and a different kernel in another module would each have their own copy of a variable.
+
+    Two instances of one template get only a warning, because a program often runs just one of its instances.
+    """
+    warning = None
+    for other in earlier:
+        if other.module is new.module or not (candidates := new.candidates.keys() & other.candidates.keys()):
+            continue
+        in_both = {name: new.candidates[name] for name in candidates & new.uses.used & other.uses.used}
+        changing = in_both.keys() & (new.uses.written | other.uses.written)
+        if names.plain_name(new.symbol) == names.plain_name(other.symbol):
+            if changing and warning is None:
+                warning = _about_copies(new, other, [in_both[name] for name in changing])
+            continue
+        # A variable with no initial value is presumably written somewhere, unless it is const or an empty struct.
+        changing |= {name for name, variable in in_both.items() if _awaits_a_value(variable) and variable.size > 1} - (
+            new.uses.read_only | other.uses.read_only
+        )
+        if changing:
+            raise InputError(_about_copies(new, other, [in_both[name] for name in changing]))
+    if warning:
+        warn(warning)
+
+
+def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[Variable]) -> str:
+    """Return the message about separate copies, with the ways to get one copy."""
+    reorder = ""
+    # Every compile contains the plain kernels, so they can join the compile of a template that was made first.
+    if new.is_built_with(other) and not other.is_built_with(new):
+        reorder = f"make the Kernel for {new.name} first if it is the only instance, or "
+    return (
+        f"{other.name} and {new.name} are built apart, so each gets its own copy of {listed(variables)}, and neither "
+        f"sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly in the "
+        "source. If separate copies are right, make a Program for each."
+    )
+
+
+def _is_library_constant(variable: Variable) -> bool:
+    """Detect a table of the compiler, or an empty object of a library such as a tag."""
+    name = _outer_name(variable.symbol)
+    return name.startswith(_COMPILER_PREFIXES) or (variable.size == 1 and name.startswith(_LIBRARY_PREFIXES))
+
+
+def _awaits_a_value(variable: Variable) -> bool:
+    """Detect a variable of the user's that starts as zeros, and so is presumably written somewhere."""
+    return variable.starts_as_zeros and not _outer_name(variable.symbol).startswith(_LIBRARY_PREFIXES)
+
+
+def _outer_name(symbol: str) -> str:
+    """Return a variable's C++ name, or for a static in a function, the name of that function."""
+    return names.plain_name(symbol.replace("_ZZ", "_Z", 1))
+
+
+# Choosing the code that each Kernel of a Program or an ObjectCode runs in.
 
 _creation_lock = threading.Lock()
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from cudalink import formats
 from cudalink.arch import Release, dotted
-from cudalink.build.caches import resolve_caches
-from cudalink.build.installed import read_override
 from cudalink.errors import CUDAError, InputError, MissingPackage, ToolchainError, catchable_as
 from cudalink.formats import names
 from cudalink.formats.image import Image, archs_of, images_of
 from cudalink.formats.source import Source, about_wrong_gpu
 from cudalink.object_code import SymbolMapping
+from cudalink.pipeline.caches import resolve_caches
+from cudalink.pipeline.installed import read_override
 from cudalink.plans import Override
-from cudalink.toolchain import driver, numbers, probe, wheels
-from cudalink.toolchain.fit import check_major
+from cudalink.toolchain import driver, probe, process, wheels
+from cudalink.toolchain.libraries import check_major
 from cudalink.typing import CompilerBackendType
 
 
@@ -131,7 +131,7 @@ def _needs_assembling(image: Image, installed: Release) -> bool:
     if image.kind != "ptx":
         return False
     # The driver assembles PTX as late as the first launch, under whatever locale the caller then has.
-    return numbers.has_decimal_comma() or (image.needs is not None and image.needs > installed)
+    return process.has_decimal_comma() or (image.needs is not None and image.needs > installed)
 
 
 def _assembler(label: str, image: Image, installed: Release) -> Override:

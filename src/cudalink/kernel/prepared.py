@@ -28,10 +28,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from cudalink.formats.cpp_types import POINTER_SIZE
-from cudalink.kernel import arrays, contexts, converters, numerics, shapes, streams, structs
+from cudalink.kernel import arrays, contexts, converters, numerics, shapes, structs
 from cudalink.kernel.arrays import DeviceArray, Framework, KnownClass, strided
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.functions import LAUNCH_CONFIG, Call, Configuration, Function
+from cudalink.kernel.loading import LAUNCH_CONFIG, Call, Configuration, Function
 from cudalink.kernel.signature import Arguments, ArgumentValue, Path
 from cudalink.toolchain import driver
 
@@ -461,7 +461,7 @@ def _emit_stream(text: _LauncherText, call: Call, arguments: Arguments, device: 
         text.require("stream is None")
         frameworks = {array.framework for array in given} if given else _emit_default_streams(text, device)
         handles += [f"{text.constant(framework.stream_getter(device))}()" for framework in frameworks if framework]
-    handle = text.variable(handles.pop() if handles else str(streams.DEFAULT_STREAM))
+    handle = text.variable(handles.pop() if handles else str(contexts.DEFAULT_STREAM))
     for other in handles:
         text.require(f"{other} == {handle}")
     return handle
@@ -470,12 +470,12 @@ def _emit_stream(text: _LauncherText, call: Call, arguments: Arguments, device: 
 def _emit_user_stream(text: _LauncherText, example: object, device: int) -> str:
     """Generate the lines that read the `stream` keyword, and return the name of its handle."""
     text.require_class("stream", example)
-    handle, _ = streams.read_stream(example)
+    handle, _ = contexts.read_stream(example)
     if handle >= contexts.LOWEST_HOST_ADDRESS and callable(getattr(example, "__cuda_stream__", None)):
         text.add("_, user_stream = stream.__cuda_stream__()")
         text.require(f"user_stream >= {contexts.LOWEST_HOST_ADDRESS}")
     else:
-        text.add(f"user_stream, stream_device = {text.constant(streams.read_stream)}(stream)")
+        text.add(f"user_stream, stream_device = {text.constant(contexts.read_stream)}(stream)")
         text.require(f"stream_device is None or stream_device == {device}")
     return "user_stream"
 
@@ -485,10 +485,10 @@ def _emit_default_streams(text: _LauncherText, device: int) -> list[Framework]:
 
     This is for a call with no arrays. Return the other frameworks, whose current stream the launch goes on.
     """
-    current = streams.current_streams(device)
+    current = contexts.current_streams(device)
     for framework in arrays.FRAMEWORKS:
-        if current.get(framework) == streams.DEFAULT_STREAM:
+        if current.get(framework) == contexts.DEFAULT_STREAM:
             text.require(f"not {text.constant(framework.stream_getter(device))}()")
         elif not framework.has_started():
             text.require(f"not {text.constant(framework.has_started)}()")
-    return [framework for framework, stream in current.items() if stream != streams.DEFAULT_STREAM]
+    return [framework for framework, stream in current.items() if stream != contexts.DEFAULT_STREAM]

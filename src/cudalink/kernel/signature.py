@@ -1,16 +1,143 @@
 """Check a call's arguments against a kernel's parameters, and pack them into bytes."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from cudalink.backends import nvrtc
+from cudalink.cpp import lexer
 from cudalink.errors import InputError
+from cudalink.formats import cpp_types, names
+from cudalink.formats.cpp_types import CppType, Pointer, Struct, Unknown, type_named
+from cudalink.formats.launch_needs import EntryPoint
+from cudalink.formats.names import ParameterType, as_written
+from cudalink.formats.text import decode_log
 from cudalink.kernel import arrays, structs
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.description import Description
 from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
+from cudalink.object_code import ObjectCode
+
+# Finding the names of a kernel's parameters in its source, for messages.
+#
+# The compiler gives the names only in debug information, and no kernel should pay a second compile for a message.
+
+_QUALIFIERS = (b"const", b"volatile", b"struct", b"class", b"enum", b"typename", b"__grid_constant__", b"__restrict__")
+_NOT_NAMES = (*_QUALIFIERS, b"char", b"short", b"int", b"long", b"double", b"unsigned", b"signed", b"__restrict")
+
+
+def find(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
+    """Return the names, if all definitions of the kernel with `count` parameters agree. An unnamed parameter has ""."""
+    found: set[tuple[str, ...]] = set()
+    for text in texts:
+        found.update(names for names in _definitions(lexer.tokens(text), kernel.encode()) if len(names) == count)
+    return found.pop() if len(found) == 1 else None
+
+
+def _definitions(tokens: Iterable[lexer.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
+    parameters: list[list[lexer.Token]] | None = None
+    is_kernel = False
+    depth = 0
+    for token in tokens:
+        if token.text in (b";", b"{", b"}", b"#"):
+            if token.text == b"{" and parameters and not depth:
+                yield tuple(map(_name_of, parameters))
+            parameters, is_kernel, depth = None, False, 0
+        elif parameters is None:
+            is_kernel = is_kernel or token.text in (b"__global__", b"__tile_global__")
+            if is_kernel and token.text == kernel:
+                parameters = [[]]
+        elif token.text == b"," and depth == 1:
+            parameters.append([])
+        else:
+            depth -= token.text in (b")", b">", b"]")
+            if depth == 1 and token.kind != "newline":
+                parameters[-1].append(token)
+            depth += token.text in (b"(", b"<", b"[")
+
+
+def _name_of(declaration: list[lexer.Token]) -> str:
+    """Return the last word before any default value or bounds, if a type stands before that word."""
+    texts = [token.text for token in declaration]
+    end = min((texts.index(mark) for mark in (b"=", b"[") if mark in texts), default=len(texts))
+    before = [text for text in texts[: end - 1] if text not in _QUALIFIERS]
+    if not before or before[-1] == b":" or declaration[end - 1].kind != "word" or texts[end - 1] in _NOT_NAMES:
+        return ""
+    return decode_log(texts[end - 1])
+
+
+# Finding a kernel or a variable by its name, and describing a kernel's parameters.
+
+
+class DeclaredParameter(NamedTuple):
+    """A parameter's type, and the `spelling` of that type as a user would write it in C++."""
+
+    spelling: str
+    type: CppType
+
+
+class Description(NamedTuple):
+    """What is known of a kernel's parameters. `find_names` searches the source for their names, for messages."""
+
+    parameters: tuple[DeclaredParameter, ...]
+    find_names: Callable[[], Sequence[str] | None]
+
+    def contradicts(self, other: "Description") -> bool:
+        """Detect parameters that differ between two builds. Either build may know less about a type than the other."""
+        ours, theirs = ([parameter.type for parameter in found.parameters] for found in (self, other))
+        if [cpp_type.size for cpp_type in ours] != [cpp_type.size for cpp_type in theirs]:
+            return True
+        return any(
+            left != right and _is_known(left) and _is_known(right) for left, right in zip(ours, theirs, strict=True)
+        )
+
+
+def describe(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes]) -> Description:
+    """Return the parameters of the kernel that the user calls `name`. `texts` are its sources, if they are known."""
+    sizes = entry.parameter_sizes
+    spelled, from_compiler = _types_of(code, name, entry.symbol)
+    if spelled is None or len(spelled) != len(sizes):
+        spelled, from_compiler = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes], {}
+    parameters = []
+    for index, (found, size) in enumerate(zip(spelled, sizes, strict=True)):
+        kind = from_compiler.get(index)
+        if kind is None or kind.size != size:
+            kind = type_named(found.passed_as, size)
+        parameters.append(DeclaredParameter(as_written(found.declared), kind))
+    in_source = names.plain_name(entry.symbol).rpartition("::")[2]
+    find_names = functools.cache(functools.partial(find, texts, in_source, len(sizes)))
+    return Description(tuple(parameters), find_names)
+
+
+def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str) -> str:
+    """Return the one symbol that the user means by `name`, or raise. `what` is "kernel" or "variable"."""
+    lowered = code.symbol_mapping
+    fitting = names.symbols_named(name, symbols, lowered) or names.symbols_named(f"&{name}", symbols, lowered)
+    if len(fitting) == 1:
+        return fitting[0]
+    raise InputError(names.about_search(f"'{code.name or code.code_type}'", what, name, fitting, symbols))
+
+
+def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterType] | None, dict[int, CppType]]:
+    """Return the spellings of the parameters, and the types that the compiler measured, by the parameters' indices."""
+    answer = names.lowered_name(nvrtc.expression_for(name), code.symbol_mapping)
+    if answer is None:
+        return names.of_kernel(symbol), {}
+    signature, types = cpp_types.split(answer)
+    return names.of_signature(signature), types
+
+
+def _is_known(cpp_type: CppType) -> bool:
+    if isinstance(cpp_type, Pointer):
+        return cpp_type.pointee is not None
+    if isinstance(cpp_type, Struct):
+        return cpp_type.members is not None
+    return not isinstance(cpp_type, Unknown)
+
+
+# Check a call's arguments against a kernel's parameters, and pack them into bytes.
 
 # This matches the qualifier of a pointee, and not the qualifier of a template's or a function's argument.
 _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"

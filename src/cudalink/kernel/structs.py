@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cudalink.formats import cpp_types
-from cudalink.formats.spellings import as_written
+from cudalink.formats.names import as_written
 from cudalink.kernel import arrays, converters, numerics
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import Converted, Converter, MirroredConverter, OpaqueConverter, SubValue

@@ -7,8 +7,24 @@ from dataclasses import dataclass
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, warn
 from cudalink.options.settings import Flag, Settings, as_bytes
-from cudalink.options.table import Effect, OnDriver, Spelling, describe, documented, option
-from cudalink.options.values import ARCH, BOOLEAN, NUMBER, SWITCH, TEXT, TEXTS, THREADS, ArchLike, Text, Texts
+from cudalink.options.table import (
+    ARCH,
+    BOOLEAN,
+    NUMBER,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    THREADS,
+    ArchLike,
+    Effect,
+    OnDriver,
+    Spelling,
+    Text,
+    Texts,
+    describe,
+    documented,
+    option,
+)
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
 

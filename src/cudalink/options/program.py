@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError
 from cudalink.options.settings import Flag, Settings, as_bytes
-from cudalink.options.table import Effect, Spelling, describe, documented, option
-from cudalink.options.values import (
+from cudalink.options.table import (
     ARCH,
     ASSEMBLER_FLAGS,
     BOOLEAN,
@@ -23,15 +22,20 @@ from cudalink.options.values import (
     TEXTS,
     THREADS,
     ArchLike,
+    Effect,
     Kind,
     Macro,
     MacroValue,
+    Spelling,
     Text,
     Texts,
+    describe,
+    documented,
+    option,
     read_truth,
 )
 from cudalink.toolchain import driver
-from cudalink.toolchain.directory import user_cache_dir
+from cudalink.toolchain.process import user_cache_dir
 from cudalink.typing import CompilerBackendType, ObjectCodeFormatType
 
 DEFAULT_NAME = "default_program"

@@ -12,20 +12,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from cudalink.arch import Release, dotted
+from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
-from cudalink.backends.nvrtc.traced import can_be_traced
+from cudalink.backends.nvrtc_tracing import can_be_traced
+from cudalink.cpp.manifest import Include, Manifest
 from cudalink.errors import CompileError, InputError
-from cudalink.files.temporary import Folder
-from cudalink.includes.manifest import Include
-from cudalink.pch import Light, Unusable, addresses, store
+from cudalink.files import TemporaryFolder
+from cudalink.pch import Light, Unusable, store, worker
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
+from cudalink.pch.serve import HEAP
 from cudalink.pch.session import Place, Session, key_of
 from cudalink.pch.store import PchStore
 from cudalink.pch.worker import BareWorker
-from cudalink.runners.pool import Pool, pool_of_this_process
-from cudalink.runners.worker import NotTaken, Worker
+from cudalink.runners import here
+from cudalink.runners.pool import NotTaken, Pool, Worker, pool_of_this_process
 from cudalink.toolchain import libraries
+from cudalink.toolchain.process import working_directory
 from cudalink.typing import PCHStatusType
+
+# Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile.
 
 # NVRTC 12.8 has a PCH too, which is used only when it is asked for.
 _OLDEST_NVRTC = (12, 9)
@@ -41,7 +46,7 @@ class PchRunner:
         self._pool = pool
         self._is_capped = is_capped
         self._lock = threading.Lock()
-        self._folders: dict[str | None, Folder] = {}
+        self._folders: dict[str | None, TemporaryFolder] = {}
         self._light_keys: set[str] = set()
 
     def choose(self, job: Job, options: RunOptions) -> Choice:
@@ -85,7 +90,7 @@ class PchRunner:
     def _temporary_store(self, parent: str | None) -> PchStore:
         with self._lock:
             if parent not in self._folders or not os.path.isdir(self._folders[parent].path):
-                self._folders[parent] = Folder("pch", parent)
+                self._folders[parent] = TemporaryFolder("pch", parent)
             return PchStore(self._folders[parent].path, store.configured_cap() if self._is_capped else None)
 
     def compile(self, job: Job, session: Session, timeout: float | None) -> Result:
@@ -198,7 +203,7 @@ def _without_pch_options(job: Job) -> Job:
 
 def for_batch() -> PchRunner:
     # Workers that cannot share need one PCH each, however many they are.
-    return PchRunner(Pool(BareWorker), is_capped=addresses.can_be_fixed())
+    return PchRunner(Pool(BareWorker), is_capped=worker.can_be_fixed())
 
 
 def for_this_process() -> PchRunner:
@@ -212,7 +217,7 @@ def _for_process(pid: int) -> PchRunner:
 
 def why_none_is_kept(nvrtc: Release | None) -> str | None:
     """Why no PCH outlives its process on this machine, if none does."""
-    return _why_none_is_made(nvrtc) or (None if addresses.can_be_fixed() else _ADDRESSES_VARY)
+    return _why_none_is_made(nvrtc) or (None if worker.can_be_fixed() else _ADDRESSES_VARY)
 
 
 def _why_none_is_made(nvrtc: Release | None) -> str | None:
@@ -232,7 +237,7 @@ def _suits_a_worker(job: Job) -> bool:
 
 
 def _kept_store(job: Job) -> PchStore | None:
-    if not addresses.can_be_fixed():
+    if not worker.can_be_fixed():
         _log.debug("'%s' gets no PCH that outlives the process: %s", job.name, _ADDRESSES_VARY)
         return None
     with _or_plainly(job):
@@ -258,3 +263,28 @@ def _or_plainly(job: Job) -> Iterator[None]:
 
 def _say_why_not(job: Job, reason: object) -> None:
     _log.debug("'%s' is compiled without a PCH: %s", job.name, reason)
+
+
+# The PCH files that users name with create_pch and use_pch, made to notice edits.
+#
+# NVRTC uses such a file whatever has happened to its headers, and only in the process that made it.
+
+_lock = threading.Lock()
+_manifests: dict[str, Manifest] = {}
+
+
+def run(job: Job, options: RunOptions) -> Result:
+    def path_of(name: str) -> str:
+        return os.path.normpath(os.path.join(working_directory(), job.settings.get("pch_dir") or "", name))
+
+    with _lock:
+        if nvrtc.version() >= job.settings.row("pch").since:
+            nvrtc.reserve_pch_heap(HEAP)
+        if used := job.settings.get("use_pch"):
+            manifest = _manifests.get(path_of(used))
+            if manifest and (changed := manifest.first_change()):
+                raise InputError(f"use_pch='{used}' is out of date: '{changed}' has changed. Run create_pch again.")
+        result = here.run(job, options._replace(list_headers=True))
+        if (created := job.settings.get("create_pch")) and result.manifest:
+            _manifests[path_of(created)] = result.manifest
+        return result

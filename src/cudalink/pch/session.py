@@ -3,19 +3,153 @@
 import contextlib
 import hashlib
 import os
+import pathlib
+import re
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from cudalink.backends import diagnostics, nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result
-from cudalink.backends.nvrtc.traced import Trace
-from cudalink.files.atomic import remove
-from cudalink.files.locks import locked
-from cudalink.nvcc import fallbacks, host_code
-from cudalink.pch import Light, Unusable, creation, macros, seam
+from cudalink.backends.nvrtc_tracing import Trace
+from cudalink.cpp import lexer
+from cudalink.cpp.manifest import Include
+from cudalink.files import locked, remove, report_file
+from cudalink.nvcc import fallbacks
+from cudalink.pch import Light, Unusable, opening
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.store import PchStore, Record
 from cudalink.pch.worker import BareWorker
-from cudalink.toolchain.directory import working_directory
+from cudalink.toolchain.process import working_directory
+
+# Making a PCH from the prefix of a source, and learning from NVRTC what it may be used for.
+
+# This follows a prefix that is compiled alone, and spares NVRTC the generation of code.
+_STOP_WORD = "cudalink_stop"
+_STOP = f"#error {_STOP_WORD}\n".encode()
+_STOP_ERROR = rf"(?m)^.*#error directive: {_STOP_WORD}\n(?: .*\n)*"
+
+
+class Made(NamedTuple):
+    """A PCH, with its headers and NVRTC's line about it."""
+
+    record: Record
+    listing: Sequence[Include]
+    message: str
+
+
+class _Compiled(NamedTuple):
+    """`references` is NVRTC's report of the names that the prefix referred to."""
+
+    log: str
+    trace: Trace
+    references: bytes
+
+
+def failure_with(log: str) -> NativeFailure:
+    """Return the failure of a compile whose includes gave these errors."""
+    return NativeFailure.of_compile(log)
+
+
+def create(job: Job, cut: Cut, path: str, worker: BareWorker) -> Made:
+    """Write the PCH to `path`.
+
+    Raises `NativeFailure` with the errors of the includes if they do not compile, and `Unusable` if a compile through
+    the PCH could differ from a plain one.
+    """
+    compiled = _compile_prefix(job, cut, path, worker)
+    if not os.path.exists(path):
+        raise failure_with(re.sub(_STOP_ERROR, "", opening.without_messages(compiled.log)))
+
+    creating = opening.find_message(compiled.log, "creating")
+    listing = compiled.trace.listing or ()
+    if creating is None or Include(0, opening.END_HEADER) not in listing:
+        raise Unusable("NVRTC did not list the headers")
+    listing = listing[: listing.index(Include(0, opening.END_HEADER))]
+    # A warning from inside a PCH is not repeated when the PCH is used.
+    if fallbacks.without_noise(job, compiled.log[: creating.start()]).strip():
+        raise Unusable("its headers give warnings")
+    manifest = compiled.trace.manifest(_with_text(job, cut.prefix), listing)
+    if manifest.why_uncacheable:
+        raise Unusable(manifest.why_uncacheable)
+    main, *in_memory = job.sources
+    texts = [cut.prefix, *(header.data for header in in_memory), *compiled.trace.contents.values()]
+    if any(map(_defers_a_quoted_probe, texts)):
+        raise Unusable("a macro looks for a header beside whichever file expands it")
+
+    has_users_headers = in_memory or not all(nvrtc.is_toolkit_header(file, job) for file in manifest.files)
+    if has_users_headers and opening.names_local_types(job) and not _ends_between_declarations(job, cut, worker):
+        raise Unusable("its includes end inside a declaration")
+
+    record = Record(
+        path=path,
+        process=worker.process_id(),
+        definitions=opening.definitions_of(job),
+        hidden=list(map(opening.form_of, _unused_macros(job, compiled.references, texts, worker))),
+        # A definition in a user's header puts the name of the PCH's creator into internal symbols.
+        creator=main.name if has_users_headers else None,
+        manifest=manifest,
+    )
+    return Made(record, listing, creating[0])
+
+
+def _ends_between_declarations(job: Job, cut: Cut, worker: BareWorker) -> bool:
+    """Compile the prefix once more, with the strict seam. The #error is then the only fault of sound includes."""
+    try:
+        worker.compile(_prefix_alone(job, cut, strict=True))
+    except NativeFailure as failure:
+        return all(_STOP_WORD in error.message for error in diagnostics.errors_in(failure.log))
+    return False
+
+
+def _defers_a_quoted_probe(text: bytes) -> bool:
+    """The manifest of the rest of the source would not know what such a macro looks for."""
+    if b"has_include" not in text:
+        return False
+    return any(b"has_include" in macro.rest and b'"' in macro.rest for macro in lexer.definitions(text))
+
+
+def _with_text(job: Job, text: bytes) -> Job:
+    main, *headers = job.sources
+    return replace(job, sources=(main._replace(data=text), *headers), name_expressions=())
+
+
+def _prefix_alone(job: Job, cut: Cut, *, strict: bool = False) -> Job:
+    return opening.with_seam(_with_text(job, b""), cut._replace(rest=_STOP), opening.definitions_of(job), strict=strict)
+
+
+def _compile_prefix(job: Job, cut: Cut, path: str, worker: BareWorker) -> _Compiled:
+    prefix = _prefix_alone(job, cut)
+    trace = Trace(job, for_manifest=True)
+    with report_file() as report:
+        flags = [f"--create-pch={path}", *opening.FLAGS]
+        if opening.movable(job):
+            flags.append(f"-Xcudafe=--xref={report}")
+        try:
+            log = trace.compile(lambda more: worker.compile(prefix, [*flags, *more])).log
+        except NativeFailure as failure:
+            log = failure.log
+        return _Compiled(log, trace, pathlib.Path(report).read_bytes())
+
+
+def _unused_macros(job: Job, references: bytes, texts: Sequence[bytes], worker: BareWorker) -> list[str]:
+    # The report is undocumented, and a full disk can cut it short.
+    if opening.END_MACRO not in references:
+        return []
+    unused = opening.unreferenced(opening.movable(job), references, texts)
+    if not unused:
+        return []
+    # The text of NVRTC's built-in header is not at hand, so NVRTC is asked whether that defines any of them.
+    bare = replace(job, settings=job.settings.without("define_macro", "pre_include"))
+    try:
+        worker.compile(_with_text(bare, opening.refusing(unused)))
+    except NativeFailure:
+        return []
+    return unused
+
+
+# One compile through a PCH, which is made first if none fits. It gives a plain compile's result, or none at all.
 
 _TRY_AGAIN_EVERY = 16
 # Waiting for another's PCH pays only if it is nearly done.
@@ -65,7 +199,7 @@ class Session:
     def __init__(self, place: Place) -> None:
         self.place = place
         self._store = place.store
-        self.made: creation.Made | None = None
+        self.made: Made | None = None
         self.message = ""
         self._making: _Making | None = None
         self._lock = contextlib.ExitStack()
@@ -143,7 +277,7 @@ class Session:
         key = making.key
         path = self._store.new_path(key)
         try:
-            made = creation.create(job, cut, path, worker)
+            made = create(job, cut, path, worker)
             if not self.place.is_asked_for and heavy_cut(job, cuts_of(cut.prefix), made.listing) is None:
                 raise Light("its includes are light")
             record = self._store.add(made.record._replace(logs=making.logs, made_for=key_of(job, cut)))
@@ -160,16 +294,16 @@ class Session:
         return record
 
     def _use(self, job: Job, cut: Cut, record: Record, worker: BareWorker) -> Result:
-        directives = macros.redefinitions(record.hidden, macros.moved(job, record.hidden))
-        seamed = seam.with_seam(job, cut, record.definitions, directives)
-        flags = [f"--use-pch={record.path}", *seam.FLAGS]
+        directives = opening.redefinitions(record.hidden, opening.moved(job, record.hidden))
+        seamed = opening.with_seam(job, cut, record.definitions, directives)
+        flags = [f"--use-pch={record.path}", *opening.FLAGS]
         trace = Trace(job, for_manifest=True)
         try:
             result = trace.compile(lambda more: worker.compile(seamed, [*flags, *more]))
         except NativeFailure as failure:
-            failure.log = seam.without_messages(failure.log)
+            failure.log = opening.without_messages(failure.log)
             raise
-        using = seam.find_message(result.log, "using")
+        using = opening.find_message(result.log, "using")
         if using is None:
             self._store.discard(record.path)
             worker.is_sound = False
@@ -193,18 +327,18 @@ class Session:
 def _failure_of_includes(job: Job, log: str) -> Exception:
     """Return the exception for an attempt whose includes, compiled alone, gave this log."""
     # The errors that distinguish host code from plain functions are not in this log.
-    if not job.host_code_is_skipped and host_code.in_text(job):
+    if not job.host_code_is_skipped and fallbacks.in_text(job):
         return Unusable("its includes need a fallback, which its host code may rule out")
-    return creation.failure_with(log)
+    return failure_with(log)
 
 
 def _fits(record: Record, job: Job) -> bool:
     if record.creator not in (None, job.sources[0].name):
         return False
-    moved = macros.moved(job, record.hidden)
-    needed = [definition for definition in macros.definitions_of(job) if definition not in moved]
+    moved = opening.moved(job, record.hidden)
+    needed = [definition for definition in opening.definitions_of(job) if definition not in moved]
     return needed == [
-        definition for definition in record.definitions if macros.form_of(definition) not in record.hidden
+        definition for definition in record.definitions if opening.form_of(definition) not in record.hidden
     ]
 
 

@@ -14,12 +14,11 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cudalink.files.atomic import UNFINISHED, remove, replacing
-from cudalink.files.sweep import DAY, HOUR, sweep, user_id
-from cudalink.includes.manifest import Manifest
-from cudalink.options.values import size_from_environment
+from cudalink.cpp.manifest import Manifest
+from cudalink.files import DAY, HOUR, UNFINISHED, remove, replacing, sweep, user_id
+from cudalink.options.table import size_from_environment
 from cudalink.toolchain import loader
-from cudalink.toolchain.directory import user_cache_dir
+from cudalink.toolchain.process import user_cache_dir
 
 _VERSION = 3
 _DEFAULT_CAP = 2 << 30

@@ -2,23 +2,163 @@
 
 import hashlib
 import os
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from cudalink import object_code
-from cudalink.arch import Arch, Release
+from cudalink import files, formats, object_code
+from cudalink.arch import Arch, Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.checks.compiles import check_compile
-from cudalink.errors import InputError
-from cudalink.formats import cpp, text
+from cudalink.cpp import lexer
+from cudalink.errors import CompileError, InputError, InputTypeError, NVRTCError, warn
+from cudalink.formats import text
+from cudalink.formats.cubin import MARK_OF_TILE_CODE
 from cudalink.formats.source import LaunchFacts, Source
-from cudalink.nvcc import unfilled
+from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning, unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
+from cudalink.options.table import string
 from cudalink.plans import DebugSource, Plan, Toolchain, arch_for, read_target
 from cudalink.plans.inherit import origin_of
-from cudalink.plans.sources import as_bytes, read_expressions
+
+# The text and the names that a Program is given, checked and normalised.
+
+LANGUAGES = {
+    **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
+    **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
+    ".ptx": "ptx",
+}
+
+
+def language_of(path: str) -> str | None:
+    return LANGUAGES.get(os.path.splitext(path)[1].lower())
+
+
+def read_path(path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputTypeError(f"A path must be a str or a Path, not {type(path).__name__}.")
+    return os.fsdecode(path)
+
+
+def read_source(code: object, name: str, kind: str) -> Source:
+    label = f"'{name}'"
+    if not isinstance(code, (str, bytes, bytearray)):
+        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
+    files.check_size(len(code), files.SOURCE_LIMIT, label)
+    if not isinstance(code, str):
+        code = bytes(code)
+        if kind == "nvvm" and formats.is_bitcode(code):
+            return Source(name, kind, code)
+        if binary := formats.sniff_binary(code):
+            raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
+    with formats.blaming(label):
+        data = text.clean(code)
+    files.check_size(len(data), files.SOURCE_LIMIT, label)
+    if kind in ("ptx", "nvvm") and not data.strip():
+        raise InputError(f"{label} is empty: there is nothing to compile.")
+    return Source(name, kind, data)
+
+
+def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
+    """The headers in memory of a C++ source, or the further modules of NVVM IR."""
+    modules = settings.get("extra_sources") or ()
+    if modules and kind != "nvvm":
+        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
+    if headers and kind != "c++":
+        raise InputError(f"headers= is for C++, not {kind}.")
+    if not hasattr(headers, "items"):
+        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
+    sources = [read_source(code, name, "nvvm") for name, code in modules]
+    sources += [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+    return tuple(sources)
+
+
+def read_expressions(given: Any) -> tuple[str | bytes, ...]:
+    """The distinct name expressions, as the user wrote them."""
+    if given is None:
+        return ()
+    if isinstance(given, (str, bytes)) or not hasattr(given, "__iter__"):
+        given = [given]
+    expressions: list[Any] = list(given)
+    for expression in expressions:
+        if not isinstance(expression, str | bytes):
+            raise InputTypeError(f"A name expression must be str or bytes, not {type(expression).__name__}.")
+        if b"\0" in as_bytes(expression):
+            raise InputError(f"The name expression {expression!r} contains a NUL character; remove it.")
+    return tuple(dict.fromkeys(expressions))
+
+
+def as_bytes(expression: str | bytes) -> bytes:
+    if isinstance(expression, str):
+        return text.encode(expression)
+    return expression
+
+
+# Checks on the result of a compile.
+
+_NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
+
+
+def check_compile(result: Result, job: Job, driver: Release | None) -> None:
+    if result.code in (b"", b"\0"):
+        raise CompileError(
+            f"Compiling '{job.name}' reported success, and gave no {job.target}. "
+            f"One of these flags asks for another kind of output: {' '.join(job.arguments)}",
+            result.log,
+        )
+    if job.target == "ptx" and driver and result.release and driver < result.release:
+        warn(
+            f"The CUDA driver version is older than the backend version ({dotted(driver)} < NVRTC "
+            f"{dotted(result.release)}), so the driver cannot load this PTX as it is. Compile to a cubin, "
+            "or load it with get_kernel(), which assembles it first."
+        )
+    if result.log and job.settings.is_on("warnings_as_errors"):
+        _refuse_warnings(result, job)
+    if UNLIKE_NVCC in result.log and not job.settings.is_on("disable_warnings"):
+        _warn_of_remarks(result.log, job)
+    if job.settings.is_on("tile"):
+        _check_tile_options(result, job)
+    elif "Tile constructs is not enabled" in result.log:
+        warn(f"'{job.name}' has Tile C++, whose kernels are left out of the result. Set tile=True in ProgramOptions.")
+    main = job.sources[0]
+    if main.kind == "c++" and not job.reads_headers and not main.data.lstrip():
+        warn(f"The source of '{job.name}' is empty, and so is the result.")
+
+
+def _refuse_warnings(result: Result, job: Job) -> None:
+    """NVRTC has a flag for this only in its newest releases. Reading the log covers all, and ptxas and libNVVM too."""
+    from cudalink.backends import diagnostics
+
+    found = diagnostics.parse(result.log, job.name)
+    if not any(diagnostic.severity == "warning" for diagnostic in found):
+        return
+    error_class = NVRTCError if job.sources[0].kind == "c++" else CompileError
+    error = error_class(f"'{job.name}' has warnings, and warnings_as_errors=True.\n{result.log.rstrip()}", result.log)
+    error.diagnostics = found
+    raise error
+
+
+def _warn_of_remarks(log: str, job: Job) -> None:
+    """These can change the numbers, and few people read the log. Each is told once, with its first place."""
+    places: dict[str, str] = {}
+    for line in log.splitlines():
+        place, _, remark = line.partition(UNLIKE_NVCC)
+        if remark:
+            places.setdefault(remark, place)
+    listed = "".join(f"\n{place}{remark}" for remark, place in places.items())
+    warn(f"'{job.name}' may not do what it does under nvcc.{listed}", UnlikeNvccWarning)
+
+
+def _check_tile_options(result: Result, job: Job) -> None:
+    if MARK_OF_TILE_CODE not in result.code:
+        return
+    for field in filter(job.settings.is_on, _NOT_FOR_TILE_CODE):
+        warn(f"{field} has no effect on the tile kernels of '{job.name}'.")
+    if job.arch.suffix == "f":
+        warn(f"The tile kernels of '{job.name}' run on sm_{job.arch.number} alone, and not on the rest of its family.")
+
+
+# Requests for NVRTC and libNVVM.
 
 
 class CompileInputs(NamedTuple):
@@ -161,4 +301,4 @@ def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Sourc
     if not reads_headers:
         return source._replace(name=path)
     # A new name would move the search for quoted includes away from the working directory.
-    return source._replace(data=cpp.line_directive(text.encode(path)) + source.data)
+    return source._replace(data=lexer.line_directive(text.encode(path)) + source.data)

@@ -1,6 +1,8 @@
 """Which linker does a link, and why. The link, its cache key and `doctor` all ask `choose_route`."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Release, dotted
 from cudalink.backends.base import Backend
@@ -9,10 +11,12 @@ from cudalink.errors import ToolchainError
 from cudalink.formats.source import parts_of
 from cudalink.options.table import OnDriver
 from cudalink.plans import Linkers, Override
-from cudalink.plans.inputs import LinkInputs
 from cudalink.toolchain.probe import OLDEST_USABLE, upgrade_command
 from cudalink.toolchain.wheels import install_extra_command
 from cudalink.typing import CompilerBackendType
+
+if TYPE_CHECKING:
+    from cudalink.plans.link import LinkInputs
 
 # This release alone also takes the cubins of newer ones.
 _TAKES_NEWER_CUBINS = (12, 9)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from cudalink.backends.base import NativeFailure, Result
 from cudalink.errors import CUDAError
 from cudalink.runners import here, lifetime
-from cudalink.runners.task import Task
+from cudalink.runners.here import Task
 from cudalink.toolchain import libraries
 
 

@@ -4,16 +4,23 @@ import bisect
 import functools
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from cudalink import files
+from cudalink.backends import nvrtc
 from cudalink.backends.base import Job
-from cudalink.backends.nvrtc import api
-from cudalink.formats import cpp, files, text
-from cudalink.formats.image import Damaged
-from cudalink.includes.manifest import FILE, Manifest, digest, presence
-from cudalink.nvcc import STANDARD_FOLDER, host_headers, standard
-from cudalink.toolchain import header_wheels, libraries
+from cudalink.cpp import lexer
+from cudalink.cpp.manifest import FILE, Manifest, digest, presence
+from cudalink.files import read_or_empty
+from cudalink.formats import text
+from cudalink.formats.image import Damaged, reachable
+from cudalink.formats.text import encode
+from cudalink.nvcc import STANDARD_FOLDER, host_compiler, is_standard_header, remarks, standard
+from cudalink.nvcc.host_compiler import HostHeaders
+from cudalink.toolchain import libraries, wheels
+
+# The user's files, and the search for the header that an include names.
 
 # NVIDIA's headers know NVRTC, wherever a copy of them is.
 _OF_A_LIBRARY = r"(?:cub|thrust|cutlass|cute|nv|cuda/std|cooperative_groups)/"
@@ -45,18 +52,18 @@ class File:
         self.data = re.sub(rb"\\[ \t]++(?=\r?\n)", rb"\\", data)
 
     @functools.cached_property
-    def directives(self) -> list[cpp.Directive]:
+    def directives(self) -> list[lexer.Directive]:
         """Return the directives. A ``_Pragma`` in the code that saves or restores a macro counts as one."""
-        found = list(cpp.directives(self.data))
+        found = list(lexer.directives(self.data))
         operators = list(re.finditer(_PRAGMA_ON_A_MACRO, self.data))
         if not operators:
             return found
-        code = bytearray(cpp.blanked(self.data))
+        code = bytearray(lexer.blanked(self.data))
         for directive in found:
             code[directive.start : directive.end] = bytes(directive.end - directive.start)
         for operator in operators:
             if code.startswith(b"_Pragma", operator.start()):
-                found.append(cpp.Directive(b"pragma", operator[1].replace(b"\\", b""), *operator.span()))
+                found.append(lexer.Directive(b"pragma", operator[1].replace(b"\\", b""), *operator.span()))
         return sorted(found, key=lambda directive: directive.start)
 
     def line_at(self, offset: int) -> Line:
@@ -93,7 +100,7 @@ class Header(NamedTuple):
     name: str
     path: str | None = None
     file: File | None = None
-    row: host_headers.HostHeaders | None = None
+    row: host_compiler.HostHeaders | None = None
 
     @property
     def is_of_the_cxx_library(self) -> bool:
@@ -110,7 +117,7 @@ class Headers:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._folders = api.search_dirs(job)
+        self._folders = nvrtc.search_dirs(job)
         self._has_fallbacks = job.settings.get("fallbacks") is not False
         self.added_folders = [STANDARD_FOLDER] if self._has_fallbacks else []
         self._in_memory = {source.name: File(source.name, source.data) for source in job.sources[1:]}
@@ -142,7 +149,7 @@ class Headers:
 
     def search(self, name: str, after: str = "") -> Header:
         """Return the header of this name on the search path, in a later folder than the one that holds `after`."""
-        row = host_headers.row_of(name)
+        row = host_compiler.row_of(name)
         folders = [""] if os.path.isabs(name) else self.folders
         holders = [index for index, folder in enumerate(folders) if after.startswith(os.path.join(folder, ""))]
         later = folders[max(holders, default=-1) + 1 :] if after else folders
@@ -165,15 +172,15 @@ class Headers:
     def _add_wheel_with(self, name: str) -> str | None:
         if not self._has_fallbacks:
             return None
-        folder = header_wheels.folder_of(name, libraries.major_of(libraries.require("nvrtc")))
+        folder = wheels.folder_of(name, libraries.major_of(libraries.require("nvrtc")))
         if folder is not None and folder not in self.added_folders:
             self.added_folders.append(folder)
         return folder
 
-    def _is_installed(self, folder: str, name: str, row: host_headers.HostHeaders | None) -> bool:
+    def _is_installed(self, folder: str, name: str, row: host_compiler.HostHeaders | None) -> bool:
         """Return whether the header is a library's. A file of the user's own may have the same name as one."""
         path = os.path.join(folder, name)
-        if re.match(_OF_A_LIBRARY, name) or api.is_toolkit_header(path, self._job):
+        if re.match(_OF_A_LIBRARY, name) or nvrtc.is_toolkit_header(path, self._job):
             return True
         landmarks = (*_MARKS_OF_A_TOOLKIT, *(row.landmarks if row else ()))
         if folder and any(self._is_file(os.path.join(folder, landmark)) for landmark in landmarks):
@@ -212,4 +219,126 @@ def including(name: str) -> bytes:
 
 def numbering(line: Line) -> bytes:
     """Return the directive, with its newline, that makes the next line seem to be this one."""
-    return cpp.line_directive(text.encode(line.file)).replace(b"1", b"%d" % line.number, 1)
+    return lexer.line_directive(text.encode(line.file)).replace(b"1", b"%d" % line.number, 1)
+
+
+# Which macros a text may define or test, whichever branches are taken. This only decides what NVRTC is asked.
+
+PASTING = b"##"
+_WORD_OR_PASTING = rb"\w+|##"
+_DIRECTIVE_OF_A_LIBRARY = rb'#[ \t]*+(?:(?:define|undef)[ \t]++(\w++)|include[ \t]*+([<"])([^<>"\n]++))'
+_LIBRARY_FILES_REMEMBERED = 4096
+
+
+class MacroGraph:
+    """All the definitions of some macros. `bodies` has the texts of each macro, and `words` the words in them."""
+
+    def __init__(self, definitions: Iterable[lexer.Definition]) -> None:
+        self.words: dict[bytes, set[bytes]] = {}
+        self.bodies: dict[bytes, set[bytes]] = {}
+        self.function_like: set[bytes] = set()
+        for name, rest in definitions:
+            if rest.startswith(b"("):
+                self.function_like.add(name)
+            parameters = re.match(rb"(?:\([^)]*\))?", rest)
+            assert parameters is not None
+            body = set(re.findall(_WORD_OR_PASTING, rest)) - set(re.findall(rb"\w+", parameters[0]))
+            self.bodies.setdefault(name, set()).add(rest[parameters.end() :])
+            self.words.setdefault(name, set()).update(body)
+
+    def reached_from(self, words: Iterable[bytes]) -> set[bytes]:
+        """Return the words, and all words that the macros among them may expand to."""
+        return reachable(words, lambda word: self.words.get(word, ()))
+
+
+def definitions_in_options(job: Job) -> list[lexer.Definition]:
+    """Return the macros that ``-D`` defines."""
+    parts = (given.partition("=") for given in job.settings.texts("define_macro"))
+    texts = (encode(f"#define {head} {body if equals else 1}") for head, equals, body in parts)
+    return [definition for text in texts for definition in lexer.definitions(text)]
+
+
+def named_in_options(job: Job) -> set[str]:
+    """Return the names of the macros that the user has defined or undefined with an option."""
+    return {*(name.decode("latin-1") for name, _ in definitions_in_options(job)), *job.settings.texts("undefine_macro")}
+
+
+def definitions_of_row(row: HostHeaders) -> list[bytes]:
+    """Return the directives that define the macros which device code takes from these host headers."""
+    named = ((head.partition("(")[0], head, body) for head, body in row.definitions.items())
+    return [f"#ifndef {name}\n#define {head} {body}\n#endif".encode() for name, head, body in named]
+
+
+def macro_in_pragma(directive: lexer.Directive, pragma: bytes) -> bytes | None:
+    """Return the macro that the directive names, if it is a ``#pragma push_macro`` or ``pop_macro`` as asked."""
+    found = directive.name == b"pragma" and re.match(rb'%s\s*\(\s*"(\w+)"' % pragma, directive.operand)
+    return found[1] if found else None
+
+
+def dependent_directives(directives: Sequence[lexer.Directive]) -> Iterator[tuple[lexer.Directive, bytes]]:
+    """Yield each directive whose effect depends on macros, with the text that names those macros.
+
+    Include guards are left out, because nothing but their own file defines their macros.
+    """
+    for index, directive in enumerate(directives):
+        if condition := remarks.condition_of(directive):
+            if not _is_guard(condition, directives, index):
+                yield directive, condition
+        elif directive.name == b"include" and not directive.operand.startswith((b"<", b'"')):
+            yield directive, directive.operand
+        elif pushed := macro_in_pragma(directive, b"push_macro"):
+            yield directive, pushed
+
+
+def _is_guard(condition: bytes, directives: Sequence[lexer.Directive], index: int) -> bool:
+    """Return whether the directive at this index tests a macro that the next one defines only as a flag."""
+    tested = re.fullmatch(rb"!\s*defined[\s(]+(\w+)[\s)]*", condition)
+    following = directives[index + 1 : index + 3]
+    if tested is None or len(following) < 2 or following[0].name != b"define":
+        return False
+    if tested[1].decode() in standard.implicit_macros():
+        return False
+    definition = following[0].operand.split()
+    # With a value, it is more likely a default, unless it opens a file that has more directives.
+    opens_a_file = index == 0 and following[1].name != b"endif"
+    return definition == [tested[1]] or (opens_a_file and definition == [tested[1], b"1"])
+
+
+def macros_of_library(path: str, folders: tuple[str, ...]) -> frozenset[bytes]:
+    """Return every macro that a library's header may define or undefine, with the headers that it may include."""
+    macros: set[bytes] = set()
+    pending = [path]
+    seen = {path}
+    # Each pair is a folder and a name that has been looked for there.
+    searched: set[tuple[str, str]] = set()
+    while pending:
+        includer = pending.pop()
+        status = os.stat(includer)
+        defined, included = _scan(includer, status.st_mtime_ns, status.st_size)
+        macros |= defined
+        for name, is_quoted in included:
+            # Under nvcc, the standard headers do not bring the macros of libcu++.
+            if name.startswith("cuda/std/") and is_standard_header(includer):
+                continue
+            beside = [os.path.dirname(includer)] if is_quoted else []
+            places = {(folder, name) for folder in (*beside, *folders)}
+            candidates = {os.path.normpath(os.path.join(*place)) for place in places - searched} - seen
+            searched |= places
+            seen |= candidates
+            pending += filter(os.path.isfile, candidates)
+    return frozenset(macros)
+
+
+# An installed toolkit does not change while a process runs.
+macros_of_toolkit_header = functools.lru_cache(maxsize=_LIBRARY_FILES_REMEMBERED)(macros_of_library)
+
+
+@functools.lru_cache(maxsize=_LIBRARY_FILES_REMEMBERED)
+def _scan(path: str, _modified: int, _size: int) -> tuple[frozenset[bytes], frozenset[tuple[str, bool]]]:
+    """Return the macros that the file defines, and each header that it includes with whether the name is in quotes.
+
+    The file's time and size are only there to be in the cache's key.
+    """
+    found = re.findall(_DIRECTIVE_OF_A_LIBRARY, read_or_empty(path))
+    macros = frozenset(macro for macro, _, _ in found if macro)
+    return macros, frozenset((os.fsdecode(name), bracket == b'"') for _, bracket, name in found if name)

@@ -7,15 +7,152 @@ for a member. Each rule here names a reason why a removal is safe. Without such 
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import standard
-from cudalink.skipping import foreign_names
-from cudalink.skipping.declarations import DEVICE_MARKS, Declaration, Kind
-from cudalink.skipping.placeholders import Placeholders
-from cudalink.skipping.selection import Fate, Refusal, Selection
-from cudalink.skipping.uses import Uses
+from cudalink.skipping import outline
+from cudalink.skipping.parsing import DEVICE_MARKS, Declaration, Kind
+from cudalink.skipping.selection import IMPLICIT_NAMES, Fate, Refusal, Selection
+
+# The ways in which device code uses each name: in a call, in a template's condition, or under sizeof.
+
+_MEMBER_ACCESS = (b".", b"->", b"::")
+_TRAIT = rb"(?:__)?is_\w*(?:constructible|convertible|assignable|abstract|invocable|swappable)\w*"
+
+
+class Uses:
+    """The ways in which the code in use spells each word. Functions that only the host calls do not count."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._outline = outline = selection.outline
+        self._indices: list[int] = []
+        self._in_conditions: list[int] = []
+        self.in_device_functions: set[bytes] = set()
+        # A template's parameter hides any outer name.
+        self._of_parameters: set[int] = set()
+        for declaration in selection.used.declarations:
+            if (
+                selection.is_host_function(declaration)
+                and not declaration.is_constant
+                and declaration.name not in selection.unevaluated
+            ):
+                continue
+            indices = [
+                index for index in selection.visible(declaration) if not _is_its_name(selection, declaration, index)
+            ]
+            self._indices += indices
+            if declaration.kind is Kind.FUNCTION and not selection.is_host_function(declaration):
+                self.in_device_functions |= outline.words_in(indices)
+            parameters = outline.template_parameters_of(declaration)
+            self._of_parameters.update(index for index in indices if outline.tokens[index] in parameters)
+            self._in_conditions += outline.unevaluated_among(indices, frozenset([b"requires"]))
+            if declaration.is_template:
+                self._in_conditions += (
+                    index for index in indices if index in declaration.head or declaration.kind is Kind.ALIAS
+                )
+        self._indices.sort()
+        self.spelled = outline.words_in(self._indices) | selection.wanted
+        self.in_conditions = outline.words_in(self._in_conditions)
+        self.asks_traits = any(re.fullmatch(_TRAIT, word) for word in self.spelled)
+        self._wanted = selection.wanted
+
+    @functools.cached_property
+    def called(self) -> set[bytes]:
+        """Return the words that may name a function which is called, or whose address is taken."""
+        return self._outline.words_in(filter(self._is_call, self._indices)) | IMPLICIT_NAMES
+
+    @functools.cached_property
+    def asked_about(self) -> set[bytes]:
+        """Return the functions that are named without being called, as in ``decltype(f(x))`` or in a condition."""
+        indices = [*self._outline.unevaluated_among(self._indices), *self._in_conditions]
+        return self._outline.words_in(filter(self._is_call, indices)) | self.detected_members
+
+    @functools.cached_property
+    def detected_members(self) -> set[bytes]:
+        """Return the members that a template's condition looks for in a type that it is given, as in ``T::name``."""
+        at = self._outline.at
+        operands = set(self._outline.unevaluated_among(self._in_conditions))
+        members = (index for index in self._in_conditions if at(index - 1) in _MEMBER_ACCESS)
+        in_a_requirement = b"requires" in self.spelled
+        return {at(i) for i in members if i in operands or in_a_requirement or i - 2 in self._of_parameters}
+
+    @functools.cached_property
+    def in_template_arguments(self) -> set[bytes]:
+        """Return the words between the angle brackets of any template."""
+        words = set(self._wanted)
+        until = -1
+        for index in self._indices:
+            if index < until:
+                words.add(self._outline.tokens[index] if index not in self._of_parameters else b"")
+            elif self._outline.tokens[index] == b"<":
+                until = self._outline.closers.get(index, index)
+        return words
+
+    @functools.cached_property
+    def unevaluated(self) -> set[bytes]:
+        return self._outline.words_in(self._outline.unevaluated_among(self._indices))
+
+    def _is_call(self, index: int) -> bool:
+        at = self._outline.at
+        return at(index + 1) in (b"(", b"<") or at(index - 1) in (b"&", b"::")
+
+
+def _is_its_name(selection: Selection, declaration: Declaration, index: int) -> bool:
+    is_named = declaration.kind in (Kind.FUNCTION, Kind.TYPE) and selection.outline.tokens[index] == declaration.name
+    return is_named and index in declaration.head and index not in declaration.parameters
+
+
+# Keeping the name of a removed type, alias or variable taken, so that a use of it cannot find an outer declaration.
+
+# Two overloads and an incomplete class make every use of a name an error, be it as a value, a type or a scope.
+_PLACEHOLDER = b"struct %(name)s; __device__ void %(name)s(char(*)[%(n)d]), %(name)s(int(*)[%(n)d]);"
+
+
+class Placeholders:
+    """The placeholders that one selection needs."""
+
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        # The keys are a scope, which is a class or a namespace, and a name.
+        self._kinds_that_stay: dict[tuple[object, bytes], set[Kind]] = defaultdict(set)
+        for declaration in selection.kept():
+            for name in declaration.names:
+                self._kinds_that_stay[declaration.owner or declaration.scope, name].add(declaration.kind)
+            if declaration.kind is Kind.TYPE:
+                self._kinds_that_stay[declaration, declaration.name].add(declaration.kind)
+
+    def texts(self) -> Iterator[tuple[Declaration, bytes]]:
+        """Yield the text of each placeholder, with the declaration in whose place it is to stand."""
+        selection = self._selection
+        for number, declaration in enumerate(filter(self._may_hide_a_name, selection.outline.everything), 1):
+            for name in dict.fromkeys(declaration.names):
+                if name in selection.kept_words and name != b"operator" and not self.is_taken(declaration, name):
+                    yield declaration, _PLACEHOLDER % {b"name": name, b"n": number}
+
+    def is_taken(self, declaration: Declaration, name: bytes) -> bool:
+        """Return whether a declaration that stays has this name in the same scope, so that no placeholder fits."""
+        kinds = self._kinds_that_stay[declaration.owner or declaration.scope, name]
+        if declaration.kind in (Kind.TYPE, Kind.ALIAS) and not declaration.scope:
+            # This is another declaration of the same class, as in typedef struct A A.
+            kinds = kinds - {Kind.TYPE}
+        return bool(kinds)
+
+    def _may_hide_a_name(self, declaration: Declaration) -> bool:
+        """Detect a removed declaration that introduces names into a scope which has another around it."""
+        fates = self._selection.fates
+        if declaration in fates or declaration.kind not in (Kind.VARIABLE, Kind.TYPE, Kind.ALIAS):
+            return False
+        is_an_instance = declaration.is_specialisation or declaration.is_instantiation
+        if is_an_instance or declaration.qualifier or b"friend" in declaration.words:
+            return False
+        if declaration.owner is None:
+            return bool(declaration.scope)
+        return fates.get(declaration.owner) is Fate.KEPT
+
+
+# Finding the removals that could change device code without causing an error.
 
 _BRACKETS = (b"(", b"<", b">")
 # These macros of host libraries register host code, and declare nothing that device code could use.
@@ -184,7 +321,7 @@ class Hazards:
 
     def _names_a_class(self, alias: Declaration) -> bool:
         names = self._selection.foreign.of_the_host_in(alias.tokens)
-        return any(foreign_names.is_a_class(found.name) for found in names)
+        return any(outline.is_a_class(found.name) for found in names)
 
     def _is_selectable(self, declaration: Declaration) -> bool:
         """Return whether device code could select this overload or specialisation: it needs no class of the host."""

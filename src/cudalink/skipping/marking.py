@@ -12,12 +12,12 @@ import re
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
+from cudalink.backends import nvrtc
 from cudalink.backends.base import Job
-from cudalink.backends.nvrtc import api
-from cudalink.formats import cpp
+from cudalink.cpp import lexer
 from cudalink.formats.text import encode
-from cudalink.nvcc import conditions, host_macros, is_standard_header, lacking, standard
-from cudalink.skipping import macros
+from cudalink.nvcc import host_compiler, is_standard_header, remarks, standard
+from cudalink.skipping import files
 from cudalink.skipping.files import HEADER_NAME, File, Header, Headers, including, numbering
 
 MARKER = rb"__cudalink_mark_(\d+)_"
@@ -85,7 +85,7 @@ class Marker(NamedTuple):
     event: Event
     file: File
     offset: int
-    directive: cpp.Directive | None = None
+    directive: lexer.Directive | None = None
 
 
 class MarkedSource:
@@ -110,14 +110,14 @@ class MarkedSource:
         self._headers = headers
         self._restorations = restorations
         self.main = roots[-1]
-        self.given = macros.named_in_options(job)
+        self.given = files.named_in_options(job)
         self.markers: list[Marker] = []
         self.included: dict[Position, Header] = {}
         self.files = self._find_files([*roots, *(header.file for header in computed.values() if header.file)])
 
-        definitions = [definition for file in self.files for definition in cpp.definitions_among(file.directives)]
-        self.graph = macros.MacroGraph([*definitions, *macros.definitions_in_options(job), *_implicit_definitions()])
-        tests = (text for file in self.files for _, text in macros.dependent_directives(file.directives))
+        definitions = [definition for file in self.files for definition in lexer.definitions_among(file.directives)]
+        self.graph = files.MacroGraph([*definitions, *files.definitions_in_options(job), *_implicit_definitions()])
+        tests = (text for file in self.files for _, text in files.dependent_directives(file.directives))
         self.tested = self.graph.reached_from(re.findall(rb"\w+", b" ".join(tests)))
         self.macros_of = functools.cache(self._macros_of)
 
@@ -131,7 +131,7 @@ class MarkedSource:
         `assumed` maps unknown macros to their definitions. A key such as ``<name>`` says that a header exists.
         """
         absent = (name for name, header in self.probed.items() if header.path is None)
-        headers = {name: b"" for name in absent if host_macros.is_installed(name) or f"<{name}>" in assumed}
+        headers = {name: b"" for name in absent if host_compiler.is_installed(name) or f"<{name}>" in assumed}
         of_the_host = self._macros_of_the_host(assumed)
         headers[_SHOW_HOST] = _with_prefix(encode("".join(_SHOWING.format(*macro) for macro in of_the_host.items())))
         headers[_HIDE_HOST] = _with_prefix(encode("".join(map(_HIDING.format, of_the_host))))
@@ -157,13 +157,13 @@ class MarkedSource:
         """Return the headers of libraries that define macros for this include."""
         if header.row is None:
             return [header] if header.file is None and header.path else []
-        found = map(self._headers.search, host_macros.headers_with_versions(header.name))
+        found = map(self._headers.search, host_compiler.headers_with_versions(header.name))
         return [library for library in found if library.path]
 
     def _macros_of(self, library: Header) -> Set[bytes]:
         path = library.path or ""
-        is_installed = is_standard_header(path) or api.is_toolkit_header(path, self._job)
-        scan = macros.macros_of_toolkit_header if is_installed else macros.macros_of_library
+        is_installed = is_standard_header(path) or nvrtc.is_toolkit_header(path, self._job)
+        scan = files.macros_of_toolkit_header if is_installed else files.macros_of_library
         return scan(path, tuple(self._headers.folders))
 
     def _find_files(self, pending: list[File]) -> dict[File, None]:
@@ -186,22 +186,22 @@ class MarkedSource:
         lines += [b"#define " + macro.encode() for macro in (standard.IN_WHOLE_FILE, standard.LIGHT)]
         # A macro that no condition tests stays a name in the output, where it shows which header the code needs.
         for name, rest in _implicit_definitions():
-            if (name in self.tested or macros.PASTING in self.tested) and name.decode() not in self.given:
+            if (name in self.tested or files.PASTING in self.tested) and name.decode() not in self.given:
                 lines.append(b"#ifndef %s\n#define %s%s\n#endif" % (name, name, rest))
         return b"\n".join([*lines, including(_SHOW_HOST), b""])
 
     def _macros_of_the_host(self, assumed: Mapping[str, str]) -> dict[str, str]:
         """Return what follows the name in the definition of each macro that only the user's conditions may see."""
-        defined = {name: f" {values[-1]}" for name, values in host_macros.versions().items()}
-        defined |= host_macros.known_definitions()
+        defined = {name: f" {values[-1]}" for name, values in host_compiler.versions().items()}
+        defined |= host_compiler.known_definitions()
         for name in self.given:
             defined.pop(name, None)
         given = (
-            (name.decode("latin-1"), rest.decode("latin-1")) for name, rest in macros.definitions_in_options(self._job)
+            (name.decode("latin-1"), rest.decode("latin-1")) for name, rest in files.definitions_in_options(self._job)
         )
-        defined |= {name: rest for name, rest in given if host_macros.is_of_the_host_compiler(name)}
-        for word in filter(host_macros.gcc_has, (word.decode("latin-1") for word in self.tested)):
-            defined[host_macros.GCC_HAS + word] = " 1"
+        defined |= {name: rest for name, rest in given if host_compiler.is_of_the_host_compiler(name)}
+        for word in filter(host_compiler.gcc_has, (word.decode("latin-1") for word in self.tested)):
+            defined[host_compiler.GCC_HAS + word] = " 1"
         return defined | {name: rest for name, rest in assumed.items() if not name.startswith("<")}
 
     def _marked(self, file: File) -> bytes:
@@ -215,7 +215,7 @@ class MarkedSource:
             is_cut = parentheses.depth == 0 or directive.name in _INCLUDES
             pieces += (self._text_for_directive(file, directive), b"\n")
             pieces.append(self._marker(Event.CUT if is_cut else Event.REACHED, file, directive.end, directive))
-            if pushed := macros.macro_in_pragma(directive, b"push_macro"):
+            if pushed := files.macro_in_pragma(directive, b"push_macro"):
                 pieces.append(b"\n#ifdef %s\n%s\n#endif" % (pushed, IS_DEFINED))
             pieces += (b"\n", numbering(file.line_at(directive.end)))
             offset = directive.end
@@ -228,7 +228,7 @@ class MarkedSource:
         """Yield the text between two directives, with a marker at each place where no macro's use can be cut in two."""
         data = file.data
         is_before_a_word = re.compile(rb"\s*+[A-Za-z_]").match
-        for separator in cpp.separators(data, start, end):
+        for separator in lexer.separators(data, start, end):
             character = data[separator.start : separator.start + 1]
             parentheses.count(character)
             if parentheses.depth or (character == b")" and not is_before_a_word(data, separator.stop)):
@@ -243,11 +243,11 @@ class MarkedSource:
             start = separator.stop
         yield data[start:end]
 
-    def _marker(self, event: Event, file: File, offset: int, directive: cpp.Directive | None = None) -> bytes:
+    def _marker(self, event: Event, file: File, offset: int, directive: lexer.Directive | None = None) -> bytes:
         self.markers.append(Marker(event, file, offset, directive))
         return b" __cudalink_mark_%d_ " % (len(self.markers) - 1)
 
-    def _text_for_directive(self, file: File, directive: cpp.Directive) -> bytes:
+    def _text_for_directive(self, file: File, directive: lexer.Directive) -> bytes:
         """Return what the preprocessor gets for the directive. Whatever would stop the preprocessor is left out."""
         position = Position(file, directive.start)
         if directive.name in _INCLUDES:
@@ -264,7 +264,7 @@ class MarkedSource:
             # A _Pragma can stand in the middle of a line.
             return b"\n" + self._restorations.get(position, b"")
         operand = directive.operand
-        if conditions.condition_of(directive):
+        if remarks.condition_of(directive):
             operand = re.sub(_ATTRIBUTE_OF_GCC, _attribute_that_nvrtc_has, operand)
         return _with_prefix(b"#%s %s" % (directive.name, operand))
 
@@ -275,9 +275,9 @@ class MarkedSource:
         """
         if header.file is not None:
             return including(_marked_name(header.file))
-        lines = macros.definitions_of_row(header.row) if header.row else []
+        lines = files.definitions_of_row(header.row) if header.row else []
         for library in self.libraries_of(header) if self._tested_library_words else ():
-            if macros.PASTING in self.tested or not self._tested_library_words.isdisjoint(self.macros_of(library)):
+            if files.PASTING in self.tested or not self._tested_library_words.isdisjoint(self.macros_of(library)):
                 name = os.path.abspath(library.path or "") if by_path else library.name
                 lines += (including(_HIDE_HOST), encode(f"#include <{name}>"), including(_SHOW_HOST))
         return b"\n".join(lines)
@@ -287,12 +287,12 @@ class MarkedSource:
         """Return the tested words that a library might define."""
         answered = {
             b"defined",
-            *lacking.ALWAYS_DEFINED,
+            *remarks.ALWAYS_DEFINED,
             *_OF_THE_BUILT_IN_HEADER,
             *(name for name, _ in _implicit_definitions()),
         }
         names = (word for word in self.tested - answered if not word[:1].isdigit())
-        return {name for name in names if not host_macros.is_of_the_host_compiler(name.decode("latin-1"))}
+        return {name for name in names if not host_compiler.is_of_the_host_compiler(name.decode("latin-1"))}
 
 
 class _Parentheses:
@@ -306,7 +306,7 @@ class _Parentheses:
     def count(self, character: bytes) -> None:
         self.depth = max(self.depth + (character == b"(") - (character == b")"), 0)
 
-    def pass_over(self, directive: cpp.Directive) -> None:
+    def pass_over(self, directive: lexer.Directive) -> None:
         if directive.name.startswith(b"if"):
             self._chains.append((self.depth, []))
         elif directive.name.startswith(b"el") and self._chains:
@@ -324,14 +324,14 @@ def without_markers(log: str) -> str:
 
 
 @functools.cache
-def _implicit_definitions() -> list[cpp.Definition]:
+def _implicit_definitions() -> list[lexer.Definition]:
     """Return the definitions of macros such as INT_MAX, from the branches that this platform takes."""
     is_defined = {b"__LP64__": os.name != "nt"}
 
-    def truth(name: bytes) -> conditions.Truth:
-        return conditions.Truth.TRUE if is_defined.get(name) else conditions.Truth.FALSE
+    def truth(name: bytes) -> remarks.Truth:
+        return remarks.Truth.TRUE if is_defined.get(name) else remarks.Truth.FALSE
 
-    return list(cpp.definitions_among(conditions.reachable(standard.implicit_definitions(), truth)))
+    return list(lexer.definitions_among(remarks.reachable(standard.implicit_definitions(), truth)))
 
 
 def _marked_name(file: File) -> str:
@@ -343,4 +343,4 @@ def _with_prefix(directives: bytes) -> bytes:
 
 
 def _attribute_that_nvrtc_has(asked: re.Match[bytes]) -> bytes:
-    return b"deprecated" if host_macros.gcc_has((asked[1] or asked[2]).decode()) else asked[0]
+    return b"deprecated" if host_compiler.gcc_has((asked[1] or asked[2]).decode()) else asked[0]

@@ -13,9 +13,74 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cudalink.arch import Release
-from cudalink.errors import ToolchainError
-from cudalink.toolchain import loader, majors, wheels
+from cudalink.arch import Release, dotted
+from cudalink.errors import ToolchainError, warn
+from cudalink.toolchain import driver, loader, wheels
+
+# Choosing between CUDA 12 and 13, on a machine that has both or whose driver can run only one.
+
+
+class _Merits(NamedTuple):
+    """What speaks for a CUDA major, the weightiest first."""
+
+    libraries_loaded: int
+    compiles_for_driver: bool
+    can_compile_and_link: bool
+    owns_loaded_nvvm: bool
+    matches_bindings: bool
+    wheels_installed: int
+
+
+def preferred() -> int:
+    """The CUDA major to take wheels from."""
+    return max(wheels.MAJORS, key=_merits)
+
+
+def _merits(major: int) -> _Merits:
+    within = wheels.roots()
+    paths = {name: wheels.find_library(name, major, within) for name in ("nvrtc", "nvJitLink", "nvvm")}
+    loaded = _loaded_major(major)
+    # libNVVM has the same name in both majors, so it is told by its path.
+    nvvm = loader.already_loaded(wheels.loader_name("nvvm", major))
+    return _Merits(
+        libraries_loaded=len(loaded),
+        compiles_for_driver=bool(paths["nvrtc"]) and driver.can_run(major),
+        can_compile_and_link=all(name in loaded or paths[name] for name in ("nvrtc", "nvJitLink")),
+        owns_loaded_nvvm=nvvm is not None and loader.identify(nvvm).path == paths["nvvm"],
+        matches_bindings=major == wheels.bindings_major(),
+        wheels_installed=sum(path is not None for path in paths.values()),
+    )
+
+
+def _loaded_major(major: int) -> list[str]:
+    return [name for name in ("nvrtc", "nvJitLink") if loader.already_loaded(wheels.loader_name(name, major))]
+
+
+def in_wheel(name: str) -> str | None:
+    within = wheels.roots()
+    found = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, within))}
+    if len(found) > 1:
+        return found[preferred()]
+    return next(iter(found.values()), None)
+
+
+def in_older_toolkit(name: str) -> tuple[str, str] | None:
+    """An installed toolkit's library and how it was found, if the driver can run its code and not that of the wheel."""
+    newest, oldest = wheels.MAJORS
+    if driver.can_run(newest) or not driver.can_run(oldest) or _loaded_major(newest):
+        return None
+    nvrtc = in_wheel("nvrtc")
+    if nvrtc is None or nvrtc != wheels.find_library("nvrtc", newest, wheels.roots()):
+        return None
+    for found_via, root in wheels.toolkit_roots().items():
+        if wheels.find_toolkit_library(root, "nvrtc", oldest) and (
+            path := wheels.find_toolkit_library(root, name, oldest)
+        ):
+            return path, found_via
+    return None
+
+
+# Which NVRTC, libNVVM, nvJitLink and nvFatbin this process uses.
 
 FROM_WHEEL = "from a wheel"
 _ALREADY_LOADED = "already loaded when cudalink looked"
@@ -65,7 +130,7 @@ def locate(name: str) -> Library | None:
         anything_loaded = loader.watch_loads()
         if handle := _in_process(name):
             return _adopt(name, handle, _ALREADY_LOADED)
-        path, found_via = majors.in_older_toolkit(name) or (majors.in_wheel(name), FROM_WHEEL)
+        path, found_via = in_older_toolkit(name) or (in_wheel(name), FROM_WHEEL)
         if path is None:
             return _search(name)
         stamp = loader.stamp_of(path)
@@ -78,7 +143,7 @@ def require(name: str) -> Library:
     """`locate`, or an error that says what to install."""
     if library := locate(name):
         return library
-    major = majors.preferred()
+    major = preferred()
     raise ToolchainError(
         f"{wheels.title(name)} is not available. Install it with: {wheels.install_command(name, major)} "
         f"(cudalink's cu{major} extra includes it)."
@@ -128,7 +193,7 @@ def major_of(library: Library) -> int:
     for major in wheels.MAJORS:
         if library.path == wheels.find_library(library.name, major, wheels.roots()):
             return major
-    return majors.preferred()
+    return preferred()
 
 
 def release_of_nvrtc(library: Library) -> Release | None:
@@ -181,3 +246,32 @@ def _companions(name: str, path: str) -> list[str]:
         return []
     files = [os.path.join(folder, file) for file in os.listdir(folder) if file.startswith(_BUILTINS)]
     return sorted(set(map(os.path.realpath, files)))
+
+
+# The warning and the error for code that is too new for this machine's driver.
+
+_warned = threading.Event()
+
+
+def warn_if_too_new(compiler: Library) -> None:
+    """Warn, once per process."""
+    installed = driver.version()
+    major = major_of(compiler)
+    if installed is None or driver.can_run(major) or _warned.is_set():
+        return
+    _warned.set()
+    warn(
+        f"{wheels.title(compiler.name)} ({compiler}) is from CUDA {major}, so what it compiles cannot run under this "
+        f"machine's CUDA {dotted(installed)} driver. Run 'cudalink doctor' for the packages to remove and add. "
+        "To build for another machine, set CUDALINK_BACKEND=nvJitLink."
+    )
+
+
+def check_major(subject: str, release: Release | None) -> None:
+    """Raise if code from this CUDA release has a newer major version than the driver. `subject` starts the message."""
+    installed = driver.version()
+    if release and installed and release[0] > installed[0]:
+        raise ToolchainError(
+            f"{subject} from CUDA {dotted(release)}, but the driver supports CUDA {dotted(installed)}. "
+            f"Upgrade the driver, or compile with cudalink's cu{installed[0]} extra."
+        )

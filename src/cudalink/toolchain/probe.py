@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cudalink.arch import Release
 from cudalink.errors import warn
-from cudalink.toolchain import libraries, loader, majors, wheels
+from cudalink.toolchain import libraries, loader, wheels
 
 OLDEST_USABLE = (12, 3)
 # Each release adds an entry point that carries its number, such as __nvJitLinkCreate_12_9.
@@ -53,7 +53,7 @@ def quiet_nvjitlink_version() -> Release | None:
 
 
 def upgrade_command(major: int | None = None) -> str:
-    major = major or majors.preferred()
+    major = major or libraries.preferred()
     if major == 12:
         return wheels.install_command("nvJitLink", major, OLDEST_USABLE)
     return wheels.install_command("nvJitLink", major)

@@ -1,0 +1,134 @@
+"""The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
+
+import re
+from collections.abc import Sequence
+
+from cudalink.arch import EVERY_NUMBER, Arch, Release, dotted
+from cudalink.errors import Diagnostic
+from cudalink.options.settings import Flag, Settings
+from cudalink.toolchain import wheels
+
+# The logs of NVRTC, libNVVM and ptxas as Diagnostic records.
+
+_SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
+_FORMS = (
+    r"(?P<file>\S.*?)\((?P<line>\d++)(?:, ?\d++)?\): " + _SEVERITY,
+    r"ptxas (?:application ptx input|(?P<file>.*?)), line (?P<line>\d++); " + _SEVERITY,
+    r"(?P<file>\S.*?) \((?P<line>\d++), \d++\): ",
+    r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
+)
+_HINT = "Remark: The warnings can be suppressed"
+_LINES_SHOWN_WHOLE = 40
+_ERRORS_SHOWN = 3
+
+
+def parse(log: str, main: str | None) -> list[Diagnostic]:
+    """`main` is the file meant by a message that has a line number and no file name."""
+    lines = [line for line in log.splitlines() if not line.startswith(_HINT)]
+    return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
+
+
+def errors_in(log: str) -> list[Diagnostic]:
+    return [found for found in parse(log, None) if found.severity == "error"]
+
+
+def without_hint(log: str) -> str:
+    """NVRTC's hint on suppressing warnings follows whichever came first, and that one may have been taken out."""
+    return re.sub(rf"(?m)^{_HINT}.*\n*", "", log)
+
+
+def _parse_line(text: str, main: str | None) -> Diagnostic | None:
+    for form in _FORMS:
+        match = re.match(form, text, re.IGNORECASE)
+        if match is None:
+            continue
+        parts = match.groupdict()
+        severity = parts.get("severity", "error").lower().replace("fatal", "error")
+        message = text[match.end() :]
+        if "line" not in parts:
+            return Diagnostic(None, None, severity, message)
+        return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
+    return None
+
+
+def file_with_error_directive(log: str, main: str | None) -> str | None:
+    """The file whose #error stopped the compile, if one did."""
+    return next((found.file for found in parse(log, main) if found.message.startswith("#error directive")), None)
+
+
+def shorten(log: str) -> str:
+    """The log as an error's message shows it: a long one is cut down to its first errors, each in full."""
+    blocks: list[tuple[str, list[str]]] = []
+    for line in log.splitlines(keepends=True):
+        if diagnostic := _parse_line(line.rstrip("\n"), None):
+            blocks.append((diagnostic.severity, []))
+        if blocks:
+            blocks[-1][1].append(line)
+    errors = ["".join(lines) for severity, lines in blocks if severity == "error"]
+    if not errors or log.count("\n") <= _LINES_SHOWN_WHOLE:
+        return log.rstrip()
+    left_out = len(errors) - _ERRORS_SHOWN
+    rest = f"{left_out} more errors are" if left_out > 0 else "The rest is"
+    return "".join(errors[:_ERRORS_SHOWN]).rstrip() + f"\n({rest} in the exception's log.)"
+
+
+# Sentences that compile errors and link errors share.
+
+_INSTRUCTION = r"(?:Instruction|Feature|Modifier) '([^'\n]+)'[^\n]* (?:not supported on|requires) \.target"
+# The instructions that one family of GPUs has, and no later one.
+_ARCH_OF_INSTRUCTION = {"wgmma": Arch(90, "a"), "tcgen05": Arch(100, "a")}
+
+
+def instruction_refused(log: str, arch: Arch) -> str | None:
+    """The remedy for a PTX instruction that `arch` lacks, if the log tells of one."""
+    match = re.search(_INSTRUCTION, log)
+    if match is None:
+        return None
+    problem = f"'{match[1]}' is not available on {arch}."
+    home = _ARCH_OF_INSTRUCTION.get(match[1].lstrip(".").partition(".")[0])
+    if home and home.number // 10 != arch.number // 10:
+        return f"{problem} It needs arch='{home}', and a GPU of that kind."
+    if arch.number >= 90 and arch.suffix != "a" and match[0].endswith("on .target"):
+        specific = arch.as_specific()
+        return f"{problem} Instructions that are specific to one GPU need a suffix: use arch='{specific}'."
+    return f"{problem} Set arch to a GPU that has it."
+
+
+def upgrade(library: str, installed: Release | None, needed: Release) -> str:
+    """`library` is a wheel's library, or "driver"."""
+    if library == "driver":
+        return f"Upgrade the driver to one for CUDA {dotted(needed)} or newer."
+    command = wheels.install_command(library, needed[0], needed)
+    if installed and needed[0] > installed[0]:
+        extra = wheels.install_extra_command(f"cu{needed[0]}")
+        return f"Move to CUDA {needed[0]}, which needs a driver for it, with: {extra} && {command}"
+    return f"Upgrade with: {command}"
+
+
+def option_refused(library: str, in_use: str, installed: Release | None, settings: Settings, flag: Flag) -> str:
+    """`in_use` describes the library: its name, version and file."""
+    needed = settings.row(flag.field).since
+    option = f"The option {flag.field} ({flag.text})"
+    if installed and installed < needed:
+        return (
+            f"{option} needs CUDA {dotted(needed)} or newer, but this is {in_use}. "
+            f"Leave the option out, or: {upgrade(library, installed, needed)}"
+        )
+    return f"{option} is not accepted by {in_use}. Check its value, leave it out, or upgrade."
+
+
+def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: Sequence[int]) -> str:
+    if installed and arch.introduced > installed:
+        remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade(library, installed, arch.introduced)}"
+    elif supported and arch.number > supported[-1] and arch.number not in EVERY_NUMBER:
+        remedy = "If that is a new GPU, upgrade CUDA's wheels. Otherwise choose one of those for arch=."
+    elif arch.number in supported:
+        remedy = "The suffix 'a' starts with sm_90, and 'f' with sm_100."
+    elif installed and installed >= (13, 0) and 50 <= arch.number < 75:
+        remedy = "CUDA 12 supports older GPUs: install cudalink's cu12 extra."
+    else:
+        remedy = "Choose one of those for arch=."
+    span = "other architectures"
+    if supported:
+        span = f"sm_{supported[0]} to sm_{supported[-1]} ({', '.join(map(str, supported))})"
+    return f"{arch} is not supported by {in_use}, which knows {span}. {remedy}"

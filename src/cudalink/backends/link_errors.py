@@ -1,0 +1,194 @@
+"""From a failure of nvJitLink or the driver's linker to an error that gives the cause and the remedy."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
+from cudalink.backends import diagnostics
+from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
+from cudalink.errors import LinkError, LinkTimeout, NotRelocatable
+from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
+from cudalink.formats.image import is_supplied_by_driver
+from cudalink.formats.names import plain_name, quoted
+from cudalink.formats.source import Part, Source, labels_of, parts_of
+from cudalink.toolchain import probe
+
+# Who uses a symbol that a link left undefined, and where its definition may have gone.
+
+NOT_RELOCATABLE = "is not relocatable, so the linker left it out"
+_DEVICE_RUNTIME = ("cuda", "__cuda")
+_NAMES_SHOWN = 10
+
+
+def explain_undefined_symbols(job: Job, names: list[str]) -> str | None:
+    if not names:
+        return None
+    lines = []
+    for name in names[:_NAMES_SHOWN]:
+        lines.append(f"{quoted(name)} is undefined, and {_users_of(name, job)} uses it.")
+        lines += _near_matches(name, job)
+    lines += _left_out(names, job)
+    if any(name.startswith(_DEVICE_RUNTIME) for name in names):
+        lines.append("For the device runtime, add ObjectCode.from_library() of the toolkit's libcudadevrt.a.")
+    if any(name.startswith("__nv_") for name in names):
+        lines.append("The __nv_ functions are in libdevice: compile the NVVM IR with use_libdevice=True.")
+    if not all(name.startswith("__nv_") for name in names):
+        lines.append(
+            "Add the input that defines it, compiled with relocatable_device_code=True, and check that both sides "
+            'agree on extern "C".'
+        )
+    if job.lto and any(source.kind != "ltoir" for source in job.sources):
+        lines.append("LTO can remove a function that only PTX or a cubin calls: compile the caller to LTO-IR too.")
+    return "\n".join(lines)
+
+
+def _users_of(name: str, job: Job) -> str:
+    """The inputs that are known to use a symbol, or else those whose symbols cannot be read."""
+    known = []
+    opaque = []
+    for part in parts_of(job.sources):
+        symbols = part.symbols(job.arch)
+        if symbols is None:
+            opaque.append(part.source.label)
+        elif name in symbols.undefined:
+            known.append(part.label)
+    return ", ".join(known) or " or ".join(opaque) or "an input"
+
+
+def _near_matches(name: str, job: Job) -> list[str]:
+    """The definitions with the same name, and other parameters, another namespace or another language linkage."""
+    wanted = _last_part(name)
+    lines = []
+    for part in parts_of(job.sources):
+        symbols = part.symbols(job.arch)
+        for other in sorted(symbols.defined) if symbols else ():
+            if other != name and wanted in other and _last_part(other) == wanted:
+                lines.append(f"{part.label} defines {quoted(other)}: make the declaration and the definition agree.")
+    return lines[:_NAMES_SHOWN]
+
+
+def _last_part(symbol: str) -> str:
+    return plain_name(symbol).rpartition("::")[2]
+
+
+def _left_out(names: list[str], job: Job) -> list[str]:
+    """Code that is not relocatable often has no symbol for a function, so any such input may be the one."""
+    dropped = [part for part in parts_of(job.sources) if part.is_dropped(job.arch, lto=job.lto)]
+    owners = []
+    for part in dropped:
+        symbols = part.symbols(job.arch)
+        if symbols is not None and not symbols.defined.isdisjoint(names):
+            owners.append(part)
+    return [f"{part.label} {NOT_RELOCATABLE}." for part in (owners or dropped)[:_NAMES_SHOWN]]
+
+
+# From a failure of nvJitLink or the driver's linker to an error that gives the cause and the remedy.
+
+# 13.3 has the functions, but they fail in its first build.
+LTOIR_OUTPUT_WORKS = (13, 4)
+_UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
+_DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
+
+
+def explain_link_failure(failure: NativeFailure, job: Job, release: Release, in_use: str) -> LinkError:
+    """`release` is the linker's, and `in_use` gives its name, version and file."""
+    suspects = job.sources if failure.culprit is None else [job.sources[failure.culprit]]
+    labels = labels_of(suspects)
+    # Looking closer can unpack images that the link did not use, and find those damaged.
+    with blaming(labels):
+        advice = next(filter(None, _causes(failure, job, suspects, release, in_use)), f"Linking {labels} failed.")
+    linker = job.backend.kind if in_use in advice else in_use
+    if isinstance(failure, WorkerLost):
+        outcome = f"The worker that ran {linker} crashed or was lost: {failure.name}."
+    else:
+        outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
+    error = _error_class(failure, advice)(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
+    only_input = suspects[0].name if len(suspects) == 1 else None
+    error.diagnostics = diagnostics.parse(failure.log, only_input)
+    vars(error)["status"] = failure.status
+    return error
+
+
+def _error_class(failure: NativeFailure, advice: str) -> type[LinkError]:
+    if isinstance(failure, TimedOut):
+        return LinkTimeout
+    if NOT_RELOCATABLE in advice:
+        return NotRelocatable
+    return LinkError
+
+
+def _causes(
+    failure: NativeFailure, job: Job, suspects: Sequence[Source], release: Release, in_use: str
+) -> Iterator[str | None]:
+    """What may have gone wrong, each with its remedy, the surest first."""
+    linker = job.backend.kind
+    if failure.refused_flag:
+        yield diagnostics.option_refused(linker, in_use, release, job.settings, failure.refused_flag)
+    # A release newer than our tables may know more architectures, so only its own word counts.
+    if not job.arch.is_known_to(release) and (release <= NEWEST_KNOWN or failure.name.endswith("_ARCH")):
+        yield diagnostics.arch_refused(linker, in_use, release, job.arch, known_to(release))
+    if job.target == "ltoir" and release < LTOIR_OUTPUT_WORKS and "INTERNAL" in failure.name:
+        upgrade = diagnostics.upgrade("nvJitLink", release, LTOIR_OUTPUT_WORKS)
+        yield f"LTO-IR output is broken in {in_use}. Link to 'cubin' or 'ptx', or: {upgrade}"
+    yield diagnostics.instruction_refused(failure.log, job.arch)
+    yield explain_undefined_symbols(job, list(dict.fromkeys(re.findall(_UNDEFINED, failure.log))))
+    for part in parts_of(suspects):
+        yield _too_new(part, job, release, in_use)
+    if "newer version" in failure.log or "OUTDATED" in failure.name:
+        labels = labels_of(suspects)
+        yield f"{labels} seems to come from a toolkit newer than {in_use}. Try: {probe.upgrade_command()} -U"
+    for part in parts_of(suspects):
+        if not part.unit.whole_program:
+            yield part.wrong_arch(job.arch)
+    if twice := re.search(_DEFINED_TWICE, failure.log):
+        labels = labels_of(job.sources)
+        yield f"'{twice[1]}' is defined twice among {labels}. Remove one definition, or declare it static or inline."
+    if failure.unreadable is not None:
+        yield _unreadable(job.sources[failure.unreadable])
+    if "does not match type" in failure.log:
+        yield _unreadable(suspects[0])
+    for part in parts_of(suspects):
+        image = part.unit.pick(job.arch, lto=job.lto)
+        if image is not None and image.is_irregular():
+            yield _unreadable(part.source)
+    if failure.culprit is None and "INTERNAL" in failure.name:
+        yield _undefined_among_inputs(job)
+
+
+def _too_new(part: Part, job: Job, release: Release, in_use: str) -> str | None:
+    image = part.unit.pick(job.arch, lto=job.lto)
+    if image is None:
+        return None
+    needs = image.needs or max((other.toolkit for other in part.unit.images if other.toolkit), default=None)
+    if needs is None or needs <= release:
+        return None
+    problem = f"{part.label} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for {in_use}."
+    if image.kind == "ltoir":
+        problem += " The driver's linker cannot take LTO-IR."
+    upgrade = diagnostics.upgrade(job.backend.kind, release, needs)
+    return f"{problem}\nCompile it with CUDA {dotted(release)} or older. Or: {upgrade}"
+
+
+def _unreadable(source: Source) -> str:
+    if is_bitcode(source.data):
+        return f"{source.label} {BITCODE_ADVICE}."
+    return (
+        f"{source.label} cannot be read as {NOUNS[source.kind]}: it is truncated, damaged or of another kind. "
+        "Build or copy it again."
+    )
+
+
+def _undefined_among_inputs(job: Job) -> str | None:
+    """Up to 12.8 the names go to stderr alone, so they are worked out from the inputs."""
+    wanted: set[str] = set()
+    defined: set[str] = set()
+    for part in parts_of(job.sources):
+        if part.is_dropped(job.arch, lto=job.lto):
+            continue
+        symbols = part.symbols(job.arch)
+        if symbols is None:
+            labels = labels_of(job.sources)
+            return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
+        wanted |= symbols.undefined
+        defined |= symbols.defined
+    return explain_undefined_symbols(job, sorted(name for name in wanted - defined if not is_supplied_by_driver(name)))

@@ -1,5 +1,0 @@
-"""Pickles of earlier releases name this module."""
-
-from cudalink.cache.stores.layout import Layout
-
-__all__ = ["Layout"]

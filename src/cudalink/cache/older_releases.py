@@ -1,0 +1,153 @@
+"""What earlier releases stored: how they spelled some requests, and which of their results are right."""
+
+import os
+import re
+
+from cudalink.backends import nvrtc
+from cudalink.backends.base import Job, Result
+from cudalink.cache.key import is_in_a_directive
+from cudalink.cpp import lexer
+from cudalink.cpp.manifest import Manifest
+from cudalink.cpp.observe import why_unlistable
+from cudalink.cpp.scan import scan
+from cudalink.files import read_or_empty
+from cudalink.formats.image import images_of
+from cudalink.formats.source import Origin
+from cudalink.plans import Request, inherit
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import LinkRequest
+from cudalink.toolchain import process
+from cudalink.typing import CompilerBackendType
+
+_ASKS_FOR_A_REPORT = {"v", "verbose"}
+# These say when 0.2.0 used a PCH, so they must never change.
+_PCH_SINCE = (12, 9)
+_HEAVY_FILES = 150
+_HEAVY_BYTES = 1 << 20
+_C_HEADERS = ("cmath", "cstdlib", "cstring", "ctime")
+_INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
+
+
+def as_recorded_by_0_2(request: Request) -> Request | None:
+    """The request that a bundle of 0.2.0 has in this one's place, if that differs."""
+    if isinstance(request, LinkRequest):
+        return _without_inherited_ptxas_options(request)
+    if isinstance(request, CompileRequest):
+        return _without_newer_options(request)
+    return None
+
+
+def as_recorded_by_0_3(request: Request) -> Request | None:
+    """Return the link as 0.3.0 ran it, if that differs: without the options that its inputs' fatbins record."""
+    if not isinstance(request, LinkRequest):
+        return None
+    sources = []
+    for source in request.inputs.sources:
+        # An Origin takes priority over the options in a fatbin, so an empty Origin makes the link ignore those options.
+        recording = [image for image in images_of(source.units) if image.recorded_options()]
+        blank = tuple(Origin(str(image.kind), image.arch, {}) for image in recording if image.arch)
+        sources.append(source._replace(origins=source.origins or blank))
+    if tuple(sources) == request.inputs.sources:
+        return None
+    return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
+
+
+def _without_newer_options(request: CompileRequest) -> CompileRequest | None:
+    """The command line of 0.2.0 skipped no host code, and dropped -Xcudafe --diag_suppress, which changes no code."""
+    settings = request.inputs.settings
+    flags = settings.fields.get("extra_flags", ())
+    kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
+    if kept == flags and not settings.is_on("skip_host_code"):
+        return None
+    settings = settings.without("skip_host_code").with_fields(extra_flags=kept)
+    return request._replace(inputs=request.inputs._replace(settings=settings))
+
+
+def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:
+    sources = []
+    for source in request.inputs.sources:
+        origins = [origin._replace(options=dict(origin.options)) for origin in source.origins]
+        for origin in origins:
+            origin.options.pop("ptxas_options", None)
+        sources.append(source._replace(origins=tuple(origins)))
+    if all(new.origins == old.origins for new, old in zip(sources, request.inputs.sources, strict=True)):
+        return None
+    return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
+
+
+def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
+    """Check whether the result in an entry of 0.1.0 or 0.2.0 is what a build would give now."""
+    if version == 1 and not _first_release_was_right(job, result):
+        return False
+    if job.backend.kind is not CompilerBackendType.NVRTC:
+        return True
+    if version > 1 and (result.release or (0, 0)) >= _PCH_SINCE and _may_have_had_a_pch(job):
+        return False
+    texts = nvrtc.texts_of(job)
+    for path in manifest.files if manifest else ():
+        if not nvrtc.is_toolkit_header(path, job):
+            texts[f"{path} (on disk)"] = read_or_empty(path)
+    # Version 3 took a header in such a folder for a package's, however it was reached.
+    if version > 1 and is_in_a_directive(b"-packages", texts.values()):
+        return False
+    # The toolkit's own headers pass today's guards.
+    return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).why_uncacheable is None
+
+
+def log_with_remarks(job: Job, result: Result) -> str:
+    """Return the log of an old result, with the remarks that 0.3.0 began to add."""
+    if job.backend.kind is not CompilerBackendType.NVRTC:
+        return result.log
+    from cudalink.nvcc import remarks
+
+    return remarks.added_to(result, job).log
+
+
+def _first_release_was_right(job: Job, result: Result) -> bool:
+    # It left tile kernels out.
+    if job.settings.is_on("tile"):
+        return False
+    if job.target == "cubin" and process.has_decimal_comma():
+        return False
+    ptxas_flags = inherit.read(job.settings.texts("ptxas_options"))
+    if job.target == "cubin" and not result.log and not _ASKS_FOR_A_REPORT.isdisjoint(ptxas_flags):
+        return False
+    paths = [*job.settings.texts("include_path"), *job.settings.texts("pre_include"), job.sources[0].name]
+    return not (job.reads_headers and (why_unlistable(paths) or any(path != path.rstrip() for path in paths)))
+
+
+def _may_have_had_a_pch(job: Job) -> bool:
+    """0.2.0 made one where the leading includes seemed heavy. It followed them in the text, and heeded no ``#if``."""
+    main = job.sources[0]
+    leading = b"\n".join(
+        b"include " + one.operand for one in lexer.leading_directives(main.data) if one.name == b"include"
+    )
+    names = [os.fsdecode(name) for _, name in re.findall(_INCLUDE, leading)]
+    if not names:
+        return False
+    in_memory = {source.name: source.data for source in job.sources[1:]}
+    folders = nvrtc.search_dirs(job)
+
+    def find(name: str, beside: str = "") -> str | None:
+        if name in in_memory:
+            return name
+        paths = (os.path.normpath(os.path.join(folder, name)) for folder in (beside, *folders))
+        return next(filter(os.path.isfile, paths), None)
+
+    pending = [find(name) for name in job.settings.texts("pre_include")]
+    for name in names:
+        twin = None if name in _C_HEADERS else find(f"cuda/std/{name}")
+        pending.append(find(name, os.path.dirname(main.name)) or twin)
+    seen: set[str] = set()
+    users_bytes = 0
+    while pending and len(seen) < _HEAVY_FILES and users_bytes < _HEAVY_BYTES:
+        path = pending.pop()
+        if path is None or path in seen:
+            continue
+        seen.add(path)
+        text = in_memory[path] if path in in_memory else read_or_empty(path)
+        if not nvrtc.is_toolkit_header(path, job):
+            users_bytes += len(text)
+        for bracket, name in re.findall(_INCLUDE, text):
+            pending.append(find(os.fsdecode(name), os.path.dirname(path) if bracket == b'"' else ""))
+    return len(seen) >= _HEAVY_FILES or users_bytes >= _HEAVY_BYTES

@@ -1,1 +1,0 @@
-"""The stores. Each keeps bytes under keys, and knows nothing of builds."""
