@@ -54,22 +54,22 @@ TOOLCHAINS = {
 # A file of tests runs on every toolchain, unless it is listed here. That keeps the whole run under 20 minutes.
 EACH_NVRTC = ("cu13", "cu12.9", "cu12.4")
 ON_CUDA_13 = (
-    "arguments", "build_systems", "bundle_tools", "clients", "cupy", "guards", "kernel_arguments", "lexer", "manifests",
-    "launch_structs", "moving", "occupancy", "outputs", "packing", "prepared", "processes", "redis", "remedies",
-    "requirements", "resources", "serving", "skipping_steps", "struct_arguments", "structure", "two_gpus", "unfilled",
-    "windows",
+    "arguments", "build_systems", "bundle_commands", "compression", "cuda_core_clients", "cupy", "kernel_arguments",
+    "launch_structs", "lexer", "manifests", "moved_and_shared", "occupancy", "output_files", "prepared", "processes",
+    "redis", "refusals", "remedies", "requirements", "resources", "serving", "skipping_steps", "struct_arguments",
+    "structure", "two_gpus", "unfilled", "windows",
 )  # fmt: skip
 ON_EACH_NVRTC = (
-    "driver_start", "images", "launch_needs", "newer_gpus", "older", "real_sources", "standard_headers",
+    "driver_start", "fatbin_images", "launch_needs", "newer_gpus", "older_releases", "fallbacks", "standard_headers",
     "struct_layouts", "tile", "unlike_nvcc", "whole_file_headers", "whole_files",
 )  # fmt: skip
 ON_NEWEST_AND_OLDEST_NVRTC = (
     "batch",
-    "builds",
-    "cache",
+    "kernel_builds",
+    "hits_and_misses",
     "kernel",
     "object_code",
-    "runner",
+    "workers",
     "scan",
     "skipping",
     "source_end",
@@ -79,7 +79,7 @@ ON_NEWEST_AND_OLDEST_NVRTC = (
 )
 ONLY_ON = {
     **dict.fromkeys(ON_CUDA_13, ("cu13",)),
-    **dict.fromkeys(("bundles", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
+    **dict.fromkeys(("recording", "differential", "nvcc_flags", "nvcc_headers", "pch"), ("cu13", "cu12.9")),
     **dict.fromkeys(ON_EACH_NVRTC, EACH_NVRTC),
     **dict.fromkeys(ON_NEWEST_AND_OLDEST_NVRTC, ("cu13", "cu12.4")),
     "pytorch": ("cu13", "cu12.4"),
@@ -178,7 +178,7 @@ def tests(session, toolchain):
         # This CUTLASS does not compile with the newest CCCL.
         cutlass = install_apart(session, "cutlass", "nvidia-cutlass==4.2.0.0")
         env["CUTLASS_INCLUDE"] = os.path.join(cutlass, "cutlass_library/source/include")
-    ignored = [f"--ignore=tests/test_{name}.py" for name, toolchains in ONLY_ON.items() if toolchain not in toolchains]
+    ignored = [f"--ignore-glob=*/test_{name}.py" for name, runs_on in ONLY_ON.items() if toolchain not in runs_on]
     before = changes_in_tree()
     session.run("pytest", "-q", "-n", "auto", *ignored, *session.posargs, env=env)
     if left := changes_in_tree() - before:
@@ -215,7 +215,7 @@ def differential(session, toolchain):
     packages, _ = TOOLCHAINS[toolchain]
     install(session, *packages, *group("test"))
     env = {"DIFFERENTIAL_SEEDS": os.environ.get("DIFFERENTIAL_SEEDS", "0:200")}
-    session.run("pytest", "-q", "-n", "auto", "tests/test_differential.py", *session.posargs, env=env)
+    session.run("pytest", "-q", "-n", "auto", "tests/pipeline/test_differential.py", *session.posargs, env=env)
 
 
 @nox.session

@@ -20,6 +20,9 @@ from cudalink.backends import nvrtc
 from cudalink.pipeline.installed import Installed
 from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
 
+TESTS = pathlib.Path(__file__).parent
+REPOSITORY = TESTS.parent
+
 with warnings.catch_warnings(action="ignore"):
     NVJITLINK = probe.nvjitlink_version()
 NVRTC = nvrtc.version()

@@ -6,13 +6,13 @@ import pathlib
 import shutil
 
 import pytest
-from support import TEMPLATE, define, installed, needs, python
+from support import REPOSITORY, TEMPLATE, define, installed, needs, python
 
 from cudalink.cli import main
 
 RELEASES = os.environ.get("CUPY_RELEASES")
 pytestmark = needs(RELEASES or installed("cupy"), "CuPy")
-BENCHMARKS = pathlib.Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = REPOSITORY / "benchmarks"
 
 # With no GPU, nothing can be loaded. This gives what CuPy would load, after all of its own steps before that.
 START = """

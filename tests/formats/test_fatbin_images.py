@@ -1,4 +1,4 @@
-"""Which image of a fatbin is used. The oracle is nvJitLink here, and the driver in test_gpu.py."""
+"""Which image of a fatbin is used. The oracle is nvJitLink here, and the driver in test_link_and_launch.py."""
 
 import functools
 import itertools

@@ -14,6 +14,7 @@ from support import (
     KERNEL,
     NOISY,
     NVRTC,
+    TESTS,
     USES_VALUE,
     build,
     define,
@@ -87,7 +88,7 @@ def test_the_later_of_two_wins_and_a_link_that_is_lost_is_named(record, bundle, 
 
 
 def test_a_bundle_of_the_first_format_can_be_merged_and_listed(bundle):
-    assert bundle("merge", "-o", "new", pathlib.Path(__file__).parent / "data/format-1.bundle") == (0, "")
+    assert bundle("merge", "-o", "new", TESTS / "data/format-1.bundle") == (0, "")
     status, said = bundle("info", "new", "--require", "sm_86")
     assert (status, said.split(",")[0]) == (0, "2 entries")
 

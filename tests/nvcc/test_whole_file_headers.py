@@ -2,13 +2,12 @@
 
 import io
 import os
-import pathlib
 import re
 import shutil
 import subprocess
 
 import pytest
-from support import NVCC, NVRTC, needs, needs_cccl, needs_cub, needs_nvcc, program
+from support import NVCC, NVRTC, TESTS, needs, needs_cccl, needs_cub, needs_nvcc, program
 from whole_files import by_nvcc, first_attempt, kernels_of, stored_by_got, whole, write
 
 from cudalink import NVRTCError
@@ -343,7 +342,7 @@ def test_thrusts_complex_numbers_and_extrema_are_nvccs():
 def test_the_sequential_algorithms_give_thrusts_values():
     """Thrust itself runs on the host. cudalink's versions run in NVRTC's front end, as constant expressions."""
     sizes = (0, 1, 33, 150)
-    algorithms = (pathlib.Path(__file__).parent / "data/thrust_algorithms.cuh").read_text()
+    algorithms = (TESTS / "data/thrust_algorithms.cuh").read_text()
     printing = "".join(f'printf("%u ", digest_of_algorithms({size}));' for size in sizes)
     write("host.cpp", f"#include <cstdio>\n{algorithms}\nint main() {{ {printing} }}")
     flags = ["-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP", "-DCONSTEXPR=", "-D__host__=", "-D__device__=", "-w"]

@@ -1,7 +1,7 @@
 """A GPU that the installed compiler or linker does not know. The stand-in driver's GPU can have any architecture."""
 
 import pytest
-from support import NVJITLINK, NVRTC, needs, needs_link, needs_nvvm, python
+from support import NVJITLINK, NVRTC, TESTS, needs, needs_link, needs_nvvm, python
 
 from cudalink.arch import NEWEST_KNOWN
 from cudalink.backends import nvrtc
@@ -73,7 +73,7 @@ def test_the_command_line_writes_no_ptx_into_a_cubin_file(on):
 @needs_nvvm
 def test_nvvm_ir(on):
     script = f"""
-        sys.path.append({__file__.rpartition("/")[0]!r})
+        sys.path.append({str(TESTS)!r})
         from released import IR
         show(Program(IR, "nvvm").compile("ptx"))
     """

@@ -1,16 +1,15 @@
 """The prepared launchers against their oracle, the full path. A stand-in driver records what each would launch."""
 
 import ast
-import os
 
-from support import NVRTC, needs, python
+from support import NVRTC, TESTS, needs, python
 
 pytestmark = needs(NVRTC >= (13, 0), "the cubins of CUDA 13")
 
 
 def test_a_prepared_launcher_takes_only_what_the_full_path_takes_and_gives_the_same_bytes(two_gpus):
     script = "sys.path.append(sys.argv[1]); import generated_calls; print(dict(generated_calls.compare(range(80))))"
-    counts = ast.literal_eval(python(script, os.path.dirname(__file__), **two_gpus(*NVRTC)))
+    counts = ast.literal_eval(python(script, TESTS, **two_gpus(*NVRTC)))
     for name in ("arrays", "numbers", "members", "views", "shaped"):
         assert min(counts[name, way] for way in ("fast", "launched", "refused")) > 100, counts
 
@@ -75,8 +74,6 @@ def test_one_launcher_serves_every_choice_of_optional_tensors_and_follows_each_c
         except InputError as error:
             print("other signs" in str(error))
     """
-    first, *others, launchers, launch, is_refused = python(
-        script, os.path.dirname(__file__), **two_gpus(*NVRTC)
-    ).splitlines()
+    first, *others, launchers, launch, is_refused = python(script, TESTS, **two_gpus(*NVRTC)).splitlines()
     assert (first, {*others, launch}) == ("sm_80 on GPU 0 in stream 0", {"sm_80 on GPU 0 in stream 400000000008"})
     assert (launchers, is_refused) == ("3", "True")

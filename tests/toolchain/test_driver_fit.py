@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 from packaging.requirements import Requirement
-from support import NVRTC, installed, needs, needs_cccl, python
+from support import NVRTC, REPOSITORY, installed, needs, needs_cccl, python
 
 from cudalink.toolchain import libraries, toolkit, wheels
 
@@ -141,6 +141,6 @@ def test_doctor_reports_missing_headers():
     ("bindings", "fits"), [("12.9.7", False), ("12.9.8", True), ("13.4.1", False), ("13.5.0", True)]
 )
 def test_the_launch_extra_needs_the_bindings_that_cuda_core_imports_with(bindings, fits):
-    project = tomllib.loads((pathlib.Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     required = [Requirement(line) for line in project["optional-dependencies"]["launch"]]
     assert all(bindings in one.specifier for one in required if one.name == "cuda-bindings") == fits

@@ -15,6 +15,7 @@ from support import (
     CALLER,
     NVRTC,
     TEMPLATE,
+    TESTS,
     build,
     ir,
     link,
@@ -48,7 +49,7 @@ from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 needs_nvdisasm = needs(toolkit.find_program("nvdisasm"), "the sass extra")
-DATA = pathlib.Path(__file__).with_name("data")
+DATA = TESTS / "data"
 SCALE = 'typedef float real;\nextern "C" __global__ void scale(real a, const real *__restrict__ x, size_t n) {}'
 LONG = "unsigned long long" if sys.platform == "win32" else "unsigned long"
 SCALE_TYPES = ["float", "const float*", LONG]

@@ -18,7 +18,9 @@ from support import (
     KERNEL,
     NOISY,
     NVRTC,
+    REPOSITORY,
     TEMPLATE,
+    TESTS,
     USES_VALUE,
     bare_python,
     build,
@@ -288,7 +290,7 @@ def test_the_first_format_still_answers():
         part = source.compile("ltoir", cache=bundle)
         print(Linker(part, options=LinkerOptions(arch=80)).link("cubin", cache=bundle).info.kernels, bundle.hits)
     """
-    assert python(script, pathlib.Path(__file__).parent / "data/format-1.bundle") == "('store',) 2"
+    assert python(script, TESTS / "data/format-1.bundle") == "('store',) 2"
 
 
 @pytest.mark.posix
@@ -296,7 +298,7 @@ def test_the_first_format_still_answers():
 @needs_cccl
 @needs(installed("hatchling"), "hatchling")
 def test_the_example_package(tmp_path):
-    source = shutil.copytree(pathlib.Path(__file__).parents[1] / "examples/shipped", tmp_path / "source")
+    source = shutil.copytree(REPOSITORY / "examples/shipped", tmp_path / "source")
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=source, env=hidden, check=True)
     assert not list(source.glob("**/*.bundle"))

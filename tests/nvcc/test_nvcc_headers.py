@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import pathlib
 import re
 
 import header_probes
@@ -10,7 +9,7 @@ import known_differences
 import library_probes
 import pytest
 from header_oracle import Suite, ask, compare, cudalink, needs_oracle, whole_file
-from support import NVRTC
+from support import NVRTC, REPOSITORY
 
 SUITES = {"C": header_probes.c_suite, "GNU": header_probes.gnu_suite, "C++": library_probes.library_suite}
 SUITES_OF_WHOLE_FILES = {**SUITES, "light": library_probes.light_suite}
@@ -149,6 +148,6 @@ def test_the_functions_that_nvcc_breaks_agree_with_numpy():
 
 
 def test_the_docs_have_the_list():
-    docs = (pathlib.Path(__file__).parent.parent / "docs/sources.md").read_text()
+    docs = (REPOSITORY / "docs/sources.md").read_text()
     assert known_differences.table() in docs
     assert known_differences.table(known_differences.ONLY_IN_TEXTS) in docs

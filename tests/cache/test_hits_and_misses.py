@@ -24,6 +24,7 @@ from support import (
     NOISY,
     NVRTC,
     TEMPLATE,
+    TESTS,
     USES_VALUE,
     build,
     finish,
@@ -501,7 +502,7 @@ def test_a_full_disk_warns_once():
 @needs(shutil.which("cc"), "a C compiler")
 @pytest.mark.parametrize("failure", ["ENOLCK", "ENOSYS"])
 def test_a_file_system_with_no_locks_still_caches_and_costs_no_wait(failure):
-    source = pathlib.Path(__file__).parent / "data" / "no_locks.c"
+    source = TESTS / "data" / "no_locks.c"
     subprocess.run(["cc", "-shared", "-fPIC", f"-DFAILURE={failure}", "-o", "no_locks.so", source, "-ldl"], check=True)
     code = """
         import time

@@ -11,7 +11,7 @@ import sys
 import typing
 
 import pytest
-from support import KERNEL, build, needs_link, needs_no_driver, needs_nvjitlink, ptx, rdc
+from support import KERNEL, REPOSITORY, build, needs_link, needs_no_driver, needs_nvjitlink, ptx, rdc
 
 from cudalink import (
     Diagnostic,
@@ -216,7 +216,7 @@ def test_numba_debug_does_not_vanish_from_a_link():
 
 
 def test_every_field_is_documented_in_help_and_on_the_page():
-    root = pathlib.Path(__file__).parents[1]
+    root = REPOSITORY
     page = subprocess.check_output([sys.executable, root / "tools/option_docs.py"], text=True)
     assert page == (root / "docs/options.md").read_text()
     for options_class in (ProgramOptions, LinkerOptions):

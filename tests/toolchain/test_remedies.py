@@ -1,18 +1,17 @@
 """Following the pip command in a message cures that message. Each test installs real wheels into a new environment."""
 
 import os
-import pathlib
 import re
 import shlex
 import subprocess
 import sys
 
 import pytest
-from support import PRELUDE, needs, needs_no_driver
+from support import PRELUDE, REPOSITORY, needs, needs_no_driver
 
 UV = os.environ.get("UV_FOR_REMEDIES")
 pytestmark = [needs(UV, "uv and a package index, which nox provides"), needs_no_driver, pytest.mark.posix]
-ROOT = pathlib.Path(__file__).parents[1]
+ROOT = REPOSITORY
 BINDINGS_12, BINDINGS_13 = "cuda-bindings==12.9.11", "cuda-bindings==13.5.1"
 NVRTC_12_9 = "nvidia-cuda-nvrtc-cu12==12.9.86"
 CUDA_12_WITHOUT_LINKER = [BINDINGS_12, NVRTC_12_9]

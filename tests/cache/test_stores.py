@@ -10,7 +10,7 @@ import types
 import warnings
 
 import pytest
-from support import KERNEL, build, finish, plan_of, program, start_python
+from support import KERNEL, TESTS, build, finish, plan_of, program, start_python
 
 from cudalink import InputError, ObjectCode
 from cudalink.backends.base import Identity, Result
@@ -137,7 +137,7 @@ class TestFormatOne:
 
     @pytest.fixture
     def stored(self):
-        text = (pathlib.Path(__file__).parent / "data" / "format-1.json").read_text()
+        text = (TESTS / "data" / "format-1.json").read_text()
         return {name: base64.b64decode(value) for name, value in json.loads(text).items()}
 
     def test_a_pickle(self, stored):

@@ -1,20 +1,19 @@
 """Kernels on a GPU, with no framework. Memory and streams come from cuda.core, and the checks from the driver."""
 
 import ctypes
-import pathlib
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
-from support import NVRTC, build, ir, needs, needs_link, needs_nvfatbin, needs_nvvm, program, python, rdc
+from support import NVRTC, TESTS, build, ir, needs, needs_link, needs_nvfatbin, needs_nvvm, program, python, rdc
 
 from cudalink import InputError, Kernel, ObjectCode, Program, ProgramOptions, ToolchainError, make_fatbin
 from cudalink.toolchain import driver, toolkit
 from cudalink.utils import Bundle, record_bundle
 
 pytestmark = pytest.mark.gpu
-DATA = pathlib.Path(__file__).with_name("data")
+DATA = TESTS / "data"
 ARCH = driver.device_arch()
 needs_clusters = needs(ARCH and ARCH.number >= 90, "sm_90 or newer")
 FILL = "__global__ void k(int *out, int value) { out[threadIdx.x] = value + threadIdx.x; }"
