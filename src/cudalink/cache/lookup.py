@@ -34,6 +34,17 @@ class Lookup:
     def _roots(self) -> Roots:
         return Roots(self.plan.job)
 
+    @property
+    def has_disk_store(self) -> bool:
+        return any(tier.is_on_disk for tier in self.stores)
+
+    def lock(self, wait: float | None) -> contextlib.AbstractContextManager[None]:
+        return base.exclusive(self.stores, self.key, wait)
+
+    def count_miss(self) -> None:
+        for tier in self.stores:
+            tier.count(hit=False)
+
     def find(self, *, with_older_keys: bool = True) -> Result | None:
         """The first stored result whose headers are unchanged. It is copied into the tiers above its own."""
         for level, tier in enumerate(self.stores):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from cudalink.backends.base import Handle, Job, NativeFailure, Result, RunOptions, WorkerLost
-from cudalink.cache import base, misses
+from cudalink.cache import misses
 from cudalink.cache.lookup import Lookup
 from cudalink.errors import LinkError
 from cudalink.pipeline import link_inputs
@@ -37,14 +37,13 @@ def make(
         request.check(plan, result)
         return result
 
-    keep_pch = any(tier.is_on_disk for tier in lookup.stores)
-    with base.exclusive(lookup.stores, lookup.key, options.timeout):
+    keep_pch = lookup.has_disk_store
+    with lookup.lock(options.timeout):
         # Whoever held the lock may have built it.
         if found := lookup.find(with_older_keys=False):
             request.check(plan, found)
             return found
-        for tier in lookup.stores:
-            tier.count(hit=False)
+        lookup.count_miss()
         report(lambda: misses.explain(lookup))
         result = run(plan.job, options._replace(list_headers=True, keep_pch=keep_pch), runner)
         request.check(plan, result)
