@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from cudalink.arch import Arch, every_arch
 from cudalink.backends.base import Result
 from cudalink.bundles import active_spools
-from cudalink.cache.base import tier_of
 from cudalink.cache.disk import default_directory
 from cudalink.errors import CompileError, InputError
 from cudalink.formats.source import Source
@@ -18,7 +17,7 @@ from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.options.program import DEFAULT_NAME, read_settings
 from cudalink.options.settings import Settings
 from cudalink.pipeline import build
-from cudalink.pipeline.caches import Caches, default_caches, directory, is_default_off
+from cudalink.pipeline.caches import Caches, default_caches, is_default_off, resolve_caches
 from cudalink.plans.compile import (
     CompileInputs,
     CompileRequest,
@@ -173,7 +172,7 @@ def _caches(in_memory: bool) -> Caches:
     caches = default_caches()
     if caches.stores or in_memory or is_default_off():
         return caches
-    return caches._replace(stores=[tier_of(directory(default_directory()))])
+    return resolve_caches([default_directory(), *caches.bundles])
 
 
 def _build(request: CompileRequest, caches: Caches) -> Result:
