@@ -1,14 +1,24 @@
-"""The one atomic write, the one lock and the one sweep, and the temporary files that rest on them."""
+"""File operations that stay correct when several processes share a folder, or when a process is killed.
+
+The rest of cudalink uses these functions, so that each of these jobs is done in one way:
+
+- Atomic writes: `replacing` swaps a complete new file for the old file, so a reader never sees half a file.
+- Locks between processes: `locked`.
+- Sweeps: `sweep` removes the files that a killed process had no chance to remove.
+- Temporary files and folders, which a later sweep finds by their names: `TemporaryFolder` and `report_file`.
+- Debug sources: `write_debug_source`.
+- Reading users' files within the size limits: `read_file`.
+
+A warm cache hit imports this module. So `tempfile`, `shutil`, `weakref` and `filelock`, which are slow to import and
+which a hit does not need, are imported inside the functions that use them.
+"""
 
 import contextlib
 import functools
 import os
 import re
-import shutil
 import stat
-import tempfile
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from typing import IO, TYPE_CHECKING, Literal
 
@@ -18,14 +28,19 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 
-# Replacing a file in one step, so that a failure leaves the old one.
+# Atomic writes.
 
+# The suffix of a file that `replacing` is still writing.
 UNFINISHED = ".part"
+# The seconds that `retry_on_windows` waits between its tries.
 _PAUSES = (0.002, 0.01, 0.03, 0.1, 0.2) if os.name == "nt" else ()
 
 
 def retry_on_windows(change: Callable[..., None], *paths: str) -> None:
-    """Windows lets nobody replace or remove a file that is open, and most are open only for a moment."""
+    """Call `change(*paths)`, and on Windows retry for a third of a second if it raises PermissionError.
+
+    Windows lets nobody replace or remove a file that is open, and most files are open only for a moment.
+    """
     for pause in _PAUSES:
         with contextlib.suppress(PermissionError):
             return change(*paths)
@@ -34,14 +49,19 @@ def retry_on_windows(change: Callable[..., None], *paths: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Remove a file, if it is there and can be removed."""
+    """Remove a file. Do nothing if the file is missing or cannot be removed."""
     with contextlib.suppress(OSError):
         os.unlink(path)
 
 
 @contextlib.contextmanager
 def replacing(path: str, *, mode: int = 0o666, staging: str | None = None) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` if the block ends well. It starts beside that, or in `staging`."""
+    """Yield a new file to write, and atomically rename it to `path` when the block ends.
+
+    If the block raises, the new file is removed and `path` stays as it was. While it is being written, the new file
+    lies beside `path`, or in the folder `staging`, which must be on the same file system. `mode` gives its permissions,
+    before the umask.
+    """
     unfinished = os.path.join(staging or os.path.dirname(path), f".cudalink-{os.urandom(8).hex()}{UNFINISHED}")
     try:
         with open(unfinished, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -51,15 +71,20 @@ def replacing(path: str, *, mode: int = 0o666, staging: str | None = None) -> It
         remove(unfinished)
 
 
-# Locks between processes. The system releases one whose holder dies.
+# Locks between processes.
 
-# A dead process loses its lock at once. This limit is for one that is stopped.
+# The seconds to wait for a lock. The system releases the lock of a dead process at once, so this limit only matters
+# when the holder is suspended or stuck.
 LONGEST_WAIT = 600.0
 
 
 @contextlib.contextmanager
 def locked(path: str, *, wait: float = LONGEST_WAIT, mode: int = 0o600) -> Iterator[bool]:
-    """Yields whether the lock is held, after at most `wait` seconds. Its file is removed at the end."""
+    """Try to hold the lock file at `path` while the block runs, and yield whether the lock is held.
+
+    The block runs without the lock if another holder keeps it for more than `wait` seconds, or if the file system has
+    no working locks. The holder removes the lock file when the block ends.
+    """
     lock = None
     if not wait or locks_work(os.path.dirname(path)):
         lock = _acquire(path, wait, mode)
@@ -75,7 +100,7 @@ def locked(path: str, *, wait: float = LONGEST_WAIT, mode: int = 0o600) -> Itera
 
 @functools.cache
 def locks_work(folder: str) -> bool:
-    """Whether a lock that nobody holds can be taken. On some network file systems it cannot."""
+    """Return whether a free lock can be taken in `folder`. On some network file systems it cannot."""
     path = os.path.join(folder, f"{os.urandom(12).hex()}.lock")
     with locked(path, wait=0) as is_held:
         remove(path)
@@ -83,6 +108,7 @@ def locks_work(folder: str) -> bool:
 
 
 def _acquire(path: str, wait: float, mode: int) -> "BaseFileLock | None":
+    """Take the lock at `path` and return it, or return None if it cannot be taken within `wait` seconds."""
     from filelock import FileLock
 
     # Where the system has no locks, filelock would fall back to a marker file, which a killed process leaves behind.
@@ -95,63 +121,87 @@ def _acquire(path: str, wait: float, mode: int) -> "BaseFileLock | None":
     return lock
 
 
-# Removing what killed processes left behind, and what has not been used for long.
+# Sweeps, which remove what killed processes left behind, and what has not been used for a long time.
 
 HOUR = 3600
 DAY = 24 * HOUR
-# A folder whose owner holds this lock also has this mark, which is made once the lock is held.
-OWNERS_LOCK, OWNED = "owner.lock", "owned"
+# The process that owns a temporary folder holds a lock file in the folder for as long as it lives. It creates the
+# marker file only after it has the lock. So a folder that has the marker, and whose lock is free, has a dead owner.
+_OWNERS_LOCK = "owner.lock"
+_OWNED_MARKER = "owned"
 
 
 def user_id() -> int:
-    return os.getuid() if hasattr(os, "getuid") else 0
+    """Return the ID of the current user, or 0 on Windows, where every file reports 0 as its owner."""
+    if hasattr(os, "getuid"):
+        return os.getuid()
+    return 0
 
 
 def sweep(folder: str, names: str, older_than: float) -> None:
-    """Remove this user's entries whose names match a pattern, if they are old or have outlived their owner."""
+    """Remove the abandoned files and folders in `folder` whose names match the regular expression `names`.
+
+    A `TemporaryFolder` is abandoned as soon as its owner is dead. Anything else is abandoned when it has not been
+    modified for `older_than` seconds. Symbolic links and other users' files are never removed, and errors are ignored.
+    """
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with contextlib.suppress(OSError):
                 if re.fullmatch(names, entry.name) and _is_abandoned(entry, older_than):
-                    _remove(entry)
+                    _remove_entry(entry)
 
 
 def _is_abandoned(entry: os.DirEntry[str], older_than: float) -> bool:
+    """Return whether `sweep` may remove this file or folder."""
     status = entry.stat(follow_symlinks=False)
     if entry.is_symlink() or status.st_uid != user_id():
         return False
-    if not os.path.exists(os.path.join(entry.path, OWNED)):
+    if not os.path.exists(os.path.join(entry.path, _OWNED_MARKER)):
         return time.time() - status.st_mtime > older_than
-    with locked(os.path.join(entry.path, OWNERS_LOCK), wait=0) as is_free:
+    with locked(os.path.join(entry.path, _OWNERS_LOCK), wait=0) as is_free:
         return is_free
 
 
-def _remove(entry: os.DirEntry[str]) -> None:
-    if not entry.is_dir():
-        return os.unlink(entry.path)
+def _remove_entry(entry: os.DirEntry[str]) -> None:
     import shutil
 
-    return shutil.rmtree(entry.path)
+    if entry.is_dir():
+        shutil.rmtree(entry.path)
+    else:
+        os.unlink(entry.path)
 
 
-# Files and folders in the temporary directory. Importing `tempfile` is slow, so a cache hit does without this.
+# Temporary files and folders.
 
-_OURS = r"cudalink-(?:headers|pch|sass|spool|tile|worker)-[a-z0-9_]{8}"
+_TEMPORARY_NAMES = r"cudalink-(?:headers|pch|sass|spool|tile|worker)-[a-z0-9_]{8}"
 
 
 class TemporaryFolder:
-    """A private folder, removed with this object or at exit. If its owner is killed, the next sweep removes it."""
+    """A private folder that is removed when this object is garbage collected, or when the process exits.
+
+    If the process is killed, the next process that needs a temporary file in the same place removes the folder.
+
+    Attributes:
+        path: The folder, which lies in `parent`, or else in the system's temporary directory.
+        remove: Call this to remove the folder now. Further calls do nothing.
+    """
 
     def __init__(self, purpose: Literal["pch", "sass", "spool", "tile", "worker"], parent: str | None = None) -> None:
-        _sweep_once(parent or tempfile.gettempdir())
+        import tempfile
+        import weakref
+
+        _sweep_temporary_files_once(parent or tempfile.gettempdir())
         self.path = tempfile.mkdtemp(prefix=f"cudalink-{purpose}-", dir=parent)
         held = contextlib.ExitStack()
         self.remove = weakref.finalize(self, _remove_folder, self.path, held, os.getpid())
-        if held.enter_context(locked(os.path.join(self.path, OWNERS_LOCK), wait=0)):
-            open(os.path.join(self.path, OWNED), "wb").close()
+        if held.enter_context(locked(os.path.join(self.path, _OWNERS_LOCK), wait=0)):
+            open(os.path.join(self.path, _OWNED_MARKER), "wb").close()
 
 
 def _remove_folder(path: str, held: contextlib.ExitStack, owner: int) -> None:
+    """Release the owner's lock and remove a `TemporaryFolder`. `owner` is the ID of the process that made it."""
+    import shutil
+
     # A forked child inherits the object, but the folder stays its parent's.
     if os.getpid() == owner:
         held.close()
@@ -160,8 +210,10 @@ def _remove_folder(path: str, held: contextlib.ExitStack, owner: int) -> None:
 
 @contextlib.contextmanager
 def report_file() -> Iterator[str]:
-    """The path of an empty file for one of NVRTC's reports on headers. It is removed on exit."""
-    _sweep_once(tempfile.gettempdir())
+    """Yield the path of an empty temporary file for NVRTC to write a report on headers to, and remove it afterwards."""
+    import tempfile
+
+    _sweep_temporary_files_once(tempfile.gettempdir())
     descriptor, path = tempfile.mkstemp(prefix="cudalink-headers-")
     os.close(descriptor)
     try:
@@ -171,7 +223,12 @@ def report_file() -> Iterator[str]:
 
 
 def users_folder(purpose: str, *, create: bool = True) -> str:
-    """A private folder that has the same path in all of this user's processes. Raises OSError if another took it."""
+    """Return a private folder in the temporary directory that has the same path in all of this user's processes.
+
+    Raises OSError if the path is taken by something that is not this user's folder.
+    """
+    import tempfile
+
     path = os.path.join(tempfile.gettempdir(), f"cudalink-{purpose}-{user_id()}")
     if create:
         with contextlib.suppress(FileExistsError):
@@ -184,17 +241,17 @@ def users_folder(purpose: str, *, create: bool = True) -> str:
 
 
 @functools.cache
-def _sweep_once(parent: str) -> None:
-    sweep(parent, _OURS, DAY)
+def _sweep_temporary_files_once(parent: str) -> None:
+    sweep(parent, _TEMPORARY_NAMES, DAY)
 
 
-# Files for debuggers and profilers to show, when a source exists only in memory.
+# Debug sources: copies of sources that exist only in memory, for debuggers and profilers to show.
 #
-# Each is named by its content, so that a cached binary names the same file as a fresh one.
+# Each copy is named after its content, so that a cached binary refers to the same file as a fresh binary does.
 
 
 def debug_source_folder() -> str | None:
-    """Where the files go, without creating it. None if there is no safe place."""
+    """Return the folder for debug sources without creating it, or None if there is no safe place for them."""
     try:
         return users_folder("sources", create=False)
     except OSError:
@@ -202,7 +259,10 @@ def debug_source_folder() -> str | None:
 
 
 def write_debug_source(path: str, text: bytes) -> None:
-    """Make sure that the file is there, and mark it as used. A build does not need it, so a failure is ignored."""
+    """Write a debug source, or update its modification time if it exists, so that the sweep keeps it for a week.
+
+    A build does not need the file, so a failure is ignored.
+    """
     with contextlib.suppress(OSError):
         _sweep_debug_sources_once(users_folder("sources"))
         if os.path.isfile(path) and os.path.getsize(path) == len(text):
@@ -226,13 +286,18 @@ _LOOKS_LIKE_CODE = "A str is taken as a path, and this one looks like code. Pass
 
 
 def check_size(size: int, limit: int, label: str) -> None:
+    """Raise InputError if `size` is over `limit`, which is SOURCE_LIMIT or BINARY_LIMIT. `label` names the input."""
     if size > limit:
         allowed = LIMITS_IN_WORDS[limit]
         raise InputError(f"{label} has {size} bytes, over the limit of {allowed}. Split it into smaller parts.")
 
 
 def read_file(path: str, limit: int, *, head: int = -1) -> bytes:
-    """Read a file, or its first `head` bytes. The limit is checked before anything is read."""
+    """Return the contents of a user's file, or only its first `head` bytes.
+
+    Raises InputError if the file cannot be read, is not a regular file, or is larger than `limit`. The size is checked
+    before anything is read.
+    """
     if "\0" in path:
         raise InputError(_LOOKS_LIKE_CODE)
     try:
@@ -250,7 +315,7 @@ def read_file(path: str, limit: int, *, head: int = -1) -> bytes:
 
 
 def read_or_empty(path: str) -> bytes:
-    """The contents of a file that may be gone, or that a build can do without."""
+    """Return the contents of a file, or b"" if it cannot be read. Use this for files that a build can do without."""
     try:
         with open(path, "rb") as file:
             return file.read()
