@@ -1,4 +1,4 @@
-"""What a user sees of skipping host code: the option, the messages, and its work with the rest of cudalink."""
+"""Test skipping host code as a user sees it: the option, the messages, and its use with caches, batches and links."""
 
 import io
 import pathlib
@@ -52,7 +52,7 @@ def refused(text, **options):
 
 @pytest.fixture
 def tries(mocker):
-    """Count the compiles. Preprocessing is not one."""
+    """Count the compiles. Runs of the preprocessor do not count."""
     compiles = mocker.Mock()
     compile_job = nvrtc.compile_job
 
@@ -72,7 +72,7 @@ class TestFromFile:
         path.unlink()
         assert read.compile("cubin").name == str(path)
 
-    def test_the_suffix_tells_the_language(self):
+    def test_the_suffix_determines_the_language(self):
         assert whole(write("a.ll", ir())).backend == "NVVM"
         assert whole(write("a.ptx", ptx()))._kind == "ptx"
         with pytest.raises(InputError, match=r"'a.txt' does not tell its language.*\.cu"):
@@ -135,7 +135,7 @@ class TestTheOption:
         assert got(branches + GOT % "N8" + MAIN) == 1
         assert tries.call_count == 1
 
-    def test_constants_that_call_one_host_function_go_together(self, tries):
+    def test_constants_that_call_one_host_function_are_removed_together(self, tries):
         constants = "".join(f"const int {name} = getpid();\n" for name in "abc")
         assert (
             got("#include <unistd.h>\n" + constants + GOT % "[](int a, int b, int c) { return a; }(1, 2, 3)" + MAIN)
@@ -164,7 +164,7 @@ class TestTheOption:
             build(KERNEL + MAIN, cache=cache)
         options = [ProgramOptions(arch="sm_80", skip_host_code=value) for value in (None, False, True)]
         unset, off, on = (
-            make_program_cache_key(code=KERNEL, code_type="c++", options=one, target_type="ptx") for one in options
+            make_program_cache_key(code=KERNEL, code_type="c++", options=each, target_type="ptx") for each in options
         )
         assert unset == off != on
         build(KERNEL, cache=cache)
@@ -255,7 +255,7 @@ class TestErrors:
         assert "not written for NVRTC" in str(refused("#include <nv/a.h>\n" + KERNEL + MAIN, include_path="inc"))
         assert "skip_host_code" not in str(refused(GOT % "cudaSetDevice(0)" + MAIN))
 
-    def test_a_standard_header_that_fails_goes_if_nothing_needs_it(self):
+    def test_a_standard_header_that_fails_is_removed_if_nothing_needs_it(self):
         assert got("#include <expected>\n#include <mdspan>\n" + GOT % 1, std="c++11") == 1
 
     def test_a_name_expression_can_need_a_host_header(self):
@@ -278,7 +278,7 @@ class TestErrors:
             compiled('#include "big.h"\n' * 70 + KERNEL + MAIN)
 
 
-class TestNeverInSilence:
+class TestNothingDiffersSilently:
     @pytest.mark.parametrize(
         ("text", "said"),
         [
@@ -322,7 +322,7 @@ class TestNeverInSilence:
         write("default.h", "#ifndef TORCH_VERSION_MAJOR\n#define TORCH_VERSION_MAJOR 1\n#endif")
         assert re.search(said, str(refused(text + GOT % "N" + MAIN)))
 
-    def test_namesakes_that_device_code_cannot_get_go_quietly(self):
+    def test_overloads_that_device_code_cannot_call_are_removed_quietly(self):
         text = HOST + "std::vector<int> a(int);\nstruct A { using T = std::vector<int>; __device__ void f(); };\n"
         text += "struct B { using T = int; };\n__device__ int f(int a) { return a; }\n"
         assert got(text + GOT % "f(sizeof(B::T))") == 4
@@ -354,7 +354,7 @@ class TestNeverInSilence:
         text = TORCH + "#if TORCH_VERSION_MAJOR < 2\n#error old\n#define OLD 1\nvoid f() {}\n#endif\n"
         assert got(text + "#ifndef TORCH_CHECK\n#define TORCH_CHECK AT_CHECK\n#endif\n" + GOT % 1) == 1
 
-    def test_overloads_for_a_host_type_go_quietly(self):
+    def test_overloads_for_a_host_type_are_removed_quietly(self):
         text = TORCH + "__device__ int f(at::Tensor) { return 1; }\n__device__ int f(int) { return 2; }\n"
         assert got(text + GOT % "f(0)") == 2
 
@@ -441,13 +441,13 @@ class TestWhatCouldBeSelected:
             ("struct B {};\nstruct D : B { std::string s; };\n__device__ int f(void *) { return 1; }\n"
              "__device__ int f(B *) { return 2; }", "f((D *)p)", "another kind of type"),
             (DETECTS % "decltype(void((char (*)[T::f()])0))"
-             + "struct S { static constexpr int f() {\nreturn R_OK; } };", "has<S>", "another function"),
+             + "struct S { static constexpr int f() {\nreturn R_OK; } };", "has<S>", "different overload"),
             ("template <class T> struct Box { T v; __device__ Box(T); };\nBox(char) -> Box<pid_t>;", "sizeof(Box('a'))",
-             "another function"),
-            ("enum E { a };\n__device__ int operator+(E, pid_t) { return 2; }", "a + 1", "another function"),
-            ("struct S {\nS(pid_t); };", "__is_constructible(S, int)", "another function"),
-            ("struct S {\npid_t operator&() const; };", "sizeof(&*(S *)p)", "another function"),
-            ("struct S {\nvirtual void f(std::string) = 0; };", "__is_abstract(S)", "another function"),
+             "different overload"),
+            ("enum E { a };\n__device__ int operator+(E, pid_t) { return 2; }", "a + 1", "different overload"),
+            ("struct S {\nS(pid_t); };", "__is_constructible(S, int)", "different overload"),
+            ("struct S {\npid_t operator&() const; };", "sizeof(&*(S *)p)", "different overload"),
+            ("struct S {\nvirtual void f(std::string) = 0; };", "__is_abstract(S)", "different overload"),
             ("float fdimf(float a, float b) { return 7; }", "fdimf(5.f, 2.f)", "redefines a function"),
             ("struct S { char c; int n; } BOOST_PACKED;", "sizeof(S)", "a macro of a skipped header"),
             ("using boost::max;", "sizeof(max('a', 'b'))", "mean something else"),
@@ -517,7 +517,7 @@ class TestConditions:
             ("#ifndef M_PI\n#define M_PI\n#define N 1\n#else\n#define N 2\n#endif\n" + GOT % "N", 2),
         ],
     )
-    def test_what_every_value_of_the_unknowns_gives_is_no_question(self, text, value):
+    def test_unknowns_that_do_not_change_device_code_are_accepted(self, text, value):
         assert got(text) == value
 
     @needs_cccl
@@ -627,12 +627,12 @@ class TestVariablesThatHostCodeFills:
         assert b"user" in compiled(text, "cubin").code
 
 
-class TestWithTheRest:
+class TestWithOtherFeatures:
     def test_a_hit_does_none_of_the_work_and_follows_the_files_on_disk(self, mocker, tmp_path):
         header = write("inc/n.h", HOST + "const int N = 1;")
         text = "#include <n.h>\n" + GOT % "N" + MAIN
         options = {"include_path": ["first", "inc"], "cache": tmp_path / "cache"}
-        reads = mocker.spy(preprocessing.Reader, "read")
+        reads = mocker.spy(preprocessing.Preprocessor, "preprocess")
         time.sleep(0.05)
         assert [got(text, **options), got(text, **options), reads.call_count] == [1, 1, 1]
         header.write_text(HOST + "const int N = 2;")

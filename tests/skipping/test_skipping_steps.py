@@ -1,4 +1,7 @@
-"""The steps of skipping host code. A compile hides many of their faults, because the next try corrects them."""
+"""Test the steps of skipping host code one by one: preprocessing, parsing, selection and rewriting.
+
+A whole compile would hide many faults of these steps, because the next attempt corrects them.
+"""
 
 import re
 import shutil
@@ -7,14 +10,13 @@ import sys
 
 import pytest
 from support import needs, needs_cccl
-from whole_files import first_attempt as skipping
-from whole_files import write
+from whole_files import first_attempt, write
 
 from cudalink.nvcc import host_compiler
 
 
 def outline_of(text, **options):
-    return skipping(text, **options).preparation.selection.outline
+    return first_attempt(text, **options).preparation.selection.outline
 
 
 def squeezed(text):
@@ -82,7 +84,7 @@ def test_every_macro_of_gcc_is_defined_or_counts_as_unknown():
     ],
 )  # fmt: skip
 def test_the_declarations_and_their_names(text, outline):
-    found = [" ".join([one.kind.name, *map(bytes.decode, one.names)]) for one in outline_of(text).everything]
+    found = [" ".join([item.kind.name, *map(bytes.decode, item.names)]) for item in outline_of(text).all_declarations]
     assert "; ".join(found) == outline
 
 
@@ -115,11 +117,13 @@ KERNEL = "__global__ void k() { USES; }"
         ("bitset", "«#include <bitset>\n»"),
     ],
 )  # fmt: skip
-def test_what_goes(uses, text):
-    """What is between « and » does, and what follows » may take its place."""
+def test_what_is_removed(uses, text):
+    """The text between « and » is removed. What follows » may be text that takes its place."""
     kernel = "\n" + KERNEL.replace("USES", uses)
     given = re.sub("[«»]", "", re.sub(r"(?<=«B»).*|(?<=}»);", "", text))
-    assert squeezed(skipping(given + kernel).job.sources[0].data) == squeezed(re.sub("(?s)«.*?»", "", text) + kernel)
+    assert squeezed(first_attempt(given + kernel).job.sources[0].data) == squeezed(
+        re.sub("(?s)«.*?»", "", text) + kernel
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,20 +132,20 @@ def test_what_goes(uses, text):
      ("numeric_limits", ["limits"]), ("size", []), ("INT_MAX", ["climits"])],
 )  # fmt: skip
 def test_only_the_standard_headers_in_use_are_implied(uses, implied):
-    job = skipping("using namespace std;" + KERNEL.replace("USES", uses)).job
+    job = first_attempt("using namespace std;" + KERNEL.replace("USES", uses)).job
     assert [re.split(r"[/\\]", path)[-1] for path in job.settings.texts("pre_include")[3:]] == implied
 
 
 def test_no_fallback_is_used_unasked():
     text = "#include <cstdio>\nint f();" + KERNEL.replace("USES", "f")
-    assert skipping(text, device_as_default_execution_space=False).job.settings.get("pre_include")
-    job = skipping(text, fallbacks=False).job
+    assert first_attempt(text, device_as_default_execution_space=False).job.settings.get("pre_include")
+    job = first_attempt(text, fallbacks=False).job
     assert not job.settings.get("pre_include")
     assert job.settings.get("device_as_default_execution_space") is None
 
 
 @needs_cccl
-def test_whose_headers_are_read(tmp_path):
+def test_only_the_users_headers_are_rewritten(tmp_path):
     write("inc/cutlass/a.h", "")
     write("toolkit/cuda_runtime.h", "")
     write("toolkit/b.h", "")
@@ -149,6 +153,8 @@ def test_whose_headers_are_read(tmp_path):
     absolute = write(tmp_path / "far" / "c.h", "int c;")
     odd = write('in"c/d.h' if absolute.drive == "" else "inc/d.h", "int d;")
     names = ["<cutlass/a.h>", "<b.h>", "<cuda_fp16.h>", f"<{absolute}>", "<d.h>", '"guarded.h"', '"guarded.h"']
-    job = skipping("".join(f"#include {name}\n" for name in names), include_path=["inc", "toolkit", odd.parent]).job
+    job = first_attempt(
+        "".join(f"#include {name}\n" for name in names), include_path=["inc", "toolkit", odd.parent]
+    ).job
     assert [re.split(r"[/\\]", source.name)[-1] for source in job.sources[1:]] == ["c.h", "d.h", "guarded.h"]
     assert re.search(rb'#include (?:<in"c/d.h>|"inc.d.h")', job.sources[0].data)

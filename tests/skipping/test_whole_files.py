@@ -1,4 +1,4 @@
-"""The kernels of whole files are nvcc's."""
+"""Test that a file with host code compiles to the same kernels as under nvcc, or else is refused."""
 
 import re
 
@@ -43,7 +43,9 @@ def test_constructs_that_must_compile_give_nvccs_numbers(judge, group):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("construct", [one for one in CONSTRUCTS if not one.must_compile], ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "construct", [item for item in CONSTRUCTS if not item.must_compile], ids=lambda item: item.name
+)
 def test_other_constructs_give_nvccs_numbers_or_are_refused(judge, construct):
     program = whole_group(construct.group, 0)
     (piece,) = (piece for piece in program.pieces if piece.construct == construct)

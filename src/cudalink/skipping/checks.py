@@ -1,4 +1,17 @@
-"""The results that are of no use because host code was skipped."""
+"""Detect a result that is of no use because its host code was skipped, and explain it.
+
+Host code does more for device code than launch it, and that work is lost:
+
+- Device code calls a function whose body was skipped. That is an error (`describe_skipped_calls`).
+- No kernel is left, often because only a launch instantiated it. That is an error (`describe_missing_kernels`).
+- Only host code asked for some instances of a template. That gets a remark in the log (`template_remarks`).
+- Only host code filled a device variable, which now reads as zeros. That gets a remark too
+  (`unfilled_variable_remarks`).
+
+Last, `without_unused_warnings` removes the warnings that the skipping itself causes.
+
+Several functions take `new_tokens`, which has what became of each token. An empty token there is host code.
+"""
 
 import re
 from collections import defaultdict
@@ -10,36 +23,44 @@ from cudalink.formats import names
 from cudalink.formats.image import Symbols
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import UNLIKE_NVCC, unfilled
-from cudalink.skipping.files import Line
-from cudalink.skipping.outline import Outline, Space
-from cudalink.skipping.parsing import KERNEL_MARKS, Declaration, Kind
+from cudalink.skipping.files import FileLine
+from cudalink.skipping.outline import ExecutionSpace, Outline
+from cudalink.skipping.parsing import KERNEL_MARKS, Declaration, DeclarationKind
 from cudalink.skipping.selection import Fate, Selection
 
-# The results that are of no use because host code was skipped.
-
+# The assembler's error for a call of a function that has no body. It captures the symbol.
 UNRESOLVED = r"Unresolved extern function '([\w$]+)'"
 
 
-def failure_for(undefined: Iterable[str], selection: Selection) -> NativeFailure:
-    """Return the failure that assembling would give, for code that is not assembled and calls skipped functions."""
-    skipped = (symbol for symbol in sorted(undefined) if calls_of_skipped_functions(selection, [symbol]))
-    log = "".join(f"error: Unresolved extern function '{symbol}'\n" for symbol in skipped)
-    return NativeFailure.of_compile(log)
+_UPDATES = frozenset(b"+= -= *= /= %= &= |= ^= <<= >>= ++ --".split())
+# The tokens that an initialiser of nothing but zeros can have.
+_ZEROS = rb"[={},;]|0[.0]*[fFuUlL]*|NULL|nullptr|false"
+# The calls that do not change a device variable that they are given, such as cudaMemcpyFromSymbol.
+_ONLY_READS = rb"sizeof|\w*FromSymbol\w*"
+_LONGEST_CALL_TOKENS = 100
 
 
-def was_written_for_nvrtc(selection: Selection) -> bool:
-    """Return whether the source has no sign of host code, so that its unmarked functions may be device code."""
-    outline = selection.outline
-    return not (outline.unit.skipped_rows or outline.named.get(b"main") or b"<<<" in outline.tokens)
+_LAUNCHES_SHOWN = 6
+_LONGEST_LAUNCH = 100
+# NVRTC's warning about an unused name, with the lines of source that it quotes.
+_UNUSED_WARNING = (
+    r'(?m)^(?P<file>\S.*?)\((?P<line>\d+)\): warning[^:\n]*: (?:function|variable) "(?:[^"\n(]*::)?~?(?P<name>\w+)'
+    r'[^"\n]*" was (?:declared but never referenced|set but never used).*\n(?: .*\n|\n)*'
+)
 
 
-def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -> str:
-    """Return a line for each of these undefined symbols whose function has lost its body."""
+def describe_skipped_calls(selection: Selection, undefined: Iterable[str]) -> str:
+    """Return a line of advice for each undefined symbol whose function lost its body, or "" if there is none.
+
+    A symbol is passed over if a device function of that name is declared without a body, since a link may define it.
+    """
     lines = []
     for symbol in sorted(undefined):
         name = names.plain_name(symbol).rpartition("::")[2].encode()
         functions = [
-            declaration for declaration in selection.outline.named.get(name, ()) if declaration.kind is Kind.FUNCTION
+            declaration
+            for declaration in selection.outline.by_name.get(name, ())
+            if declaration.kind is DeclarationKind.FUNCTION
         ]
         skipped = [
             declaration
@@ -60,17 +81,43 @@ def calls_of_skipped_functions(selection: Selection, undefined: Iterable[str]) -
     return "\n".join(lines)
 
 
-def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, about_templates: list[str]) -> str:
-    """Return what to tell the user if skipping has left no kernel. LTO-IR has no `symbols`."""
-    kernels = [declaration for declaration in selection.outline.top if selection.spaces[declaration] is Space.KERNEL]
+def unresolved_call_failure(selection: Selection, undefined: Iterable[str]) -> NativeFailure:
+    """Return the failure that the assembler would give for calls of skipped functions.
+
+    NVRTC does not report such calls in code that it does not assemble, such as PTX for compute_80. With this failure,
+    every target gets the same corrections and the same error.
+    """
+    skipped = (symbol for symbol in sorted(undefined) if describe_skipped_calls(selection, [symbol]))
+    log = "".join(f"error: Unresolved extern function '{symbol}'\n" for symbol in skipped)
+    return NativeFailure.of_compile(log)
+
+
+def was_written_for_nvrtc(selection: Selection) -> bool:
+    """Return whether the source has no sign of host code, so that its unmarked functions may be device code."""
+    outline = selection.outline
+    return not (outline.unit.skipped_groups or outline.by_name.get(b"main") or b"<<<" in outline.tokens)
+
+
+def describe_missing_kernels(
+    job: Job, selection: Selection, symbols: Symbols | None, template_remarks: list[str]
+) -> str:
+    """Return the error message if skipping has left no kernel, or "" if the result is of use.
+
+    `symbols` is None for LTO-IR, whose kernels are then judged from the source.
+    """
+    kernels = [
+        declaration
+        for declaration in selection.outline.top_level
+        if selection.spaces[declaration] is ExecutionSpace.KERNEL
+    ]
     has_kernel = bool(symbols.kernels) if symbols is not None else any(map(_gives_code, kernels))
-    # A part of a link can be useful with none.
-    if has_kernel or (selection.is_relocatable and not about_templates):
+    # Relocatable code can be useful to a link without any kernel.
+    if has_kernel or (selection.is_relocatable and not template_remarks):
         return ""
     if was_written_for_nvrtc(selection):
         return ""
-    if about_templates:
-        advice = "".join(about_templates).replace(UNLIKE_NVCC, "").rstrip()
+    if template_remarks:
+        advice = "".join(template_remarks).replace(UNLIKE_NVCC, "").rstrip()
     elif templates := sorted({declaration.qualified_name for declaration in kernels if declaration.is_template}):
         advice = f"Ask for instances of its templates in name_expressions: {', '.join(templates)}."
     else:
@@ -79,19 +126,73 @@ def lack_of_kernels(job: Job, selection: Selection, symbols: Symbols | None, abo
 
 
 def _gives_code(kernel: Declaration) -> bool:
-    return not kernel.is_template and (kernel.has_body or kernel.is_instance or kernel.kind is not Kind.FUNCTION)
+    """Return whether the declaration of a kernel makes the compiler emit code."""
+    return not kernel.is_template and (
+        kernel.has_body or kernel.is_instance or kernel.kind is not DeclarationKind.FUNCTION
+    )
 
 
-# Finding the device variables that only the skipped host code fills, and that would therefore read as zeros.
+def template_remarks(selection: Selection, new_tokens: list[bytes]) -> Iterator[str]:
+    """Yield a line for the log about each template of a kernel or device variable that host code instantiates.
 
-_UPDATES = frozenset(b"+= -= *= /= %= &= |= ^= <<= >>= ++ --".split())
-_ZEROS = rb"[={},;]|0[.0]*[fFuUlL]*|NULL|nullptr|false"
-_ONLY_READS = rb"sizeof|\w*FromSymbol\w*"
-_LONGEST_CALL_TOKENS = 100
+    The launch ``fill<32><<<1, 1>>>(p)`` makes nvcc emit ``fill<32>``. Once the launch is skipped, nothing does.
+    """
+    outline = selection.outline
+    templates: dict[bytes, list[Declaration]] = defaultdict(list)
+    explicit = set()
+    for declaration in outline.top_level:
+        is_variable = (
+            declaration.kind is DeclarationKind.VARIABLE and selection.spaces[declaration] is ExecutionSpace.DEVICE
+        )
+        if declaration.names and (selection.spaces[declaration] is ExecutionSpace.KERNEL or is_variable):
+            if declaration.is_template:
+                templates[declaration.name].append(declaration)
+            elif declaration.is_instance:
+                explicit.add(_instance_at(outline, declaration.arguments.start - 1))
+    uses: dict[bytes, dict[str, None]] = defaultdict(dict)
+    for index, token in enumerate(outline.tokens):
+        if token in templates and not new_tokens[index] and outline.at(index - 1) != b".":
+            instance = _instance_at(outline, index)
+            if instance not in explicit or not _is_named_in_full(outline, index, templates[token]):
+                uses[token][instance] = None
+    for name, instances in uses.items():
+        shown = ", ".join(list(instances)[:_LAUNCHES_SHOWN])
+        if len(instances) > _LAUNCHES_SHOWN:
+            shown += ", and more"
+        template = templates[name][-1]
+        yield (
+            f"{outline.line_of(template)}: {UNLIKE_NVCC}"
+            f"any instance of the template {template.qualified_name} that only host code asks for is left out. "
+            f"Name those in name_expressions (--name-expression). The host code has: {shown}.\n"
+        )
 
 
-def about_unfilled(selection: Selection, new_tokens: list[bytes]) -> Iterator[str]:
-    """Yield a line for the log about each such variable that device code uses."""
+def _instance_at(outline: Outline, index: int) -> str:
+    """Return the name at this index with its template arguments, such as ``fill<32>``."""
+    last = outline.closers.get(index + 1, index) if outline.at(index + 1) == b"<" else index
+    text = b" ".join(outline.tokens[index : min(last, index + _LONGEST_LAUNCH) + 1])
+    return decode_log(re.sub(rb" (?!\w)|(?<![\w,]) ", b"", text))
+
+
+def _is_named_in_full(outline: Outline, index: int, templates: list[Declaration]) -> bool:
+    """Return whether the spelling at this index can mean only one instance: no overload, and no deduced argument."""
+    template = templates[-1]
+    definitions = sum(declaration.has_body for declaration in templates)
+    if definitions != 1 or b"auto" in outline.words_in(template.parameters):
+        return False
+    return _commas_after(outline, index) == _commas_after(outline, template.tokens.start)
+
+
+def _commas_after(outline: Outline, index: int) -> int:
+    """Count the commas between the angle brackets that follow this token."""
+    return outline.tokens[index : outline.closers.get(index + 1, index)].count(b",")
+
+
+def unfilled_variable_remarks(selection: Selection, new_tokens: list[bytes]) -> Iterator[str]:
+    """Yield a line for the log about each variable that device code uses and that only the skipped host code fills.
+
+    A typical case is a ``__constant__`` table that ``main`` fills with ``cudaMemcpyToSymbol``.
+    """
     outline = selection.outline
     variables = [declaration for declaration in selection.kept() if _starts_as_zeros(selection, declaration)]
     names = {name for variable in variables for name in variable.names}
@@ -103,7 +204,7 @@ def about_unfilled(selection: Selection, new_tokens: list[bytes]) -> Iterator[st
             mentions[token].append(index)
     users = defaultdict(list)
     for declaration in selection.kept():
-        for word in outline.words_in(selection.visible(declaration)):
+        for word in outline.words_in(selection.tokens_that_stay(declaration)):
             users[word].append(declaration)
 
     for variable in variables:
@@ -117,10 +218,15 @@ def about_unfilled(selection: Selection, new_tokens: list[bytes]) -> Iterator[st
 
 
 def _starts_as_zeros(selection: Selection, variable: Declaration) -> bool:
-    if variable.kind is not Kind.VARIABLE or variable.owner or selection.spaces[variable] is not Space.DEVICE:
+    """Return whether this is a global device variable with no initialiser, or with an initialiser of zeros."""
+    if (
+        variable.kind is not DeclarationKind.VARIABLE
+        or variable.owner
+        or selection.spaces[variable] is not ExecutionSpace.DEVICE
+    ):
         return False
     initialiser = selection.outline.tokens[variable.head.stop : variable.tokens.stop]
-    # Parentheses hold a first value here, and so do the tokens after the head.
+    # A variable's "parameters" are an initialiser in parentheses, as in "int a(1);".
     is_zero = not variable.parameters and all(re.fullmatch(_ZEROS, token) for token in initialiser)
     return is_zero and {b"__shared__", b"constexpr"}.isdisjoint(variable.words)
 
@@ -128,7 +234,7 @@ def _starts_as_zeros(selection: Selection, variable: Declaration) -> bool:
 def _is_only_filled_by_the_host(
     outline: Outline, variable: Declaration, on_the_host: list[int], on_the_device: list[int]
 ) -> bool:
-    """Judge a variable by the places where host code and device code mention it.
+    """Return whether the variable seems to get its value from host code, given the indices where each side names it.
 
     Any mention in host code may fill the variable, unless it plainly only reads. A variable that device code changes
     may instead be a result that the host reads, so then the host must plainly give it a value.
@@ -146,7 +252,7 @@ def _is_only_filled_by_the_host(
 
 
 def _enclosing_calls(outline: Outline, index: int) -> list[bytes]:
-    """Return the word before each parenthesis of the statement that is open at this token."""
+    """Return the functions that have this token in their arguments: the word before each open parenthesis."""
     calls = [b"sizeof"] if outline.at(index - 1) == b"sizeof" else []
     for before in range(index - 1, max(index - _LONGEST_CALL_TOKENS, 0), -1):
         if outline.tokens[before] in (b";", b"{", b"}"):
@@ -165,7 +271,7 @@ def _after_access(outline: Outline, index: int) -> int:
 
 
 def _may_be_changed(outline: Outline, variable: Declaration, index: int) -> bool:
-    """Detect an update of the variable, or a pointer to it, through which it may be changed."""
+    """Return whether the mention at this index updates the variable, or takes a pointer through which it may change."""
     has_address_taken = outline.at(index - 1) == b"&" and outline.at(index - 2) in (b"(", b",", b"=", b")", b"return")
     decays = b"[" in outline.words_in(variable.head) and outline.at(index + 1) != b"["
     is_updated = outline.at(_after_access(outline, index)) in _UPDATES or outline.at(index - 1) in (b"++", b"--")
@@ -173,7 +279,7 @@ def _may_be_changed(outline: Outline, variable: Declaration, index: int) -> bool
 
 
 def _is_assigned_a_value(outline: Outline, index: int) -> bool:
-    """Detect an assignment of anything but zero."""
+    """Return whether the variable at this index is assigned anything but zero."""
     sign = _after_access(outline, index)
     is_zero = re.fullmatch(_ZEROS, outline.at(sign + 1)) and outline.at(sign + 2) == b";"
     return outline.at(sign) == b"=" and not is_zero
@@ -186,7 +292,7 @@ def _kernels_that_use(selection: Selection, name: bytes, users: Mapping[bytes, l
     pending = [name]
     while pending:
         for user in users.get(pending.pop(), ()):
-            if selection.spaces[user] is Space.KERNEL:
+            if selection.spaces[user] is ExecutionSpace.KERNEL:
                 kernels.add(user.qualified_name)
                 continue
             # Code can use an operator or a member without naming it, but not without naming a type.
@@ -200,85 +306,24 @@ def _kernels_that_use(selection: Selection, name: bytes, users: Mapping[bytes, l
     return sorted(kernels)
 
 
-# The lines that skipping adds to a log, and the warnings that it takes out.
+def without_unused_warnings(log: str, selection: Selection) -> str:
+    """Remove the warnings about unused functions and global variables, which the skipped host code may have used.
 
-_LAUNCHES_SHOWN = 6
-_LONGEST_LAUNCH = 100
-_UNUSED = (
-    r'(?m)^(?P<file>\S.*?)\((?P<line>\d+)\): warning[^:\n]*: (?:function|variable) "(?:[^"\n(]*::)?~?(?P<name>\w+)'
-    r'[^"\n]*" was (?:declared but never referenced|set but never used).*\n(?: .*\n|\n)*'
-)
-
-
-def about_templates(selection: Selection, new_tokens: list[bytes]) -> Iterator[str]:
-    """Yield a line for each template of a kernel or a device variable of which host code names an instance."""
-    outline = selection.outline
-    templates: dict[bytes, list[Declaration]] = defaultdict(list)
-    explicit = set()
-    for declaration in outline.top:
-        is_variable = declaration.kind is Kind.VARIABLE and selection.spaces[declaration] is Space.DEVICE
-        if declaration.names and (selection.spaces[declaration] is Space.KERNEL or is_variable):
-            if declaration.is_template:
-                templates[declaration.name].append(declaration)
-            elif declaration.is_instance:
-                explicit.add(_instance_at(outline, declaration.arguments.start - 1))
-    uses: dict[bytes, dict[str, None]] = defaultdict(dict)
-    for index, token in enumerate(outline.tokens):
-        if token in templates and not new_tokens[index] and outline.at(index - 1) != b".":
-            instance = _instance_at(outline, index)
-            if instance not in explicit or not _is_named_in_full(outline, index, templates[token]):
-                uses[token][instance] = None
-    for name, instances in uses.items():
-        shown = ", ".join(list(instances)[:_LAUNCHES_SHOWN]) + (
-            ", and more" if len(instances) > _LAUNCHES_SHOWN else ""
-        )
-        template = templates[name][-1]
-        yield _remark(
-            outline.line_of(template),
-            f"any instance of the template {template.qualified_name} that only host code asks for is left out. "
-            f"Name those in name_expressions (--name-expression). The host code has: {shown}.",
-        )
-
-
-def _instance_at(outline: Outline, index: int) -> str:
-    last = outline.closers.get(index + 1, index) if outline.at(index + 1) == b"<" else index
-    text = b" ".join(outline.tokens[index : min(last, index + _LONGEST_LAUNCH) + 1])
-    return decode_log(re.sub(rb" (?!\w)|(?<![\w,]) ", b"", text))
-
-
-def _is_named_in_full(outline: Outline, index: int, templates: list[Declaration]) -> bool:
-    """Return whether the spelling here can mean only one instance."""
-    template = templates[-1]
-    is_alone = sum(declaration.has_body for declaration in templates) == 1 and b"auto" not in outline.words_in(
-        template.parameters
-    )
-    return is_alone and _commas_after(outline, index) == _commas_after(outline, template.tokens.start)
-
-
-def _commas_after(outline: Outline, index: int) -> int:
-    """Count the commas between the angle brackets that follow this token."""
-    return outline.tokens[index : outline.closers.get(index + 1, index)].count(b",")
-
-
-def _remark(line: Line, text: str) -> str:
-    return f"{line}: {UNLIKE_NVCC}{text}\n"
-
-
-def without_noise(log: str, selection: Selection) -> str:
-    """Remove the warnings about unused names that only host code used. A local variable keeps its warning."""
-    warnings = list(re.finditer(_UNUSED, log))
+    A local variable keeps its warning.
+    """
+    warnings = list(re.finditer(_UNUSED_WARNING, log))
     if not warnings:
         return log
     outline = selection.outline
-    on_line = outline.unit.tokens_on({Line(warning["file"], int(warning["line"])) for warning in warnings})
+    on_line = outline.unit.tokens_on({FileLine(warning["file"], int(warning["line"])) for warning in warnings})
 
     def unless_declared_there(warning: re.Match[str]) -> str:
         name = warning["name"].encode()
-        indices = on_line[Line(warning["file"], int(warning["line"]))]
+        indices = on_line[FileLine(warning["file"], int(warning["line"]))]
         named = (
             declaration
-            for declaration in outline.named.get(name, ())
-            if declaration.kind is Kind.FUNCTION or declaration.owner is None
+            for declaration in outline.by_name.get(name, ())
+            if declaration.kind is DeclarationKind.FUNCTION or declaration.owner is None
         )
         is_declared = any(
             index in (declaration.head if declaration.has_body else declaration.tokens)
@@ -287,4 +332,4 @@ def without_noise(log: str, selection: Selection) -> str:
         )
         return "" if is_declared else warning[0]
 
-    return diagnostics.without_hint(re.sub(_UNUSED, unless_declared_there, log))
+    return diagnostics.without_hint(re.sub(_UNUSED_WARNING, unless_declared_there, log))

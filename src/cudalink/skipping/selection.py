@@ -1,4 +1,14 @@
-"""Deciding what stays: all that device code can reach by name, unless it cannot be compiled."""
+"""Decide which declarations stay in the compile: all that device code can reach by name, unless it cannot be compiled.
+
+The search starts at the device code, and follows each word in it to every declaration of that name, in any scope
+(`_follow_names`). That keeps more than is needed, which is safe, and needs no knowledge of C++'s rules of lookup.
+
+A declaration that is not reached is removed. A declaration that is reached gets a `Fate`, which says how much of it
+stays. A declaration that cannot be compiled gets a `Refusal`, and loses its body or is removed even if it is reached.
+Whether device code could notice a refusal is not decided here, but in hazards.py.
+"""
+
+from __future__ import annotations
 
 import enum
 import functools
@@ -6,136 +16,44 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
-from cudalink.skipping.outline import ForeignNames, Outline, Space
-from cudalink.skipping.parsing import Declaration, Kind
+from cudalink.skipping.outline import ExecutionSpace, ForeignNames, Outline
+from cudalink.skipping.parsing import Declaration, DeclarationKind
 
-# Following names from declaration to declaration. A name reaches every declaration that has it, in any scope.
-
-# The language calls these without naming them.
+# C++ calls these functions without naming them: in an expression, a range-based for or a structured binding.
 IMPLICIT_NAMES = frozenset(b"operator begin end get".split())
+# "using namespace std::chrono" stays only if the code that stays has one of these words.
 _NAMES_OF_CHRONO = frozenset(
     b"duration duration_cast time_point hours minutes seconds milliseconds microseconds nanoseconds system_clock "
     b"high_resolution_clock".split()
 )
 
 
-class Reach(NamedTuple):
-    """The declarations that were reached, and all the words in them."""
-
-    declarations: set[Declaration]
-    words: set[bytes]
-
-
-def reach_from(
-    outline: Outline,
-    roots: Iterable[Declaration],
-    words: Iterable[bytes],
-    candidates: Iterable[Declaration],
-    visible: Callable[[Declaration], Iterable[int]],
-    members_of: Callable[[Declaration], Iterable[Declaration]],
-) -> Reach:
-    """Return the candidates that the roots and the words lead to.
-
-    Only the `visible` tokens of a declaration lead further. A class brings along its `members_of`.
-    """
-    by_word = defaultdict(list)
-    for candidate in candidates:
-        for word in _keys_of(outline, candidate):
-            by_word[word].append(candidate)
-    reach = Reach(set(), set())
-    pending = list(roots)
-    new_words = {*words, *IMPLICIT_NAMES}
-    # These have been named, and wait for a type that they need.
-    waiting: dict[bytes, list[Declaration]] = defaultdict(list)
-    while pending or new_words:
-        if not pending:
-            word = new_words.pop()
-            reach.words.add(word)
-            pending += waiting.pop(word, ())
-            for named in by_word.get(word, ()):
-                types = types_needed_by(outline, named)
-                if types and types.isdisjoint(reach.words):
-                    for name in types:
-                        waiting[name].append(named)
-                else:
-                    pending.append(named)
-        elif (declaration := pending.pop()) not in reach.declarations:
-            reach.declarations.add(declaration)
-            new_words |= outline.words_in(visible(declaration)) - reach.words
-            pending += members_of(declaration)
-    return reach
-
-
-def _keys_of(outline: Outline, declaration: Declaration) -> set[bytes]:
-    """Return the words that lead to the declaration.
-
-    A library can name a declaration where the user does not: it can use a specialisation of its own template, and find
-    a constexpr function through the types of the arguments. The user's types in such a declaration lead to it.
-    """
-    keys = set(declaration.names)
-    if declaration.kind is Kind.USING and b"chrono" in declaration.words:
-        return set(_NAMES_OF_CHRONO)
-    if outline.specialises_a_librarys_template(declaration):
-        keys |= outline.words_in(declaration.arguments) & outline.types
-    if declaration.kind is Kind.FUNCTION and declaration.is_constant and declaration.owner is None:
-        keys |= outline.words_in(declaration.parameters) & outline.types
-    return keys
-
-
-def types_needed_by(outline: Outline, declaration: Declaration) -> set[bytes]:
-    """Return the user's types of which device code must have one before it can use the declaration."""
-    if declaration.owner is not None:
-        return set(declaration.owner.names)
-    if declaration.qualifier in outline.types:
-        return {declaration.qualifier}
-    if declaration.name == b"operator" and not declaration.is_constant and b"__device__" not in declaration.words:
-        return outline.words_in(declaration.parameters) & outline.types
-    return set()
-
-
-# Deciding what stays: all that device code can reach by name, unless it cannot be compiled.
-
+# A function with one of these specifiers is not emitted for other files to link against.
 NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
 
 
-class Fate(enum.Enum):
-    """What becomes of a declaration that is not removed.
-
-    A function or a class that is DECLARED loses its body. A member that is LAYOUT_ONLY is replaced by a dummy, which
-    gives its class the same layout.
-    """
-
-    KEPT = enum.auto()
-    DECLARED = enum.auto()
-    LAYOUT_ONLY = enum.auto()
-
-
-class Refusal(NamedTuple):
-    """Why a declaration cannot be compiled. `cause` completes "it ...", and `error` is NVRTC's own message, if any.
-
-    Unless the refusal `is_total`, only the body is removed. The name then stays declared, so that a use is an error.
-    `missing_name` is the name that NVRTC does not have, if that is the cause.
-    """
-
-    cause: str
-    is_total: bool
-    error: str = ""
-    missing_name: str = ""
-
-
 class Selection:
-    """The declarations that stay in the compile.
+    """The declarations that stay in the compile. The constructor makes all the decisions.
 
-    `fates` has the declarations that stay, and `refusals` has those that cannot be compiled as they are.
-    `wanted` are the words that must be declared although no kernel may name them, as those of the name expressions.
-    `kept_words` are the words of all that stays, which includes device functions that nothing uses.
-    `unevaluated` are the words that code in use has under sizeof and its kin.
+    Args:
+        outline: The parsed source.
+        spaces: The execution space of each declaration.
+        wanted: The words that must stay declared even if no kernel names them, such as those of the name expressions.
+        refusals: The refusals that earlier compiles have led to.
+        is_relocatable: Whether the code is for a link, so that other files may call its device functions.
+
+    Attributes:
+        fates: The fate of each declaration that stays, in the order of the source.
+        refusals: The given refusals, and those that can be foreseen without a compile.
+        kept_words: The words of all that stays. That includes device functions that nothing uses, unlike `used`.
+        unevaluated: The words that code in use has in unevaluated operands, such as that of ``sizeof``.
+        foreign: Finds the names that the user has not declared.
     """
 
     def __init__(
         self,
         outline: Outline,
-        spaces: Mapping[Declaration, Space],
+        spaces: Mapping[Declaration, ExecutionSpace],
         wanted: Set[bytes],
         refusals: Mapping[Declaration, Refusal],
         *,
@@ -149,28 +67,33 @@ class Selection:
         self.refusals: dict[Declaration, Refusal] = {}
         self.fates: dict[Declaration, Fate] = {}
         self.unevaluated: set[bytes] = set()
+
         # What may be used is found first, with nothing refused yet, because the refusals depend on it.
-        self._may_be_used = self.reach_from(filter(self.is_entry, outline.top), wanted, outline.everything).declarations
-        operands = (outline.unevaluated_among(self.visible(declaration)) for declaration in self._may_be_used)
+        self._may_be_used = self.reach_from(
+            filter(self.is_entry, outline.top_level), wanted, outline.all_declarations
+        ).declarations
+        operands = (outline.unevaluated_among(self.tokens_that_stay(declaration)) for declaration in self._may_be_used)
         self.unevaluated = outline.words_in(index for indices in operands for index in indices)
+        # A constant's initialiser can ask for the type of a host variable, which then has to stay.
         constants = (
             declaration
             for declaration in self._may_be_used
-            if declaration.kind is Kind.VARIABLE and declaration.is_constant
+            if declaration.kind is DeclarationKind.VARIABLE and declaration.is_constant
         )
         self._in_constants = outline.words_in(
             index for declaration in constants for index in declaration.tokens[len(declaration.head) :]
         )
+
         foreseen = {
             declaration: refusals.get(declaration) or self._foreseen_refusal(declaration)
-            for declaration in outline.everything
+            for declaration in outline.all_declarations
         }
         self.refusals = {declaration: refusal for declaration, refusal in foreseen.items() if refusal}
         self.kept_words = self._select()
 
     @functools.cached_property
-    def used(self) -> Reach:
-        """Return the part of what stays that kernels, device variables and the wanted words lead to."""
+    def used(self) -> ReachedCode:
+        """Return the *code in use*: the part of what stays that the entries and the wanted words lead to."""
         kept = list(self.kept())
         entries = (declaration for declaration in kept if declaration.owner is None and self.is_entry(declaration))
         return self.reach_from(entries, self.wanted, kept)
@@ -178,9 +101,9 @@ class Selection:
     @functools.cached_property
     def kept_tokens(self) -> list[int]:
         """Return the indices of the tokens that stay in declarations."""
-        return [index for declaration in self.kept() for index in self.visible(declaration)]
+        return [index for declaration in self.kept() for index in self.tokens_that_stay(declaration)]
 
-    def reach_from(self, roots: Iterable[Declaration], words: Set[bytes], candidates: list[Declaration]) -> Reach:
+    def reach_from(self, roots: Iterable[Declaration], words: Set[bytes], candidates: list[Declaration]) -> ReachedCode:
         """Return the candidates that code may use if it uses the roots. A method is used only if it is named."""
         allowed = set(candidates)
 
@@ -189,15 +112,15 @@ class Selection:
             return (
                 declaration
                 for declaration in members
-                if declaration.kind is not Kind.FUNCTION or self.outline.is_virtual(declaration)
+                if declaration.kind is not DeclarationKind.FUNCTION or self.outline.is_virtual(declaration)
             )
 
-        return reach_from(self.outline, roots, words, candidates, self.visible, members_of)
+        return _follow_names(self.outline, roots, words, candidates, self.tokens_that_stay, members_of)
 
-    def visible(self, declaration: Declaration) -> Iterator[int]:
-        """Yield the indices of the declaration's tokens that would stay, without those of its members."""
+    def tokens_that_stay(self, declaration: Declaration) -> Iterator[int]:
+        """Yield the indices of the tokens that stay if the declaration does, without the tokens of its members."""
         if self._is_declared_only(declaration):
-            yield from declaration.declaring
+            yield from declaration.forward_declaration
             return
         start = declaration.tokens.start
         members = [member.tokens for member in declaration.members]
@@ -207,31 +130,38 @@ class Selection:
         yield from range(start, declaration.tokens.stop)
 
     def throws_in(self, declaration: Declaration) -> list[range]:
-        """Return the throw statements of a constexpr function. No constant gets there, and NVRTC refuses them."""
-        is_constexpr = self.is_host_function(declaration) and declaration.is_constant
-        return list(self.outline.throws_in(declaration)) if is_constexpr else []
+        """Return the throw statements to remove from a constexpr host function.
+
+        NVRTC rejects them, and the evaluation of a valid constant never reaches them.
+        """
+        if self.is_host_function(declaration) and declaration.is_constant:
+            return list(self.outline.throws_in(declaration))
+        return []
 
     def kept(self) -> Iterator[Declaration]:
-        """Yield the declarations of which the user's own tokens stay."""
+        """Yield the declarations that stay with the user's own tokens, which leaves out the dummies."""
         return (declaration for declaration, fate in self.fates.items() if fate is not Fate.LAYOUT_ONLY)
 
     def is_host_function(self, declaration: Declaration) -> bool:
-        return declaration.kind is Kind.FUNCTION and self.spaces[declaration] is Space.HOST
+        return declaration.kind is DeclarationKind.FUNCTION and self.spaces[declaration] is ExecutionSpace.HOST
 
     def is_entry(self, declaration: Declaration) -> bool:
-        """Return whether the declaration is in the result even if nothing names it."""
+        """Return whether the declaration is an *entry*, which is in the compiled code even if nothing names it.
+
+        Kernels and device variables are entries, and so are the device functions that relocatable code exports.
+        """
         space = self.spaces[declaration]
-        if space is not Space.DEVICE or declaration.kind is not Kind.FUNCTION:
-            return space >= Space.DEVICE
+        if space is not ExecutionSpace.DEVICE or declaration.kind is not DeclarationKind.FUNCTION:
+            return space >= ExecutionSpace.DEVICE
         return self._is_exported(declaration)
 
     def can_do_without(self, declaration: Declaration, *, needs_host_code: bool) -> bool:
         """Return whether the declaration may be removed if it does not compile. Otherwise the user sees its errors."""
         if declaration.owner is None and self.is_entry(declaration):
             return False
-        if declaration.kind is Kind.UNKNOWN:
+        if declaration.kind is DeclarationKind.UNKNOWN:
             return needs_host_code and declaration.owner is None
-        if self.spaces[declaration] < Space.DEVICE:
+        if self.spaces[declaration] < ExecutionSpace.DEVICE:
             return True
         # It may be an overload or a method that device code never calls.
         is_for_both = b"__host__" in declaration.words
@@ -239,7 +169,7 @@ class Selection:
 
     def _host_initialiser_of(self, declaration: Declaration) -> list[range]:
         """Return ``= f()`` for a host variable that stays only for its type, as in ``enum { A } level = f();``."""
-        if not declaration.declares_objects or declaration.owner or self.spaces[declaration] is not Space.HOST:
+        if not declaration.declares_objects or declaration.owner or self.spaces[declaration] is not ExecutionSpace.HOST:
             return []
         outline = self.outline
         declarators = range(outline.after(declaration.head.stop) - 1, declaration.tokens.stop)
@@ -252,7 +182,8 @@ class Selection:
         return self.is_relocatable and not function.is_template and NOT_EXPORTED.isdisjoint(function.words)
 
     def _is_declared_only(self, declaration: Declaration) -> bool:
-        if not declaration.declaring:
+        """Return whether the declaration loses its body if it stays. Refused code does, as do most host functions."""
+        if not declaration.forward_declaration:
             return False
         if declaration in self.refusals:
             return True
@@ -264,7 +195,7 @@ class Selection:
         return not ((is_special and declaration.has_empty_body) or is_deduced)
 
     def _foreseen_refusal(self, declaration: Declaration) -> Refusal | None:
-        """Return a refusal for a declaration that is sure not to compile. This spares NVRTC a try."""
+        """Return a refusal if the declaration is sure not to compile, or else None. This saves a failed compile."""
         if self._is_namesake_of_a_wanted_kernel(declaration):
             return Refusal("has the name of a kernel that is asked for", is_total=True)
         if (
@@ -273,34 +204,38 @@ class Selection:
             and b"std" in (declaration.qualifier, *declaration.scope)
         ):
             return Refusal("needs std::hash, from <functional>", is_total=True, missing_name="std::hash")
-        indices: Iterable[int] = self.visible(declaration)
-        if declaration.kind is Kind.UNKNOWN:
+        indices: Iterable[int] = self.tokens_that_stay(declaration)
+        if declaration.kind is DeclarationKind.UNKNOWN:
             indices = declaration.tokens[:1]
-        elif self.spaces[declaration] is not Space.HOST:
+        elif self.spaces[declaration] is not ExecutionSpace.HOST:
             # A library's macro can hide a part of a body from the device.
             indices = declaration.head
-        # A plain word may be a variable of the user's, so it counts only where a mistake would do no harm.
-        takes_words = declaration.kind is Kind.UNKNOWN or self.is_host_function(declaration)
-        for name in self.foreign.of_the_host_in(indices):
+        # An unqualified word may be a local name of the user's, so it counts only where a mistake would do no harm.
+        takes_words = declaration.kind is DeclarationKind.UNKNOWN or self.is_host_function(declaration)
+        for name in self.foreign.skipped_names_in(indices):
             is_qualified = self.outline.at(name.position + 1) == b"::"
             if is_qualified or (name.position in declaration.head and (takes_words or "::" in name.name)):
                 if not self.can_do_without(declaration, needs_host_code=True):
                     return None
-                is_total = name.position in declaration.declaring or not declaration.declaring
+                is_total = name.position in declaration.forward_declaration or not declaration.forward_declaration
                 return Refusal(f"needs {name}", is_total, missing_name=name.name)
         return None
 
     def _is_namesake_of_a_wanted_kernel(self, declaration: Declaration) -> bool:
-        """Detect a launcher that is named like its kernel, and would make a name expression ambiguous."""
+        """Return whether this host function is named like a wanted kernel, making a name expression ambiguous."""
         if not self.is_host_function(declaration) or declaration.owner or declaration.is_constant:
             return False
         names = self.wanted & set(declaration.names) - self.unevaluated
-        return any(self.spaces[other] is Space.KERNEL for name in names for other in self.outline.named[name])
+        return any(
+            self.spaces[other] is ExecutionSpace.KERNEL for name in names for other in self.outline.by_name[name]
+        )
 
     def _select(self) -> set[bytes]:
         """Decide the fates, and return the words that stay.
 
-        A class that has lost a field stays as a scope for its constants and types, if it is used as nothing more.
+        A class that has lost a field has the wrong layout. It can stay as a scope for its constants and types if it is
+        only used before ``::``. A first pass shows how such classes are used. Those that are used as types are refused,
+        and a second pass selects again.
         """
         without_layout = self._classes_without_layout()
         words = self._select_with(without_layout)
@@ -311,30 +246,33 @@ class Selection:
             is_for_a_library = self.outline.specialises_a_librarys_template(owner)
             is_a_scope = owner in self.fates and not owner.declares_objects and used_as_types.isdisjoint(owner.names)
             if is_for_a_library or not is_a_scope:
-                self.refusals.setdefault(owner, refusal._replace(is_total=not owner.declaring))
+                self.refusals.setdefault(owner, refusal._replace(is_total=not owner.forward_declaration))
         return self._select_with(without_layout)
 
     def _classes_without_layout(self) -> dict[Declaration, Refusal]:
-        """Return each class that has lost a field, with the refusal of that field."""
+        """Return each class that has lost a field other than a plain pointer, with the refusal of that field."""
         found: dict[Declaration, Refusal] = {}
-        for member in reversed(self.outline.everything):
+        for member in reversed(self.outline.all_declarations):
             refusal = self.refusals.get(member) or found.get(member)
             if refusal and member.owner and member.is_field and not self.outline.pointer_declarators(member):
                 found[member.owner] = refusal
         return found
 
     def _words_that_may_need_a_layout(self) -> Iterator[bytes]:
-        """Yield the words that no ``::`` follows. What a host function or a friend mentions is never laid out."""
+        """Yield the words in the code that stays that may use a class as a type: those that no ``::`` follows.
+
+        A class that only a host function's declaration or a friend declaration mentions is never laid out.
+        """
         outline = self.outline
         for declaration in self.kept():
             has_no_body = self.fates[declaration] is Fate.DECLARED or not declaration.has_body
             is_asked_about = declaration.name in self.unevaluated and not declaration.is_constructor
             is_for_the_host = self.is_host_function(declaration) and has_no_body and not is_asked_about
-            if is_for_the_host or (b"friend" in declaration.words and declaration.kind is not Kind.FUNCTION):
+            if is_for_the_host or (b"friend" in declaration.words and declaration.kind is not DeclarationKind.FUNCTION):
                 continue
-            for index in self.visible(declaration):
+            for index in self.tokens_that_stay(declaration):
                 is_its_name = (
-                    declaration.kind is Kind.TYPE
+                    declaration.kind is DeclarationKind.TYPE
                     and index in declaration.head
                     and outline.tokens[index] == declaration.name
                 )
@@ -343,56 +281,182 @@ class Selection:
                     yield outline.tokens[index]
 
     def _select_with(self, without_layout: Mapping[Declaration, Refusal]) -> set[bytes]:
+        """Set `fates` under the present refusals, and return the words that stay.
+
+        The classes in `without_layout` lose their fields and their non-static methods.
+        """
+
         def members_of(owner: Declaration) -> Iterator[Declaration]:
             members = filter(self._can_stay, owner.members if owner not in self.refusals else ())
             return (
                 declaration for declaration in members if owner not in without_layout or not declaration.needs_an_object
             )
 
-        candidates = list(filter(self._can_stay, self.outline.top))
+        candidates = list(filter(self._can_stay, self.outline.top_level))
         roots = filter(self._stays_without_a_reference, candidates)
-        reach = reach_from(self.outline, roots, self.wanted, candidates, self.visible, members_of)
+        reach = _follow_names(self.outline, roots, self.wanted, candidates, self.tokens_that_stay, members_of)
         self.fates = {}
-        for declaration in self.outline.everything:
+        for declaration in self.outline.all_declarations:
             owner = declaration.owner
             is_owner_whole = owner is not None and self.fates.get(owner) is Fate.KEPT and owner not in without_layout
             if declaration in reach.declarations:
                 self.fates[declaration] = Fate.DECLARED if self._is_declared_only(declaration) else Fate.KEPT
-            elif is_owner_whole and self._shapes_its_class(declaration):
+            elif is_owner_whole and self._affects_layout(declaration):
                 self.fates[declaration] = Fate.LAYOUT_ONLY
         return reach.words
 
     def _can_stay(self, declaration: Declaration) -> bool:
+        """Return whether the declaration may stay if it is reached."""
         if declaration in self.refusals and self.refusals[declaration].is_total:
             return False
         if declaration.qualifier and not declaration.is_specialisation and self._is_declared_only(declaration):
             # Its class or its namespace has declared it already.
             return False
-        if self.spaces[declaration] is not Space.HOST:
+        if self.spaces[declaration] is not ExecutionSpace.HOST:
             return True
-        if declaration.kind is Kind.FUNCTION:
+        if declaration.kind is DeclarationKind.FUNCTION:
             return not declaration.is_instantiation
-        if declaration.kind is Kind.VARIABLE and not declaration.is_field and not declaration.is_constant:
+        if declaration.kind is DeclarationKind.VARIABLE and not declaration.is_field and not declaration.is_constant:
             # Device code can ask about a host variable's type, and can do no more with it.
             return any(name in self.unevaluated or name in self._in_constants for name in declaration.names)
         return True
 
     def _stays_without_a_reference(self, declaration: Declaration) -> bool:
         """Return whether the declaration stays even if no other declaration names it."""
-        if declaration.kind in (Kind.ASSERTION, Kind.UNKNOWN):
+        if declaration.kind in (DeclarationKind.ASSERTION, DeclarationKind.UNKNOWN):
             return True
-        if declaration.kind is Kind.USING:
+        if declaration.kind is DeclarationKind.USING:
             # Device code seldom needs <chrono>, which takes seconds to compile.
             return b"chrono" not in declaration.words
-        if any(self.spaces[other] >= Space.DEVICE for other in declaration.with_members()):
+        if any(self.spaces[other] >= ExecutionSpace.DEVICE for other in declaration.with_members()):
             return True
-        if self.spaces[declaration] is Space.BY_DEFAULT:
-            return declaration.kind is Kind.VARIABLE or self._is_exported(declaration)
+        if self.spaces[declaration] is ExecutionSpace.BY_DEFAULT:
+            return declaration.kind is DeclarationKind.VARIABLE or self._is_exported(declaration)
         is_for_a_library = self.outline.specialises_a_librarys_template(declaration)
         return is_for_a_library and self.outline.types.isdisjoint(self.outline.words_in(declaration.arguments))
 
-    def _shapes_its_class(self, member: Declaration) -> bool:
-        """Detect a member that affects the layout. A constructor does, because it changes how a class is padded."""
+    def _affects_layout(self, member: Declaration) -> bool:
+        """Return whether a removed member needs a dummy, because it affects the layout of its class.
+
+        Pointer fields and virtual functions do. So does a constructor, because it changes how a class is padded.
+        """
         return (
             member.is_constructor or self.outline.is_virtual(member) or bool(self.outline.pointer_declarators(member))
         )
+
+
+class Fate(enum.Enum):
+    """What becomes of a declaration that is not removed.
+
+    Attributes:
+        KEPT: It stays with its body. The members of a class have fates of their own.
+        DECLARED: The function or class loses its body.
+        LAYOUT_ONLY: The member is replaced by a dummy, which gives its class the same layout.
+    """
+
+    KEPT = enum.auto()
+    DECLARED = enum.auto()
+    LAYOUT_ONLY = enum.auto()
+
+
+class Refusal(NamedTuple):
+    """Why a declaration cannot be compiled, and how much of it has to be removed.
+
+    Attributes:
+        cause: The reason, worded to follow "it", such as "needs std::vector, from <vector>".
+        is_total: Whether the whole declaration is removed. Otherwise only the body is, and the name stays declared, so
+            that a use is an error and cannot find another declaration.
+        error: NVRTC's own message, if a compile led to the refusal.
+        missing_name: The name that NVRTC does not have, if that is the cause.
+    """
+
+    cause: str
+    is_total: bool
+    error: str = ""
+    missing_name: str = ""
+
+
+class ReachedCode(NamedTuple):
+    """The result of following names.
+
+    Attributes:
+        declarations: The declarations that were reached.
+        words: The words that the search started from, and all the words in those declarations.
+    """
+
+    declarations: set[Declaration]
+    words: set[bytes]
+
+
+def _follow_names(
+    outline: Outline,
+    roots: Iterable[Declaration],
+    words: Iterable[bytes],
+    candidates: Iterable[Declaration],
+    tokens_that_stay: Callable[[Declaration], Iterable[int]],
+    members_of: Callable[[Declaration], Iterable[Declaration]],
+) -> ReachedCode:
+    """Return the roots, and the candidates that the roots and the words lead to, directly or not.
+
+    Args:
+        outline: The parsed source.
+        roots: The declarations to start from.
+        words: More words to start from.
+        candidates: The declarations that a word can lead to.
+        tokens_that_stay: Gives the indices of the tokens of a declaration that lead further.
+        members_of: Gives the members that are reached together with their class.
+    """
+    by_word = defaultdict(list)
+    for candidate in candidates:
+        for word in _words_leading_to(outline, candidate):
+            by_word[word].append(candidate)
+    reach = ReachedCode(set(), set())
+    pending = list(roots)
+    new_words = {*words, *IMPLICIT_NAMES}
+    # Declarations that have been named, but are not reached until a type that they need is. The key is the type.
+    waiting: dict[bytes, list[Declaration]] = defaultdict(list)
+    while pending or new_words:
+        if not pending:
+            word = new_words.pop()
+            reach.words.add(word)
+            pending += waiting.pop(word, ())
+            for named in by_word.get(word, ()):
+                types = _types_needed_by(outline, named)
+                if types and types.isdisjoint(reach.words):
+                    for name in types:
+                        waiting[name].append(named)
+                else:
+                    pending.append(named)
+        elif (declaration := pending.pop()) not in reach.declarations:
+            reach.declarations.add(declaration)
+            new_words |= outline.words_in(tokens_that_stay(declaration)) - reach.words
+            pending += members_of(declaration)
+    return reach
+
+
+def _words_leading_to(outline: Outline, declaration: Declaration) -> set[bytes]:
+    """Return the words that lead to the declaration. Usually those are just its names.
+
+    A library can use a declaration that the user's code never names: it can use a specialisation of its own template,
+    and find a constexpr function through the types of the arguments. So the user's types in such a declaration lead to
+    it too.
+    """
+    keys = set(declaration.names)
+    if declaration.kind is DeclarationKind.USING and b"chrono" in declaration.words:
+        return set(_NAMES_OF_CHRONO)
+    if outline.specialises_a_librarys_template(declaration):
+        keys |= outline.words_in(declaration.arguments) & outline.types
+    if declaration.kind is DeclarationKind.FUNCTION and declaration.is_constant and declaration.owner is None:
+        keys |= outline.words_in(declaration.parameters) & outline.types
+    return keys
+
+
+def _types_needed_by(outline: Outline, declaration: Declaration) -> set[bytes]:
+    """Return the user's types of which code must name at least one to use the declaration, such as a method's class."""
+    if declaration.owner is not None:
+        return set(declaration.owner.names)
+    if declaration.qualifier in outline.types:
+        return {declaration.qualifier}
+    if declaration.name == b"operator" and not declaration.is_constant and b"__device__" not in declaration.words:
+        return outline.words_in(declaration.parameters) & outline.types
+    return set()
