@@ -32,7 +32,6 @@ _UNDER_DEFINED = rb"\bdefined\b\s*+(?:\(\s*+\w++\s*+\)|\w++)"
 # Matches a whole term of a condition that only compares a macro with a number, such as "&& NAME >= 4 )".
 _PLAIN_COMPARISON = rb"(?:^|&&|\|\|)[\s(]*+%s\s*+(?:[<>=!]=?\s*+\d++)?(?=[\s)]*+(?:$|&&|\|\|))"
 
-
 # Up to this many combinations of values are all tried. See `_assumptions` for what is tried if there are more.
 _MOST_COMBINATIONS = 64
 _MOST_ASSUMPTIONS = 300

@@ -8,7 +8,6 @@ preparation that leaves those declarations out, or that restores a declaration w
 
 from __future__ import annotations
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
@@ -40,7 +39,6 @@ _NOT_ITS_OWN_FAULT = "^static assertion failed|was referenced but not defined"
 # NVRTC's errors about a name that it does not know. The first pattern captures the name, and the second is broader.
 _MISSING_NAME = r'identifier "(\w+)" is undefined|(\w+) is not a template'
 _UNDECLARED = "undefined|has no member|must be a class|is not a template"
-
 
 _MOST_HAZARDS_SHOWN = 8
 # For the alignment of a class that is only declared, NVRTC gives 1 and the warning with this number. The warning is
@@ -282,17 +280,13 @@ class _ErrorAnalysis:
         """Return the removed host variables that an error names, or that the line of an error uses."""
         selection = self._selection
         words = self._undeclared_words.union(*(self._words_on(_line_of(error)) for error in self._errors))
-        named = (declaration for word in sorted(words) for declaration in self._outline.by_name.get(word, ()))
-        variables = (
-            declaration
-            for declaration in named
-            if declaration.kind is DeclarationKind.VARIABLE and declaration.owner is None
-        )
-        return [
-            declaration
-            for declaration in variables
-            if declaration not in selection.fates and declaration not in selection.refusals
-        ]
+        variables = []
+        for word in sorted(words):
+            for declaration in self._outline.by_name.get(word, ()):
+                is_global = declaration.kind is DeclarationKind.VARIABLE and declaration.owner is None
+                if is_global and declaration not in selection.fates and declaration not in selection.refusals:
+                    variables.append(declaration)
+        return variables
 
     def refusals(self) -> dict[Declaration, Refusal]:
         """Return a refusal for each declaration that does not compile, and that device code may not need."""
@@ -332,12 +326,12 @@ class _ErrorAnalysis:
             return f"These host headers were skipped, with all that they declare: {', '.join(skipped)}."
         return ""
 
-    @functools.cached_property
+    @cached_property
     def _undeclared_words(self) -> set[bytes]:
         """Return the words that are quoted in the errors about undeclared names."""
         return set().union(*(_quoted_words(error) for error in self._errors if re.search(_UNDECLARED, error.message)))
 
-    @functools.cached_property
+    @cached_property
     def _tokens_on_error_lines(self) -> dict[FileLine, dict[Declaration, list[int]]]:
         """Return the indices of the compiled tokens on each line that has an error, grouped by declaration."""
         owners = {
@@ -416,50 +410,37 @@ class _ErrorAnalysis:
         4. The innermost declarations that use a refused declaration.
         5. All the innermost declarations, if there is only one or if all are host code.
         """
-        quoted = _quoted_words(error) - {b"std"}
-        suspects = self._tokens_on_error_lines[_line_of(error)]
+        selection = self._selection
+        suspects = dict(self._tokens_on_error_lines[_line_of(error)])
         if "incomplete type" in error.message:
             # The class that has lost its body is the cause of this error, but the error is in the code that uses it.
-            fates = self._selection.fates
-            declared = {
-                declaration
-                for declaration in suspects
-                if declaration.kind is DeclarationKind.TYPE and fates[declaration] is Fate.DECLARED
-            }
-            suspects = {
-                declaration: indices for declaration, indices in suspects.items() if declaration not in declared
-            }
-        subject = error.message.partition(" ")[0].encode(errors="replace")
-        counts = {
-            declaration: len(quoted & self._outline.words_in(indices)) for declaration, indices in suspects.items()
-        }
-        most = max(counts.values(), default=0)
-        quoted_most = [declaration for declaration, count in counts.items() if count == most > 0]
-        # A constructor has the name of its class, and is then the likelier place.
-        owners = {declaration.owner for declaration in quoted_most}
-        quoted_most = [declaration for declaration in quoted_most if declaration not in owners]
-        named = [declaration for declaration in suspects if subject in declaration.names]
-        using_skipped_names = [
-            declaration
-            for declaration, indices in suspects.items()
-            if any(self._selection.foreign.skipped_names_in(indices))
-        ]
-        if quoted_most or named or using_skipped_names:
-            return quoted_most or named or using_skipped_names
-        innermost = [
-            declaration for declaration in suspects if not any(member in suspects for member in declaration.members)
-        ]
-        with_refused = [
-            declaration
-            for declaration in innermost
-            if self._refused_among(self._outline.words_in(suspects[declaration]))
-        ]
-        is_clear = len(innermost) == 1 or all(
-            self._selection.spaces[declaration] is ExecutionSpace.HOST for declaration in innermost
-        )
-        return with_refused or (innermost if is_clear else [])
+            for suspect in list(suspects):
+                if suspect.kind is DeclarationKind.TYPE and selection.fates[suspect] is Fate.DECLARED:
+                    del suspects[suspect]
+        words = {suspect: self._outline.words_in(indices) for suspect, indices in suspects.items()}
 
-    @functools.cached_property
+        quoted = _quoted_words(error) - {b"std"}
+        counts = {suspect: len(quoted & words[suspect]) for suspect in suspects}
+        if most := max(counts.values(), default=0):
+            best = [suspect for suspect in suspects if counts[suspect] == most]
+            # A constructor has the name of its class, and is then the likelier place.
+            owners = {suspect.owner for suspect in best}
+            return [suspect for suspect in best if suspect not in owners]
+
+        subject = error.message.partition(" ")[0].encode(errors="replace")
+        if found := [suspect for suspect in suspects if subject in suspect.names]:
+            return found
+        if found := [suspect for suspect in suspects if any(selection.foreign.skipped_names_in(suspects[suspect]))]:
+            return found
+
+        innermost = [suspect for suspect in suspects if not any(member in suspects for member in suspect.members)]
+        if found := [suspect for suspect in innermost if self._refused_among(words[suspect])]:
+            return found
+        if len(innermost) == 1 or all(selection.spaces[suspect] is ExecutionSpace.HOST for suspect in innermost):
+            return innermost
+        return []
+
+    @cached_property
     def _refused_by_name(self) -> dict[bytes, list[Declaration]]:
         refused = defaultdict(list)
         for declaration in self._selection.refusals:
@@ -473,7 +454,7 @@ class _ErrorAnalysis:
             declaration for word in sorted(words) for declaration in self._refused_by_name.get(word, ())[:_MOST_NOTES]
         ]
 
-    @functools.cached_property
+    @cached_property
     def _needed_but_refused(self) -> list[Declaration]:
         """Return the refused declarations that the errors involve, and the refused declarations that those use."""
         words = set().union(*map(_quoted_words, self._errors), *map(self._words_on, list(self._tokens_on_error_lines)))

@@ -31,14 +31,12 @@ from cudalink.skipping.selection import Fate, Selection
 # The assembler's error for a call of a function that has no body. It captures the symbol.
 UNRESOLVED = r"Unresolved extern function '([\w$]+)'"
 
-
 _UPDATES = frozenset(b"+= -= *= /= %= &= |= ^= <<= >>= ++ --".split())
 # The tokens that an initialiser of nothing but zeros can have.
 _ZEROS = rb"[={},;]|0[.0]*[fFuUlL]*|NULL|nullptr|false"
 # The calls that do not change a device variable that they are given, such as cudaMemcpyFromSymbol.
 _ONLY_READS = rb"sizeof|\w*FromSymbol\w*"
 _LONGEST_CALL_TOKENS = 100
-
 
 _LAUNCHES_SHOWN = 6
 _LONGEST_LAUNCH = 100

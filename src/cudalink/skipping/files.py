@@ -44,7 +44,6 @@ _PRAGMA_ON_A_MACRO = rb'_Pragma\s*\(\s*"\s*((?:push|pop)_macro[^)\n]*\))\s*"\s*\
 # Captures the opening bracket or quote, and the name.
 HEADER_NAME = rb'([<"])([^<>"\n]+)[>"]'
 
-
 # A macro that pastes tokens can build any name, so `MacroGraph` keeps this operator among the macro's words.
 PASTING = b"##"
 _WORD_OR_PASTING = rb"\w+|##"

@@ -34,10 +34,8 @@ _MEMBER_ACCESS = (b".", b"->", b"::")
 # These type traits can detect a constructor, an operator or a virtual function without naming it.
 _TRAIT = rb"(?:__)?is_\w*(?:constructible|convertible|assignable|abstract|invocable|swappable)\w*"
 
-
 # Two overloads and an incomplete class make every use of a name an error, be it as a value, a type or a scope.
 _PLACEHOLDER = b"struct %(name)s; __device__ void %(name)s(char(*)[%(n)d]), %(name)s(int(*)[%(n)d]);"
-
 
 _BRACKETS = (b"(", b"<", b">")
 # These macros of host libraries register host code, and declare nothing that device code could use.

@@ -41,12 +41,10 @@ _LONGEST_BARE_OPERAND = 4
 _AFFECT_LAYOUT = frozenset(b"alignas __align__ __attribute__ [".split())
 _BEFORE_A_STATEMENT = (b";", b"{", b"}", b")", b"else")
 
-
 # Libraries mark device code with macros such as CUB_DEVICE, which stay unexpanded here.
 _LIBRARYS_MARK = rb"_*[A-Z\d_]*(?:DEVICE|GLOBAL|KERNEL|HOSTDEV|_API|_HD)[A-Z\d_]*"
 # A function with a word such as __devce__ counts as device code, so that the user sees NVRTC's error.
 _MISSPELT_MARK = rb"__(?!(?:host|forceinline|noinline|inline|restrict|attribute|align|extension|typeof)__)[a-z_]+__"
-
 
 # These names of host headers are known to be classes, which device code cannot have. Any other name may be an alias of
 # a plain type, as pid_t is.

@@ -21,12 +21,10 @@ KERNEL_MARKS = frozenset((b"__global__", b"__tile_global__"))
 DEVICE_MARKS = KERNEL_MARKS | {b"__device__", b"__constant__", b"__managed__", b"__shared__", b"__tile__"}
 _TOKENS_OF_AN_EMPTY_BODY = 2
 
-
 _OPENER_OF = {b")": b"(", b"]": b"[", b"}": b"{"}
 _OPENERS = frozenset(_OPENER_OF.values())
 _ANGLES_CLOSED_BY = {b">": 1, b">=": 1, b">>": 2, b">>=": 2, b">>>": 3}
 _BEFORE_A_TYPE_PARAMETER = (b"class", b"typename", b"struct", b"template", b"...", b"const")
-
 
 _CLASS_KEYS = frozenset(b"class struct union enum".split())
 # A parenthesis after one of these words starts no list of parameters.
@@ -197,7 +195,7 @@ class DeclarationParser:
                 return index
 
     def _starts_another(self, index: int, start: int) -> bool:
-        """Return whether a new declaration starts at this index, as it can after a library's macro with no semicolon."""
+        """Return whether a new declaration starts here, as it can after a library's macro with no semicolon."""
         if index == start or self._tokens[index] not in (b"namespace", b"template"):
             return False
         return self._tokens[index - 1] not in (b"using", b"::", b".", b"->")

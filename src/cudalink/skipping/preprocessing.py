@@ -37,7 +37,6 @@ from cudalink.skipping.marking import FileOffset, MarkedSource, Marker, MarkerKi
 # A table for bytes.translate that blanks a text and keeps its line breaks.
 TO_SPACES = bytes(byte if byte == ord("\n") else ord(" ") for byte in range(256))
 
-
 # Each inclusion of a header gets a rewritten text of its own. The repeated inclusions may add up to this many bytes,
 # with `_BYTES_FOR_A_FILE` added for each.
 _MOST_BYTES_READ_AGAIN = 64 << 20
@@ -193,6 +192,7 @@ class TranslationUnit:
         expanded = self.tokens[segment.tokens.start : segment.tokens.stop]
         if written == expanded:
             return spans
+        # `first` and `last` count the tokens that match at the start and at the end.
         most = max(min(len(written), len(expanded)) - 1, 0)
         first = next((count for count in range(most) if written[count] != expanded[count]), most)
         # A closing parenthesis may be the end of a macro's arguments.

@@ -52,11 +52,9 @@ _INDIFFERENT_TO_THE_DRIVERS_HEADER = (
     r"|cuda_(?:bf16|fp16|runtime|runtime_api)\.h|device_launch_parameters\.h"
 )
 
-
 _ATTRIBUTE_KEYWORDS = (b"__attribute__", b"__align__")
 _CLASS_KEYS = (b"struct", b"class", b"union", b"enum")
 _LAYOUT_ATTRIBUTES = (b"packed", b"aligned")
-
 
 # These pragmas affect all the code after them, so they stay even if the declaration beside them is removed.
 _LASTING_PRAGMA = rb'"?\s*(?:pack|(?:nv_)?diag|GCC\s+diagnostic|nv_hdrstop)'
@@ -102,10 +100,10 @@ class RewrittenSource:
         given = unit.macros.reached_from(self._written_words) & unit.source.tested_words
         self.includes = _IncludeReplacer(selection, expressions | {word.decode("latin-1") for word in given})
 
-        first, *others = unit.inclusions
+        pre_include_file, *others = unit.inclusions
         main = next(inclusion for inclusion in others if inclusion.file is unit.source.main)
         self._names = _names_of([inclusion for inclusion in others if inclusion is not main and not inclusion.is_empty])
-        self.pre_includes = tuple(filter(None, map(self._replacement, first.includes.values())))
+        self.pre_includes = tuple(filter(None, map(self._replacement, pre_include_file.includes.values())))
         self.main_text = self._text_of(main)
         self.header_texts = {
             name: _renaming_directive(inclusion.file, name) + self._text_of(inclusion)
@@ -262,6 +260,7 @@ def _new_tokens_of(selection: Selection) -> list[bytes]:
     """
     outline = selection.outline
     new_tokens = list(outline.tokens)
+    # Every declaration is removed, and then what stays is put back. The braces of namespaces are never removed.
     for declaration in outline.top_level:
         new_tokens[declaration.tokens.start : declaration.tokens.stop] = [b""] * len(declaration.tokens)
     for number, (declaration, fate) in enumerate(selection.fates.items(), 1):
@@ -349,6 +348,8 @@ def _respell_for_nvrtc(selection: Selection, new_tokens: list[bytes]) -> None:
             new_tokens[index] = b""
         elif token == b"[" and outline.at(index + 1) == b"[":
             _respell_as_gnu(outline, index, new_tokens)
+
+    # Remove the marks that mean nothing on this kind of declaration.
     for declaration in selection.kept():
         if declaration.kind is DeclarationKind.VARIABLE:
             misplaced = frozenset([b"__host__"])
@@ -427,6 +428,8 @@ class _IncludeReplacer:
         # A specialisation declares no name of its own.
         specialised = (kept.name for kept in selection.kept() if kept.is_specialisation)
         foreign |= {name.decode("latin-1") for name in specialised if name not in selection.outline.templates}
+
+        # After "using namespace at", the word Half may mean at::Half.
         self._open_namespaces = selection.foreign.open_namespaces & (_NAMESPACES_OF_HOST_LIBRARIES | {"std"})
         self._possible_names = foreign | {
             f"{namespace}::{name}" for namespace in self._open_namespaces for name in foreign

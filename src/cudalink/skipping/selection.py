@@ -27,7 +27,6 @@ _NAMES_OF_CHRONO = frozenset(
     b"high_resolution_clock".split()
 )
 
-
 # A function with one of these specifiers is not emitted for other files to link against.
 NOT_EXPORTED = frozenset(b"static inline __inline__ __forceinline__".split())
 
@@ -68,27 +67,25 @@ class Selection:
         self.fates: dict[Declaration, Fate] = {}
         self.unevaluated: set[bytes] = set()
 
-        # What may be used is found first, with nothing refused yet, because the refusals depend on it.
-        self._may_be_used = self.reach_from(
-            filter(self.is_entry, outline.top_level), wanted, outline.all_declarations
-        ).declarations
-        operands = (outline.unevaluated_among(self.tokens_that_stay(declaration)) for declaration in self._may_be_used)
-        self.unevaluated = outline.words_in(index for indices in operands for index in indices)
-        # A constant's initialiser can ask for the type of a host variable, which then has to stay.
-        constants = (
-            declaration
-            for declaration in self._may_be_used
-            if declaration.kind is DeclarationKind.VARIABLE and declaration.is_constant
-        )
-        self._in_constants = outline.words_in(
-            index for declaration in constants for index in declaration.tokens[len(declaration.head) :]
-        )
+        # The refusals depend on what may be used, so that is found first, with nothing refused yet.
+        entries = filter(self.is_entry, outline.top_level)
+        self._may_be_used = self.reach_from(entries, wanted, outline.all_declarations).declarations
 
-        foreseen = {
-            declaration: refusals.get(declaration) or self._foreseen_refusal(declaration)
-            for declaration in outline.all_declarations
-        }
-        self.refusals = {declaration: refusal for declaration, refusal in foreseen.items() if refusal}
+        unevaluated: set[bytes] = set()
+        # The initialiser of a constant can depend on the type of a host variable, which then has to stay.
+        self._in_constants: set[bytes] = set()
+        for declaration in self._may_be_used:
+            unevaluated |= outline.words_in(outline.unevaluated_among(self.tokens_that_stay(declaration)))
+            if declaration.kind is DeclarationKind.VARIABLE and declaration.is_constant:
+                self._in_constants |= outline.words_in(declaration.tokens[len(declaration.head) :])
+        # `tokens_that_stay` reads `unevaluated` and `refusals`, so each is assigned only once it is complete.
+        self.unevaluated = unevaluated
+
+        all_refusals = {}
+        for declaration in outline.all_declarations:
+            if refusal := refusals.get(declaration) or self._foreseen_refusal(declaration):
+                all_refusals[declaration] = refusal
+        self.refusals = all_refusals
         self.kept_words = self._select()
 
     @functools.cached_property
