@@ -1,4 +1,4 @@
-"""Print docs/options.md, from the option table."""
+"""Print docs/options.md from the option table. A test checks that the page is up to date."""
 
 from cudalink import LinkerOptions, ProgramOptions
 from cudalink.arch import dotted
@@ -13,6 +13,7 @@ choice to the library. *Since* is the first CUDA release that takes it, where th
 
 
 def table(options_class):
+    """Return the section of the page for one options class."""
     lines = [f"## {options_class.__name__}", "", "| Field | Meaning | Flag | Since |", "|---|---|---|---|"]
     for field, row in rows_of(options_class).items():
         flag = next((f"`{spelling.flag}`" for spelling in row.spellings.values()), "")

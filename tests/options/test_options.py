@@ -1,3 +1,5 @@
+"""ProgramOptions and LinkerOptions: the values that they take, and the flags that those become."""
+
 import collections
 import copy
 import dataclasses
@@ -11,6 +13,8 @@ import sys
 import typing
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support import KERNEL, REPOSITORY, build, needs_link, needs_no_driver, needs_nvjitlink, ptx, rdc
 
 from cudalink import (
@@ -24,8 +28,11 @@ from cudalink import (
     compile_many,
     set_default_cache,
 )
+from cudalink.arch import Arch
 from cudalink.formats.info import CodeInfo
 from cudalink.options.settings import Settings
+from cudalink.options.table import Effect
+from cudalink.typing import CompilerBackendType
 
 
 def flags(**options):
@@ -223,3 +230,44 @@ def test_every_field_is_documented_in_help_and_on_the_page():
         shown = pydoc.render_doc(options_class)
         for field in dataclasses.fields(options_class):
             assert re.search(rf"  {field.name}: [A-Z].{{10,}}\.\n", shown), field.name
+
+
+def test_equal_options_share_no_answer_that_a_caller_can_change():
+    first = Settings.read({"debug": True, "fallbacks": False}, ProgramOptions)
+    for ask in (
+        lambda settings: settings.render(CompilerBackendType.NVRTC, arch=Arch(80)),
+        lambda settings: settings.having(Effect.RECORDS_DIRECTORY),
+        Settings.flagless_values,
+    ):
+        expected = list(ask(first))
+        ask(first).clear()
+        assert ask(Settings.read({"debug": 1, "fallbacks": 0}, ProgramOptions)) == expected != []
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["ftz", "debug", "split_compile", "diag_warn", "time", "fallbacks", "max_register_count"]),
+        st.sampled_from([0, 1, False, True, "1"]),
+        max_size=2,
+    ),
+    st.sampled_from([Arch(80), Arch(80, virtual=True), Arch(90, "a")]),
+    st.booleans(),
+)
+def test_shared_settings_answer_as_unshared_settings_do(fields, arch, lto):
+    def answers(options):
+        try:
+            settings = Settings.read(options, ProgramOptions)
+        except TypeError as error:
+            return str(error)
+        rendered = settings.render(CompilerBackendType.NVRTC, arch=arch, link_time_optimization=lto)
+        return rendered, settings.flagless_values(), settings.untraceable(), settings.having(Effect.RECORDS_DIRECTORY)
+
+    # Options with extra_sources are never shared, and that option changes none of these answers.
+    assert answers(fields) == answers({**fields, "extra_sources": []})
+
+
+def test_options_are_equal_only_if_their_class_and_every_field_are():
+    assert ProgramOptions(arch=80) == ProgramOptions(arch="sm_80") != ProgramOptions(arch=80, skip_host_code=True)
+    assert ProgramOptions(name="a") != LinkerOptions(name="a")
+    with pytest.raises(TypeError, match="unhashable"):
+        hash(ProgramOptions())

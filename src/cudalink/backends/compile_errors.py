@@ -12,8 +12,7 @@ from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.cpp import lexer
 from cudalink.errors import CompileError, CompileTimeout, Diagnostic
 from cudalink.files import read_or_empty
-from cudalink.options import settings
-from cudalink.options.settings import Flag
+from cudalink.options.settings import Flag, flag_name, read_extra_flags
 from cudalink.toolchain import libraries, toolkit, wheels
 
 # The code that diagnostics are about.
@@ -167,7 +166,7 @@ def _options_in_log(log: str, job: Job) -> list[str]:
     """NVRTC's advice names its flags, where our users set fields."""
     advice = []
     for flag in dict.fromkeys(re.findall(_FLAG_IN_ADVICE, log)):
-        (named,) = settings.read([flag], job.settings.options_class)
+        (named,) = read_extra_flags([flag], job.settings.options_class)
         if named.field is not None:
             value = "..." if named.value is None else repr(named.value)
             advice.append(f"For {flag}, set {named.field}={value} in ProgramOptions.")
@@ -195,6 +194,6 @@ def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
         return None
     named = match[1] or match[2]
     for flag in job.flags:
-        if settings.name_of(flag.text) == settings.name_of(named):
+        if flag_name(flag.text) == flag_name(named):
             return flag
     return Flag("extra_flags", named)

@@ -1,4 +1,7 @@
-"""LinkerOptions: one row for each option of nvJitLink and the driver's linker."""
+"""LinkerOptions: the options of a link, with one row of the option table for each option of the two linkers.
+
+nvJitLink takes flags as text. The driver's linker takes numbered options, and a row's `driver=` is that number.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, warn
-from cudalink.options.settings import Flag, Settings, as_bytes
+from cudalink.options.settings import Flag, Settings, encode_flags
 from cudalink.options.table import (
     ARCH,
     BOOLEAN,
@@ -18,10 +21,10 @@ from cudalink.options.table import (
     ArchLike,
     Effect,
     OnDriver,
+    OptionsBase,
     Spelling,
     Text,
     Texts,
-    describe,
     documented,
     option,
 )
@@ -34,11 +37,27 @@ _CACHES_INCREMENTAL_LTO = (13, 6)
 
 
 @documented
-@dataclass(repr=False)
-class LinkerOptions:
-    """How to link. A field left at None leaves the choice to the linker.
+@dataclass(repr=False, eq=False)
+class LinkerOptions(OptionsBase):
+    """The options of a `Linker`, which say how its inputs are linked.
 
-    The fields are cuda.core's, followed by `extra_flags`, which reach nvJitLink as written, and our own.
+    Every field is optional. None leaves the choice to the linker, and False turns an option off. Any sequence
+    does for a list, and a path for a string. The fields up to `extra_flags` are the same as in cuda.core.
+    LTO is link-time optimisation, in which the link generates the machine code from its inputs' LTO-IR.
+
+    This is an ordinary dataclass. A Linker checks and copies its options when it is made, so changing them
+    afterwards does not affect that Linker.
+
+    Args:
+
+    Raises:
+        ValueError: `arch` is not a GPU architecture. The other fields are checked when a Linker is made.
+
+    Example:
+        >>> part = Program('extern "C" __global__ void k() {}', "c++", ProgramOptions(arch=90)).compile("ltoir")
+        >>> options = LinkerOptions(arch=90, max_register_count=32)
+        >>> Linker(part, options=options).link("cubin").info.kernels
+        ('k',)
     """
 
     name: Text | None = option("What messages call the result.", TEXT, driver=OnDriver.HONOURED, default=DEFAULT_NAME)
@@ -173,11 +192,25 @@ class LinkerOptions:
         if self.numba_debug:
             warn("No linker has a numba_debug option, so it is ignored. Set it in ProgramOptions.", DeprecationWarning)
 
-    def __repr__(self) -> str:
-        return describe(self)
-
     def as_bytes(self, backend: str = "nvjitlink") -> list[bytes]:
-        """nvJitLink's flags for these options. The driver takes no flags as text."""
+        """Return the nvJitLink flags that these options become.
+
+        Args:
+            backend: Only "nvjitlink", because the driver's linker takes no flags as text.
+
+        Returns:
+            The flags, in the order that nvJitLink gets them. A link may add more, such as the options that
+            propagate from the compiles of its inputs.
+
+        Raises:
+            InputError: The backend is not "nvjitlink", an option has a bad value, or `arch` is not set and there is
+                neither a CUDALINK_ARCH nor a GPU.
+            TypeError: An option has a value of the wrong type.
+
+        Example:
+            >>> LinkerOptions(arch="sm_90", link_time_optimization=True, ftz=True).as_bytes()
+            [b'-arch=sm_90', b'-lto', b'-ftz=1']
+        """
         if str(backend).lower() != "nvjitlink":
             raise InputError(f"as_bytes() only supports the 'nvjitlink' backend, not {backend!r}.")
         settings = Settings.read(self, LinkerOptions)
@@ -186,10 +219,11 @@ class LinkerOptions:
         # Only an incremental link has flags that depend on the release.
         release = probe.nvjitlink_version() if settings.is_on("incremental") else None
         lto = settings.is_on("link_time_optimization")
-        return as_bytes(nvjitlink_flags(settings, arch, release, lto=lto, ptx=settings.is_on("ptx")))
+        return encode_flags(nvjitlink_flags(settings, arch, release, lto=lto, ptx=settings.is_on("ptx")))
 
 
 def nvjitlink_flags(settings: Settings, arch: Arch, release: Release | None, *, lto: bool, ptx: bool) -> list[Flag]:
+    """Return the flags for an nvJitLink of this `release`. `lto` and `ptx` replace the fields of those options."""
     overrides = {"arch": arch, "link_time_optimization": lto, "ptx": ptx}
     if lto and settings.is_on("incremental") and (release is None or release < _CACHES_INCREMENTAL_LTO):
         overrides["no_cache"] = True

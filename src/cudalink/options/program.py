@@ -1,4 +1,7 @@
-"""ProgramOptions: one row for each option of NVRTC and libNVVM."""
+"""ProgramOptions: the options of a compile, with one row of the option table for each option of NVRTC and libNVVM.
+
+The functions after the class turn a user's options into `Settings`, and check and render those for libNVVM.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 
 from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError
-from cudalink.options.settings import Flag, Settings, as_bytes
+from cudalink.options.settings import Flag, Settings, encode_flags
 from cudalink.options.table import (
     ARCH,
     ASSEMBLER_FLAGS,
@@ -23,13 +26,13 @@ from cudalink.options.table import (
     THREADS,
     ArchLike,
     Effect,
-    Kind,
     Macro,
     MacroValue,
+    OptionsBase,
     Spelling,
     Text,
     Texts,
-    describe,
+    ValueKind,
     documented,
     option,
     read_truth,
@@ -41,20 +44,39 @@ from cudalink.typing import CompilerBackendType, ObjectCodeFormatType
 DEFAULT_NAME = "default_program"
 
 
-def _read_bundle_dir(field: str, value: object) -> str | None:
-    """True stands for cuda.core's folder, so that the two libraries unpack one copy of the headers."""
+def _read_bundled_headers_folder(field: str, value: object) -> str | None:
+    """Read `use_bundled_headers`: turn True into the folder that NVRTC is to unpack its own headers to.
+
+    It is the folder that cuda.core uses, so that the two libraries share one copy of the headers.
+    """
     if not read_truth(field, value):
         return None
     return os.path.join(user_cache_dir(), "cuda-python", "nvrtc-bundled-headers")
 
 
 @documented
-@dataclass(repr=False)
-class ProgramOptions:
-    """How to compile a `Program`. A field left at None leaves the choice to the compiler.
+@dataclass(repr=False, eq=False)
+class ProgramOptions(OptionsBase):
+    """The options of a `Program`, which say how its source is compiled.
 
-    The fields are cuda.core's, followed by `extra_flags`, which reach the compiler as written, and our own.
-    `as_bytes` shows the flags that they become.
+    Every field is optional. None leaves the choice to the compiler, and False turns an option off. Any sequence
+    does for a list, and a path for a string. The fields up to `extra_flags` are the same as in cuda.core.
+
+    This is an ordinary dataclass. A Program checks and copies its options when it is made, so changing them
+    afterwards does not affect that Program.
+
+    Args:
+
+    Raises:
+        ValueError: `arch` is not a GPU architecture, or a source in `extra_sources` is empty.
+        TypeError: `extra_sources` is not a list of pairs. The other fields are checked when a Program is made.
+
+    Example:
+        >>> options = ProgramOptions(arch=90, define_macro={"TILE": 16}, use_fast_math=True)
+        >>> options.arch
+        'sm_90'
+        >>> Program("__global__ void k(int *p) { *p = TILE; }", "c++", options).compile("cubin").info.arch
+        'sm_90'
     """
 
     name: Text | None = option(
@@ -176,7 +198,7 @@ class ProgramOptions:
     )
     use_bundled_headers: bool | None = option(
         "Use the CUDA headers inside NVRTC, in place of installed ones.",
-        Kind(_read_bundle_dir, str),
+        ValueKind(_read_bundled_headers_folder, str),
         nvrtc=Spelling("--use-bundled-headers=", follows="undefine_macro"),
         since=(13, 3),
     )
@@ -374,13 +396,28 @@ class ProgramOptions:
         if self.extra_sources is not None:
             MODULES.read("extra_sources", self.extra_sources)
 
-    def __repr__(self) -> str:
-        return describe(self)
-
     def as_bytes(
         self, backend: CompilerBackendType | str, target_type: ObjectCodeFormatType | str | None = None
     ) -> list[bytes]:
-        """The flags for `backend`, "nvrtc" or "nvvm". Only libNVVM's depend on `target_type`."""
+        """Return the compiler flags that these options become.
+
+        Args:
+            backend: "nvrtc" or "nvvm".
+            target_type: What would be compiled, such as "ptx" or "ltoir". Only libNVVM's flags depend on it.
+
+        Returns:
+            The flags, in the order that the compiler gets them. A compile may add more, such as the folders of
+            the CUDA headers.
+
+        Raises:
+            InputError: The backend is unknown, an option has a bad value or is not supported by libNVVM, or `arch` is
+                not set and there is neither a CUDALINK_ARCH nor a GPU.
+            TypeError: An option has a value of the wrong type.
+
+        Example:
+            >>> ProgramOptions(arch="sm_90", ftz=True, define_macro=("N", 4)).as_bytes("nvrtc")
+            [b'-arch=sm_90', b'--ftz=true', b'--define-macro=N=4']
+        """
         which = str(backend).lower()
         if which not in ("nvrtc", "nvvm"):
             raise InputError(f"Unknown backend {backend!r}; it is 'nvrtc' or 'nvvm'.")
@@ -388,26 +425,27 @@ class ProgramOptions:
         settings.check_extra_flags()
         arch = driver.resolve_arch(settings.get("arch"))
         if which == "nvrtc":
-            return as_bytes(settings.render(CompilerBackendType.NVRTC, arch=arch))
+            return encode_flags(settings.render(CompilerBackendType.NVRTC, arch=arch))
         check_for_nvvm(settings)
-        return as_bytes(nvvm_flags(settings, arch, lto=str(target_type).lower() == "ltoir"))
+        return encode_flags(nvvm_flags(settings, arch, lto=str(target_type).lower() == "ltoir"))
 
 
 def read_settings(options: object) -> Settings:
-    """A checked copy of a Program's options, with what they and the environment imply."""
+    """Check and copy a Program's options, and add the values that other options or the environment imply."""
     settings = Settings.read(options, ProgramOptions)
+    # Tile C++ needs C++20.
     if settings.fields.get("tile") and "std" not in settings.values:
         settings = settings.with_fields(std="c++20")
     if os.environ.get("CUDALINK_FALLBACKS") == "0" and "fallbacks" not in settings.fields:
         settings = settings.with_fields(fallbacks=False)
-    # False asks for the same compile as None, so the two share their keys.
-    if settings.fields.get("skip_host_code") is False:
+    # False asks for the same compile as None, so the two must have the same cache key.
+    if settings.get("skip_host_code") is False:
         settings = settings.without("skip_host_code")
     return settings
 
 
 def check_for_nvvm(settings: Settings) -> None:
-    """Refuse the fields that only NVRTC has a flag for."""
+    """Raise InputError if a field is set that only NVRTC has a flag for."""
     refused = []
     for field, value in settings.fields.items():
         spellings = settings.row(field).spellings
@@ -418,4 +456,5 @@ def check_for_nvvm(settings: Settings) -> None:
 
 
 def nvvm_flags(settings: Settings, arch: Arch, *, lto: bool) -> list[Flag]:
+    """Return libNVVM's flags. libNVVM makes no machine code, so it always gets the virtual architecture."""
     return settings.render(CompilerBackendType.NVVM, arch=arch.as_virtual(), link_time_optimization=lto)

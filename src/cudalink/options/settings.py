@@ -1,4 +1,15 @@
-"""Options that have been checked and copied, and the flags that they become."""
+"""Settings: a checked, unchanging copy of one options object, and the flags that it becomes.
+
+Users fill in a `ProgramOptions` or a `LinkerOptions`, which takes values in many forms and can be changed later. The
+rest of cudalink never looks at that object. It asks a `Settings`, in which each value has been checked and has one
+form.
+
+Users can also pass raw flags in `extra_flags`. Those reach the library as written, but `Settings` reads them too, so
+that cudalink's decisions treat `extra_flags=["-Iinc"]` like `include_path="inc"`.
+
+cudalink's own code names options by strings. A name that neither options class has raises KeyError, so that a typo
+cannot pass for an option that is not set.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +19,49 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.errors import InputError, InputTypeError
-from cudalink.formats import text
+from cudalink.formats.text import encode
 from cudalink.options.table import SWITCH, Effect, OnDriver, Option, flag_order, is_cuda_core, read_truth, rows_of
 from cudalink.typing import CompilerBackendType
 
-# Reading `extra_flags`, so that a flag there counts as its field does.
-
-# These flags have no field, or are meant for ptxas. They read or write files, or report times.
-_UNTRACEABLE = frozenset((
+# How each library spells False and True.
+_FALSE_AND_TRUE = {
+    CompilerBackendType.NVRTC: ("false", "true"),
+    CompilerBackendType.NVVM: ("0", "1"),
+    CompilerBackendType.NVJITLINK: ("0", "1"),
+}
+_UNCACHEABLE_EFFECTS = (Effect.SIDE_EFFECT, Effect.USES_PCH)
+# These flags have no field, or are meant for ptxas. They read or write files, or report times, and a cached result
+# would do none of that.
+_UNCACHEABLE_FLAGS = frozenset((
     "Xcudafe", "apply-controls", "dump", "fdevice-time-trace", "keep", "o", "optf", "options-file", "output-file",
     "save-temps", "time",
 ))  # fmt: skip
-# These flags of the front end touch no file and no report. They go by their own names, so a result can be cached.
-_TRACEABLE_IN_FRONT_END = (
+# -Xcudafe passes a flag on to NVRTC's C++ front end. These few touch no file and write no report, so can be cached.
+_CACHEABLE_FRONT_END_FLAG = (
     r"-Xcudafe=--(diag_[a-z]+|lossy_conversion_warning|promote_warnings|pending_instantiations)(=[\w,]+)?"
 )
 
 
-class ExtraFlag(NamedTuple):
-    """One flag, with its `words` as they were written and its `name` without dashes.
+class Flag(NamedTuple):
+    """One argument for a native library.
 
-    `field` is the option that it sets, if any. `value` is None if it cannot be read, which the library will report.
+    Attributes:
+        field: The option that the argument came from, so that an error about the argument can name the option.
+        text: The argument, such as "--ftz=true".
+    """
+
+    field: str
+    text: str
+
+
+class ExtraFlag(NamedTuple):
+    """One flag that the user put in `extra_flags`.
+
+    Attributes:
+        words: The flag as it was written, such as ("-I", "inc") or ("-Iinc",).
+        name: The flag without its dashes and its value, such as "I".
+        field: The option that the flag sets, such as "include_path". None if no option has this flag.
+        value: The value for that option. None if the value cannot be read, which the library will then report.
     """
 
     words: tuple[str, ...]
@@ -37,35 +70,290 @@ class ExtraFlag(NamedTuple):
     value: Any = None
 
 
-def name_of(flag: str) -> str:
-    if flag.startswith("-Xcudafe") and (match := re.fullmatch(_TRACEABLE_IN_FRONT_END, flag)):
-        return match[1]
-    return re.split(r"[= ]", flag.strip().lstrip("-"), maxsplit=1)[0]
+class Settings:
+    """The checked values of one options object. Never change one: `with_fields` and `without` return copies.
+
+    Every method that asks about an option accepts the options of both classes, because some code serves compiles and
+    links alike. An option of the other class is simply not set.
+
+    Attributes:
+        options_class: `ProgramOptions` or `LinkerOptions`.
+        fields: The options that the user set as fields. Flags are rendered from these, because `extra_flags` are
+            passed on as written.
+        extra: The flags in `extra_flags`, parsed.
+        values: `fields`, together with the options that `extra` sets. Decisions are made from these.
+    """
+
+    __slots__ = ("_flagless", "_having", "_rendered", "_rows", "extra", "fields", "options_class", "values")
+
+    def __init__(self, options_class: type, fields: Mapping[str, Any]) -> None:
+        """Make settings from values that have already been checked. To check a user's options, use `read`."""
+        self._rows = rows_of(options_class)
+        self.options_class = options_class
+        self.fields: Mapping[str, Any] = _OptionValues(fields)
+        self.extra: tuple[ExtraFlag, ...] = ()
+        self.values: Mapping[str, Any] = self.fields
+        if "extra_flags" in fields:
+            self.extra = read_extra_flags(fields["extra_flags"], options_class)
+            self.values = self._fields_with_extra_flags()
+        # Every cache hit asks the same few questions, so their answers are remembered.
+        self._having: dict[tuple[Effect, ...], list[str]] = {}
+        self._rendered: dict[tuple[object, ...], list[Flag]] = {}
+        self._flagless: list[str] | None = None
+
+    @staticmethod
+    def read(options: object, options_class: type) -> Settings:
+        """Check and copy a user's options: our object, cuda.core's, a dict of fields, or None.
+
+        Raises InputError or InputTypeError for a value that its option does not take.
+        """
+        checked = []
+        rows = rows_of(options_class)
+        given = given_fields(options, options_class)
+        for field, value in given.items():
+            read_value = rows[field].kind.read
+            # False leaves an option unset, unless the option is a boolean.
+            if value is False and read_value is not read_truth:
+                continue
+            if (value := read_value(field, value)) is not None:
+                checked.append((field, value))
+        # Whole modules of IR are too large to be kept alive by `_shared_settings`.
+        if "extra_sources" in given:
+            return Settings(options_class, dict(checked))
+        return _shared_settings(options_class, tuple(checked))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and (self.options_class, self.fields) == (other.options_class, other.fields)
+
+    def __repr__(self) -> str:
+        return f"Settings({self.options_class.__name__}, {self.fields!r})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Settings, (self.options_class, dict(self.fields))
+
+    def get(self, field: str) -> Any:
+        """Return the value of an option, or None if the option is not set."""
+        return _unchecked_get(self.values, field, _NONE_FOR_OPTION[field])
+
+    def is_on(self, field: str) -> bool:
+        """Return whether an option is set to a true value."""
+        return bool(_unchecked_get(self.values, field, _NONE_FOR_OPTION[field]))
+
+    def texts(self, field: str) -> tuple[str, ...]:
+        """Return the values of an option that takes several, such as `include_path`. They are () if it is not set."""
+        return tuple(self.get(field) or ())
+
+    def row(self, field: str) -> Option:
+        """Return what the option table says about an option of these settings' own class."""
+        return self._rows[field]
+
+    def with_fields(self, **changes: object) -> Settings:
+        """Return a copy with these fields set. The values are not checked, so give them in their checked form."""
+        self._require_own_options(changes)
+        return Settings(self.options_class, {**self.fields, **changes})
+
+    def without(self, *names: str) -> Settings:
+        """Return a copy with these options unset, both in the fields and in `extra_flags`."""
+        for name in names:
+            _require_option(name)
+        fields = {field: value for field, value in self.fields.items() if field not in names}
+        if self.extra:
+            fields["extra_flags"] = tuple(word for flag in self.extra if flag.field not in names for word in flag.words)
+        return Settings(self.options_class, fields)
+
+    def having(self, *effects: Effect) -> list[str]:
+        """Return the options that are set to anything but False, and that have at least one of these effects."""
+        if effects not in self._having:
+            self._having[effects] = [
+                field
+                for field, value in self.values.items()
+                if value is not False and not self._rows[field].effects.isdisjoint(effects)
+            ]
+        return self._having[effects].copy()
+
+    def flagless_values(self) -> list[str]:
+        """Return "field=value" for each option that can change the result although no flag shows it.
+
+        A cache key is made from the flags, so it needs these as well. An example is "fallbacks=False".
+        """
+        if self._flagless is None:
+            flagless = [field for field in self.values if Effect.NO_FLAG in self._rows[field].effects]
+            self._flagless = sorted(f"{field}={self.values[field]}" for field in flagless)
+        return self._flagless.copy()
+
+    def asked(self) -> list[str]:
+        """Return the fields that are set, in the table's order, without the switches that are off."""
+        asked = {field for field, value in self.fields.items() if value or self._rows[field].kind is not SWITCH}
+        return [field for field in self._rows if field in asked]
+
+    def treated_by_driver(self, treatment: OnDriver) -> list[str]:
+        """Return the fields that are set and that the driver's linker treats in this way, such as by refusing them."""
+        return [field for field in self.asked() if self._rows[field].driver is treatment]
+
+    def untraceable(self) -> str | None:
+        """Return the first option or flag that keeps the build from being cached, or None if there is none.
+
+        Such an option writes a file, reports times, or reads a file that the cache does not track.
+        """
+        if fields := self.having(*_UNCACHEABLE_EFFECTS):
+            return fields[0]
+        ptxas_options = self.get("ptxas_options")
+        if not self.extra and not ptxas_options:
+            return None
+        flags = [flag.words[0] for flag in self.extra if flag.field is None]
+        for value in ptxas_options or ():
+            flags += value.replace(",", " ").split()
+        for flag in flags:
+            # "@file" reads more flags from a file.
+            if flag.startswith("@") or flag_name(flag) in _UNCACHEABLE_FLAGS:
+                return flag
+        return None
+
+    def check_extra_flags(self) -> None:
+        """Raise InputError if `extra_flags` has a flag that must be given as a field, such as the architecture."""
+        for flag in self.extra:
+            if flag.field and self._rows[flag.field].field_only:
+                raise InputError(f"extra_flags has {flag.words[0]!r}; set the option {flag.field}= instead.")
+
+    def render(self, backend: CompilerBackendType, **overrides: object) -> list[Flag]:
+        """Return the flags for one library: the flags of the fields, followed by `extra_flags` as they were written.
+
+        `overrides` replace fields. They carry what cudalink decides itself, such as `arch`.
+        """
+        question = (backend, *overrides.items())
+        flags = self._rendered.get(question)
+        if flags is None:
+            flags = self._rendered[question] = self._render(backend, overrides)
+        return flags.copy()
+
+    def _render(self, backend: CompilerBackendType, overrides: Mapping[str, object]) -> list[Flag]:
+        self._require_own_options(overrides)
+        fields = {**self.fields, **overrides}
+        flags = []
+        places = flag_order(self.options_class, backend)
+        for field in sorted(fields.keys() & places.keys(), key=places.__getitem__):
+            for text in _spell(self._rows[field], backend, fields[field]):
+                flags.append(Flag(field, text))
+        for extra in self.extra:
+            flags += [Flag("extra_flags", word) for word in extra.words]
+        return flags
+
+    def _fields_with_extra_flags(self) -> Mapping[str, Any]:
+        values = _OptionValues(self.fields)
+        for flag in self.extra:
+            if flag.field is None or flag.value is None:
+                continue
+            if self._rows[flag.field].kind.repeats:
+                values[flag.field] = values.get(flag.field, ()) + flag.value
+            else:
+                values[flag.field] = flag.value
+        return values
+
+    def _require_own_options(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._rows:
+                raise KeyError(f"{name!r} is not an option of {self.options_class.__name__}.")
 
 
-def is_untraceable(flag: str) -> bool:
-    return flag.startswith("@") or name_of(flag) in _UNTRACEABLE
+@functools.lru_cache(maxsize=256)
+def _shared_settings(options_class: type, checked: tuple[tuple[str, object], ...]) -> Settings:
+    """Return one Settings for all options objects with the same checked values, so that they share its answers.
+
+    Checked values are immutable, and each option's value has one type. So values that compare equal, which 1 and True
+    would, also give the same flags.
+    """
+    return Settings(options_class, dict(checked))
 
 
-@functools.cache
-def _fields_by_name(options_class: type) -> dict[str, str]:
-    fields = {}
-    for field, row in rows_of(options_class).items():
-        for spelling in row.spellings.values():
-            for flag in filter(None, (spelling.flag, spelling.short)):
-                fields[name_of(flag)] = field
-    return fields
+def given_fields(options: object, options_class: type) -> dict[str, Any]:
+    """Return the fields of a user's options that are not None, unchecked and as the user wrote them."""
+    if not isinstance(options, options_class):
+        if options is None or isinstance(options, dict):
+            options = options_class(**options or {})
+        elif not is_cuda_core(options, options_class.__name__):
+            raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
+    rows = rows_of(options_class)
+    # A dataclass with slots keeps its fields out of vars().
+    has_slots = hasattr(options, "__slots__")
+    attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
+    return {field: given for field, given in attributes.items() if given is not None and field in rows}
 
 
-def read(words: Sequence[str], options_class: type) -> tuple[ExtraFlag, ...]:
+def encode_flags(flags: Iterable[Flag]) -> list[bytes]:
+    """Return the flags as the bytes that a native library takes."""
+    return [encode(flag.text) for flag in flags]
+
+
+def _spell(row: Option, backend: CompilerBackendType, value: Any) -> list[str]:
+    """Return the arguments that give one option this value. A switch that is off needs none."""
+    spelling = row.spellings[backend]
+    if row.kind.repeats:
+        return [f"{spelling.flag}{item}" for item in value]
+    if not isinstance(value, bool):
+        return [f"{spelling.flag}{value}"]
+    if spelling.flag.endswith("="):
+        words = spelling.truth or _FALSE_AND_TRUE[backend]
+        return [spelling.flag + words[value]]
+    if value:
+        return [spelling.flag]
+    return []
+
+
+# Checking the option names that cudalink's own code uses.
+
+
+def _require_option(name: str) -> None:
+    """Raise KeyError unless ProgramOptions or LinkerOptions has an option of this name."""
+    # Both of these modules import this module.
+    from cudalink.options.linker import LinkerOptions
+    from cudalink.options.program import ProgramOptions
+
+    if name not in rows_of(ProgramOptions) and name not in rows_of(LinkerOptions):
+        raise KeyError(f"{name!r} is not an option of ProgramOptions or LinkerOptions.")
+
+
+class _NoneForOption(dict[str, None]):
+    """Gives None for the name of any option, and raises KeyError for any other name.
+
+    Each name is checked once. After that the check is a plain dict lookup, which is cheap enough for a cache hit.
+    """
+
+    def __missing__(self, name: str) -> None:
+        _require_option(name)
+        self[name] = None
+
+
+_NONE_FOR_OPTION = _NoneForOption()
+_unchecked_get: Any = dict.get
+
+
+class _OptionValues(dict[str, Any]):
+    """A dict from option names to values, whose `get` and `in` raise KeyError for a name that is not an option."""
+
+    __slots__ = ()
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        _NONE_FOR_OPTION[name]  # This raises for a name that is not an option.
+        return _unchecked_get(self, name, default)
+
+    def __contains__(self, name: Any) -> bool:
+        _NONE_FOR_OPTION[name]  # This raises for a name that is not an option.
+        return dict.__contains__(self, name)
+
+
+# Reading `extra_flags`.
+
+
+def read_extra_flags(words: Sequence[str], options_class: type) -> tuple[ExtraFlag, ...]:
+    """Group a list of words into flags, and find the option and the value that each flag stands for."""
     rest = iter(word.strip() for word in words)
-    return tuple(_read_one(word, rest, options_class) for word in rest)
+    return tuple(_read_extra_flag(word, rest, options_class) for word in rest)
 
 
-def _read_one(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
+def _read_extra_flag(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
     """Read the flag that starts with `word`. Its value may follow "=" or a space, or be the next word of `rest`."""
-    fields = _fields_by_name(options_class)
-    name = name_of(word)
+    fields = _fields_by_flag_name(options_class)
+    name = flag_name(word)
     unknown = ExtraFlag((word,), name)
     # A flag of one letter may be joined to its value, as in -Iinclude.
     is_joined = name not in fields
@@ -76,7 +364,10 @@ def _read_one(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
     field = fields[name]
     parse = rows_of(options_class)[field].kind.parse
     if parse is None:
-        return unknown if is_joined else ExtraFlag((word,), name, field, True)
+        # A switch takes no value, so -Gx is not -G.
+        if is_joined:
+            return unknown
+        return ExtraFlag((word,), name, field, True)
     words: tuple[str, ...] = (word,)
     text = word.lstrip("-").removeprefix(name)
     if not text and (following := next(rest, None)) is not None:
@@ -88,171 +379,22 @@ def _read_one(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
     return ExtraFlag(words, name, field, value)
 
 
-# Options that have been checked and copied, and the flags that they become.
+def flag_name(flag: str) -> str:
+    """Return a flag without its dashes and its value: "ftz" for "--ftz=true".
 
-# How each library spells False and True.
-_TRUTH = {
-    CompilerBackendType.NVRTC: ("false", "true"),
-    CompilerBackendType.NVVM: ("0", "1"),
-    CompilerBackendType.NVJITLINK: ("0", "1"),
-}
-
-
-class Flag(NamedTuple):
-    """One argument for a library, with the field that it came from."""
-
-    field: str
-    text: str
-
-
-class Settings(NamedTuple):
-    """What one options object asks for.
-
-    `fields` are those that were set, and `extra` is the reading of `extra_flags`. `values` is the two together, and is
-    what every decision rests on. Only flags are made from `fields` alone, because extra flags are passed as written.
+    A front-end flag that can be cached gives its own name, such as "diag_suppress", and not "Xcudafe".
     """
-
-    options_class: type
-    fields: Mapping[str, Any]
-    extra: tuple[ExtraFlag, ...]
-    values: Mapping[str, Any]
-
-    @staticmethod
-    def read(options: object, options_class: type) -> Settings:
-        """`options` is ours, cuda.core's, a dict of fields or None."""
-        fields = {}
-        rows = rows_of(options_class)
-        for field, given in given_fields(options, options_class).items():
-            read = rows[field].kind.read
-            if given is False and read is not read_truth:
-                continue
-            if (value := read(field, given)) is not None:
-                fields[field] = value
-        return Settings.of(fields, options_class)
-
-    @staticmethod
-    def of(fields: Mapping[str, Any], options_class: type) -> Settings:
-        """Make settings from values that have been checked already."""
-        if "extra_flags" not in fields:
-            return Settings(options_class, fields, (), fields)
-        extra = read(fields["extra_flags"], options_class)
-        values = dict(fields)
-        for flag in extra:
-            if flag.field is None or flag.value is None:
-                continue
-            if rows_of(options_class)[flag.field].kind.repeats:
-                values[flag.field] = values.get(flag.field, ()) + flag.value
-            else:
-                values[flag.field] = flag.value
-        return Settings(options_class, fields, extra, values)
-
-    def with_fields(self, **changes: object) -> Settings:
-        return Settings.of({**self.fields, **changes}, self.options_class)
-
-    def without(self, *names: str) -> Settings:
-        """The settings with these options unset, in the fields and in `extra_flags`."""
-        fields = {field: value for field, value in self.fields.items() if field not in names}
-        if self.extra:
-            fields["extra_flags"] = tuple(word for flag in self.extra if flag.field not in names for word in flag.words)
-        return Settings.of(fields, self.options_class)
-
-    def row(self, field: str) -> Option:
-        return rows_of(self.options_class)[field]
-
-    def get(self, field: str) -> Any:
-        """The value of an option, or None if it is not set."""
-        return self.values.get(field)
-
-    def is_on(self, field: str) -> bool:
-        return bool(self.values.get(field))
-
-    def texts(self, field: str) -> tuple[str, ...]:
-        """The values of an option that takes several."""
-        return tuple(self.values.get(field, ()))
-
-    def having(self, *effects: Effect) -> list[str]:
-        """The options in force that have one of these effects."""
-        rows = rows_of(self.options_class)
-        found = []
-        for field, value in self.values.items():
-            if value is not False and not rows[field].effects.isdisjoint(effects):
-                found.append(field)
-        return found
-
-    def flagless_values(self) -> list[str]:
-        """The values that can change the outcome although no flag shows them."""
-        rows = rows_of(self.options_class)
-        return sorted(
-            f"{field}={value}" for field, value in self.values.items() if Effect.NO_FLAG in rows[field].effects
-        )
-
-    def asked(self) -> list[str]:
-        """The fields that ask for something, in the table's order. A switch that is off does not."""
-        asked = []
-        for field, row in rows_of(self.options_class).items():
-            if field in self.fields and (self.fields[field] or row.kind is not SWITCH):
-                asked.append(field)
-        return asked
-
-    def treated_by_driver(self, treatment: OnDriver) -> list[str]:
-        return [field for field in self.asked() if self.row(field).driver is treatment]
-
-    def untraceable(self) -> str | None:
-        """An option or a flag that does something for which a cached result cannot stand in."""
-        if fields := self.having(Effect.SIDE_EFFECT, Effect.USES_PCH):
-            return fields[0]
-        if "extra_flags" not in self.values and "ptxas_options" not in self.values:
-            return None
-        flags = [flag.words[0] for flag in self.extra if flag.field is None]
-        for value in self.texts("ptxas_options"):
-            flags += value.replace(",", " ").split()
-        return next(filter(is_untraceable, flags), None)
-
-    def check_extra_flags(self) -> None:
-        """Refuse the flags that choose the kind of output. cudalink sets those itself, from the fields."""
-        for flag in self.extra:
-            if flag.field and self.row(flag.field).field_only:
-                raise InputError(f"extra_flags has {flag.words[0]!r}; set the option {flag.field}= instead.")
-
-    def render(self, backend: CompilerBackendType, **overrides: object) -> list[Flag]:
-        """The flags for one library: those of the fields, with `overrides` in their place, then the extra ones."""
-        fields = {**self.fields, **overrides}
-        flags = []
-        places = flag_order(self.options_class, backend)
-        for field in sorted(fields.keys() & places.keys(), key=places.__getitem__):
-            for spelled in _spell(self.row(field), backend, fields[field]):
-                flags.append(Flag(field, spelled))
-        for extra in self.extra:
-            flags += [Flag("extra_flags", word) for word in extra.words]
-        return flags
+    if flag.startswith("-Xcudafe") and (match := re.fullmatch(_CACHEABLE_FRONT_END_FLAG, flag)):
+        return match[1]
+    return re.split(r"[= ]", flag.strip().lstrip("-"), maxsplit=1)[0]
 
 
-def given_fields(options: object, options_class: type) -> dict[str, Any]:
-    """The fields that are set, as the user wrote them."""
-    if options is None or isinstance(options, dict):
-        options = options_class(**options or {})
-    elif not isinstance(options, options_class) and not is_cuda_core(options, options_class.__name__):
-        raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
-    rows = rows_of(options_class)
-    # A dataclass with slots keeps its fields out of vars().
-    has_slots = hasattr(options, "__slots__")
-    attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
-    return {field: given for field, given in attributes.items() if given is not None and field in rows}
-
-
-def _spell(row: Option, backend: CompilerBackendType, value: Any) -> list[str]:
-    spelling = row.spellings[backend]
-    if row.kind.repeats:
-        return [f"{spelling.flag}{item}" for item in value]
-    if not isinstance(value, bool):
-        return [f"{spelling.flag}{value}"]
-    if spelling.flag.endswith("="):
-        words = spelling.truth or _TRUTH[backend]
-        return [spelling.flag + words[value]]
-    if value:
-        return [spelling.flag]
-    return []
-
-
-def as_bytes(flags: Iterable[Flag]) -> list[bytes]:
-    return [text.encode(flag.text) for flag in flags]
+@functools.cache
+def _fields_by_flag_name(options_class: type) -> dict[str, str]:
+    """Return a dict from the name of each flag, long or short and of any library, to its field."""
+    fields = {}
+    for field, row in rows_of(options_class).items():
+        for spelling in row.spellings.values():
+            for flag in filter(None, (spelling.flag, spelling.short)):
+                fields[flag_name(flag)] = field
+    return fields

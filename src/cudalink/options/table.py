@@ -1,4 +1,9 @@
-"""What a row of the option table can say. The rows are the fields of `ProgramOptions` and `LinkerOptions`."""
+"""The parts that the option table is made of.
+
+The table's rows are the fields of `ProgramOptions` and `LinkerOptions`. Each field is declared by a call of `option`,
+which attaches an `Option` record to the field, and `rows_of` gives those records back. The second half of this module
+defines the kinds of value that options take, such as SWITCH and TEXTS.
+"""
 
 import dataclasses
 import enum
@@ -12,165 +17,16 @@ from cudalink.arch import Release, arch_named, parse_arch
 from cudalink.errors import InputError, InputTypeError
 from cudalink.typing import CompilerBackendType
 
-# The kinds of value that options take. Each reader checks a value and returns a copy that cannot change.
-#
-# A reader returns None for a value that asks for nothing. False leaves an option unset, unless it is read as a truth.
-
+# The types that users may give for options.
 ArchLike = str | int | tuple[int, int] | tuple[int, int, str]
 Text = str | os.PathLike[str]
 Texts = Text | Sequence[Text]
 MacroValue = str | int | float
 Macro = str | tuple[str, MacroValue]
 
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
-
-
-class Kind(NamedTuple):
-    """`read` takes a field's name and value. `parse` takes the text after a flag in `extra_flags`.
-
-    A kind with no `parse` is a switch: its flag stands alone, and False leaves the flag out.
-    The value of one that `repeats` is a tuple, and its flag is given once for each item.
-    """
-
-    read: Callable[[str, object], object]
-    parse: Callable[[str], object] | None
-    repeats: bool = False
-
-
-def string(field: str, value: object) -> str:
-    if isinstance(value, (str, int)) and not isinstance(value, bool):
-        result = str(value)
-    elif isinstance(value, (bytes, os.PathLike)):
-        result = os.fsdecode(value)
-    else:
-        raise InputTypeError(f"{field} takes a str or a path, not {value!r}.")
-    if "\0" in result:
-        raise InputError(f"{field}={result!r} contains a NUL character; remove it.")
-    return result
-
-
-def size_from_environment(variable: str, default: int) -> int:
-    text = os.environ.get(variable) or str(default)
-    if not (text.isascii() and text.isdigit() and int(text)):
-        raise InputError(f"{variable}={text!r} must be a positive whole number of bytes.")
-    return int(text)
-
-
-def is_cuda_core(instance: object, class_name: str) -> bool:
-    classes = type(instance).__mro__
-    return any(cls.__name__ == class_name and cls.__module__.startswith("cuda.core") for cls in classes)
-
-
-def _is_list(value: object) -> TypeGuard[Sequence[object]]:
-    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
-
-
-def read_truth(field: str, value: object) -> bool:
-    if isinstance(value, str | bytes) or _is_list(value):
-        raise InputTypeError(f"{field} takes True, False or None, not {value!r}.")
-    return bool(value)
-
-
-def _parse_number(text: str) -> int | None:
-    if text.isascii() and text.isdigit():
-        return int(text)
-    return None
-
-
-def _read_number(field: str, value: object) -> int:
-    if isinstance(value, str) and (number := _parse_number(value)) is not None:
-        return number
-    if value is True or not hasattr(value, "__index__"):
-        raise InputTypeError(f"{field} takes an int, not {value!r}.")
-    return operator.index(value)
-
-
-def _read_threads(field: str, value: object) -> int:
-    """True asks for every core, which the libraries spell as 0."""
-    if value is True:
-        return 0
-    return _read_number(field, value)
-
-
-def _read_report_file(field: str, value: object) -> str:
-    """True asks for the standard output, which NVRTC spells as "-"."""
-    if value is True:
-        return "-"
-    return string(field, value)
-
-
-def _read_texts(field: str, value: object) -> tuple[str, ...] | None:
-    if not _is_list(value):
-        return (string(field, value),)
-    return tuple(string(field, item) for item in value) or None
-
-
-def _read_assembler_flags(field: str, value: object) -> tuple[str, ...] | None:
-    """NVRTC aborts the process on one that is blank."""
-    return tuple(filter(str.strip, _read_texts(field, value) or ())) or None
-
-
-def _is_pair(item: object) -> TypeGuard[Sequence[object]]:
-    """Whether a list is a macro's name and its value, as opposed to two macros."""
-    return _is_list(item) and len(item) == 2 and "=" not in str(item[0]) and not any(map(_is_list, item))
-
-
-def _define(field: str, name: object, body: object) -> str:
-    """None defines the name alone, and True and False are 1 and 0."""
-    if body is None:
-        return string(field, name)
-    if isinstance(body, float):
-        body = repr(float(body))
-    elif hasattr(body, "__index__"):
-        body = int(operator.index(body))
-    return f"{string(field, name)}={string(field, body)}"
-
-
-def _read_macros(field: str, value: object) -> tuple[str, ...] | None:
-    if isinstance(value, Mapping):
-        return tuple(_define(field, name, body) for name, body in value.items()) or None
-    if not _is_list(value):
-        return _read_texts(field, value)
-    if isinstance(value, tuple) and _is_pair(value):
-        return (_define(field, *value),)
-    return tuple(_define(field, *item) if _is_pair(item) else string(field, item) for item in value) or None
-
-
-def _read_modules(field: str, value: object) -> tuple[tuple[str, str | bytes], ...] | None:
-    if value is False:
-        return None
-    shape = f"{field} takes a list of (name, source) pairs, where a source is str or bytes"
-    if not _is_list(value):
-        raise InputTypeError(f"{shape}, not {type(value).__name__}.")
-    modules = []
-    for index, item in enumerate(value):
-        name, source = item if _is_list(item) and len(item) == 2 else (None, None)
-        if not isinstance(source, str | bytes | bytearray):
-            raise InputTypeError(f"{shape}; item {index} is not one.")
-        if not source:
-            raise InputError(f"The source of {name!r} in {field} is empty.")
-        if isinstance(source, bytearray):
-            source = bytes(source)
-        modules.append((string(field, name), source))
-    return tuple(modules) or None
-
-
-SWITCH = Kind(read_truth, None)
-BOOLEAN = Kind(read_truth, _TRUTH.get)
-NUMBER = Kind(_read_number, _parse_number)
-THREADS = Kind(_read_threads, _parse_number)
-REPORT_FILE = Kind(_read_report_file, str)
-TEXT = Kind(string, str)
-TEXTS = Kind(_read_texts, lambda text: (text,), repeats=True)
-ASSEMBLER_FLAGS = Kind(_read_assembler_flags, lambda text: (text,), repeats=True)
-MACROS = Kind(_read_macros, lambda text: (text,), repeats=True)
-MODULES = Kind(_read_modules, None)
-ARCH = Kind(lambda field, value: parse_arch(value, field), arch_named)
-
-
-# What a row of the option table can say. The rows are the fields of `ProgramOptions` and `LinkerOptions`.
-
 _Class = TypeVar("_Class", bound=type)
+
+_BOOLEAN_WORDS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Effect(enum.StrEnum):
@@ -179,35 +35,41 @@ class Effect(enum.StrEnum):
     READS_HEADERS = enum.auto()
     """The result depends on files that the option points at."""
     USES_PCH = enum.auto()
-    """The compile reads or writes a precompiled header, which no cache can follow."""
+    """The compile reads or writes a precompiled header, whose contents no cache can track."""
     NAMES_PCH = enum.auto()
-    """It names a precompiled header, which only the process that made it can use."""
+    """The option names a precompiled header, which only the process that made it can use."""
     SIDE_EFFECT = enum.auto()
     """The build writes a file or reports times, which a cached result would not."""
     RECORDS_DIRECTORY = enum.auto()
     """NVRTC's output records the working directory."""
     REPORTS = enum.auto()
-    """It can ask for a report, which a result from the driver's own cache would lack."""
+    """The option can ask for a report, which a result from the driver's own cache would lack."""
     NO_FLAG = enum.auto()
-    """It has a value that no flag shows, and that can change the outcome. So the cache key has the value itself."""
+    """The option can change the result in a way that no flag shows, so the cache key includes its value."""
     OWN_THREADS = enum.auto()
     """The library parses PTX on threads of its own, which follow the locale of the process."""
 
 
 class OnDriver(enum.Enum):
-    """What the driver's linker does about an option that has no CUjit_option."""
+    """What happens to an option that the driver's linker has no CUjit_option for, when that linker is in use."""
 
     REFUSED = enum.auto()
+    """The link raises an error."""
     IGNORED = enum.auto()
+    """The link goes ahead without the option, and warns."""
     HONOURED = enum.auto()
+    """cudalink handles the option itself, so the link neither raises nor warns."""
 
 
 class Spelling(NamedTuple):
     """How one library writes an option.
 
-    `flag` is followed by the value, and `short` is another name for it that `extra_flags` may use.
-    `truth` spells False and True, where the library's usual words do not apply.
-    Flags are passed in the order of the fields, except that one may `follow` another field, as it does in cuda.core.
+    Attributes:
+        flag: The text that comes before the value, such as "--ftz=". For a switch, it is the whole flag.
+        short: Another name of the flag, which users may write in `extra_flags`.
+        truth: The words for False and True, where they differ from the library's usual words.
+        follows: The field after whose flag this flag is passed, to match cuda.core's order. Other flags are passed in
+            the order of the fields.
     """
 
     flag: str
@@ -216,9 +78,42 @@ class Spelling(NamedTuple):
     follows: str | None = None
 
 
+class ValueKind(NamedTuple):
+    """One kind of value that options take, such as a number or a list of paths.
+
+    Attributes:
+        read: Takes a field's name and the user's value. It checks the value and returns an immutable copy, or None if
+            the value asks for nothing, as an empty list does.
+        parse: Takes the text after the flag in `extra_flags`, and returns the value, or None if the text is not valid.
+            A kind with no `parse` is a *switch*: its flag stands alone, and False leaves the flag out.
+        repeats: Whether the value is a tuple, whose flag is passed once for each item.
+    """
+
+    read: Callable[[str, object], object]
+    parse: Callable[[str], object] | None
+    repeats: bool = False
+
+
 class Option(NamedTuple):
+    """One row of the option table.
+
+    Attributes:
+        doc: The option's line in `help()` and in docs/options.md.
+        kind: How the option's value is checked.
+        spellings: The option's flag, for each library that has one.
+        driver: The option's number in the driver's CUjit_option, or else what happens to it on the driver's linker.
+        since: The first CUDA release that takes the option.
+        effects: What the option does besides shaping the code.
+        field_only: Whether the option's flag is refused in `extra_flags`.
+        for_ptx: Whether a Program of PTX passes the option on to the linker that assembles it.
+        strictest: Set for a linker option that propagates from the compiles of the inputs. This function chooses the
+            value when the inputs disagree.
+        usual: The value that an option which propagates has when it is not set.
+        implies: The values of other options that this option stands for.
+    """
+
     doc: str
-    kind: Kind
+    kind: ValueKind
     spellings: Mapping[CompilerBackendType, Spelling]
     driver: int | OnDriver
     since: Release
@@ -232,7 +127,7 @@ class Option(NamedTuple):
 
 def option(
     doc: str,
-    kind: Kind,
+    kind: ValueKind,
     *effects: Effect,
     nvrtc: str | Spelling | None = None,
     nvvm: str | Spelling | None = None,
@@ -246,14 +141,10 @@ def option(
     implies: Mapping[str, object] | None = None,
     default: str | None = None,
 ) -> Any:
-    """A dataclass field that carries its row. `doc` is its line in `help()` and in docs/options.md.
+    """Return a dataclass field that carries one row of the table. `Option` describes the arguments.
 
-    `driver` is the option's number in CUjit_option, if it has one. `since` is the first release that takes it.
-    `field_only` bars its flag from `extra_flags`. `for_ptx` passes it on to the linker that
-    assembles a PTX program.
-
-    A linker option with `strictest` travels from the compile: that function picks among the values of inputs that
-    disagree, and `usual` is its value when it is not set. `implies` gives the options that this one stands for.
+    `nvrtc`, `nvvm` and `nvjitlink` are the option's spellings, where a str is short for `Spelling(flag)`. `default` is
+    the default value of the field.
     """
     columns = {
         CompilerBackendType.NVRTC: nvrtc,
@@ -274,12 +165,13 @@ def option(
 
 @functools.cache
 def rows_of(options_class: Any) -> dict[str, Option]:
+    """Return the table of `ProgramOptions` or `LinkerOptions`, as a dict from each field's name to its row."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(options_class)}
 
 
 @functools.cache
 def flag_order(options_class: type, backend: CompilerBackendType) -> dict[str, int]:
-    """The fields that have a flag for `backend`, each with its place in the order that the flags are passed."""
+    """Return the fields that have a flag for `backend`, each with its position in the order that flags are passed."""
     spellings = {field: row.spellings.get(backend) for field, row in rows_of(options_class).items()}
     order = [field for field, spelling in spellings.items() if spelling and not spelling.follows]
     for field, spelling in spellings.items():
@@ -289,14 +181,177 @@ def flag_order(options_class: type, backend: CompilerBackendType) -> dict[str, i
 
 
 def documented(options_class: _Class) -> _Class:
-    """Add each field's line to the docstring of the class."""
-    lines = [f"    {field}: {row.doc}" for field, row in rows_of(options_class).items()]
-    options_class.__doc__ = "\n".join([options_class.__doc__ or "", *lines])
+    """Decorate an options class: list each field, with its `doc`, under "Args:" in the docstring of the class."""
+    # Python 3.13 and newer remove the indentation of docstrings, and `python -OO` removes them altogether.
+    before, heading, after = (options_class.__doc__ or "").partition("Args:\n")
+    indent = before.rpartition("\n")[2]
+    lines = [f"{indent}    {field}: {row.doc}\n" for field, row in rows_of(options_class).items()]
+    options_class.__doc__ = "".join([before, heading, *lines, after])
     return options_class
 
 
-def describe(options: Any) -> str:
-    """A repr that leaves out the many fields that are not set."""
-    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    shown = [f"{name}={value!r}" for name, value in values.items() if value is not None]
-    return f"{type(options).__name__}({', '.join(shown)})"
+class OptionsBase:
+    """The `repr` and `==` of both options classes.
+
+    `dataclass` could generate `==`, but compiling that for so many fields would slow down `import cudalink`.
+    """
+
+    def __repr__(self) -> str:
+        """Show only the fields that are set, because most of the many fields are not."""
+        shown = [f"{field}={value!r}" for field, value in _all_fields(self).items() if value is not None]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        return _all_fields(self) == _all_fields(other)
+
+
+def _all_fields(options: Any) -> dict[str, object]:
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+
+
+# The kinds of value, and the functions that check them. `ValueKind.read` says what each of these functions does.
+
+
+def string(field: str, value: object) -> str:
+    """Return a str, an int, bytes or a path as a str. `field` names the argument in errors."""
+    if isinstance(value, (str, int)) and not isinstance(value, bool):
+        result = str(value)
+    elif isinstance(value, (bytes, os.PathLike)):
+        result = os.fsdecode(value)
+    else:
+        raise InputTypeError(f"{field} takes a str or a path, not {value!r}.")
+    if "\0" in result:
+        raise InputError(f"{field}={result!r} contains a NUL character; remove it.")
+    return result
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes, bytearray))
+
+
+def read_truth(field: str, value: object) -> bool:
+    """Return a value as a bool. Text and lists are refused, because "false" would count as true."""
+    if isinstance(value, str | bytes) or _is_list(value):
+        raise InputTypeError(f"{field} takes True, False or None, not {value!r}.")
+    return bool(value)
+
+
+def _parse_number(text: str) -> int | None:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    return None
+
+
+def _read_number(field: str, value: object) -> int:
+    if isinstance(value, str) and (number := _parse_number(value)) is not None:
+        return number
+    if value is True or not hasattr(value, "__index__"):
+        raise InputTypeError(f"{field} takes an int, not {value!r}.")
+    return operator.index(value)
+
+
+def _read_threads(field: str, value: object) -> int:
+    """Read a number of threads. True asks for every core, which the libraries spell as 0."""
+    if value is True:
+        return 0
+    return _read_number(field, value)
+
+
+def _read_report_file(field: str, value: object) -> str:
+    """Read the path of a report. True asks for the standard output, which NVRTC spells as "-"."""
+    if value is True:
+        return "-"
+    return string(field, value)
+
+
+def _read_texts(field: str, value: object) -> tuple[str, ...] | None:
+    """Read one string or path, or a list of them."""
+    if not _is_list(value):
+        return (string(field, value),)
+    return tuple(string(field, item) for item in value) or None
+
+
+def _read_assembler_flags(field: str, value: object) -> tuple[str, ...] | None:
+    """Read flags for ptxas, and drop the blank flags, because NVRTC aborts the process on a blank flag."""
+    return tuple(filter(str.strip, _read_texts(field, value) or ())) or None
+
+
+def _is_pair(item: object) -> TypeGuard[Sequence[object]]:
+    """Return whether `item` is a macro's name and its value, as ("A", 1) is and ("A=1", "B=2") is not."""
+    return _is_list(item) and len(item) == 2 and "=" not in str(item[0]) and not any(map(_is_list, item))
+
+
+def _macro_definition(field: str, name: object, body: object) -> str:
+    """Return "NAME=BODY", or only the name if `body` is None. True and False become 1 and 0."""
+    if body is None:
+        return string(field, name)
+    if isinstance(body, float):
+        body = repr(float(body))
+    elif hasattr(body, "__index__"):
+        body = int(operator.index(body))
+    return f"{string(field, name)}={string(field, body)}"
+
+
+def _read_macros(field: str, value: object) -> tuple[str, ...] | None:
+    """Read `define_macro`: one macro, a list of macros, or a dict. A tuple of two is one macro, but a list of two is
+    two.
+    """
+    if isinstance(value, Mapping):
+        return tuple(_macro_definition(field, name, body) for name, body in value.items()) or None
+    if not _is_list(value):
+        return _read_texts(field, value)
+    if isinstance(value, tuple) and _is_pair(value):
+        return (_macro_definition(field, *value),)
+    return tuple(_macro_definition(field, *item) if _is_pair(item) else string(field, item) for item in value) or None
+
+
+def _read_modules(field: str, value: object) -> tuple[tuple[str, str | bytes], ...] | None:
+    """Read `extra_sources`, a list of (name, source) pairs."""
+    if value is False:
+        return None
+    shape = f"{field} takes a list of (name, source) pairs, where a source is str or bytes"
+    if not _is_list(value):
+        raise InputTypeError(f"{shape}, not {type(value).__name__}.")
+    modules = []
+    for index, item in enumerate(value):
+        name, source = item if _is_list(item) and len(item) == 2 else (None, None)
+        if not isinstance(source, str | bytes | bytearray):
+            raise InputTypeError(f"{shape}; item {index} is not one.")
+        if not source:
+            raise InputError(f"The source of {name!r} in {field} is empty.")
+        if isinstance(source, bytearray):
+            source = bytes(source)
+        modules.append((string(field, name), source))
+    return tuple(modules) or None
+
+
+SWITCH = ValueKind(read_truth, None)
+BOOLEAN = ValueKind(read_truth, _BOOLEAN_WORDS.get)
+NUMBER = ValueKind(_read_number, _parse_number)
+THREADS = ValueKind(_read_threads, _parse_number)
+REPORT_FILE = ValueKind(_read_report_file, str)
+TEXT = ValueKind(string, str)
+TEXTS = ValueKind(_read_texts, lambda text: (text,), repeats=True)
+ASSEMBLER_FLAGS = ValueKind(_read_assembler_flags, lambda text: (text,), repeats=True)
+MACROS = ValueKind(_read_macros, lambda text: (text,), repeats=True)
+MODULES = ValueKind(_read_modules, None)
+ARCH = ValueKind(lambda field, value: parse_arch(value, field), arch_named)
+
+
+# Checks of other arguments than options.
+
+
+def is_cuda_core(instance: object, class_name: str) -> bool:
+    """Return whether `instance` is of cuda.core's class of this name, without importing cuda.core."""
+    classes = type(instance).__mro__
+    return any(cls.__name__ == class_name and cls.__module__.startswith("cuda.core") for cls in classes)
+
+
+def size_from_environment(variable: str, default: int) -> int:
+    """Return the number of bytes that an environment variable gives, or `default` if the variable is unset or empty."""
+    text = os.environ.get(variable) or str(default)
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise InputError(f"{variable}={text!r} must be a positive whole number of bytes.")
+    return int(text)
