@@ -1,4 +1,4 @@
-"""The toolchain has to fit the machine, and `doctor` says how to make it."""
+"""The libraries and headers are chosen to match the driver and each other, and `doctor` says how to fix a mismatch."""
 
 import json
 import os
@@ -143,4 +143,4 @@ def test_doctor_reports_missing_headers():
 def test_the_launch_extra_needs_the_bindings_that_cuda_core_imports_with(bindings, fits):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
     required = [Requirement(line) for line in project["optional-dependencies"]["launch"]]
-    assert all(bindings in one.specifier for one in required if one.name == "cuda-bindings") == fits
+    assert all(bindings in package.specifier for package in required if package.name == "cuda-bindings") == fits

@@ -1,4 +1,4 @@
-"""When the driver is started, and what is said when it fails to start."""
+"""Which operations start the driver, and what the errors say when the driver fails to start."""
 
 import json
 

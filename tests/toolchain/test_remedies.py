@@ -1,4 +1,4 @@
-"""Following the pip command in a message cures that message. Each test installs real wheels into a new environment."""
+"""The pip command in an error message fixes that error. Each test installs real wheels into a new environment."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def failure_of(action):
     script = f"""{PRELUDE}
 import cuda.pathfinder as finder
 from cudalink.toolchain import libraries, wheels
-libraries._search, wheels.toolkit_roots = lambda name: None, dict
+libraries._load_with_pathfinder, wheels.toolkit_roots = lambda name: None, dict
 try:
     exec({action!r})
 except CUDAError as error:
@@ -76,7 +76,7 @@ except CUDAError as error:
 
 
 @pytest.mark.parametrize(("packages", "action"), MACHINES.values(), ids=MACHINES)
-def test_the_commands_in_a_message_cure_it(wheel, packages, action):
+def test_the_commands_in_a_message_fix_the_error(wheel, packages, action):
     subprocess.run([UV, "venv", "-q", "-p", sys.executable, "venv"], check=True)
     install("--no-deps", wheel)
     install("filelock", "platformdirs", *packages)

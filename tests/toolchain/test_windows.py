@@ -1,4 +1,4 @@
-"""What differs on Windows. These hold everywhere, so they run everywhere."""
+"""Behaviour that needs special handling on Windows. The tests hold on every platform, so they run everywhere."""
 
 import io
 import os
@@ -47,7 +47,7 @@ def test_a_warm_process_loads_no_library():
     script = """
         from cudalink.toolchain import libraries
         Linker(program("#include <cuda_fp16.h>\\n" + KERNEL).compile("ltoir")).link("cubin")
-        print(sorted(name for name in ("nvrtc", "nvJitLink") if libraries._in_process(name)))
+        print(sorted(name for name in ("nvrtc", "nvJitLink") if libraries._find_in_process(name)))
     """
     assert [python(script, CUDALINK_CACHE_DIR="cache") for _ in range(2)] == ["['nvJitLink', 'nvrtc']", "[]"]
 

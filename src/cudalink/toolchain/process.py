@@ -1,9 +1,16 @@
-"""The working directory, which the native libraries search and record, and the user's cache folder."""
+"""Handle the state of the process that changes what NVIDIA's libraries do.
+
+- The working directory. The libraries search it for headers, and record it in their output.
+- The locale. The libraries read the numbers in PTX with it, so that under a German locale 2.625 becomes 2.
+- The code page of Windows. NVRTC takes paths in it, while all of NVRTC's other text is UTF-8.
+
+The user's cache folder is found here too. A warm start imports this module, so `locale` and `platformdirs` are
+imported only where they are used.
+"""
 
 import contextlib
 import ctypes
 import functools
-import locale
 import os
 import sys
 from collections.abc import Iterator
@@ -11,11 +18,9 @@ from typing import NamedTuple
 
 from cudalink.formats.text import encode
 
-# The working directory, which the native libraries search and record, and the user's cache folder.
-
 
 def working_directory() -> str:
-    """The path of the working directory, or "" if it has been removed."""
+    """Return the path of the working directory, or "" if that directory has been removed."""
     try:
         return os.getcwd()
     except OSError:
@@ -23,7 +28,7 @@ def working_directory() -> str:
 
 
 def working_directory_id() -> tuple[int, ...]:
-    """A value that tells the working directory from every other, whatever it is called."""
+    """Return the device and inode of the working directory, which identify it even if it is renamed or replaced."""
     try:
         status = os.stat(".")
     except OSError:
@@ -32,7 +37,10 @@ def working_directory_id() -> tuple[int, ...]:
 
 
 def user_cache_dir() -> str:
-    """A user with no home, as in many containers, gets a private folder in the temporary directory."""
+    """Return the user's folder for caches, such as ~/.cache.
+
+    A user with no home, as in many containers, gets a private folder in the temporary directory.
+    """
     import platformdirs
 
     from cudalink.files import users_folder
@@ -44,55 +52,71 @@ def user_cache_dir() -> str:
     return users_folder("cache")
 
 
-# The locale's way of writing numbers, with which the native libraries read the literals in PTX.
+# The locale.
 
 
-class _Numbers(NamedTuple):
-    """How a process writes numbers."""
+class _NumberFormat(NamedTuple):
+    """How a process writes numbers.
+
+    Attributes:
+        locale: The name of its locale for LC_NUMERIC, such as "C" or "de_DE.UTF-8".
+        decimal_point: That locale's decimal point, such as "." or ",".
+    """
 
     locale: str
     decimal_point: str
 
 
-# Older NVRTC changes the process's locale while it runs, so each call under way records the caller's own here.
-_calls: dict[object, _Numbers] = {}
-
-
-def _callers_numbers() -> _Numbers:
-    # The locale is read first, so that a call that has changed it is still on record afterwards.
-    current = _Numbers(locale.setlocale(locale.LC_NUMERIC), locale.localeconv()["decimal_point"])
-    return next(iter(_calls.copy().values()), current)
+# Older releases of NVRTC change the process's locale while they run. So each native call that is under way records
+# here what the locale was before.
+_formats_before_calls: dict[object, _NumberFormat] = {}
 
 
 def has_decimal_comma() -> bool:
-    """Whether the caller's locale would make a native library read 2.625 as 2."""
-    return _callers_numbers().decimal_point != "."
+    """Return whether the user's locale would make a native library read 2.625 as 2."""
+    return _users_number_format().decimal_point != "."
 
 
 @contextlib.contextmanager
 def c_numbers() -> Iterator[None]:
-    """Have this thread read numbers as the "C" locale does, and undo what a library does to the process's locale."""
+    """Make this thread read numbers as the "C" locale does, for the time of a call to a native library.
+
+    Other threads are not affected. If the library resets the whole process's locale, that is undone afterwards. This does
+    nothing except on Linux.
+    """
     if sys.platform != "linux":
         yield
         return
+    import locale
+
     libc = _libc()
     call = object()
-    found = _calls[call] = _callers_numbers()
+    original = _formats_before_calls[call] = _users_number_format()
     previous = libc.uselocale(None)
-    ours = libc.newlocale(1 << locale.LC_NUMERIC, b"C", libc.duplocale(previous))
-    libc.uselocale(ours)
+    c_locale = libc.newlocale(1 << locale.LC_NUMERIC, b"C", libc.duplocale(previous))
+    libc.uselocale(c_locale)
     try:
         yield
     finally:
         libc.uselocale(previous)
-        libc.freelocale(ours)
-        if found.locale != "C" and locale.setlocale(locale.LC_NUMERIC) == "C":
-            locale.setlocale(locale.LC_NUMERIC, found.locale)
-        del _calls[call]
+        libc.freelocale(c_locale)
+        if original.locale != "C" and locale.setlocale(locale.LC_NUMERIC) == "C":
+            locale.setlocale(locale.LC_NUMERIC, original.locale)
+        del _formats_before_calls[call]
+
+
+def _users_number_format() -> _NumberFormat:
+    """Return the number format that the user's program has set, even while a library has changed the locale."""
+    import locale
+
+    # The order matters. If a native call has changed the locale that is read here, its record is found afterwards.
+    current = _NumberFormat(locale.setlocale(locale.LC_NUMERIC), locale.localeconv()["decimal_point"])
+    return next(iter(_formats_before_calls.copy().values()), current)
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
+    """Return the C library, with the types of its functions for the locale of one thread."""
     libc = ctypes.CDLL(None)
     pointer = ctypes.c_void_p
     for function in (libc.uselocale, libc.duplocale, libc.freelocale):
@@ -103,38 +127,52 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-# Paths as NVRTC takes them. On Windows that is the ANSI code page, while all its other text is UTF-8.
+# Paths on Windows.
 
-# How each path that differs was given to NVRTC, which writes it the same way in its log and its list of headers.
-_spellings: dict[bytes, bytes] = {}
+# NVRTC writes a path in its log and its list of headers as it was given. This maps each such spelling to the real path.
+_real_paths: dict[bytes, bytes] = {}
 
 
 def to_native(path: str) -> bytes:
+    """Encode a path for NVRTC. Only a path on Windows with characters beyond ASCII needs more than UTF-8."""
     if sys.platform != "win32" or path.isascii():
         return encode(path)
     folder, name = os.path.split(path)
-    # NVRTC joins folders with other names, so the folder is remembered too.
-    native = (
-        _in_code_page(path) if os.path.isdir(path) else os.path.join(to_native(folder), _in_code_page(name, folder))
-    )
-    _spellings[native] = encode(path)
+    if os.path.isdir(path):
+        native = _in_code_page(path)
+    else:
+        # NVRTC joins this folder with the names of other files, so the folder's spelling is remembered too.
+        native = os.path.join(to_native(folder), _in_code_page(name, folder))
+    _real_paths[native] = encode(path)
     return native
 
 
 def name_to_native(name: str) -> bytes:
-    """NVRTC finds a source in memory again only under a name of ASCII, and looks in that name's folder for headers."""
+    """Encode the name of a source that NVRTC gets in memory.
+
+    On Windows, NVRTC finds such a source again only if its name is ASCII, so other characters in the file's name become
+    "_". NVRTC also searches the name's folder for headers, so the folder is given by its short name, which still exists.
+    """
     if sys.platform != "win32" or name.isascii():
         return encode(name)
     folder, file = os.path.split(name)
     native_folder = (_short_name(folder) or folder).encode("ascii", "replace")
     native = os.path.join(native_folder, file.encode("ascii", "replace").replace(b"?", b"_"))
-    _spellings[native] = encode(name)
+    _real_paths[native] = encode(name)
     if folder and b"?" not in native_folder:
-        _spellings[native_folder] = encode(folder)
+        _real_paths[native_folder] = encode(folder)
     return native
 
 
+def to_utf8(text: bytes) -> bytes:
+    """Return NVRTC's output with each path that was encoded for NVRTC changed back to its real spelling in UTF-8."""
+    for native in sorted(_real_paths, key=len, reverse=True):
+        text = text.replace(native, _real_paths[native])
+    return text
+
+
 def _short_name(path: str) -> str:
+    """Return the short (8.3) form of a path on Windows, or "" if it has none."""
     buffer = ctypes.create_unicode_buffer(32768)
     if sys.platform == "win32":
         ctypes.WinDLL("kernel32").GetShortPathNameW(path, buffer, len(buffer))
@@ -142,17 +180,10 @@ def _short_name(path: str) -> str:
 
 
 def _in_code_page(name: str, folder: str = "") -> bytes:
-    """What the code page cannot spell goes by its short name, if it has one."""
+    """Encode a path, or the name of a file in `folder`, in the code page. Use its short name if the code page cannot."""
     short = _short_name(os.path.join(folder, name))
     for spelling in filter(None, (name, os.path.basename(short) if folder else short)):
         native = spelling.encode("mbcs", "replace")
         if native.decode("mbcs") == spelling:
             return native
     return encode(name)
-
-
-def to_utf8(text: bytes) -> bytes:
-    """NVRTC's output, with the paths that it was given as they really are."""
-    for native in sorted(_spellings, key=len, reverse=True):
-        text = text.replace(native, _spellings[native])
-    return text
