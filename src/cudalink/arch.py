@@ -108,8 +108,8 @@ class Arch(NamedTuple):
     def serves(self, target: Arch, *, machine_code: bool) -> bool:
         """Return whether code that was built for this architecture can be linked for `target`.
 
-        `machine_code` is True for a cubin, and False for PTX or LTO-IR. For example, PTX for sm_80 serves sm_90, while a cubin
-        for sm_80 serves sm_86 and not sm_90.
+        `machine_code` is True for a cubin, and False for PTX or LTO-IR. For example, PTX for sm_80 serves sm_90, while
+        a cubin for sm_80 serves sm_86 and not sm_90.
         """
         if self.number > target.number:
             return False
@@ -124,7 +124,7 @@ class Arch(NamedTuple):
         return True
 
     def runs_on(self, gpu: Arch, *, machine_code: bool) -> bool:
-        """Return whether a GPU can run code for this architecture. Unlike the target sm_90, that GPU takes sm_90a too."""
+        """Return whether a GPU can run code for this architecture. A GPU of sm_90 also runs code for sm_90a."""
         return self.serves(gpu.as_specific(), machine_code=machine_code)
 
 

@@ -1,4 +1,4 @@
-"""Sources that were written for nvcc: the fallbacks, and the errors for what they cannot mend."""
+"""Sources that were written for nvcc: the fallbacks, and the errors for what they cannot fix."""
 
 import os
 

@@ -113,7 +113,7 @@ def test_a_typical_kernel_compiles_for_each_type(arch, macros):
 
 def test_each_header_compiles_alone_and_is_brought_by_some_name():
     folder = standard.path_of("cudalink/torch")
-    rows = map(host_compiler.row_of, pytorch.HEADERS_WITH_MORE)
+    rows = map(host_compiler.row_of, pytorch.HEADERS_WITH_EXTRAS)
     brought = {header for row in rows for header in itertools.chain(*row.brings.values())}
     only_included = {name for name in os.listdir(folder) if f"cudalink/torch/{name}" not in brought}
     assert only_included == {"arithmetic.h", "traits.h"}
@@ -124,7 +124,7 @@ def test_each_header_compiles_alone_and_is_brought_by_some_name():
         assert b".entry" in program(source, fallbacks=False).compile("ptx").code, name
 
 
-def test_a_limit_is_never_zero_for_want_of_its_header():
+def test_a_limit_is_never_zero_because_its_header_is_missing():
     half = standard.path_of("cudalink/torch/half.h").replace("\\", "/")
     with pytest.raises(NVRTCError, match="incomplete type"):
         program(

@@ -79,7 +79,7 @@ def test_a_part_that_can_change_a_program_comes_with_the_headers_that_include_it
 
     patterns = ("ATen/cuda/**/*h", "ATen/native/cuda/*h", "c10/cuda/*h", "THC/*h")
     headers = {path.relative_to(root).as_posix() for pattern in patterns for path in root.glob(pattern)}
-    headers |= {"torch/extension.h", "ATen/ATen.h", *filter(includes_of, pytorch.HEADERS_WITH_MORE)}
+    headers |= {"torch/extension.h", "ATen/ATen.h", *filter(includes_of, pytorch.HEADERS_WITH_EXTRAS)}
     assert set(filter(brings_ours, headers)) == set(filter(reaches_theirs, headers))
 
 

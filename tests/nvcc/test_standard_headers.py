@@ -1,4 +1,4 @@
-"""The headers that stand in for the C and C++ libraries."""
+"""cudalink's standard headers, which replace the host's C and C++ libraries under NVRTC."""
 
 import io
 import os
@@ -118,7 +118,7 @@ def test_the_c_headers_need_no_libcudacxx_and_the_others_say_that_they_do(monkey
 
 @needs_cccl
 @pytest.mark.parametrize("std", ["c++14", "c++17", "c++20"][NVRTC >= (12, 8) :])
-def test_every_forwarder_that_has_a_twin(std):
+def test_every_header_that_forwards_to_an_installed_libcudacxx_header(std):
     names = [name for name in FORWARDERS if has_twin(name) or name == "algorithm"]
     assert len(names) > 15
     assert compiles_cleanly(names, "p[0] = std::min(p[1], p[2]);", std=std)
@@ -312,7 +312,7 @@ def test_no_short_macro_of_a_program_breaks_the_c_headers_or_gnus_spellings():
 
 
 @pytest.mark.timeout(20)
-def test_a_source_that_still_fails_once_the_headers_have_given_way_gets_its_error():
+def test_a_source_that_still_fails_once_redeclared_names_are_omitted_gets_its_error():
     with pytest.raises(NVRTCError, match='invalid redeclaration of type name "off_t"'):
         build("#include <stdlib.h>\ntypedef char off_t;\ntypedef short off_t;")
 

@@ -1,4 +1,4 @@
-"""The warnings and errors for text that NVRTC and nvcc do not read alike."""
+"""The warnings and errors for a source that NVRTC reads differently from nvcc."""
 
 import io
 import pathlib
@@ -41,12 +41,12 @@ def test_any_standard_header_brings_the_macros_of_the_host_even_before_its_inclu
     assert takes_the_branch(f"{either(condition)}#include <{header}>")
 
 
-def test_a_source_that_stops_itself_for_want_of_them_gets_them():
+def test_an_error_directive_about_the_hosts_macros_brings_them_in():
     pathlib.Path("check.h").write_text("#if __WORDSIZE != 64\n#error too small\n#endif\n")
     assert takes_the_branch(f'#include "check.h"\n{either("1")}')
 
 
-def test_a_source_that_stops_itself_for_want_of_gcc_is_told_why():
+def test_an_error_directive_about_gcc_is_explained():
     with pytest.raises(NVRTCError, match=r"\(1\): remark: unlike nvcc, NVRTC does not define __GNUC__"):
         build("#if !defined(__GNUC__) && __WORDSIZE\n#error\n#elif !defined(__GNUC__)\n#error unknown\n#endif")
 
@@ -212,7 +212,7 @@ def test_a_cache_hit_warns_too(tmp_path):
 
 @needs_oracle
 def test_nvcc_has_each_of_the_macros_and_nvrtc_has_none():
-    names = sorted(name.decode() for name in remarks.macros_of_nvcc())
+    names = sorted(name.decode() for name in remarks.macros_only_in_nvcc())
     source = "".join(f"#ifdef {name}\n__device__ int has_{name}_;\n#endif\n" for name in names)
     assert re.findall(r" has_(\w+)_;", nvcc(source, "-ptx", "-o", "-").stdout) == names
     assert b"has_" not in build(source, "ptx", disable_warnings=True).code
@@ -225,12 +225,12 @@ def random_condition(rng, depth):
     return rng.choice([f"!({left})", f"{left} && {right}", f"{left}||{right}", f"({left} ? {right} : 0)", f"!{left}"])
 
 
-def test_a_certain_truth_is_the_preprocessors():
+def test_a_condition_that_is_evaluated_with_certainty_agrees_with_the_preprocessor():
     known = {b"YES": remarks.Truth.TRUE, b"NO": remarks.Truth.FALSE}
     rng = random.Random(0)
     certain = {}
     for text in (random_condition(rng, 4) for _ in range(2000)):
-        truth = remarks.truth(text.encode(), lambda name: known.get(name, remarks.Truth.MAYBE))
+        truth = remarks.evaluate_condition(text.encode(), lambda name: known.get(name, remarks.Truth.MAYBE))
         if truth != remarks.Truth.MAYBE:
             certain[text] = truth == remarks.Truth.TRUE
     assert len(certain) > 300
@@ -242,7 +242,7 @@ def test_a_certain_truth_is_the_preprocessors():
 def test_the_time_is_linear_in_the_conditions():
     text = b"#if %s\n#endif\n" % (b"(" * 50_000 + b"__GNUC__" + b")" * 50_000) + b"#ifdef A\n#else\n" * 20_000
     start = time.process_time()
-    assert [use.name for use in remarks.uses_in(text, frozenset())] == ["__GNUC__"]
+    assert [use.name for use in remarks.lacking_macros_tested_in(text, frozenset())] == ["__GNUC__"]
     assert time.process_time() - start < 5
 
 
@@ -276,7 +276,7 @@ def test_a_line_directive_hides_nothing(directive):
         build(f"{directive}\n{KERNEL % '*p = ({ 1; });'}")
 
 
-def test_the_next_warning_does_not_pass_for_a_quoted_line():
+def test_the_next_warning_is_not_mistaken_for_a_quoted_line():
     source = '#pragma pop_macro("A")\n#pragma other\n'
     job = plan_of(program(source, name="k.cu")).job
     log = "k.cu(1): warning: unrecognized #pragma\nk.cu(2): warning: unrecognized #pragma\n"
@@ -295,7 +295,7 @@ def test_only_an_error_directive_is_answered_with_the_hosts_macros():
         build("#if __WORDSIZE != 64\n__device__ int x = missing;\n#endif")
 
 
-def test_a_warning_does_not_pass_for_a_gnu_extension():
+def test_a_warning_is_not_mistaken_for_a_gnu_extension():
     with pytest.raises(NVRTCError) as failure:
         build(f"#warning __COUNTER__ is not used\n{KERNEL % 'missing();'}")
     assert "GNU extension" not in str(failure.value)

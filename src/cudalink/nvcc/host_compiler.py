@@ -1,4 +1,13 @@
-"""The headers that only host code can use. No other include is ever skipped."""
+"""Describe what nvcc gets from the host's compiler and NVRTC does not: headers and macros.
+
+cudalink has no host compiler to ask, so this module has tables. The package `skipping` is their main user.
+
+- The first half lists the *host headers*, such as <vector> and <cublas_v2.h>, which only host code can use. An include
+  of a host header is skipped in a whole file, and no other include ever is. `row_of` looks a header up. Its row says
+  which names and macros are then missing, and what replaces the parts that device code may use.
+- The second half lists what the host compiler tells the preprocessor, such as ``__GNUC__``, so that the user's ``#if``
+  takes the same branch as under nvcc.
+"""
 
 import functools
 import os
@@ -9,17 +18,24 @@ from typing import NamedTuple
 
 from cudalink.nvcc import pytorch
 
-# The headers that only host code can use. No other include is ever skipped.
-
 
 class HostHeaders(NamedTuple):
-    """Headers that belong together. Each text is a pattern that must match the whole of a name.
+    """A row of the table: host headers that belong together, such as those of cuFFT. Patterns must match a whole name.
 
-    `names` are what they declare, with the outermost namespace and one name in it, and `macros` are what they define.
-    `brings` maps names to the headers with device code that declare them, and that these include under nvcc.
-    `definitions` are those of their macros that device code uses, and that are the same in every release.
-    A folder with one of the `landmarks` holds the library itself. Elsewhere, a file with such a name is the user's.
-    Those `of_the_system` come with a host compiler or an operating system, and with no package.
+    Attributes:
+        headers: A pattern for the names of the headers.
+        names: A pattern for what they declare. A name in a namespace has only the outermost namespace and one name in
+            it,
+            as in ``std::vector``.
+        macros: A pattern for the macros that they may define.
+        brings: The headers with device code that they include under nvcc, such as cuda_fp16.h. Each key is a pattern
+            for
+            names, and its value has the headers to include if the kept code uses such a name.
+        definitions: Those of their macros that device code uses, and that are the same in every release. Each key is a
+            macro's name and parameters, and each value is its body.
+        landmarks: Files by which to recognise the library's include folder. In a folder with none of them, a file that
+            matches `headers` is the user's own.
+        of_the_system: Whether the headers come with a host compiler or an operating system, and not with a package.
     """
 
     headers: str
@@ -32,15 +48,17 @@ class HostHeaders(NamedTuple):
 
 
 def _any_of(words: str) -> str:
+    """Return a pattern that matches any of these patterns, which are separated by spaces."""
     return f"(?:{'|'.join(words.split())})"
 
 
+# The headers of many libraries include CUDA's 16-bit floats and complex numbers.
 _NUMBER_TYPES = {
     r"(?:make_|__)?half2?|__\w*(?:half2?|2half)\w*": ("cuda_fp16.h",),
     r"(?:__)?nv_bfloat162?|__\w*bfloat16\w*": ("cuda_bf16.h",),
     r"(?:make_)?cu(?:Float|Double)?Complex": ("cuComplex.h",),
 }
-# Each of CUB's collectives takes a tenth of a second to read, so it comes only for its own names.
+# Each of CUB's collectives takes a tenth of a second to read, so its header is included only if its names are used.
 _CUBS_COLLECTIVES = {
     r"BlockAdjacentDifference": "block/block_adjacent_difference",
     r"BlockDiscontinuity": "block/block_discontinuity",
@@ -85,7 +103,7 @@ _MACROS_OF_THE_SYSTEM = _any_of(
     r"(?:PATH|NAME|FILENAME)_MAX ATOMIC_\w+_LOCK_FREE __SSE\w+ __AVX\w+"
 )
 
-_TABLE = (
+_HOST_HEADERS = (
     HostHeaders(
         headers=_any_of(
             r"any cctype cerrno cfenv clocale codecvt condition_variable csetjmp csignal cuchar cwchar cwctype deque "
@@ -240,43 +258,45 @@ _TABLE = (
 )
 
 
+def row_of(header: str) -> HostHeaders | None:
+    """Return the row of the table that has this header, or None if it is not a host header."""
+    if re.fullmatch(pytorch.ANY_HEADER, header):
+        return _row_of_pytorch(header if header in pytorch.HEADERS_WITH_EXTRAS else None)
+    return next((row for row in _HOST_HEADERS if re.fullmatch(row.headers, header)), None)
+
+
+def is_of_the_system(header: str) -> bool:
+    """Return whether this host header comes with a host compiler or an operating system, as <unistd.h> does."""
+    row = row_of(header)
+    return row is not None and row.of_the_system
+
+
 @functools.cache
-def _row_of_pytorch(header_with_more: str | None) -> HostHeaders:
-    """Return the row for one of PyTorch's headers that brings more than the others, or with None for those others."""
+def _row_of_pytorch(header: str | None) -> HostHeaders:
+    """Return the row for one of `pytorch.HEADERS_WITH_EXTRAS`, or with None the row for PyTorch's other headers."""
     # PyTorch's headers include Thrust's, and one of them includes CUB.
-    libraries = ["thrust/complex.h", *(["cub/cub.cuh"] if header_with_more == pytorch.WITH_CUB else [])]
+    libraries = ["thrust/complex.h"]
+    if header == pytorch.HEADER_WITH_CUB:
+        libraries.append("cub/cub.cuh")
     of_libraries = {names: headers for row in map(row_of, libraries) if row for names, headers in row.brings.items()}
     return HostHeaders(
-        headers=pytorch.HEADERS if header_with_more is None else re.escape(header_with_more),
-        names=pytorch.but_for_device_names(
+        headers=pytorch.ANY_HEADER if header is None else re.escape(header),
+        names=pytorch.without_replaced_names(
             r"(?:torch|at|c10|caffe2|py|pybind11)::\w+|(?:TORCH|STABLE_TORCH|AT|C10|THC|PYBIND11)_\w+"
             r"|CUDA_KERNEL_ASSERT\w+|(?:Optional)?CUDA(?:Stream)?Guard|CUDA(?:Event|Stream)|getCurrentCUDA\w+"
         ),
         macros=r"(?:TORCH|AT|ATEN|C10|CAFFE2|THC|PYBIND11|PY|Py|CUBLAS|CUSPARSE|CUSOLVER)_\w+|CUDA_VERSION"
         r"|CUDA_KERNEL_ASSERT\w*",
-        brings={**_NUMBER_TYPES, **of_libraries, **pytorch.brought_by(header_with_more)},
-        definitions=pytorch.defined_by(header_with_more),
+        brings={**_NUMBER_TYPES, **of_libraries, **pytorch.replacements_by_name(header)},
+        definitions=pytorch.macros_defined_by(header),
         landmarks=("torch/extension.h", "torch/all.h", "ATen/ATen.h"),
     )
 
 
-def row_of(header: str) -> HostHeaders | None:
-    """Return the row of the table that has this header, or None if it is no host header."""
-    if re.fullmatch(pytorch.HEADERS, header):
-        return _row_of_pytorch(header if header in pytorch.HEADERS_WITH_MORE else None)
-    return next((row for row in _TABLE if re.fullmatch(row.headers, header)), None)
-
-
-def is_of_the_system(header: str) -> bool:
-    row = row_of(header)
-    return row is not None and row.of_the_system
-
-
-# What nvcc's host compiler tells the preprocessor, and NVRTC does not.
+# What the host compiler tells the preprocessor.
 #
 # Only the user's own conditions get these answers. NVIDIA's headers must keep seeing NVRTC, because they would
-# otherwise
-# ask for GCC's headers.
+# otherwise include GCC's headers.
 
 _NAMES_OF_LINUX = ("__linux", "__linux__", "__gnu_linux__", "__unix", "__unix__")
 _NAMES_OF_THE_PROCESSOR = {
@@ -315,6 +335,7 @@ _VERSIONS_OF_GCC = {
 }
 _VERSIONS_OF_MSVC = {"_MSC_VER": range(1920, 1960), "_MSC_FULL_VER": range(192000000, 196000000)}
 
+# The definitions above turn __has_attribute(packed) into this prefix and the name, which `gcc_has` then answers.
 GCC_HAS = "__cudalink_gcc_has_"
 _ATTRIBUTES_AND_BUILTINS_OF_GCC = (
     r"(?:__)?(?:aligned|alias|alloc_align|alloc_size|always_inline|artificial|assume_aligned|cleanup|cold|const"
@@ -326,6 +347,7 @@ _ATTRIBUTES_AND_BUILTINS_OF_GCC = (
     r"|(?:add|sub|mul)_overflow|(?:huge_val|inf|nan|fabs|sqrt)f?|is_constant_evaluated|is(?:nan|inf|finite)|launder"
     r"|mem(?:cmp|cpy|move|set)|offsetof|prefetch|trap|unreachable)"
 )
+# Other compilers have these, and GCC does not.
 _ATTRIBUTES_AND_BUILTINS_OF_OTHERS = (
     r"(?:__)?(?:diagnose_if|enable_if|ext_vector_type|internal_linkage|nodebug|overloadable|trivial_abi)(?:__)?"
     r"|__builtin_(?:assume|bitreverse\d+|debugtrap|nontemporal_\w+|amdgcn_\w+|unpredictable)"
@@ -344,7 +366,7 @@ _LIBRARY_FEATURES_OF_CXX20 = (
     r"|is_constant_evaluated|math_constants|ranges|remove_cvref|source_location|span|three_way_comparison)"
 )
 
-# The host has these headers if it runs Linux, whichever compiler it has.
+# Every host compiler has these headers.
 _ALWAYS_INSTALLED = (
     r"algorithm|any|array|atomic|bitset|c(?:assert|ctype|errno|fenv|float|inttypes|limits|locale|math|signal)"
     r"|cstd(?:arg|bool|def|int|io|lib)|cstring|ctime|cwchar|chrono|complex|deque|exception|functional|initializer_list"
@@ -359,7 +381,11 @@ _INSTALLED_ON_WINDOWS = r"(?i:windows|conio|intrin|tchar|winsock2)\.h"
 
 @functools.cache
 def known_definitions() -> Mapping[str, str]:
-    """Return the macros that are the same with every host compiler of this platform."""
+    """Return the macros that are the same with every host compiler of this platform.
+
+    Each value is the text that follows the macro's name in its ``#define``, so it starts with a space or with
+    parameters.
+    """
     if os.name == "nt":
         return _OF_NVCC | _OF_MSVC
     return _OF_NVCC | _OF_GCC | dict.fromkeys(_NAMES_OF_THE_PROCESSOR.get(os.uname().machine, ()), " 1")
@@ -371,14 +397,17 @@ def versions() -> Mapping[str, range]:
 
 
 def is_of_the_host_compiler(name: str) -> bool:
+    """Return whether the macro is in `known_definitions` or in `versions`."""
     return name in known_definitions() or name in versions()
 
 
 def gcc_has(name: str) -> bool | None:
-    """Return GCC's answer to ``__has_attribute`` or ``__has_builtin``, or None if it cannot be told from the name."""
+    """Return GCC's answer to ``__has_attribute(name)`` or ``__has_builtin(name)``, or None if that is not known."""
     if re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_GCC, name):
         return True
-    return False if re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_OTHERS, name) else None
+    if re.fullmatch(_ATTRIBUTES_AND_BUILTINS_OF_OTHERS, name):
+        return False
+    return None
 
 
 def may_be_predefined(name: str, *, has_cpp20: bool) -> bool:
@@ -389,7 +418,7 @@ def may_be_predefined(name: str, *, has_cpp20: bool) -> bool:
 
 
 def is_installed(header: str) -> bool | None:
-    """Return whether the host compiler finds this header, or None if that cannot be told from the name."""
+    """Return whether the host compiler would find this header, for ``__has_include``, or None if that is not known."""
     if re.fullmatch(_ALWAYS_INSTALLED, header):
         return True
     if re.fullmatch(_INSTALLED_ON_WINDOWS, header):
@@ -400,7 +429,11 @@ def is_installed(header: str) -> bool | None:
 
 
 def headers_with_versions(host_header: str) -> tuple[str, ...]:
-    """Return the headers that NVRTC can read, and that define the version macros which this host header gives."""
+    """Return headers that NVRTC can read, and that define the same version macros as this host header does.
+
+    For example, a source may test CUB_VERSION after including <cub/cub.cuh>, and cub/version.cuh defines that macro
+    too.
+    """
     if host_header.startswith(("cub/", "thrust/")):
         return ("cub/version.cuh", "thrust/version.h")
     if re.fullmatch(

@@ -1,7 +1,11 @@
-"""Variables that only skipped host code fills, so that they hold zeros until the user sets them.
+"""Record the device variables that only host code fills.
 
-A compile reports each with a line in its log. The log is kept by caches and bundles, so the line is also the record
-from which an ObjectCode learns of the variable. Its wording must therefore stay readable by `in_log`.
+A program may fill a ``__constant__`` table from ``main`` with cudaMemcpyToSymbol. When the host code is skipped, that
+table is *unfilled*: it holds zeros until the user sets it with `Kernel.write`.
+
+A compile reports each unfilled variable with a remark in its log. Caches and bundles keep the log, so the remark is
+also the record from which an ObjectCode learns of the variable. Its wording is therefore a stored format, which
+`in_log` must always be able to read.
 """
 
 import re
@@ -13,51 +17,51 @@ from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.source import Source, Unfilled, joined_facts, parts_of
 from cudalink.nvcc import UNLIKE_NVCC
 
-# Variables that only skipped host code fills, so that they hold zeros until the user sets them.
-
 _PROBLEM = "holds zeros, because only host code fills it. Set it with Kernel.write"
 _BEFORE_KERNELS = " before you launch "
-_LINE = rf"(?m)^\S.*\(\d+\): {UNLIKE_NVCC}'(.+)' {re.escape(_PROBLEM)}(?:{_BEFORE_KERNELS}(.+))?\.\n"
+_REMARK_PATTERN = rf"(?m)^\S.*\(\d+\): {UNLIKE_NVCC}'(.+)' {re.escape(_PROBLEM)}(?:{_BEFORE_KERNELS}(.+))?\.\n"
 
 
 def remark(file: str, line: int, variable: str, kernels: Sequence[str]) -> str:
-    """Return the line for the log, with its line break.
+    """Return the line for the log that reports an unfilled variable, with its line break.
 
     `variable` is a qualified C++ name. `kernels` are the qualified names, without template arguments, of the kernels
-    that may use the variable. An anonymous namespace has no part in a name.
+    that may use the variable. Anonymous namespaces are left out of all these names.
     """
     users = _BEFORE_KERNELS + ", ".join(kernels) if kernels else ""
     return f"{file}({line}): {UNLIKE_NVCC}'{variable}' {_PROBLEM}{users}.\n"
 
 
 def in_log(log: str) -> tuple[Unfilled, ...]:
-    """Return the variables that the log of a compile reports."""
+    """Return the unfilled variables that the log of a compile reports."""
     if _PROBLEM not in log:
         return ()
-    found = re.findall(_LINE, log)
+    found = re.findall(_REMARK_PATTERN, log)
     return tuple(Unfilled(variable, tuple(kernels.split(", ")) if kernels else ()) for variable, kernels in found)
 
 
 def without_remarks(log: str) -> str:
     """Return the log without the lines that `remark` wrote."""
-    return re.sub(_LINE, "", log)
-
-
-# Which kernels of a link's result may use a variable that only skipped host code fills.
+    return re.sub(_REMARK_PATTERN, "", log)
 
 
 def after_link(sources: Sequence[Source], arch: Arch) -> tuple[Unfilled, ...]:
-    """Return the inputs' unfilled variables, each with the kernels that may now reach it through another input."""
+    """Return the unfilled variables of a link's result, given the link's inputs.
+
+    After a link, a kernel of one input may reach a variable by calling a function of another input. So each variable's
+    kernels are extended with all the kernels that may make such a call. They become None, for unknown, if an input's
+    symbols cannot be read.
+    """
     unfilled = joined_facts(source.facts for source in sources).unfilled
     if not unfilled or len(sources) == 1:
         return unfilled
-    reaching = _kernels_that_may_use_other_inputs(sources, arch)
+    callers = _kernels_that_may_use_other_inputs(sources, arch)
     widened = []
     for variable, kernels in unfilled:
-        if kernels is None or reaching is None:
+        if kernels is None or callers is None:
             widened.append(Unfilled(variable, None))
         else:
-            widened.append(Unfilled(variable, tuple(sorted({*kernels, *reaching}))))
+            widened.append(Unfilled(variable, tuple(sorted({*kernels, *callers}))))
     return tuple(widened)
 
 

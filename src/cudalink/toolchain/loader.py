@@ -152,7 +152,7 @@ def build_of(path: str) -> str:
 
 
 def exported_names(path: str) -> list[bytes] | None:
-    """Return the names in a library's table of dynamic symbols without loading it, or None if the file is unreadable."""
+    """Return the names of a library's dynamic symbols without loading it, or None if the file is unreadable."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             if data[:2] == b"MZ":

@@ -59,8 +59,8 @@ def nvjitlink_version() -> Release | None:
 def quiet_nvjitlink_version() -> Release | None:
     """Return nvJitLink's release, or None if it is unusable, for a process that may never need a linker.
 
-    This never warns, and does not load a wheel whose file shows its release. It also returns None if cuda-bindings is not
-    installed, as on a machine that only serves bundles.
+    This never warns, and does not load a wheel whose file shows its release. It also returns None if cuda-bindings is
+    not installed, as on a machine that only serves bundles.
     """
     global _answer
     try:
@@ -77,7 +77,8 @@ def expected_nvjitlink_version() -> Release | None:
     """Return the release that the probe is expected to report, read from a wheel's file without loading it.
 
     That is enough to look in a cache, but the probe must confirm it before a link runs. None means "run the probe
-    instead": either the file does not show a usable release, or the bindings are imported already and the probe is cheap.
+    instead": either the file does not show a usable release, or the bindings are imported already and the probe is
+    cheap.
     """
     if "cuda.bindings._internal.nvjitlink" in sys.modules:
         return None

@@ -81,8 +81,8 @@ def has_decimal_comma() -> bool:
 def c_numbers() -> Iterator[None]:
     """Make this thread read numbers as the "C" locale does, for the time of a call to a native library.
 
-    Other threads are not affected. If the library resets the whole process's locale, that is undone afterwards. This does
-    nothing except on Linux.
+    Other threads are not affected. If the library resets the whole process's locale, that is undone afterwards. This
+    does nothing except on Linux.
     """
     if sys.platform != "linux":
         yield
@@ -151,7 +151,8 @@ def name_to_native(name: str) -> bytes:
     """Encode the name of a source that NVRTC gets in memory.
 
     On Windows, NVRTC finds such a source again only if its name is ASCII, so other characters in the file's name become
-    "_". NVRTC also searches the name's folder for headers, so the folder is given by its short name, which still exists.
+    "_". NVRTC also searches the name's folder for headers, so the folder is given by its short name, which still
+    exists.
     """
     if sys.platform != "win32" or name.isascii():
         return encode(name)
@@ -180,7 +181,7 @@ def _short_name(path: str) -> str:
 
 
 def _in_code_page(name: str, folder: str = "") -> bytes:
-    """Encode a path, or the name of a file in `folder`, in the code page. Use its short name if the code page cannot."""
+    """Encode a path, or the name of a file in `folder`, in the code page. If that fails, use its short name."""
     short = _short_name(os.path.join(folder, name))
     for spelling in filter(None, (name, os.path.basename(short) if folder else short)):
         native = spelling.encode("mbcs", "replace")

@@ -170,7 +170,7 @@ def _include_dirs(root: str) -> list[str]:
 
 
 def find_libdevice(nvvm: libraries.Library) -> str:
-    """Return the path of the libdevice that came with this libNVVM, or else of any libdevice. Raise if there is none."""
+    """Return the path of this libNVVM's own libdevice, or else of any libdevice. Raise if there is none."""
     above = os.path.dirname(os.path.dirname(nvvm.path))
     for folder in (above, os.path.join(above, "nvvm"), os.path.join(os.path.dirname(above), "nvvm")):
         if os.path.isfile(path := os.path.join(folder, "libdevice", "libdevice.10.bc")):
