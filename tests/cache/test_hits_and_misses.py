@@ -298,6 +298,19 @@ def test_a_path_that_nvrtc_reads_in_its_own_way_is_never_stale(cache, preamble, 
         assert outcome(cache, preamble, **options) == "miss"
 
 
+def test_headers_that_are_not_hashed_again_are_still_followed(cache, monkeypatch):
+    monkeypatch.setattr("cudalink.cpp.manifest._SETTLED_NANOSECONDS", 50 * 10**6)
+    options = {"include_path": ["first", "second"]}
+    source = f"#include <v.h>\n{USES_VALUE}"
+    os.mkdir("first")
+    for path, value in (("second/v.h", 1), ("second/v.h", 2), ("first/v.h", 3)):
+        define(path, value)
+        os.utime(path, (1e9, 1e9))
+        time.sleep(0.06)
+        assert [build(source, cache=cache, **options) for _ in range(3)] == 3 * [build(source, **options)]
+    assert (cache.hits, cache.misses) == (6, 3)
+
+
 def test_the_working_directory(cache, monkeypatch, tmp_path):
     seen = []
     for folder, value in (("one", 1), ("two", 2), ("three", 1)):
@@ -677,10 +690,10 @@ class EditsAtRandom(RuleBasedStateMachine):
             os.utime(self.root / path, (1e9, 1e9))
         self.check()
 
-    @rule(old_one_stays=st.booleans())
-    def move(self, old_one_stays):
+    @rule(keep_old_tree=st.booleans())
+    def move(self, keep_old_tree):
         moved = pathlib.Path(tempfile.mkdtemp(dir=".")).resolve() / "tree"
-        (shutil.copytree if old_one_stays else shutil.move)(self.root, moved)
+        (shutil.copytree if keep_old_tree else shutil.move)(self.root, moved)
         self.root = moved
         misses = self.cache.misses
         failures = self.check()

@@ -1,4 +1,4 @@
-"""A cache that is used at other paths, by other users, and in tiers, and that says why it missed."""
+"""A cache that is used at other paths, by other users, and with several stores, and that says why it missed."""
 
 import io
 import logging
@@ -200,7 +200,7 @@ def test_another_user_gets_hits_from_a_directory_that_they_cannot_write():
         assert python(script) == "1"
 
 
-def test_tiers_are_tried_in_order_and_a_hit_is_copied_up(mocker):
+def test_stores_are_tried_in_order_and_a_hit_is_copied_up(mocker):
     define("v.h", 1)
     source = f'#include "v.h"\n{USES_VALUE}'
     memory, disk, theirs = InMemoryProgramCache(), FileStreamProgramCache("disk"), {}
@@ -216,7 +216,7 @@ def test_tiers_are_tried_in_order_and_a_hit_is_copied_up(mocker):
     assert compiles.call_count == 1
 
 
-def test_a_tier_that_fails_is_passed_over():
+def test_a_store_that_fails_is_passed_over():
     class Broken(dict):
         def get(self, key):
             raise ConnectionError("down")
@@ -229,7 +229,7 @@ def test_a_tier_that_fails_is_passed_over():
 
 
 @pytest.mark.parametrize("bad", [True, 3, [None], [[]]])
-def test_what_is_not_a_tier(bad):
+def test_what_is_not_a_cache(bad):
     with pytest.raises(TypeError, match="cache must be"):
         build(KERNEL, cache=bad)
 

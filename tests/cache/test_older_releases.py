@@ -65,7 +65,7 @@ def is_served(monkeypatch, source, version=3, **options):
         ("", {"pre_include": "heavy.h"}),
     ],
 )
-def test_one_that_had_no_pch_is(monkeypatch, opening, options):
+def test_an_entry_that_had_no_pch_is_served(monkeypatch, opening, options):
     assert is_served(monkeypatch, f"{opening}\n{KERNEL}", **options)
 
 
@@ -81,7 +81,7 @@ def test_one_that_had_no_pch_is(monkeypatch, opening, options):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_one_that_may_have_had_one_is_not(monkeypatch, opening, options):
+def test_an_entry_that_may_have_had_a_pch_is_not_served(monkeypatch, opening, options):
     assert is_served(monkeypatch, f"{opening}\n{KERNEL}", **options) != HAD_A_PCH
 
 
@@ -96,11 +96,13 @@ def test_one_that_may_have_had_one_is_not(monkeypatch, opening, options):
     ],
     ids=["standard header", "implicit header", "host code", "no host code"],
 )
-def test_one_that_skipped_host_code_or_read_a_standard_header_is_built_again(monkeypatch, version, source, options):
+def test_an_entry_that_skipped_host_code_or_read_a_standard_header_is_built_again(
+    monkeypatch, version, source, options
+):
     assert is_served(monkeypatch, source, version, **options) == (version == entry.VERSION)
 
 
-def test_any_other_of_version_4_is_served(monkeypatch):
+def test_any_other_entry_of_version_4_is_served(monkeypatch):
     assert is_served(monkeypatch, f'#include "heavy.h"\n{KERNEL}', 4)
 
 
@@ -179,7 +181,7 @@ def test_a_miss_says_that_an_earlier_release_built_it(monkeypatch):
         build(KERNEL, cache=store, skip_host_code=True)
 
 
-def test_one_that_reaches_into_a_package_is_not_served(monkeypatch):
+def test_an_entry_that_reaches_into_a_package_is_not_served(monkeypatch):
     assert not is_served(monkeypatch, f'#include "site-packages/v.h"\n{KERNEL}')
 
 

@@ -1,6 +1,9 @@
 """RedisProgramCache, on real servers that these tests start on the loopback address."""
 
+import concurrent.futures
 import contextlib
+import multiprocessing
+import operator
 import os
 import pickle
 import shutil
@@ -17,7 +20,6 @@ from support import KERNEL, NOISY, SLOW, build, finish, installed, needs, progra
 
 from cudalink import InputError, compile_many
 from cudalink.cache import base
-from cudalink.cache.base import tier_of
 from cudalink.utils import FileStreamProgramCache, RedisProgramCache
 
 pytestmark = needs(shutil.which("redis-server") and installed("redis"), "redis-server on PATH, and redis-py")
@@ -141,11 +143,18 @@ def test_it_is_a_store(server):
     assert (len(store), len(other), len(server.client.keys())) == (0, 1, 1)
 
 
-def test_the_environments_tiers_in_order(server):
+def test_a_connected_store_works_in_a_spawned_process(server):
+    store = RedisProgramCache(server.url, prefix="own")
+    store["key"] = b"value"
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(operator.getitem, store, "key").result() == b"value"
+
+
+def test_the_environments_stores_in_order(server):
     script = """
         from cudalink.pipeline.caches import resolve_caches
         program(KERNEL).compile("cubin")
-        print([tier.store.hits for tier in resolve_caches(None).stores], "redis" in sys.modules)
+        print([store.hits for store in resolve_caches(None).stores], "redis" in sys.modules)
     """
     seen = [python(script, CUDALINK_CACHE_DIR=folder, CUDALINK_CACHE_URL=server.url) for folder in "abb"]
     assert seen == ["[0, 0] True", "[0, 1] True", "[1, 0] False"]
@@ -231,14 +240,14 @@ def test_a_bad_url_is_refused_without_being_shown(url):
 
 
 def test_a_lock_that_is_held_for_too_long_is_not_taken(server):
-    tier = tier_of(RedisProgramCache(server.url))
-    with tier.lock(b"key", 0.2):
-        assert tier.lock(b"key", 0.2) is None
+    store = RedisProgramCache(server.url)
+    with store._lock_for_build(b"key", 0.2):
+        assert store._lock_for_build(b"key", 0.2) is None
 
 
 def test_a_user_who_cannot_run_scripts_renews_and_releases_a_lock(server, monkeypatch):
     monkeypatch.setattr("cudalink.cache.redis._LOCK_SECONDS", 1)
-    with tier_of(RedisProgramCache(server.url_of_user(*PLAIN_RIGHTS))).lock(b"key", 0):
+    with RedisProgramCache(server.url_of_user(*PLAIN_RIGHTS))._lock_for_build(b"key", 0):
         time.sleep(1.2)
         assert server.client.keys() == [b"cudalink:v1:lock:" + b"key".hex().encode()]
     assert not server.client.keys()
@@ -246,7 +255,7 @@ def test_a_user_who_cannot_run_scripts_renews_and_releases_a_lock(server, monkey
 
 def test_a_lock_that_another_has_taken_over_is_neither_renewed_nor_released(server, monkeypatch):
     monkeypatch.setattr("cudalink.cache.redis._LOCK_SECONDS", 1)
-    with tier_of(RedisProgramCache(server.url)).lock(b"key", 0):
+    with RedisProgramCache(server.url)._lock_for_build(b"key", 0):
         (name,) = server.client.keys()
         server.client.set(name, "another", ex=500)
         time.sleep(0.4)
@@ -261,15 +270,15 @@ def test_a_batchs_timeout_bounds_its_wait_for_a_lock(server, kind, mocker):
     key = exclusive.call_args.args[1]
     store.clear()
     start = time.monotonic()
-    with tier_of(store).lock(key, 0):
+    with store._lock_for_build(key, 0):
         (code,) = compile_many([program(KERNEL)], "cubin", cache=store, timeout=1.5)
     assert 1.5 < time.monotonic() - start < 10
     assert code.info.kernels
 
 
 def test_one_wait_covers_the_locks_of_threads_redis_and_disk(server):
-    stores = [tier_of(FileStreamProgramCache("cache")), tier_of(RedisProgramCache(server.url))]
-    with base.exclusive(stores, b"key"), stores[0].lock(b"key", 0):
+    stores = [FileStreamProgramCache("cache"), RedisProgramCache(server.url)]
+    with base.exclusive(stores, b"key"), stores[0]._lock_for_build(b"key", 0):
         start = time.monotonic()
         with base.exclusive(stores, b"key", 0.5):
             assert 0.5 <= time.monotonic() - start < 0.95
@@ -277,12 +286,12 @@ def test_one_wait_covers_the_locks_of_threads_redis_and_disk(server):
 
 def test_the_wait_for_a_lock_does_not_lengthen_the_pause_after_a_failure(server, monkeypatch):
     monkeypatch.setattr(base, "_SLOWEST_LOCK_FAILURE_SECONDS", 0.01)
-    tier = tier_of(RedisProgramCache(server.url))
-    with tier.lock(b"key", 0):
+    store = RedisProgramCache(server.url)
+    with store._lock_for_build(b"key", 0):
         threading.Timer(0.3, server.stop).start()
-        with pytest.warns(RuntimeWarning, match="cannot be locked"), base.exclusive([tier], b"key"):
+        with pytest.warns(RuntimeWarning, match="cannot be locked"), base.exclusive([store], b"key"):
             server.start()
-    assert base.write(tier, b"key", b"value")
+    assert base.write_guarded(store, b"key", b"value")
 
 
 @pytest.mark.parametrize("word", ["1", "True", "yes", "ON", "0", "FALSE", "No", "off", True, False, None])
@@ -290,7 +299,7 @@ def test_the_words_for_read_only(word):
     stores = [RedisProgramCache("unix:///nobody", read_only=word)]
     if word is not None:
         stores.append(RedisProgramCache(f"unix:///nobody?read_only={word}"))
-    assert {tier_of(store).is_read_only for store in stores} == {word in ("1", "True", "yes", "ON", True)}
+    assert {store._refuses_build_writes for store in stores} == {word in ("1", "True", "yes", "ON", True)}
 
 
 @pytest.mark.parametrize("query", ["read_only", "read_only=", "read_only=y", "read_only=2&ttl=5"])
@@ -337,7 +346,6 @@ def test_tls_checks_the_name_of_every_node(cluster, certificates, redis_py):
 def test_a_cluster_is_a_store(cluster, redis_py):
     script = """
         import pickle, redis
-        from cudalink.cache.base import tier_of
         warnings.simplefilter("error")
         nodes = [redis.Redis.from_url(url) for url in sys.argv[2:]]
         with RedisProgramCache(sys.argv[1], ttl=500) as store:
@@ -345,11 +353,10 @@ def test_a_cluster_is_a_store(cluster, redis_py):
             del store["0"]
             assert [store.get(str(number)) for number in range(30)] == [None] + 29 * [b"value"]
             assert len(pickle.loads(pickle.dumps(store))) == 29
-            tier = tier_of(store)
-            tier.write_notes("00", b"notes")
-            assert tier.read_notes("00") == b"notes"
-            with tier.lock(b"key", 0):
-                assert tier.lock(b"key", 0) is None
+            store._write_build_notes("00", b"notes")
+            assert store._read_build_notes("00") == b"notes"
+            with store._lock_for_build(b"key", 0):
+                assert store._lock_for_build(b"key", 0) is None
             assert all(400 < node.ttl(name) <= 500 for node in nodes for name in node.keys())
             assert all(node.dbsize() for node in nodes)
             program(KERNEL).compile("cubin", cache=store)

@@ -42,7 +42,7 @@ class TestCache:
         build(KERNEL, cache=cache)
         assert cache.hits == 0
 
-    def test_so_is_a_list_of_manifests_in_the_place_of_a_result(self):
+    def test_a_list_of_manifests_in_the_place_of_a_result_is_a_miss(self):
         cache = {}
         build(WITH_HEADER, cache=cache)
         cache.update({key: entry.encode_manifests(key, []) for key in cache if entry.decode(key, cache[key]).result})

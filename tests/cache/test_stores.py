@@ -1,26 +1,29 @@
-"""The two stores, and the formats that users keep."""
+"""The stores in memory and on disk, stores that users write, pickles of stores, and the stored formats."""
 
 import base64
+import concurrent.futures
 import json
+import multiprocessing
+import operator
 import os
 import pathlib
 import pickle
+import pickletools
 import stat
 import types
 import warnings
 
 import pytest
-from support import KERNEL, TESTS, build, finish, plan_of, program, start_python
+from support import KERNEL, TESTS, build, finish, installed, needs, plan_of, program, start_python
 
 from cudalink import InputError, ObjectCode
 from cudalink.backends.base import Identity, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.cache import base, entry
-from cudalink.cache.base import Tier
+from cudalink.cache import base, disk, entry
 from cudalink.cache.key import literal_key_of
 from cudalink.cli import main
 from cudalink.cpp.manifest import Manifest
-from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache
+from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, ProgramCacheResource, RedisProgramCache
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -161,7 +164,8 @@ class TestFormatOne:
 
 def test_a_subclass_that_pickles_its_keys_hits():
     class Pickling(InMemoryProgramCache):
-        _tier = "its own attribute"
+        # A subclass may use such names for purposes of its own.
+        _count = _found = lock = name = read = write = "its own attribute"
 
         def __getitem__(self, key):
             return super().__getitem__(pickle.dumps(key))
@@ -178,13 +182,89 @@ def test_a_subclass_that_pickles_its_keys_hits():
     assert all(b"cudalink.cache.base" in key and b"BuildKey" in key for key in store._entries)
 
 
+def test_a_direct_subclass_of_the_base_class_is_used_and_counted():
+    class Own(dict, ProgramCacheResource):
+        pass
+
+    store = Own()
+    assert build(KERNEL, cache=store) == build(KERNEL, cache=store)
+    assert (store.hits, store.misses, len(store)) == (1, 1, 1)
+
+
+def test_a_foreign_store_gets_plain_bytes_as_keys():
+    build(KERNEL, cache=(store := {}))
+    assert [type(key) for key in store] == [bytes]
+
+
+def test_an_entry_that_is_damaged_after_a_hit_is_a_miss():
+    store = InMemoryProgramCache()
+    assert build(KERNEL, cache=store) == build(KERNEL, cache=store)
+    store.update({key: value[:-1] + bytes([value[-1] ^ 1]) for key, value in store._entries.items()})
+    build(KERNEL, cache=store)
+    assert (store.hits, store.misses) == (1, 2)
+
+
+class FolderWithLabel(FileStreamProgramCache):
+    def __init__(self, label):
+        super().__init__(f"folder-{label}")
+        self.label = label
+
+
+class TestPickles:
+    @staticmethod
+    def strings_in(store):
+        """Return the names and the text arguments that a pickle of the store holds."""
+        return {value for _, value, _ in pickletools.genops(pickle.dumps(store)) if isinstance(value, str)}
+
+    def test_a_memory_store_keeps_its_cap_and_no_entries(self):
+        store = InMemoryProgramCache(max_size_bytes=3)
+        store["old"] = b"1"
+        copy = pickle.loads(pickle.dumps(store))
+        copy.update({"fits": b"123", "too large": b"1234"})
+        assert [copy.get(key) for key in ("old", "fits", "too large")] == [None, b"123", None]
+        expected = {"functools", "partial", "cudalink.utils", "InMemoryProgramCache", "max_size_bytes"}
+        assert self.strings_in(store) == expected
+
+    def test_a_disk_store_is_its_public_class_and_its_arguments(self, monkeypatch):
+        store = FileStreamProgramCache("c", max_size_bytes=3)
+        store["key"] = b"123"
+        assert store["key"] == b"123"
+        arguments = {os.path.abspath("c"), "max_size_bytes", "shared"}
+        expected = {"functools", "partial", "cudalink.utils", "FileStreamProgramCache", *arguments}
+        assert self.strings_in(store) == expected
+        monkeypatch.setenv("CUDALINK_CACHE_SHARED", "1")
+        copy = pickle.loads(pickle.dumps(store))
+        assert (copy.hits, copy._cap, copy._shared, copy["key"]) == (0, 3, False, b"123")
+
+    @needs(installed("redis"), "redis-py")
+    def test_a_redis_store_keeps_its_settings_and_still_hides_its_password(self, tmp_path):
+        store = RedisProgramCache(f"unix://:s3cr%2Fet@{tmp_path}/socket?ttl=5&db=2", prefix="p", read_only=True)
+        copy = pickle.loads(pickle.dumps(store))
+        assert vars(copy) == vars(store)
+        assert "s3cr" not in repr(copy)
+        assert {name for name in self.strings_in(store) if name.startswith(("cudalink", "_"))} == {"cudalink.utils"}
+
+    def test_a_subclass_keeps_its_class_and_its_attributes(self):
+        store = FolderWithLabel("a")
+        store["key"] = b"value"
+        copy = pickle.loads(pickle.dumps(store))
+        assert (type(copy), copy.label, copy["key"]) == (FolderWithLabel, "a", b"value")
+
+    def test_a_spawned_process_can_use_them(self):
+        on_disk = FileStreamProgramCache("c")
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(operator.setitem, on_disk, "key", b"value").result()
+            assert pool.submit(len, InMemoryProgramCache()).result() == 0
+        assert on_disk["key"] == b"value"
+
+
 class TestBackOff:
     @pytest.fixture(autouse=True)
     def _store_and_clock(self, monkeypatch, recwarn):
         self.now = 0
-        self.tier = Tier({})
+        self.store = base.as_cache_resource({})
         monkeypatch.setattr(base, "time", types.SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(base, "_troubles", {})
+        monkeypatch.setattr(base, "_failures_by_store", {})
         warnings.simplefilter("always")
         yield
         assert len(recwarn) == 1
@@ -195,10 +275,10 @@ class TestBackOff:
             raise TimeoutError
 
         self.now += after
-        base.guarded(self.tier, action, work)
+        base.guarded(self.store, action, work)
 
     def works(self, action):
-        return base.guarded(self.tier, action, lambda: True)
+        return base.guarded(self.store, action, lambda: True)
 
     def pause(self, action):
         """The seconds until the action is tried again, and succeeds."""
@@ -278,3 +358,28 @@ def test_a_directory_that_anyone_can_write_to_has_to_be_shared(outer, inner, own
     monkeypatch.setenv("CUDALINK_CACHE_DIR", "cache")
     assert main(["doctor"]) == main(["cache", "info"]) == 0
     assert capsys.readouterr().out.count("any user of this machine can write to") == 2 * (not is_used)
+
+
+@pytest.mark.posix
+def test_a_directory_that_becomes_unsafe_is_refused_by_a_store_in_use(monkeypatch):
+    store = FileStreamProgramCache("cache")
+    store["key"] = b"value"
+    assert store["key"] == b"value"
+    os.chmod("cache", 0o777)
+    with pytest.raises(PermissionError, match="any user"):
+        store["other"] = b"value"
+    a_second_later = disk.time.time_ns() + 10**9
+    monkeypatch.setattr(disk, "time", types.SimpleNamespace(time_ns=lambda: a_second_later))
+    with pytest.raises(PermissionError, match="any user"):
+        store["key"]
+
+
+@pytest.mark.posix
+def test_a_missing_directory_is_checked_again_at_once():
+    store = FileStreamProgramCache("cache")
+    os.rmdir("cache/cudalink-v1")
+    assert store.get("key") is None
+    os.mkdir("cache/cudalink-v1")
+    os.chmod("cache/cudalink-v1", 0o777)
+    with pytest.raises(PermissionError, match="any user"):
+        store.get("key")

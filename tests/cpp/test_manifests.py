@@ -46,8 +46,8 @@ def test_a_listed_header_that_is_gone():
     "change",
     [
         pytest.param(lambda: pathlib.Path("inc/a.h").write_text("edited"), id="a header is edited"),
-        pytest.param(lambda: touch("a.h"), id="a rival appears"),
-        pytest.param(lambda: os.unlink("inc/opt.h"), id="a probed file goes"),
+        pytest.param(lambda: touch("a.h"), id="a shadowing file appears"),
+        pytest.param(lambda: os.unlink("inc/opt.h"), id="a probed file is removed"),
     ],
 )
 def test_a_change_during_the_compile(change):
@@ -76,13 +76,13 @@ def test_folders_that_the_list_cannot_show(folder):
     assert "cannot be told from others" in observed(texts={f"{folder}/main.cu": b""}).why_uncacheable
 
 
-@pytest.mark.parametrize("rival", ["src/opt.h", "lib/opt.h", "inc/opt.h"])
-def test_a_quoted_probe_is_watched_in_every_folder(rival):
+@pytest.mark.parametrize("shadow", ["src/opt.h", "lib/opt.h", "inc/opt.h"])
+def test_a_quoted_probe_is_watched_in_every_folder(shadow):
     for path in ("src/main.cu", "lib/a.h", "inc/b.h"):
         touch(path)
     manifest = observed("lib/a.h", texts={"src/main.cu": b'__has_include("opt.h")'}, dirs=["inc"])
     assert manifest.first_change() is None
-    touch(rival)
+    touch(shadow)
     assert manifest.first_change()
 
 
@@ -94,7 +94,7 @@ def test_a_probe_for_an_absolute_path(tmp_path):
 
 @pytest.mark.posix
 @pytest.mark.parametrize(
-    ("listing", "dirs", "rival"),
+    ("listing", "dirs", "shadow"),
     [
         pytest.param(["inc/v.h"], ["inc"], "v.h", id="in the working directory, for a pre-include"),
         pytest.param(["lib/a.h", " inc/v.h"], ["inc"], "src/v.h", id="beside the main source"),
@@ -105,12 +105,12 @@ def test_a_probe_for_an_absolute_path(tmp_path):
         pytest.param(["inc/v.h"], ["lib", "inc/"], "lib/v.h", id="through a folder with a slash"),
     ],
 )
-def test_a_new_file_that_could_shadow_a_listed_one(listing, dirs, rival):
+def test_a_new_file_that_could_shadow_a_listed_header(listing, dirs, shadow):
     for path in ("src/main.cu", "lib/a.h", "inc/b.h", *listing):
         touch(path.strip())
     manifest = observed(*listing, texts={"src/main.cu": b""}, dirs=dirs)
     assert (manifest.why_uncacheable, manifest.first_change()) == (None, None)
-    touch(rival)
+    touch(shadow)
     assert manifest.first_change()
 
 

@@ -1,5 +1,11 @@
-"""What a build keeps in a store: a result, or the manifests that lead to results. docs/cache.md has the layout."""
+"""The bytes that a build keeps in a store: a result, or a list of manifests that lead to results.
 
+An entry is a short frame and then a body. The frame has a version, and a checksum that also covers the key. So damage,
+an entry under the wrong key and an entry of a later release all read as a miss, in any store. Bundles hold their
+results in the same format. docs/cache.md gives the layout byte by byte.
+"""
+
+import functools
 import struct
 from binascii import crc32
 from collections.abc import Sequence
@@ -9,76 +15,58 @@ from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, Result
 from cudalink.cpp.manifest import Manifest
 from cudalink.formats.text import pack_list, unpack_list
-from cudalink.nvcc import is_standard_header
-from cudalink.typing import CompilerBackendType
 
-# All versions have one layout. From 2, the writer had guards that the first release lacked. From 3, paths have roles.
-# From 4, a result that came through a PCH equals a plain compile's. From 5, skipping host code gives nvcc's result or
-# an error. From 6, a cubin comes with the kernels that use dynamic shared memory, if it does not show them itself.
+# The version that is written. All versions have the same layout, and differ in what their writer got right.
+# older_releases.py lists the differences.
 VERSION = 6
-# An entry before this version is also judged by `cudalink.cache.older`.
+# An entry before this version is served only if `older_releases.can_trust` agrees.
 TRUSTED_SINCE = 4
-_LIKE_NVCC_SINCE = 5
-_KNOWS_DYNAMIC_SHARED_SINCE = 6
+# An entry before this version is built again if `older_releases.is_superseded` says so.
+_UP_TO_DATE_SINCE = 6
 _READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)
 _MAGIC = b"CLKE"
 # The kind "S" is a result whose details end in a list of the kernels that use dynamic shared memory.
 _RESULT, _RESULT_WITH_DYNAMIC_SHARED, _MANIFESTS = b"R", b"S", b"M"
+# The frame: the magic bytes, the version, the kind, a zero, and the checksum.
 _FRAME = struct.Struct("<4sHcxI")
+# The start of a result's body: NVRTC's major and minor version, and the size of the code.
 _RESULT_HEAD = struct.Struct("<BBQ")
+
+# A front end asks for the same few builds again and again, and for a small entry, decoding is a large part of a hit.
+# So the latest small entries stay decoded. They are found by their bytes, so the store is still read at every hit.
+_LARGEST_REMEMBERED = 16 << 10
+_ENTRIES_REMEMBERED = 256
 
 
 class Entry(NamedTuple):
-    """It holds a `result`, or else packed `manifests` with the newest first."""
+    """A decoded entry, which has either a result or manifests.
+
+    Attributes:
+        version: The `VERSION` of the release that wrote the entry.
+        result: The stored result, or None if the entry is a list of manifests.
+        manifests: The packed manifests, newest first.
+    """
 
     version: int
     result: Result | None = None
     manifests: Sequence[bytes] = ()
 
 
-def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
-    """Detect a result of an earlier release that should be built again where that is possible.
-
-    A Kernel's signature that lacks the layouts of its structs counts, whatever the version of its entry.
-    """
-    if any(map(nvrtc.lacks_types, result.lowered)):
-        return True
-    return _may_differ_from_nvcc(version, job, manifest) or _lacks_dynamic_shared_users(version, job, result)
-
-
-def _lacks_dynamic_shared_users(version: int, job: Job, result: Result) -> bool:
-    """Detect a cubin of an earlier release with a kernel that may or may not use dynamic shared memory."""
-    if version >= _KNOWS_DYNAMIC_SHARED_SINCE or job.target != "cubin" or b".nv.shared." not in result.code:
-        return False
-    from cudalink.formats import launch_needs
-
-    return launch_needs.has_undecided_kernels(result.code)
-
-
-def _may_differ_from_nvcc(version: int, job: Job, manifest: Manifest | None) -> bool:
-    """Detect a result of an earlier release that skipped host code or read our standard headers.
-
-    Both have changed in ways that can alter the code. Every compile with `skip_host_code` counts, because a file with
-    no host code is now compiled differently too.
-    """
-    if version >= _LIKE_NVCC_SINCE or job.backend.kind is not CompilerBackendType.NVRTC:
-        return False
-    if job.settings.is_on("skip_host_code"):
-        return True
-    return manifest is not None and any(map(is_standard_header, manifest.files))
-
-
-def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
-    checksum = crc32(body, crc32(key + kind))
-    return _FRAME.pack(_MAGIC, version, kind, checksum)
+def decode(key: bytes, data: bytes) -> Entry | None:
+    """Return the entry in `data`, or None unless it is whole, has a known version and was written for `key`."""
+    if len(data) <= _LARGEST_REMEMBERED:
+        return _decode_remembering(key, bytes(data))
+    return _decode(key, data)
 
 
 def encode_manifests(key: bytes, manifests: Sequence[bytes]) -> bytes:
+    """Return the entry that holds a list of packed manifests under `key`."""
     body = pack_list(manifests)
     return _frame(key, VERSION, _MANIFESTS, body) + body
 
 
 def encode_result(key: bytes, result: Result) -> bytes:
+    """Return the entry that holds a result under `key`. The result's manifest is not part of it."""
     major, minor = result.release or (0, 0)
     body = _RESULT_HEAD.pack(major, minor, len(result.code)) + result.code
     kernels = b"" if result.kernels is None else _pack_names(result.kernels)
@@ -92,16 +80,22 @@ def encode_result(key: bytes, result: Result) -> bytes:
     return _frame(key, VERSION, kind, body) + body
 
 
-def _pack_names(names: Sequence[str]) -> bytes:
-    return pack_list([name.encode() for name in names])
+def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
+    """Detect a stored result that should be built again, if a compiler is there to build it.
+
+    That is a result that today's release would build differently, or a Kernel's signature that lacks the layouts of its
+    structs, whatever the version of its entry.
+    """
+    if result.lowered and any(map(nvrtc.lacks_types, result.lowered)):
+        return True
+    if version >= _UP_TO_DATE_SINCE:
+        return False
+    from cudalink.cache import older_releases
+
+    return older_releases.is_superseded(version, job, result, manifest)
 
 
-def _unpack_names(packed: bytes) -> tuple[str, ...]:
-    return tuple(name.decode() for name in unpack_list(packed))
-
-
-def decode(key: bytes, data: bytes) -> Entry | None:
-    """None for anything but a whole entry of a known version that was written for this key."""
+def _decode(key: bytes, data: bytes) -> Entry | None:
     if len(data) < _FRAME.size:
         return None
     _, version, kind, _ = _FRAME.unpack_from(data)
@@ -109,8 +103,11 @@ def decode(key: bytes, data: bytes) -> Entry | None:
     if version not in _READABLE_VERSIONS or not data.startswith(_frame(key, version, kind, body)):
         return None
     if kind == _MANIFESTS:
-        return Entry(version, manifests=unpack_list(body))
-    return Entry(version, result=_decode_result(kind, body))
+        return Entry(version, manifests=tuple(unpack_list(body)))
+    return Entry(version, _decode_result(kind, body))
+
+
+_decode_remembering = functools.lru_cache(_ENTRIES_REMEMBERED)(_decode)
 
 
 def _decode_result(kind: bytes, body: bytes) -> Result:
@@ -124,3 +121,17 @@ def _decode_result(kind: bytes, body: bytes) -> Result:
     kernels = _unpack_names(packed_kernels) if packed_kernels else None
     users = _unpack_names(lowered.pop()) if kind == _RESULT_WITH_DYNAMIC_SHARED else None
     return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release, dynamic_shared=users)
+
+
+def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
+    """Return the bytes that go before a body."""
+    checksum = crc32(body, crc32(key + kind))
+    return _FRAME.pack(_MAGIC, version, kind, checksum)
+
+
+def _pack_names(names: Sequence[str]) -> bytes:
+    return pack_list([name.encode() for name in names])
+
+
+def _unpack_names(packed: bytes) -> tuple[str, ...]:
+    return tuple(name.decode() for name in unpack_list(packed))

@@ -1,4 +1,13 @@
-"""One plan's entries in the tiers."""
+"""Finds the result of a plan in the stores, and writes it there after a miss.
+
+A result that read no header is stored directly under the plan's key. A result that read headers takes two entries:
+
+    the plan's key                  ->  a list of manifests, newest first
+    SHA-256 of the key + a manifest ->  the result that was built from the headers in that manifest
+
+A lookup serves the result of the first manifest that matches the disk. The list keeps earlier manifests too, so
+switching a header back to its earlier text finds the earlier result.
+"""
 
 import contextlib
 import functools
@@ -7,7 +16,7 @@ from collections.abc import Sequence
 
 from cudalink.backends.base import Result
 from cudalink.cache import base, entry
-from cudalink.cache.base import Tier
+from cudalink.cache.base import BuildKey, ProgramCacheResource, guarded, write_guarded
 from cudalink.cache.key import Roots, circumstances_of, exact_key_of, key_of, literal_key_of
 from cudalink.cpp.manifest import Manifest
 from cudalink.plans import Plan
@@ -16,76 +25,111 @@ _MANIFESTS_KEPT = 32
 
 
 class Lookup:
-    """Finds and stores the result of one plan.
+    """The entries of one plan in a list of stores. No method fails because a store does.
 
-    `changed_header` is a header that kept an entry from being served. `found_outdated` means that an entry of an
-    earlier release was passed over.
+    Attributes:
+        plan: The plan whose result is wanted.
+        stores: The stores, in the order in which they are asked.
+        circumstances: The library builds and the working directory that went into the key.
+        key: The plan's cache key.
+        changed_header: After `find`, a header that kept an entry from being served, if there was such a header.
+        found_outdated: After `find`, whether it passed over an entry that an earlier release may have got wrong.
     """
 
-    def __init__(self, plan: Plan, stores: Sequence[Tier]) -> None:
+    changed_header: str | None = None
+    found_outdated = False
+
+    def __init__(self, plan: Plan, stores: Sequence[ProgramCacheResource]) -> None:
         self.plan = plan
         self.stores = stores
         self.circumstances = circumstances_of(plan.job)
         self.key = key_of(plan, self.circumstances)
-        self.changed_header: str | None = None
-        self.found_outdated = False
+
+    def find(self, *, with_older_keys: bool = True) -> Result | None:
+        """Return the first stored result whose headers are unchanged, or None.
+
+        A hit is counted, and is copied into the stores that come before the store that had it. A miss is not counted,
+        because the caller looks again once it has the lock. `with_older_keys` also tries the key that 0.1.0 used.
+        """
+        missed: list[ProgramCacheResource] = []
+        for store in self.stores:
+            result = self._find_under(store, self.key)
+            if result is None and with_older_keys:
+                result = self._find_under(store, literal_key_of(self.plan))
+            if result is not None:
+                store._count_lookup(True)
+                for earlier in missed:
+                    earlier._count_lookup(False)
+                    self.write(earlier, result)
+                return result
+            missed.append(store)
+        return None
+
+    def count_miss(self) -> None:
+        """Add one to the `misses` of every store."""
+        for store in self.stores:
+            store._count_lookup(False)
+
+    def lock(self, wait: float | None) -> contextlib.AbstractContextManager[None]:
+        """Return a lock that keeps others from building the same plan. After `wait` seconds, it lets the caller in."""
+        return base.exclusive(self.stores, self.key, wait)
+
+    @property
+    def has_disk_store(self) -> bool:
+        return any(store._is_disk_cache for store in self.stores)
+
+    def write(self, store: ProgramCacheResource, result: Result) -> bool:
+        """Write the plan's result to a store, and return whether that succeeded."""
+        if result.log:
+            result = result._replace(log=self._roots.shorten_log(result.log))
+        manifest = result.manifest
+        if manifest is None or not (manifest.files or manifest.searched):
+            return write_guarded(store, self.key, entry.encode_result(self.key, result))
+        # Shortening a manifest reads the user's headers, which may be gone by now.
+        with contextlib.suppress(OSError):
+            packed = self._roots.shorten(manifest).pack()
+            count = _write_with_manifest(store, self.key, packed, result)
+            # Programs that differ only in their folders share a key, and may push each other's manifests out of its
+            # list. So once the list overflows, each program also gets a list under a key that has its folders in it.
+            if count > _MANIFESTS_KEPT and (exact_key := exact_key_of(self.plan)) != self.key:
+                _write_with_manifest(store, exact_key, packed, result)
+            return count > 0
+        return False
 
     @functools.cached_property
     def _roots(self) -> Roots:
         return Roots(self.plan.job)
 
-    @property
-    def has_disk_store(self) -> bool:
-        return any(tier.is_on_disk for tier in self.stores)
-
-    def lock(self, wait: float | None) -> contextlib.AbstractContextManager[None]:
-        return base.exclusive(self.stores, self.key, wait)
-
-    def count_miss(self) -> None:
-        for tier in self.stores:
-            tier.count(hit=False)
-
-    def find(self, *, with_older_keys: bool = True) -> Result | None:
-        """The first stored result whose headers are unchanged. It is copied into the tiers above its own."""
-        for level, tier in enumerate(self.stores):
-            result = self._find_under(tier, self.key)
-            if result is None and with_older_keys:
-                # This is the key that 0.1.0 gave the plan.
-                result = self._find_under(tier, literal_key_of(self.plan))
-            if result is not None:
-                tier.count(hit=True)
-                for above in self.stores[:level]:
-                    above.count(hit=False)
-                    self.write(above, result)
-                return result
-        return None
-
-    def _find_under(self, tier: Tier, key: bytes) -> Result | None:
-        found = _read(tier, key)
+    def _find_under(self, store: ProgramCacheResource, key: bytes) -> Result | None:
+        """Return the result that one key leads to in one store, directly or through a manifest."""
+        found = _read_entry(store, key)
         if found is None:
             return None
         if found.result is not None:
-            return self._served(found, None)
-        result = self._follow(tier, key, found.manifests)
+            return self._result_to_serve(found, None)
+        result = self._follow_manifests(store, key, found.manifests)
         if result is None and len(found.manifests) == _MANIFESTS_KEPT and key == self.key:
-            exact = exact_key_of(self.plan)
-            crowded_out = _read(tier, exact)
-            return self._follow(tier, exact, crowded_out.manifests if crowded_out else ())
+            # The list is full, so `write` may have started another.
+            exact_key = exact_key_of(self.plan)
+            if overflow := _read_entry(store, exact_key):
+                return self._follow_manifests(store, exact_key, overflow.manifests)
         return result
 
-    def _follow(self, tier: Tier, key: bytes, manifests: Sequence[bytes]) -> Result | None:
+    def _follow_manifests(self, store: ProgramCacheResource, key: bytes, manifests: Sequence[bytes]) -> Result | None:
+        """Return the result of the first manifest that matches the disk and whose result can be served."""
         digests: dict[str, bytes] = {}
         for packed in manifests:
             manifest, changed = self._roots.check(packed, digests)
             if changed is not None:
                 self.changed_header = self.changed_header or changed
                 continue
-            found = _read(tier, _result_key(key, packed))
-            if found and (result := self._served(found, manifest)):
+            found = _read_entry(store, _result_key(key, packed))
+            if found and (result := self._result_to_serve(found, manifest)):
                 return result._replace(manifest=manifest)
         return None
 
-    def _served(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
+    def _result_to_serve(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
+        """Return an entry's result with the log that a build would give now, or None if it has to be built again."""
         result = found.result
         if result is None:
             return None
@@ -104,38 +148,25 @@ class Lookup:
             return None
         return result._replace(log=older_releases.log_with_remarks(job, result._replace(manifest=manifest)))
 
-    def write(self, tier: Tier, result: Result) -> bool:
-        """Returns whether the result was stored."""
-        if result.log:
-            result = result._replace(log=self._roots.shorten_log(result.log))
-        manifest = result.manifest
-        if manifest is None or not (manifest.files or manifest.searched):
-            return base.write(tier, self.key, entry.encode_result(self.key, result))
-        # A header can be gone by now.
-        with contextlib.suppress(OSError):
-            packed = self._roots.shorten(manifest).pack()
-            count = _add_to_list(tier, self.key, packed, result)
-            # Programs that differ only in their folders share a key. Once they crowd it, each gets its own as well.
-            if count > _MANIFESTS_KEPT and (exact := exact_key_of(self.plan)) != self.key:
-                _add_to_list(tier, exact, packed, result)
-            return count > 0
-        return False
 
-
-def _read(tier: Tier, key: bytes) -> entry.Entry | None:
-    data = base.read(tier, key)
+def _read_entry(store: ProgramCacheResource, key: bytes) -> entry.Entry | None:
+    """Return the entry under a key, or None if it is absent or damaged, or if the store fails."""
+    data = guarded(store, "read", store.get, BuildKey(key))
     return None if data is None else entry.decode(key, data)
 
 
-def _add_to_list(tier: Tier, key: bytes, packed: bytes, result: Result) -> int:
-    """Returns how many manifests the key would have with no limit, or 0 if the store failed."""
+def _write_with_manifest(store: ProgramCacheResource, key: bytes, packed: bytes, result: Result) -> int:
+    """Store a result, and put its manifest first in the key's list.
+
+    Return how long the list would be with no limit, or 0 if the result could not be stored.
+    """
     result_key = _result_key(key, packed)
-    if not base.write(tier, result_key, entry.encode_result(result_key, result)):
+    if not write_guarded(store, result_key, entry.encode_result(result_key, result)):
         return 0
     manifests = [packed]
-    if earlier := _read(tier, key):
+    if earlier := _read_entry(store, key):
         manifests += [other for other in earlier.manifests if other != packed]
-    base.write(tier, key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
+    write_guarded(store, key, entry.encode_manifests(key, manifests[:_MANIFESTS_KEPT]))
     return len(manifests)
 
 

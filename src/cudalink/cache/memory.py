@@ -1,13 +1,36 @@
-"""The store that lives in one process."""
+"""The store that lives in the memory of one process."""
 
+import functools
 import threading
 from collections import OrderedDict
+from typing import Any, SupportsIndex
 
-from cudalink.cache.base import CountingTier, ProgramCacheResource, Tier, Value, check_cap, key_bytes, value_bytes
+from cudalink.cache.base import BuildKey, ProgramCacheResource, Value, check_cap, key_bytes, value_bytes
 
 
 class InMemoryProgramCache(ProgramCacheResource):
-    """Keeps entries in memory, dropping the least recently used once their values exceed `max_size_bytes`."""
+    """A cache that keeps its entries in memory. Threads may share it.
+
+    A pickle holds the argument and no entries, so another process gets an empty cache of its own.
+
+    Args:
+        max_size_bytes: The most bytes that the values may take together, or None for no limit. Past the limit, the
+            least recently used entries are removed. A value that is larger than the limit is not stored.
+
+    Raises:
+        InputError: If `max_size_bytes` is not positive.
+
+    Example:
+        >>> cache = InMemoryProgramCache(max_size_bytes=1 << 20)
+        >>> program = Program("__global__ void k() {}", "c++", ProgramOptions(arch="sm_80"))
+        >>> program.compile("ptx", cache=cache).code == program.compile("ptx", cache=cache).code
+        True
+        >>> cache.hits, cache.misses
+        (1, 1)
+    """
+
+    # A pickle names the class by its public home, so that this file is free to move.
+    __module__ = "cudalink.utils"
 
     def __init__(self, *, max_size_bytes: int | None = None) -> None:
         self._cap = check_cap(max_size_bytes)
@@ -16,12 +39,19 @@ class InMemoryProgramCache(ProgramCacheResource):
         self._size = 0
         self._lock = threading.Lock()
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A subclass may take other arguments, so it is pickled in Python's usual way.
+        if type(self) is not InMemoryProgramCache:
+            return super().__reduce_ex__(protocol)
+        return functools.partial(InMemoryProgramCache, max_size_bytes=self._cap), ()
+
     def __getitem__(self, key: bytes | str) -> bytes:
-        name = key_bytes(key)
+        name = key if isinstance(key, BuildKey) else key_bytes(key)
         with self._lock:
-            if (value := self._entries.get(name)) is not None:
+            value = self._entries.get(name)
+            if value is not None:
                 self._entries.move_to_end(name)
-        return self._found(key, value)
+        return self._finish_getitem(key, value)
 
     def __setitem__(self, key: bytes | str, value: Value) -> None:
         name = key_bytes(key)
@@ -43,20 +73,14 @@ class InMemoryProgramCache(ProgramCacheResource):
         return len(self._entries)
 
     def clear(self) -> None:
+        """Remove every entry."""
         with self._lock:
             self._entries.clear()
             self._notes.clear()
             self._size = 0
 
-    def _as_cudalink_tier(self) -> Tier:
-        return _MemoryTier(self)
+    def _read_build_notes(self, bucket: str) -> bytes:
+        return self._notes.get(bucket, b"")
 
-
-class _MemoryTier(CountingTier):
-    store: InMemoryProgramCache
-
-    def read_notes(self, shelf: str) -> bytes:
-        return self.store._notes.get(shelf, b"")
-
-    def write_notes(self, shelf: str, notes: bytes) -> None:
-        self.store._notes[shelf] = notes
+    def _write_build_notes(self, bucket: str, notes: bytes) -> None:
+        self._notes[bucket] = notes

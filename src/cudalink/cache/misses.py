@@ -1,15 +1,20 @@
-"""What a miss does with the cache: it says why the build has to run, and stores the result."""
+"""What a miss does with the cache: it says why the build has to run, and then stores the result.
+
+A key is a hash, so it cannot show why it differs from another key. To explain misses, each build therefore also leaves
+a short `Note` of what it was asked. A later miss compares its own note with the notes on the same source, and can say,
+for example, "the option -DN=2 is new". A store keeps its notes apart from its entries, in 256 buckets of limited size.
+Losing notes loses nothing but explanations. Bundles hold the same notes.
+"""
 
 from __future__ import annotations
 
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.backends.base import Result
-from cudalink.cache.base import Tier, guarded
+from cudalink.cache.base import ProgramCacheResource, guarded
 from cudalink.cache.key import (
     Asked,
     asked_of,
@@ -20,23 +25,77 @@ from cudalink.cache.key import (
     portable_name,
     toolchain_of,
 )
-from cudalink.cache.lookup import Lookup
 from cudalink.errors import ForbiddenMiss, InputError, warn
 from cudalink.formats.source import Source
 from cudalink.plans import Plan
 
-# Short notes on what was built, from which a later miss can tell what changed.
-#
-# A store keeps them apart from its entries, on a fixed number of shelves. Losing them loses nothing but explanations.
+if TYPE_CHECKING:
+    from logging import Logger
 
+    from cudalink.cache.lookup import Lookup
+
+# Sources of these kinds come along with the main source: headers in memory, and libraries that are linked on demand.
 _COMPANIONS = ("header", "lazy")
-_KEPT_ON_A_SHELF = 32
+_NOTES_IN_A_BUCKET = 32
 _LONGEST_NOTE = 8192
 NEVER_BUILT = "nothing was built from this source or these inputs, so they are new or have been edited"
 
 
+def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -> None:
+    """Log a miss of the build `name`, and warn or raise if CUDALINK_ON_MISS asks for that.
+
+    `explain` returns the reason for the miss. That takes time, so it is called only if the message will be seen.
+    Without `is_cache_on`, nobody expected a hit, so the miss is reported only to CUDALINK_ON_MISS.
+    """
+    policy = os.environ.get("CUDALINK_ON_MISS", "").strip().lower()
+    if policy not in ("", "warn", "error"):
+        raise InputError(f"CUDALINK_ON_MISS={policy!r} must be 'warn' or 'error'.")
+    if not policy and not (is_cache_on and _is_debug_log_on()):
+        return
+    message = f"'{name}' is a cache miss: {explain()}."
+    _logger().debug("%s", message)
+    if policy == "warn":
+        warn(message)
+    elif policy == "error":
+        raise ForbiddenMiss(f"{message} CUDALINK_ON_MISS=error forbids building it.")
+
+
+def explain(lookup: Lookup) -> str:
+    """Return the reason why `lookup.find()` found nothing."""
+    if lookup.found_outdated:
+        return "an earlier release built it, and may have got it wrong"
+    if header := lookup.changed_header:
+        return f"the header '{header}' has changed, or has come or gone"
+    wanted = _note_of_plan(lookup.plan)
+    lines = [line for store in lookup.stores for line in _read_bucket(store, wanted)]
+    return difference(wanted, filter(None, map(Note.from_json, lines)))
+
+
+def save(lookup: Lookup, result: Result) -> None:
+    """Write a new result to every store of the lookup, or log why the result must not be cached."""
+    reason = result.manifest and result.manifest.why_uncacheable
+    if circumstances_of(lookup.plan.job) != lookup.circumstances:
+        reason = "the library or the working directory changed during the build"
+    if reason:
+        _logger().debug("'%s' is not cached: %s", lookup.plan.job.name, reason)
+        return
+    for store in lookup.stores:
+        if lookup.write(store, result):
+            _add_note(store, _note_of_plan(lookup.plan))
+
+
 class Note(NamedTuple):
-    """`family` is equal for builds of one source, or of one set of inputs. `facts` is all else that was asked."""
+    """What one build was asked, in a form that can be compared with another build and shown to the user.
+
+    Attributes:
+        family: A digest that is the same for all builds of one source, or of one set of link inputs.
+        kind: The backend, such as NVRTC.
+        target: The kind of output, such as "cubin".
+        names: The names of the source or of the inputs.
+        facts: All else that was asked, as phrases such as "the option -DN=2".
+        toolchain: The builds of the libraries. It is empty where they do not matter.
+        paths: A digest that covers the paths, for a build whose debug information records them.
+    """
 
     family: str
     kind: str
@@ -46,11 +105,17 @@ class Note(NamedTuple):
     toolchain: list[str]
     paths: str = ""
 
+    @property
+    def bucket(self) -> str:
+        """Return which of a store's 256 buckets the note belongs in. A family always shares a bucket."""
+        return self.family[:2]
+
     def as_json(self) -> str:
         return json.dumps(self._asdict(), sort_keys=True)
 
     @staticmethod
     def from_json(text: str | bytes) -> Note | None:
+        """Return the note in a line of JSON, or None if the line is damaged."""
         try:
             return Note(**json.loads(text))
         except (ValueError, TypeError):
@@ -58,10 +123,12 @@ class Note(NamedTuple):
 
 
 def family_of(sources: Iterable[Source]) -> str:
+    """Return the digest that all builds of these sources share, whatever their options, names and order."""
     return digest_of("family", sorted(source.data for source in sources if source.kind not in _COMPANIONS)).hex()[:16]
 
 
 def note_of(asked: Asked, toolchain: list[str]) -> Note:
+    """Return the note on a build that was asked this, and that this toolchain answers."""
     names = [portable_name(source) for source in asked.sources if source.kind not in _COMPANIONS]
     facts = [f"the option {flag}" for flag in asked.flags]
     facts += [f"the name expression {text.decode('utf-8', 'replace')}" for text in asked.expressions]
@@ -71,31 +138,8 @@ def note_of(asked: Asked, toolchain: list[str]) -> Note:
     return Note(family_of(asked.sources), str(asked.kind), asked.target, names, facts, toolchain)
 
 
-def _note_of_plan(plan: Plan) -> Note:
-    paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
-    return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
-
-
-def add(tier: Tier, plan: Plan) -> None:
-    note = _note_of_plan(plan)
-    line = note.as_json().encode()
-    if len(line) <= _LONGEST_NOTE:
-        kept = list(dict.fromkeys([line, *_shelf_of(note, tier)]))[:_KEPT_ON_A_SHELF]
-        guarded(tier, "written", lambda: tier.write_notes(note.family[:2], b"\n".join(kept)))
-
-
-def _shelf_of(note: Note, tier: Tier) -> list[bytes]:
-    return (guarded(tier, "read", lambda: tier.read_notes(note.family[:2])) or b"").splitlines()
-
-
-def explain_from_notes(tiers: Iterable[Tier], plan: Plan) -> str:
-    wanted = _note_of_plan(plan)
-    lines = [line for tier in tiers for line in _shelf_of(wanted, tier)]
-    return difference(wanted, filter(None, map(Note.from_json, lines)))
-
-
 def difference(wanted: Note, known: Iterable[Note]) -> str:
-    """What tells a build from the nearest one that is known."""
+    """Describe how the `wanted` build differs from the most similar of the `known` builds of its family."""
     candidates = [_differences(wanted, note) for note in known if note.family == wanted.family]
     if not candidates:
         return NEVER_BUILT
@@ -104,6 +148,7 @@ def difference(wanted: Note, known: Iterable[Note]) -> str:
 
 
 def _differences(now: Note, then: Note) -> list[str]:
+    """Return a phrase for each way in which a build differs from an earlier build."""
     found = [f"{fact} is new" for fact in now.facts if fact not in then.facts]
     found += [f"{fact} is gone" for fact in then.facts if fact not in now.facts]
     if not found and now.facts != then.facts:
@@ -119,41 +164,33 @@ def _differences(now: Note, then: Note) -> list[str]:
     return found
 
 
-# What a miss does with the cache: it says why the build has to run, and stores the result.
-
-_log = logging.getLogger("cudalink.cache")
-
-
-def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -> None:
-    """Tell the debug log, and do as CUDALINK_ON_MISS asks. `explain` is called only if somebody listens."""
-    policy = os.environ.get("CUDALINK_ON_MISS", "").strip().lower()
-    if policy not in ("", "warn", "error"):
-        raise InputError(f"CUDALINK_ON_MISS={policy!r} must be 'warn' or 'error'.")
-    if not policy and not (is_cache_on and _log.isEnabledFor(logging.DEBUG)):
-        return
-    message = f"'{name}' is a cache miss: {explain()}."
-    _log.debug("%s", message)
-    if policy == "warn":
-        warn(message)
-    elif policy == "error":
-        raise ForbiddenMiss(f"{message} CUDALINK_ON_MISS=error forbids building it.")
+def _note_of_plan(plan: Plan) -> Note:
+    paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
+    return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
 
 
-def explain(lookup: Lookup) -> str:
-    if lookup.found_outdated:
-        return "an earlier release built it, and may have got it wrong"
-    if header := lookup.changed_header:
-        return f"the header '{header}' has changed, or has come or gone"
-    return explain_from_notes(lookup.stores, lookup.plan)
+def _add_note(store: ProgramCacheResource, note: Note) -> None:
+    """Put a note first in its bucket, which pushes the oldest note out of a full bucket."""
+    line = note.as_json().encode()
+    if len(line) <= _LONGEST_NOTE:
+        kept = list(dict.fromkeys([line, *_read_bucket(store, note)]))[:_NOTES_IN_A_BUCKET]
+        guarded(store, "written", store._write_build_notes, note.bucket, b"\n".join(kept))
 
 
-def save(lookup: Lookup, result: Result) -> None:
-    reason = result.manifest and result.manifest.why_uncacheable
-    if circumstances_of(lookup.plan.job) != lookup.circumstances:
-        reason = "the library or the working directory changed during the build"
-    if reason:
-        _log.debug("'%s' is not cached: %s", lookup.plan.job.name, reason)
-        return
-    for tier in lookup.stores:
-        if lookup.write(tier, result):
-            add(tier, lookup.plan)
+def _read_bucket(store: ProgramCacheResource, note: Note) -> list[bytes]:
+    """Return the stored notes that share a bucket with `note`, as lines of JSON."""
+    notes = guarded(store, "read", store._read_build_notes, note.bucket)
+    return notes.splitlines() if notes else []
+
+
+def _logger() -> Logger:
+    # A bundle's hit imports this module for its notes, and should not wait for `logging`.
+    import logging
+
+    return logging.getLogger("cudalink.cache")
+
+
+def _is_debug_log_on() -> bool:
+    import logging
+
+    return _logger().isEnabledFor(logging.DEBUG)

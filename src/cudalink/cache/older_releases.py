@@ -1,4 +1,17 @@
-"""What earlier releases stored: how they spelled some requests, and which of their results are right."""
+"""All the code that exists only to read what earlier releases of cudalink stored, in caches and in bundles.
+
+It answers two questions. Under which request did an earlier release record this build? And is the result that an
+earlier release stored still right? The second goes by the version of the entry:
+
+- 1: written by 0.1.0.
+- 2: the writer had guards against uncacheable sources that 0.1.0 lacked.
+- 3: paths are stored by their roles. Written by 0.2.0.
+- 4: a result that came through a PCH equals that of a plain compile. Written by 0.3.0.
+- 5: skipping host code gives nvcc's result or an error.
+- 6: a cubin comes with the list of its kernels that use dynamic shared memory, if it does not show them itself.
+
+The keys of 0.1.0 are `key.literal_key_of`, which today's keys are also made from.
+"""
 
 import os
 import re
@@ -8,17 +21,19 @@ from cudalink.backends.base import Job, Result
 from cudalink.cache.key import is_in_a_directive
 from cudalink.cpp import lexer
 from cudalink.cpp.manifest import Manifest
-from cudalink.cpp.observe import why_unlistable
-from cudalink.cpp.scan import scan
 from cudalink.files import read_or_empty
 from cudalink.formats.image import images_of
 from cudalink.formats.source import Origin
+from cudalink.nvcc import is_standard_header
 from cudalink.plans import Request, inherit
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest
 from cudalink.toolchain import process
 from cudalink.typing import CompilerBackendType
 
+_LIKE_NVCC_SINCE = 5
+_KNOWS_DYNAMIC_SHARED_SINCE = 6
+# These flags of ptxas ask for its report.
 _ASKS_FOR_A_REPORT = {"v", "verbose"}
 # These say when 0.2.0 used a PCH, so they must never change.
 _PCH_SINCE = (12, 9)
@@ -29,7 +44,7 @@ _INCLUDE = rb'include[ \t]*+([<"])([^<>"\n\0]++)'
 
 
 def as_recorded_by_0_2(request: Request) -> Request | None:
-    """The request that a bundle of 0.2.0 has in this one's place, if that differs."""
+    """Return the request that a bundle of 0.2.0 has in place of this request, or None if they are the same."""
     if isinstance(request, LinkRequest):
         return _without_inherited_ptxas_options(request)
     if isinstance(request, CompileRequest):
@@ -52,31 +67,13 @@ def as_recorded_by_0_3(request: Request) -> Request | None:
     return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
 
 
-def _without_newer_options(request: CompileRequest) -> CompileRequest | None:
-    """The command line of 0.2.0 skipped no host code, and dropped -Xcudafe --diag_suppress, which changes no code."""
-    settings = request.inputs.settings
-    flags = settings.fields.get("extra_flags", ())
-    kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
-    if kept == flags and not settings.is_on("skip_host_code"):
-        return None
-    settings = settings.without("skip_host_code").with_fields(extra_flags=kept)
-    return request._replace(inputs=request.inputs._replace(settings=settings))
-
-
-def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:
-    sources = []
-    for source in request.inputs.sources:
-        origins = [origin._replace(options=dict(origin.options)) for origin in source.origins]
-        for origin in origins:
-            origin.options.pop("ptxas_options", None)
-        sources.append(source._replace(origins=tuple(origins)))
-    if all(new.origins == old.origins for new, old in zip(sources, request.inputs.sources, strict=True)):
-        return None
-    return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
+def is_superseded(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
+    """Detect a result of version 5 or earlier that today's release would build differently, or know more about."""
+    return _may_differ_from_nvcc(version, job, manifest) or _lacks_dynamic_shared_users(version, job, result)
 
 
 def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
-    """Check whether the result in an entry of 0.1.0 or 0.2.0 is what a build would give now."""
+    """Return whether the result in an entry of 0.1.0 or 0.2.0 is what a build would give now."""
     if version == 1 and not _first_release_was_right(job, result):
         return False
     if job.backend.kind is not CompilerBackendType.NVRTC:
@@ -87,10 +84,14 @@ def can_trust(version: int, job: Job, result: Result, manifest: Manifest | None)
     for path in manifest.files if manifest else ():
         if not nvrtc.is_toolkit_header(path, job):
             texts[f"{path} (on disk)"] = read_or_empty(path)
-    # Version 3 took a header in such a folder for a package's, however it was reached.
+    # 0.2.0 took any header in a folder such as site-packages to move with its package, even if an include had
+    # reached it from an outer folder.
     if version > 1 and is_in_a_directive(b"-packages", texts.values()):
         return False
-    # The toolkit's own headers pass today's guards.
+    # A bundle's hit imports this module, and seldom needs the scan.
+    from cudalink.cpp.scan import scan
+
+    # The toolkit's own headers are left out, because they pass today's guards. They define this macro.
     return scan(texts, frozenset([b"_CCCL_HAS_INCLUDE"])).why_uncacheable is None
 
 
@@ -103,8 +104,58 @@ def log_with_remarks(job: Job, result: Result) -> str:
     return remarks.added_to(result, job).log
 
 
+def _without_newer_options(request: CompileRequest) -> CompileRequest | None:
+    """Return a compile as the command line of 0.2.0 asked for it, or None if that is the same.
+
+    That command line skipped no host code, and dropped ``-Xcudafe --diag_suppress``, which changes no code.
+    """
+    settings = request.inputs.settings
+    flags = settings.fields.get("extra_flags", ())
+    kept = tuple(flag for flag in flags if not flag.startswith("-Xcudafe=--diag_suppress"))
+    if kept == flags and not settings.is_on("skip_host_code"):
+        return None
+    settings = settings.without("skip_host_code").with_fields(extra_flags=kept)
+    return request._replace(inputs=request.inputs._replace(settings=settings))
+
+
+def _without_inherited_ptxas_options(request: LinkRequest) -> LinkRequest | None:
+    """Return a link without the ptxas_options of its inputs, which 0.2.0 lost, or None if they have none."""
+    sources = []
+    for source in request.inputs.sources:
+        origins = [origin._replace(options=dict(origin.options)) for origin in source.origins]
+        for origin in origins:
+            origin.options.pop("ptxas_options", None)
+        sources.append(source._replace(origins=tuple(origins)))
+    if all(new.origins == old.origins for new, old in zip(sources, request.inputs.sources, strict=True)):
+        return None
+    return request._replace(inputs=request.inputs._replace(sources=tuple(sources)))
+
+
+def _may_differ_from_nvcc(version: int, job: Job, manifest: Manifest | None) -> bool:
+    """Detect a result of an earlier release that skipped host code or read our standard headers.
+
+    Both have changed in ways that can alter the code. Every compile with `skip_host_code` counts, because a file with
+    no host code is now compiled differently too.
+    """
+    if version >= _LIKE_NVCC_SINCE or job.backend.kind is not CompilerBackendType.NVRTC:
+        return False
+    if job.settings.is_on("skip_host_code"):
+        return True
+    return manifest is not None and any(map(is_standard_header, manifest.files))
+
+
+def _lacks_dynamic_shared_users(version: int, job: Job, result: Result) -> bool:
+    """Detect a cubin of an earlier release with a kernel that may or may not use dynamic shared memory."""
+    if version >= _KNOWS_DYNAMIC_SHARED_SINCE or job.target != "cubin" or b".nv.shared." not in result.code:
+        return False
+    from cudalink.formats import launch_needs
+
+    return launch_needs.has_undecided_kernels(result.code)
+
+
 def _first_release_was_right(job: Job, result: Result) -> bool:
-    # It left tile kernels out.
+    """Return whether a build avoids all the known faults of 0.1.0."""
+    # 0.1.0 left tile kernels out.
     if job.settings.is_on("tile"):
         return False
     if job.target == "cubin" and process.has_decimal_comma():
@@ -112,15 +163,23 @@ def _first_release_was_right(job: Job, result: Result) -> bool:
     ptxas_flags = inherit.read(job.settings.texts("ptxas_options"))
     if job.target == "cubin" and not result.log and not _ASKS_FOR_A_REPORT.isdisjoint(ptxas_flags):
         return False
+    from cudalink.cpp.observe import why_unlistable
+
     paths = [*job.settings.texts("include_path"), *job.settings.texts("pre_include"), job.sources[0].name]
     return not (job.reads_headers and (why_unlistable(paths) or any(path != path.rstrip() for path in paths)))
 
 
 def _may_have_had_a_pch(job: Job) -> bool:
-    """0.2.0 made one where the leading includes seemed heavy. It followed them in the text, and heeded no ``#if``."""
+    """Return whether 0.2.0 may have compiled a job through a PCH, which could change the result.
+
+    0.2.0 made a PCH where the leading includes seemed heavy. This repeats its estimate, which followed the includes in
+    the text and ignored every ``#if``.
+    """
     main = job.sources[0]
     leading = b"\n".join(
-        b"include " + one.operand for one in lexer.leading_directives(main.data) if one.name == b"include"
+        b"include " + directive.operand
+        for directive in lexer.leading_directives(main.data)
+        if directive.name == b"include"
     )
     names = [os.fsdecode(name) for _, name in re.findall(_INCLUDE, leading)]
     if not names:
@@ -136,8 +195,8 @@ def _may_have_had_a_pch(job: Job) -> bool:
 
     pending = [find(name) for name in job.settings.texts("pre_include")]
     for name in names:
-        twin = None if name in _C_HEADERS else find(f"cuda/std/{name}")
-        pending.append(find(name, os.path.dirname(main.name)) or twin)
+        cccl_header = None if name in _C_HEADERS else find(f"cuda/std/{name}")
+        pending.append(find(name, os.path.dirname(main.name)) or cccl_header)
     seen: set[str] = set()
     users_bytes = 0
     while pending and len(seen) < _HEAVY_FILES and users_bytes < _HEAVY_BYTES:

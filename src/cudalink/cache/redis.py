@@ -1,6 +1,12 @@
-"""The store that is a Redis server or cluster, for many machines at once."""
+"""The store that is a Redis server or cluster, so that a fleet of machines builds each kernel once.
+
+A key on the server is ``PREFIXv1:KIND:HEX``, where the kind is entry, notes or lock. The URL may hold a password, so no
+message or repr here shows the URL as it was given. This file does not import redis-py: redis_client.py does, when the
+store first connects. docs/redis.md is the guide for users.
+"""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
@@ -8,27 +14,49 @@ import threading
 import time
 import urllib.parse
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
-from cudalink.cache.base import CountingTier, Lock, ProgramCacheResource, Tier, Value, key_bytes, value_bytes
+from cudalink.cache.base import BuildLock, ProgramCacheResource, Value, key_bytes, value_bytes
 from cudalink.errors import InputError, ToolchainError
 from cudalink.toolchain.wheels import install_extra_command
 
-SCHEMES = ("redis", "rediss", "unix")
+_SCHEMES = ("redis", "rediss", "unix")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
 _BAD_URL = "A Redis URL looks like redis://user:password@host:6379/0. Percent-encode any / ? # or @ in the password."
 
 
 class RedisProgramCache(ProgramCacheResource):
-    """Keeps entries on the server at `url`, under keys that start with `prefix`. It needs the redis extra.
+    """A cache that keeps its entries on a Redis server or cluster. It needs the ``redis`` extra.
 
-    Machines that miss together wait for one of them. With `ttl`, an entry expires that many seconds after it is
-    written. With `read_only`, builds write nothing. `timeout` is in seconds, for connecting and for each reply.
-    The URL can set these too, as in ``redis://host/0?ttl=86400&read_only=1``. For a cluster, give any node's URL.
+    Machines that miss the same entry wait for one of them to build it. The store connects when it is first used. If the
+    server fails, a build warns once and goes on without it, and other uses raise OSError.
+
+    The URL's query can give the settings too, as in ``redis://host/0?ttl=86400&read_only=1``, and wins over the
+    arguments. No message or repr shows the password. A pickle holds only the arguments, and so it does hold the
+    password, which the copy needs in order to connect.
+
+    Args:
+        url: ``redis://user:password@host:6379/0``, ``rediss://`` for TLS, or ``unix://``. For a cluster, give the URL
+            of any node.
+        prefix: The start of every key on the server.
+        ttl: The seconds after which an entry expires, counted from when it is written, or None for never.
+        read_only: If true, builds write nothing and take no lock, and other changes raise InputError.
+        timeout: The seconds to wait for a connection, and for each reply.
+
+    Raises:
+        InputError: If the URL or a setting is not valid.
+        ToolchainError: If redis-py is not installed.
+
+    Example:
+        >>> cache = RedisProgramCache("redis://:secret@cache.example:6379/0", ttl=86400)  # doctest: +SKIP
+        >>> set_default_cache(["kernels", cache])  # doctest: +SKIP
     """
 
-    # No pickle holds this attribute.
+    # A pickle names the class by its public home, so that this file is free to move.
+    __module__ = "cudalink.utils"
+
+    # The redis-py client, once the store has connected. No pickle holds it.
     _client: Any = None
 
     def __init__(
@@ -42,70 +70,41 @@ class RedisProgramCache(ProgramCacheResource):
     ) -> None:
         if importlib.util.find_spec("redis") is None:
             raise ToolchainError(f"A Redis cache needs redis-py. Install it with: {install_extra_command('redis')}")
-        parts = _split(url)
+        parts = _split_url(url)
         query = dict(urllib.parse.parse_qsl(parts.query))
         self._prefix = query.pop("prefix", prefix)
-        self._ttl = _seconds("ttl", query.pop("ttl", ttl))
-        self._timeout = _seconds("timeout", query.pop("timeout", timeout))
-        self._is_read_only = _is_read_only(parts.query, read_only)
+        self._ttl = _read_seconds("ttl", query.pop("ttl", ttl))
+        self._timeout = _read_seconds("timeout", query.pop("timeout", timeout))
+        self._refuses_build_writes = _is_read_only(parts.query, read_only)
         query.pop("read_only", None)
         self._url = f"{parts.scheme}://{parts.netloc}{parts.path}?{urllib.parse.urlencode(query)}"
-        self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url_to_show = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         passwords = (parts.password, urllib.parse.unquote(parts.password or ""), query.get("password"))
         self._passwords = [password for password in passwords if password]
 
     def __repr__(self) -> str:
-        return f"RedisProgramCache({self._shown!r}, prefix={self._prefix!r})"
+        return f"RedisProgramCache({self._url_to_show!r}, prefix={self._prefix!r})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A subclass may take other arguments, so it is pickled in Python's usual way, through `__getstate__`.
+        if type(self) is not RedisProgramCache:
+            return super().__reduce_ex__(protocol)
+        settings: dict[str, Any] = {
+            "prefix": self._prefix,
+            "ttl": self._ttl,
+            "read_only": self._refuses_build_writes,
+            "timeout": self._timeout,
+        }
+        return functools.partial(RedisProgramCache, self._url, **settings), ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_client"}
-
-    @contextlib.contextmanager
-    def _server(self) -> Iterator[Any]:
-        """The client. Its errors become an OSError without the password, which a server can echo."""
-        # redis-py is slow to import, so that waits until the tiers above have missed.
-        from cudalink.cache import redis_client
-
-        try:
-            # Threads do not take turns to connect, or each would add its own timeout to the wait of the next.
-            if (client := self._client) is None:
-                client = self._client = redis_client.connect(self._url, self._timeout)
-            yield client
-        except Exception as error:
-            if redis_client.has_lost_the_cluster(error):
-                self._client = None
-            message = redis_client.describe(error)
-            for password in self._passwords:
-                message = message.replace(password, "***")
-            raise OSError(message) from None
-
-    def _name(self, kind: str, key: bytes | str) -> str:
-        return f"{self._prefix}v1:{kind}:{key_bytes(key).hex()}"
-
-    def _names(self, kind: str) -> list[bytes]:
-        pattern = re.sub(r"([][*?\\])", r"\\\1", f"{self._prefix}v1:") + f"{kind}:*"
-        with self._server() as server:
-            return list(set(server.scan_iter(pattern, count=1000)))
-
-    def _set(self, name: str, value: bytes) -> None:
-        from cudalink.cache import redis_client
-
-        self._require_writable()
-        with self._server() as server:
-            milliseconds = None if self._ttl is None else max(1, round(1000 * self._ttl))
-            # In a cluster, the braces put an upload on the same node as its entry, which RENAME requires.
-            upload = f"{self._prefix}v1:upload:{{{name}}}:{os.urandom(8).hex()}"
-            redis_client.store(server, name, value, milliseconds, upload=upload)
-
-    def _require_writable(self) -> None:
-        if self._is_read_only:
-            raise InputError(f"{self!r} is read-only.")
 
     def __getitem__(self, key: bytes | str) -> bytes:
         name = self._name("entry", key)
         with self._server() as server:
             value = server.get(name)
-        return self._found(key, value)
+        return self._finish_getitem(key, value)
 
     def __setitem__(self, key: bytes | str, value: Value) -> None:
         self._set(self._name("entry", key), value_bytes(value))
@@ -122,6 +121,7 @@ class RedisProgramCache(ProgramCacheResource):
         return len(self._names("entry"))
 
     def clear(self) -> None:
+        """Remove every entry under this store's prefix."""
         self._require_writable()
         names = self._names("entry") + self._names("notes") + self._names("upload")
         with self._server() as server:
@@ -129,48 +129,92 @@ class RedisProgramCache(ProgramCacheResource):
                 server.unlink(*names[start : start + 1000])
 
     def close(self) -> None:
+        """Close the connection. The store connects again when it is next used."""
         if client := vars(self).pop("_client", None):
             client.close()
 
-    def _as_cudalink_tier(self) -> Tier:
-        tier = _RedisTier(self)
-        tier.is_read_only = self._is_read_only
-        return tier
+    def _name_in_warnings(self) -> str:
+        return RedisProgramCache.__repr__(self)
+
+    def _lock_for_build(self, key: bytes, wait: float) -> BuildLock | None:
+        with self._server() as server:
+            return _acquire_lock(server, self._name("lock", key), wait)
+
+    def _read_build_notes(self, bucket: str) -> bytes:
+        with self._server() as server:
+            return bytes(server.get(self._name("notes", bucket)) or b"")
+
+    def _write_build_notes(self, bucket: str, notes: bytes) -> None:
+        self._set(self._name("notes", bucket), notes)
+
+    @contextlib.contextmanager
+    def _server(self) -> Iterator[Any]:
+        """Yield the redis-py client, and connect first if need be.
+
+        An error in the block becomes an OSError without the password, which a server can echo in its reply.
+        """
+        # redis-py is slow to import, so that waits until the stores before this store have missed.
+        from cudalink.cache import redis_client
+
+        try:
+            # Threads do not take turns to connect, or each would add its own timeout to the wait of the next.
+            if (client := self._client) is None:
+                client = self._client = redis_client.connect(self._url, self._timeout)
+            yield client
+        except Exception as error:
+            if redis_client.has_lost_the_cluster(error):
+                self._client = None
+            message = redis_client.describe_error(error)
+            for password in self._passwords:
+                message = message.replace(password, "***")
+            raise OSError(message) from None
+
+    def _name(self, kind: str, key: bytes | str) -> str:
+        """Return the server's key for an entry, a bucket of notes or a lock."""
+        return f"{self._prefix}v1:{kind}:{key_bytes(key).hex()}"
+
+    def _names(self, kind: str) -> list[bytes]:
+        """Return all of the server's keys of one kind that are under this store's prefix."""
+        pattern = re.sub(r"([][*?\\])", r"\\\1", f"{self._prefix}v1:") + f"{kind}:*"
+        with self._server() as server:
+            return list(set(server.scan_iter(pattern, count=1000)))
+
+    def _set(self, name: str, value: bytes) -> None:
+        """Set a key on the server, with the store's time to live."""
+        from cudalink.cache import redis_client
+
+        self._require_writable()
+        with self._server() as server:
+            milliseconds = None if self._ttl is None else max(1, round(1000 * self._ttl))
+            # In a cluster, the braces put an upload on the same node as its entry, which RENAME requires.
+            upload = f"{self._prefix}v1:upload:{{{name}}}:{os.urandom(8).hex()}"
+            redis_client.set_value(server, name, value, milliseconds, upload=upload)
+
+    def _require_writable(self) -> None:
+        if self._refuses_build_writes:
+            raise InputError(f"{self!r} is read-only. To change it, open it without read_only.")
 
 
-class _RedisTier(CountingTier):
-    store: RedisProgramCache
+def _split_url(url: object) -> urllib.parse.SplitResult:
+    """Return the parts of a Redis URL, or raise if it is not valid.
 
-    @property
-    def name(self) -> str:
-        return repr(self.store)
-
-    def read_notes(self, shelf: str) -> bytes:
-        with self.store._server() as server:
-            return bytes(server.get(self.store._name("notes", shelf)) or b"")
-
-    def write_notes(self, shelf: str, notes: bytes) -> None:
-        self.store._set(self.store._name("notes", shelf), notes)
-
-    def lock(self, key: bytes, wait: float) -> Lock | None:
-        with self.store._server() as server:
-            return acquire(server, self.store._name("lock", key), wait)
-
-
-def _split(url: object) -> urllib.parse.SplitResult:
-    """No error shows the URL, because a password that is not encoded can end up in any part of it."""
+    The error does not show the URL, because a password that is not percent-encoded can end up in any part of it.
+    """
     try:
         parts = urllib.parse.urlsplit(str(url))
-        is_sound = parts.scheme in SCHEMES and parts.port != 0 and not parts.fragment
+        is_valid = parts.scheme in _SCHEMES and parts.port != 0 and not parts.fragment
     except ValueError:
-        is_sound = False
-    if not is_sound or "@" in parts.path + parts.query.partition("=")[0]:
+        is_valid = False
+    if not is_valid or "@" in parts.path + parts.query.partition("=")[0]:
         raise InputError(_BAD_URL)
     return parts
 
 
 def _is_read_only(query: str, keyword: object) -> bool:
-    """A value that is unclear or empty is refused, because it must never mean writable."""
+    """Return the read_only setting, from the URL's query or else from the keyword argument.
+
+    A value that is unclear or empty is refused, because it must never be taken to mean writable.
+    """
     settings = dict(urllib.parse.parse_qsl(query, keep_blank_values=True))
     value = settings.get("read_only", False if keyword is None else keyword)
     word = str(value).lower()
@@ -179,7 +223,8 @@ def _is_read_only(query: str, keyword: object) -> bool:
     return word in _YES
 
 
-def _seconds(name: str, value: Any) -> float | None:
+def _read_seconds(name: str, value: Any) -> float | None:
+    """Return the setting `name` as a positive number of seconds, or None if it is not set."""
     if value is None:
         return None
     with contextlib.suppress(TypeError, ValueError):
@@ -188,29 +233,32 @@ def _seconds(name: str, value: Any) -> float | None:
     raise InputError(f"{name} must be a positive number of seconds, not {value!r}.")
 
 
-# A lock on a Redis server, made of plain commands because a user may not have the right to run scripts.
-#
-# Checking the holder and then renewing or releasing is not atomic. At worst, one more machine builds the same entry.
+# The lock is a key on the server whose value is a random token of its holder. It is made of plain commands, because a
+# user may not have the right to run scripts. So checking the token and then renewing or releasing the lock is not
+# atomic. At worst, one more machine builds the same entry.
 
-# A builder renews its lock while it lives, so this is how long a dead one holds up the others.
+# A machine renews its lock while it builds, so this is how long a machine that has died holds up the others.
 _LOCK_SECONDS = 10
 _POLL_SECONDS = 0.05
 
 
-def acquire(server: Any, name: str, wait: float) -> Lock | None:
-    """The lock, already held, or None if another still holds it after `wait` seconds."""
+def _acquire_lock(server: Any, name: str, wait: float) -> BuildLock | None:
+    """Take the lock `name` and return it, or return None if another holder still has it after `wait` seconds."""
     token = os.urandom(16).hex().encode()
     deadline = time.monotonic() + wait
     while not server.set(name, token, nx=True, px=1000 * _LOCK_SECONDS):
         if time.monotonic() >= deadline:
             return None
         time.sleep(_POLL_SECONDS)
-    return _holding(server, name, token)
+    return _hold_lock(server, name, token)
 
 
 @contextlib.contextmanager
-def _holding(server: Any, name: str, token: bytes) -> Iterator[None]:
-    """A lock that is lost only costs another machine a build, so no failure here matters."""
+def _hold_lock(server: Any, name: str, token: bytes) -> Iterator[None]:
+    """Renew a lock in a thread while the block runs, and release it afterwards.
+
+    Failures are ignored, because a lock that is lost only costs another machine a build.
+    """
     done = threading.Event()
 
     def renew() -> None:

@@ -1,4 +1,8 @@
-"""Connecting and writing to one Redis server or to a cluster, in the same way on every redis-py from 5.0."""
+"""Connects and writes to a Redis server or cluster, in the same way on every redis-py from 5.0.
+
+This is the only file that imports redis-py. It is apart from redis.py because that import is slow, and a build that
+hits an earlier store never needs it.
+"""
 
 import functools
 from typing import Any
@@ -10,18 +14,20 @@ from redis.connection import parse_url
 from redis.exceptions import MovedError, RedisClusterException
 from redis.retry import Retry
 
-# A retry is for a connection that the server closed while it was idle. A timeout gets none.
+# A retry is for a connection that the server closed while it was idle. A timeout is not retried.
 _RETRIED = (redis.ConnectionError,)
-_PIECE = 128 << 10
+_PIECE_BYTES = 128 << 10
 _UNFINISHED_UPLOAD_SECONDS = 3600
 
 
-class _Cluster(RedisCluster):  # type: ignore[misc]
+class _ClusterClient(RedisCluster):  # type: ignore[misc]
+    """redis-py's cluster client, except that it does not retry after a timeout."""
+
     ERRORS_ALLOW_RETRY = _RETRIED
 
 
 def connect(url: str, timeout: float | None) -> Any:
-    """A client for the server at `url`, or for the whole cluster if that server is a node of one."""
+    """Return a client for the server at `url`, or for the whole cluster if that server is a node of a cluster."""
     tls = _tls_settings(url)
     settings = {
         "socket_timeout": timeout,
@@ -34,11 +40,14 @@ def connect(url: str, timeout: float | None) -> Any:
     server.connection_pool.disconnect()
     # The cluster client of redis-py 5.0 drops some TLS settings, so they go straight to each node's pool.
     pool = functools.partial(redis.ConnectionPool, **tls)
-    return _Cluster.from_url(url, connection_pool_class=pool, **settings)
+    return _ClusterClient.from_url(url, connection_pool_class=pool, **settings)
 
 
 def _tls_settings(url: str) -> dict[str, Any]:
-    """Before 6.0, redis-py checks the host's name only if it is asked to."""
+    """Return the TLS settings of a URL, with the check of the host's name on unless the URL turns it off.
+
+    Before 6.0, redis-py checks the host's name only if it is asked to.
+    """
     if not url.startswith("rediss:"):
         return {}
     given = {name: value for name, value in parse_url(url).items() if name.startswith("ssl_")}
@@ -53,19 +62,19 @@ def _is_cluster_node(server: Any) -> bool:
     return True
 
 
-def store(server: Any, name: str, value: bytes, milliseconds: int | None, *, upload: str) -> None:
-    """Set a key, which expires after `milliseconds` unless that is None.
+def set_value(server: Any, name: str, value: bytes, milliseconds: int | None, *, upload: str) -> None:
+    """Set the key `name`, which expires after `milliseconds` unless that is None.
 
-    A large value is built up under the key `upload`, with one command for each piece, and is then renamed. The timeout
-    so applies to each piece, and not to the whole value.
+    A large value is built up under the key `upload`, with one command for each piece, and is then renamed. That way the
+    timeout applies to each piece, and not to the whole value.
     """
-    if len(value) <= _PIECE:
+    if len(value) <= _PIECE_BYTES:
         server.set(name, value, px=milliseconds)
         return
     server.set(upload, b"", px=1000 * _UNFINISHED_UPLOAD_SECONDS)
     try:
-        for start in range(0, len(value), _PIECE):
-            piece = value[start : start + _PIECE]
+        for start in range(0, len(value), _PIECE_BYTES):
+            piece = value[start : start + _PIECE_BYTES]
             # The server may evict the unfinished value, and the client may repeat a command after a lost connection.
             if server.append(upload, piece) != start + len(piece):
                 raise redis.ResponseError("the server lost a part of the upload")
@@ -80,11 +89,12 @@ def store(server: Any, name: str, value: bytes, milliseconds: int | None, *, upl
 
 
 def has_lost_the_cluster(error: Exception) -> bool:
-    """Whether the client that raised this does not know the nodes, so that only a new one can recover."""
+    """Return whether the client that raised `error` does not know the nodes, so that it has to be replaced."""
     return isinstance(error, MovedError | RedisClusterException)
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
+    """Return the text that a user is shown for an error of redis-py."""
     if isinstance(error, MovedError):
         return "the server is a node of a cluster, so the user needs the right +cluster|slots"
     return f"{type(error).__name__}: {error}"

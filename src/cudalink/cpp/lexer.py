@@ -1,7 +1,13 @@
 """The one C++ lexer. It takes any bytes, never raises, and is linear in time and memory.
 
-It works on the text as it stands, so that offsets are those of the file. That is why its patterns allow for a splice
-(a backslash that ends a line) between any two characters. The `re` module compiles each of them at its first use.
+cudalink often has to find directives or words in a source without being misled by comments and string literals.
+`tokens` gives every token. The other functions answer narrower questions much more quickly, because a regular
+expression skips all that they do not need: `directives` and `definitions` read only directives, `blanked` and
+`without_text` remove comments and literals, and `code_tokens` and `separators` are for code without directives.
+
+The lexer works on the text as it stands, so that offsets are those of the file. That is why its patterns allow for a
+*splice*, a backslash that ends a line, between any two characters. The patterns are kept as bytes, which `re` compiles
+at their first use, so importing this module is quick.
 
 Lines end with LF or CRLF. A literal that is not closed ends with its line, and a comment or a raw string that is not
 closed ends with the text. Trigraphs are not read.
@@ -13,9 +19,14 @@ from typing import NamedTuple
 
 
 class Token(NamedTuple):
-    """`kind` is word, number, literal, header_name, punctuator or newline. `text` is spliced, and has # for ``%:``.
+    """One preprocessing token.
 
-    A punctuator is one character, or ``##``.
+    Attributes:
+        kind: "word", "number", "literal", "header_name", "punctuator" or "newline". A punctuator is one character, or
+            ``##``.
+        text: The spelling, without splices, and with # in place of the digraph ``%:``.
+        start: The offset of the token's first byte.
+        end: The offset just past its last byte.
     """
 
     kind: str
@@ -25,9 +36,13 @@ class Token(NamedTuple):
 
 
 class Directive(NamedTuple):
-    """`operand` is the rest of the logical line: spliced, stripped, and with one space for each comment.
+    """One preprocessor directive.
 
-    `start` is the offset of the #, and `end` is just past the closing newline. A line marker (``# 7``) has no name.
+    Attributes:
+        name: The word after the #, such as b"include". It is empty for a line marker, such as ``# 7``.
+        operand: The rest of the logical line: without splices, stripped, and with one space for each comment.
+        start: The offset of the #.
+        end: The offset just past the closing newline.
     """
 
     name: bytes
@@ -37,26 +52,37 @@ class Directive(NamedTuple):
 
 
 class Definition(NamedTuple):
-    """A ``#define``. `rest` is what follows the name in its operand, with any parameters."""
+    """One ``#define``.
+
+    Attributes:
+        name: The macro's name.
+        rest: All that follows the name: the parameters, if there are any, and the body.
+    """
 
     name: bytes
     rest: bytes
 
 
 def _any_number_of(*choices: bytes) -> bytes:
-    """A repeat that never backtracks. Without the empty choice, Python before 3.11.5 ends it in the wrong place."""
+    """Return a pattern that repeats the choices and never backtracks.
+
+    Without the empty last choice, Python before 3.11.5 ends such a repeat in the wrong place.
+    """
     return b"(?:%s|)*+" % b"|".join(choices)
 
 
 def _sequence(*parts: bytes) -> bytes:
+    """Return a pattern for the parts in order, with any number of splices between them."""
     return _any_number_of(_SPLICE).join(parts)
 
 
 def _quoted(quote: bytes) -> bytes:
+    """Return the pattern of a string or character literal, whose closing quote may be missing."""
     escape = _sequence(rb"\\", rb"[^\n]?")
     return quote + _any_number_of(rb"[^%s\\\n]++" % quote, _SPLICE, escape) + quote + b"?"
 
 
+# The patterns, from the smallest parts up to a whole token.
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _SPLICE = rb"\\\r?\n"
 _SPACE = rb"[ \t\f\v\r]++|" + _SPLICE
@@ -73,7 +99,7 @@ _NUMBER = rb"(?:\d|%s)" % _sequence(b"[.]", rb"\d") + _any_number_of(_sequence(b
 
 _ENCODING = b"(?:%s|%s)?" % (_sequence(b"u", b"8", b""), _sequence(b"[uUL]", b""))
 _STRING_OR_CHARACTER = b"%s|%s" % (_quoted(b'"'), _quoted(b"'"))
-# An R that touches the end of a literal is its suffix.
+# An R that touches the end of a literal is that literal's suffix, and starts no raw string.
 _RAW_PREFIX = b"(?<![\"'])" + _ENCODING + _sequence(b"R", b'"')
 _RAW_STRING = _RAW_PREFIX + rb'(?P<delimiter>[^\s()\\]{0,16}+)\((?s:.*?)(?:\)(?P=delimiter)"|\Z)'
 
@@ -91,6 +117,7 @@ _HEADER_NAME = b'(?P<header_name><%s>|"%s")' % (
     _any_number_of(_SPLICE, rb"[^<>\n]"),
     _any_number_of(_SPLICE, rb'[^"\n]'),
 )
+# After these two tokens, <a/b.h> is one token, and a backslash between quotes is not an escape.
 _BEFORE_HEADER_NAME = frozenset((
     (b"#", b"include"), (b"#", b"include_next"), (b"#", b"embed"),
     (b"__has_include", b"("), (b"__has_include_next", b"("), (b"__has_embed", b"("),
@@ -109,6 +136,7 @@ _UNTIL_DIRECTIVE_OR_RAW_STRING = _any_number_of(
     b"(?!%s)%s" % (_RAW_PREFIX, _WORD),
     rb"(?!%s)[^\n]" % _LETTER,
 )
+# Most directives are so simple that this pattern reads them without making tokens.
 _PLAIN_DIRECTIVE = (
     rb"#[ \t]*+(?P<name>[a-z_]++)(?!%s)" % _LETTER
     + rb"""(?P<operand>[^"'/\\\n<%]*+|[ \t]*+<[^<>\\\n]*+>[ \t\r]*+)(?://[^\\\n]*+)?\n"""
@@ -131,23 +159,24 @@ _CODE_AND_TEXT = b"(%s)(?:%s|%s|%s)?" % (
     _BLOCK_COMMENT,
     _LITERAL,
 )
+# A table is a braced list of nothing but numbers, nested at most three deep.
 _NUMBERS = (rb"[\s,+-]++", rb"\.?\d[\w.]*+", _LINE_COMMENT, _BLOCK_COMMENT)
 _ROW = rb"\{%s\}" % _any_number_of(*_NUMBERS, rb"\{%s\}" % _any_number_of(*_NUMBERS))
 _TABLE = rb"\{%s\}" % _any_number_of(*_NUMBERS, _ROW)
 
 
 def spliced(text: bytes) -> bytes:
-    """Join the lines that a backslash continues. A word that is not in the result is no token of the text."""
+    """Join the lines that a backslash continues. A word that is not in the result cannot be a token of the text."""
     return re.sub(_SPLICE, b"", text)
 
 
 def tokens(text: bytes) -> Iterator[Token]:
-    """Every token but comments and spaces."""
+    """Yield every token. Comments and spaces are left out, but newlines are not."""
     return _lex(text, _first_offset(text), with_blanks=False)
 
 
 def blanked(text: bytes) -> bytes:
-    """The code alone: literals and comments become spaces, so that every line and column stays where it is."""
+    """Return the text with spaces in place of its literals and comments, so that every line and column is kept."""
     code = bytearray(text)
     for token in _lex(text, _first_offset(text)):
         if token.kind in ("comment", "literal") or token.text.startswith(b'"'):
@@ -188,7 +217,7 @@ def separators(text: bytes, start: int, end: int) -> Iterator[range]:
 
 
 def directives(text: bytes) -> Iterator[Directive]:
-    """Every directive, whether or not a condition skips it."""
+    """Yield every directive, even those that an ``#if`` would skip."""
     find_start = re.compile(_DIRECTIVE_START).match
     skip_code = re.compile(_UNTIL_DIRECTIVE_OR_RAW_STRING).match
     offset = _first_offset(text)
@@ -208,18 +237,19 @@ def directives(text: bytes) -> Iterator[Directive]:
 
 
 def definitions(text: bytes) -> Iterator[Definition]:
-    """Every ``#define``, whether or not a condition skips it."""
+    """Yield every ``#define`` of a text, even those that an ``#if`` would skip."""
     return definitions_among(directives(text))
 
 
 def definitions_among(candidates: Iterable[Directive]) -> Iterator[Definition]:
+    """Yield a Definition for each of these directives that is a ``#define``."""
     for directive in candidates:
         if directive.name == b"define" and (name := re.match(_WORD, directive.operand)):
             yield Definition(name[0], directive.operand[name.end() :])
 
 
 def leading_directives(text: bytes) -> Iterator[Directive]:
-    """The directives before the first token that is not in one. The rest of the text is not read."""
+    """Yield the directives that come before the first token of code. The rest of the text is not read."""
     offset = _first_offset(text)
     while True:
         significant = (token for token in _lex(text, offset) if token.kind not in (*_BLANK_KINDS, "newline"))
@@ -232,16 +262,17 @@ def leading_directives(text: bytes) -> Iterator[Directive]:
 
 
 def line_directive(file_name: bytes) -> bytes:
-    """The line that makes the text after it seem to be the start of this file."""
+    """Return the ``#line`` directive that makes the text after it seem to be the start of this file."""
     return b'#line 1 "%s"\n' % file_name.replace(b"\\", b"\\\\").replace(b'"', b'\\"')
 
 
 def _first_offset(text: bytes) -> int:
+    """Return the offset at which the text starts, which is after any byte-order mark."""
     return len(_BYTE_ORDER_MARK) if text.startswith(_BYTE_ORDER_MARK) else 0
 
 
 def _lex(text: bytes, offset: int, *, with_blanks: bool = True) -> Iterator[Token]:
-    """Every token from the offset on. The blanks are comments and spaces."""
+    """Yield every token from `offset` on. `with_blanks` includes tokens of the kinds "comment" and "space"."""
     match_token = re.compile(_TOKEN).match
     match_header_name = re.compile(_HEADER_NAME).match
     last_two = (b"", b"")
@@ -252,7 +283,7 @@ def _lex(text: bytes, offset: int, *, with_blanks: bool = True) -> Iterator[Toke
             continue
         spelling = match[0]
         if kind == "raw_string":
-            # Between its quotes, a splice is not one.
+            # Between the quotes of a raw string, a backslash does not join lines.
             prefix, quote, rest = spelling.partition(b'"')
             kind = "literal"
             spelling = spliced(prefix) + quote + rest
@@ -267,6 +298,7 @@ def _lex(text: bytes, offset: int, *, with_blanks: bool = True) -> Iterator[Toke
 
 
 def _read_directive(text: bytes, start: int) -> Directive:
+    """Return the directive whose # is at the offset `start`."""
     if plain := re.compile(_PLAIN_DIRECTIVE).match(text, start):
         return Directive(plain["name"], plain["operand"].strip(), start, plain.end())
     line = _lex(text, start)

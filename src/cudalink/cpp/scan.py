@@ -1,7 +1,12 @@
-"""What NVRTC's list of headers leaves out: ``__has_include``, and macros that tell the time.
+"""Finds the dependencies of a compile that NVRTC's list of headers leaves out.
 
-Lexing megabytes of headers would be slow. So each search starts with a hint: a pattern for the spliced text that may
-match in vain, but never fails where the lexer would find something.
+The list lacks the files that ``__has_include`` looked for. A use of that operator is called a *probe* here, and so is
+a macro that stands for it, such as ``#define HAS(x) __has_include(x)``. `scan` collects the names that are probed for,
+so that the manifest can record whether they exist. It also detects what no manifest can follow, such as ``__TIME__`` or
+a probe whose name comes from a macro. The scan does not evaluate ``#if``, so it errs on the side of not caching.
+
+Lexing megabytes of headers would be slow. So each search starts with a *hint*: a regular expression for the spliced
+text that may match in vain, but that never fails where the lexer would find something.
 """
 
 import functools
@@ -13,7 +18,9 @@ from typing import NamedTuple
 from cudalink.cpp import lexer
 
 _OPERATORS = frozenset((b"__has_include", b"__has_include_next"))
+# No manifest can follow what these depend on.
 _UNTRACEABLE = frozenset((b"__TIME__", b"__DATE__", b"__TIMESTAMP__", b"__has_embed"))
+# The fragments from which ## could build one of the names above, such as __TI and _include.
 _FIRST_PIECES = {name[:length] for name in _OPERATORS | _UNTRACEABLE for length in range(4, len(name))} - _OPERATORS
 _PIECES = _FIRST_PIECES | {b"_include", b"has_include", b"_has_include"}
 _TAKE_A_MACRO_NAME = (b"define", b"undef", b"ifdef", b"ifndef", b"elifdef", b"elifndef")
@@ -29,8 +36,15 @@ _HEADER_NAME_HINT = rb'if\b(?<!endif)(?:(?!if\b(?<!endif)).)*?(?:"|/\*|[(,]\s*+<
 
 
 @dataclass
-class Findings:
-    """The names probed for, in angle brackets and in quotes, and the macros that probe."""
+class ScanFindings:
+    """What `scan` found.
+
+    Attributes:
+        angled: The names that are probed for in angle brackets.
+        quoted: The names that are probed for in quotes.
+        probes: The macros that stand for ``__has_include``.
+        why_uncacheable: The reason why the result must not be cached, or None.
+    """
 
     angled: set[bytes] = field(default_factory=set)
     quoted: set[bytes] = field(default_factory=set)
@@ -38,21 +52,54 @@ class Findings:
     why_uncacheable: str | None = None
 
 
+def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[str] = ()) -> ScanFindings:
+    """Scan the texts of one compile, which are given by name.
+
+    `probes` are the macros that are already known to stand for ``__has_include``. The texts that are named in `toolkit`
+    are NVIDIA's, and are not searched for the tricks that `_trick_in` detects.
+    """
+    files = [_ScannedText(name, text) for name, text in texts.items()]
+    findings = ScanFindings(probes=set(_OPERATORS | probes))
+    _follow_probes(files, findings)
+    words_probed = {word for name in findings.angled for word in re.findall(rb"\w+", name)}
+    for file in files:
+        reason = _untraceable_in(file)
+        if reason is None and file.name not in toolkit:
+            reason = _trick_in(file, findings.probes, words_probed)
+        if reason is not None:
+            findings.why_uncacheable = f"'{file.name}' {reason}"
+            break
+    findings.probes -= _OPERATORS
+    return findings
+
+
 class _Passage(NamedTuple):
-    """A directive's name and operand, or the code between two directives, which has no name."""
+    """One directive, or the code between two directives.
+
+    Attributes:
+        directive: The directive's name, such as b"if". It is empty for code.
+        text: The directive's operand, or the code.
+    """
 
     directive: bytes
     text: bytes
 
 
-class _Macro(NamedTuple):
-    """`parameters` is None for a macro that is not like a function."""
+class _DefinedMacro(NamedTuple):
+    """The head of a ``#define``.
+
+    Attributes:
+        name: The macro's name.
+        parameters: The names of its parameters, or None if it is not a function-like macro.
+    """
 
     name: bytes
     parameters: frozenset[bytes] | None
 
 
-class _File:
+class _ScannedText:
+    """A source or a header. It is split into passages only once a hint has matched."""
+
     def __init__(self, name: str, text: bytes) -> None:
         self.name = name
         self.text = text
@@ -70,37 +117,19 @@ class _File:
         return passages
 
     def passages(self, hint: bytes) -> Iterator[_Passage]:
+        """Yield the passages in which the pattern `hint` matches."""
         search = re.compile(hint).search
         if search(self.spliced):
             yield from (passage for passage in self._passages if search(lexer.spliced(b" ".join(passage))))
 
     def first_of(self, words: Container[bytes], hint: bytes) -> bytes | None:
+        """Return the first token that is one of the `words`, or None."""
         tokens = (token for passage in self.passages(hint) for token in lexer.tokens(passage.text))
         return next((token.text for token in tokens if token.text in words), None)
 
 
-def scan(texts: dict[str, bytes], probes: frozenset[bytes], toolkit: Container[str] = ()) -> Findings:
-    """`probes` are the macros that are already known to stand for ``__has_include``.
-
-    The texts named in `toolkit` are NVIDIA's, and are spared the searches for tricks.
-    """
-    files = [_File(name, text) for name, text in texts.items()]
-    findings = Findings(probes=set(_OPERATORS | probes))
-    _follow_probes(files, findings)
-    words_probed = {word for name in findings.angled for word in re.findall(rb"\w+", name)}
-    for file in files:
-        reason = _untraceable_in(file)
-        if reason is None and file.name not in toolkit:
-            reason = _trick_in(file, findings.probes, words_probed)
-        if reason is not None:
-            findings.why_uncacheable = f"'{file.name}' {reason}"
-            break
-    findings.probes -= _OPERATORS
-    return findings
-
-
-def _follow_probes(files: list[_File], findings: Findings) -> None:
-    """Note what ``__has_include`` looks for, and then what each macro that stands for it does."""
+def _follow_probes(files: list[_ScannedText], findings: ScanFindings) -> None:
+    """Record what ``__has_include`` looks for, and then what each macro that stands for it looks for."""
     followed: set[bytes] = set()
     while pending := findings.probes - followed:
         if len(findings.probes) > _MOST_PROBES:
@@ -110,15 +139,15 @@ def _follow_probes(files: list[_File], findings: Findings) -> None:
         followed.add(probe)
         for file in [file for file in files if probe in file.spliced]:
             for passage in file.passages(re.escape(probe)):
-                if not _note_uses(probe, passage, findings):
+                if not _record_uses(probe, passage, findings):
                     findings.why_uncacheable = (
                         f"'{file.name}' uses {probe.decode(errors='replace')} "
                         "on a name that only the preprocessor can work out"
                     )
 
 
-def _note_uses(probe: bytes, passage: _Passage, findings: Findings) -> bool:
-    """Returns False if what one of the uses looks for cannot be known."""
+def _record_uses(probe: bytes, passage: _Passage, findings: ScanFindings) -> bool:
+    """Record what each use of `probe` in a passage looks for. Return False if that cannot be known for some use."""
     tokens = list(lexer.tokens(passage.text))
     macro = _macro_defined_by(passage)
     parameters = macro.parameters or frozenset()
@@ -144,7 +173,7 @@ def _note_uses(probe: bytes, passage: _Passage, findings: Findings) -> bool:
 
 
 def _is_only_named(passage: _Passage, tokens: list[lexer.Token], index: int) -> bool:
-    """Whether the macro at this index is being defined or tested, rather than called."""
+    """Return whether the macro at this index is being defined or tested, rather than called."""
     if index == 0:
         return passage.directive in _TAKE_A_MACRO_NAME
     before = [token.text for token in tokens[max(0, index - 2) : index]]
@@ -152,7 +181,7 @@ def _is_only_named(passage: _Passage, tokens: list[lexer.Token], index: int) -> 
 
 
 def _argument_after(passage: _Passage, tokens: list[lexer.Token], index: int) -> bytes:
-    """What stands in the parentheses after this token. It is empty if there are none."""
+    """Return the text in the parentheses after the token at `index`. It is empty if no parentheses follow."""
     if index + 1 == len(tokens) or tokens[index + 1].text != b"(":
         return b""
     for later in range(index + 2, len(tokens)):
@@ -161,14 +190,14 @@ def _argument_after(passage: _Passage, tokens: list[lexer.Token], index: int) ->
     return b""
 
 
-def _macro_defined_by(passage: _Passage) -> _Macro:
-    """The name is empty if the passage is no definition."""
+def _macro_defined_by(passage: _Passage) -> _DefinedMacro:
+    """Return the macro that a passage defines. Its name is empty if the passage is not a ``#define``."""
     tokens = lexer.tokens(passage.text)
     name = next(tokens, None)
     if passage.directive != b"define" or name is None:
-        return _Macro(b"", None)
+        return _DefinedMacro(b"", None)
     if not passage.text.startswith(b"(", name.end):
-        return _Macro(name.text, None)
+        return _DefinedMacro(name.text, None)
     parameters = set()
     for token in tokens:
         if token.text == b")":
@@ -177,10 +206,11 @@ def _macro_defined_by(passage: _Passage) -> _Macro:
             parameters.add(token.text)
         elif token.text == b".":
             parameters.add(b"__VA_ARGS__")
-    return _Macro(name.text, frozenset(parameters))
+    return _DefinedMacro(name.text, frozenset(parameters))
 
 
-def _untraceable_in(file: _File) -> str | None:
+def _untraceable_in(file: _ScannedText) -> str | None:
+    """Return a phrase such as "uses __TIME__" if the text depends on something that no manifest can follow."""
     if word := file.first_of(_UNTRACEABLE, _UNTRACEABLE_HINT):
         return f"uses {word.decode()}"
     if any(passage.directive == b"embed" for passage in file.passages(rb"embed\b")):
@@ -188,8 +218,11 @@ def _untraceable_in(file: _File) -> str | None:
     return None
 
 
-def _trick_in(file: _File, probes: set[bytes], words_probed: set[bytes]) -> str | None:
-    """A reason to think that the preprocessor saw other directives than the lexer does."""
+def _trick_in(file: _ScannedText, probes: set[bytes], words_probed: set[bytes]) -> str | None:
+    """Return a reason to think that the preprocessor saw other directives than the lexer does, or None.
+
+    `words_probed` are the words in the names that are probed for in angle brackets, such as "sys" in <sys/types.h>.
+    """
     if any(trigraph in file.spliced for trigraph in _TRIGRAPHS):
         return "has a trigraph"
     # NVRTC's list loses the spaces that a relative path starts with.
@@ -199,15 +232,16 @@ def _trick_in(file: _File, probes: set[bytes], words_probed: set[bytes]) -> str 
     # A name in angle brackets that goes through a macro has its own macros expanded.
     if macro := _first_defined(file, words_probed):
         return f"defines {macro.decode()}, which is also in a name that __has_include looks for"
-    # Pasting needs the pieces, and a probe needs a header name in a condition. Either is a sign.
+    # A probe or a time macro that ## builds cannot be seen. But it needs the fragments of its name, and a probe also
+    # needs a header name in a condition. Either is taken as a sign of it.
     has_stray_name = any(_has_stray_header_name(passage, probes) for passage in file.passages(_HEADER_NAME_HINT))
     if has_stray_name or file.first_of(_PIECES, _PIECE_HINT):
         return "may build __has_include or a time macro by pasting"
     return None
 
 
-def _first_defined(file: _File, names: set[bytes]) -> bytes | None:
-    """One of the names, if the file defines it as a macro that is not like a function."""
+def _first_defined(file: _ScannedText, names: set[bytes]) -> bytes | None:
+    """Return the first of the `names` that the text defines as a macro without parameters, or None."""
     after_define = set(re.findall(rb"define\s*+(\w++|/\*)", file.spliced))
     if names.isdisjoint(after_define) and b"/*" not in after_define:
         return None
@@ -216,7 +250,7 @@ def _first_defined(file: _File, names: set[bytes]) -> bytes | None:
 
 
 def _has_stray_header_name(passage: _Passage, probes: set[bytes]) -> bool:
-    """Whether this is a condition that gives a header name to anything but a known probe."""
+    """Return whether a passage is a condition that passes a header name to anything but a known probe."""
     if passage.directive not in (b"if", b"elif"):
         return False
     words = [token.text for token in lexer.tokens(passage.text)]

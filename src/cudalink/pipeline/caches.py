@@ -1,14 +1,19 @@
-"""Which bundles and stores a call uses."""
+"""Turns the ``cache=`` argument of a call into the bundles and stores that its builds use.
+
+With ``cache=None``, a call uses the default: what `set_default_cache` chose, or else what the environment variables
+name. A directory, URL or bundle path of the environment is opened once in a process, so that all calls share its
+connection, its index and its counts.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeGuard, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from cudalink.bundles import BundleBase
-from cudalink.cache.base import Store, Tier, tier_of
+from cudalink.cache.base import ProgramCacheResource, Store, as_cache_resource, is_store
 from cudalink.cache.disk import FileStreamProgramCache, absolute_path, is_shared_by_default, is_url
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.table import size_from_environment
@@ -18,57 +23,90 @@ if TYPE_CHECKING:
 
 
 class Caches(NamedTuple):
-    """Bundles are asked before the stores, because they answer with no toolchain."""
+    """The bundles and stores that one call uses.
 
-    stores: Sequence[Tier] = ()
+    Attributes:
+        stores: The stores, in the order in which they are asked.
+        bundles: The bundles. They are asked before the stores, because they answer without a toolchain.
+    """
+
+    stores: Sequence[ProgramCacheResource] = ()
     bundles: Sequence[Bundle] = ()
 
 
-OneCache = Store | BundleBase | str | os.PathLike[str]
-CacheArgument = OneCache | Sequence[OneCache] | Caches | Literal[False] | None
+_SingleCache = Store | BundleBase | str | os.PathLike[str]
+CacheArgument = _SingleCache | Sequence[_SingleCache] | Caches | Literal[False] | None
 
 _DEFAULT_CAP = 4 << 30
+# What `set_default_cache` chose, or None if the environment decides.
 _default: Caches | None = None
 
 
-def set_default_cache(cache: CacheArgument) -> None:
-    """Cache every compile and link that passes no ``cache=``. This takes all that ``cache=`` does.
+def resolve_caches(cache: CacheArgument) -> Caches:
+    """Return the bundles and stores that a ``cache=`` argument stands for."""
+    return default_caches() if cache is None else _resolve(cache, default_caches)
 
-    None goes back to what the environment says, and False turns the default off whatever it says.
+
+def set_default_cache(cache: CacheArgument) -> None:
+    """Choose the cache for every compile and link in this process that passes no ``cache=``.
+
+    That includes the calls that front ends such as numba-cuda make. A call can still opt out with ``cache=False``.
+    This function is for applications: a library that called it would replace their choice.
+
+    Args:
+        cache: Anything that ``cache=`` takes: a store, a Bundle, a directory, a ``redis://`` URL, or a list of those.
+            None goes back to what CUDALINK_BUNDLE, CUDALINK_CACHE_DIR and CUDALINK_CACHE_URL say. False turns the
+            default cache off, whatever they say.
+
+    Raises:
+        InputTypeError: If `cache` is none of those.
+
+    Example:
+        >>> cache = InMemoryProgramCache()
+        >>> set_default_cache(cache)
+        >>> code = Program("__global__ void k() {}", "c++", ProgramOptions(arch="sm_80")).compile("ptx")
+        >>> cache.misses
+        1
+        >>> set_default_cache(None)
     """
     global _default
     _default = None if cache is None else _resolve(cache, from_environment)
 
 
 def default_caches() -> Caches:
+    """Return the bundles and stores of a call that passes no ``cache=``."""
     return _default or from_environment()
 
 
 def is_default_off() -> bool:
+    """Return whether `set_default_cache` has turned caching off, as opposed to nobody having turned it on."""
     return _default is not None and not _default.stores and not _default.bundles
 
 
-def resolve_caches(cache: CacheArgument) -> Caches:
-    return default_caches() if cache is None else _resolve(cache, default_caches)
-
-
 def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
-    """Bundles that are given with no store go in front of the `default`, which keeps what they lack."""
+    """Return the bundles and stores of a ``cache=`` argument that is not None.
+
+    Bundles that are given with no store go in front of the caches that `default` returns. Bundles are read-only, so
+    otherwise nothing would keep the builds that they lack.
+    """
+    if is_store(cache):
+        return Caches([as_cache_resource(cache)])
     if cache is False:
         return Caches()
     if isinstance(cache, Caches):
         return cache
     stores = []
     bundles = []
-    for item in cache if isinstance(cache, list | tuple) else [cache]:
-        if _is_store(item):
-            stores.append(tier_of(item))
+    items = cache if isinstance(cache, list | tuple) else [cache]
+    for item in items:
+        if is_store(item):
+            stores.append(as_cache_resource(item))
         elif isinstance(item, BundleBase):
             bundles.append(cast("Bundle", item))
         elif isinstance(item, str) and "://" in item:
-            stores.append(tier_of(_server(item)))
+            stores.append(_open_server(item))
         elif isinstance(item, str | os.PathLike):
-            stores.append(tier_of(directory(item)))
+            stores.append(directory(item))
         else:
             raise InputTypeError(
                 "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, False or None, "
@@ -76,26 +114,23 @@ def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
             )
     if stores or not bundles:
         return Caches(stores, bundles)
-    behind = default()
-    return Caches(behind.stores, list(dict.fromkeys([*bundles, *behind.bundles])))
-
-
-def _is_store(item: object) -> TypeGuard[Store]:
-    return hasattr(item, "get") and hasattr(item, "__setitem__")
+    defaults = default()
+    return Caches(defaults.stores, list(dict.fromkeys([*bundles, *defaults.bundles])))
 
 
 def from_environment(folder: str | None = None) -> Caches:
-    """`folder` takes the place of CUDALINK_CACHE_DIR."""
-    stores = []
+    """Return the caches that the environment variables name. `folder` takes the place of CUDALINK_CACHE_DIR."""
+    stores: list[ProgramCacheResource] = []
     if folder := folder or os.environ.get("CUDALINK_CACHE_DIR"):
-        stores.append(tier_of(directory(folder)))
+        stores.append(directory(folder))
     if url := os.environ.get("CUDALINK_CACHE_URL"):
-        stores.append(tier_of(_server(url)))
+        stores.append(_open_server(url))
     return Caches(stores, bundles_of_environment())
 
 
 def bundles_of_environment() -> list[Bundle]:
-    return [_bundle(path) for path in bundle_paths_of_environment()]
+    """Return the bundles that CUDALINK_BUNDLE lists."""
+    return [_open_bundle(path) for path in bundle_paths_of_environment()]
 
 
 def bundle_paths_of_environment() -> list[str]:
@@ -107,23 +142,23 @@ def bundle_paths_of_environment() -> list[str]:
 
 
 @functools.cache
-def _bundle(path: str) -> Bundle:
+def _open_bundle(path: str) -> Bundle:
     from cudalink.bundles.bundle import Bundle
 
     return Bundle(path)
 
 
 @functools.cache
-def _server(url: str) -> Store:
+def _open_server(url: str) -> ProgramCacheResource:
     from cudalink.cache.redis import RedisProgramCache
 
     return RedisProgramCache(url)
 
 
 def directory(path: str | os.PathLike[str]) -> FileStreamProgramCache:
-    """The process's store for a directory that was given by name, with the default size cap."""
+    """Return this process's store for a directory that was given by its path, with the default size cap."""
     cap = size_from_environment("CUDALINK_CACHE_MAX_BYTES", _DEFAULT_CAP)
-    return _directory(absolute_path(path), max_size_bytes=cap, shared=is_shared_by_default())
+    return _open_directory(absolute_path(path), max_size_bytes=cap, shared=is_shared_by_default())
 
 
-_directory = functools.cache(FileStreamProgramCache)
+_open_directory = functools.cache(FileStreamProgramCache)
