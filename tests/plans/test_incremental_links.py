@@ -58,7 +58,7 @@ def test_a_link_is_refused_exactly_if_its_machine_code_differs(use, arch, mocker
         inputs = [partly(code, arch=arch) if name in early else code for name, code in units.items()]
         if early == "fgk":
             inputs = [partly(*units.values(), arch=arch)]
-        unchecked = mocker.patch("cudalink.plans.link_checks.check_constants")
+        unchecked = mocker.patch("cudalink.plans.link_checks._check_constants")
         is_right = instructions(link(*inputs, arch=arch)) == instructions(link(*units.values(), arch=arch))
         mocker.stop(unchecked)
         try:

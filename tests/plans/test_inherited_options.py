@@ -267,7 +267,10 @@ def test_each_image_of_a_fatbin_has_its_own_options():
 
 
 def test_the_spellings_in_nvfatbins_documentation_are_read_too():
-    assert fatbin.read("-O3 -fma=0 -prec-div=0 -prec-sqrt=1 -noftz=1") == {"fma": False, "prec_div": False}
+    assert fatbin.parse_recorded_options("-O3 -fma=0 -prec-div=0 -prec-sqrt=1 -noftz=1") == {
+        "fma": False,
+        "prec_div": False,
+    }
 
 
 @needs_nvfatbin

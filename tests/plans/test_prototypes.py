@@ -10,7 +10,7 @@ import pytest
 from support import KERNEL, NVJITLINK, link, linker, needs, needs_link, needs_nvcc, ptx, python, rdc, tool
 
 from cudalink import LinkError, ObjectCode, formats
-from cudalink.formats.image import Prototype, Value
+from cudalink.formats.image import PassedValue, Prototype
 
 pytestmark = [needs_link, pytest.mark.filterwarnings("error")]
 needs_lax_linker = needs(NVJITLINK and NVJITLINK >= (12, 9), "an nvJitLink that links a mismatch")
@@ -193,8 +193,8 @@ def test_a_table_of_prototypes_with_another_layout_is_not_read():
     [
         ("f", Prototype((), ())),
         ("f( ) .noreturn", Prototype((), ())),
-        ("(.reg .u32 r)f(.reg.f64 a)", Prototype((Value("scalar", 4),), (Value("float", 8),))),
-        ("f(.param .align 8 /* , */\n.b8 a [12])", Prototype((), (Value("struct", 12),))),
+        ("(.reg .u32 r)f(.reg.f64 a)", Prototype((PassedValue("scalar", 4),), (PassedValue("float", 8),))),
+        ("f(.param .align 8 /* , */\n.b8 a [12])", Prototype((), (PassedValue("struct", 12),))),
         ("f(.param .b32 a[3])", None),
         ("f(.reg .v2 .b32 a)", None),
         ("f(.param .b8 rest[])", None),

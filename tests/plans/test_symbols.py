@@ -24,7 +24,7 @@ from support import (
 
 from cudalink import InputError, LinkError, ObjectCode, formats
 from cudalink.arch import Arch
-from cudalink.formats.image import Variable
+from cudalink.formats.image import VariableStorage
 
 pytestmark = pytest.mark.filterwarnings("error")
 USER = 'extern __device__ int gains[8]; extern "C" __global__ void pick(int *p) { *p = gains[*p]; }'
@@ -140,13 +140,13 @@ def test_the_variables_of_ptx():
     .weak .global .f16x2 e<2>; .global .u32 private; .extern .shared .b8 pool[]; .visible .global .texref t;"""
     symbols = formats.read_image(ptx() + text, "ptx").symbols
     assert symbols.variables == {
-        "a": Variable("global", 96),
-        "b": Variable("global", 16),
-        "c": Variable("const", 0),
-        "d": Variable("const", 0),
-        "e0": Variable("global", 4),
-        "e1": Variable("global", 4),
-        "t": Variable("global", 0),
+        "a": VariableStorage("global", 96),
+        "b": VariableStorage("global", 16),
+        "c": VariableStorage("const", 0),
+        "d": VariableStorage("const", 0),
+        "e0": VariableStorage("global", 4),
+        "e1": VariableStorage("global", 4),
+        "t": VariableStorage("global", 0),
     }
     assert (symbols.strong, symbols.weak, symbols.undefined) == ({"idle", "a", "b", "t"}, {"e0", "e1"}, {"c", "d"})
 

@@ -1,4 +1,28 @@
-"""Readers of bytes. NVIDIA publishes few of these formats, so what is not recognised is unknown and never a fault."""
+"""Readers for the formats that CUDA code comes in: cubins, PTX, LTO-IR, fatbins, host objects and archives.
+
+cudalink reads these formats itself for two reasons. The native linkers crash on some damaged inputs and silently drop
+others, so inputs are checked before a linker sees them. And a kernel's parameters, resources and launch requirements
+can be read from its code, with no GPU.
+
+NVIDIA publishes few of these formats. A reader therefore treats what it does not recognise as unknown, and never as a
+fault. It raises `Damaged` only for bytes that are in a known format and break the rules of that format.
+
+This module has the entry points: `sniff` detects the kind of some bytes, and `read` checks the bytes and finds the
+code in them. The other files, in reading order:
+
+- image.py: what all readers return, such as `Image` and `Symbols`.
+- source.py: one input of a build, with its name and with what is known about how it was built.
+- text.py: converting source text to UTF-8, and other small conversions of bytes.
+- elf.py and cubin.py: ELF files in general, and cubins, which hold machine code.
+- ptx.py and ltoir.py: the two intermediate formats.
+- fatbin.py: the containers, which are fatbins, host objects and archives.
+- info.py and resources.py: the summary that `ObjectCode.info` returns, and each kernel's registers and memory.
+- launch_needs.py and variables.py: what a launch has to know about a kernel, and which variables the kernel uses.
+- names.py: mangled C++ names.
+- cpp_types.py, dwarf.py and layouts.py: the types of a kernel's parameters, and reading them from debug information.
+
+Every cache hit imports this module, so ptx.py and fatbin.py are imported only when an input needs them.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +31,7 @@ from cudalink.errors import InputError
 from cudalink.formats import cubin, elf, ltoir, text
 from cudalink.formats.image import Damaged, Image, Unit, images_of
 
+# How a message refers to each kind of code.
 NOUNS = {
     "cubin": "a cubin",
     "ptx": "PTX",
@@ -16,7 +41,7 @@ NOUNS = {
     "library": "an archive",
 }
 BITCODE_ADVICE = "is LLVM bitcode, which no linker takes; compile it first with Program(code, 'nvvm').compile('ltoir')"
-_MAGICS = {
+_KINDS_BY_MAGIC = {
     ltoir.MAGIC: "ltoir",
     b"\x50\xed\x55\xba": "fatbin",
     b"!<arch>\n": "library",
@@ -24,49 +49,35 @@ _MAGICS = {
     b"\x64\x86": "object",  # COFF for x86-64
     b"\x64\xaa": "object",  # COFF for Arm
 }
-_SHORTEST = 8
+_SHORTEST_INPUT = 8
 _SHORTEST_ELF = 64
 
 
 class Contents(NamedTuple):
-    """The bytes to hand to a native library, and their translation units."""
+    """What `read` finds in an input.
+
+    Attributes:
+        data: The bytes to pass to a native library. PTX has been converted to ASCII; other kinds are unchanged.
+        units: The translation units in those bytes.
+    """
 
     data: bytes
     units: tuple[Unit, ...]
 
 
-def sniff_binary(data: bytes) -> str | None:
-    """Tell a binary's kind from its first 20 bytes."""
-    if data.startswith(elf.MAGIC):
-        return "cubin" if cubin.is_for_gpu(data) else "object"
-    for magic, kind in _MAGICS.items():
-        if data.startswith(magic):
-            return kind
-    return None
-
-
-def is_bitcode(data: bytes) -> bool:
-    """Whether NVVM IR is in its binary form."""
-    return data.startswith((b"BC\xc0\xde", b"\xde\xc0\x17\x0b"))
-
-
-def sniff(data: bytes) -> str | None:
-    """Tell the kind of an input from its content."""
-    if kind := sniff_binary(data):
-        return kind
-    from cudalink.formats import ptx
-
-    if ptx.is_ptx(text.to_utf8(data, errors="replace")):
-        return "ptx"
-    return None
-
-
 def read(data: bytes, kind: str) -> Contents:
-    """Check an input of the given kind, and find what is in it. Raises `Damaged`."""
+    """Check an input of the given kind, such as "cubin", and find the code in it.
+
+    Only headers and tables are read here. Symbols are read, and compressed images are unpacked, on first use.
+
+    Raises:
+        Damaged: The input is empty, truncated, damaged, too large once it is unpacked, or of another kind.
+    """
     if not data:
         raise Damaged("is empty")
-    if len(data) < _SHORTEST or (data.startswith(elf.MAGIC) and len(data) < _SHORTEST_ELF):
-        raise Damaged(f"is truncated: it has only {len(data)} bytes")
+    size = len(data)
+    if size < _SHORTEST_INPUT or (size < _SHORTEST_ELF and data.startswith(elf.MAGIC)):
+        raise Damaged(f"is truncated: it has only {size} bytes")
     if kind == "ptx" and is_bitcode(data):
         raise Damaged(BITCODE_ADVICE)
     found = sniff_binary(data) if kind == "ptx" else sniff(data)
@@ -78,12 +89,69 @@ def read(data: bytes, kind: str) -> Contents:
         units = tuple(_read_container(data, kind))
         _check_unpacked_size(units)
         return Contents(data, units)
-    image = Image()
-    if found == "ltoir":
-        image = ltoir.LtoIr(data)
-    elif found == "cubin" and elf.is_elf64(data):
+    image: Image
+    if found == "cubin" and elf.is_elf64(data):
         image = cubin.Cubin(data)
+    elif found == "ltoir":
+        image = ltoir.LtoIr(data)
+    else:
+        image = Image()
     return Contents(data, (Unit((image,)),))
+
+
+def read_image(data: bytes, kind: str) -> Image:
+    """Read a cubin, PTX or LTO-IR as `read` does, and return its only image."""
+    return read(data, kind).units[0].images[0]
+
+
+def sniff(data: bytes) -> str | None:
+    """Detect the kind of an input from its content. Return a key of `NOUNS`, or None for an unknown format."""
+    if kind := sniff_binary(data):
+        return kind
+    from cudalink.formats import ptx
+
+    if ptx.is_ptx(text.to_utf8(data, errors="replace")):
+        return "ptx"
+    return None
+
+
+def sniff_binary(data: bytes) -> str | None:
+    """Detect the kind of a binary input from its first 20 bytes. Return None for text or an unknown format."""
+    if data.startswith(elf.MAGIC):
+        return "cubin" if cubin.is_for_gpu(data) else "object"
+    for magic, kind in _KINDS_BY_MAGIC.items():
+        if data.startswith(magic):
+            return kind
+    return None
+
+
+def is_bitcode(data: bytes) -> bool:
+    """Return whether the bytes are LLVM bitcode, which is the binary form of NVVM IR."""
+    return data.startswith((b"BC\xc0\xde", b"\xde\xc0\x17\x0b"))
+
+
+def blame(label: str, damage: Damaged) -> InputError:
+    """Return the error that tells the user about a damaged input. `label` is how messages name that input."""
+    has_remedy = ";" in str(damage)
+    remedy = "" if has_remedy else " Build or copy it again."
+    return InputError(f"{label} {damage}.{remedy}")
+
+
+class blaming:
+    """A context manager that turns `Damaged` into an InputError that names the input.
+
+    The readers do not know the names of inputs, so their callers supply them: ``with blaming("'a.cubin'"): ...``.
+    """
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, Damaged):
+            raise blame(self._label, error) from None
 
 
 def _read_ptx(data: bytes) -> Contents:
@@ -104,35 +172,11 @@ def _read_container(data: bytes, kind: str) -> list[Unit]:
 
 
 def _check_unpacked_size(units: tuple[Unit, ...]) -> None:
+    """Refuse a container whose compressed images would exceed the limits on size, before any image is unpacked."""
     images = images_of(units)
-    of_ptx = sum(image.unpacked_size() for image in images if image.kind == "ptx")
-    of_all = sum(image.unpacked_size() for image in images)
-    for size, limit in ((of_ptx, files.SOURCE_LIMIT), (of_all, files.BINARY_LIMIT)):
+    ptx_size = sum(image.unpacked_size() for image in images if image.kind == "ptx")
+    total_size = sum(image.unpacked_size() for image in images)
+    for size, limit in ((ptx_size, files.SOURCE_LIMIT), (total_size, files.BINARY_LIMIT)):
         if size > limit:
             allowed = files.LIMITS_IN_WORDS[limit]
             raise Damaged(f"unpacks to {size} bytes, over the limit of {allowed}; split it into smaller parts")
-
-
-def read_image(data: bytes, kind: str) -> Image:
-    """The one image of a cubin, PTX or LTO-IR."""
-    return read(data, kind).units[0].images[0]
-
-
-def blame(label: str, damage: Damaged) -> InputError:
-    has_remedy = ";" in str(damage)
-    remedy = "" if has_remedy else " Build or copy it again."
-    return InputError(f"{label} {damage}.{remedy}")
-
-
-class blaming:
-    """Within this context, `Damaged` becomes an InputError that names the input."""
-
-    def __init__(self, label: str) -> None:
-        self._label = label
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if isinstance(error, Damaged):
-            raise blame(self._label, error) from None

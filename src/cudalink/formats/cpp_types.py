@@ -1,27 +1,33 @@
 """The C++ types of a kernel's parameters, as far as a launch needs to know them. Sizes and offsets are in bytes.
 
-The types are named tuples, because every process that makes a Kernel would wait 4 ms for dataclasses to be defined.
+A launch checks each Python argument against its parameter's type, and converts it to that type's bytes. The file has
+three parts. The first defines the types, whose union is `CppType`. The second works out a type from its name, which is
+enough for numbers and pointers; the members of structs come from layouts.py. The third stores the types with the code.
+
+The types are named tuples, because defining dataclasses would cost 4 ms in every process that makes a Kernel.
 """
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
+import struct
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from cudalink.formats import names
 
-# The C++ types of a kernel's parameters, as far as a launch needs to know them. Sizes and offsets are in bytes.
-
 POINTER_SIZE = 8
 
 
 class Numeric(NamedTuple):
-    """A number, or `length` numbers in a row, as in float4. An enumeration counts as its underlying integer.
+    """A number, or several numbers in a row, as in float4. An enumeration counts as its underlying integer.
 
-    `element` is NumPy's or PyTorch's name for the type of each number, such as "int32" or "float8_e5m2".
+    Attributes:
+        form: Whether this is one number, a vector or a complex number.
+        element: NumPy's or PyTorch's name for the type of each number, such as "int32" or "float8_e5m2".
+        length: How many numbers there are. A complex number has two.
+        alignment: The alignment of the whole type.
     """
 
     form: Literal["scalar", "vector", "complex"]
@@ -35,7 +41,7 @@ class Numeric(NamedTuple):
 
     @property
     def as_complex(self) -> str | None:
-        """Return the name of the complex element that has the same bytes, if there is such an element."""
+        """The name of the complex element that has the same bytes, such as "complex64" for float2, or else None."""
         if self.length == 2 and self.element in ("float32", "float64"):
             return f"complex{8 * self.size}"
         return None
@@ -44,8 +50,11 @@ class Numeric(NamedTuple):
 class Pointer(NamedTuple):
     """A pointer or a reference. A pointer to an array counts as a pointer to its first element.
 
-    `pointee` is None where any elements will do: for void, char, unsigned char, an enumeration, a function, or a type
-    whose size is not known. The members of a struct that is pointed to are not listed.
+    Attributes:
+        pointee: The type that is pointed to. It is None where any elements will do: for void, char, unsigned char, an
+            enumeration, a function, or a type whose size is not known. For a struct, the members are not listed.
+        is_const: Whether the type that is pointed to is const.
+        is_function: Whether this is a pointer to a function.
     """
 
     pointee: Numeric | Pointer | Struct | None
@@ -62,7 +71,12 @@ class Pointer(NamedTuple):
 
 
 class FixedArray(NamedTuple):
-    """An array that is a member of a struct. With several dimensions, `element` is a FixedArray too."""
+    """An array that is a member of a struct.
+
+    Attributes:
+        element: The type of each element. In an array with several dimensions, that type is a FixedArray too.
+        length: The number of elements.
+    """
 
     element: CppType
     length: int
@@ -73,9 +87,14 @@ class FixedArray(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A member of a struct, `offset` bytes from its start. An anonymous struct or union has the name "".
+    """A member of a struct.
 
-    A bit-field has `bits` bits, which start `first_bit` (0 to 7) bits above the lowest bit of the byte at `offset`.
+    Attributes:
+        name: The member's name, or "" for an anonymous struct or union.
+        type: The member's type.
+        offset: The bytes from the start of the struct to the member.
+        bits: The width of a bit-field, or None for any other member.
+        first_bit: How many bits (0 to 7) above the lowest bit of the byte at `offset` a bit-field starts.
     """
 
     name: str
@@ -86,10 +105,15 @@ class Member(NamedTuple):
 
 
 class Struct(NamedTuple):
-    """A struct, a class or a union. `members` is None if they are not known.
+    """A struct, a class or a union.
 
-    The members of its bases come first, as if they were its own. A member that a later member hides is named
-    "Base::name". `alignment` is 1 if it is not known.
+    Attributes:
+        name: The type's name in C++.
+        size: The type's size.
+        members: The members, or None if they are not known. The members of bases come first, as if they were the
+            struct's own. A member that a later member hides is named "Base::name".
+        is_union: Whether the type is a union.
+        alignment: The type's alignment, or 1 if that is not known.
     """
 
     name: str
@@ -102,13 +126,21 @@ class Struct(NamedTuple):
 class View(NamedTuple):
     """A struct that holds an array's address, shape and strides: an accessor, a TensorInfo, a span or an mdspan.
 
-    `extents` has the fixed length of each dimension, or None where the length is dynamic. `extent_offsets` says where
-    each length is stored, and has None for a length that is not stored. `stride_offsets` says where each stride is
-    stored, in elements, if `order` is "strided". Otherwise the array must be contiguous in that order.
+    A launch builds such a struct from an array, so this record says where in the struct each value goes.
 
-    With a `rank_offset`, the view takes any rank up to the length of `extents`, and stores the rank there as an int.
-    A view that `is_flat`, such as a span, has one dimension, and takes a contiguous array of any rank.
-    `index` is the integer element in which the lengths and strides are stored, and in which the kernel indexes.
+    Attributes:
+        name: The struct's name in C++.
+        size: The struct's size.
+        pointer: The type of the pointer to the array's elements.
+        pointer_offset: Where that pointer is stored.
+        index: The integer element in which the lengths and strides are stored, and in which the kernel indexes.
+        order: "strided" if the struct stores strides. Otherwise the array must be contiguous in this order.
+        extents: The fixed length of each dimension, or None where the length is dynamic.
+        extent_offsets: Where each length is stored, or None for a length that is not stored.
+        stride_offsets: Where each stride is stored, if `order` is "strided". The strides count elements.
+        rank_offset: Where the number of dimensions is stored as an int, or None. A view that stores this number takes
+            any number of dimensions up to the length of `extents`.
+        is_flat: Whether the view has one dimension and takes a contiguous array of any shape, as a span does.
     """
 
     name: str
@@ -141,8 +173,9 @@ def size_of(element: str) -> int:
 
 # Working out a C++ type from its name.
 
-_LONG_BITS = 8 * ctypes.sizeof(ctypes.c_long)
-# The elements have NumPy's or PyTorch's names.
+# A long has the same size in device code as on the host, which is 32 bits on Windows.
+_LONG_BITS = 8 * struct.calcsize("l")
+# The element for each numeric C++ type. The elements have NumPy's or PyTorch's names.
 _ELEMENTS = {
     "bool": "bool",
     **dict.fromkeys(("char", "signed char"), "int8"),
@@ -167,6 +200,7 @@ _ELEMENTS = {
     "float": "float32",
     "double": "float64",
 }
+# The C++ type of each number in a vector type such as uint4, by the start of the vector's name.
 _COMPONENTS = {
     **{name: name for name in ("char", "short", "int", "long", "float", "double", "__half", "__nv_bfloat16")},
     **{f"u{name}": f"unsigned {name}" for name in ("char", "short", "int", "long")},
@@ -187,9 +221,13 @@ BYTES = ("char", "unsigned char")
 
 
 class TypeMeasurement(NamedTuple):
-    """The compiler's measurement of a type, or of the type that a pointer points to.
+    """What the compiler says about a type, or about the type that a pointer points to.
 
-    `name` is "" unless it was asked for. `size` is 0 for a type that is not a struct, or that is only declared.
+    Attributes:
+        name: The type's name, or "" if the name was not asked for.
+        size: The type's size, or 0 for a type that is not a struct or that is only declared.
+        alignment: The type's alignment.
+        is_empty: Whether the type is a struct with no data.
     """
 
     name: str = ""
@@ -199,7 +237,7 @@ class TypeMeasurement(NamedTuple):
 
 
 def numeric_type(spelling: str) -> Numeric | None:
-    """Return the number or the vector of numbers with this name, or None for any other type."""
+    """Return the numeric type with a name such as "float", "uint4" or "cuda::std::complex<float>", or else None."""
     if element := _ELEMENTS.get(spelling):
         return Numeric("scalar", element, 1, size_of(element))
     if spelling == "dim3":
@@ -212,6 +250,7 @@ def numeric_type(spelling: str) -> Numeric | None:
     if match := re.fullmatch(_VECTOR, spelling):
         element = _ELEMENTS[_COMPONENTS[match[1]]]
         length = int(match[2])
+        # A vector is aligned to its size, up to 16 bytes, unless it has three numbers or its name gives the alignment.
         natural = size_of(element) if length == 3 else min(length * size_of(element), 16)
         return Numeric("vector", element, length, int(match[3] or natural))
     return None
@@ -247,7 +286,7 @@ def pointer_or_numeric(spelling: str, measurement: TypeMeasurement | None = None
 
 
 def pointee_named(spelling: str, measurement: TypeMeasurement | None) -> Numeric | Pointer | Struct | None:
-    """Return what a pointer to the type with this name has as its `pointee`."""
+    """Return the `pointee` of a pointer to the type with this name. A struct's size comes from the `measurement`."""
     if spelling in BYTES:
         return None
     if spelling.endswith("*"):
@@ -268,15 +307,14 @@ def may_involve_struct(spelling: str) -> bool:
     return known is None
 
 
-# How caches, bundles and pickles hold the types of a kernel's parameters.
+# How caches, bundles and pickles store the types of a kernel's parameters.
 #
 # The types follow the lowered name of the kernel's signature, as a zero byte and then JSON. Earlier releases pass all
-# of
-# that to a C function, so they read only the name. The JSON also has the demangled name, because a machine that only
-# serves bundles may have no demangler for a long name.
+# those bytes to a C function, which stops at the zero byte, so they read only the name. The JSON also has the demangled
+# name, because a machine that only serves bundles may have no demangler for a long name.
 #
-# A type is an object with its class's name under "class" and its fields by their names. Stored data depends on those
-# names, so a class of `cpp_types` may only gain fields that have defaults.
+# A type is stored as an object, with the name of its class under "class" and its fields under their own names. Stored
+# data depends on those names. So never rename these classes or their fields, and give every new field a default.
 
 _CLASSES: dict[str, type] = {
     kind.__name__: kind for kind in (Numeric, Pointer, FixedArray, Member, Struct, View, Unknown)
@@ -284,7 +322,10 @@ _CLASSES: dict[str, type] = {
 
 
 def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
-    """Return a lowered name, followed by the types of some parameters, which are given by their index."""
+    """Return the bytes to store for a signature: its lowered name, followed by the types of some of its parameters.
+
+    `types` has those types by the index of their parameter.
+    """
     import json
 
     stored = [names.demangle(os.fsdecode(lowered)), _as_json(tuple(types.items()))]
@@ -292,14 +333,14 @@ def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
 
 
 def split(answer: str) -> tuple[str, dict[int, CppType]]:
-    """Return the name, which may be demangled already, and the types that were appended.
+    """Split what `append` returned into the name, which may be demangled already, and the types by their index.
 
-    If a newer release wrote a class or a field that is not known, there are no types.
+    If a newer release wrote a class or a field that is not known here, no types are returned.
     """
     lowered, _, text = answer.partition("\0")
     if not text:
         return lowered, {}
-    # The cache hit of a kernel without structs does not wait for this import.
+    # A kernel without structs has no JSON, so its cache hit is spared this import.
     import json
 
     try:
@@ -322,5 +363,6 @@ def _as_json(value: Any) -> object:
 
 
 def _from_object(fields: dict[str, Any]) -> object:
+    """Return the type that a JSON object stands for. This is the reverse of `_as_json`."""
     kind = _CLASSES[fields.pop("class")]
     return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})

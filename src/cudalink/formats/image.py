@@ -1,107 +1,74 @@
-"""What the readers return. None always means "could not be read", never "absent"."""
+"""The types that all readers return, whatever the format that they read.
+
+An *image* is one piece of device code for one architecture: a cubin, a PTX text or an LTO-IR module. A *unit* is the
+code of one translation unit: a single image, or the alternative images in one fatbin. An input of a link has one unit,
+or several if it is, for example, an archive.
+
+Each format has a subclass of `Image`, so the checks of a link can ask any image the same questions. An answer of None
+always means "could not be read", and never "absent".
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from cudalink.arch import Arch, Release
 
-# What the readers return. None always means "could not be read", never "absent".
-
 # The driver supplies these functions, the names that are reserved for it, and the device runtime's entry points.
 _SUPPLIED_BY_DRIVER = r"vprintf|malloc|free|__assertfail|__cuda_syscall\w*|__profile\w*|(?:cnp|cnpv2|cudaGraph)[A-Z]\w*"
 
-
-def is_supplied_by_driver(name: str) -> bool:
-    """Whether a symbol may stay undefined until the code is loaded."""
-    return re.fullmatch(_SUPPLIED_BY_DRIVER, name) is not None
+_Node = TypeVar("_Node")
 
 
 class Damaged(Exception):
     """The bytes are in a known format, and break its rules.
 
-    The text completes the sentence "the input ...". A remedy may follow a semicolon.
+    The text completes a sentence that starts with the input's name, as in "is empty". A remedy may follow a semicolon.
+    `formats.blaming` turns this exception into the error that the user sees.
     """
-
-
-class Variable(NamedTuple):
-    """`space` is "global", "const" or "shared". `size` is in bytes, and 0 if it is not given."""
-
-    space: str
-    size: int
-
-
-class Value(NamedTuple):
-    """A parameter or a result. `form` is "scalar", "float" or "struct", and `size` is in bytes.
-
-    Compilers pass their floats as plain scalars, and widen what is narrower than 4 bytes.
-    """
-
-    form: str
-    size: int
-
-
-class Prototype(NamedTuple):
-    """What is left of a device function's type once it is compiled. One that returns void has no `results`."""
-
-    results: tuple[Value, ...]
-    parameters: tuple[Value, ...]
-
-
-class Symbols(NamedTuple):
-    """The names in one image. `strong` and `weak` are those that other inputs can see.
-
-    `variables` describes those of the strong, weak and undefined names that are not functions.
-    `namesakes` are the names that more than one kernel has.
-    """
-
-    kernels: frozenset[str]
-    strong: frozenset[str]
-    weak: frozenset[str]
-    undefined: frozenset[str]
-    variables: Mapping[str, Variable]
-    namesakes: frozenset[str] = frozenset()
-
-    @property
-    def defined(self) -> frozenset[str]:
-        return self.strong | self.weak
 
 
 class Image:
-    """One cubin, PTX text or LTO-IR module. The base class stands for an image that no reader recognises."""
+    """One cubin, PTX text or LTO-IR module. The base class itself stands for an image that no reader recognises.
+
+    Attributes:
+        kind: "cubin", "ptx" or "ltoir".
+        arch: The architecture that the image was built for.
+    """
 
     kind: str | None = None
     arch: Arch | None = None
 
     @property
     def relocatable(self) -> bool | None:
+        """Whether the image can be linked with other code. A cubin that cannot be is called *finished*."""
         return None
 
     @property
     def toolkit(self) -> Release | None:
-        """The release that produced it."""
+        """The CUDA release that produced the image."""
         return None
 
     @property
     def needs(self) -> Release | None:
-        """The oldest linker that is sure to read it."""
+        """The release of the oldest linker that is sure to read the image."""
         return self.toolkit
 
     @property
-    def symbols(self) -> Symbols | None:
+    def symbols(self) -> "Symbols | None":
+        """The names that the image defines and uses."""
         return None
 
-    def prototype(self, name: str) -> Prototype | None:
-        """That of a device function which the image defines or declares."""
+    def prototype(self, name: str) -> "Prototype | None":
+        """Return the prototype of a device function that the image defines or declares."""
         return None
 
     def text(self) -> bytes | None:
-        """The text of a PTX image."""
+        """Return the text of the image if it is PTX."""
         return None
 
     def machine_code(self) -> bytes | None:
-        """The bytes of a cubin."""
+        """Return all the bytes of the image if it is a cubin."""
         return None
 
     def unpacked(self) -> "Image":
@@ -113,25 +80,35 @@ class Image:
         return None
 
     def recorded_options(self) -> dict[str, object] | None:
-        """Return the options that a fatbin records beside the image, as fields of LinkerOptions. None if it is bare."""
+        """Return the options that a fatbin records beside the image, as fields of LinkerOptions.
+
+        Return None for an image that is not in a fatbin.
+        """
         return None
 
     def unpacked_size(self) -> int:
-        """The bytes that unpacking it would take."""
+        """Return the size of a compressed image once it is unpacked, or 0 if the image is not compressed."""
         return 0
 
     def is_irregular(self) -> bool:
-        """Whether its tables point where those of no known toolkit do. A linker may crash on such an image."""
+        """Return whether the image's tables have indices or sizes that no known toolkit writes.
+
+        Such an image is not refused, because a newer toolkit may have written it. But a linker may crash on it.
+        """
         return False
 
     def serves(self, target: Arch) -> bool:
+        """Return whether the image can be linked for the architecture `target`."""
         return self.arch is not None and self.arch.serves(target, machine_code=self.kind == "cubin")
 
 
 class Unit(NamedTuple):
-    """One translation unit: a bare image, or the alternative images of one fatbin.
+    """The device code of one translation unit.
 
-    `member` names it within an archive. `whole_program` marks a host object compiled without ``-dc``.
+    Attributes:
+        images: A single image, or the alternative images of one fatbin. A linker takes only one of them.
+        member: The name of the unit's file within an archive, or "" outside an archive.
+        whole_program: Whether the unit is from a host object that was compiled without ``-dc``.
     """
 
     images: tuple[Image, ...]
@@ -139,11 +116,14 @@ class Unit(NamedTuple):
     whole_program: bool = False
 
     def pick(self, target: Arch, *, lto: bool) -> Image | None:
-        """Return the image that nvJitLink takes when it links for `target`.
+        """Return the image that nvJitLink takes when it links for `target`, or None if no image serves `target`.
 
         With LTO, any LTO-IR comes first, and without LTO it comes last. After that, the newest architecture wins, then
         a cubin over PTX, and then the most specific suffix: "a", then "f".
         """
+        # A link asks this several times for each input, and most inputs are one image for exactly that architecture.
+        if len(self.images) == 1 and self.images[0].arch == target:
+            return self.images[0]
 
         def rank(image: Image, arch: Arch) -> tuple[object, ...]:
             return (image.kind == "ltoir") == lto, arch.number, image.kind == "cubin", arch.order()
@@ -169,7 +149,10 @@ class Unit(NamedTuple):
         return max(ranks, key=ranks.__getitem__, default=None)
 
     def readable(self, target: Arch) -> Image:
-        """The image to read names from: the one for `target`, or failing that any whose names can be read."""
+        """Return the image to read the unit's symbols from.
+
+        That is the image for `target` if its symbols can be read, and otherwise any image whose symbols can be read.
+        """
         if len(self.images) > 1:
             for image in (self.pick(target, lto=False), *self.images):
                 if image is not None and image.symbols is not None:
@@ -177,19 +160,85 @@ class Unit(NamedTuple):
         return self.images[0]
 
     def has_ltoir(self, target: Arch) -> bool | None:
-        """None when the unit holds something unknown. In a fatbin, LTO-IR for another architecture does not count."""
-        is_bare = len(self.images) == 1
+        """Return whether the unit has LTO-IR, or None if it has only other images and one of them is unknown.
+
+        Among several images, LTO-IR that does not serve `target` does not count.
+        """
+        answer: bool | None = False
         for image in self.images:
-            if image.kind == "ltoir" and (is_bare or image.serves(target)):
+            if image.kind == "ltoir" and (len(self.images) == 1 or image.serves(target)):
                 return True
-        if any(image.kind is None for image in self.images):
-            return None
-        return False
+            if image.kind is None:
+                answer = None
+        return answer
 
     def has_plain_code(self, target: Arch) -> bool:
-        """Whether it can be linked for `target` without LTO."""
+        """Return whether the unit can be linked for `target` without LTO. *Plain code* is a cubin or PTX."""
         image = self.pick(target, lto=False)
         return image is not None and image.kind != "ltoir" and image.relocatable is not False
+
+
+class VariableStorage(NamedTuple):
+    """Where a variable is stored, according to its definition or its extern declaration.
+
+    Attributes:
+        space: The memory space, which is "global", "const" or "shared".
+        size: The size in bytes, or 0 if it is not given.
+    """
+
+    space: str
+    size: int
+
+
+class PassedValue(NamedTuple):
+    """A parameter or a result of a compiled device function.
+
+    Compilers pass their floats as plain scalars, and widen any value that is narrower than 4 bytes.
+
+    Attributes:
+        form: "scalar", "float" or "struct".
+        size: The size in bytes.
+    """
+
+    form: str
+    size: int
+
+
+class Prototype(NamedTuple):
+    """What is left of a device function's type once the function is compiled.
+
+    Attributes:
+        results: What the function returns. This is empty for void.
+        parameters: What the function takes, in order.
+    """
+
+    results: tuple[PassedValue, ...]
+    parameters: tuple[PassedValue, ...]
+
+
+class Symbols(NamedTuple):
+    """The names in one image.
+
+    Attributes:
+        kernels: All kernels, including static kernels.
+        strong: The definitions that other inputs can see, and that no other input may repeat.
+        weak: The definitions that other inputs can see and may repeat, such as inline functions and templates.
+        undefined: The names that another input, or the driver, has to define.
+        variables: The storage of each strong, weak or undefined name that is a variable.
+        duplicate_kernels: The names that more than one kernel has.
+    """
+
+    kernels: frozenset[str]
+    strong: frozenset[str]
+    weak: frozenset[str]
+    undefined: frozenset[str]
+    variables: Mapping[str, VariableStorage]
+    duplicate_kernels: frozenset[str] = frozenset()
+
+    @property
+    def defined(self) -> frozenset[str]:
+        """All the definitions that other inputs can see."""
+        return self.strong | self.weak
 
 
 def images_of(units: Iterable[Unit]) -> list[Image]:
@@ -197,25 +246,21 @@ def images_of(units: Iterable[Unit]) -> list[Image]:
 
 
 def archs_of(images: Iterable[Image]) -> list[Arch]:
-    """Those that can be read, each once, with the newest last."""
+    """Return the images' architectures, as far as they can be read, without duplicates and with the newest last."""
     return sorted({image.arch for image in images if image.arch}, key=Arch.order)
 
 
-def __getattr__(name: str) -> object:
-    """Pickles of the first release look for `KernelResources` in this module."""
-    if name != "KernelResources":
-        raise AttributeError(name)
-    return import_module("cudalink.formats.resources").KernelResources
+def is_supplied_by_driver(name: str) -> bool:
+    """Return whether a symbol, such as vprintf, may stay undefined until the driver loads the code."""
+    return re.fullmatch(_SUPPLIED_BY_DRIVER, name) is not None
 
 
-# Following references from name to name, as in a call graph.
+def reachable(starts: Iterable[_Node], successors: Callable[[_Node], Iterable[_Node]]) -> set[_Node]:
+    """Return the starts, their successors, the successors of those successors, and so on.
 
-Node = TypeVar("Node")
-
-
-def reachable(starts: Iterable[Node], successors: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """Return the starts, their successors, the successors of those, and so on. The graph may have cycles."""
-    reached: set[Node] = set()
+    This follows references from name to name, as in a call graph. The graph may have cycles.
+    """
+    reached: set[_Node] = set()
     pending = list(starts)
     while pending:
         if (node := pending.pop()) not in reached:

@@ -1,4 +1,8 @@
-"""LTO-IR. Only its header can be read, so its symbols are known only when cudalink compiled it from NVVM IR."""
+"""A reader for LTO-IR, the intermediate code that a link with link-time optimisation (LTO) takes.
+
+Only the header can be read, which gives the architecture and the toolkit. So the symbols of LTO-IR are unknown, except
+that cudalink remembers the kernels of the LTO-IR that it compiles from NVVM IR.
+"""
 
 import struct
 
@@ -7,6 +11,7 @@ from cudalink.formats.image import Damaged, Image
 
 MAGIC = b"\xed\x43\x4e\x7f"
 _HEADER_SIZE = 24
+# The header is followed by pairs of a tag and a value. Reading stops at a value that does not fit in such a pair.
 _ARCH_TAG, _SUFFIX_A_TAG, _LONG_VALUE = 1, 0x20, 0xFFFF
 # Byte 7 of the header, as written by the NVRTC of each release.
 _RELEASES: dict[int, Release] = {
@@ -16,13 +21,16 @@ _RELEASES: dict[int, Release] = {
 
 
 class LtoIr(Image):
+    """An LTO-IR module. Its header records the suffix "a" of an architecture, but not the suffix "f"."""
+
     kind = "ltoir"
 
     def __init__(self, data: bytes) -> None:
         if len(data) < _HEADER_SIZE:
             raise Damaged("is truncated: it ends inside its LTO-IR header")
-        self._stamp = data[7]
+        self._release_byte = data[7]
         start, _, end = struct.unpack_from("<HHI", data, 12)
+        # The tags lie from `start` to `end`. With another version of the header, the architecture stays unknown.
         if data[4] != 1 or start != _HEADER_SIZE:
             return
         if end + 4 >= len(data) and self.toolkit:
@@ -33,6 +41,7 @@ class LtoIr(Image):
             if value == _LONG_VALUE:
                 break
             tags.setdefault(tag, value)
+        # sm_80 is stored as 800.
         if tags.get(_ARCH_TAG, 0) >= 100:
             self.arch = Arch(tags[_ARCH_TAG] // 10, "a" if tags.get(_SUFFIX_A_TAG) else "")
 
@@ -42,4 +51,4 @@ class LtoIr(Image):
 
     @property
     def toolkit(self) -> Release | None:
-        return _RELEASES.get(self._stamp)
+        return _RELEASES.get(self._release_byte)

@@ -1,4 +1,11 @@
-"""The __device__, __constant__ and __managed__ variables of a finished cubin, and the kernels that refer to them."""
+"""The __device__, __constant__ and __managed__ variables of compiled code, and the kernels that use them.
+
+`Kernel.read` and `Kernel.write` need each variable's size and memory space, which `read_variables` finds in a finished
+cubin. Two more functions say which variables matter to one kernel. `symbols_reached` reads the cubin, and finds the
+variables that the kernel may refer to. `read_uses` reads PTX, and also finds the variables that the kernel may change.
+
+The symbol of a static variable can differ between two compiles of one source. `stable_name` gives a name that does not.
+"""
 
 import re
 from collections import defaultdict
@@ -9,8 +16,7 @@ from cudalink.formats import elf, launch_needs, ptx
 from cudalink.formats.cubin import Cubin, functions_of_kernels
 from cudalink.formats.image import reachable
 
-# The __device__, __constant__ and __managed__ variables of a finished cubin, and the kernels that refer to them.
-
+# The sections that hold variables.
 _ZEROED, _INITIALISED, _CONSTANT = ".nv.global", ".nv.global.init", ".nv.constant3"
 # This bit of a symbol's st_other marks a __managed__ variable.
 _MANAGED = 4
@@ -23,7 +29,15 @@ _PRIVATE_SCOPE = re.compile(r"(?<=\d\d)(?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_(\
 
 
 class Variable(NamedTuple):
-    """A variable of a cubin. `size` is in bytes, and `is_constant` means that it is in __constant__ memory."""
+    """A variable of a finished cubin.
+
+    Attributes:
+        symbol: The variable's name, which may be mangled.
+        size: Its size in bytes.
+        is_managed: Whether it is __managed__.
+        is_constant: Whether it is in __constant__ memory.
+        starts_as_zeros: Whether it is in the part of global memory that has no initial data and starts as zeros.
+    """
 
     symbol: str
     size: int
@@ -34,21 +48,19 @@ class Variable(NamedTuple):
 
 def read_variables(cubin: Cubin) -> dict[str, Variable]:
     """Return the cubin's variables by their symbols. String literals, whose names start with $, are left out."""
-    homes = _homes(cubin)
-    return {
-        symbol.name: Variable(
-            symbol.name, symbol.size, bool(symbol.other & _MANAGED), home == _CONSTANT, home == _ZEROED
-        )
-        for symbol in cubin.elf.symbols()
-        if (home := homes.get(symbol.section)) and not symbol.name.startswith("$")
-    }
-
-
-def _homes(cubin: Cubin) -> dict[int, str | None]:
-    """Return the name of each section that holds variables, by the section's number."""
-    sections = cubin.elf.sections_by_name()
-    names = {sections[name]: name for name in (_ZEROED, _INITIALISED, _CONSTANT) if name in sections}
-    return {number: names.get(cubin.elf.section_at(number)) for number in range(cubin.elf.section_count)}
+    section_names = _variable_sections(cubin)
+    variables = {}
+    for symbol in cubin.elf.symbols:
+        section = section_names.get(symbol.section)
+        if section and not symbol.name.startswith("$"):
+            variables[symbol.name] = Variable(
+                symbol.name,
+                symbol.size,
+                is_managed=bool(symbol.other & _MANAGED),
+                is_constant=section == _CONSTANT,
+                starts_as_zeros=section == _ZEROED,
+            )
+    return variables
 
 
 def stable_name(symbol: str) -> str:
@@ -56,7 +68,8 @@ def stable_name(symbol: str) -> str:
     scope = _PRIVATE_SCOPE.search(symbol)
     if scope is None:
         return symbol
-    # The scope's length stands before it, and may follow a name that ends in a digit. It covers the file's name.
+    # The scope's length stands before the scope, in two or three digits, and may follow a name that ends in a digit.
+    # The scope includes the file's name, so a length of two digits that is too small for that name has a third digit.
     start = scope.start()
     digits = 2
     if int(symbol[start - 2 : start]) < len(scope[0]) + int(scope[1]):
@@ -71,14 +84,16 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
     The result can have too many symbols. It may lack variables in __constant__ memory, whose offsets are built in.
     """
     sections = cubin.elf.sections_by_name()
-    symbols = {symbol.number: symbol for symbol in cubin.elf.symbols()}
+    symbols = {symbol.number: symbol for symbol in cubin.elf.symbols}
     relocations: dict[str, dict[int, str]] = defaultdict(dict)
     for section, table in cubin.relocations():
         rows = zip(table.offsets, table.symbols, strict=True)
         relocations[section].update((offset, symbols[number].name) for offset, number in rows if number in symbols)
     functions = functions_of_kernels(cubin)
-    homes = _homes(cubin)
-    initialised = {symbol.name: symbol for symbol in symbols.values() if homes.get(symbol.section) == _INITIALISED}
+    section_names = _variable_sections(cubin)
+    initialised = {
+        symbol.name: symbol for symbol in symbols.values() if section_names.get(symbol.section) == _INITIALISED
+    }
 
     def referred_to_by(name: str) -> Iterator[str]:
         if code := sections.get(f".text.{name}"):
@@ -96,9 +111,19 @@ def symbols_reached(cubin: Cubin, start: str) -> set[str]:
     return reachable(starts, referred_to_by)
 
 
+def _variable_sections(cubin: Cubin) -> dict[int, str | None]:
+    """Return, by the index of each section, the section's name if it holds variables, and otherwise None."""
+    sections = cubin.elf.sections_by_name()
+    names = {sections[name]: name for name in (_ZEROED, _INITIALISED, _CONSTANT) if name in sections}
+    return {number: names.get(cubin.elf.section_at(number)) for number in range(cubin.elf.section_count)}
+
+
 def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> Iterator[str]:
-    """Yield the symbols whose addresses a function reads from the table. Unknown instructions may read any."""
-    if not table or cubin.arch is None or not launch_needs.is_readable(cubin.arch):
+    """Yield the symbols whose addresses a function reads from the table of addresses, which is given by offset.
+
+    If the function's instructions cannot be decoded, it may read any address, so all the symbols are yielded.
+    """
+    if not table or cubin.arch is None or not launch_needs.can_decode(cubin.arch):
         yield from table.values()
         return
     for bank, offset in launch_needs.constants_read(cubin.elf.content(code)):
@@ -106,7 +131,7 @@ def _read_from_table(cubin: Cubin, code: elf.Section, table: dict[int, str]) -> 
             yield table[offset]
 
 
-# Which variables a kernel uses and which it may change, read from the PTX that a compiler wrote.
+# Reading from PTX which variables a kernel uses, and which of them it may change.
 #
 # PTX does not mark a variable as const. So the address of each variable is followed through registers and calls, to the
 # instructions that store or load through it. An address that is stored in memory at run time is not followed further.
@@ -119,14 +144,17 @@ _CALL = re.compile(r"(?:\(([^()]*)\)\s*,\s*)?([\w$%]+)\s*(?:,\s*\(([^()]*)\))?")
 _ADDRESS = re.compile(r"\[\s*([\w$%]+)")
 # The result of one of these instructions can point into the same variable as an operand does.
 _KEEP_ADDRESS = ("mov", "cvta", "add", "mad", "selp", "and", "or")
-# These write through their first address.
+# These instructions write through their first address.
 _STORES = ("st", "atom", "red", "cp", "multimem", "wmma.store")
 
 
 class VariableUses(NamedTuple):
-    """The variables of one kernel, by their stable names.
+    """The variables that one kernel uses, by their stable names.
 
-    The compiler reads the variables in `read_only` through the read-only cache, as it does for const variables.
+    Attributes:
+        used: The variables that the kernel refers to, directly or through functions and pointers.
+        written: The used variables that the kernel may change.
+        read_only: The used variables that it reads through the read-only cache, as the compiler reads const variables.
     """
 
     used: frozenset[str]
@@ -136,12 +164,12 @@ class VariableUses(NamedTuple):
 
 def read_uses(text: bytes, kernel: str) -> VariableUses | None:
     """Return the variables that the kernel with this stable name uses, or None if the PTX lacks that kernel."""
-    references = ptx.References(text)
+    references = ptx.PtxReferences(text)
     starts = [name for name in references.kernels if stable_name(name) == kernel]
     if not starts:
         return None
     reached = reachable(starts, lambda name: references.names_used_by.get(name, ()))
-    addresses = _Addresses(references)
+    addresses = _AddressFlow(references)
     for function in reached - references.variables:
         addresses.read_function(function)
     used = reached & references.variables
@@ -155,10 +183,17 @@ def read_uses(text: bytes, kernel: str) -> VariableUses | None:
     return VariableUses(*(frozenset(map(stable_name, names)) for names in (used, written, read_only)))
 
 
-class _Addresses:
-    """Tracks how addresses are copied. A *holder* of an address is a variable, a register, a parameter or a result."""
+class _AddressFlow:
+    """Follows addresses as PTX instructions copy them.
 
-    def __init__(self, references: ptx.References) -> None:
+    A *holder* is anything that can hold an address: a variable, a register, a parameter or a result.
+
+    Attributes:
+        stored_through: The holders whose address some instruction writes to.
+        read_only_through: The holders whose address some instruction loads from, through the read-only cache.
+    """
+
+    def __init__(self, references: ptx.PtxReferences) -> None:
         self._references = references
         self._copied_to: dict[str, set[str]] = defaultdict(set)
         self._loaded_into: dict[str, set[str]] = defaultdict(set)
@@ -170,6 +205,7 @@ class _Addresses:
         variables = self._references.variables & self._references.names_used_by.get(function, set())
 
         def holder(name: str) -> str:
+            # Registers have the same names in every function, so a local name gets its function as a prefix.
             if name in variables or name.startswith(f"{function}_param_"):
                 return name
             return f"{function} {name}"
@@ -206,7 +242,11 @@ class _Addresses:
             self._copied_to[source].update(targets)
 
     def holders_of(self, variable: str, visiting: tuple[str, ...] = ()) -> set[str]:
-        """Return the holders that may have an address within the variable, including those loaded from a pointer."""
+        """Return the holders that may have an address within the variable.
+
+        The address may also be loaded from a pointer variable whose initialiser names the variable. `visiting` has the
+        pointers that are being followed, which ends the recursion where pointers form a cycle.
+        """
         starts = [variable]
         for pointer in self._references.variables.difference(visiting):
             if variable in self._references.names_used_by.get(pointer, ()):
