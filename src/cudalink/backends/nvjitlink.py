@@ -28,6 +28,7 @@ from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
 from cudalink.backends import diagnostics
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, ToolchainError, catchable_as
+from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Damaged, is_supplied_by_driver
 from cudalink.formats.source import Part, Source, parts_of
 from cudalink.formats.text import decode_log, encode
@@ -117,9 +118,11 @@ class NvJitLink(Backend):
             return True
         if image.kind == "ltoir":
             return False
-        with formats.blaming(part.label):
+        try:
             needed = image.needs
             return needed is None or needed > self.release or image.is_irregular()
+        except Damaged as damage:
+            raise formats.blame(part.label, damage) from None
 
     def needs_new_thread(self, job: Job) -> bool:
         """Return whether the job has to run on a thread that has never linked with LTO.
@@ -139,10 +142,10 @@ class NvJitLink(Backend):
         if job.target != "cubin" or job.settings.is_on("incremental"):
             return False
         try:
-            symbols = formats.read_image(result.code, "cubin").symbols
+            output = formats.read_image(result.code, "cubin")
+            return isinstance(output, Cubin) and not all(map(is_supplied_by_driver, output.undefined_names()))
         except Damaged:
             return False
-        return symbols is not None and not all(map(is_supplied_by_driver, symbols.undefined))
 
     def run(self, job: Job, options: RunOptions) -> Result:
         if _would_misread_numbers(job):

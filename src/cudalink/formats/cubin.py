@@ -96,6 +96,7 @@ class Cubin(Image):
     def __init__(self, data: bytes) -> None:
         self.elf = elf.Elf(data)
         self._layout = data[8]
+        self._symbols: Symbols | None = None
         self.arch = self._read_arch()
 
     def _read_arch(self) -> Arch | None:
@@ -131,31 +132,32 @@ class Cubin(Image):
             return divmod(number, 10)
         return release_in(self.elf.section(_TOOLS_SECTION))
 
-    @functools.cached_property
+    @property
     def symbols(self) -> Symbols | None:
-        if self.arch is None:
-            return None
+        # This runs for every input of a link, and on Python 3.11 `cached_property` would take a lock each time.
+        if self._symbols is None and self.arch is not None:
+            self._symbols = self._classify_symbols()
+        return self._symbols
+
+    def _classify_symbols(self) -> Symbols:
         kernels: set[str] = set()
         duplicate_kernels, strong, weak, undefined = set(), set(), set(), set()
         variables = {}
         for symbol in self.elf.symbols:
             name = symbol.name
-            space = _SPACES.get(symbol.other & _SPACE_MASK)
             if is_kernel(symbol):
                 if name in kernels:
                     duplicate_kernels.add(name)
                 kernels.add(name)
-            if symbol.binding == _LOCAL or name.startswith(_ASSEMBLER_PREFIXES):
+            if not _takes_part_in_links(symbol):
                 continue
             if symbol.section == elf.UNDEFINED:
-                # Dynamic shared memory is declared extern, and no input is expected to define it.
-                if space == "shared":
-                    continue
                 undefined.add(name)
             elif symbol.binding == _GLOBAL and symbol.section != _COMMON:
                 strong.add(name)
             else:
                 weak.add(name)
+            space = _SPACES.get(symbol.other & _SPACE_MASK)
             if space and symbol.type != _FUNCTION:
                 variables[name] = VariableStorage(space, symbol.size)
         return Symbols(
@@ -166,6 +168,12 @@ class Cubin(Image):
             variables,
             frozenset(duplicate_kernels),
         )
+
+    def undefined_names(self) -> set[str]:
+        """Return the names in `symbols.undefined`, without the work of reading all the other symbols."""
+        if self.arch is None:
+            return set()
+        return {symbol.name for symbol in self.elf.read_symbols(only_undefined=True) if _takes_part_in_links(symbol)}
 
     @functools.cached_property
     def function_symbols(self) -> list[elf.Symbol]:
@@ -200,14 +208,12 @@ class Cubin(Image):
 
     def functions_naming_dynamic_shared_memory(self) -> set[str]:
         """Return the kernels and functions of a relocatable cubin whose own code refers to dynamic shared memory."""
-        arrays = {
-            symbol.number
-            for symbol in self.elf.symbols
-            if _SPACES.get(symbol.other & _SPACE_MASK) == "shared"
-            and symbol.section == elf.UNDEFINED
-            and not symbol.size
-            and not symbol.name.startswith(_ASSEMBLER_PREFIXES)
-        }
+        arrays = set()
+        for symbol in self.elf.symbols:
+            if symbol.section != elf.UNDEFINED or symbol.size or symbol.name.startswith(_ASSEMBLER_PREFIXES):
+                continue
+            if _SPACES.get(symbol.other & _SPACE_MASK) == "shared":
+                arrays.add(symbol.number)
         # Most cubins have no such array, and reading the relocations is slow.
         if not arrays:
             return set()
@@ -386,6 +392,14 @@ class ConstantBanks:
         """Return the bytes of a function's literals. They are empty if the function has none."""
         section = self._sections.get(_LITERALS_PREFIX + function)
         return self.cubin.elf.content(section) if section else b""
+
+
+def _takes_part_in_links(symbol: elf.Symbol) -> bool:
+    """Return whether a symbol is a definition that other inputs can see, or a name that they may have to define."""
+    if symbol.binding == _LOCAL or symbol.name.startswith(_ASSEMBLER_PREFIXES):
+        return False
+    # Dynamic shared memory is declared extern, and no input is expected to define it.
+    return symbol.section != elf.UNDEFINED or _SPACES.get(symbol.other & _SPACE_MASK) != "shared"
 
 
 def _read_relocations(section_type: int, data: bytes) -> Relocations | None:

@@ -8,7 +8,6 @@ Every input of every link is read here, and pyelftools is far too slow for that.
 symbols and looks into few of them, so a walk over a table unpacks only the fields that it needs.
 """
 
-import functools
 import struct
 from mmap import mmap
 from typing import NamedTuple
@@ -38,6 +37,7 @@ _SECTION = struct.Struct("<IIQQQQIIQQ")
 _NAME_TYPE_OFFSET_SIZE_ALIGNMENT = struct.Struct("<II16xQQ8xQ8x")
 _NAME_OFFSET_SIZE = struct.Struct("<I20xQQ24x")
 SYMBOL = struct.Struct("<IBBHQQ")
+_INFO_AND_SECTION = struct.Struct("<4xBxH16x")
 
 
 class ElfHeader(NamedTuple):
@@ -130,6 +130,7 @@ class Elf:
             names_section = self.section_at(0).link
         self._section_names = self.content_at(names_section)
         self.symbol_table: Section | None = None
+        self._symbols: list[Symbol] | None = None
         self._scan_sections()
 
     def _read_section_table(self) -> bytes:
@@ -138,9 +139,11 @@ class Elf:
         if header.section_size != _SECTION.size or not start:
             raise Damaged("is damaged: it has no ELF section table")
         self._require_size(header.segments_at + header.segment_size * header.segment_count)
-        self._require_size(start + _SECTION.size)
-        # A count that does not fit in the header is stored as the size of the first section.
-        count = header.section_count or Section._make(_SECTION.unpack_from(self.data, start)).size or 1
+        count = header.section_count
+        if not count:
+            # A count that does not fit in the header is stored as the size of the first section.
+            self._require_size(start + _SECTION.size)
+            count = Section._make(_SECTION.unpack_from(self.data, start)).size or 1
         end = start + count * _SECTION.size
         self._require_size(end)
         return self.data[start:end]
@@ -208,28 +211,36 @@ class Elf:
         table = self.symbol_table
         return StringTable(self.content_at(table.link) if table else b"")
 
-    @functools.cached_property
+    @property
     def symbols(self) -> list[Symbol]:
         """The functions and variables that the file defines or needs. They are read once, for all the checks."""
-        return self.read_symbols()
+        if self._symbols is None:
+            self._symbols = self.read_symbols()
+        return self._symbols
 
-    def read_symbols(self, only_type: int | None = None) -> list[Symbol]:
-        """Return the functions and variables that the file defines or needs, or only the symbols of one type."""
+    def read_symbols(self, only_type: int | None = None, *, only_undefined: bool = False) -> list[Symbol]:
+        """Return the functions and variables that the file defines or needs, or only some of them."""
         table = self.symbol_table
         if table is None:
             return []
         if table.size % SYMBOL.size:
             raise Damaged("is damaged: its symbol table ends inside an entry")
         names = self.symbol_names()
+        rows = self.content(table)
         symbols = []
-        for number, (name_at, info, other, section, value, size) in enumerate(SYMBOL.iter_unpack(self.content(table))):
-            kind = info & 0xF
-            if kind in _SECTION_AND_FILE_SYMBOLS or not name_at or (only_type is not None and kind != only_type):
+        for number, (info, section) in enumerate(_INFO_AND_SECTION.iter_unpack(rows)):
+            if section == UNDEFINED:
+                # A weak symbol may stay undefined, and the assembler puts several such symbols in every cubin.
+                if info >> 4 == _WEAK:
+                    continue
+            elif only_undefined:
                 continue
-            binding = info >> 4
-            # A weak symbol may stay undefined, and the assembler puts several such symbols in every cubin.
-            if section != UNDEFINED or binding != _WEAK:
-                symbols.append(Symbol(number, names[name_at], binding, kind, other, section, value, size))
+            kind = info & 0xF
+            if kind in _SECTION_AND_FILE_SYMBOLS or (only_type is not None and kind != only_type):
+                continue
+            name_at, _, other, _, value, size = SYMBOL.unpack_from(rows, number * SYMBOL.size)
+            if name_at:
+                symbols.append(Symbol(number, names[name_at], info >> 4, kind, other, section, value, size))
         return symbols
 
 
