@@ -1,4 +1,4 @@
-"""Whether a kernel uses dynamic shared memory, and whether it syncs its grid."""
+"""Detecting whether a kernel uses dynamic shared memory, and whether it syncs its grid."""
 
 import os
 import pathlib

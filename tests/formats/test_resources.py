@@ -1,4 +1,4 @@
-"""`info.resources`, against cuobjdump and the driver."""
+"""The figures in `info.resources`, compared with those of cuobjdump and of the driver."""
 
 import pathlib
 import re
@@ -75,3 +75,10 @@ def test_every_figure_equals_the_drivers():
         assert ours.stack_frame == theirs("local_size_bytes")
         assert ours.constant_memory == theirs("const_size_bytes")
         assert (ours.launch_bound or 1024) == theirs("max_threads_per_block")
+
+
+def test_resources_are_equal_only_if_every_figure_is():
+    source = 'extern "C" __global__ void __launch_bounds__(BOUND) k(int *p) { *p = 1; }'
+    small, again, large = (build(source.replace("BOUND", bound)).info.resources["k"] for bound in ("64", "64", "128"))
+    assert (small.registers, small.shared_memory) == (large.registers, large.shared_memory)
+    assert small == again != large

@@ -71,7 +71,7 @@ def test_a_link_is_refused_exactly_if_its_machine_code_differs(use, arch, mocker
 
 
 @needs_nvfatbin
-def test_it_is_found_inside_a_fatbin_and_by_a_second_incremental_link():
+def test_a_moved_constant_is_found_inside_a_fatbin_and_by_a_second_incremental_link():
     first, second = (unit(name, "a variable", "sm_80") for name in "fg")
     with pytest.raises(LinkError, match="the __constant__ variable 'c_g'"):
         partly(first, make_fatbin(partly(second, arch="sm_80")), arch="sm_80")

@@ -1,4 +1,4 @@
-"""The options of a compile hold in the linked code, or a warning says that they do not."""
+"""The options of a compile propagate to the link, or a warning says that they do not."""
 
 import pathlib
 import pickle
@@ -76,7 +76,7 @@ def test_lto_gives_the_arithmetic_of_a_direct_compile(options):
 
 
 @needs_nvvm
-def test_the_options_of_nvvm_ir_travel():
+def test_the_options_of_nvvm_ir_propagate():
     body = """%p = bitcast i32* %out to float*
       %x = load float, float* %p
       %y = fmul float %x, %x
@@ -106,7 +106,7 @@ def through_a_cache(compiled):
     ],
     ids=["cache", "pickle", "worker", "link", "fatbin"],
 )
-def test_they_survive_the_way_to_the_link(journey):
+def test_options_survive_the_way_to_the_link(journey):
     code = journey(program(MATHS, fma=False))
     assert operations(link(code, target="ptx")) == operations(build(MATHS, "ptx", fma=False))
 
@@ -143,7 +143,7 @@ def test_an_input_of_unknown_origin_is_not_made_less_exact():
 
 
 @pytest.mark.parametrize("kind", ["ltoir", "ptx"])
-def test_a_register_cap_travels(kind):
+def test_a_register_cap_propagates(kind):
     assert registers(link(build(HUNGRY, kind, max_register_count=32))) == 32 < registers(link(build(HUNGRY, kind)))
     with pytest.warns(RuntimeWarning, match="disagree on max_register_count"):
         result = link(build(HUNGRY, kind, max_register_count=48), build(KERNEL, kind, max_register_count=40))

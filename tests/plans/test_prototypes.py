@@ -88,7 +88,7 @@ def test_a_call_that_may_work_is_only_warned_about(kinds, called, defined, expec
 
 
 @needs_nvcc
-def test_it_objects_exactly_where_nvlink_does(tmp_path):
+def test_a_mismatch_is_reported_exactly_where_nvlink_reports_it(tmp_path):
     chance = random.Random(1)
     seen = set()
     for _ in range(20):

@@ -40,7 +40,7 @@ def test_the_linked_code_is_that_of_a_direct_compile(kind, options):
 
 
 @KINDS
-def test_they_survive_a_pickle_and_the_cache(kind):
+def test_the_flags_survive_a_pickle_and_the_cache(kind):
     cache = InMemoryProgramCache()
     plain = link(build(SCALE, kind, cache=cache), cache=cache)
     for _ in range(2):
@@ -50,13 +50,13 @@ def test_they_survive_a_pickle_and_the_cache(kind):
 
 
 @needs_nvfatbin
-def test_a_fatbin_gives_those_of_the_image_that_is_linked():
+def test_a_fatbin_gives_the_flags_of_the_image_that_is_linked():
     older = rdc(SCALE, "ptx", arch=75, ptxas_options="-O1")
     assert flags_of(make_fatbin(older, rdc(SCALE, "ptx", ptxas_options="-O0"))) == ["-O0"]
     assert flags_of(make_fatbin(older, rdc(SCALE))) == []
 
 
-def test_they_survive_a_link_to_ptx():
+def test_the_flags_survive_a_link_to_ptx():
     assert flags_of(link(build(SCALE, "ltoir", ptxas_options="-O0"), target="ptx", ptxas_options="-v")) == ["-O0", "-v"]
 
 
@@ -79,10 +79,12 @@ def test_inputs_that_agree_give_each_flag_once(kind):
 
 
 @KINDS
-@pytest.mark.parametrize(("other", "told"), [(None, "without it"), ("-O2", "with '-O2'")])
-def test_of_inputs_that_disagree_the_first_with_the_flag_wins(kind, other, told):
+@pytest.mark.parametrize(("other", "description"), [(None, "without it"), ("-O2", "with '-O2'")])
+def test_of_inputs_that_disagree_the_first_with_the_flag_wins(kind, other, description):
     parts = build(SCALE, kind, name="a", ptxas_options="-O0"), build(KERNEL, kind, name="b", ptxas_options=other)
-    with pytest.warns(RuntimeWarning, match=f"'a' was compiled with '-O0', and 'b' {told}. The link uses '-O0' for"):
+    with pytest.warns(
+        RuntimeWarning, match=f"'a' was compiled with '-O0', and 'b' {description}. The link uses '-O0' for"
+    ):
         assert machine_code(link(*parts)) == machine_code(build(SCALE, ptxas_options="-O0"))
     assert flags_of(*parts, ptxas_options="-O1") == ["-O1"]
 
@@ -130,7 +132,7 @@ def test_flags_that_would_break_the_link_are_tidied(compiled, expected):
     assert flags_of(build(SCALE, "ltoir", ptxas_options=compiled)) == expected
 
 
-def test_the_drivers_linker_says_that_it_ignores_them():
+def test_the_drivers_linker_says_that_it_ignores_the_flags():
     plan = link_plan(build(SCALE, "ptx", name="a", ptxas_options=["-v", "-O0"]), backend="driver")
     assert [warning.partition(". ")[0] for warning in plan.warnings] == [
         "The driver's linker takes no ptxas_options, so it ignores '-O0' of 'a'"

@@ -1,5 +1,6 @@
-"""Faults in the symbols of a link that the linkers let pass, and the PTX that they hide in."""
+"""Faults in the symbols of a link's inputs that the linkers let pass, and reading symbols from PTX and cubins."""
 
+import itertools
 import struct
 import tracemalloc
 
@@ -23,8 +24,8 @@ from support import (
 )
 
 from cudalink import InputError, LinkError, ObjectCode, formats
-from cudalink.arch import Arch
-from cudalink.formats.image import VariableStorage
+from cudalink.arch import EVERY_NUMBER, Arch
+from cudalink.formats.image import Image, Unit, VariableStorage
 
 pytestmark = pytest.mark.filterwarnings("error")
 USER = 'extern __device__ int gains[8]; extern "C" __global__ void pick(int *p) { *p = gains[*p]; }'
@@ -89,7 +90,7 @@ def test_two_kernels_of_one_name():
 
 @needs_link
 @needs_nvvm
-def test_a_kernel_in_ltoir_hides_its_namesake():
+def test_a_kernel_in_ltoir_hides_another_of_the_same_name():
     with pytest.warns(RuntimeWarning, match="'from_ir' from 'a.ll' is used, and the definition in 'b.ptx' does not"):
         linker(build(ir(), "ltoir", "nvvm", name="a.ll"), ObjectCode.from_ptx(ptx(name="from_ir"), name="b.ptx"))
 
@@ -219,3 +220,21 @@ def test_shared_memory_is_what_the_source_declares(arch, floats):
     array = f"__shared__ float s[{floats}];" if floats else "extern __shared__ float s[];"
     source = f'extern "C" __global__ void k(float *p) {{ {array} s[threadIdx.x] = p[1]; __syncthreads(); *p = *s; }}'
     assert build(source, arch=arch).info.resources["k"].shared_memory == 4 * floats
+
+
+def test_the_undefined_names_alone_equal_those_of_the_whole_table():
+    source = """extern __device__ int gain; extern __device__ int shift(int); extern __shared__ int dynamic[];
+        static __device__ int own; __device__ int defined;
+        extern "C" __global__ void k(int *p) { dynamic[*p] = shift(gain + own++ + defined); printf("%d", *dynamic); }"""
+    cubin = formats.read_image(rdc(source, "cubin").code, "cubin")
+    assert cubin.undefined_names() == cubin.symbols.undefined == {"gain", "_Z5shifti", "vprintf"}
+
+
+@pytest.mark.parametrize("kind", ["cubin", "ptx", "ltoir"])
+def test_a_lone_image_is_picked_exactly_if_it_serves_the_target(kind):
+    archs = [Arch(number, suffix) for number in EVERY_NUMBER for suffix in ("", "a", "f")]
+    image = Image()
+    image.kind = kind
+    for built, target in itertools.product(archs, archs):
+        image.arch = built
+        assert (Unit((image,)).pick(target, lto=False) is image) == image.serves(target)

@@ -44,6 +44,10 @@ _LINKAGE = re.compile(rb"\.(visible|weak|common|extern)\b")
 _FUNCTION_NAME = re.compile(rb"(?:\s++|\.attribute|%s){0,16}(%s)" % (_PARENTHESES, _NAME))
 _QUALIFIERS = re.compile(rb"(?:\s++|\.align\s*+\w++|\.\w++|%s){0,32}" % _PARENTHESES)
 _DECLARATOR = re.compile(rb"\s*+(?P<name>%s)\s*+(?:<(?P<count>\d{1,2})>)?(?P<shape>[^=,]*+)[^,]*+,?" % _NAME)
+_ELEMENT_TYPE = re.compile(rb"\.(?:[bsuf]|bf)(\d{1,3})(x2)?\b")
+_VECTOR_LENGTH = re.compile(rb"\.v(\d)\b")
+_PLAIN_BOUNDS = re.compile(rb"\s*+(?:\[\s*+[1-9]\d{0,18}\s*+\]\s*+){0,8}")
+_DIGITS = re.compile(rb"\d+")
 _HEADING = re.compile(rb"\s*+(?:\((?P<results>[^()]*+)\)\s*+)?%s\s*+(?:\((?P<parameters>[^()]*+)\)|(?!\())" % _NAME)
 _SCALAR = re.compile(rb"\s*+\.(?:param|reg)\s*+\.(?P<type>[bsuf])(?P<bits>32|64)\s++%s\s*+" % _NAME)
 _STRUCT = re.compile(rb"\s*+\.param\s*+(?:\.align\s*+\d++\s*+)?\.b8\s++%s\s*+\[(?P<size>[1-9]\d{0,8})\]\s*+" % _NAME)
@@ -401,22 +405,22 @@ class _SymbolTable:
 
 def _element_size(qualifiers: bytes) -> int:
     """Return the bytes of one element, given a variable's qualifiers such as ".v4 .f32", or 0 for an opaque type."""
-    scalar = re.search(rb"\.(?:[bsuf]|bf)(\d{1,3})(x2)?\b", qualifiers)
+    scalar = _ELEMENT_TYPE.search(qualifiers)
     if scalar is None:
         return 0
     size = int(scalar[1]) // 8
     if scalar[2]:
         size *= 2
-    if vector := re.search(rb"\.v(\d)\b", qualifiers):
+    if vector := _VECTOR_LENGTH.search(qualifiers):
         size *= int(vector[1])
     return size
 
 
 def _element_count(shape: bytes) -> int:
     """Return the product of an array's bounds, or 0 if a bound is left out or is not a plain decimal number."""
-    if not re.fullmatch(rb"\s*+(?:\[\s*+[1-9]\d{0,18}\s*+\]\s*+){0,8}", shape):
+    if not _PLAIN_BOUNDS.fullmatch(shape):
         return 0
-    return math.prod(map(int, re.findall(rb"\d+", shape)))
+    return math.prod(map(int, _DIGITS.findall(shape)))
 
 
 def _read_values(listed: bytes | None) -> tuple[PassedValue, ...] | None:

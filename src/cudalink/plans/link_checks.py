@@ -366,11 +366,20 @@ def _logged_mismatches(error_log: str, sources: Sequence[Source], arch: Arch) ->
 
 
 def _mentions_of_shared_names(inputs: Sequence[tuple[Part, Symbols]]) -> Iterator[list[_Mention]]:
-    """Yield all the mentions of each name that is in several inputs. The definition that the linker uses is first."""
-    # A strong definition matters only if another input mentions its name, so the other names are collected first.
+    """Yield all the mentions of each name that is in several inputs, and that is a function in at least one input.
+
+    The definition that the linker uses comes first.
+    """
+    if not any(symbols.weak or symbols.undefined for _, symbols in inputs):
+        return
+    # CUB puts hundreds of weak variables into every input, so names that are variables everywhere are skipped early.
+    functions: set[str] = set()
+    for _, symbols in inputs:
+        functions |= (symbols.defined | symbols.undefined).difference(symbols.variables)
+    # A strong definition matters only if another input mentions its name, so the other mentions are collected first.
     mentions: dict[str, list[_Mention]] = {}
     for part, symbols in inputs:
-        for name in symbols.weak | symbols.undefined:
+        for name in (symbols.weak | symbols.undefined) & functions:
             mentions.setdefault(name, []).append(_Mention(name, part, symbols))
     for part, symbols in inputs:
         for name in symbols.strong:
