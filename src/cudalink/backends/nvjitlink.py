@@ -83,6 +83,7 @@ class NvJitLink(Backend):
         if job.target == "ltoir" and self.release < _LTOIR_OUTPUT_SINCE:
             from cudalink.backends import link_errors
 
+            # The first release that has this output writes it wrongly, so the error asks for a release that works.
             self._require(link_errors.LTOIR_OUTPUT_WORKS, "LTO-IR output")
 
     def _require(self, needed: Release, what: str) -> None:
@@ -130,14 +131,13 @@ class NvJitLink(Backend):
         On a thread that has linked with LTO, a mismatched prototype or variable in a cubin or PTX causes a segfault.
         A thread that holds nvJitLink's lock has to be used all the same.
         """
-
         has_plain_code = any(source.kind != "ltoir" for source in job.sources)
         return has_plain_code and hasattr(_this_thread, "has_run_lto") and stuck_thread is None
 
     def distrusts(self, job: Job, result: Result) -> bool:
         """Return whether the result shows that other code has damaged nvJitLink's state in this process.
 
-        The sign is a finished cubin with an undefined symbol, which a sound nvJitLink would have refused.
+        The sign is a finished cubin with an undefined symbol, which an undamaged nvJitLink would have refused.
         """
         if job.target != "cubin" or job.settings.is_on("incremental"):
             return False
@@ -170,7 +170,6 @@ class NvJitLink(Backend):
         return catchable_as(error, "cuda.bindings.nvjitlink:nvJitLinkError")
 
     def open(self, job: Job) -> Handle:
-
         link = _NativeLink(self.release, _arguments_for(job, self.release), job.sources)
         return Handle(link.handle.value, link.close)
 
