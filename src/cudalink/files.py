@@ -173,7 +173,10 @@ def _remove_entry(entry: os.DirEntry[str]) -> None:
 
 # Temporary files and folders.
 
-_TEMPORARY_NAMES = r"cudalink-(?:headers|pch|sass|spool|tile|worker)-[a-z0-9_]{8}"
+_Purpose = Literal["pch", "sass", "spool", "staging", "tile", "worker"]
+# This is what `tempfile` puts after a prefix.
+_RANDOM_PART = "[a-z0-9_]{8}"
+_TEMPORARY_NAMES = "cudalink-(?:headers|pch|sass|spool|tile|worker)-" + _RANDOM_PART
 
 
 class TemporaryFolder:
@@ -186,12 +189,19 @@ class TemporaryFolder:
         remove: Call this to remove the folder now. Further calls do nothing.
     """
 
-    def __init__(self, purpose: Literal["pch", "sass", "spool", "tile", "worker"], parent: str | None = None) -> None:
+    def __init__(self, purpose: _Purpose, parent: str | None = None) -> None:
         import tempfile
         import weakref
 
-        _sweep_temporary_files_once(parent or tempfile.gettempdir())
-        self.path = tempfile.mkdtemp(prefix=f"cudalink-{purpose}-", dir=parent)
+        parent = parent or tempfile.gettempdir()
+        # A staging folder lies among the user's own files, so it is hidden, and nothing else there is swept.
+        prefix = ".cudalink-staging-" if purpose == "staging" else f"cudalink-{purpose}-"
+        if purpose != "staging":
+            _sweep_temporary_files_once(parent)
+        # Every recording removes the folders of killed recordings, even in a process that has swept before.
+        if purpose in ("spool", "staging"):
+            sweep(parent, re.escape(prefix) + _RANDOM_PART, DAY)
+        self.path = tempfile.mkdtemp(prefix=prefix, dir=parent)
         held = contextlib.ExitStack()
         self.remove = weakref.finalize(self, _remove_folder, self.path, held, os.getpid())
         if held.enter_context(locked(os.path.join(self.path, _OWNERS_LOCK), wait=0)):

@@ -1,4 +1,4 @@
-"""Tile C++."""
+"""Tile C++: kernels that NVRTC compiles to Tile IR, and that tileiras assembles into a cubin."""
 
 import os
 import shutil

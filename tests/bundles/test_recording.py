@@ -1,8 +1,10 @@
-"""Recording bundles, and answering from them."""
+"""Recording a bundle, serving builds from it, and what happens when its file is damaged."""
 
 import json
 import os
 import pathlib
+import pickle
+import pickletools
 import shutil
 import subprocess
 import sys
@@ -238,6 +240,18 @@ def test_ten_thousand_entries_cost_little_more_than_ten():
         return time.process_time() - start
 
     assert seconds(10_000) - seconds(10) < 0.1
+
+
+def test_a_bundle_pickles_as_its_public_class_and_its_path(tmp_path):
+    code, bundle = in_process()
+    build(KERNEL, cache=bundle)
+    pickled = pickle.dumps(bundle)
+    strings = [argument for _, argument, _ in pickletools.genops(pickled) if isinstance(argument, str | bytes)]
+    assert strings == ["cudalink.utils", "Bundle", str(tmp_path / "app.bundle")]
+    copy = pickle.loads(pickled)
+    assert (build(KERNEL, cache=copy), copy.hits) == (code, 1)
+    pathlib.Path("pickled").write_bytes(pickled)
+    assert python("import pickle, pathlib; print(pickle.loads(pathlib.Path('pickled').read_bytes()))") == repr(bundle)
 
 
 def test_a_resource_inside_a_zip():

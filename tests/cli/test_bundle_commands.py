@@ -1,4 +1,4 @@
-"""The commands for a bundle's author, and what a recording leaves behind."""
+"""The commands `cudalink bundle record`, `merge` and `info`, and the cleanup after a recording that was killed."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import pathlib
 import signal
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from support import (
@@ -191,7 +192,7 @@ class TestRequire:
             "sm_90 lacks the cubin of 'default_program' (NVRTC), which is there for sm_80."
         ]
 
-    def test_links_of_one_name_are_told_apart_by_their_inputs(self, record, bundle):
+    def test_links_of_one_name_are_distinguished_by_their_inputs(self, record, bundle):
         record("b", "sm_80", lambda: (lto(), lto(second=CALLEE.replace("10", "11"))))
         record("b", "sm_90", lto)
         assert (len(self.lacking(bundle, "sm_89")), len(self.lacking(bundle, "sm_90"))) == (0, 1)
@@ -260,43 +261,81 @@ def test_the_command_may_build_where_misses_are_forbidden(bundle, monkeypatch):
     assert bundle("record", "-o", "b", "--arch", "sm_80", "--", sys.executable, "-c", script) == (0, "")
 
 
-def test_a_frozen_application_does_not_start_itself_again(record, monkeypatch, mocker):
-    monkeypatch.setattr(sys, "frozen", True, raising=False)
+def test_a_recording_starts_no_process(record, mocker):
     started = mocker.spy(subprocess, "Popen")
     record("b", "sm_80", plain)
     assert (len(list(rows_in("b"))), started.call_count) == (1, 0)
 
 
-def test_a_folder_that_goes_meanwhile_is_named():
+def test_a_folder_that_is_removed_meanwhile_is_named():
     os.mkdir("folder")
     pathlib.Path("folder/file").touch()
     with pytest.raises(InputError, match="b' cannot be written"), record_bundle("folder/b"):
         os.replace(pathlib.Path("folder").rename("moved") / "file", "folder")
 
 
-@pytest.mark.posix
-@pytest.mark.parametrize("when", ["building", "writing"])
-def test_a_killed_recording_leaves_nothing(when, tmp_path):
+@pytest.fixture
+def paused_recording(tmp_path, monkeypatch):
+    """Start a recording of out/b in another process, and wait until it pauses while "building" or "writing"."""
     for folder in ("tmp", "out"):
         os.mkdir(folder)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     script = """
-        import time
         from cudalink.bundles.writing import Merger
-        def stop(*_):
+        import os, time
+        def pause():
             print(flush=True)
-            time.sleep(60)
-        os.setsid()
-        Merger.write = stop
+            while not os.path.exists("go-on"):
+                time.sleep(0.02)
+        write = Merger.write
+        Merger.write = lambda *arguments: pause() or write(*arguments)
         with record_bundle("out/b"):
-            program(KERNEL).compile("cubin")
-            sys.argv[1] == "building" and stop()
+            program(KERNEL, name="paused").compile("cubin")
+            sys.argv[1] == "building" and pause()
     """
-    process = start_python(script, when, TMPDIR=tmp_path / "tmp")
-    process.stdout.readline()
-    assert (len(os.listdir("tmp")), len(os.listdir("out"))) == (1, 2 * (when == "writing"))
-    os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
-    wait_for(lambda: not os.listdir("tmp") + os.listdir("out"), seconds=10)
+    processes = []
+
+    def start(when):
+        processes.append(start_python(script, when, TMPDIR=tmp_path / "tmp"))
+        processes[-1].stdout.readline()
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("when", ["building", "writing"])
+def test_the_next_recording_removes_all_that_a_killed_recording_left(paused_recording, when):
+    """This process has recorded, and so swept, before the kill. The next recording fails, and so writes nothing."""
+    with record_bundle("out/b"):
+        build(KERNEL)
+    before = pathlib.Path("out/b").read_bytes()
+    process = paused_recording(when)
+    process.kill()
+    process.wait()
+    # The spool is in tmp. While the bundle is written, the staging folder and the lock file are beside it.
+    assert (len(os.listdir("tmp")), len(os.listdir("out"))) == (1, 3 if when == "writing" else 1)
+    with pytest.raises(ZeroDivisionError), record_bundle("out/b"):
+        raise ZeroDivisionError
+    assert (os.listdir("tmp"), os.listdir("out"), pathlib.Path("out/b").read_bytes()) == ([], ["b"], before)
+
+
+@pytest.mark.posix
+def test_a_recording_removes_nothing_of_a_live_recording_or_of_the_user(paused_recording):
+    process = paused_recording("writing")
+    for name in ("cudalink-tile-examples", "cudalink-staging-20250101"):
+        os.mkdir(f"out/{name}")
+        os.utime(f"out/{name}", (0, 0))
+    before = sorted(os.listdir("tmp") + os.listdir("out"))
+    with pytest.raises(ZeroDivisionError), record_bundle("out/b"):
+        raise ZeroDivisionError
+    assert sorted(os.listdir("tmp") + os.listdir("out")) == before
+    pathlib.Path("go-on").touch()
+    assert process.wait(60) == 0
+    assert [stored.read().note.names for stored in rows_in("out/b")] == [["paused"]]
 
 
 def test_info_gives_the_driver_that_a_fatbins_ptx_needs(bundle):

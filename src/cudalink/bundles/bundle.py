@@ -1,4 +1,8 @@
-"""Bundle: recorded builds that answer with any toolchain, or with none."""
+"""Bundle: the public class that serves builds from a bundle's file.
+
+It owns the file: it opens the file for each search, keeps the index between searches, and turns a damaged file into a
+warning and a miss. search.py does the searching.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 from cudalink import bundles
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import Index
+from cudalink.bundles.file import BundleIndex
 from cudalink.bundles.search import Search
 from cudalink.cache import misses
 from cudalink.errors import InputTypeError, warn
@@ -26,10 +30,41 @@ _counter_lock = threading.Lock()
 
 
 class Bundle(bundles.BundleBase):
-    """A file made by `record_bundle`, as a read-only cache tier. `path` may be a package resource.
+    """A file of recorded compiles, links and fatbins, to pass as ``cache=``.
 
-    It answers whatever toolchain is installed, and loads none. `hits` and `misses` count its lookups.
+    `record_bundle` or ``cudalink bundle record`` writes the file. A bundle answers whichever CUDA toolchain is
+    installed, or if there is none, and loads no compiler to do so. It is never written to while it serves.
+
+    A build is served if it was recorded with the same sources, options and target, your own headers are unchanged,
+    and the driver can run its code. Anything else is a miss, and is built as usual. Set CUDALINK_ON_MISS=warn to be
+    told why a build missed.
+
+    The file is not opened until a build asks for it. If it is then missing or damaged, the bundle warns once with a
+    RuntimeWarning, and misses. A Bundle pickles as its path, so the counters of a copy start at zero.
+
+    Args:
+        path: The path of the file, or a package resource from `importlib.resources.files`, which may be in a zip.
+
+    Attributes:
+        hits: How many builds the bundle has served.
+        misses: How many builds it was asked for and did not serve.
+
+    Raises:
+        TypeError: `path` is neither a path nor a package resource.
+
+    Example:
+        >>> program = Program('extern "C" __global__ void k() {}', "c++", ProgramOptions(arch=80))
+        >>> with record_bundle("kernels.bundle"):
+        ...     recorded = program.compile("cubin")
+        >>> bundle = Bundle("kernels.bundle")
+        >>> program.compile("cubin", cache=bundle).code == recorded.code
+        True
+        >>> bundle.hits, bundle.misses
+        (1, 0)
     """
+
+    # Pickles name the class by its public path, so that they do not depend on the layout of this package.
+    __module__ = "cudalink.utils"
 
     def __init__(self, path: str | os.PathLike[str] | Traversable) -> None:
         self._file: str | Traversable
@@ -41,29 +76,39 @@ class Bundle(bundles.BundleBase):
             raise InputTypeError(f"A bundle is a path or a package resource, not {type(path).__name__}.")
         self.hits = 0
         self.misses = 0
-        self._index: Index | None = None
+        self._index: BundleIndex | None = None
         self._fault = ""
         bundles.opened[repr(self)] = self
 
     def __repr__(self) -> str:
         return f"Bundle({str(self._file)!r})"
 
-    def _open(self) -> IO[bytes]:
-        """The file is opened anew for each question, because it may have been replaced."""
-        return open(self._file, "rb") if isinstance(self._file, str) else self._file.open("rb")
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._file,)
 
-    def _read_index(self, file: IO[bytes]) -> Index:
+    def _open(self) -> IO[bytes]:
+        """Open the file. It is opened again for each search, because a new recording may have replaced it."""
+        if isinstance(self._file, str):
+            return open(self._file, "rb")
+        return self._file.open("rb")
+
+    def _read_index(self, file: IO[bytes]) -> BundleIndex:
+        """Return the file's index. The index of the last search is reused if the file's header is unchanged."""
         self._index = bundle_file.read_index(file, self._index)
         return self._index
 
     def _has_built(self, sources: Sequence[Source]) -> bool:
-        """Whether it holds a build of these inputs, with whatever options."""
+        """Return whether the bundle holds any build of these sources or link inputs, with whatever options."""
         with contextlib.suppress(OSError, Damaged), self._open() as file:
             return any(self._read_index(file).with_family(bytes.fromhex(misses.family_of(sources))))
         return False
 
     def _ask(self, work: Callable[[Search], _Answer]) -> _Answer | None:
-        """What `work` finds. A fault of the file warns once, is kept in `_fault`, and never fails a build."""
+        """Open the file, call `work` with a `Search` of it, and return the result.
+
+        A bad file never fails a build. If the file is damaged or cannot be read, this returns None, keeps the reason in
+        `_fault` for the explanation of the miss, and warns the first time.
+        """
         try:
             with self._open() as file:
                 return work(Search(file, self._read_index(file)))
@@ -78,6 +123,7 @@ class Bundle(bundles.BundleBase):
         return None
 
     def _count(self, *, hit: bool) -> None:
+        """Count one lookup as a hit or a miss."""
         with _counter_lock:
             self.hits += hit
             self.misses += not hit

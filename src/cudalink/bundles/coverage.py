@@ -1,4 +1,9 @@
-"""Which GPUs and drivers the builds in a bundle serve."""
+"""Which GPUs and drivers the builds in a bundle serve, for `cudalink bundle info`.
+
+`Build` answers that for one build. `Coverage` answers it for a whole bundle, for `--require`. It groups the builds into
+*programs*: the builds of a program are the same compile or link, for different architectures. A GPU is covered if every
+program has a build that runs on it.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,41 +13,58 @@ from cudalink.bundles.file import Recorded, key_of_input
 from cudalink.cache.misses import Note
 from cudalink.formats.text import unpack_list
 
+# A note describes each flag of its build as a "fact", in these words.
 _ARCH_FACT = "the option -arch="
 _LTO_FACT = "the option -lto"
 _PTX_FACT = "the option -ptx"
 
 
-class Code(NamedTuple):
-    """One image of a build. PTX and LTO-IR become machine code only where they are used."""
+class ImageSummary(NamedTuple):
+    """One image of a build. A fatbin has several images, and other code has one.
+
+    Attributes:
+        arch: The architecture that the image was built for.
+        kind: "cubin", "ptx" or "ltoir", or None if that is not known.
+        needs: The oldest CUDA release that is sure to read the image.
+    """
 
     arch: Arch
     kind: str | None
     needs: Release
 
     def runs_on(self, gpu: Arch) -> bool:
+        """Return whether the image serves `gpu`. PTX and LTO-IR also serve GPUs of newer majors."""
         return self.arch.runs_on(gpu, machine_code=self.kind == "cubin")
 
 
 class Build(NamedTuple):
-    """What is known of one build without its code. A link's `inputs` are the `key` of the builds that gave them."""
+    """What is known about one recorded build, without its code.
+
+    Attributes:
+        note: What was asked.
+        codes: The images in the code.
+        needs: The oldest CUDA release that is sure to read all of the code.
+        key: The `key_of_input` of the code, by which a link refers to this build.
+        inputs: For a link or a fatbin, the `key` of each input.
+    """
 
     note: Note
-    codes: list[Code]
+    codes: list[ImageSummary]
     needs: Release
     key: bytes
     inputs: list[bytes]
 
     @staticmethod
     def of(recorded: Recorded) -> "Build":
+        """Summarise a build that was read from a bundle."""
         note = recorded.note
-        # The header of LTO-IR lacks the suffix "f", which the flag has.
+        # The flag is preferred to the image's own architecture, because the header of LTO-IR lacks the suffix "f".
         asked = [arch_named(fact.removeprefix(_ARCH_FACT)) for fact in note.facts if fact.startswith(_ARCH_FACT)]
         needs = recorded.needs()
         codes = []
         for image in recorded.images():
             if arch := (asked[0] if asked else image.arch):
-                codes.append(Code(arch, image.kind, image.needs or needs))
+                codes.append(ImageSummary(arch, image.kind, image.needs or needs))
         key = key_of_input(recorded.result.code)
         return Build(note, codes, needs, key, unpack_list(recorded.value.inputs))
 
@@ -50,10 +72,11 @@ class Build(NamedTuple):
         return any(code.runs_on(gpu) for code in self.codes)
 
     def gpus(self) -> list[Arch]:
-        """Those that are known today."""
+        """Return the GPUs that the build serves, among those that cudalink knows."""
         return [gpu for gpu in map(Arch, EVERY_NUMBER) if self.runs_on(gpu)]
 
     def serves_future_gpus(self) -> bool:
+        """Return whether the build serves a GPU that is far newer than any known today, as plain PTX does."""
         return self.runs_on(Arch(10 * EVERY_NUMBER[-1]))
 
     def oldest_driver(self) -> Release:
@@ -68,8 +91,16 @@ class Build(NamedTuple):
         return max(((code.needs[0], 0) for code in self.codes if code.kind == "cubin"), default=None)
 
 
-class _Program(NamedTuple):
-    """What the builds have in common that differ only in their architecture."""
+class _ProgramIdentity(NamedTuple):
+    """What the builds of one program have in common, which is everything but the architecture.
+
+    Attributes:
+        backend: The native library that made the builds.
+        target: The kind of code, where "ptx" counts as "cubin".
+        names: The names of the sources or the inputs.
+        facts: The options and the name expressions, without the architecture.
+        sources: For a compile, a digest of the source. For a link or a fatbin, the identities of its inputs.
+    """
 
     backend: str
     target: str
@@ -79,18 +110,19 @@ class _Program(NamedTuple):
 
 
 class Coverage:
-    """Whether each GPU has a build of each program."""
+    """Detects the programs of a bundle that have no build for a GPU."""
 
     def __init__(self, builds: Sequence[Build]) -> None:
         self._by_key = {build.key: build for build in builds}
-        self._programs: dict[_Program, list[Build]] = {}
+        self._programs: dict[_ProgramIdentity, list[Build]] = {}
         for build in builds:
             self._programs.setdefault(self._program_of(build), []).append(build)
 
     def lacking(self, gpu: Arch) -> Iterator[list[Build]]:
-        """For each program that leaves the GPU out, the builds of the architectures that have all of it.
+        """For each program that has no build for `gpu`, yield the builds that it has for other architectures.
 
-        One architecture has several builds of a program if they differ in a header, or in an input from elsewhere.
+        One architecture can have several builds of a program, which differ in a header, or in an input that was not
+        recorded. Only the architectures with the most builds count, because the others lack some of those variants.
         """
         for builds in self._programs.values():
             by_arch: dict[Hashable, list[Build]] = {}
@@ -103,31 +135,35 @@ class Coverage:
                 yield complete
 
     def major_needed(self, gpu: Arch) -> int:
-        """The oldest CUDA major whose drivers get every program on a GPU that lacks none."""
-        serving = ([one for one in builds if self._serves(one, gpu)] for builds in self._programs.values())
+        """Return the oldest CUDA major whose drivers can run every program on `gpu`. The GPU must lack no program."""
+        serving = ([build for build in builds if self._serves(build, gpu)] for builds in self._programs.values())
         return max(min(build.needs[0] for build in builds) for builds in serving)
 
-    def _program_of(self, build: Build) -> _Program:
+    def _program_of(self, build: Build) -> _ProgramIdentity:
         note = build.note
         facts = tuple(fact for fact in note.facts if not fact.startswith(_ARCH_FACT) and fact != _PTX_FACT)
-        # PTX stands in for a cubin.
+        # PTX can be served in place of a cubin, so the two count as one program.
         target = "cubin" if note.target == "ptx" else note.target
         sources: Hashable = note.family
         if note.kind in ("nvJitLink", "nvFatbin"):
-            # The inputs' bytes differ with the architecture. A link can give back the very bytes that it took.
-            sources = tuple(self._program_of(one) for one in self._inputs_of(build) if one.key != build.key)
-        return _Program(note.kind, target, tuple(note.names), facts, sources)
+            # The bytes of the inputs differ with the architecture, so a link is identified by its inputs' programs.
+            # A link can return its input unchanged, and must not then count as an input of itself.
+            sources = tuple(self._program_of(part) for part in self._inputs_of(build) if part.key != build.key)
+        return _ProgramIdentity(note.kind, target, tuple(note.names), facts, sources)
 
     def _inputs_of(self, build: Build) -> Iterable[Build]:
+        """Return the inputs of a link or a fatbin that are themselves recorded in the bundle."""
         return (self._by_key[key] for key in build.inputs if key in self._by_key)
 
     def _serves(self, build: Build, gpu: Arch) -> bool:
+        """Return whether a machine with this GPU and no toolchain gets the build, or can link an equivalent itself."""
         if build.runs_on(gpu):
             return True
         if build.note.kind != "nvJitLink" or _LTO_FACT in build.note.facts or not build.inputs:
             return False
-        # With no LTO, the driver links whatever the bundle gives it.
-        return all(key in self._by_key and self._is_there_for(self._by_key[key], gpu) for key in build.inputs)
+        # A link with no LTO need not be recorded for this GPU, because the driver can link the recorded inputs.
+        return all(key in self._by_key and self._has_version_for(self._by_key[key], gpu) for key in build.inputs)
 
-    def _is_there_for(self, build: Build, gpu: Arch) -> bool:
-        return any(one.runs_on(gpu) for one in self._programs[self._program_of(build)])
+    def _has_version_for(self, build: Build, gpu: Arch) -> bool:
+        """Return whether any build of the same program as `build` runs on `gpu`."""
+        return any(version.runs_on(gpu) for version in self._programs[self._program_of(build)])

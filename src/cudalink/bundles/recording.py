@@ -1,4 +1,9 @@
-"""Recording a bundle. Each build is first written to a spool folder, which any number of processes can share."""
+"""Recording a bundle: `record_bundle`, and `record`, which each build calls while a recording is active.
+
+Builds do not go straight into the bundle. Each is first written as a file of its own to the *spool*, a temporary folder
+that any number of threads and processes can share without a lock. When the recording ends well, writing.py merges the
+spool into the bundle. If the recording is killed, the bundle is untouched, and the next recording removes the spool.
+"""
 
 import contextlib
 import glob
@@ -11,10 +16,10 @@ from cudalink.backends.base import Job, Result
 from cudalink.bundles import active_spools, search, spools
 from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import (
-    Index,
+    BundleIndex,
+    BundleValue,
     Recorded,
     Row,
-    Value,
     key_of_input,
     keys_of_instances,
     read_recorded,
@@ -29,20 +34,45 @@ from cudalink.files import TemporaryFolder, replacing
 from cudalink.formats.image import Damaged
 from cudalink.formats.text import pack_list, unpack_list
 
-_EARLIER = "earlier"
-_SPOOLED = ".entry"
-_SHORT = 8
+# This file in a spool holds the path of the bundle that the recording adds to. A fresh recording has no such file.
+_EARLIER_BUNDLE = "earlier"
+_SPOOLED_SUFFIX = ".entry"
+# The size of a row's `variant` and `family`, in bytes.
+_FIELD_SIZE = 8
 
-# Each build looks into the bundle that is being added to, whose index may be large.
-_earlier_indexes: dict[str, Index] = {}
+# Each recorded build looks into the bundle that is being added to. Its index may be large, so it is kept, by path.
+_earlier_indexes: dict[str, BundleIndex] = {}
 
 
 @contextlib.contextmanager
 def record_bundle(path: str | os.PathLike[str], *, fresh: bool = False) -> Iterator[None]:
-    """Add every compile, link and fatbin of this process, while the block runs, to the bundle at `path`.
+    """Record every compile, link and fatbin that this process makes inside a ``with`` block, into a bundle.
 
-    With `fresh`, the bundle keeps nothing else. The file is replaced in one step when the block ends, and is left as
-    it was if the block raises.
+    Ship the file, and pass ``cache=Bundle(path)`` or set CUDALINK_BUNDLE, to get the same builds on a machine with
+    no compiler. Cache hits and batches are recorded too. A build that cannot be cached, such as one that uses
+    ``__TIME__``, is left out with a RuntimeWarning. To record other processes too, or several architectures, use
+    ``cudalink bundle record``.
+
+    The file is replaced atomically when the block ends. If the block raises, or the process is killed, the file
+    stays as it was. Several processes may record into one file at the same time.
+
+    Args:
+        path: The bundle. It is created if it does not exist, and is added to if it does.
+        fresh: Keep only the builds of this recording. This also replaces a damaged bundle.
+
+    Returns:
+        A context manager that yields None.
+
+    Raises:
+        InputError: The file is not a bundle, is damaged, or cannot be read or written. That is checked before the
+            block starts, and again when the file is written.
+
+    Example:
+        >>> program = Program('extern "C" __global__ void k() {}', "c++", ProgramOptions(arch=80))
+        >>> with record_bundle("app.bundle", fresh=True):
+        ...     cubin = program.compile("cubin")
+        >>> program.compile("cubin", cache=Bundle("app.bundle")).code == cubin.code
+        True
     """
     with spool_for(path, fresh=fresh) as spool:
         spools.append(spool)
@@ -54,32 +84,36 @@ def record_bundle(path: str | os.PathLike[str], *, fresh: bool = False) -> Itera
 
 @contextlib.contextmanager
 def spool_for(path: str | os.PathLike[str], *, fresh: bool) -> Iterator[str]:
-    """A folder to record into, whose builds are added to the bundle at the end."""
+    """Yield a new spool folder. If the block ends without an error, merge the spool into the bundle at `path`."""
     writer = BundleWriter(path, fresh=fresh)
     folder = TemporaryFolder("spool")
-    with writer.guarded(folder.path), contextlib.ExitStack() as stack:
-        stack.callback(folder.remove)
+    try:
         if not fresh:
-            pathlib.Path(folder.path, _EARLIER).write_bytes(os.fsencode(writer.path))
+            pathlib.Path(folder.path, _EARLIER_BUNDLE).write_bytes(os.fsencode(writer.path))
         yield folder.path
-        writer.write([rows_in(*_spooled_in(folder.path))])
+        writer.write([rows_in(*_spooled_files(folder.path))])
+    finally:
+        folder.remove()
 
 
 def is_empty(spool: str) -> bool:
-    return not _spooled_in(spool)
-
-
-def _spooled_in(spool: str) -> list[str]:
-    return sorted(glob.glob(os.path.join(glob.escape(spool), f"*{_SPOOLED}")))
+    """Return whether nothing has been recorded into a spool."""
+    return not _spooled_files(spool)
 
 
 def record(
     asked: Asked, job: Job | None, result: Result, builds: Sequence[str], more_names: dict[bytes, bytes] | None = None
 ) -> Result:
-    """Add a build to every spool, and return the result to use.
+    """Write a build to every active spool, and return the result that the caller has to use from now on.
 
-    `job` is the one that gave the result, and `builds` are those of its libraries. `more_names` are further name
-    expressions that the same code answers, with their lowered names.
+    That result has the code that was recorded, which is an earlier recording's code if that is of the same build.
+
+    Args:
+        asked: What was asked for, which gives the key.
+        job: The job that gave the result, or None for a fatbin.
+        result: The result, with the manifest of the headers that it read.
+        builds: The build IDs of the native libraries that made the result.
+        more_names: Further name expressions that the same code answers, each with its lowered name.
     """
     manifest = result.manifest or Manifest({}, {})
     if manifest.why_uncacheable:
@@ -89,27 +123,30 @@ def record(
     key = asked.digest()
     note = misses.note_of(asked, [*builds, _digest_of_headers(manifest)])
     stored = result._replace(lowered=(*result.lowered, *more_names.values()))
+
+    # Paths are stored relative to the job's folders, so that the build is also served where those have moved.
     users_headers = among_toolkit = Manifest({}, {})
     if job is not None and job.sources[0].kind == "c++":
         roots = Roots(job)
         users_headers = roots.shorten(manifest, users_only=True)
-        among_toolkit = search.users_headers(job, manifest)
+        among_toolkit = search.users_headers_among_toolkit(job, manifest)
         stored = stored._replace(log=roots.shorten_log(result.log))
-    major = release_needed(result, asked.target)[0].to_bytes(_SHORT)
-    variant = hashlib.sha256(major + users_headers.pack()).digest()[:_SHORT]
+
+    major = release_needed(result, asked.target)[0].to_bytes(_FIELD_SIZE)
+    variant = hashlib.sha256(major + users_headers.pack()).digest()[:_FIELD_SIZE]
     expressions = [*asked.expressions, *more_names]
     inputs = [key_of_input(source.data) for source in asked.sources if source.units]
+    markers = [_marker(of_input, bytes(_FIELD_SIZE), bytes(_FIELD_SIZE)) for of_input in inputs]
+    markers += [_marker(instance, key[:_FIELD_SIZE], major) for instance in keys_of_instances(asked, expressions)]
 
-    markers = [_marker(of_input, bytes(_SHORT), bytes(_SHORT)) for of_input in inputs]
-    markers += [_marker(instance, key[:_SHORT], major) for instance in keys_of_instances(asked, expressions)]
     for spool in active_spools():
         # The bytes of a build can differ from one process to the next, and a recorded link is found by those of its
-        # inputs. So the first answer stays the answer, for as long as the libraries and every header are the same.
-        first = _recorded(spool, key, variant)
+        # inputs. So the code that was recorded first is kept, as long as the libraries and every header are the same.
+        first = _earlier_build(spool, key, variant)
         is_same = first and first.note == note and unpack_list(first.value.expressions) == expressions
-        if first and is_same and first.is_trusted(job, manifest):
+        if first and is_same and bundle_file.can_be_recorded_again(first, job, manifest):
             stored = _with_code_of(first.result, stored)
-        value = Value(
+        value = BundleValue(
             note.as_json().encode(),
             users_headers.pack(),
             entry.encode_result(key, stored),
@@ -118,11 +155,19 @@ def record(
             among_toolkit.pack(),
         )
         build = bundle_file.pack(key, variant, bytes.fromhex(note.family), pack_list(value))
-        # The recording may end at any moment, if this process is a child that outlives it.
+        # The spool may be removed at any moment, if this process is a child that outlives the recording.
         with contextlib.suppress(FileNotFoundError):
             for row, packed in (build, *markers):
-                _spool(spool, row, packed)
+                _write_to_spool(spool, row, packed)
     return _with_code_of(stored, result)._replace(lowered=stored.lowered[: len(result.lowered)])
+
+
+def warn_not_recorded(name: str, reason: str) -> None:
+    warn(f"'{name}' is left out of the bundle: {reason}.")
+
+
+def _spooled_files(spool: str) -> list[str]:
+    return sorted(glob.glob(os.path.join(glob.escape(spool), f"*{_SPOOLED_SUFFIX}")))
 
 
 def _with_code_of(other: Result, result: Result) -> Result:
@@ -130,35 +175,33 @@ def _with_code_of(other: Result, result: Result) -> Result:
     return result._replace(code=other.code, lowered=other.lowered, dynamic_shared=other.dynamic_shared)
 
 
-def warn_not_recorded(name: str, reason: str) -> None:
-    warn(f"'{name}' is left out of the bundle: {reason}.")
-
-
 def _digest_of_headers(manifest: Manifest) -> str:
-    """This covers the toolkit's headers too, wherever they lie."""
+    """Return a digest of the contents of every header that a build read, including the toolkit's headers."""
     return f"headers {digest_of('', sorted(manifest.files.values())).hex()[:16]}"
 
 
 def _marker(key: bytes, variant: bytes, family: bytes) -> tuple[Row, bytes]:
+    """Return a row with no value. file.py explains the two kinds of marker."""
     return bundle_file.pack(key, variant, family, b"")
 
 
-def _spool(spool: str, row: Row, packed: bytes) -> None:
-    """A spooled row is a bundle of one row."""
+def _write_to_spool(spool: str, row: Row, packed: bytes) -> None:
+    """Write one row to a spool, as a complete bundle file with that single row."""
     with replacing(_spooled_path(spool, row.key, row.variant, b"" if row.size else row.family)) as file:
         file.write(bundle_file.head_for([row]) + packed)
 
 
 def _spooled_path(spool: str, *identity: bytes) -> str:
-    return os.path.join(spool, b"".join(identity).hex() + _SPOOLED)
+    """Return the path of a spooled row. A row with the same `identity` replaces the file."""
+    return os.path.join(spool, b"".join(identity).hex() + _SPOOLED_SUFFIX)
 
 
-def _recorded(spool: str, key: bytes, variant: bytes) -> Recorded | None:
-    """What this recording has for a build, or else the bundle that it adds to."""
+def _earlier_build(spool: str, key: bytes, variant: bytes) -> Recorded | None:
+    """Return the build with this key and variant from the spool, or else from the bundle that is being added to."""
     with contextlib.suppress(OSError, Damaged), open(_spooled_path(spool, key, variant), "rb") as file:
         return read_recorded(file, next(bundle_file.read_index(file).rows()))
     with contextlib.suppress(OSError, Damaged):
-        path = os.fsdecode(pathlib.Path(spool, _EARLIER).read_bytes())
+        path = os.fsdecode(pathlib.Path(spool, _EARLIER_BUNDLE).read_bytes())
         with open(path, "rb") as file:
             _earlier_indexes[path] = bundle_file.read_index(file, _earlier_indexes.get(path))
             for row in _earlier_indexes[path].with_key(key):
