@@ -1,4 +1,9 @@
-"""Every exception that cudalink raises, and the one way it warns."""
+"""The exceptions that cudalink raises, and `warn`, through which it gives every warning.
+
+All of the exceptions derive from `CUDAError`. Most also derive from the built-in exception that cuda.core raises in the
+same situation, so that code written for cuda.core still catches them. The package `cudalink` exports the main classes.
+The others are subclasses for particular cases, which users catch through their base classes.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """One message of a compiler. `severity` is "error", "warning", "remark" or "note"."""
+    """One message from the log of a compiler or a linker.
+
+    `CompileError.diagnostics` and `LinkError.diagnostics` list these, in the order of the log.
+
+    Attributes:
+        file: The file that the message is about, or None if the message names no place.
+        line: The line in that file, counted from 1, or None if the message names no place.
+        severity: "error", "warning", "remark" or "note".
+        message: The first line of the message, without its place and its severity.
+
+    Example:
+        >>> try:
+        ...     Program("__global__ void k() { x = 1; }", "c++", ProgramOptions(name="k.cu", arch=80)).compile("ptx")
+        ... except CompileError as error:
+        ...     print(error.diagnostics[0])
+        Diagnostic(file='k.cu', line=1, severity='error', message='identifier "x" is undefined')
+    """
 
     file: str | None
     line: int | None
@@ -25,12 +46,31 @@ class Diagnostic:
 
 
 class CUDAError(Exception):
-    """The base of all cudalink errors. `log` is the native library's own text, or empty."""
+    """The base class of every exception that cudalink raises.
 
+    The message names the input, the cause and the remedy. An error can be pickled with all of its attributes, so it
+    can be passed from one process to another.
+
+    Args:
+        message: What went wrong.
+        log: The native library's own text.
+
+    Attributes:
+        log: The complete log of the native library, or "" if there is none. The message may show only part of it.
+
+    Example:
+        >>> try:
+        ...     Program("#error stop", "c++", ProgramOptions(arch=80)).compile("ptx")
+        ... except CUDAError as error:
+        ...     print("#error directive: stop" in error.log)
+        True
+    """
+
+    # The exception classes of other packages that this class also derives from, as "module:Class". See `catchable_as`.
     _foreign: tuple[str, ...] = ()
 
     def __init__(self, message: str = "", log: str = "") -> None:
-        # A foreign base class may want other arguments, so its constructor is passed over.
+        # A foreign base class may want other arguments, so its constructor is not called.
         Exception.__init__(self, message)
         self.log = log
 
@@ -39,19 +79,45 @@ class CUDAError(Exception):
 
 
 class InputError(CUDAError, ValueError):
-    """A source, an input or an option cannot be used as given."""
+    """A source, a link input, an option or an argument of a launch cannot be used as it was given.
+
+    It is also a ValueError. The remedy is to change the call, and the message says how.
+
+    Example:
+        >>> try:
+        ...     ProgramOptions(arch="fast")
+        ... except InputError as error:
+        ...     print(str(error).partition(".")[0])
+        arch='fast' is not a GPU architecture
+    """
 
 
 class InputTypeError(CUDAError, TypeError):
-    """An argument has the wrong type."""
+    """An argument has the wrong type. It is also a TypeError."""
 
 
 class ToolchainError(CUDAError, RuntimeError):
-    """What is installed cannot do what was asked."""
+    """The CUDA libraries or the driver on this machine cannot do what was asked.
+
+    It is also a RuntimeError. A library may be missing or too old, or the driver may have refused a call. Where
+    installing a package would help, the message has the command. ``cudalink doctor`` shows what is installed.
+
+    Example:
+        >>> part = Program("__global__ void k() {}", "c++", ProgramOptions(arch=80)).compile("ltoir")
+        >>> try:
+        ...     Linker(part, backend="driver").link("cubin")
+        ... except ToolchainError as error:
+        ...     print("only nvJitLink can do LTO" in str(error))
+        True
+    """
 
 
 class DriverError(ToolchainError):
-    """The driver refused a call. `status` is the name of its answer."""
+    """The GPU driver refused a call.
+
+    Attributes:
+        status: The name of the driver's error code, such as "CUDA_ERROR_INVALID_VALUE".
+    """
 
     status = ""
 
@@ -61,37 +127,77 @@ class ClosedError(CUDAError, RuntimeError):
 
 
 class CompileError(CUDAError):
-    """A compiler refused the source. `diagnostics` is its log, parsed."""
+    """A compile failed, because the compiler refused the source or its options.
+
+    NVRTC's failures have the subclass `NVRTCError`. libNVVM's can also be caught as cuda-bindings' `nvvmError`.
+
+    Attributes:
+        diagnostics: The messages in the log, as a list of `Diagnostic`.
+        log: The compiler's complete log. If that is long, the error's message shows only the first errors.
+
+    Example:
+        >>> try:
+        ...     Program("__global__ void k() { x = 1; }", "c++", ProgramOptions(arch=80)).compile("ptx")
+        ... except CompileError as error:
+        ...     print([(found.line, found.severity) for found in error.diagnostics])
+        [(1, 'error')]
+    """
 
     diagnostics: Sequence[Diagnostic] = ()
-    # True if the compiler lacks the architecture, an option or one of NVIDIA's headers, and never judged the source.
+    # True if the compiler lacks the architecture, an option or one of NVIDIA's headers, so the source may be fine.
     _blames_toolchain = False
 
 
 class NVRTCError(CompileError):
-    """NVRTC refused the source or its options."""
+    """NVRTC refused a C++ source or its options.
+
+    It is a `CompileError`, and so has `diagnostics` and `log`.
+
+    Example:
+        >>> try:
+        ...     Program("__global__ void k() { x = 1; }", "c++", ProgramOptions(arch=80)).compile("ptx")
+        ... except NVRTCError as error:
+        ...     print(error.diagnostics[0].message)
+        identifier "x" is undefined
+    """
 
 
 class LinkError(CUDAError, RuntimeError):
-    """A link failed, or its result would have been wrong."""
+    """A link failed, or the linker reported success for a result that would have been wrong.
+
+    It is also a RuntimeError. nvJitLink's own failures can also be caught as cuda-bindings' `nvJitLinkError`.
+
+    Attributes:
+        diagnostics: The messages in the log, as a list of `Diagnostic`.
+        log: The linker's error log, or "" if cudalink found the fault itself.
+
+    Example:
+        >>> source = "__device__ int helper(); __global__ void k(int *p) { *p = helper(); }"
+        >>> part = Program(source, "c++", ProgramOptions(arch=80, relocatable_device_code=True)).compile("cubin")
+        >>> try:
+        ...     Linker(part, options=LinkerOptions(arch=80)).link("cubin")
+        ... except LinkError as error:
+        ...     print("is undefined" in str(error))
+        True
+    """
 
     diagnostics: Sequence[Diagnostic] = ()
 
 
 class CompileTimeout(CompileError, TimeoutError):
-    """A compile took longer than it was allowed."""
+    """A compile took longer than its `timeout`, and was killed. It is also a TimeoutError."""
 
 
 class LinkTimeout(LinkError, TimeoutError):
-    """A link took longer than it was allowed."""
+    """A link took longer than it was allowed, and was killed. It is also a TimeoutError."""
 
 
 class NotRelocatable(LinkError, InputError):
-    """A link failed because the linker left out an input."""
+    """A link failed because the linker left out an input that was not compiled as relocatable code."""
 
 
 class ForbiddenMiss(CUDAError):
-    """CUDALINK_ON_MISS=error kept a build from running."""
+    """No cache or bundle had the build, and CUDALINK_ON_MISS=error forbids building it."""
 
 
 class MissingFile(InputError, FileNotFoundError):
@@ -107,13 +213,25 @@ class UnknownLanguage(InputError, RuntimeError):
 
 
 class NotConstructible(InputTypeError, RuntimeError):
-    """ObjectCode was called. cuda.core raises a RuntimeError for that."""
+    """`ObjectCode(...)` was called in place of a `from_` method. cuda.core raises a RuntimeError for that."""
 
 
 class BatchError(CUDAError):
     """Some programs of a `compile_many` call failed.
 
-    `results` has one item per program, None where it failed; `errors` maps those positions to their exceptions.
+    It is raised after all of the programs have finished, so the results of the others are not lost.
+
+    Attributes:
+        results: One item for each program, in order: its ObjectCode, or None if it failed.
+        errors: The exception of each program that failed, by the program's position.
+
+    Example:
+        >>> sources = ["__global__ void k() {}", "#error stop"]
+        >>> try:
+        ...     compile_many([Program(source, "c++", ProgramOptions(arch=80)) for source in sources], "ptx")
+        ... except BatchError as error:
+        ...     print([result is not None for result in error.results], list(error.errors))
+        [True, False] [1]
     """
 
     results: list[ObjectCode | None]
@@ -123,8 +241,23 @@ class BatchError(CUDAError):
 _Error = TypeVar("_Error", bound=CUDAError)
 
 
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Give a warning that points at the caller's line: the nearest line on the stack that is outside cudalink."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "cudalink":
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
+
+
 def catchable_as(error: _Error, foreign: str) -> _Error:
-    """Copy `error` so that it can also be caught as another package's exception, named as ``module:Class``."""
+    """Return a copy of `error` that can also be caught as another package's exception, named as ``module:Class``.
+
+    Code written for cuda.core catches the exceptions of cuda-bindings, such as `nvJitLinkError`. Our classes cannot
+    simply derive from those, because `import cudalink` would then import CUDA. So a class with both bases is made when
+    such an error is raised.
+    """
     if foreign in error._foreign:
         return error
     copy = _restore(_own_class(error), (*error._foreign, foreign), error.args)
@@ -133,33 +266,25 @@ def catchable_as(error: _Error, foreign: str) -> _Error:
 
 
 def _own_class(error: _Error) -> type[_Error]:
+    """Return the class of this module that `error` has, without the bases that `catchable_as` added."""
     if error._foreign:
         return type(error).__bases__[0]
     return type(error)
 
 
 def _restore(cls: type[_Error], foreign: tuple[str, ...], args: tuple[object, ...]) -> _Error:
-    # Stored pickles name this function: it has to keep its name and its module.
+    """Make an error of class `cls` with the `foreign` base classes added. Unpickling an error calls this."""
+    # Stored pickles name this function, so it has to keep its name and its module.
     if foreign:
-        cls = cast("type[_Error]", _blend(cast("type", cls), foreign))
+        cls = cast("type[_Error]", _with_foreign_bases(cast("type", cls), foreign))
     return cls(*map(str, args))
 
 
 @functools.cache
-def _blend(cls: type, foreign: tuple[str, ...]) -> type:
-    """A subclass of ours and of the foreign classes. Naming the bindings' classes at import would import CUDA."""
+def _with_foreign_bases(cls: type, foreign: tuple[str, ...]) -> type:
+    """Return a subclass of `cls` and of the `foreign` classes, which has the same name as `cls`."""
     bases = [cls]
     for path in foreign:
         module, name = path.split(":")
         bases.append(getattr(import_module(module), name))
     return type(cls.__name__, tuple(bases), {"_foreign": foreign, "__module__": cls.__module__})
-
-
-def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
-    """Warn at the nearest line outside this package."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "cudalink":
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, category, stacklevel=level)

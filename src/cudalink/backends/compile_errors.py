@@ -1,4 +1,9 @@
-"""From a failure of NVRTC or libNVVM to an error that gives the cause and the remedy."""
+"""Turning a failure of NVRTC or libNVVM into an error that gives the cause and the remedy.
+
+`explain` is the entry point. It detects the causes that concern the compiler and its options, such as an architecture
+that the compiler does not know. Advice about the C++ source itself comes from `cudalink.nvcc`, and is already attached
+to the failure. That package uses `SourceLines`, at the end of this module, to see the code that a message is about.
+"""
 
 import functools
 import itertools
@@ -15,65 +20,21 @@ from cudalink.files import read_or_empty
 from cudalink.options.settings import Flag, flag_name, read_extra_flags
 from cudalink.toolchain import libraries, toolkit, wheels
 
-# The code that diagnostics are about.
-
-_MOST_MACROS = 20
-
-
-class SourceLines:
-    """NVRTC's log quotes a line without its macros, and an older one's quotes none. So the files are read too."""
-
-    def __init__(self, job: Job, log: str) -> None:
-        """Every compile makes one and few ask it anything, so nothing is read until then."""
-        self._job = job
-        self._log = log
-        self._lines: dict[str, list[bytes]] = {}
-        self._definitions: dict[bytes, bytes] = {}
-
-    @functools.cached_property
-    def _unread(self) -> dict[str, bytes]:
-        return nvrtc.texts_of(self._job)
-
-    @functools.cached_property
-    def _quoted(self) -> dict[Diagnostic, bytes]:
-        return {
-            found: quote.encode(errors="replace")
-            for line, quote in itertools.pairwise(self._log.splitlines())
-            if quote.startswith("  ")
-            for found in diagnostics.parse(line, self._job.name)
-        }
-
-    def code_at(self, found: Diagnostic) -> list[bytes]:
-        """The line, and the definition of each macro that it leads to, as far as a few of them."""
-        if found.file is None or found.line is None:
-            return []
-        for file in (*self._unread, found.file):
-            self._read(file)
-        # After a #line directive, only the quote is right.
-        code = [self._quoted[found]] if found in self._quoted else self._lines[found.file][found.line - 1 : found.line]
-        # The list grows as it is walked.
-        for text in code:
-            used = (self._definitions.get(word) for word in re.findall(rb"\w+", text))
-            code += [macro for macro in dict.fromkeys(used) if macro and macro not in code][: _MOST_MACROS - len(code)]
-        return code
-
-    def _read(self, file: str) -> None:
-        if file in self._lines:
-            return
-        text = self._unread.pop(file, None) or read_or_empty(file)
-        self._lines[file] = text.split(b"\n")
-        self._definitions |= {macro.name: macro.rest for macro in lexer.definitions(text)}
-
-
-# From a failure of NVRTC or libNVVM to an error that gives the cause and the remedy.
-
+_MAX_MACROS = 20
 _UNKNOWN_OPTION = r"unrecognized option (\S+) found|error ?: (\S+) is an unsupported option"
 _OPAQUE_POINTER = rb"(?<![\w%@.$])ptr(?![\w.:])"
 _FLAG_IN_ADVICE = r"""(?<=[\s"'])(--?[a-z][\w+=-]+)["']? (?:flag|option)\b"""
 
 
 class Compiler(NamedTuple):
-    """What an explanation needs to know of the compiler that failed."""
+    """What an explanation needs to know about the compiler that failed.
+
+    Attributes:
+        library: "nvrtc" or "nvvm".
+        release: Returns the compiler's CUDA release, or None if that is not known.
+        supported_archs: Returns the numbers of the architectures that the compiler accepts.
+        error_class: The exception to raise for this compiler.
+    """
 
     library: str
     release: Callable[[], Release | None]
@@ -81,12 +42,14 @@ class Compiler(NamedTuple):
     error_class: type[CompileError]
 
     def describe(self) -> str:
+        """Return the compiler's name, version and file, for a message."""
         release = self.release()
         shown = dotted(release) if release else "(version unknown)"
         return f"{wheels.title(self.library)} {shown} ({libraries.load(self.library)})"
 
 
 def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileError:
+    """Return the error to raise for a compile that failed, timed out, or lost its worker process."""
     if isinstance(failure, TimedOut):
         return CompileTimeout(f"Compiling '{job.name}' took too long: {failure.name}. Raise timeout to allow it.")
     if isinstance(failure, WorkerLost):
@@ -95,19 +58,15 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
     error = compiler.error_class(_message(failure, job, compiler), failure.log)
     error.diagnostics = diagnostics.parse(failure.log, job.name)
     vars(error)["status"] = failure.status
-    # The source's own text can mention a flag, but a refusal of an option has no line number.
+    # A quoted line of the source can mention a flag, so a log with line numbers is not taken for a refused option.
     has_read_the_source = any(diagnostic.line for diagnostic in error.diagnostics)
     is_unsupported = not has_read_the_source and (_is_arch_refused(failure, job) or bool(_refused_flag(failure, job)))
     error._blames_toolchain = is_unsupported or failure.about_source.lacks_nvidias_header
     return error
 
 
-def _is_arch_refused(failure: NativeFailure, job: Job) -> bool:
-    flag = _refused_flag(failure, job)
-    return "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or bool(flag and flag.field == "arch")
-
-
 def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
+    """Return the text of the error: what failed, the advice, the first errors of the log, and which compiler ran."""
     if failure.about_source.message:
         return failure.about_source.message
     in_use = compiler.describe()
@@ -124,6 +83,7 @@ def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
 
 
 def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
+    """Return the remedy if the cause is certain, and otherwise all the advice that may apply, which can be none."""
     library = compiler.library
     if _is_arch_refused(failure, job):
         return diagnostics.arch_refused(
@@ -134,21 +94,39 @@ def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     if "VERSION_MISMATCH" in failure.name:
         return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
     if library == "nvvm":
-        return _newer_dialect(failure, job)
+        return _advice_on_newer_llvm(failure, job)
     if failure.about_source.remedy:
         return failure.about_source.remedy
-    advice = [diagnostics.instruction_refused(failure.log, job.arch), *_options_in_log(failure.log, job)]
+    advice = [diagnostics.instruction_refused(failure.log, job.arch), *_advice_on_flags_in_log(failure.log, job)]
     if "Unresolved extern" in failure.log:
         advice.append("To define it in another source, compile with relocatable_device_code=True and use a Linker.")
     if job.target == "ptx" and not job.arch.virtual and "ptxas" in failure.log:
         advice.append(f"NVRTC also assembles the PTX for {job.arch}. For {job.arch.as_virtual()} it does not.")
     advice += failure.about_source.guesses
-    advice.append(_foreign_headers(failure.log, job, compiler))
+    advice.append(_advice_on_mismatched_headers(failure.log, job, compiler))
     return "\n".join(filter(None, advice))
 
 
-def _newer_dialect(failure: NativeFailure, job: Job) -> str:
-    """Below sm_100, libNVVM reads the IR of LLVM 7."""
+def _is_arch_refused(failure: NativeFailure, job: Job) -> bool:
+    """Return whether the log says that the compiler does not accept the architecture."""
+    flag = _refused_flag(failure, job)
+    return "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or bool(flag and flag.field == "arch")
+
+
+def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
+    """Return the job's flag that the log calls unknown or unsupported, or None if the log names no such flag."""
+    match = re.search(_UNKNOWN_OPTION, failure.log)
+    if match is None:
+        return None
+    named = match[1] or match[2]
+    for flag in job.flags:
+        if flag_name(flag.text) == flag_name(named):
+            return flag
+    return Flag("extra_flags", named)
+
+
+def _advice_on_newer_llvm(failure: NativeFailure, job: Job) -> str:
+    """Return advice for IR that is too new to parse, or else "". Below sm_100, libNVVM reads only LLVM 7's IR."""
     if job.arch.number >= 100 or "parse" not in failure.log:
         return ""
     has_opaque_pointers = any(
@@ -162,8 +140,8 @@ def _newer_dialect(failure: NativeFailure, job: Job) -> str:
     )
 
 
-def _options_in_log(log: str, job: Job) -> list[str]:
-    """NVRTC's advice names its flags, where our users set fields."""
+def _advice_on_flags_in_log(log: str, job: Job) -> list[str]:
+    """Return advice that names the field of ProgramOptions for each flag that NVRTC's log recommends."""
     advice = []
     for flag in dict.fromkeys(re.findall(_FLAG_IN_ADVICE, log)):
         (named,) = read_extra_flags([flag], job.settings.options_class)
@@ -173,8 +151,11 @@ def _options_in_log(log: str, job: Job) -> list[str]:
     return advice
 
 
-def _foreign_headers(log: str, job: Job, compiler: Compiler) -> str | None:
-    """The toolkit's headers are written for the compiler of their own release."""
+def _advice_on_mismatched_headers(log: str, job: Job, compiler: Compiler) -> str | None:
+    """Return advice if the log mentions a toolkit header, and the toolkit is of another release than NVRTC.
+
+    The toolkit's headers are written for the compiler of their own release.
+    """
     release = compiler.release()
     if release is None or not any(folder in log for folder in job.toolkit_dirs):
         return None
@@ -188,12 +169,60 @@ def _foreign_headers(log: str, job: Job, compiler: Compiler) -> str | None:
     return None
 
 
-def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
-    match = re.search(_UNKNOWN_OPTION, failure.log)
-    if match is None:
-        return None
-    named = match[1] or match[2]
-    for flag in job.flags:
-        if flag_name(flag.text) == flag_name(named):
-            return flag
-    return Flag("extra_flags", named)
+class SourceLines:
+    """Finds the source code that a compiler's message is about.
+
+    The log alone is not enough. NVRTC quotes the line without expanding its macros, and an older NVRTC quotes nothing.
+    So the job's sources and the files on disk are read too.
+    """
+
+    def __init__(self, job: Job, log: str) -> None:
+        # Every compile makes a SourceLines and few use it, so nothing is read until `code_at` is called.
+        self._job = job
+        self._log = log
+        self._lines: dict[str, list[bytes]] = {}
+        self._definitions: dict[bytes, bytes] = {}
+
+    @functools.cached_property
+    def _unread_texts(self) -> dict[str, bytes]:
+        """Return the job's sources in memory by name. `_read_file` removes each source as it reads it."""
+        return nvrtc.texts_of(self._job)
+
+    @functools.cached_property
+    def _lines_quoted_in_log(self) -> dict[Diagnostic, bytes]:
+        """Return the line of code that the log quotes, indented, below each message."""
+        return {
+            found: quote.encode(errors="replace")
+            for line, quote in itertools.pairwise(self._log.splitlines())
+            if quote.startswith("  ")
+            for found in diagnostics.parse(line, self._job.name)
+        }
+
+    def code_at(self, found: Diagnostic) -> list[bytes]:
+        """Return the line that a message is about, followed by the definitions of the macros that the line uses.
+
+        Macros that those macros use are included, up to a limit. The list is empty if the message names no place.
+        """
+        if found.file is None or found.line is None:
+            return []
+        for file in (*self._unread_texts, found.file):
+            self._read_file(file)
+        # The log's own quote is preferred, because after a #line directive the line number points elsewhere.
+        code = (
+            [self._lines_quoted_in_log[found]]
+            if found in self._lines_quoted_in_log
+            else self._lines[found.file][found.line - 1 : found.line]
+        )
+        # The list grows during the loop, so that macros which other macros use are found too.
+        for text in code:
+            used = (self._definitions.get(word) for word in re.findall(rb"\w+", text))
+            code += [macro for macro in dict.fromkeys(used) if macro and macro not in code][: _MAX_MACROS - len(code)]
+        return code
+
+    def _read_file(self, file: str) -> None:
+        """Keep the lines and the macro definitions of one file, unless it has been read already."""
+        if file in self._lines:
+            return
+        text = self._unread_texts.pop(file, None) or read_or_empty(file)
+        self._lines[file] = text.split(b"\n")
+        self._definitions |= {macro.name: macro.rest for macro in lexer.definitions(text)}

@@ -1,4 +1,8 @@
-"""The driver's linker. It is called through ctypes, because the option arrays must outlive the call that takes them."""
+"""The linker in the GPU driver (the cuLink functions), for links that nvJitLink cannot do or is not installed for.
+
+Unlike nvJitLink, it needs a GPU and a current context, and it cannot take LTO-IR. It is called through ctypes and not
+through cuda-bindings, because its option arrays and log buffers must outlive the call that takes them.
+"""
 
 import contextlib
 import ctypes
@@ -6,7 +10,6 @@ from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_void_p
 
 from cudalink.arch import Release, dotted
-from cudalink.backends import link_errors
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
@@ -15,15 +18,21 @@ from cudalink.options.table import OnDriver
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
 
+# These are the values of CUjitInputType.
 _INPUT_TYPES = {"cubin": 0, "ptx": 1, "fatbin": 2, "object": 3, "library": 4}
 # These are values of CUjit_option. The option after each log buffer gives its size.
 _INFO_LOG, _ERROR_LOG, _TARGET = 3, 5, 9
+# A CUjit_target is the number of the architecture, plus this for its suffix.
 _TARGET_BASE = {"": 0, "a": 0x10000, "f": 0x20000}
 _LOG_SIZE = 1 << 18
 
 
 class CuLink(Backend):
-    """`reason` says why this linker is in use, and not nvJitLink."""
+    """The backend for the driver's linker.
+
+    Attributes:
+        reason: Why this linker is in use and not nvJitLink, as a clause that follows "because" in messages.
+    """
 
     kind = CompilerBackendType.DRIVER
     needs_gpu = True
@@ -52,38 +61,41 @@ class CuLink(Backend):
             warn(message, DeprecationWarning)
 
     def flags(self, job: Job) -> list[Flag]:
-        """The driver takes numbers, not text. These stand for them in the cache key."""
+        """Return "field=value" texts for the cache key. The driver itself takes numbers, which `_jit_options` makes."""
         flags = [Flag("arch", f"arch={job.arch}")]
         for field in job.settings.asked():
-            # no_cache changes nothing here, but the keys of the first release have it.
+            # no_cache changes nothing here, but stored cache keys include it.
             if isinstance(job.settings.row(field).driver, int) or field == "no_cache":
                 flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
         return flags
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        with _context(), contextlib.closing(_Link(job)) as link:
+        with _current_context(), contextlib.closing(_DriverLinkState(job)) as link:
             return link.complete()
 
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
-        release = _release()
+        from cudalink.backends import link_errors
+
+        release = _driver_release()
         in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
         return link_errors.explain_link_failure(failure, job, release, in_use)
 
     def open(self, job: Job) -> Handle:
         from cuda.bindings.driver import CUlinkState
 
-        link = _Link(job)
+        link = _DriverLinkState(job)
         return Handle(CUlinkState(link.handle.value), link.close)
 
 
-def _release() -> Release:
+def _driver_release() -> Release:
     release = driver.version()
     if release is None:
-        raise _unusable("no NVIDIA driver was found")
+        raise _unusable_driver_error("no NVIDIA driver was found")
     return release
 
 
-def _unusable(problem: str) -> ToolchainError:
+def _unusable_driver_error(problem: str) -> ToolchainError:
+    """Return the error for a driver that cannot link, with advice on how to link with nvJitLink instead."""
     if probe.nvjitlink_version():
         remedy = "pass backend='nvJitLink', with an nvJitLink at least as new as the inputs."
     else:
@@ -94,11 +106,11 @@ def _unusable(problem: str) -> ToolchainError:
 
 
 @contextlib.contextmanager
-def _context() -> Iterator[None]:
-    """cuLink needs a current context. Borrow the primary one if the thread has none."""
+def _current_context() -> Iterator[None]:
+    """Make sure that this thread has a current context, which cuLink needs. If it has none, use the primary context."""
     device = driver.current_device()
     if device is None:
-        raise _unusable(f"the CUDA {dotted(_release())} driver reports no GPU")
+        raise _unusable_driver_error(f"the CUDA {dotted(_driver_release())} driver reports no GPU")
     with contextlib.ExitStack() as undo:
         if not driver.has_context():
             context = driver.call("cuDevicePrimaryCtxRetain", device)
@@ -109,6 +121,7 @@ def _context() -> Iterator[None]:
 
 
 def _jit_options(job: Job) -> dict[int, int]:
+    """Return the job's architecture and options, as a dict from CUjit_option to value."""
     options = {_TARGET: _TARGET_BASE[job.arch.suffix] + job.arch.number}
     for field in job.settings.asked():
         number = job.settings.row(field).driver
@@ -117,13 +130,13 @@ def _jit_options(job: Job) -> dict[int, int]:
     return options
 
 
-class _Link:
-    """A native link state with the job's inputs added. It needs a current context."""
+class _DriverLinkState:
+    """A CUlinkState with the job's inputs added, and the memory that it points into. It needs a current context."""
 
     def __init__(self, job: Job) -> None:
         cuda = driver.native()
         if cuda is None:
-            raise _unusable("no NVIDIA driver was found")
+            raise _unusable_driver_error("no NVIDIA driver was found")
         self._cuda = cuda
         self.handle = c_void_p()
         # The driver points into all of these until the state is destroyed.
@@ -153,12 +166,14 @@ class _Link:
         return decode_log(self._logs[option].value)
 
     def _check(self, status: int, culprit: int | None = None) -> None:
+        """Raise NativeFailure unless `status` is success. `culprit` is the index of the input that was being added."""
         if status:
             name = ctypes.c_char_p()
             self._cuda.cuGetErrorName(status, byref(name))
             raise NativeFailure(status, (name.value or b"CUDA_ERROR").decode(), self._log(_ERROR_LOG), culprit)
 
     def complete(self) -> Result:
+        """Link, and return a copy of the cubin. The driver's own copy is freed with the state."""
         cubin = c_void_p()
         size = c_size_t()
         self._check(self._cuda.cuLinkComplete(self.handle, byref(cubin), byref(size)))

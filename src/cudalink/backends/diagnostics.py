@@ -1,4 +1,9 @@
-"""The logs of NVRTC, libNVVM and ptxas as Diagnostic records."""
+"""Reading the logs of the native libraries, and the advice that compile errors and link errors share.
+
+NVRTC, libNVVM and ptxas report problems only as text, each in its own form. `parse` turns that text into `Diagnostic`
+records. The second half of the module writes the remedy for the failures that any library can have: an instruction, an
+option or an architecture that it does not support.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,9 +13,12 @@ from cudalink.errors import Diagnostic
 from cudalink.options.settings import Flag, Settings
 from cudalink.toolchain import wheels
 
-# The logs of NVRTC, libNVVM and ptxas as Diagnostic records.
-
 _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
+# How the first line of a message starts. In order:
+#   k.cu(3): warning #177-D: ...
+#   ptxas application ptx input, line 3; error   : ...
+#   k.ll (3, 10): ...
+#   nvrtc: error: ...
 _FORMS = (
     r"(?P<file>\S.*?)\((?P<line>\d++)(?:, ?\d++)?\): " + _SEVERITY,
     r"ptxas (?:application ptx input|(?P<file>.*?)), line (?P<line>\d++); " + _SEVERITY,
@@ -23,41 +31,31 @@ _ERRORS_SHOWN = 3
 
 
 def parse(log: str, main: str | None) -> list[Diagnostic]:
-    """`main` is the file meant by a message that has a line number and no file name."""
+    """Return the messages in a log. `main` is the file to blame for a message with a line number but no file name."""
     lines = [line for line in log.splitlines() if not line.startswith(_HINT)]
     return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
 
 
 def errors_in(log: str) -> list[Diagnostic]:
+    """Return the messages in a log that are errors."""
     return [found for found in parse(log, None) if found.severity == "error"]
 
 
 def without_hint(log: str) -> str:
-    """NVRTC's hint on suppressing warnings follows whichever came first, and that one may have been taken out."""
+    """Remove NVRTC's hint on how to suppress warnings.
+
+    NVRTC prints the hint after the first warning, so the hint would be left alone if the caller removes that warning.
+    """
     return re.sub(rf"(?m)^{_HINT}.*\n*", "", log)
 
 
-def _parse_line(text: str, main: str | None) -> Diagnostic | None:
-    for form in _FORMS:
-        match = re.match(form, text, re.IGNORECASE)
-        if match is None:
-            continue
-        parts = match.groupdict()
-        severity = parts.get("severity", "error").lower().replace("fatal", "error")
-        message = text[match.end() :]
-        if "line" not in parts:
-            return Diagnostic(None, None, severity, message)
-        return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
-    return None
-
-
 def file_with_error_directive(log: str, main: str | None) -> str | None:
-    """The file whose #error stopped the compile, if one did."""
+    """Return the file whose #error stopped the compile, or None if no #error did."""
     return next((found.file for found in parse(log, main) if found.message.startswith("#error directive")), None)
 
 
 def shorten(log: str) -> str:
-    """The log as an error's message shows it: a long one is cut down to its first errors, each in full."""
+    """Return the log as an error's message shows it. A long log is cut down to its first errors, each in full."""
     blocks: list[tuple[str, list[str]]] = []
     for line in log.splitlines(keepends=True):
         if diagnostic := _parse_line(line.rstrip("\n"), None):
@@ -72,7 +70,25 @@ def shorten(log: str) -> str:
     return "".join(errors[:_ERRORS_SHOWN]).rstrip() + f"\n({rest} in the exception's log.)"
 
 
-# Sentences that compile errors and link errors share.
+def _parse_line(text: str, main: str | None) -> Diagnostic | None:
+    """Return the message that starts on this line of a log, or None if no message starts there."""
+    for form in _FORMS:
+        match = re.match(form, text, re.IGNORECASE)
+        if match is None:
+            continue
+        parts = match.groupdict()
+        severity = parts.get("severity", "error").lower().replace("fatal", "error")
+        message = text[match.end() :]
+        if "line" not in parts:
+            return Diagnostic(None, None, severity, message)
+        return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
+    return None
+
+
+# Advice that compile errors and link errors share.
+#
+# In these functions, `library` is the name of a native library, or "driver". `in_use` describes that library to the
+# user, with its name, version and file, and `installed` is its release.
 
 _INSTRUCTION = r"(?:Instruction|Feature|Modifier) '([^'\n]+)'[^\n]* (?:not supported on|requires) \.target"
 # The instructions that one family of GPUs has, and no later one.
@@ -80,33 +96,22 @@ _ARCH_OF_INSTRUCTION = {"wgmma": Arch(90, "a"), "tcgen05": Arch(100, "a")}
 
 
 def instruction_refused(log: str, arch: Arch) -> str | None:
-    """The remedy for a PTX instruction that `arch` lacks, if the log tells of one."""
+    """Return the remedy for a PTX instruction that `arch` lacks, or None if the log reports no such instruction."""
     match = re.search(_INSTRUCTION, log)
     if match is None:
         return None
     problem = f"'{match[1]}' is not available on {arch}."
-    home = _ARCH_OF_INSTRUCTION.get(match[1].lstrip(".").partition(".")[0])
-    if home and home.number // 10 != arch.number // 10:
-        return f"{problem} It needs arch='{home}', and a GPU of that kind."
+    needed = _ARCH_OF_INSTRUCTION.get(match[1].lstrip(".").partition(".")[0])
+    if needed and needed.number // 10 != arch.number // 10:
+        return f"{problem} It needs arch='{needed}', and a GPU of that kind."
     if arch.number >= 90 and arch.suffix != "a" and match[0].endswith("on .target"):
         specific = arch.as_specific()
         return f"{problem} Instructions that are specific to one GPU need a suffix: use arch='{specific}'."
     return f"{problem} Set arch to a GPU that has it."
 
 
-def upgrade(library: str, installed: Release | None, needed: Release) -> str:
-    """`library` is a wheel's library, or "driver"."""
-    if library == "driver":
-        return f"Upgrade the driver to one for CUDA {dotted(needed)} or newer."
-    command = wheels.install_command(library, needed[0], needed)
-    if installed and needed[0] > installed[0]:
-        extra = wheels.install_extra_command(f"cu{needed[0]}")
-        return f"Move to CUDA {needed[0]}, which needs a driver for it, with: {extra} && {command}"
-    return f"Upgrade with: {command}"
-
-
 def option_refused(library: str, in_use: str, installed: Release | None, settings: Settings, flag: Flag) -> str:
-    """`in_use` describes the library: its name, version and file."""
+    """Return the cause and the remedy for a flag that the library refused."""
     needed = settings.row(flag.field).since
     option = f"The option {flag.field} ({flag.text})"
     if installed and installed < needed:
@@ -118,6 +123,7 @@ def option_refused(library: str, in_use: str, installed: Release | None, setting
 
 
 def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: Sequence[int]) -> str:
+    """Return the cause and the remedy for an architecture that is not among those that the library `supported`."""
     if installed and arch.introduced > installed:
         remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade(library, installed, arch.introduced)}"
     elif supported and arch.number > supported[-1] and arch.number not in EVERY_NUMBER:
@@ -128,7 +134,18 @@ def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arc
         remedy = "CUDA 12 supports older GPUs: install cudalink's cu12 extra."
     else:
         remedy = "Choose one of those for arch=."
-    span = "other architectures"
+    known = "other architectures"
     if supported:
-        span = f"sm_{supported[0]} to sm_{supported[-1]} ({', '.join(map(str, supported))})"
-    return f"{arch} is not supported by {in_use}, which knows {span}. {remedy}"
+        known = f"sm_{supported[0]} to sm_{supported[-1]} ({', '.join(map(str, supported))})"
+    return f"{arch} is not supported by {in_use}, which knows {known}. {remedy}"
+
+
+def upgrade(library: str, installed: Release | None, needed: Release) -> str:
+    """Return a sentence on how to upgrade the library to the release `needed`."""
+    if library == "driver":
+        return f"Upgrade the driver to one for CUDA {dotted(needed)} or newer."
+    command = wheels.install_command(library, needed[0], needed)
+    if installed and needed[0] > installed[0]:
+        extra = wheels.install_extra_command(f"cu{needed[0]}")
+        return f"Move to CUDA {needed[0]}, which needs a driver for it, with: {extra} && {command}"
+    return f"Upgrade with: {command}"

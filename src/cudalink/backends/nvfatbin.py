@@ -1,6 +1,7 @@
-"""nvFatbin. It is called through ctypes, because early 12.9 and 13.x bindings do not wrap it.
+"""nvFatbin, the library that packs cubins, PTX and LTO-IR into one fatbin.
 
-It only packs bytes and parses no code, so it needs neither a Job nor a runner.
+It only copies bytes and parses no code, so it is a plain function and needs neither a `Job` nor a worker process. It is
+called through ctypes, because the early releases of cuda-bindings 12.9 and 13 do not wrap it.
 """
 
 import ctypes
@@ -17,7 +18,12 @@ from cudalink.toolchain import libraries
 
 
 class Packing(NamedTuple):
-    """`flags` are nvFatbin's. `ptx_flags` are stored with each PTX, for whatever assembles it later."""
+    """The options for making a fatbin.
+
+    Attributes:
+        flags: The flags for nvFatbin itself.
+        ptx_flags: The flags to store with each PTX image, for whatever assembles that PTX later.
+    """
 
     flags: tuple[str, ...] = ()
     ptx_flags: tuple[str, ...] = ()
@@ -29,25 +35,22 @@ class Packing(NamedTuple):
         return fatbin.write(source.kind, source.origins[0].options if source.origins else {})
 
 
-def version() -> Release:
-    major = ctypes.c_uint()
-    minor = ctypes.c_uint()
-    libraries.native("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
-    return major.value, minor.value
-
-
 def pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> bytes:
+    """Return a fatbin with one image for each source, labelled with the architecture at the same index in `archs`.
+
+    Raises NativeFailure if nvFatbin refuses a flag or a source.
+    """
     library = libraries.native("nvfatbin")
     handle = ctypes.c_void_p()
     # nvFatbin points into these until the fatbin is made.
-    labels = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
+    arch_names = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
     names = [encode(source.name) for source in sources]
     command_lines = [encode(packing.command_line(source)) for source in sources]
     flags = (ctypes.c_char_p * (len(packing.flags) + 1))(*map(encode, packing.flags))
     _check(library.nvFatbinCreate(byref(handle), flags, c_size_t(len(packing.flags))))
     try:
         for index, source in enumerate(sources):
-            _check(_add(library, handle, source, labels[index], names[index], command_lines[index]), index)
+            _check(_add_image(library, handle, source, arch_names[index], names[index], command_lines[index]), index)
         size = c_size_t()
         _check(library.nvFatbinSize(handle, byref(size)))
         buffer = ctypes.create_string_buffer(size.value)
@@ -57,9 +60,18 @@ def pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> 
         library.nvFatbinDestroy(byref(handle))
 
 
-def _add(
+def version() -> Release:
+    """Return the release of the installed nvFatbin."""
+    major = ctypes.c_uint()
+    minor = ctypes.c_uint()
+    libraries.native("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
+    return major.value, minor.value
+
+
+def _add_image(
     library: ctypes.CDLL, handle: ctypes.c_void_p, source: Source, arch: bytes, name: bytes, command_line: bytes
 ) -> int:
+    """Add one source to the fatbin that is being made, and return nvFatbin's status."""
     size = len(source.data)
     if source.kind == "cubin":
         return int(library.nvFatbinAddCubin(handle, source.data, c_size_t(size), arch, name))
@@ -70,6 +82,7 @@ def _add(
 
 
 def _check(status: int, culprit: int | None = None) -> None:
+    """Raise NativeFailure unless `status` is success. `culprit` is the index of the source that was being added."""
     if status:
         describe = libraries.native("nvfatbin").nvFatbinGetErrorString
         describe.restype = ctypes.c_char_p

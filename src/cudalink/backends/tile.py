@@ -1,15 +1,18 @@
-"""Tile C++: NVRTC makes Tile IR beside its usual output, and tileiras makes a cubin of that."""
+"""Tile C++, whose kernels take two steps to compile: NVRTC, and then the separate program tileiras.
+
+With `tile=True`, NVRTC produces Tile IR for the tile kernels, beside its usual cubin for the ordinary kernels. That
+cubin lacks the tile kernels, so returning it would silently lose them. This backend has tileiras assemble the Tile IR
+into a cubin, and returns that instead. The two cubins cannot be joined, so a source with both kinds of kernel is an
+error unless the user chooses one kind.
+"""
 
 import os
-import pathlib
-import subprocess
 
-from cudalink.backends import diagnostics, nvrtc_tracing
+from cudalink.backends import nvrtc_tracing
 from cudalink.backends.base import Identity, Job, Result, RunOptions
 from cudalink.backends.nvrtc import Nvrtc
 from cudalink.errors import CompileError, InputError, ToolchainError
 from cudalink.files import TemporaryFolder
-from cudalink.formats.cubin import Cubin
 from cudalink.formats.text import decode_log
 from cudalink.toolchain import toolkit, wheels
 
@@ -21,7 +24,10 @@ _TOOLKIT_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
 
 
 class Tile(Nvrtc):
+    """The backend for Tile C++: NVRTC, followed by tileiras if the source has tile kernels."""
+
     def identity(self) -> Identity:
+        """Return the builds of both NVRTC and tileiras, because the result depends on both."""
         compiler = super().identity()
         assembler = toolkit.find_tileiras()
         if assembler is None:
@@ -29,14 +35,14 @@ class Tile(Nvrtc):
         return compiler._replace(builds=compiler.builds + assembler.builds)
 
     def supported_archs(self) -> None:
-        """A tile kernel runs only on the GPU that it was built for, so no other architecture can replace that one."""
+        """Return None, so that no older architecture is substituted. A tile kernel runs only on its own GPU."""
 
     def run(self, job: Job, options: RunOptions) -> Result:
         if job.target == nvrtc_tracing.TARGET:
             return super().run(job, options)
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:
-            job = _with_both_kinds(job)
+            job = _with_ordinary_code_too(job)
         result = super().run(job, options)
         if tile_only:
             result = result._replace(code=b"")
@@ -44,9 +50,9 @@ class Tile(Nvrtc):
             return result._replace(tile_ir=b"")
         _check_target(job)
         assembled = _assemble(job, result.tile_ir)
-        if ordinary := _kernels_of(result.code):
+        if ordinary := _kernel_names(result.code):
             raise InputError(
-                f"'{job.name}' has tile kernels ({_kernels_of(assembled.code)}) and ordinary ones ({ordinary}), and "
+                f"'{job.name}' has tile kernels ({_kernel_names(assembled.code)}) and ordinary ones ({ordinary}), and "
                 "one cubin cannot hold both. Split the source, or compile it twice: with extra_flags=['--tile-only'], "
                 "and with extra_flags=['--simt-only'].",
                 result.log,
@@ -54,13 +60,19 @@ class Tile(Nvrtc):
         return result._replace(code=assembled.code, log=result.log + assembled.log, tile_ir=b"")
 
 
-def _with_both_kinds(job: Job) -> Job:
-    """With --tile-only NVRTC answers no name expression, so the ordinary code is compiled too, and left out here."""
+def _with_ordinary_code_too(job: Job) -> Job:
+    """Return the job without --tile-only, because NVRTC answers no name expression with that flag.
+
+    The ordinary code is then compiled too, and the caller discards it.
+    """
     kept = [word for flag in job.settings.extra if flag.name != "tile-only" for word in flag.words]
     return job.with_options(extra_flags=tuple(kept), tile=True)
 
 
-def _kernels_of(cubin: bytes) -> str:
+def _kernel_names(cubin: bytes) -> str:
+    """Return the names of a cubin's kernels, joined by commas, or "" if it has none or cannot be read."""
+    from cudalink.formats.cubin import Cubin
+
     symbols = Cubin(cubin).symbols if cubin else None
     if symbols is None:
         return ""
@@ -68,6 +80,7 @@ def _kernels_of(cubin: bytes) -> str:
 
 
 def _check_target(job: Job) -> None:
+    """Raise InputError if the job's target or architecture cannot hold tile kernels."""
     if job.target != "cubin":
         raise InputError(
             f"'{job.name}' has tile kernels, which the target '{job.target}' cannot hold. Compile to 'cubin', or leave "
@@ -78,6 +91,7 @@ def _check_target(job: Job) -> None:
 
 
 def _assemble(job: Job, tile_ir: bytes) -> Result:
+    """Find tileiras, and have it assemble the Tile IR into a cubin with the job's options."""
     assembler = toolkit.find_tileiras()
     if assembler is None:
         raise ToolchainError(
@@ -92,12 +106,18 @@ def _assemble(job: Job, tile_ir: bytes) -> Result:
         command.append("--lineinfo")
     environment = {name: value for name, value in os.environ.items() if name not in _TOOLKIT_VARIABLES}
     try:
-        return _call(job, command, environment, tile_ir)
+        return _run_tileiras(job, command, environment, tile_ir)
     except OSError as error:
         raise ToolchainError(f"tileiras ({assembler.path}) cannot be run for '{job.name}': {error}") from None
 
 
-def _call(job: Job, command: list[str], environment: dict[str, str], tile_ir: bytes) -> Result:
+def _run_tileiras(job: Job, command: list[str], environment: dict[str, str], tile_ir: bytes) -> Result:
+    """Run the command in a temporary folder, and return its cubin and its log, or raise CompileError."""
+    import pathlib
+    import subprocess
+
+    from cudalink.backends import diagnostics
+
     folder = TemporaryFolder("tile")
     try:
         pathlib.Path(folder.path, "kernels.tileir").write_bytes(tile_ir)
