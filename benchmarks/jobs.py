@@ -2,6 +2,7 @@
 
 Usage: jobs.py JOB LIBRARY [CACHE_DIR]. The variable EDIT stands for an edit of the kernel's body.
 It prints a checksum of the output, its peak memory in KiB, and the time on the system's clock when it had the output.
+Each job takes the name of the library to use, and its cache if there is one.
 Imports stay inside the functions, because they are part of what is measured.
 """
 
@@ -18,6 +19,7 @@ SMALL = (
 
 
 def cub_source(number):
+    """Return the source of a CUB kernel. Its name, block size and body depend on `number`."""
     return f"""#include <cub/block/block_reduce.cuh>
 extern "C" __global__ void sum{number}(int *x) {{
     using Reduce = cub::BlockReduce<int, {32 * (number % 32 + 1)}>;
@@ -27,29 +29,29 @@ extern "C" __global__ void sum{number}(int *x) {{
 
 
 def library(name):
+    """Import a module by its dotted name, and return it."""
     return __import__(name, fromlist=["Program"])
 
 
 def open_cache(name, folder):
+    """Return the library's disk cache in this folder, or None if there is no object for it."""
     if name in ("cupy", "torch"):
         # Their caches are always on, and have no object to pass around.
         os.environ["CUPY_CACHE_DIR"] = os.environ["TORCH_EXTENSIONS_DIR"] = folder
         return None
-    return (
-        __import__(f"{name}.utils", fromlist=["FileStreamProgramCache"]).FileStreamProgramCache(folder)
-        if folder
-        else None
-    )
+    if not folder:
+        return None
+    return library(f"{name}.utils").FileStreamProgramCache(folder)
 
 
 def small(name, cache=None):
-    """Two LTO compiles and a link. cuda.core cannot cache a link, so it gets a hand-made key for the result."""
-    m = library(name)
-    options = m.ProgramOptions(arch=ARCH, link_time_optimization=True)
-    parts = [m.Program(source, "c++", options).compile("ltoir", cache=cache) for source in SMALL]
+    """Run two LTO compiles and a link. cuda.core cannot cache a link, so its result gets a hand-made key."""
+    module = library(name)
+    options = module.ProgramOptions(arch=ARCH, link_time_optimization=True)
+    parts = [module.Program(source, "c++", options).compile("ltoir", cache=cache) for source in SMALL]
 
     def linker():
-        return m.Linker(*parts, options=m.LinkerOptions(arch=ARCH, link_time_optimization=True))
+        return module.Linker(*parts, options=module.LinkerOptions(arch=ARCH, link_time_optimization=True))
 
     if name == "cudalink":
         return linker().link("cubin", cache=cache)
@@ -57,18 +59,21 @@ def small(name, cache=None):
         return linker().link("cubin")
     key = b"link" + b"".join(bytes(part.code) for part in parts)
     if found := cache.get(key):
-        return m.ObjectCode.from_cubin(found)
+        return module.ObjectCode.from_cubin(found)
     cache[key] = result = linker().link("cubin")
     return result
 
 
 def with_headers(name, source, folders=(), **options):
-    m = library(name)
+    """Return a Program that can include the toolkit's headers. Only cuda.core has to be told where they are."""
+    module = library(name)
     if name == "cuda.core":
         from cuda.pathfinder import find_nvidia_header_directory
 
         folders = [*folders, *(find_nvidia_header_directory(part) for part in ("cudart", "cccl"))]
-    return m.Program(source, "c++", m.ProgramOptions(arch=ARCH, include_path=list(folders) or None, **options))
+    return module.Program(
+        source, "c++", module.ProgramOptions(arch=ARCH, include_path=list(folders) or None, **options)
+    )
 
 
 def cub_program(name, number, **options):
@@ -76,12 +81,12 @@ def cub_program(name, number, **options):
 
 
 def cub(name, cache=None):
-    """One CUB kernel. cuda.core's cache refuses include paths."""
+    """Compile one CUB kernel. cuda.core's cache refuses include paths."""
     return cub_program(name, 32 * EDIT).compile("cubin", cache=cache if name == "cudalink" else None)
 
 
 def cute(name, cache=None, default_device=None):
-    """One CuTe kernel. Only cuda.core needs to be told the default execution space."""
+    """Compile one CuTe kernel. Only cuda.core needs to be told the default execution space."""
     from importlib.util import find_spec
 
     source = f"""#include <cute/tensor.hpp>
@@ -96,24 +101,25 @@ extern "C" __global__ void place(float *p) {{
 
 
 def variants(name, cache=None):
-    """Sixteen settings of one CUB kernel's macros."""
+    """Compile one CUB kernel with sixteen settings of its macros."""
     source = cub_source(0).replace("32>", "WIDTH>").replace("+ 0", "+ BIAS")
     macros = [[f"WIDTH={32 * width}", f"BIAS={bias}"] for width in range(1, 5) for bias in range(4)]
-    programs = [with_headers(name, source, define_macro=one, no_cache=True) for one in macros]
+    programs = [with_headers(name, source, define_macro=setting, no_cache=True) for setting in macros]
     if name == "cudalink":
         return library(name).compile_many(programs, "cubin", cache=cache)
     return [program.compile("cubin") for program in programs]
 
 
 def many(name, count, **options):
-    """Our compile_many, or cuda.core in a loop. The driver's own cache is off, so that every run is cold."""
+    """Compile many CUB kernels with compile_many, or with cuda.core in a loop. The driver's own cache is off."""
     programs = [cub_program(name, number, no_cache=True, **options) for number in range(count)]
-    return (
-        library(name).compile_many(programs, "cubin") if name == "cudalink" else [p.compile("cubin") for p in programs]
-    )
+    if name == "cudalink":
+        return library(name).compile_many(programs, "cubin")
+    return [program.compile("cubin") for program in programs]
 
 
 def many_with_pch(name, count):
+    """Run `many`, with NVRTC's own PCH turned on for cuda.core. cudalink needs no option for that."""
     if name == "cudalink":
         return many(name, count)
     import tempfile
@@ -126,6 +132,7 @@ def many_with_pch(name, count):
 
 
 def launch(name, cache=None):
+    """Build the small job, and launch it with cuda.core."""
     import numpy
     from cuda import core
 
@@ -138,7 +145,7 @@ def launch(name, cache=None):
 
 
 def launch_cub(name, cache=None):
-    """cuda.core gets a hand-made key, which is blind to the headers."""
+    """Compile and launch the CUB kernel with cuda.core. Its cache gets a hand-made key, which ignores the headers."""
     import numpy
     from cuda import core
 
@@ -159,7 +166,7 @@ def launch_cub(name, cache=None):
 
 
 def launch_cub_kernel(name, cache=None):
-    """Our Kernel, on memory from cuda-bindings."""
+    """Compile and launch the CUB kernel with cudalink's Kernel, on memory from cuda-bindings."""
     from cuda.bindings import driver
 
     from cudalink import Kernel
@@ -176,7 +183,10 @@ def launch_cub_kernel(name, cache=None):
 
 
 def launch_cub_cupy(name, cache=None):
-    """CuPy compiles with its own copy of CUB. The input comes from NumPy, so that CuPy needs no other kernel."""
+    """Compile and launch the CUB kernel with CuPy, which has its own copy of CUB.
+
+    The input comes from NumPy, so that CuPy needs no other kernel.
+    """
     import cupy
     import numpy
 
@@ -187,7 +197,7 @@ def launch_cub_cupy(name, cache=None):
 
 
 def through_cudalink(name):
-    """Nothing is configured, so the cache is the one in the user's cache folder."""
+    """Install the CuPy integration for cudalink's turn. Nothing is configured, so it uses the user's cache folder."""
     if name == "cudalink":
         import cudalink.integrations.cupy
 
@@ -207,7 +217,7 @@ def cupy_thirty(name, cache=None):
 
 
 def extension(name, cache=None):
-    """The file of a PyTorch extension, built for this GPU alone."""
+    """Build the file of a PyTorch extension for this GPU alone, and call its kernel."""
     import torch
 
     path = os.path.join(os.path.dirname(__file__), "whole", "extension.cu")
@@ -234,7 +244,7 @@ def from_file(name, cache=None):
 
 
 def numba_twenty(name, cache=None):
-    """Twenty kernels with much arithmetic. "cuda.core" stands for numba-cuda as it comes."""
+    """Run twenty numba kernels with much arithmetic. "cuda.core" stands for numba-cuda without cudalink."""
     import math
 
     import numpy
@@ -260,7 +270,7 @@ def numba_twenty(name, cache=None):
 
 
 def numba(name, cache=None):
-    """A kernel with a linked .cu source. "cuda.core" stands for numba-cuda as it comes."""
+    """Run a numba kernel with a linked .cu source. "cuda.core" stands for numba-cuda without cudalink."""
     import numpy
     from numba import cuda
 

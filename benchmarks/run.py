@@ -1,4 +1,8 @@
-"""cudalink beside cuda.core, CuPy and nvcc: interleaved, byte-compiled, medians, and with their outputs compared.
+"""Time cudalink beside cuda.core, CuPy and nvcc, and print the tables of docs/performance.md.
+
+The libraries take turns, so that a noisy machine slows them alike. Each figure is a median, the outputs of the
+libraries must be equal, and a ratio is the best other library's time divided by cudalink's. The work that is timed in
+a new process is in jobs.py.
 
 Usage: run.py [NAME ...]. With no name it runs all but "cute", those that need nvcc ("whole", "whole_extension" and
 "skipping"), and those that need a GPU ("first_result", "cupy", "extension", "launches" and "gpu"). "many64" needs
@@ -35,12 +39,20 @@ FIRST_EDIT = time.time_ns() % 10**9
 
 
 class Measurement(NamedTuple):
+    """The median time of one library's work, and its peak memory if the work ran in a new process."""
+
     seconds: float
     peak_kib: int | None
 
 
 class Done(NamedTuple):
-    """What one piece of work gives. With no time at which it `finished`, that is when it returns."""
+    """What one piece of work returns.
+
+    Attributes:
+        output: A value that must be equal for all libraries.
+        peak_kib: The peak memory of the work's process.
+        finished: The `time.perf_counter` time at which the timing ends. If None, it ends when the work returns.
+    """
 
     output: object
     peak_kib: int | None = None
@@ -65,7 +77,11 @@ TABLE = Table()
 
 
 def measure(title, works, rounds, warm_up=True, calls=1):
-    """Each of `works` returns the fields of a `Done`, and the outputs have to be equal. A round times `calls`."""
+    """Time each function in the dict `works`, and return a `Measurement` for each of its keys.
+
+    Each function returns the fields of a `Done`. A round times `calls` calls of each function, and the order of the
+    functions alternates from round to round.
+    """
     times = {name: [] for name in works}
     peaks = {}
     for number in range(-warm_up, rounds):
@@ -83,16 +99,16 @@ def measure(title, works, rounds, warm_up=True, calls=1):
 
 
 def time_cells(measured):
-    return {f"{name} (ms)": f"{1e3 * one.seconds:.5g}" for name, one in measured.items()}
+    return {f"{name} (ms)": f"{1e3 * result.seconds:.5g}" for name, result in measured.items()}
 
 
 def memory_cell(measured):
-    return " / ".join(str(one.peak_kib // 1024) for one in measured.values() if one.peak_kib)
+    return " / ".join(str(result.peak_kib // 1024) for result in measured.values() if result.peak_kib)
 
 
 def ratio_cell(measured):
-    """The best of the others' times over ours."""
-    best = min(one.seconds for name, one in measured.items() if name != "cudalink")
+    """Return the best time of the other libraries, divided by cudalink's time."""
+    best = min(result.seconds for name, result in measured.items() if name != "cudalink")
     return f"{best / measured['cudalink'].seconds:.2f}x"
 
 
@@ -104,9 +120,10 @@ def compare(title, work, rounds, *, warm_up=True, calls=1):
 
 
 def process(job, *, cache=None, cores=None, edit=False, with_exit=True, variables=None):
-    """`cache` is "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay on.
+    """Return a function that takes a library's name, and runs a job of jobs.py with that library in a new process.
 
-    With `edit`, each run has another body than the one before. Without `with_exit`, the time ends at the result.
+    `cache` is None, "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay
+    on. With `edit`, the kernel has a different body in each run. Without `with_exit`, the timing ends at the result.
     """
     root = tempfile.mkdtemp(dir=".")
     runs = collections.defaultdict(itertools.count)
@@ -129,19 +146,41 @@ def process(job, *, cache=None, cores=None, edit=False, with_exit=True, variable
 
 
 def editing(job, libraries=LIBRARIES, *, with_exit=True):
-    """The second run makes the PCH, so one is done here, before the usual warm-up."""
+    """Return work as `process` does, whose timed runs are edits that find a PCH.
+
+    The second run makes the PCH. So the first run is done here, and the usual warm-up is the second.
+    """
     work = process(job, cache="warm", edit=True, with_exit=with_exit)
     for name in libraries:
         work(name)
     return work
 
 
+def first_edit(job, *, with_exit=True):
+    """Return work as `process` does, which times the first edit after a first compile. That edit makes the PCH."""
+
+    def work(name):
+        # Each round starts with an empty cache, and fills it with a run that is not timed.
+        start = time.perf_counter()
+        run = process(job, cache="warm", edit=True, with_exit=with_exit)
+        run(name)
+        untimed = time.perf_counter() - start
+        done = run(name)
+        return done._replace(finished=(done.finished or time.perf_counter()) - untimed)
+
+    return work
+
+
 def edit_loop():
+    """Time a new process at each stage of editing a CUB kernel."""
+    compare("New process, the first edit of a CUB kernel, to its result", first_edit("cub", with_exit=False), 7)
+    compare("The same, to the exit, which waits for the PCH", first_edit("cub"), 7)
     compare("New process, after editing a CUB kernel's body", editing("cub"), 9)
     compare("The very first compile of it, empty cache", process("cub", cache="cold"), 7)
 
 
 def cute():
+    """Time a new process that compiles a CuTe kernel. This needs CUTLASS's wheel."""
     compare("New process, after editing a CuTe kernel's body", editing("cute"), 9)
     compare("The very first compile of it, empty cache", process("cute-told", cache="cold"), 5)
     compare("The same, where cudalink is not told the execution space", process("cute", cache="cold"), 5)
@@ -160,12 +199,13 @@ def start_up():
 
 
 def running():
+    """Time cache hits and small builds in a process that is already running."""
     caches = {name: jobs.open_cache(name, tempfile.mkdtemp(dir=".")) for name in LIBRARIES}
     modules = {name: jobs.library(name) for name in LIBRARIES}
 
     def hit(name):
-        m = modules[name]
-        program = m.Program(jobs.SMALL[1], "c++", m.ProgramOptions(arch=jobs.ARCH))
+        module = modules[name]
+        program = module.Program(jobs.SMALL[1], "c++", module.ProgramOptions(arch=jobs.ARCH))
         return bytes(program.compile("cubin", cache=caches[name]).code), None
 
     compare("Running process: one disk hit, timed 100 at a time", hit, 101, calls=100)
@@ -182,25 +222,29 @@ def links():
     for count, rounds in ((20, 101), (200, 21), (2000, 3)):
 
         def link(name, count=count):
-            m = jobs.library(name)
-            linker = m.Linker(*map(m.ObjectCode.from_cubin, cubins[:count]), options=m.LinkerOptions(arch=jobs.ARCH))
+            module = jobs.library(name)
+            linker = module.Linker(
+                *map(module.ObjectCode.from_cubin, cubins[:count]), options=module.LinkerOptions(arch=jobs.ARCH)
+            )
             return bytes(linker.link("cubin").code), None
 
         compare(f"Link {count} cubins", link, rounds)
 
 
 def sources():
+    """Time the compile of one source with more and more kernels."""
     for count, rounds in ((10, 21), (100, 7), (1000, 3)):
         text = "\n".join(f'extern "C" __global__ void k{n}(int *x) {{ x[threadIdx.x] *= {n}; }}' for n in range(count))
 
         def build(name, text=text):
-            m = jobs.library(name)
-            return bytes(m.Program(text, "c++", m.ProgramOptions(arch=jobs.ARCH)).compile("cubin").code), None
+            module = jobs.library(name)
+            return bytes(module.Program(text, "c++", module.ProgramOptions(arch=jobs.ARCH)).compile("cubin").code), None
 
         compare(f"Compile a source of {count} kernels", build, rounds)
 
 
 def full_cache():
+    """Time a write that has to evict an entry."""
     for count in (100, 10_000):
         folders, keys, value = {name: tempfile.mkdtemp(dir=".") for name in LIBRARIES}, itertools.count(), bytes(4096)
         for name, folder in folders.items():
@@ -226,7 +270,7 @@ def many64():
 
 
 def first_result():
-    """The README's rows for a CUB kernel. Each library has its disk cache on, where that takes the kernel."""
+    """Time the README's rows for a CUB kernel. Each library has its disk cache on, if that cache accepts the kernel."""
     compile_modules("cupy", "cupyx", "cupy_backends")
 
     def unchanged(job, library):
@@ -236,16 +280,7 @@ def first_result():
         return functools.partial(editing(job, [library], with_exit=False), library)
 
     def edited_once(job, library):
-        def work():
-            """Each round starts with an empty cache, and fills it with a run that is not timed."""
-            start = time.perf_counter()
-            run = process(job, cache="warm", edit=True, with_exit=False)
-            run(library)
-            untimed = time.perf_counter() - start
-            done = run(library)
-            return done._replace(finished=done.finished - untimed)
-
-        return work
+        return functools.partial(first_edit(job, with_exit=False), library)
 
     rows = {
         "A CUB kernel, unchanged": unchanged,
@@ -264,7 +299,7 @@ def first_result():
 
 
 def cupy():
-    """CuPy as it comes, and with the integration."""
+    """Time CuPy without and with cudalink's integration."""
     compile_modules("cupy", "cupyx", "cupy_backends")
     libraries = ("cupy", "cudalink")
     bundle = os.path.abspath("cupy.bundle")
@@ -284,6 +319,7 @@ def cupy():
 
 
 def extension():
+    """Time a PyTorch extension's file from an empty cache, against PyTorch's `load_inline`."""
     work = process("extension", cache="cold", with_exit=False)
     works = {"load_inline": functools.partial(work, "torch"), "cudalink": functools.partial(work, "cudalink")}
     # This brings PyTorch's files into memory.
@@ -299,6 +335,7 @@ def launches():
 
 
 def gpu():
+    """Time a new process to its first result on the GPU, through cuda.core's launch and through numba-cuda."""
     compare("First results of twenty numba kernels, warm", process("numba-twenty", cache="warm"), 3)
     for job, title in (("launch", "cuda.core launch"), ("numba", "numba-cuda kernel")):
         for cache in ("cold", "warm"):
@@ -310,7 +347,7 @@ def machine_code(cubin, kernels):
     from elftools.elf.elffile import ELFFile
 
     sections = ELFFile(io.BytesIO(cubin)).iter_sections()
-    code = frozenset(one.data() for one in sections if re.match(rf"\.text\..*({kernels})", one.name))
+    code = frozenset(section.data() for section in sections if re.match(rf"\.text\..*({kernels})", section.name))
     return code or sys.exit(f"No kernel matches {kernels}")
 
 
@@ -319,7 +356,7 @@ def nvcc_command():
     packages = pathlib.Path(sysconfig.get_path("purelib"))
     for_torch = ["torch/include", "torch/include/torch/csrc/api/include", "nvidia/cu13/include"]
     nvcc = [packages / "nvidia/cu13/bin/nvcc", "--expt-relaxed-constexpr", "-DTORCH_EXTENSION_NAME=extension"]
-    return nvcc + [f"-I{folder}" for folder in (sysconfig.get_path("include"), *(packages / one for one in for_torch))]
+    return nvcc + [f"-I{folder}" for folder in (sysconfig.get_path("include"), *(packages / sub for sub in for_torch))]
 
 
 def run_compiler(command, source, kernels):
@@ -334,7 +371,9 @@ def against_nvcc(title, file, kernels, rounds, names=()):
     """Time both command lines on a file, with no cache, and print a row. `kernels` must get the same machine code."""
     ours = [sys.executable, "-m", "cudalink", "compile", *(f"--name-expression={name}" for name in names)]
     commands = {"nvcc": nvcc_command(), "cudalink": ours}
-    works = {name: functools.partial(run_compiler, one, WHOLE / file, kernels) for name, one in commands.items()}
+    works = {
+        name: functools.partial(run_compiler, command, WHOLE / file, kernels) for name, command in commands.items()
+    }
     measured = measure(title, works, rounds)
     TABLE.add({"Whole file": title, **time_cells(measured), "Ratio": ratio_cell(measured)})
 
@@ -373,15 +412,16 @@ def without_includes(text):
 
 def count_nvrtc_runs(work):
     """Return how often `work` has NVRTC compile in this process, and how often it has NVRTC only preprocess."""
-    from cuda.bindings import nvrtc
+    from cudalink.backends import nvrtc_calls
 
-    with mock.patch.object(nvrtc, "nvrtcCompileProgram", wraps=nvrtc.nvrtcCompileProgram) as spy:
+    with mock.patch.object(nvrtc_calls, "compile_program", wraps=nvrtc_calls.compile_program) as spy:
         work()
-    preprocessing = sum(any(b"--preprocess" in flag for flag in call.args[2]) for call in spy.call_args_list)
+    preprocessing = sum(b"-Xcudafe=--preprocess" in call.args[1]["flags"] for call in spy.call_args_list)
     return spy.call_count - preprocessing, preprocessing
 
 
 def add_edit_row(title, works):
+    """Time an edit, and print a row that also has the number of times that cudalink ran NVRTC."""
     measured = measure(title, works, 41)
     compiles, preprocessing = count_nvrtc_runs(works["cudalink"])
     counts = {"Our NVRTC compiles": str(compiles), "Our runs of its preprocessor": str(preprocessing)}
@@ -417,6 +457,7 @@ def edit():
 
 
 def edit_to_result():
+    """Time an edit up to the kernel's result, against PyTorch's own use of NVRTC."""
     import torch
 
     for_torch, for_us = edits_of(WHOLE / "edited.cu"), edits_of(WHOLE / "edited.cu")
@@ -440,8 +481,8 @@ def skipping():
     """Time a new process on the small program, with no more host code, with some, and with ten times as much."""
 
     def printers(count):
-        one = "struct S{0} {{ int a; }};\nostream &operator<<(ostream &out, S{0} s) {{ return out << s.a; }}\n"
-        return "using namespace std;\n" + "".join(map(one.format, range(count)))
+        template = "struct S{0} {{ int a; }};\nostream &operator<<(ostream &out, S{0} s) {{ return out << s.a; }}\n"
+        return "using namespace std;\n" + "".join(map(template.format, range(count)))
 
     def table(count):
         return "extern const unsigned char table[] = {\n" + ("0x1f, " * 20 + "\n") * (count // 20) + "0};\n"
@@ -471,7 +512,7 @@ def skipping():
 
 
 def compile_modules(*modules):
-    """Byte-compile those that are installed."""
+    """Byte-compile each of these packages that is installed, so that no timed run has to."""
     for spec in filter(None, map(importlib.util.find_spec, modules)):
         for folder in spec.submodule_search_locations:
             compileall.compile_dir(folder, quiet=2)

@@ -1,4 +1,4 @@
-"""Precompiled headers that nobody asked for. Whatever happens, the outcome is a plain compile's."""
+"""Precompiled headers, automatic and with ``pch=True``. Whatever happens, the outcome must equal a plain compile's."""
 
 import io
 import json
@@ -8,6 +8,7 @@ import pathlib
 import re
 import stat
 import tempfile
+import threading
 import time
 from unittest import mock
 
@@ -34,7 +35,7 @@ from support import (
 from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
 from cudalink.cli import main
-from cudalink.pch import automatic, store
+from cudalink.pch import automatic, session, store
 from cudalink.pch import worker as addresses
 from cudalink.pch.worker import BareWorker
 from cudalink.pipeline import retrying
@@ -68,6 +69,7 @@ def outcome_of(source, cache, target="cubin", **options):
 
 
 def end_workers():
+    automatic.for_this_process().wait_for_background()
     pool._close_at_exit()
     pool._pools.clear()
     automatic._for_process.cache_clear()
@@ -92,6 +94,7 @@ def miss(tmp_path, caplog):
         caplog.clear()
         cache = FileStreamProgramCache(tempfile.mkdtemp(dir=tmp_path.parent))
         assert outcome_of(source, cache, **options) == outcome_of(source, False, **options)
+        automatic.for_this_process().wait_for_background()
         return " ".join(record.getMessage() for record in caplog.records if record.name == "cudalink.pch")
 
     return run
@@ -123,15 +126,15 @@ class TestOnDisk:
             }"""
         script = """
             import logging
-            logging.basicConfig(stream=sys.stdout, format="%(message)s")
+            logging.basicConfig(filename="log", filemode="w")
             logging.getLogger("cudalink.pch").setLevel("DEBUG")
             variant = program(sys.argv[1], define_macro=["WIDTH=" + sys.argv[2]], name=sys.argv[2], frandom_seed="1")
             print(variant.compile("cubin", ["sum<1>"]).code.hex())
         """
         for width, says in ((32, "includes are new"), (64, "made a PCH"), (96, "reused a PCH")):
             edited = source.replace("ITEMS 4", f"ITEMS {width}")
-            told, code = python(script, edited, width, CUDALINK_CACHE_DIR="cache").splitlines()
-            assert says in told
+            code = python(script, edited, width, CUDALINK_CACHE_DIR="cache")
+            assert says in pathlib.Path("log").read_text()
         plain = build(edited, names=["sum<1>"], define_macro=["WIDTH=96"], name="96", frandom_seed="1")
         assert code == plain.code.hex()
         assert len(pch_files()) == 1
@@ -245,7 +248,7 @@ class TestOnDisk:
         warm(miss, source, define_macro=["NDEBUG"])
         assert "reused" not in miss(source, define_macro=[])
 
-    def test_one_with_the_users_definitions_serves_one_name(self, miss):
+    def test_a_pch_with_the_users_definitions_serves_one_name(self, miss):
         warm(miss, name="one.cu")
         assert "reused" not in miss(name="two.cu")
 
@@ -258,7 +261,7 @@ class TestOnDisk:
         miss(f"{OPENING}{BODY}int main() {{}}")
         miss(device_as_default_execution_space=False)
 
-    def test_one_is_not_used_if_its_remembered_failures_lead_to_another_job(self, miss):
+    def test_a_pch_is_not_used_if_its_remembered_failures_lead_to_another_job(self, miss):
         write_heavy("int one() { return 1; }\n#define VALUE one()\n")
         warm(miss)
         record = pch_files()[0].with_suffix(".json")
@@ -291,18 +294,18 @@ class TestOnDisk:
         assert "reused" not in miss()
         assert "reused" in miss()
 
-    def test_one_for_other_addresses_is_passed_over(self, miss, monkeypatch):
+    def test_a_pch_for_other_addresses_is_passed_over(self, miss, monkeypatch):
         warm(miss)
         end_workers()
-        monkeypatch.setattr(addresses, "call_with_fixed", lambda start: start())
+        monkeypatch.setattr(addresses, "call_with_fixed_addresses", lambda start: start())
         assert "made a PCH" in miss()
         assert "reused" in miss()
 
-    def test_one_that_nvrtc_does_not_take_is_dropped(self, miss, monkeypatch):
-        monkeypatch.setattr(BareWorker, "process_id", lambda worker: "0" * 12)
+    def test_a_pch_that_nvrtc_does_not_take_is_dropped(self, miss, monkeypatch):
+        monkeypatch.setattr(BareWorker, "address_space_id", lambda worker: "0" * 12)
         warm(miss)
         end_workers()
-        monkeypatch.setattr(addresses, "call_with_fixed", lambda start: start())
+        monkeypatch.setattr(addresses, "call_with_fixed_addresses", lambda start: start())
         assert "NVRTC did not take it" in miss()
         assert pch_files() == []
 
@@ -320,8 +323,8 @@ class TestOnDisk:
     )
     def test_what_a_header_leaves_open_reaches_the_next_declaration(self, miss, ending, body, options):
         pathlib.Path("heavy.h").write_text(f"{BULK}{ending}\n")
-        told = [miss(OPENING + body, relocatable_device_code=True, **options) for _ in range(3)]
-        assert ("reused" in told[-1]) == ("pack" in ending)
+        messages = [miss(OPENING + body, relocatable_device_code=True, **options) for _ in range(3)]
+        assert ("reused" in messages[-1]) == ("pack" in ending)
 
     @pytest.mark.parametrize(
         "options", [{"target": "ltoir"}, {"target": "ptx", "debug": True, "name": "k.cu"}], ids=str
@@ -346,7 +349,7 @@ class TestOnDisk:
         warm(miss)
         assert "reused" not in miss(define_macro={"GAIN": 3})
 
-    def test_so_does_nvrtcs_own_header(self, miss):
+    def test_a_macro_that_nvrtcs_own_header_defines_is_not_hidden(self, miss):
         source = OPENING + "__global__ void k(int *p) { *p = cudaStreamNonBlocking; }"
         warm(miss, source, define_macro=["cudaStreamNonBlocking=0x01"])
         assert "reused" not in miss(source, define_macro=["cudaStreamNonBlocking=7"])
@@ -372,13 +375,13 @@ class TestOnDisk:
         warm(miss)
         assert "reused" not in miss(define_macro={"GAIN": 3})
 
-    def test_headers_that_tell_the_time_get_none(self, miss):
+    def test_headers_that_use_the_date_get_no_pch(self, miss):
         write_heavy("#define VALUE sizeof(__DATE__)\n")
         miss()
         assert "without a PCH" in miss()
         assert pch_files() == []
 
-    def test_nor_do_those_with_a_macro_that_probes_beside_its_user(self, miss):
+    def test_headers_with_a_macro_that_probes_beside_its_user_get_no_pch(self, miss):
         write_heavy('#define VALUE 1\n#define HAS_TUNING __has_include("tuning.h")\n')
         miss()
         assert "looks for a header beside" in miss()
@@ -402,7 +405,7 @@ class TestOnDisk:
         warm(miss, f"#include <{header}>\n{KERNEL}")
 
     @needs(os.environ.get("CUTLASS_INCLUDE"), "CUTLASS")
-    def test_so_is_cute_from_its_wheel(self, miss, monkeypatch):
+    def test_cute_from_its_wheel_is_weighed_by_what_it_reads(self, miss, monkeypatch):
         monkeypatch.syspath_prepend(os.environ["CUTLASS_INCLUDE"].partition("cutlass_library")[0])
         warm(miss, f"#include <cute/layout.hpp>\n{KERNEL}")
 
@@ -432,12 +435,12 @@ class TestOnDisk:
         miss(fma=False)
         assert "over the cap" in miss(fma=False)
 
-    def test_ones_that_are_never_used_are_made_less_and_less_often(self, miss):
-        told = []
+    def test_pch_files_that_are_never_used_are_made_less_and_less_often(self, miss):
+        messages = []
         for value in range(8):
             write_heavy(f"#define VALUE {value}\n")
-            told.append("made a PCH" in miss())
-        assert told == [False, True, True, False, True, False, False, False]
+            messages.append("made a PCH" in miss())
+        assert messages == [False, True, True, False, True, False, False, False]
 
     def test_the_cache_commands_cover_them(self, miss, capsys):
         warm(miss)
@@ -449,10 +452,121 @@ class TestOnDisk:
 
     def test_a_batch_makes_it_once_for_all_its_workers(self, caplog):
         variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(12)]
-        assert compile_many(variants, "cubin", max_workers=2) == [one.compile("cubin") for one in variants]
+        assert compile_many(variants, "cubin", max_workers=2) == [variant.compile("cubin") for variant in variants]
         assert caplog.text.count("made a PCH") == 1
         assert caplog.text.count("reused a PCH") >= 6
         assert pch_files() == []
+
+
+@needs_fixed_addresses
+class TestInTheBackground:
+    """The compile that has to make the PCH gets its result from a plain compile, and does not wait for the PCH."""
+
+    @pytest.fixture(autouse=True)
+    def limits(self, tmp_path, monkeypatch):
+        """Pretend to have four cores, and return the folder of the container's limits, which is empty."""
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
+        monkeypatch.setattr(automatic, "_MEMORY_FOR_TWO_COMPILES", 1 << 20)
+        monkeypatch.setattr(automatic, "_CGROUP", str(tmp_path / "cgroup"))
+        return tmp_path / "cgroup"
+
+    @pytest.fixture
+    def resume(self, monkeypatch):
+        """Stop the making of a PCH just after NVRTC has written it, until the returned event is set."""
+        event, compile_prefix = threading.Event(), session._compile_prefix
+
+        def compile_and_wait(*arguments):
+            compiled = compile_prefix(*arguments)
+            assert event.wait(60)
+            return compiled
+
+        monkeypatch.setattr(session, "_compile_prefix", compile_and_wait)
+        yield event
+        event.set()
+
+    def test_the_result_comes_first_and_the_next_compile_waits_for_the_pch(self, miss, resume):
+        miss()
+        options = {"define_macro": {"GAIN": 2}}
+        assert build(OPENING + BODY, cache="cache", **options) == build(OPENING + BODY, **options)
+        assert pch_files() == []
+        threading.Timer(0.5, resume.set).start()
+        assert "reused a PCH" in miss()
+
+    def test_a_script_that_exits_at_once_leaves_the_pch_and_nothing_else(self, miss, tmp_path):
+        """Like Python 3.12.0, this script starts no thread once its main thread has ended."""
+        script = """
+            import threading
+            from unittest import mock
+            from cudalink.pch import automatic, session
+            automatic._can_run_two_compiles = lambda: True
+            compile_prefix = session._compile_prefix
+            def compile_after_exit(*arguments):
+                threading.main_thread().join()
+                threading.Thread.start = mock.Mock(side_effect=RuntimeError)
+                return compile_prefix(*arguments)
+            session._compile_prefix = compile_after_exit
+            program(sys.argv[1], define_macro={"GAIN": 2}).compile("cubin", cache="cache")
+        """
+        miss()
+        (folder := tmp_path / "tmp").mkdir()
+        python(script, OPENING + BODY, TMPDIR=folder)
+        assert os.listdir(folder) == []
+        assert "reused a PCH" in miss()
+        assert {path.suffix for path in pathlib.Path(store.default_folder()).iterdir()} == {".seen", ".pch", ".json"}
+
+    def test_headers_that_were_hashed_in_another_directory_give_no_pch(self, miss, monkeypatch, caplog, tmp_path):
+        """The caller goes to another directory and comes back, just while the thread reads the headers."""
+        miss()
+        os.mkdir("other")
+        write_heavy("#define VALUE 50\n", "other/heavy.h")
+        has_returned, read_headers = threading.Event(), session.HeaderTrace._read_headers
+
+        def read_elsewhere(*arguments):
+            if threading.current_thread().name == "cudalink-pch":
+                assert has_returned.wait(60)
+                os.chdir("other")
+            read_headers(*arguments)
+            os.chdir(tmp_path)
+
+        monkeypatch.setattr(session.HeaderTrace, "_read_headers", read_elsewhere)
+        build(OPENING + BODY, cache="cache", define_macro={"GAIN": 2})
+        has_returned.set()
+        automatic.for_this_process().wait_for_background()
+        assert "not those that the plain compile read" in caplog.text
+        assert pch_files() == []
+
+    def test_an_error_in_the_body_is_compiled_once_and_still_leaves_a_pch(self, miss, mocker):
+        miss()
+        compiles = mocker.spy(automatic.nvrtc, "compile_job")
+        with pytest.raises(CUDAError, match="nonsense"):
+            build(f"{OPENING}__global__ void k() {{ nonsense; }}", cache="cache", define_macro={"GAIN": 2})
+        assert (compiles.call_count, len(pch_files())) == (1, 1)
+
+    @pytest.mark.parametrize(
+        ("files", "is_in_background"),
+        [
+            ({"cpu.max": "max 100000", "memory.max": "max"}, True),
+            ({"cpu.max": "200000 100000"}, True),
+            ({"cpu.max": "150000 100000"}, False),
+            ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, True),
+            ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, False),
+            ({"memory.max": "1000"}, False),
+            ({"memory/memory.limit_in_bytes": "1000"}, False),
+        ],
+        ids=str,
+    )
+    def test_the_limits_of_a_container_are_respected(self, miss, limits, files, is_in_background):
+        for name, text in files.items():
+            (limits / name).parent.mkdir(parents=True, exist_ok=True)
+            (limits / name).write_text(f"{text}\n")
+        miss()
+        assert miss().endswith("made a PCH in the background" if is_in_background else "made a PCH")
+
+    def test_on_one_core_the_pch_is_made_first(self, miss, monkeypatch):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+        miss()
+        assert miss().endswith("made a PCH")
+        assert "reused a PCH" in miss()
 
 
 def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog, capsys):
@@ -463,7 +577,7 @@ def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch
     main(["doctor"])
     assert re.search("PCH +off +this system refuses to fix the addresses", capsys.readouterr().out)
     variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(4)]
-    assert compile_many(variants, "cubin", max_workers=1) == [one.compile("cubin") for one in variants]
+    assert compile_many(variants, "cubin", max_workers=1) == [variant.compile("cubin") for variant in variants]
     assert caplog.text.count("reused a PCH") == 3
 
 
@@ -488,7 +602,7 @@ def test_a_killed_batch_leaves_no_pch(tmp_path):
     wait_for(lambda: not os.listdir(folder), seconds=5)
 
 
-def test_who_starts_no_worker(miss, monkeypatch, mocker):
+def test_light_includes_a_memory_cache_and_the_off_switch_start_no_worker(miss, monkeypatch, mocker):
     starts = mocker.spy(Worker, "__init__")
     for _ in range(3):
         miss(f"#include <cuda_fp16.h>\n#include <cuda_runtime.h>\n#include <cmath>\n#include <stdint.h>\n{KERNEL}")
@@ -502,19 +616,19 @@ def test_who_starts_no_worker(miss, monkeypatch, mocker):
 def test_a_batch_of_light_sources_tries_once(caplog):
     pathlib.Path("heavy.h").write_text("#define VALUE 1\nstatic __device__ int counter;\n")
     variants = [program(OPENING + BODY, define_macro={"GAIN": gain}) for gain in range(6)]
-    assert compile_many(variants, "cubin", max_workers=1) == [one.compile("cubin") for one in variants]
+    assert compile_many(variants, "cubin", max_workers=1) == [variant.compile("cubin") for variant in variants]
     assert [record.getMessage().rpartition(": ")[2] for record in caplog.records] == ["its includes are light"]
 
 
 class TestAskedFor:
     def test_light_includes_get_one_at_the_first_compile(self, caplog):
         pathlib.Path("heavy.h").write_text("#define VALUE 1\nstatic __device__ int counter;\n")
-        told = []
+        messages = []
         for gain in (1, 2):
             compiled, logs = program(OPENING + BODY, pch=True, define_macro={"GAIN": gain}), io.StringIO()
             assert compiled.compile("cubin", logs=logs) == build(OPENING + BODY, define_macro={"GAIN": gain})
-            told.append((compiled.pch_status, logs.getvalue().split()[1]))
-        assert told == [("created", "creating"), ("not_attempted", "using")]
+            messages.append((compiled.pch_status, logs.getvalue().split()[1]))
+        assert messages == [("created", "creating"), ("not_attempted", "using")]
         assert pch_files() == []
 
     def test_its_messages_can_be_turned_off(self):
@@ -570,7 +684,7 @@ class EditsAcrossProcesses(RuleBasedStateMachine):
         }
         script = """
             import json, logging
-            logging.basicConfig(filename="told", level="DEBUG")
+            logging.basicConfig(filename="messages", level="DEBUG")
             try:
                 print(program(sys.argv[1], **json.loads(sys.argv[2])).compile("cubin").code.hex())
             except CUDAError as error:
@@ -585,7 +699,7 @@ class EditsAcrossProcesses(RuleBasedStateMachine):
 @on_one_toolchain
 def test_edits_at_random_across_processes():
     run_state_machine_as_test(EditsAcrossProcesses, settings=settings(max_examples=4, stateful_step_count=12))
-    assert "reused a PCH" in pathlib.Path("told").read_text()
+    assert "reused a PCH" in pathlib.Path("messages").read_text()
 
 
 class TestWholeFiles:

@@ -1,4 +1,4 @@
-"""Processes that fork, outlive their parent's work, or have no home."""
+"""Compiling in processes that fork during a batch, outlive their parent's recording, or have no home folder."""
 
 import os
 

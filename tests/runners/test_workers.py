@@ -174,7 +174,7 @@ def test_an_idle_worker_ends_by_itself(tmp_path):
     code = f"""{RISKY}
     import time
     from cudalink.runners import pool as worker
-    worker._START = worker._START.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
+    worker._WORKER_CODE = worker._WORKER_CODE.replace("s.main()", "s.lifetime.IDLE_SECONDS = 1; s.main()")
     first = link_in_worker()
     os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
     print(os.listdir(), link_in_worker() != first)

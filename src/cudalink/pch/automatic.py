@@ -1,4 +1,18 @@
-"""Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile."""
+"""Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile.
+
+The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks it for a `Choice` for each compile::
+
+    choice = runner.choose(job, options)
+    if choice.has_pch:
+        with choice.trying_pch():
+            return choice.finish(...)    # the retry loop, with choice.run_once for each attempt
+    return choice.finish(...)            # the retry loop, with a plain compile of choice.plain_job for each attempt
+
+The compile that has to make a PCH would be slower than a plain compile. So where the machine has a core and memory to
+spare, it gets a `_BackgroundChoice`: the result comes from a plain compile, while a worker makes the PCH beside it.
+
+The last part of the file, `run`, is for the PCH files that users name themselves.
+"""
 
 from __future__ import annotations
 
@@ -6,63 +20,150 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from cudalink.arch import Release, dotted
 from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
 from cudalink.backends.nvrtc_tracing import can_be_traced
 from cudalink.cpp.manifest import Include, Manifest
-from cudalink.errors import CompileError, InputError
-from cudalink.files import TemporaryFolder
-from cudalink.pch import Light, Unusable, store, worker
+from cudalink.errors import CompileError, CUDAError, InputError
+from cudalink.files import TemporaryFolder, read_or_empty
+from cudalink.pch import LightIncludes, PchUnusable, store, worker
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
-from cudalink.pch.serve import HEAP
-from cudalink.pch.session import Place, Session, key_of
+from cudalink.pch.serve import HEAP_BYTES
+from cudalink.pch.session import PchPlace, PchSession, key_of
 from cudalink.pch.store import PchStore
 from cudalink.pch.worker import BareWorker
-from cudalink.runners import here
-from cudalink.runners.pool import NotTaken, Pool, Worker, pool_of_this_process
+from cudalink.runners import here, pool
+from cudalink.runners.pool import Pool, TaskNotTaken, Worker, pool_of_this_process
 from cudalink.toolchain import libraries
 from cudalink.toolchain.process import working_directory
 from cudalink.typing import PCHStatusType
 
-# Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile.
-
-# NVRTC 12.8 has a PCH too, which is used only when it is asked for.
+# NVRTC 12.8 can make a PCH too, but there a PCH is used only when the user asks for it.
 _OLDEST_NVRTC = (12, 9)
 _ADDRESSES_VARY = "this system refuses to fix the addresses of a process (address randomisation cannot be turned off)"
 _PCH_OPTIONS = ("pch", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch")
+# A container's limits are in this folder.
+_CGROUP = "/sys/fs/cgroup"
+# A compile of CUB takes about 400 MiB. With less memory than this, two compiles are not run at once.
+_MEMORY_FOR_TWO_COMPILES = 4 << 30
+
 _log = logging.getLogger("cudalink.pch")
+_Value = TypeVar("_Value")
+
+
+def for_this_process() -> PchRunner:
+    """Return the runner for compiles outside a batch. A forked child gets a runner of its own."""
+    return _for_process(os.getpid())
+
+
+@functools.cache
+def _for_process(pid: int) -> PchRunner:
+    return PchRunner(pool_of_this_process(BareWorker), is_capped=True, may_use_background=True)
+
+
+def for_batch() -> PchRunner:
+    """Return a new runner for one batch, which must close it."""
+    # Workers that cannot share a PCH need one each, however many they are. A batch keeps every core busy already.
+    return PchRunner(Pool(BareWorker), is_capped=worker.can_be_fixed(), may_use_background=False)
+
+
+def why_none_is_kept(nvrtc: Release | None) -> str | None:
+    """Return why no PCH can outlive its process on this machine with this release of NVRTC, or None if a PCH can."""
+    if obstacle := _why_none_is_made(nvrtc):
+        return obstacle
+    return None if worker.can_be_fixed() else _ADDRESSES_VARY
 
 
 class PchRunner:
-    """The bare workers of a process or of a batch, and the PCH files that last as long as they do."""
+    """The bare workers of a process or of a batch, and the temporary PCH files that last as long as they do.
 
-    def __init__(self, pool: Pool, *, is_capped: bool) -> None:
-        self._pool = pool
+    A PCH is either in the *kept* store, in the user's cache folder, or in one of this runner's temporary stores.
+    With `is_capped`, the size limit applies to the temporary stores too.
+    """
+
+    def __init__(self, workers: Pool, *, is_capped: bool, may_use_background: bool) -> None:
+        self._workers = workers
         self._is_capped = is_capped
+        self._may_use_background = may_use_background
         self._lock = threading.Lock()
         self._folders: dict[str | None, TemporaryFolder] = {}
         self._light_keys: set[str] = set()
+        self._background_threads: list[threading.Thread] = []
 
     def choose(self, job: Job, options: RunOptions) -> Choice:
-        """Decide whether a compile goes through a PCH. `job` is that of its first attempt."""
-        if job.settings.is_on("pch") and _release() >= job.settings.row("pch").since:
+        """Decide whether a compile goes through a PCH. `job` is the job of its first attempt."""
+        if job.settings.is_on("pch") and _nvrtc_release() >= job.settings.row("pch").since:
             return self._choose_as_asked(job)
-        if not _suits_a_worker(job):
+        if not _suits_a_bare_worker(job):
             return Choice(self, job)
-        if obstacle := _why_none_is_made(_release()):
-            _say_why_not(job, obstacle)
+        if obstacle := _why_none_is_made(_nvrtc_release()):
+            _log_why_not(job, obstacle)
             return Choice(self, job)
         kept = _kept_store(job) if options.keep_pch else None
-        place = None
-        with _or_plainly(job):
-            place = self._place_for(job, options.shared_opening, kept)
-        return Choice(self, job, place, kept)
+        with _ignoring_folder_errors(job):
+            if place := self._place_for(job, options.shared_opening, kept):
+                self.wait_for_background()
+                if self._should_make_in_background(job, options, place):
+                    return _BackgroundChoice(self, job, place, kept)
+                return Choice(self, job, place, kept)
+        return Choice(self, job, None, kept)
+
+    def close(self) -> None:
+        """End the workers, and remove the temporary PCH files."""
+        self._workers.close()
+        for folder in self._folders.values():
+            folder.remove()
+
+    def call_with_worker(self, work: Callable[[BareWorker], _Value], timeout: float | None) -> _Value:
+        """Call `work` with a bare worker, which is killed after `timeout` seconds.
+
+        Raise `NativeFailure`, `PchUnusable` or `OSError` if the work fails.
+        """
+
+        def call_and_catch(process: Worker) -> _Value | Exception:
+            assert isinstance(process, BareWorker)
+            start = time.monotonic()
+            process.deadline = None if timeout is None else start + timeout
+            process.temporary_folders = [folder.path for folder in list(self._folders.values())]
+            try:
+                return work(process)
+            except (NativeFailure, PchUnusable, OSError) as error:
+                if process.timed_out:
+                    raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped") from None
+                if isinstance(error, NativeFailure):
+                    error.seconds = time.monotonic() - start
+                # The pool would end the worker if this were raised here, and the worker can be used again.
+                return error
+
+        try:
+            outcome = self._workers.call_with_worker(call_and_catch)
+        except TaskNotTaken:
+            raise PchUnusable("no worker can be started") from None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def note_as_light(self, job: Job, cut: Cut) -> None:
+        """Remember that these includes need no PCH, so that the rest of a batch does not try to make one."""
+        self._light_keys.add(key_of(job, cut))
+
+    def leave_in_background(self, thread: threading.Thread) -> None:
+        """Take over a thread that is still making a PCH, although its compile has returned."""
+        with self._lock:
+            self._background_threads = [*filter(threading.Thread.is_alive, self._background_threads), thread]
+
+    def wait_for_background(self) -> None:
+        """Wait for the PCH files that earlier compiles left unfinished. They have had a whole compile's head start."""
+        for thread in self._background_threads:
+            thread.join()
 
     def _choose_as_asked(self, job: Job) -> Choice:
         """Put all of the leading includes into a PCH at the first compile, as ``pch=True`` asks."""
@@ -70,124 +171,110 @@ class PchRunner:
             temporary = self._temporary_store(job.settings.get("pch_dir"))
         except OSError as error:
             parent = job.settings.get("pch_dir") or "the temporary folder"
-            raise InputError(f"A PCH cannot be written in '{parent}': {error}") from None
+            raise InputError(
+                f"A PCH cannot be written in '{parent}': {error}. Set pch_dir to a folder that exists and is writable."
+            ) from None
         place = None
-        if _suits_a_worker(_without_pch_options(job)):
-            place = Place(cuts_of(job.sources[0].data)[-1], temporary, is_asked_for=True)
+        if _suits_a_bare_worker(_without_pch_options(job)):
+            place = PchPlace(cuts_of(job.sources[0].data)[-1], temporary, is_asked_for=True)
         return Choice(self, job, place, is_asked_for=True)
 
-    def _place_for(self, job: Job, shared_opening: int, kept: PchStore | None) -> Place | None:
-        """Making a PCH adds a third to a compile, so that waits until there is a sign that it will be used."""
-        cuts = cuts_of(job.sources[0].data)
-        for cut in cuts[1:]:
+    def _place_for(self, job: Job, shared_opening: int, kept: PchStore | None) -> PchPlace | None:
+        """Return the place of the job's PCH, or None if there is no sign yet that a PCH would be used again.
+
+        Making a PCH costs more than a compile. The signs that it will pay are that later sources of the batch open with
+        the same `shared_opening` bytes, or that an earlier compile marked the same includes as heavy.
+        """
+        cuts = cuts_of(job.sources[0].data)[1:]
+        for cut in cuts:
             if len(cut.prefix) == shared_opening and key_of(job, cut) not in self._light_keys:
-                return Place(cut, kept or self._temporary_store(None))
-        for cut in reversed(cuts[1:]):
+                return PchPlace(cut, kept or self._temporary_store(None))
+        for cut in reversed(cuts):
             if kept is not None and kept.is_marked(key_of(job, cut)):
-                return Place(cut, kept)
+                return PchPlace(cut, kept)
         return None
 
+    def _should_make_in_background(self, job: Job, options: RunOptions, place: PchPlace) -> bool:
+        """Return whether the PCH certainly has to be made, and a plain compile can run in this process meanwhile."""
+        # Only a worker can be stopped at a timeout.
+        if not self._may_use_background or options.timeout is not None or options.shared_opening:
+            return False
+        return not place.store.has_records(key_of(job, place.cut)) and _can_run_two_compiles()
+
     def _temporary_store(self, parent: str | None) -> PchStore:
+        """Return this runner's store inside the folder `parent`, or inside the temporary directory for None."""
         with self._lock:
             if parent not in self._folders or not os.path.isdir(self._folders[parent].path):
                 self._folders[parent] = TemporaryFolder("pch", parent)
             return PchStore(self._folders[parent].path, store.configured_cap() if self._is_capped else None)
 
-    def compile(self, job: Job, session: Session, timeout: float | None) -> Result:
-        """Run one attempt of the session in a bare worker. Raises `NativeFailure`, `Unusable` or `OSError`."""
-
-        def compile_on(worker: Worker) -> Result | Exception:
-            assert isinstance(worker, BareWorker)
-            start = time.monotonic()
-            worker.deadline = None if timeout is None else start + timeout
-            worker.temporary_folders = [folder.path for folder in list(self._folders.values())]
-            try:
-                return session.compile(job, worker)
-            except (NativeFailure, Unusable, OSError) as error:
-                if worker.timed_out:
-                    raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped") from None
-                if isinstance(error, NativeFailure):
-                    error.seconds = time.monotonic() - start
-                # The pool would end a worker whose use raises, and this worker is sound.
-                return error
-
-        try:
-            outcome = self._pool.lend(compile_on)
-        except NotTaken:
-            raise Unusable("no worker can be started") from None
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def note_as_light(self, job: Job, cut: Cut) -> None:
-        self._light_keys.add(key_of(job, cut))
-
-    def close(self) -> None:
-        self._pool.close()
-        for folder in self._folders.values():
-            folder.remove()
-
 
 class Choice:
-    """What one compile does about a PCH, in all of its attempts.
+    """What one compile does about a PCH, in all of its attempts. The module's docstring shows how it is used.
 
-    `job` is that of the first attempt. With no `place`, the compile is a plain one. Its includes are marked in the
-    `kept` store if they turn out to be heavy.
+    `job` is the job of the first attempt. With no `place`, the compile is plain. If its includes turn out to be heavy,
+    they are marked in the `kept` store. `is_asked_for` means that the user set ``pch=True``.
     """
 
     def __init__(
         self,
         runner: PchRunner,
         job: Job,
-        place: Place | None = None,
+        place: PchPlace | None = None,
         kept: PchStore | None = None,
         *,
         is_asked_for: bool = False,
     ) -> None:
         self._runner = runner
         self._job = job
-        self._session = Session(place) if place else None
+        self._session = PchSession(place) if place else None
         self._kept = kept
         self._is_asked_for = is_asked_for
 
     @property
     def has_pch(self) -> bool:
+        """Return whether the compile should first be tried with `run_once`."""
         return self._session is not None
 
-    def plain_job(self, job: Job) -> Job:
-        """Return the job as NVRTC gets it: cudalink carries out ``pch=True`` itself."""
-        return _without_pch_options(job) if self._is_asked_for else job
+    @contextlib.contextmanager
+    def trying_pch(self) -> Iterator[None]:
+        """Log and swallow every failure but a timeout, so that the caller goes on to a plain compile.
+
+        A compile error that the user sees thus always comes from a plain compile.
+        """
+        session = self._session
+        assert session is not None
+        try:
+            yield
+        except TimedOut:
+            raise
+        except (NativeFailure, CompileError):
+            _log_why_not(self._job, "it does not compile with one")
+        except (PchUnusable, OSError) as reason:
+            if isinstance(reason, LightIncludes):
+                self._runner.note_as_light(self._job, session.place.cut)
+            _log_why_not(self._job, reason)
+        else:
+            _log.debug("'%s' %s a PCH", self._job.name, "made" if session.made else "reused")
+        finally:
+            session.release_lock()
+        session.message = ""
 
     def run_once(self, job: Job, options: RunOptions) -> Result:
         """Run one attempt through the PCH. Call this only inside `trying_pch`."""
         assert self._session is not None
-        return self._runner.compile(self.plain_job(job), self._session, options.timeout)
+        attempt = functools.partial(self._session.compile, self.plain_job(job))
+        return self._runner.call_with_worker(attempt, options.timeout)
 
-    @contextlib.contextmanager
-    def trying_pch(self) -> Iterator[None]:
-        """Swallow every failure but a timeout, so that the caller goes on to a plain compile, which judges it."""
-        session = self._session
-        assert session is not None
-        try:
-            with contextlib.closing(session):
-                yield
-        except TimedOut:
-            raise
-        except (NativeFailure, CompileError):
-            _say_why_not(self._job, "it does not compile with one")
-        except (Unusable, OSError) as reason:
-            if isinstance(reason, Light):
-                self._runner.note_as_light(self._job, session.place.cut)
-            _say_why_not(self._job, reason)
-        else:
-            _log.debug("'%s' %s a PCH", self._job.name, "made" if session.made else "reused")
-        session.message = ""
+    def plain_job(self, job: Job) -> Job:
+        """Return the job as NVRTC gets it. cudalink carries out ``pch=True`` itself, so NVRTC must not see that."""
+        return _without_pch_options(job) if self._is_asked_for else job
 
     def finish(self, result: Result) -> Result:
-        """Mark the includes if they are heavy, and add to the result what ``pch=True`` reports."""
+        """Mark the includes if they are heavy, and return the result with what ``pch=True`` reports."""
         job, session = self._job, self._session
         if self._kept is not None:
-            with _or_plainly(job):
+            with _ignoring_folder_errors(job):
                 _mark_if_heavy(job, result.listing, self._kept)
         if not self._is_asked_for:
             return result
@@ -197,30 +284,101 @@ class Choice:
         return result._replace(pch_status=PCHStatusType.CREATED if is_made else PCHStatusType.NOT_ATTEMPTED)
 
 
-def _without_pch_options(job: Job) -> Job:
-    return replace(job, settings=job.settings.without(*_PCH_OPTIONS))
+class _BackgroundChoice(Choice):
+    """A plain compile in this process, beside which a worker makes the PCH for later compiles.
+
+    Making a PCH and then compiling through it takes about half as long again as a plain compile. Here the caller gets
+    its result as soon as the plain compile ends, and a thread waits for the rest of the worker's job. That thread is
+    not a daemon, so Python waits for it at exit, and even a short script leaves a PCH for its next edit.
+    """
+
+    _has_given_up = False
+
+    @contextlib.contextmanager
+    def trying_pch(self) -> Iterator[None]:
+        """Let every failure propagate, because it comes from a plain compile already."""
+        yield
+
+    def run_once(self, job: Job, options: RunOptions) -> Result:
+        """Run one attempt plainly, while the worker tries to make the PCH with the same job."""
+        assert self._session is not None
+        thread = self._start_making(job)
+        if thread is None:
+            return here.run(job, options)
+        try:
+            result = here.run(job, options)
+        except BaseException:
+            # The next attempt continues the same session, which only one thread may use at a time.
+            thread.join()
+            raise
+        if result.manifest is None or result.manifest.why_uncacheable:
+            thread.join()
+            return result
+        # Once the caller has its result, it may change the working directory while the thread is hashing the headers.
+        self._session.must_agree_with = result.manifest
+        self._runner.leave_in_background(thread)
+        return result
+
+    def _start_making(self, job: Job) -> threading.Thread | None:
+        """Start the thread that has the PCH made, and return it. Return None if no PCH will be made."""
+        if self._has_given_up:
+            return None
+        pool.install_hooks()
+        thread = threading.Thread(target=self._make, args=(job,), name="cudalink-pch", daemon=False)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            # No thread can start while the interpreter shuts down.
+            _log_why_not(job, error)
+            return None
+        return thread
+
+    def _make(self, job: Job) -> None:
+        """Have a worker make the PCH, and log the outcome. This runs on the background thread."""
+        session = self._session
+        assert session is not None
+        with pool.held_back():
+            try:
+                self._runner.call_with_worker(functools.partial(session.prepare, job), timeout=None)
+            except NativeFailure:
+                # The plain compile fails in the same includes. Its next attempt may have the fallback that they need.
+                _log.debug("'%s' has includes that do not compile as they are", job.name)
+            except (PchUnusable, CUDAError, OSError) as reason:
+                self._has_given_up = True
+                _log_why_not(job, reason)
+            else:
+                if session.made:
+                    _log.debug("'%s' made a PCH in the background", job.name)
+            finally:
+                session.release_lock()
 
 
-def for_batch() -> PchRunner:
-    # Workers that cannot share need one PCH each, however many they are.
-    return PchRunner(Pool(BareWorker), is_capped=worker.can_be_fixed())
+def _can_run_two_compiles() -> bool:
+    """Return whether this process may use two cores, and enough memory for a compile on each. Linux only.
+
+    A batch counts its cores with loky. That is not done here, because importing loky would delay the plain compile.
+    """
+    if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
+        return False
+    # A container may use `quota` microseconds of CPU time in each `period`. Version 1 of cgroups has a file for each.
+    cpu_limit = _read_limits("cpu.max") or _read_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if len(cpu_limit) == 2:
+        quota, period = cpu_limit
+        if quota < 2 * period:
+            return False
+    physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory_limits = [physical_memory, *_read_limits("memory.max", "memory/memory.limit_in_bytes")]
+    return min(memory_limits) >= _MEMORY_FOR_TWO_COMPILES
 
 
-def for_this_process() -> PchRunner:
-    return _for_process(os.getpid())
-
-
-@functools.cache
-def _for_process(pid: int) -> PchRunner:
-    return PchRunner(pool_of_this_process(BareWorker), is_capped=True)
-
-
-def why_none_is_kept(nvrtc: Release | None) -> str | None:
-    """Why no PCH outlives its process on this machine, if none does."""
-    return _why_none_is_made(nvrtc) or (None if worker.can_be_fixed() else _ADDRESSES_VARY)
+def _read_limits(*files: str) -> list[int]:
+    """Return the numbers in these cgroup files. A missing file, "max" and "-1" mean no limit, and are left out."""
+    words = [word for file in files for word in read_or_empty(os.path.join(_CGROUP, file)).split()]
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _why_none_is_made(nvrtc: Release | None) -> str | None:
+    """Return why no PCH is made unless an option asks for it, or None if automatic PCH files are on."""
     if os.environ.get("CUDALINK_PCH") == "0":
         return "CUDALINK_PCH=0 turns it off"
     if nvrtc is None or nvrtc < _OLDEST_NVRTC:
@@ -228,19 +386,26 @@ def _why_none_is_made(nvrtc: Release | None) -> str | None:
     return None
 
 
-def _release() -> Release:
+def _nvrtc_release() -> Release:
+    """Return the release of NVRTC without loading the library, or (0, 0) if its files do not show the release."""
     return libraries.release_of_nvrtc(libraries.require("nvrtc")) or (0, 0)
 
 
-def _suits_a_worker(job: Job) -> bool:
+def _suits_a_bare_worker(job: Job) -> bool:
+    """Return whether the job's headers can be listed, and it has no tile code and no option with a side effect."""
     return can_be_traced(job) and not job.settings.is_on("tile") and not job.settings.untraceable()
 
 
+def _without_pch_options(job: Job) -> Job:
+    return replace(job, settings=job.settings.without(*_PCH_OPTIONS))
+
+
 def _kept_store(job: Job) -> PchStore | None:
+    """Return the store whose PCH files outlive the process, or None if this machine can have none."""
     if not worker.can_be_fixed():
         _log.debug("'%s' gets no PCH that outlives the process: %s", job.name, _ADDRESSES_VARY)
         return None
-    with _or_plainly(job):
+    with _ignoring_folder_errors(job):
         return PchStore(store.default_folder(), store.configured_cap())
     return None
 
@@ -253,38 +418,43 @@ def _mark_if_heavy(job: Job, listing: Sequence[Include], kept: PchStore) -> None
 
 
 @contextlib.contextmanager
-def _or_plainly(job: Job) -> Iterator[None]:
-    """A folder that cannot be used costs the PCH, and never the build."""
+def _ignoring_folder_errors(job: Job) -> Iterator[None]:
+    """Log and swallow an OSError. A folder that cannot be used costs the PCH, and never the build."""
     try:
         yield
     except OSError as error:
-        _say_why_not(job, error)
+        _log_why_not(job, error)
 
 
-def _say_why_not(job: Job, reason: object) -> None:
+def _log_why_not(job: Job, reason: object) -> None:
     _log.debug("'%s' is compiled without a PCH: %s", job.name, reason)
 
 
-# The PCH files that users name with create_pch and use_pch, made to notice edits.
-#
-# NVRTC uses such a file whatever has happened to its headers, and only in the process that made it.
+# The PCH files that users name with create_pch and use_pch.
 
-_lock = threading.Lock()
-_manifests: dict[str, Manifest] = {}
+_named_pch_lock = threading.Lock()
+# This has the manifest of each file that this process created, by its path.
+_named_pch_manifests: dict[str, Manifest] = {}
 
 
 def run(job: Job, options: RunOptions) -> Result:
+    """Run a job that has `create_pch` or `use_pch`. Raise `InputError` if the headers of `use_pch` have changed.
+
+    NVRTC itself uses such a file whatever has happened to its headers. The file works only in the process that made
+    it, so the job always runs in this process.
+    """
+
     def path_of(name: str) -> str:
         return os.path.normpath(os.path.join(working_directory(), job.settings.get("pch_dir") or "", name))
 
-    with _lock:
+    with _named_pch_lock:
         if nvrtc.version() >= job.settings.row("pch").since:
-            nvrtc.reserve_pch_heap(HEAP)
+            nvrtc.reserve_pch_heap(HEAP_BYTES)
         if used := job.settings.get("use_pch"):
-            manifest = _manifests.get(path_of(used))
+            manifest = _named_pch_manifests.get(path_of(used))
             if manifest and (changed := manifest.first_change()):
                 raise InputError(f"use_pch='{used}' is out of date: '{changed}' has changed. Run create_pch again.")
         result = here.run(job, options._replace(list_headers=True))
         if (created := job.settings.get("create_pch")) and result.manifest:
-            _manifests[path_of(created)] = result.manifest
+            _named_pch_manifests[path_of(created)] = result.manifest
         return result

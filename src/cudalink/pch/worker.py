@@ -1,4 +1,9 @@
-"""A bare worker, as its caller sees it. `cudalink.pch.serve` is the other side."""
+"""A bare worker, as its caller sees it. `cudalink.pch.serve` is the program that the worker runs.
+
+A PCH holds pointers, so it works only in a process where NVRTC has the same addresses as in the process that made it.
+Linux normally gives each process random addresses. A bare worker is started with that turned off, which is called
+*fixed addresses* here. Workers with fixed addresses can use each other's PCH files until the machine restarts.
+"""
 
 import ctypes
 import functools
@@ -12,30 +17,94 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from cudalink.backends import nvrtc
-from cudalink.backends.base import Job, NativeFailure, Result, WorkerLost
-from cudalink.formats.text import decode_log, encode
-from cudalink.pch import Unusable
+from cudalink.backends.base import Job, Result, WorkerLost
+from cudalink.pch import PchUnusable
 from cudalink.runners.here import call_on_new_thread
 from cudalink.runners.pool import Worker
 from cudalink.toolchain import libraries
 
-# Starting a process without address randomisation, which is what lets it use another process's PCH.
-
-BOOT_ID = "/proc/sys/kernel/random/boot_id"
+# The rest of each of these flags is the path of a file that NVRTC writes.
+_FLAGS_THAT_WRITE = ("--create-pch=", "-Xcudafe=--error_output=", "-Xcudafe=--xref=")
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
+# These are arguments of Linux's personality(2).
 _ADDR_NO_RANDOMIZE = 0x0040000
-_ONLY_ASK = 0xFFFFFFFF
+_QUERY_PERSONALITY = 0xFFFFFFFF
 
 _Value = TypeVar("_Value")
 
 
+class BareWorker(Worker):
+    """A worker process that only calls NVRTC, with fixed addresses where the system allows them.
+
+    Attributes:
+        library: The NVRTC that the worker has loaded.
+        deadline: The `time.monotonic` time at which a worker that is still compiling is killed, or None.
+        temporary_folders: The caller's folders that the worker removes if the caller dies.
+    """
+
+    deadline: float | None = None
+    temporary_folders: Sequence[str] = ()
+    _address_space_id: str | None = None
+
+    def compile(self, job: Job, more_flags: Sequence[str] = ()) -> Result:
+        """Compile in the worker. Raise `NativeFailure` if NVRTC refuses the job, or `PchUnusable` if it is lost."""
+        assert self._release is not None
+        leftovers = list(self.temporary_folders)
+        for flag in more_flags:
+            leftovers += [flag.removeprefix(start) for start in _FLAGS_THAT_WRITE if flag.startswith(start)]
+        output = self._ask({**nvrtc.input_for(job, self._release, more_flags), "leftovers": leftovers})
+        return nvrtc.result_from(output, job, self._release)
+
+    def address_space_id(self) -> str:
+        """Return a name that is equal for workers that can use each other's PCH files. Waits for the worker's start."""
+        if self._address_space_id is None:
+            # The real address is part of the name, because some systems accept the request to fix it, and ignore it.
+            address = self._ask(None)
+            if can_be_fixed():
+                boot = pathlib.Path(_BOOT_ID).read_text()
+                description = os.fsencode(f"{boot} {os.path.realpath(sys.executable)} {address}")
+            else:
+                description = os.urandom(16)
+            self._address_space_id = hashlib.sha256(description).hexdigest()[:12]
+        return self._address_space_id
+
+    def _ask(self, task: object) -> Any:
+        """Send a task to the worker, and return its answer."""
+        timeout = None if self.deadline is None else max(0, self.deadline - time.monotonic())
+        try:
+            return self.run(task, timeout)
+        except WorkerLost as lost:
+            self.is_reusable = False
+            raise PchUnusable(f"the worker was lost: {lost.name}") from None
+
+    def _start(self, folder: str) -> subprocess.Popen[bytes]:
+        self.library = libraries.require("nvrtc")
+        self._release = libraries.release_of_nvrtc(self.library)
+        script = os.path.join(os.path.dirname(__file__), "serve.py")
+        start = functools.partial(self._spawn, "-S", script, *libraries.files_of(self.library))
+        if can_be_fixed():
+            return call_with_fixed_addresses(start)
+        return start()
+
+    def _make_files(self) -> None:
+        """Make no files. What a bare worker prints as it crashes is of no use, because a plain compile follows."""
+
+    def _send_import_path(self) -> None:
+        """Send nothing, because a bare worker imports only the standard library."""
+
+
 @functools.cache
 def can_be_fixed() -> bool:
-    """Containers often refuse it."""
-    return sys.platform == "linux" and os.access(BOOT_ID, os.R_OK) and call_on_new_thread(_fix_for_this_thread)
+    """Return whether this system can start a process with fixed addresses. Containers often refuse to."""
+    return sys.platform == "linux" and os.access(_BOOT_ID, os.R_OK) and call_on_new_thread(_fix_for_this_thread)
 
 
-def call_with_fixed(start: Callable[[], _Value]) -> _Value:
-    """The setting belongs to one thread and to the programs that it starts, so the caller's own never changes."""
+def call_with_fixed_addresses(start: Callable[[], _Value]) -> _Value:
+    """Call `start` so that any process that it starts has fixed addresses.
+
+    The setting belongs to one thread and to the programs that the thread starts. So `start` runs on a new thread, and
+    the caller's own setting never changes.
+    """
 
     def fix_and_start() -> _Value:
         _fix_for_this_thread()
@@ -45,79 +114,10 @@ def call_with_fixed(start: Callable[[], _Value]) -> _Value:
 
 
 def _fix_for_this_thread() -> bool:
+    """Turn off address randomisation for the programs that this thread starts. Return whether that worked."""
     personality = ctypes.CDLL(None).personality
     personality.argtypes = [ctypes.c_ulong]
-    current = personality(_ONLY_ASK)
+    current = personality(_QUERY_PERSONALITY)
     if current == -1 or personality(current | _ADDR_NO_RANDOMIZE) == -1:
         return False
-    return bool(personality(_ONLY_ASK) & _ADDR_NO_RANDOMIZE)
-
-
-# A bare worker, as its caller sees it. `cudalink.pch.serve` is the other side.
-
-_WRITES_A_FILE = ("--create-pch=", "-Xcudafe=--error_output=", "-Xcudafe=--xref=")
-
-
-class BareWorker(Worker):
-    """It is killed at `deadline`, a monotonic time. It removes `temporary_folders` if this process dies."""
-
-    deadline: float | None = None
-    temporary_folders: Sequence[str] = ()
-
-    def _make_files(self) -> None:
-        """It needs none: what it prints as it crashes is of no use, because a plain compile follows."""
-
-    def _start(self, folder: str) -> subprocess.Popen[bytes]:
-        self.library = libraries.require("nvrtc")
-        self.release = libraries.release_of_nvrtc(self.library)
-        self._process_id: str | None = None
-        script = os.path.join(os.path.dirname(__file__), "serve.py")
-        start = functools.partial(self._spawn, "-S", script, *libraries.files_of(self.library))
-        if can_be_fixed():
-            return call_with_fixed(start)
-        return start()
-
-    def _greet(self) -> None:
-        """It imports nothing that it would have to find."""
-
-    def _ask(self, task: object) -> Any:
-        timeout = None if self.deadline is None else max(0, self.deadline - time.monotonic())
-        try:
-            return self.run(task, timeout)
-        except WorkerLost as lost:
-            self.is_sound = False
-            raise Unusable(f"the worker was lost: {lost.name}") from None
-
-    def process_id(self) -> str:
-        """A name that is equal for workers that can use each other's PCH files. This waits for the worker to start."""
-        if self._process_id is None:
-            # Some systems accept the request for fixed addresses, and ignore it.
-            address = self._ask(None)
-            place = os.urandom(16)
-            if can_be_fixed():
-                boot = pathlib.Path(BOOT_ID).read_text()
-                place = os.fsencode(f"{boot} {os.path.realpath(sys.executable)} {address}")
-            self._process_id = hashlib.sha256(place).hexdigest()[:12]
-        return self._process_id
-
-    def compile(self, job: Job, more_flags: Sequence[str] = ()) -> Result:
-        """Raises `NativeFailure` if NVRTC refuses the job, and `Unusable` if the worker gives no answer."""
-        assert self.release is not None
-        flags = [*job.arguments_without_driver_cache(self.release), *more_flags]
-        written = [
-            flag.removeprefix(start) for flag in more_flags for start in _WRITES_A_FILE if flag.startswith(start)
-        ]
-        task = {
-            "sources": [(encode(source.name), source.data) for source in nvrtc.sources_of(job)],
-            "flags": list(map(encode, flags)),
-            "expressions": list(job.name_expressions),
-            "outputs": ["CUBIN", "PTX"] if nvrtc.needs_ptx_too(job) else [job.target.upper()],
-            "leftovers": [*written, *self.temporary_folders],
-        }
-        answer = self._ask(task)
-        log = decode_log(answer["log"])
-        if answer["status"] or None in answer["lowered"]:
-            raise NativeFailure(answer["status"], "NVRTC_ERROR", log)
-        code, *ptx = answer["outputs"]
-        result = Result(code, log, lowered=answer["lowered"], release=self.release)
-        return nvrtc.with_facts_of_ptx(result, *ptx) if ptx else result
+    return bool(personality(_QUERY_PERSONALITY) & _ADDR_NO_RANDOMIZE)

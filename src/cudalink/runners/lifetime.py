@@ -1,7 +1,12 @@
-"""The life of a worker process: it reads tasks from stdin, and writes their outcomes to stdout.
+"""The life of a worker process: the loop that answers tasks, and the ways in which the process ends.
 
-It ends, and removes its temporary folder, when its caller is gone or has had no work for it for a while.
-This module imports nothing of cudalink, so that a bare worker can use it too.
+The caller writes pickled tasks to the worker's stdin. For each task, the worker writes the line `TAKEN` to its stdout,
+and then the pickled answer. That line lets the caller distinguish a task that crashed the worker from a task that never
+started, which is safe to send to another worker.
+
+A worker ends, and removes its temporary folder, when its caller is gone or has sent no task for `IDLE_SECONDS`.
+
+This module imports nothing of cudalink, so that the bare worker of `cudalink.pch.serve` can use it too.
 """
 
 import os
@@ -16,15 +21,15 @@ from typing import Any, NoReturn
 
 TAKEN = b"cudalink took the task\n"
 IDLE_SECONDS = 30
-_WATCH_SECONDS = 0.5
+_PARENT_CHECK_SECONDS = 0.5
 
 leftovers: list[str] = []
-"""The caller's own files and folders, which are removed if it dies."""
+"""The caller's own files and folders, which the worker removes if the caller dies."""
 
 
 def serve(answer: Callable[[Any], object], folder: str) -> NoReturn:
-    """`folder` is empty if the worker has none."""
-    # The caller decides when its workers end.
+    """Call `answer` for each task until the worker ends. `folder` is its temporary folder, or an empty string."""
+    # Ctrl-C is for the caller, which decides when its workers end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_read_tasks, args=(tasks, folder), daemon=True).start()
@@ -33,15 +38,16 @@ def serve(answer: Callable[[Any], object], folder: str) -> NoReturn:
     try:
         _answer_each(tasks, answer)
     except queue.Empty:
-        _leave(0, folder)
+        _clean_up_and_exit(0, folder)
     except BaseException:
         sys.excepthook(*sys.exc_info())
-    _leave(1, folder)
+    _clean_up_and_exit(1, folder)
 
 
 def _answer_each(tasks: queue.SimpleQueue[Any], answer: Callable[[Any], object]) -> None:
+    """Answer the tasks in order. Raise `queue.Empty` once the worker has been idle for too long."""
     with open(os.dup(1), "wb") as answers:
-        # The libraries print to stdout too.
+        # The native libraries print to stdout, which would corrupt the answers. So their output goes to stderr.
         os.dup2(2, 1)
         while True:
             task = tasks.get(timeout=IDLE_SECONDS)
@@ -52,26 +58,30 @@ def _answer_each(tasks: queue.SimpleQueue[Any], answer: Callable[[Any], object])
 
 
 def _read_tasks(tasks: queue.SimpleQueue[Any], folder: str) -> None:
-    """The pipe closes when the caller dies. Reading it on this thread shows that in the middle of a job too."""
+    """Queue the tasks from stdin, and exit when that pipe closes, as it does when the caller dies.
+
+    This has a thread of its own, so that the caller's death is detected in the middle of a job too.
+    """
     try:
         while True:
             tasks.put(pickle.load(sys.stdin.buffer))
     finally:
-        _leave(0, folder, *leftovers)
+        _clean_up_and_exit(0, folder, *leftovers)
 
 
 def _watch_parent(parent: int, folder: str) -> None:
-    """A forked child of the caller can keep the pipe open after the caller's death."""
+    """Exit when the caller dies. The pipe does not always show that: a forked child of the caller can keep it open."""
     while os.getppid() == parent:
-        time.sleep(_WATCH_SECONDS)
-    _leave(0, folder, *leftovers)
+        time.sleep(_PARENT_CHECK_SECONDS)
+    _clean_up_and_exit(0, folder, *leftovers)
 
 
-def _leave(status: int, *paths: str) -> NoReturn:
+def _clean_up_and_exit(status: int, *paths: str) -> NoReturn:
+    """Remove these files and folders, and end the process at once, even if another thread is compiling."""
     import contextlib
     import shutil
 
-    # A compile that is still under way may add a file during the first pass.
+    # A compile that is still under way may add a file during the first pass, so there are two passes.
     for path in paths * 2:
         shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):

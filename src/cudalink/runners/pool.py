@@ -1,4 +1,11 @@
-"""Workers that are started when a job needs one, and used again."""
+"""Worker processes, as their caller sees them. `cudalink.runners.serve` is the program that a worker runs.
+
+A `Pool` starts a `Worker` when a job needs one, and reuses it for later jobs. A worker is a new interpreter, started by
+`subprocess`. It is not a fork, because a fork is unsafe once CUDA has started. Nor does it use `multiprocessing`, which
+runs the caller's main script again, and refuses to work inside its own pools.
+
+The last part of the file makes it safe for the user's program to fork while cudalink's threads are using workers.
+"""
 
 from __future__ import annotations
 
@@ -24,111 +31,38 @@ from cudalink.runners.here import Task
 from cudalink.runners.lifetime import TAKEN
 from cudalink.toolchain.process import working_directory_id
 
-# Keeping a fork from catching a batch's threads in the middle of something.
-#
-# A child has none of those threads, so whatever they held stays held in it: the lock of a module that was being
-# imported, or SQLite's. A fork therefore waits until each of them has finished, or is waiting for another process.
-
-# A thread that stays busy for this long is waiting for a lock or a server, which does no harm.
-_LONGEST_WAIT = 10
-
-
-class _Gate:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._busy: set[int] = set()
-
-    def set_busy(self, is_busy: bool) -> bool:
-        """Returns whether this thread was busy before."""
-        thread = threading.get_ident()
-        with self._changed:
-            was_busy = thread in self._busy
-            if is_busy:
-                self._busy.add(thread)
-            else:
-                self._busy.discard(thread)
-                self._changed.notify_all()
-            return was_busy
-
-    def close(self) -> None:
-        self._changed.acquire()
-        self._changed.wait_for(lambda: self._busy <= {threading.get_ident()}, _LONGEST_WAIT)
-
-    def open(self) -> None:
-        self._changed.release()
-
-
-_gate = _Gate()
-
-
-@functools.cache
-def install_hooks() -> None:
-    """Call this before the first `held_back`."""
-    # The hooks that were registered last run first. Those of these two take locks that a busy thread may need.
-    with contextlib.suppress(ImportError):
-        import logging  # noqa: F401, I001
-        import filelock  # noqa: F401
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_gate.close, after_in_parent=_gate.open, after_in_child=_gate.reset)
-
-
-@contextlib.contextmanager
-def _while(*, busy: bool) -> Iterator[None]:
-    was_busy = _gate.set_busy(busy)
-    try:
-        yield
-    finally:
-        _gate.set_busy(was_busy)
-
-
-def held_back() -> contextlib.AbstractContextManager[None]:
-    """No other thread forks while this one is in the block."""
-    return _while(busy=True)
-
-
-def allowed() -> contextlib.AbstractContextManager[None]:
-    """Within `held_back`, a wait during which this thread holds nothing that a child would need."""
-    return _while(busy=False)
-
-
-# One worker process, as its caller sees it. `cudalink.runners.serve` is the other side.
-#
-# A worker is a new interpreter, started by `subprocess`. A fork is unsafe once CUDA is up, and `multiprocessing` runs
-# the
-# caller's main script again and refuses to work inside its own pools.
-
-_START = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import cudalink.runners.serve as s; s.main()"
+_WORKER_CODE = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import cudalink.runners.serve as s; s.main()"
+)
+# A worker that has not taken its task after this long is killed.
 START_SECONDS = 60
 
-
-class NotTaken(Exception):
-    """The worker never began the job: it could not start, or it had ended for lack of work."""
+_Value = TypeVar("_Value")
 
 
-class Surroundings(NamedTuple):
-    """What a worker inherits. It serves its caller only while those are unchanged."""
-
-    environment: dict[str, str]
-    directory: tuple[int, ...]
-
-    @staticmethod
-    def current() -> Surroundings:
-        return Surroundings(dict(os.environ), working_directory_id())
+class TaskNotTaken(Exception):
+    """The worker never began the task: it could not start, or it had ended for lack of work."""
 
 
 class Worker:
-    """It runs one job at a time, so a crash is known to belong to that job."""
+    """One worker process. It runs one task at a time, so a crash is known to belong to that task.
+
+    Creating it starts the process, or raises `TaskNotTaken`.
+
+    Attributes:
+        inherited_state: The caller's environment and working directory when the worker started.
+        timed_out: Whether the worker was killed for taking too long.
+        is_new: Whether the worker has yet to take its first task.
+        is_reusable: Whether the pool may give the worker another task.
+    """
 
     def __init__(self) -> None:
         if not sys.executable or getattr(sys, "frozen", False):
-            raise NotTaken
-        self.surroundings = Surroundings.current()
+            raise TaskNotTaken
+        self.inherited_state = _InheritedState.current()
         self.timed_out = False
         self.is_new = True
-        self.is_sound = True
+        self.is_reusable = True
         self._folder: TemporaryFolder | None = None
         self._printed: IO[bytes] | None = None
         self._make_files()
@@ -136,37 +70,18 @@ class Worker:
             self._process = self._start(self._folder.path if self._folder else "")
         except OSError:
             self._remove_files()
-            raise NotTaken from None
+            raise TaskNotTaken from None
         self._tasks = cast(IO[bytes], self._process.stdin)
         self._answers = cast(IO[bytes], self._process.stdout)
 
-    def _make_files(self) -> None:
-        # A worker can do without a temporary directory.
-        with contextlib.suppress(OSError):
-            self._folder = TemporaryFolder("worker")
-            self._printed = tempfile.TemporaryFile("a+b", buffering=0, dir=self._folder.path)  # noqa: SIM115
-
-    def _start(self, folder: str) -> subprocess.Popen[bytes]:
-        return self._spawn("-c", _START, folder)
-
-    def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
-        # In a session of its own it gets no signal that is meant for the caller, and so can clean up after it.
-        return subprocess.Popen(
-            [sys.executable, "-P", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._printed or subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    def _greet(self) -> None:
-        """Send what the worker needs before its first task."""
-        pickle.dump(sys.path, self._tasks)
-
     def run(self, task: object, timeout: float | None) -> Any:
-        """The answer to a task. That of a `Task` is its result or its exception. Raises `NotTaken` or `WorkerLost`."""
+        """Send a task to the worker, and return its answer. The answer to a `Task` is a result or an exception.
+
+        Raise `TaskNotTaken` if the worker never began the task, `TimedOut` if it was killed after `timeout` seconds,
+        and `WorkerLost` if it died for another reason.
+        """
         with self._killed_after(START_SECONDS), allowed():
-            self._hand_over(task)
+            self._send_task(task)
         self.is_new = False
         try:
             with self._killed_after(timeout), allowed():
@@ -179,58 +94,6 @@ class Worker:
         if printed and isinstance(outcome, Result) and sys.stderr is not None:
             sys.stderr.write(printed)
         return outcome
-
-    def _hand_over(self, task: object) -> None:
-        try:
-            if self.is_new:
-                self._greet()
-            pickle.dump(task, self._tasks)
-            self._tasks.flush()
-            # Whatever the interpreter printed as it started comes first.
-            if any(line.endswith(TAKEN) for line in self._answers):
-                return
-        except OSError:
-            pass
-        raise NotTaken
-
-    @contextlib.contextmanager
-    def _killed_after(self, seconds: float | None) -> Iterator[None]:
-        def expire() -> None:
-            self.timed_out = True
-            self.kill()
-
-        if seconds is None:
-            yield
-            return
-        timer = threading.Timer(seconds, expire)
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-            timer.join()
-
-    def _cause_of_death(self, timeout: float | None) -> str:
-        # It may be alive, if it wrote something that is not an answer.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        status = self._process.returncode
-        if self.timed_out:
-            return f"it gave no answer in {timeout:g} seconds, and was stopped"
-        if status is None:
-            return "its answer could not be read"
-        if status < 0:
-            return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"it exited with status {status}"
-
-    def _take_printed(self) -> str:
-        if self._printed is None:
-            return ""
-        self._printed.seek(0)
-        text = decode_log(self._printed.read())
-        self._printed.truncate(0)
-        return text
 
     def kill(self) -> None:
         """End the process. This may be called while another thread waits for it."""
@@ -249,6 +112,95 @@ class Worker:
                 pipe.close()
         self._remove_files()
 
+    def _make_files(self) -> None:
+        """Make the worker's temporary folder, and a file for what it prints. A worker can do without both."""
+        with contextlib.suppress(OSError):
+            self._folder = TemporaryFolder("worker")
+            self._printed = tempfile.TemporaryFile("a+b", buffering=0, dir=self._folder.path)  # noqa: SIM115
+
+    def _start(self, folder: str) -> subprocess.Popen[bytes]:
+        """Start the process, with `folder` for its temporary files."""
+        return self._spawn("-c", _WORKER_CODE, folder)
+
+    def _spawn(self, *arguments: str) -> subprocess.Popen[bytes]:
+        """Start a Python interpreter with these arguments."""
+        # In its own session, the worker gets no signal that is meant for the caller, and so can clean up after it.
+        return subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._printed or subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def _send_import_path(self) -> None:
+        """Send `sys.path`, which the worker needs before its first task to import the same cudalink."""
+        pickle.dump(sys.path, self._tasks)
+
+    def _send_task(self, task: object) -> None:
+        """Send a task, and wait until the worker says that it has taken the task."""
+        try:
+            if self.is_new:
+                self._send_import_path()
+            pickle.dump(task, self._tasks)
+            self._tasks.flush()
+            # Whatever the interpreter printed as it started comes first.
+            if any(line.endswith(TAKEN) for line in self._answers):
+                return
+        except OSError:
+            pass
+        raise TaskNotTaken
+
+    @contextlib.contextmanager
+    def _killed_after(self, seconds: float | None) -> Iterator[None]:
+        """Kill the worker if the block takes longer than `seconds`."""
+
+        def expire() -> None:
+            self.timed_out = True
+            self.kill()
+
+        if seconds is None:
+            yield
+            return
+        timer = threading.Timer(seconds, expire)
+        timer.daemon = True
+        try:
+            timer.start()
+        except RuntimeError:
+            # Python 3.12.0 to 3.12.2 start no thread once the main thread has ended. A PCH that is being made in the
+            # background is then finished without a time limit.
+            if threading.main_thread().is_alive():
+                raise
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if timer.is_alive():
+                timer.join()
+
+    def _cause_of_death(self, timeout: float | None) -> str:
+        """Return a clause for an error message that says why the worker gave no answer."""
+        # The worker may still be alive, if it wrote something that is not an answer.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode
+        if self.timed_out:
+            return f"it gave no answer in {timeout:g} seconds, and was stopped"
+        if status is None:
+            return "its answer could not be read"
+        if status < 0:
+            return f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"it exited with status {status}"
+
+    def _take_printed(self) -> str:
+        """Return what the worker has printed since the last call."""
+        if self._printed is None:
+            return ""
+        self._printed.seek(0)
+        text = decode_log(self._printed.read())
+        self._printed.truncate(0)
+        return text
+
     def _remove_files(self) -> None:
         if self._printed is not None:
             self._printed.close()
@@ -256,13 +208,8 @@ class Worker:
             self._folder.remove()
 
 
-# Workers that are started when a job needs one, and used again.
-
-_Value = TypeVar("_Value")
-
-
 class Pool:
-    """As many workers as there are threads that call `run` at once."""
+    """A set of workers that grows to the number of threads that use it at once. `start` makes a new worker."""
 
     def __init__(self, start: Callable[[], Worker] = Worker) -> None:
         self._start = start
@@ -274,52 +221,58 @@ class Pool:
         self._start_hangs = False
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        """Where no worker can start, the job runs here after all."""
+        """Run a job in a worker. If no worker can start, as in a frozen program, run it in this process."""
         task = Task.of(job, options)
 
         def ask(worker: Worker) -> Result | Exception:
             outcome: Result | Exception = worker.run(task, options.timeout)
-            worker.is_sound = isinstance(outcome, Result) or not job.backend.failure_harms_process
+            worker.is_reusable = isinstance(outcome, Result) or not job.backend.failure_harms_process
             return outcome
 
         try:
-            outcome = self.lend(ask)
-        except NotTaken:
+            outcome = self.call_with_worker(ask)
+        except TaskNotTaken:
             return here.run(job, options)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
-    def lend(self, use: Callable[[Worker], _Value]) -> _Value:
-        """Call `use` with a worker. Raises `NotTaken` if none can start."""
+    def call_with_worker(self, use: Callable[[Worker], _Value]) -> _Value:
+        """Call `use` with a worker that no other thread has. Raise `TaskNotTaken` if no worker can start.
+
+        The worker is kept for later, unless `use` raises or clears the worker's `is_reusable`.
+        """
         while True:
             worker = self._take()
-            is_sound = False
+            is_reusable = False
             try:
                 value = use(worker)
-                is_sound = worker.is_sound
+                is_reusable = worker.is_reusable
                 return value
-            except NotTaken:
-                # An old worker may have ended for lack of work, and closing the pool kills new ones too.
+            except TaskNotTaken:
+                # Only a new worker in an open pool shows that workers cannot start. An old worker may have ended for
+                # lack of work, and closing the pool kills new workers too. In those cases the loop goes on.
                 if worker.is_new and not self._closed:
                     self._start_hangs = worker.timed_out
                     raise
             finally:
-                self._give_back(worker, keep=is_sound and not worker.timed_out)
+                self._give_back(worker, keep=is_reusable and not worker.timed_out)
 
     def _take(self) -> Worker:
-        surroundings = Surroundings.current()
+        """Return an idle worker that is still fit for this process, or else start a worker."""
+        inherited_state = _InheritedState.current()
         with self._changed:
             if self._closed:
                 raise CUDAError("The build was interrupted.")
             while self._idle:
                 worker = self._idle.pop()
-                if worker.surroundings == surroundings:
+                if worker.inherited_state == inherited_state:
                     break
                 worker.remove()
             else:
+                # After one worker has hung as it started, no job waits for another.
                 if self._start_hangs:
-                    raise NotTaken
+                    raise TaskNotTaken
                 worker = self._start()
             self._busy.add(worker)
             return worker
@@ -334,6 +287,7 @@ class Pool:
             self._changed.notify_all()
 
     def close(self) -> None:
+        """End all workers, including the busy workers, and refuse further jobs."""
         # A forked child inherits the pool, but the workers stay its parent's.
         if os.getpid() != self._owner:
             return
@@ -347,11 +301,12 @@ class Pool:
             self._changed.wait_for(lambda: not self._busy, timeout=10)
 
 
+# The key has the process ID, so that a forked child gets pools of its own.
 _pools: dict[tuple[int, object], Pool] = {}
 
 
 def pool_of_this_process(start: Callable[[], Worker] = Worker) -> Pool:
-    """The pool that this process keeps until it exits. Its workers end by themselves when they are idle."""
+    """Return the pool of this kind of worker that the process keeps until it exits. Idle workers end by themselves."""
     return _pools.setdefault((os.getpid(), start), Pool(start))
 
 
@@ -359,3 +314,95 @@ def pool_of_this_process(start: Callable[[], Worker] = Worker) -> Pool:
 def _close_at_exit() -> None:
     for pool in list(_pools.values()):
         pool.close()
+
+
+class _InheritedState(NamedTuple):
+    """What a worker inherits as it starts. The worker is reused only while the caller's own state is the same.
+
+    Attributes:
+        environment: The environment variables.
+        directory: The identity of the working directory.
+    """
+
+    environment: dict[str, str]
+    directory: tuple[int, ...]
+
+    @staticmethod
+    def current() -> _InheritedState:
+        return _InheritedState(dict(os.environ), working_directory_id())
+
+
+# Keeping a fork from catching cudalink's threads in the middle of their work.
+#
+# A forked child has none of those threads, so any lock that they held stays held in the child for ever: the lock of a
+# module that was being imported, or SQLite's. A thread that may hold such a lock is called *busy*. A fork waits until
+# each busy thread has finished, or is only waiting for another process.
+
+# A thread that stays busy for this many seconds is waiting for a lock or a server, which does no harm.
+_LONGEST_FORK_WAIT = 10
+
+
+@functools.cache
+def install_hooks() -> None:
+    """Make every fork of this process wait for the busy threads. Call this before the first `held_back`."""
+    # The hooks that were registered last run first. The hooks of logging and filelock take locks that a busy thread
+    # may need. So those modules are imported here, and our hook runs before theirs.
+    with contextlib.suppress(ImportError):
+        import logging  # noqa: F401, I001
+        import filelock  # noqa: F401
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_fork_gate.close, after_in_parent=_fork_gate.open, after_in_child=_fork_gate.reset)
+
+
+def held_back() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which this thread is busy, so that a fork by another thread waits."""
+    return _marking_this_thread(busy=True)
+
+
+def allowed() -> contextlib.AbstractContextManager[None]:
+    """Return a context that allows forks again inside `held_back`, for a wait in which this thread holds no lock."""
+    return _marking_this_thread(busy=False)
+
+
+@contextlib.contextmanager
+def _marking_this_thread(*, busy: bool) -> Iterator[None]:
+    was_busy = _fork_gate.set_busy(busy)
+    try:
+        yield
+    finally:
+        _fork_gate.set_busy(was_busy)
+
+
+class _ForkGate:
+    """The set of busy threads, and the lock that keeps threads from becoming busy during a fork."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all threads, as a forked child must."""
+        self._changed = threading.Condition()
+        self._busy: set[int] = set()
+
+    def set_busy(self, is_busy: bool) -> bool:
+        """Mark this thread as busy or not. Return whether it was busy before."""
+        thread = threading.get_ident()
+        with self._changed:
+            was_busy = thread in self._busy
+            if is_busy:
+                self._busy.add(thread)
+            else:
+                self._busy.discard(thread)
+                self._changed.notify_all()
+            return was_busy
+
+    def close(self) -> None:
+        """Wait until no other thread is busy, and keep it so until `open`."""
+        self._changed.acquire()
+        self._changed.wait_for(lambda: self._busy <= {threading.get_ident()}, _LONGEST_FORK_WAIT)
+
+    def open(self) -> None:
+        self._changed.release()
+
+
+_fork_gate = _ForkGate()

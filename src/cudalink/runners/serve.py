@@ -1,4 +1,7 @@
-"""The main program of an ordinary worker, which runs any job. Its argument is its temporary folder."""
+"""The main program of an ordinary worker, which can run any job. `cudalink.runners.pool` is the caller's side.
+
+Its one argument is the worker's temporary folder, or an empty string if it has none.
+"""
 
 import sys
 import tempfile
@@ -14,10 +17,11 @@ from cudalink.toolchain import libraries
 def main() -> NoReturn:
     folder = sys.argv[1]
     tempfile.tempdir = folder or None
-    lifetime.serve(_run, folder)
+    lifetime.serve(_run_task, folder)
 
 
-def _run(task: Task) -> Result | Exception:
+def _run_task(task: Task) -> Result | Exception:
+    """Run a task with the same library file as the caller. An error is returned, for the caller to raise."""
     try:
         if task.identity.library is not None:
             libraries.load_file(task.identity.library)
