@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cudalink.backends.base import Job
-from cudalink.cpp import lexer
 from cudalink.cpp.manifest import Manifest, ManifestChecker
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
@@ -448,6 +447,9 @@ def _fallback_roots(job: Job) -> dict[str, str]:
 
 def is_in_a_directive(ending: bytes, texts: Iterable[bytes]) -> bool:
     """Return whether a directive has a name that ends in `ending`, as a folder's may. "dep.h" does not end in "dep"."""
+    # Only storing a result gets here, so a hit need not import the lexer for this.
+    from cudalink.cpp import lexer
+
     pattern = re.compile(re.escape(ending) + rb"(?![\w.])")
     suspects = (text for text in texts if ending in lexer.spliced(text))
     return any(pattern.search(directive.operand) for text in suspects for directive in lexer.directives(text))

@@ -199,6 +199,7 @@ _LOCAL_FILE_SYSTEMS = frozenset((0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF
 _LARGEST_LISTED_FOLDER = 32 << 10
 _MOST_DIGESTS = 16384
 _MOST_LISTINGS = 1024
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _stamp_of = operator.attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 # These map a path to its stamp and to what was read. Threads need no lock, because a pair is replaced as a whole.
@@ -220,12 +221,20 @@ class _DiskReader:
             remembered = _remembered_digests.get(path)
             if remembered is not None and remembered[0] == _stamp_of(os.stat(path)):
                 return remembered[1]
-            with open(path, "rb", buffering=0) as file:
+            # A file object would take twice as many system calls.
+            descriptor = os.open(path, _READ_FLAGS)
+            try:
                 # The stamp is taken first. If the file is written while it is read, the stamp never matches again.
-                status = os.fstat(file.fileno())
-                found = digest(file.read())
-                if stat.S_ISREG(status.st_mode) and self._can_trust_stamp(file.fileno(), status):
+                status = os.fstat(descriptor)
+                data = os.read(descriptor, status.st_size + 1)
+                if len(data) != status.st_size:
+                    with open(descriptor, "rb", buffering=0, closefd=False) as rest:
+                        data += rest.read()
+                found = digest(data)
+                if stat.S_ISREG(status.st_mode) and self._is_settled(status) and self._is_local(descriptor, status):
                     _remember(_remembered_digests, _MOST_DIGESTS, path, (_stamp_of(status), found))
+            finally:
+                os.close(descriptor)
             return found
         except (OSError, ValueError):
             return UNREADABLE
@@ -244,19 +253,24 @@ class _DiskReader:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 status = os.fstat(descriptor)
-                if status.st_size > _LARGEST_LISTED_FOLDER or not self._can_trust_stamp(descriptor, status):
+                if status.st_size > _LARGEST_LISTED_FOLDER or not self._is_local(descriptor, status):
                     return None
                 names = frozenset(map(str.casefold, os.listdir(descriptor)))
             finally:
                 os.close(descriptor)
         except (OSError, ValueError):
             return None
-        _remember(_remembered_listings, _MOST_LISTINGS, folder, (_stamp_of(status), names))
+        if self._is_settled(status):
+            _remember(_remembered_listings, _MOST_LISTINGS, folder, (_stamp_of(status), names))
         return names
 
-    def _can_trust_stamp(self, descriptor: int, status: os.stat_result) -> bool:
-        """Return whether any later change of an open file or folder is sure to change its stamp."""
-        if sys.platform != "linux" or status.st_ctime_ns >= self._settled_before:
+    def _is_settled(self, status: os.stat_result) -> bool:
+        """Return whether the last change was so long ago that a further change is sure to get a later time."""
+        return status.st_ctime_ns < self._settled_before
+
+    def _is_local(self, descriptor: int, status: os.stat_result) -> bool:
+        """Return whether an open file or folder is on one of the file systems whose stamps are trusted."""
+        if sys.platform != "linux":
             return False
         if status.st_dev not in self._is_local_by_device:
             self._is_local_by_device[status.st_dev] = _file_system_of(descriptor) in _LOCAL_FILE_SYSTEMS
