@@ -30,10 +30,9 @@ from cudalink.formats.source import Source
 from cudalink.plans import Plan
 
 if TYPE_CHECKING:
-    from logging import Logger
-
     from cudalink.cache.lookup import Lookup
 
+_LOGGER_NAME = "cudalink.cache"
 # Sources of these kinds come along with the main source: headers in memory, and libraries that are linked on demand.
 _COMPANIONS = ("header", "lazy")
 _NOTES_IN_A_BUCKET = 32
@@ -47,13 +46,17 @@ def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -
     `explain` returns the reason for the miss. That takes time, so it is called only if the message will be seen.
     Without `is_cache_on`, nobody expected a hit, so the miss is reported only to CUDALINK_ON_MISS.
     """
+    # A bundle's hit imports this module for its notes, and should not wait for `logging`.
+    import logging
+
+    log = logging.getLogger(_LOGGER_NAME)
     policy = os.environ.get("CUDALINK_ON_MISS", "").strip().lower()
     if policy not in ("", "warn", "error"):
         raise InputError(f"CUDALINK_ON_MISS={policy!r} must be 'warn' or 'error'.")
-    if not policy and not (is_cache_on and _is_debug_log_on()):
+    if not policy and not (is_cache_on and log.isEnabledFor(logging.DEBUG)):
         return
     message = f"'{name}' is a cache miss: {explain()}."
-    _logger().debug("%s", message)
+    log.debug("%s", message)
     if policy == "warn":
         warn(message)
     elif policy == "error":
@@ -77,7 +80,9 @@ def save(lookup: Lookup, result: Result) -> None:
     if circumstances_of(lookup.plan.job) != lookup.circumstances:
         reason = "the library or the working directory changed during the build"
     if reason:
-        _logger().debug("'%s' is not cached: %s", lookup.plan.job.name, reason)
+        import logging
+
+        logging.getLogger(_LOGGER_NAME).debug("'%s' is not cached: %s", lookup.plan.job.name, reason)
         return
     for store in lookup.stores:
         if lookup.write(store, result):
@@ -181,16 +186,3 @@ def _read_bucket(store: ProgramCacheResource, note: Note) -> list[bytes]:
     """Return the stored notes that share a bucket with `note`, as lines of JSON."""
     notes = guarded(store, "read", store._read_build_notes, note.bucket)
     return notes.splitlines() if notes else []
-
-
-def _logger() -> Logger:
-    # A bundle's hit imports this module for its notes, and should not wait for `logging`.
-    import logging
-
-    return logging.getLogger("cudalink.cache")
-
-
-def _is_debug_log_on() -> bool:
-    import logging
-
-    return _logger().isEnabledFor(logging.DEBUG)
