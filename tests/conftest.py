@@ -7,7 +7,6 @@ from hypothesis import HealthCheck, settings
 from support import DRIVER, HAS_GPU, tool
 
 import cudalink
-from cudalink.pipeline import link_inputs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -52,9 +51,6 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     cudalink.set_default_cache(None)
-    # Many tests build the same bytes, which must not pass for a bundle's in the next one.
-    link_inputs._served.clear()
-    link_inputs._fatbins.clear()
 
 
 def _stand_in_driver(file, tmp_path_factory):

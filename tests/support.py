@@ -17,7 +17,7 @@ import pytest
 import cudalink
 from cudalink import Linker, LinkerOptions, Program, ProgramOptions
 from cudalink.backends import nvrtc
-from cudalink.pipeline.installed import Installed
+from cudalink.linker import INSTALLED
 from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
 
 TESTS = pathlib.Path(__file__).parent
@@ -122,7 +122,7 @@ def link(*codes, target="cubin", cache=None, **options):
 
 def plan_of(builder, target="cubin", *arguments):
     """The plan of a Program or a Linker on this machine."""
-    return builder._request(target, *arguments).plan(Installed())
+    return builder._request(target, *arguments).plan(INSTALLED.without_guessing())
 
 
 def read_process(pid, what):
@@ -162,9 +162,9 @@ KERNEL, CALLER, CALLEE, USES_VALUE = {(KERNEL, CALLER, CALLEE, USES_VALUE)!r}
 def program(source, **options): return Program(source, "c++", ProgramOptions(arch="sm_80", **options))
 def run_unchecked(linker):
     from cudalink.backends.base import RunOptions
-    from cudalink.pipeline.installed import Installed
+    from cudalink.linker import INSTALLED
     from cudalink.runners import here
-    here.run(linker._request("cubin").plan(Installed()).job, RunOptions())
+    here.run(linker._request("cubin").plan(INSTALLED.without_guessing()).job, RunOptions())
 def ptx(isa="7.8"): return ObjectCode.from_ptx({ptx("ISA")!r}.replace(b"ISA", isa.encode()), name="idle.ptx")
 """
 

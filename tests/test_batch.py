@@ -77,8 +77,10 @@ def test_failures_are_named_and_the_rest_is_kept():
 
 @pytest.mark.posix
 def test_a_crash_is_pinned_on_its_program():
+    earlier_workers = set(workers_of(os.getpid()))
+
     def kill_the_worker():
-        os.kill(wait_for(lambda: compiling_workers_of(os.getpid()))[0], signal.SIGKILL)
+        os.kill(wait_for(lambda: set(compiling_workers_of(os.getpid())) - earlier_workers).pop(), signal.SIGKILL)
 
     killer = threading.Thread(target=kill_the_worker)
     killer.start()

@@ -30,7 +30,7 @@ from support import (
 )
 
 from cudalink import CUDAError, InputError, Linker, LinkError, ObjectCode, ToolchainError
-from cudalink.pipeline.runner import LocalRunner
+from cudalink.pipeline.running import LocalRunner
 from cudalink.toolchain import libraries
 
 pytestmark = [needs_nvjitlink, pytest.mark.filterwarnings("error")]
@@ -163,9 +163,9 @@ def test_kernels_used(kind):
 
 @needs_link
 def test_a_kernel_that_does_not_come_out(mocker):
-    run = LocalRunner.run
+    run = LocalRunner.run_once
     mocker.patch.object(
-        LocalRunner, "run", lambda self, job, how: run(self, replace(job, sources=job.sources[:1]), how)
+        LocalRunner, "run_once", lambda self, job, how: run(self, replace(job, sources=job.sources[:1]), how)
     )
     with pytest.raises(LinkError, match="'other' of 'second' is missing"):
         link(rdc(KERNEL), rdc(OTHER, name="second"))

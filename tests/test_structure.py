@@ -1,50 +1,137 @@
-"""The rules in docs/architecture.md."""
+"""The rules in docs/architecture.md: which package may import which, and how long the way of a build may be."""
 
 import ast
+import collections
+import doctest
+import importlib
+import inspect
+import linecache
 import pathlib
+import sys
+import traceback
 
 import pytest
-from support import python
+from support import KERNEL, build, on_one_toolchain, python
 
 import cudalink
+import cudalink.utils
+from cudalink import Program, ProgramOptions
 
 ROOT = pathlib.Path(cudalink.__file__).parent
-ROOMS = [
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.rglob("*.py")
+}
+LAYERS = [
     "typing", "errors", "arch", "files", "formats", "toolchain", "options", "cpp", "backends", "runners",
     "nvcc", "pch", "skipping", "object_code", "plans", "cache", "bundles", "pipeline", "linker",
     "program", "kernel", "fatbin", "batch", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # Loading may need a link.
 UPWARD = {"object_code.py": "cudalink.kernel.hand_over"}
+PUBLIC_MODULES = [
+    "cudalink", "cudalink.linker", "cudalink.utils", "cudalink.typing",
+    "cudalink.integrations.cuda_core", "cudalink.integrations.cupy", "cudalink.integrations.numba",
+]  # fmt: skip
 
 
-def imports(path):
+def layer_of(path):
+    return path.partition("/")[0].removesuffix(".py")
+
+
+def imports(tree):
     """What is imported only for annotations does not count."""
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    for statement in tree.body:
+        if ast.unparse(statement).startswith("if TYPE_CHECKING:"):
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("room", ROOMS)
-def test_imports_point_down_and_cuda_stays_in_its_rooms(room):
-    paths = [*ROOT.glob(f"{room}.py"), *ROOT.glob(f"{room}/**/*.py")]
-    assert paths
-    for path in paths:
-        for name in imports(path):
+def test_imports_point_down_and_few_files_import_cuda():
+    assert set(map(layer_of, SOURCES)) == set(LAYERS)
+    for path, tree in SOURCES.items():
+        for name in imports(tree):
             top, _, rest = name.partition(".")
-            if top == "cudalink" and rest and not name.startswith(UPWARD.get(path.name, "-")):
-                assert ROOMS.index(rest.partition(".")[0]) <= ROOMS.index(room), f"{path} imports {name}"
-            assert top != "cuda" or room in ("toolchain", "backends") or path.name == "hand_over.py", (
-                f"{path} imports {name}"
-            )
+            if top == "cudalink" and rest and not name.startswith(UPWARD.get(path, "-")):
+                assert LAYERS.index(rest.partition(".")[0]) <= LAYERS.index(layer_of(path)), f"{path} imports {name}"
+            if top == "cuda":
+                assert path.startswith(("toolchain/", "backends/", "kernel/hand_over.py")), f"{path} imports {name}"
 
 
-def test_every_room_is_listed():
-    assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")} == set(ROOMS)
+def test_a_class_name_has_one_meaning():
+    homes = collections.defaultdict(list)
+    for path, tree in SOURCES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(path)
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
+
+
+def test_every_module_says_what_it_is_for():
+    assert [path for path, tree in SOURCES.items() if not ast.get_docstring(tree)] == []
+
+
+def test_only_program_py_uses_a_programs_private_members():
+    private = {"_recipe", "_pch_status", "_linker", "_request"}
+    assert private <= {*vars(Program(KERNEL, "c++", ProgramOptions(arch=80))), *vars(Program)}
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr in private and path != "program.py":
+                assert ast.unparse(node.value) == "self", f"{path} uses {ast.unparse(node)}"
+
+
+@pytest.mark.parametrize("source", [KERNEL, "#include <cuda_fp16.h>\n" + KERNEL], ids=["plain", "with a header"])
+@pytest.mark.parametrize("cache", [False, "folder"])
+def test_a_compile_reaches_nvrtc_in_twelve_frames(source, cache):
+    stacks = []
+
+    def note_stack(frame, event, argument):
+        if event == "line" and "nvrtcCompileProgram" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+            names = [found.f_code.co_qualname for found, _ in traceback.walk_stack(frame)]
+            stacks.append(names[: names.index("Program.compile") + 1])
+        return note_stack
+
+    sys.settrace(note_stack)
+    try:
+        build(source, cache=cache)
+    finally:
+        sys.settrace(None)
+    assert 0 < len(stacks[-1]) <= 12, stacks[-1]
+
+
+def public_objects():
+    """Return each public name's object, with the public members of the classes."""
+    found = {"cudalink": cudalink}
+    for module in map(importlib.import_module, PUBLIC_MODULES):
+        for name in module.__all__:
+            value = found[f"{module.__name__}.{name}"] = getattr(module, name)
+            own_classes = [cls for cls in getattr(value, "__mro__", ()) if cls.__module__.startswith("cudalink")]
+            for member, attribute in (item for cls in own_classes for item in vars(cls).items()):
+                is_documentable = inspect.isroutine(attribute) or isinstance(attribute, property)
+                if is_documentable and (not member.startswith("_") or member == "__call__"):
+                    found[f"{module.__name__}.{name}.{member}"] = getattr(value, member)
+    return found
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, value in public_objects().items() if not inspect.getdoc(value)] == []
+
+
+@on_one_toolchain
+def test_the_examples_in_the_docstrings_run(tmp_path, monkeypatch):
+    names = {name: getattr(module, name) for module in (cudalink, cudalink.utils) for name in module.__all__}
+    docstrings = {value.__doc__: name for name, value in public_objects().items() if ">>>" in (value.__doc__ or "")}
+    assert len(docstrings) > 20
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for docstring, name in docstrings.items():
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        runner.run(doctest.DocTestParser().get_doctest(docstring, {"cudalink": cudalink, **names}, name, None, 0))
+        cudalink.set_default_cache(None)
+    assert runner.failures == 0
 
 
 @pytest.mark.posix

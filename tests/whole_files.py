@@ -13,7 +13,7 @@ from support import NVCC, plan_of, program
 
 from cudalink import Program, ProgramOptions, skipping
 from cudalink.backends.base import RunOptions
-from cudalink.pipeline.runner import LocalRunner
+from cudalink.pipeline.running import LocalRunner
 
 MAIN = "\nint main() { return 0; }\n"
 

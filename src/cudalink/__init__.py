@@ -1,4 +1,15 @@
-"""Compile and link CUDA device code at run time. Importing this loads no CUDA module and no CUDA library."""
+"""Compile, link and launch CUDA device code at run time.
+
+`Program` compiles a source, `Linker` links the results, and `Kernel` launches one with its arguments checked. Only the
+launch needs a GPU. Importing cudalink loads no CUDA module and no CUDA library.
+
+Example:
+    >>> source = 'extern "C" __global__ void fill(int *out) { out[threadIdx.x] = 42; }'
+    >>> Program(source, "c++", ProgramOptions(arch="sm_80")).compile("cubin").info.kernels
+    ('fill',)
+
+To read the source, start with program.py and linker.py, and follow them into `pipeline.build`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -25,7 +36,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        """Import these when they are first used, which keeps them out of a warm start."""
+        """Import the launcher and the batches when they are first used, so that a cache hit does not wait for them."""
         homes = {
             **dict.fromkeys(("Kernel", "strided"), "kernel"),
             **dict.fromkeys(("Outcome", "compile_each", "compile_many"), "batch"),

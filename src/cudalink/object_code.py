@@ -1,4 +1,9 @@
-"""ObjectCode: compiled device code, in memory or in a file."""
+"""`ObjectCode`: compiled device code, in memory or in a file.
+
+Besides its bytes, an ObjectCode remembers what the bytes do not say: how it was compiled, what a launch has to know,
+and whether it came from a bundle. The functions after the class are how the rest of cudalink makes ObjectCodes and
+reads those facts. `read_sources` turns ObjectCodes into the inputs of a link.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
     from cudalink.formats.info import CodeInfo
     from cudalink.kernel.compilations import Compilations
     from cudalink.kernel.hand_over import HandedOver
+    from cudalink.plans import ServedCode
 
 CodeArgument = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -43,15 +49,26 @@ _wrappers_lock = threading.Lock()
 
 
 class ObjectCode:
-    """Device code, from `Program.compile`, `Linker.link` or one of the ``from_*`` methods.
+    """Compiled device code, with its name and the mangled names of its kernels.
 
-    Those take the code as bytes, or the path of a file, which is read each time the code is linked.
-    `symbol_mapping` maps the names that `get_kernel` is asked for to the names in the code.
+    Get an ObjectCode from `Program.compile`, `Linker.link`, `make_fatbin` or a ``from_*`` method; the class itself
+    cannot be called. Use it as an input of a `Linker`, launch it with a `Kernel`, or read its `code` and its `info`. It
+    compares, hashes and pickles by value, and none of that needs a GPU.
+
+    The ``from_*`` methods take the same arguments, which `from_cubin` describes.
+
+    Example:
+        >>> source = 'extern "C" __global__ void fill(int *out) { *out = 1; }'
+        >>> code = Program(source, "c++", ProgramOptions(arch="sm_80")).compile("cubin")
+        >>> code.code_type, code.info.arch, code.info.kernels
+        ('cubin', 'sm_80', ('fill',))
+        >>> ObjectCode.from_cubin(code.code, name=code.name) == code
+        True
     """
 
     __slots__ = (
         "__weakref__", "_code", "_compilations", "_facts", "_kernels", "_kind", "_loaded", "_name", "_names",
-        "_origins",
+        "_origins", "_served",
     )  # fmt: skip
     _code: bytes | str
     _kind: str
@@ -60,6 +77,7 @@ class ObjectCode:
     _kernels: tuple[str, ...] | None
     _origins: tuple[Origin, ...]
     _facts: LaunchFacts
+    _served: ServedCode | None
     _loaded: HandedOver | None
     _compilations: Compilations | None
 
@@ -68,37 +86,69 @@ class ObjectCode:
 
     @staticmethod
     def from_cubin(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap machine code for one architecture."""
+        """Wrap a cubin, which is machine code for one architecture.
+
+        The code is not read until it is used, so a damaged cubin raises an error then. `from_file` checks it at once.
+
+        Args:
+            module: The code as bytes, or the path of a file. The file is read again each time the code is used.
+            name: What errors and logs call the code.
+            symbol_mapping: A map from the names by which you will ask for kernels to their mangled names in the code.
+
+        Raises:
+            InputError: `module` is neither bytes nor a path, or it is too large.
+
+        Example:
+            >>> ObjectCode.from_cubin("kernels.cubin", symbol_mapping={"zero<float>": "_Z4zeroIfEvPT_"})
+            <ObjectCode cubin name='' path='kernels.cubin'>
+        """
         return wrap(module, "cubin", name, symbol_mapping)
 
     @staticmethod
     def from_ptx(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap PTX. A str is a path, not the text."""
+        """Wrap PTX. Pass the text as bytes, because a str is a path. The arguments are those of `from_cubin`."""
         return wrap(module, "ptx", name, symbol_mapping)
 
     @staticmethod
     def from_ltoir(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap LTO-IR, which must be linked before it can run."""
+        """Wrap LTO-IR, which must be linked before it can run. The arguments are those of `from_cubin`."""
         return wrap(module, "ltoir", name, symbol_mapping)
 
     @staticmethod
     def from_fatbin(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap a fatbin."""
+        """Wrap a fatbin, which has code for several architectures. The arguments are those of `from_cubin`."""
         return wrap(module, "fatbin", name, symbol_mapping)
 
     @staticmethod
     def from_object(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap a host object, as made by ``nvcc -dc``."""
+        """Wrap a host object, as ``nvcc -dc`` makes it. The arguments are those of `from_cubin`."""
         return wrap(module, "object", name, symbol_mapping)
 
     @staticmethod
     def from_library(module: CodeArgument, *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Wrap a static library of host objects."""
+        """Wrap a static library of host objects. The arguments are those of `from_cubin`."""
         return wrap(module, "library", name, symbol_mapping)
 
     @staticmethod
     def from_file(path: str | os.PathLike[str], *, name: str = "", symbol_mapping: Names | None = None) -> ObjectCode:
-        """Read a file now, and tell its kind from its content. The name defaults to the path."""
+        """Read a file now, and detect from its content what kind of code it has.
+
+        Args:
+            path: A file of PTX, a cubin, LTO-IR, a fatbin, a host object or a static library.
+            name: What errors and logs call the code. The default is the path.
+            symbol_mapping: The same as for `from_cubin`.
+
+        Raises:
+            InputError: The file cannot be read, is damaged, or has none of those kinds of code. A missing file is also
+                a FileNotFoundError.
+
+        Example:
+            >>> ptx = Program("__global__ void k() {}", "c++", ProgramOptions(arch="sm_80")).compile("ptx")
+            >>> with open("k.out", "wb") as file:
+            ...     size = file.write(ptx.code)
+            >>> ObjectCode.from_file("k.out").code_type
+            'ptx'
+        """
         path = string("path", path)
         start = files.read_file(path, files.BINARY_LIMIT, head=64)
         if not start:
@@ -118,7 +168,7 @@ class ObjectCode:
 
     @property
     def code(self) -> bytes | Any:
-        """The bytes. Only if a ``from_*`` method was given a path in their place is this that path, as a str."""
+        """The code as bytes. If a ``from_*`` method was given a path in place of bytes, this is that path, as a str."""
         return self._code
 
     @property
@@ -128,17 +178,17 @@ class ObjectCode:
 
     @property
     def code_type(self) -> str:
-        """One of the values of `cudalink.typing.ObjectCodeFormatType`."""
+        """The kind of code: "cubin", "ptx", "ltoir", "fatbin", "object" or "library"."""
         return self._kind
 
     @property
     def symbol_mapping(self) -> SymbolMapping:
-        """A copy of the map from name expressions to lowered names."""
+        """A copy of the map from name expressions, such as ``"scale<float>"``, to their mangled names."""
         return dict(self._names)
 
     @property
     def info(self) -> CodeInfo:
-        """What can be read from the code with no GPU."""
+        """What can be read from the code with no GPU: its architectures, its symbols and its kernels' resources."""
         from cudalink.formats.info import summarise
 
         info = summarise(content(self), self._kind, self._origins, self._names)
@@ -147,30 +197,52 @@ class ObjectCode:
         return replace(info, kernels=self._kernels)
 
     def to_cuda_core(self) -> Any:
-        """The same code as a new ``cuda.core.ObjectCode``."""
+        """Return the same code as a new ``cuda.core.ObjectCode``, for a package that accepts only cuda.core's class.
+
+        The result has the bytes, the name and the `symbol_mapping`. It does not remember the options of the compile, so
+        give this object, and not the result, to a `Linker`.
+
+        Raises:
+            ToolchainError: cuda.core is not installed. This is also an ImportError.
+        """
         from cudalink.kernel import hand_over
 
         return hand_over.convert(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
-        """Load the code, and return the ``cuda.core.Kernel`` with this name or name expression.
+        """Load the code onto the GPU, and return a kernel that ``cuda.core.launch`` can launch.
 
-        A C++ kernel is also found by its plain name, if no other kernel has that.
+        For a launch whose arguments are checked, and which does not need cuda.core, use `cudalink.Kernel`.
+
+        Args:
+            name: The kernel's symbol, a name expression, or a plain C++ name such as "scale" that only one kernel has.
+
+        Returns:
+            A ``cuda.core.Kernel``.
+
+        Raises:
+            CUDAError: The code has no such kernel, cannot run on this GPU, or has to be linked first. There may also be
+                no cuda.core or no driver.
+
+        Example:
+            >>> program = Program("template <class T> __global__ void k(T) {}", "c++")  # doctest: +SKIP
+            >>> kernel = program.compile("cubin", ["k<int>"]).get_kernel("k<int>")  # doctest: +SKIP
         """
         other_spelling = name.encode() if isinstance(name, str) else name.decode()
         lowered = self._names.get(name) or self._names.get(other_spelling) or name
         return self._load().get_kernel(lowered)
 
     def get_module(self) -> Any:
-        """Load the code, and return its ``CUmodule`` in the current context."""
+        """Load the code through cuda.core, and return its ``CUmodule`` in the current context."""
         return self._load().get_module()
 
     @property
     def handle(self) -> Any:
-        """Load the code, and return its ``CUlibrary``."""
+        """The ``CUlibrary`` of the code. Reading this loads the code through cuda.core."""
         return self._load().handle
 
     def _load(self) -> HandedOver:
+        """Hand the code over to cuda.core, once."""
         from cudalink.kernel import hand_over
 
         with _load_lock:
@@ -211,7 +283,7 @@ class ObjectCode:
 
 
 def _unpickle(version: int, *state: Any) -> ObjectCode:
-    # Stored pickles name this function: it has to keep its name and its module.
+    """Read a pickle of any format. Stored pickles name this function, so it has to keep its name and its module."""
     if version > _PICKLE_VERSION:
         raise InputError(f"This ObjectCode was pickled in format {version} by a newer cudalink. Upgrade cudalink.")
     if version == 1:
@@ -224,7 +296,7 @@ def _unpickle(version: int, *state: Any) -> ObjectCode:
 
 
 def wrap(module: CodeArgument, kind: str, name: str = "", names: Names | None = None) -> ObjectCode:
-    """Check a user's arguments, and `make` an ObjectCode of them."""
+    """Check the arguments of a ``from_*`` method, and return their ObjectCode."""
     if isinstance(module, bytes | bytearray | memoryview):
         size = module.nbytes if isinstance(module, memoryview) else len(module)
         files.check_size(size, _limit(kind), f"'{name or kind}'")
@@ -244,8 +316,9 @@ def make(
     kernels: tuple[str, ...] | None = None,
     origins: tuple[Origin, ...] = (),
     facts: LaunchFacts = _NO_FACTS,
+    served: ServedCode | None = None,
 ) -> ObjectCode:
-    """`kernels` is what the compiler knew of code whose symbols cannot be read back."""
+    """Return a new ObjectCode, without checking anything. `Source` describes the last four arguments."""
     made = ObjectCode.__new__(ObjectCode)
     made._code = code
     made._kind = kind
@@ -254,13 +327,14 @@ def make(
     made._kernels = kernels
     made._origins = origins
     made._facts = facts
+    made._served = served
     made._loaded = None
     made._compilations = None
     return made
 
 
 def coerce(code: Any) -> ObjectCode:
-    """Accept our ObjectCode or cuda.core's."""
+    """Return an ObjectCode of cudalink as it is, or wrap an ObjectCode of cuda.core. Raise for anything else."""
     if isinstance(code, ObjectCode):
         return code
     if is_cuda_core(code, "ObjectCode"):
@@ -280,24 +354,31 @@ def lasting_wrapper_of(code: Any) -> ObjectCode:
 
 
 def merged_names(codes: Iterable[ObjectCode]) -> SymbolMapping:
+    """Return the symbol mappings of several ObjectCodes as one mapping."""
     return {key: value for code in codes for key, value in code._names.items()}
 
 
 def content(code: ObjectCode) -> bytes:
+    """Return the code's bytes, reading its file if it was made from a path."""
     if isinstance(code._code, str):
         return files.read_file(code._code, _limit(code._kind))
     return code._code
 
 
+def served_code_of(code: ObjectCode) -> ServedCode | None:
+    """Return the record of where the code came from, if it came from a bundle and can be linked."""
+    return code._served
+
+
 def in_memory(code: ObjectCode) -> ObjectCode:
-    """The same code, no longer tied to a file."""
-    name = _name_or_path(code)
-    return make(content(code), code._kind, name, code._names, code._kernels, code._origins, code._facts)
+    """Return the same code with its file read now, so that later changes of the file do not affect it."""
+    return changed(code, code=content(code), name=_name_or_path(code))
 
 
-def with_names(code: ObjectCode, names: SymbolMapping) -> ObjectCode:
-    """Return the same code with another `symbol_mapping`."""
-    return make(code._code, code._kind, code._name, names, code._kernels, code._origins, code._facts)
+def changed(original: ObjectCode, **changes: Any) -> ObjectCode:
+    """Return a copy of an ObjectCode, in which the given arguments of `make` are replaced."""
+    fields = ("code", "kind", "name", "names", "kernels", "origins", "facts", "served")
+    return make(**{field: getattr(original, f"_{field}") for field in fields} | changes)
 
 
 def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
@@ -317,10 +398,14 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
         restore_suffixes(units, code._origins)
         if first := sources.get(data):
             sources[data] = first._replace(
-                origins=first.origins + code._origins, facts=joined_facts([first.facts, code._facts])
+                origins=first.origins + code._origins,
+                facts=joined_facts([first.facts, code._facts]),
+                served=first.served or code._served,
             )
         else:
-            sources[data] = Source(name, code.code_type, data, label, units, code._kernels, code._origins, code._facts)
+            sources[data] = Source(
+                name, code._kind, data, label, units, code._kernels, code._origins, code._facts, code._served
+            )
     return tuple(sources.values())
 
 
@@ -331,4 +416,5 @@ def _name_or_path(code: ObjectCode) -> str:
 
 
 def _limit(kind: str) -> int:
+    """Return the most bytes that code of this kind may have."""
     return files.SOURCE_LIMIT if kind == "ptx" else files.BINARY_LIMIT

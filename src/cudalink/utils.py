@@ -1,4 +1,4 @@
-"""The cache names, where cuda.core has them."""
+"""The stores, bundles and cache keys. They are in a module of this name because cuda.core has its own there."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from cudalink.cache.disk import FileStreamProgramCache
 from cudalink.cache.key import digest_of, literal_key_of
 from cudalink.cache.memory import InMemoryProgramCache
 from cudalink.errors import InputError, InputTypeError
+from cudalink.linker import INSTALLED
 from cudalink.options.program import ProgramOptions
 from cudalink.options.table import Effect
 from cudalink.pipeline.caches import set_default_cache
-from cudalink.pipeline.installed import Installed
 from cudalink.plans.compile import read_expressions
-from cudalink.program import Program
-
-# The cache names, where cuda.core has them.
+from cudalink.program import Program, Recipe, recipe_of
 
 if TYPE_CHECKING:
     from cudalink.bundles.bundle import Bundle
@@ -51,9 +49,6 @@ __all__ = [
 ]
 
 
-# Keys for those who fill a store by hand.
-
-
 def make_program_cache_key(
     *,
     code: str | bytes,
@@ -63,20 +58,42 @@ def make_program_cache_key(
     name_expressions: Sequence[str | bytes] = (),
     extra_digest: bytes | None = None,
 ) -> bytes:
-    """A key for storing one compile's bytes yourself. ``compile(cache=...)`` needs none, and is safer.
+    """Return a key under which you can store one compile's bytes yourself.
 
-    The key covers the source, the flags and the library's build, but no header. Options that read headers therefore
-    need `extra_digest`, your own digest of those files. Options that write files raise a ValueError.
-    A flag in `extra_flags` counts as its option does.
+    ``Program.compile(cache=...)`` needs no such key, and is safer, because it also notices an edit of a header. This
+    key covers the source, the flags and the exact build of the compiler, but no header.
+
+    Args:
+        code: The source, as for `Program`.
+        code_type: Its language.
+        options: How it is compiled. A flag in `extra_flags` counts as its option does.
+        target_type: The target of the compile.
+        name_expressions: The name expressions of the compile. Their order does not matter.
+        extra_digest: Your own digest of all else that the result depends on. Options that read headers require it.
+
+    Returns:
+        32 bytes.
+
+    Raises:
+        InputError: An option writes a file, or reads headers although there is no `extra_digest`. This is also a
+            ValueError.
+
+    Example:
+        >>> source, options = "__global__ void k() {}", ProgramOptions(arch="sm_80")
+        >>> key = make_program_cache_key(code=source, code_type="c++", options=options, target_type="cubin")
+        >>> store = InMemoryProgramCache()
+        >>> store[key] = Program(source, "c++", options).compile("cubin")
+        >>> ObjectCode.from_cubin(store[key]).info.arch
+        'sm_80'
     """
     if extra_digest is not None and not isinstance(extra_digest, bytes | bytearray | memoryview):
         raise InputTypeError(f"extra_digest must be bytes, not {type(extra_digest).__name__}.")
-    program = Program(code, code_type, options)
+    recipe = recipe_of(Program(code, code_type, options))
     expressions = []
-    if program._kind == "c++":
-        _check_options(program, has_digest=extra_digest is not None)
+    if recipe.language == "c++":
+        _check_options(recipe, has_digest=extra_digest is not None)
         expressions = sorted(read_expressions(name_expressions), key=repr)
-    plan = program._request(target_type, expressions).plan(Installed(may_guess=True))
+    plan = recipe.request(target_type, expressions).plan(INSTALLED)
     contents = [literal_key_of(plan)]
     if plan.job.settings.is_on("skip_host_code"):
         contents.append(b"skip_host_code")
@@ -85,12 +102,13 @@ def make_program_cache_key(
     return digest_of(f"cudalink manual 1 {plan.job.name!r} {expressions!r}", contents)
 
 
-def _check_options(program: Program, *, has_digest: bool) -> None:
-    if writers := program._settings.having(Effect.SIDE_EFFECT):
+def _check_options(recipe: Recipe, *, has_digest: bool) -> None:
+    """Raise if the result would depend on something that a key made by hand does not cover."""
+    if writers := recipe.settings.having(Effect.SIDE_EFFECT):
         raise InputError(f"{', '.join(writers)} has a side effect that a cached result would not have.")
-    readers = program._settings.having(Effect.READS_HEADERS, Effect.USES_PCH)
+    readers = recipe.settings.having(Effect.READS_HEADERS, Effect.USES_PCH)
     # Quoted includes are looked for in the folder that the name has.
-    if "/" in program._name or "\\" in program._name:
+    if "/" in recipe.name or "\\" in recipe.name:
         readers.append("name")
     if readers and not has_digest:
         raise InputError(

@@ -42,6 +42,7 @@ from cudalink.bundles.writing import rows_in
 from cudalink.cache import entry
 from cudalink.cli import main
 from cudalink.formats.text import pack_list
+from cudalink.plans.compile import CompileRequest
 from cudalink.toolchain import libraries, toolkit
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -521,16 +522,31 @@ class TestAnotherToolchain:
         assert self.older(script, CUDALINK_BUNDLE="b") == "(13, 3)"
         assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ON_MISS="error") == str(NVRTC)
 
-    def test_served_ptx_is_assembled_by_a_program_and_in_a_batch(self):
+    def test_only_the_input_that_was_served_is_compiled_again(self):
         with record_bundle("b"):
             build(KERNEL, "ptx")
         script = """
             served = program(KERNEL).compile("ptx")
-            assembly = Program(served.code, "ptx", ProgramOptions(arch=80))
-            cubins = [assembly.compile("cubin"), *compile_many([assembly], "cubin")]
-            print(*(code.info.toolkit for code in (served, *cubins)))
+            print(served.info.toolkit, Linker(served).link("cubin").info.toolkit)
+            try:
+                Linker(ObjectCode.from_ptx(served.code)).link("cubin")
+            except LinkError as error:
+                print("pip install" in str(error))
         """
-        assert self.older(script, CUDALINK_BUNDLE="b") == f"{NVRTC} (13, 3) (13, 3)"
+        assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == f"{NVRTC} (13, 3)\nTrue"
+
+    def test_a_front_end_may_keep_only_the_bytes(self):
+        with record_bundle("b"):
+            build(KERNEL, "ptx")
+        script = """
+            from cuda import core
+            from cudalink.integrations import cuda_core
+            cuda_core.install()
+            served = core.Program(KERNEL, "c++", ProgramOptions(arch="sm_80")).compile("ptx").code
+            linked = core.Linker(core.ObjectCode.from_ptx(served.decode().encode())).link("cubin")
+            print(ObjectCode.from_ptx(served).info.toolkit, ObjectCode.from_cubin(linked.code).info.toolkit)
+        """
+        assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == f"{NVRTC} (13, 3)"
 
     @pytest.mark.parametrize("target", ["ltoir", "ptx"])
     def test_served_code_in_a_fatbin_still_links(self, target):
@@ -674,3 +690,15 @@ def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, mo
         return time.process_time() - start
 
     assert cost(10_000) - cost(10) < 0.1
+
+
+def test_a_miss_and_its_explanation_make_few_plans(monkeypatch, mocker):
+    with record_bundle("b"):
+        build(KERNEL, arch="sm_90")
+    plans = mocker.spy(CompileRequest, "plan")
+    build(KERNEL, cache=Bundle("b"))
+    assert plans.call_count == 2
+    monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+    with pytest.raises(CUDAError, match="it has this build for sm_90"):
+        build(KERNEL, cache=Bundle("b"))
+    assert plans.call_count <= 2 + 6

@@ -25,7 +25,7 @@ from cudalink.backends import nvrtc
 from cudalink.backends.base import Result
 from cudalink.cache import entry, older_releases
 from cudalink.cpp.manifest import Manifest
-from cudalink.pipeline import making
+from cudalink.pipeline import running
 from cudalink.toolchain import driver, process
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -119,12 +119,12 @@ class TestWholeFileInAnOldBundle:
     OLD = KERNEL.replace("42", "7") + TEMPLATE
 
     def record(self, monkeypatch, path, source, names=(), **options):
-        def compile_old_text(job, *arguments, run=making.run):
+        def compile_old_text(job, *arguments, run=running.run_job):
             return run(replace(job, sources=(job.sources[0]._replace(data=self.OLD.encode()),)), *arguments)
 
         with monkeypatch.context() as patch, record_bundle(path):
             patch.setattr(entry, "VERSION", 4)
-            patch.setattr(making, "run", compile_old_text)
+            patch.setattr(running, "run_job", compile_old_text)
             return build(source, names=names, skip_host_code=True, **options).code
 
     def test_it_is_built_again_unless_a_miss_is_forbidden(self, monkeypatch):

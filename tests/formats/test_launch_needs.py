@@ -39,7 +39,7 @@ from cudalink.cache import entry
 from cudalink.formats import launch_needs, ptx
 from cudalink.formats.cubin import Cubin
 from cudalink.pch.worker import BareWorker
-from cudalink.pipeline import serving
+from cudalink.pipeline.from_bundles import BundleLookup
 from cudalink.utils import Bundle, record_bundle
 
 # The cubin alone does not show that `both` uses the array, or that `fixed` does not.
@@ -176,7 +176,7 @@ def test_a_bundle_keeps_the_users_for_the_gpus_that_it_stands_in_for(monkeypatch
         build(SOURCE)
     with record_bundle("ptx"):
         build(SOURCE, "ptx")
-    monkeypatch.setattr(serving, "_has_toolchain", lambda plan: plan.job.backend.kind != "NVRTC")
+    monkeypatch.setattr(BundleLookup, "_has_toolchain", lambda lookup: lookup._plan.job.backend.kind != "NVRTC")
     monkeypatch.setenv("CUDALINK_ARCH", "sm_86")
     for bundle in map(Bundle, ("cubin", "ptx")):
         assert users(program(SOURCE, arch=None).compile("cubin", cache=bundle)) == USERS

@@ -15,7 +15,7 @@ from support import NVRTC, build, link, needs, needs_link, needs_nvfatbin, progr
 from cudalink import InputError, Kernel, ToolchainError, compile_many, make_fatbin
 from cudalink.cli import main
 from cudalink.nvcc import unfilled
-from cudalink.pipeline import retrying
+from cudalink.pipeline import running
 from cudalink.toolchain import driver
 from cudalink.utils import Bundle, FileStreamProgramCache, record_bundle
 
@@ -35,14 +35,16 @@ REFUSAL = r'only the skipped host code fills.*Call kernel\.write\("%s", value\) 
 
 @pytest.fixture(autouse=True)
 def _report_the_variables_that_comments_name(monkeypatch):
-    def run_with_remarks(attempt, run_once, run=retrying.run):
-        text = pathlib.Path("k.cu").read_text() if attempt.job.name == "k.cu" else attempt.job.sources[0].data.decode()
+    def run_with_remarks(job, *arguments, run=running.run_job):
+        result = run(job, *arguments)
+        if job.sources[0].kind != "c++":
+            return result
+        text = pathlib.Path("k.cu").read_text() if job.name == "k.cu" else job.sources[0].data.decode()
         named = [line.split()[2:] for line in text.splitlines() if line.startswith("// unfilled:")]
-        remarks = [unfilled.remark(attempt.job.name, 1, variable, kernels) for variable, *kernels in named]
-        result = run(attempt, run_once)
+        remarks = [unfilled.remark(job.name, 1, variable, kernels) for variable, *kernels in named]
         return result._replace(log=result.log + "".join(remarks))
 
-    monkeypatch.setattr(retrying, "run", run_with_remarks)
+    monkeypatch.setattr(running, "run_job", run_with_remarks)
 
 
 def refused(code, name, variable="taps"):

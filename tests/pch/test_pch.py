@@ -38,7 +38,7 @@ from cudalink.cli import main
 from cudalink.pch import automatic, session, store
 from cudalink.pch import worker as addresses
 from cudalink.pch.worker import BareWorker
-from cudalink.pipeline import retrying
+from cudalink.pipeline import running
 from cudalink.runners import pool
 from cudalink.runners.pool import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_bundle
@@ -715,7 +715,7 @@ class TestWholeFiles:
 
     def test_after_a_failure_the_plain_compile_starts_with_the_first_attempt(self, mocker):
         """The later attempts answered the failures that came through the PCH."""
-        loops = mocker.spy(retrying, "run")
+        loops = mocker.spy(running, "_run_attempts")
         with pytest.raises(CUDAError, match="nonsense"):
             build(self.source("nonsense"), skip_host_code=True, pch=True)
         with_pch, plain = (call.args[0] for call in loops.call_args_list)

@@ -12,10 +12,9 @@ from support import KERNEL, NVRTC, TEMPLATE, build, needs, plan_of, program
 
 from cudalink import NVRTCError, ToolchainError
 from cudalink.backends import nvrtc_tracing
-from cudalink.backends.base import NativeFailure, RunOptions, TimedOut, WorkerLost
+from cudalink.backends.base import NativeFailure, RunOptions, WorkerLost
 from cudalink.nvcc.fallbacks import PlainAttempt
-from cudalink.pipeline import retrying
-from cudalink.pipeline.runner import LocalRunner
+from cudalink.pipeline.running import LocalRunner, run_job
 
 NEEDS_TWO_FALLBACKS = "#include <stdint.h>\nint32_t one() { return 1; }\n__global__ void k(int *p) { *p = one(); }"
 
@@ -30,26 +29,28 @@ def test_a_backend_compiles_once_and_the_loop_adds_the_fallbacks(runner):
     job = plan_of(program(NEEDS_TWO_FALLBACKS)).job
     with pytest.raises(NativeFailure, match=r"stdint\.h"):
         runner.run_once(job, RunOptions())
-    assert runner.run(job, RunOptions()).code == build(NEEDS_TWO_FALLBACKS).code
+    assert run_job(job, RunOptions(), runner).code == build(NEEDS_TWO_FALLBACKS).code
 
 
 def test_a_lost_worker_is_never_retried(mocker):
-    run_once = mocker.Mock(side_effect=WorkerLost.because("it crashed", 'cannot open source file "stdint.h"'))
+    run_once = mocker.patch.object(
+        LocalRunner, "run_once", side_effect=WorkerLost.because("it crashed", 'cannot open source file "stdint.h"')
+    )
     with pytest.raises(WorkerLost):
-        retrying.run(PlainAttempt(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions()), run_once)
+        LocalRunner().compile(PlainAttempt(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions()))
     assert run_once.call_count == 1
 
 
 def test_the_attempts_share_one_timeout(runner, mocker):
     run_once = mocker.spy(runner, "run_once")
-    runner.run(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=100))
+    run_job(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=100), runner)
     first, second, third = (call.args[1].timeout for call in run_once.call_args_list)
     assert 100 == first > second > third > 50
 
 
 def test_no_attempt_starts_once_the_time_is_spent():
-    with pytest.raises(TimedOut, match="in 1e-06 seconds"):
-        LocalRunner().run(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=1e-6))
+    with pytest.raises(TimeoutError, match="in 1e-06 seconds"):
+        run_job(plan_of(program(NEEDS_TWO_FALLBACKS)).job, RunOptions(timeout=1e-6))
 
 
 @pytest.mark.parametrize("parameters", ["T *a, Undefined b", "const Undefined *a"])

@@ -20,8 +20,11 @@ from cudalink.backends import nvrtc
 from cudalink.formats import cpp_types
 from cudalink.formats.cpp_types import FixedArray, Member, Numeric, Pointer, Struct, View, size_of
 from cudalink.formats.names import as_written
-from cudalink.kernel.compilations import compile_for
-from cudalink.pipeline import describing, serving
+from cudalink.kernel.compilations import KernelCompiler
+from cudalink.pipeline import struct_layouts
+from cudalink.pipeline.caches import Caches
+from cudalink.pipeline.from_bundles import BundleLookup
+from cudalink.program import recipe_of
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -155,7 +158,7 @@ TAKES_PAIR = PAIR + 'extern "C" __global__ void k(Pair p, float *out) { *out = p
 @pytest.mark.filterwarnings("ignore:.*ptxas info")
 def test_options_leave_the_layout_as_it_is(options):
     source = "enum class E : unsigned { A }; struct S { E e; }; __global__ void k(S) {} // the end \\"
-    code = compile_for(program(source, **options), "k", cache=False)
+    code = KernelCompiler(recipe_of(program(source, **options)), Caches()).compile("k")
     _, types = cpp_types.split(code.symbol_mapping[nvrtc.expression_for("k")].decode())
     assert types == {0: Struct("S", 4, (Member("e", scalar("uint32"), 0),), alignment=4)}
 
@@ -205,7 +208,7 @@ def test_a_layout_survives_the_cache_a_bundle_and_pickles(mocker):
 def test_what_was_stored_without_layouts_is_built_again_or_else_served(mocker):
     plain = "__global__ void k(const void *, float4) {}"
     cache = InMemoryProgramCache()
-    mocker.patch.object(describing, "around", lambda attempt, run: attempt)
+    mocker.patch.object(struct_layouts, "compile_with_layouts", lambda first, runner: runner.compile(first).result)
     with record_bundle("k.bundle"):
         for source in (plain, TAKES_PAIR):
             Kernel(program(source), "k", cache=cache)
@@ -214,7 +217,7 @@ def test_what_was_stored_without_layouts_is_built_again_or_else_served(mocker):
     for store in (cache, Bundle("k.bundle")):
         Kernel(program(plain), "k", cache=store)
         assert (types_of(Kernel(program(TAKES_PAIR), "k", cache=store))[0], store.hits) == (PAIR_TYPE, 1)
-    mocker.patch.object(serving, "_has_toolchain", return_value=False)
+    mocker.patch.object(BundleLookup, "_has_toolchain", return_value=False)
     assert types_of(Kernel(program(TAKES_PAIR), "k", cache=Bundle("k.bundle")))[0] == Struct("Pair", 8)
 
 
@@ -273,7 +276,7 @@ def test_a_header_that_changes_between_the_compiles_gives_no_layout_and_no_cache
     header = pathlib.Path("pair.h")
     header.write_text(PAIR)
     os.utime(header, (0, 0))
-    layouts = describing._LaterSteps.layouts
+    layouts = struct_layouts._LaterSteps.layouts
 
     def after_an_edit(*arguments):
         header.write_text("struct Pair { int b; float a; };")
@@ -281,7 +284,7 @@ def test_a_header_that_changes_between_the_compiles_gives_no_layout_and_no_cache
 
     source = program('#include "pair.h"\n__global__ void k(Pair) {}', include_path=".")
     cache = InMemoryProgramCache()
-    mocker.patch.object(describing._LaterSteps, "layouts", after_an_edit)
+    mocker.patch.object(struct_layouts._LaterSteps, "layouts", after_an_edit)
     with warnings.catch_warnings(action="ignore"):
         assert types_of(Kernel(source, "k", cache=cache))[0].members is None
     assert len(cache) == 0

@@ -29,8 +29,7 @@ from support import (
 
 from cudalink import CompileError
 from cudalink.backends.base import RunOptions
-from cudalink.pipeline import making
-from cudalink.pipeline.runner import LocalRunner
+from cudalink.pipeline.running import LocalRunner, run_job
 from cudalink.runners import pool
 
 DECIMALS = r"""
@@ -217,7 +216,7 @@ def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
     earlier = set(compiling_workers_of(os.getpid()))
     with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
-            making.run(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
+            run_job(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
         assert set(compiling_workers_of(os.getpid())) <= earlier
         assert runner.run(plan_of(program(KERNEL)).job, RunOptions(timeout=3)).code == build(KERNEL).code
 

@@ -25,6 +25,7 @@ from cudalink import (
 )
 from cudalink.backends import nvrtc
 from cudalink.backends.base import NativeFailure
+from cudalink.program import recipe_of
 from cudalink.skipping import preprocessing
 from cudalink.utils import Bundle, InMemoryProgramCache, make_program_cache_key, record_bundle
 
@@ -74,7 +75,7 @@ class TestFromFile:
 
     def test_the_suffix_determines_the_language(self):
         assert whole(write("a.ll", ir())).backend == "NVVM"
-        assert whole(write("a.ptx", ptx()))._kind == "ptx"
+        assert recipe_of(whole(write("a.ptx", ptx()))).language == "ptx"
         with pytest.raises(InputError, match=r"'a.txt' does not tell its language.*\.cu"):
             whole(write("a.txt", KERNEL))
 

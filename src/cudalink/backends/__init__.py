@@ -12,7 +12,7 @@ The files, in reading order:
 - nvvm.py: libNVVM, which compiles NVVM IR.
 - nvjitlink.py: nvJitLink, the toolkit's linker.
 - culink.py: the driver's linker.
-- nvfatbin.py: nvFatbin, which packs fatbins. It is a plain function and not a `Backend`.
+- nvfatbin.py: nvFatbin, which packs fatbins.
 - diagnostics.py: parsing the libraries' logs, and the advice that compile errors and link errors share.
 - compile_errors.py and link_errors.py: from a `NativeFailure` to an error that gives the cause and the remedy.
 

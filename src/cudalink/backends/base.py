@@ -1,4 +1,9 @@
-"""What a backend is, what it is asked, and what it answers. All of these can be pickled."""
+"""The interface between cudalink and a native library: a `Job` goes into a `Backend`, and a `Result` comes out.
+
+A backend calls its library once and never retries. If the library fails, the backend raises `NativeFailure`, which has
+the raw status and log. The retry loop may react to that failure, and in the end the backend's `explain` turns it into
+an error for the user. Jobs, results and failures can all be pickled, because a job may run in a worker process.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +27,23 @@ COMPILATION_FAILED = 6
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What one native library is to build. `name` is what messages call it.
+    """The work for one call of a native library.
 
-    `reads_headers` is False when no header can be read, and `toolkit_dirs` are searched after the user's folders.
-    `fixed_dirs` have a front end's own headers, which are taken not to change while the process runs.
-    `host_code_is_skipped` marks the job that is made from one with `skip_host_code`.
-    `flags` are for the library and for keys. Decisions are made from the other fields.
+    Attributes:
+        backend: The library.
+        name: What messages call the job.
+        target: The kind of output, such as "cubin".
+        arch: The architecture to build for.
+        settings: The checked options.
+        sources: The inputs. For a compile, the main source is first.
+        lto: Whether a compile gives LTO-IR, or a link uses link-time optimisation.
+        name_expressions: The C++ names that NVRTC is to instantiate and mangle.
+        reads_headers: Whether the compile may read a header from disk.
+        toolkit_dirs: The folders of CUDA's headers, which are searched after the user's folders.
+        fixed_dirs: Folders of a front end's own headers, which are assumed not to change while the process runs.
+        host_code_is_skipped: Whether this job was made from a job with ``skip_host_code``, by removing that code.
+        flags: The options as the library spells them. They go to the library and into keys, and are never parsed back:
+            every decision is made from the other fields.
     """
 
     backend: Backend
@@ -49,6 +65,7 @@ class Job:
 
     @property
     def arguments(self) -> list[str]:
+        """The flags as plain strings."""
         return [flag.text for flag in self.flags]
 
     @property
@@ -77,15 +94,19 @@ class Job:
         return [flag, *self.arguments]
 
     def with_options(self, **fields: object) -> Job:
+        """Return the job with these options set."""
         return replace(self, settings=self.settings.with_fields(**fields))
 
 
 class RunOptions(NamedTuple):
-    """How a job is run. None of this changes what its result should be, so none of it is in a key.
+    """How a job is run. None of this changes what the result should be, so none of it is in a key.
 
-    With `list_headers`, the result has a manifest. With `keep_pch`, heavy includes go through a PCH that outlives the
-    process. `shared_opening` is how many bytes at the start of the source later jobs of the batch will have too.
-    A worker is killed after `timeout` seconds. Without `may_trace`, NVRTC is not asked which headers it reads.
+    Attributes:
+        list_headers: Whether the result is to have a manifest of the headers that were read.
+        keep_pch: Whether heavy includes may go into a precompiled header (PCH) that outlives the process.
+        shared_opening: How many bytes at the start of the source later jobs of the same batch have too.
+        timeout: The seconds after which the job's worker is killed.
+        may_trace: Whether NVRTC may be given the undocumented flags that make it list its headers.
     """
 
     list_headers: bool = False
@@ -96,12 +117,21 @@ class RunOptions(NamedTuple):
 
 
 class Result(NamedTuple):
-    """`lowered` answers the job's name expressions, and `release` is NVRTC's.
+    """What a job gave.
 
-    `listing` is NVRTC's own list of the headers that it read, and `manifest` is all that the result depends on.
-    `tile_ir` is what NVRTC made of tile code, until that has been assembled.
-    `dynamic_shared` lists the kernels of a finished cubin that use dynamic shared memory. If it is None, the build
-    found no such memory or did not look, and those kernels are detected from the cubin alone.
+    Attributes:
+        code: The output.
+        log: The compiler's log, or the linker's information log.
+        error_log: The linker's error log, which has its warnings after a success.
+        lowered: The mangled name for each of the job's name expressions.
+        kernels: The kernels, if they cannot be read from the code and the compiler knew them.
+        release: The release of NVRTC that compiled the code.
+        pch_status: Whether a PCH was written, if the options asked for a PCH.
+        listing: NVRTC's own list of the headers that it read.
+        manifest: The state of every path that the result depends on, if the headers were listed.
+        tile_ir: What NVRTC made of tile code, until that has been assembled.
+        dynamic_shared: The kernels of a finished cubin that use dynamic shared memory. None means that the build found
+            no such memory or did not look, and that those kernels have to be detected from the cubin alone.
     """
 
     code: bytes
@@ -124,10 +154,13 @@ class Result(NamedTuple):
 
 
 class SourceAdvice(NamedTuple):
-    """What is known about a C++ source that failed, apart from the compiler and its options.
+    """What can be said about a C++ source that failed, from its text and its log. The error's message is made from it.
 
-    `message` replaces the whole text of the error. `remedy` is certain, so it replaces all guesses, and `guesses` join
-    the backend's own. `lacks_nvidias_header` means that the only error is a header of NVIDIA's that is not installed.
+    Attributes:
+        message: A text that replaces the whole message.
+        remedy: A remedy that is certain, and so replaces all guesses.
+        guesses: Possible remedies, which are added to the backend's own guesses.
+        lacks_nvidias_header: Whether the only error is that a header of NVIDIA's is not installed.
     """
 
     message: str | None = None
@@ -137,12 +170,22 @@ class SourceAdvice(NamedTuple):
 
 
 class NativeFailure(Exception):
-    """A status other than success. `culprit` is the index of the source being added, if it failed there.
+    """A native library returned a status other than success. Users never see this: `Backend.explain` replaces it.
 
-    What is found out afterwards may be added: the `refused_flag`, the index of an `unreadable` source, `advice`, or
-    what is known `about_source`. `output` is the text that NVRTC wrote although preprocessing failed.
-    `may_be_due_to_tracing` means that NVRTC may have refused the flags that ask for its list of headers.
-    `seconds` is how long the job ran.
+    The first four attributes come from the library. The others are set by the code that finds them out afterwards.
+
+    Attributes:
+        status: The library's status code.
+        name: The name of that status.
+        log: The library's log.
+        culprit: The index of the source that was being added, if the library failed then.
+        refused_flag: The flag that the library does not accept.
+        unreadable: The index of a source that the library cannot read.
+        advice: A sentence to add to the error.
+        about_source: What is known about the C++ source that failed.
+        output: The text that NVRTC wrote although preprocessing failed.
+        may_be_due_to_tracing: Whether NVRTC may have refused the flags that ask for its list of headers.
+        seconds: How long the job ran.
     """
 
     advice = ""
@@ -171,6 +214,7 @@ class WorkerLost(NativeFailure):
 
     @classmethod
     def because(cls, cause: str, printed: str = "") -> WorkerLost:
+        """Return the failure for a cause, which is a phrase such as "it crashed"."""
         # The bindings' exception for a failed link needs a status, and nvJitLink's "internal error" fits best.
         return cls(6, cause, printed)
 
@@ -180,13 +224,19 @@ class TimedOut(WorkerLost):
 
 
 class Identity(NamedTuple):
-    """The exact build of a backend, as it goes into a cache key. `library` is None for the driver."""
+    """The exact build of a backend, which is part of a cache key.
+
+    Attributes:
+        builds: The build IDs of the libraries and programs that make the output.
+        library: The main library's file, or None for the driver's linker.
+    """
 
     builds: tuple[str, ...]
     library: libraries.Library | None
 
     @staticmethod
     def of_library(name: str) -> Identity:
+        """Return the identity of the library with this name. Raise a ToolchainError if it is not installed."""
         library = libraries.require(name)
         return Identity((library.build,), library)
 
@@ -205,7 +255,15 @@ class Handle:
 
 
 class Backend(abc.ABC):
-    """One native library. Only a runner calls `run`, because the libraries depend on the state of their process."""
+    """One native library.
+
+    Only runners/here.py calls `run` and `open`, because it prepares the thread for the library.
+
+    Attributes:
+        kind: The library's name.
+        needs_gpu: Whether the library needs the calling thread's CUDA context.
+        failure_harms_process: Whether a failed job leaves the library in a bad state, so that its worker has to end.
+    """
 
     kind: ClassVar[CompilerBackendType]
     needs_gpu: ClassVar[bool] = False
@@ -213,15 +271,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def identity(self) -> Identity:
-        """Which build of the library this process would use. It loads nothing that comes from a wheel."""
-
-    @abc.abstractmethod
-    def check(self, job: Job) -> None:
-        """Refuse a job that this backend is known not to support."""
+        """Return which build of the library this process would use. A library from a wheel is not loaded for this."""
 
     @abc.abstractmethod
     def flags(self, job: Job) -> list[Flag]:
-        """The job's options, as the library spells them."""
+        """Return the job's options, as the library spells them."""
 
     @abc.abstractmethod
     def run(self, job: Job, options: RunOptions) -> Result:
@@ -229,17 +283,20 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
-        """An error that names the input, the cause and the remedy."""
+        """Return the error for a failure, which names the input, the cause and the remedy."""
 
-    @abc.abstractmethod
     def open(self, job: Job) -> Handle:
-        """A native handle that holds the job's sources."""
+        """Return a native handle that holds the job's sources. Only the backends of Program and Linker have this."""
+        raise NotImplementedError
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Refuse a job that this backend is known not to support."""
 
     def check_options(self, settings: Settings) -> None:  # noqa: B027
         """Refuse the options that this backend could honour for no target."""
 
     def warn_about_options(self, settings: Settings) -> None:  # noqa: B027
-        """Warn about the options that it ignores."""
+        """Warn about the options that this backend ignores."""
 
     def supported_archs(self) -> Sequence[int] | None:
         """Return the numbers of the architectures that the library can build for.
@@ -249,17 +306,17 @@ class Backend(abc.ABC):
         return None
 
     def records_directory(self, job: Job) -> bool:
-        """Whether the output holds the path of the working directory."""
+        """Return whether the output holds the path of the working directory."""
         return False
 
     def is_risky(self, job: Job) -> bool:
-        """Whether the job may harm the caller's process, or be led astray by it."""
+        """Return whether the job has to run in a worker, because it may crash this process or be misled by it."""
         return False
 
     def needs_new_thread(self, job: Job) -> bool:
-        """Whether an earlier job has left this thread unfit for this one."""
+        """Return whether an earlier job has left the calling thread unfit for this job."""
         return False
 
     def distrusts(self, job: Job, result: Result) -> bool:
-        """Whether a result from the caller's process has to be made again in a clean one."""
+        """Return whether a result from this process may be wrong, so that the job has to run again in a worker."""
         return False

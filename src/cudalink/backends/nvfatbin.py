@@ -1,20 +1,23 @@
 """nvFatbin, the library that packs cubins, PTX and LTO-IR into one fatbin.
 
-It only copies bytes and parses no code, so it is a plain function and needs neither a `Job` nor a worker process. It is
-called through ctypes, because the early releases of cuda-bindings 12.9 and 13 do not wrap it.
+It only copies bytes and parses no code, so it never needs a worker process. It is called through ctypes, because the
+early releases of cuda-bindings 12.9 and 13 do not wrap it.
 """
 
 import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_size_t
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from cudalink.arch import Arch, Release
-from cudalink.backends.base import NativeFailure
+from cudalink.backends.base import Backend, Identity, Job, NativeFailure, Result, RunOptions
+from cudalink.errors import CUDAError, LinkError
 from cudalink.formats import fatbin
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
+from cudalink.options.settings import Flag
 from cudalink.toolchain import libraries
+from cudalink.typing import CompilerBackendType
 
 
 class Packing(NamedTuple):
@@ -35,7 +38,42 @@ class Packing(NamedTuple):
         return fatbin.write(source.kind, source.origins[0].options if source.origins else {})
 
 
-def pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> bytes:
+class NvFatbin(Backend):
+    """nvFatbin, with the options of one fatbin and the architecture of each of its images."""
+
+    # CompilerBackendType is cuda.core's enumeration, which has no member for this library. Keys need only the string.
+    kind = cast(CompilerBackendType, "nvFatbin")
+
+    def __init__(self, packing: Packing, archs: Sequence[Arch]) -> None:
+        self._packing = packing
+        self._archs = archs
+
+    def identity(self) -> Identity:
+        return Identity.of_library("nvfatbin")
+
+    def flags(self, job: Job) -> list[Flag]:
+        """Return every option that changes the fatbin, for a bundle's key. Stored bundles depend on this order."""
+        packing = self._packing
+        words = [*packing.flags, *packing.ptx_flags]
+        command_lines = list(map(packing.command_line, job.sources))
+        if set(command_lines) - {"", " ".join(packing.ptx_flags)}:
+            words += command_lines
+        return [Flag("extra_flags", word) for word in words]
+
+    def run(self, job: Job, options: RunOptions) -> Result:
+        return Result(_pack(job.sources, self._archs, self._packing))
+
+    def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
+        refused = " ".join(self._packing.flags) or "the inputs"
+        if failure.culprit is not None:
+            refused = job.sources[failure.culprit].label
+        return LinkError(
+            f"nvFatbin ({libraries.load('nvfatbin')}) refused {refused}: {failure.name}. "
+            "Check that it is at least as new as the compiler."
+        )
+
+
+def _pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) -> bytes:
     """Return a fatbin with one image for each source, labelled with the architecture at the same index in `archs`.
 
     Raises NativeFailure if nvFatbin refuses a flag or a source.

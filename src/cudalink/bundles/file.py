@@ -294,10 +294,8 @@ def builds_under_older_keys(
         yield [build for build in builds if build.version < entry.TRUSTED_SINCE]
 
 
-def can_be_recorded_again(recorded: Recorded, job: Job | None, manifest: Manifest | None) -> bool:
+def can_be_recorded_again(recorded: Recorded, job: Job, manifest: Manifest | None) -> bool:
     """Return whether a build is sure to be what today's cudalink would build, so that a new recording may keep it."""
-    if job is None:
-        return True
     if entry.is_outdated(recorded.version, job, recorded.result, manifest):
         return False
     if recorded.version >= entry.TRUSTED_SINCE:

@@ -1,8 +1,12 @@
-"""Asking bundles for a request's result, for its own architecture or the nearest, and saying why none had it."""
+"""Search several bundles for a request's result, and explain why none of them has it.
 
-import contextlib
+search.py looks for one key in one bundle. This module turns a request into the keys to look for: its own key, and, if
+the request names no architecture, the keys of the same request for the other architectures that the GPU can run.
+pipeline/from_bundles.py decides whether a match is then used.
+"""
+
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cudalink.arch import Arch, every_arch
@@ -10,18 +14,20 @@ from cudalink.bundles.bundle import Bundle
 from cudalink.bundles.search import Found, Question, Search
 from cudalink.cache import older_releases
 from cudalink.cache.key import asked_of
-from cudalink.errors import ToolchainError
-from cudalink.plans import Plan, Request, Toolchain
-from cudalink.plans.portable import Portable, is_for_any_gpu
-
-
-class Answer(NamedTuple):
-    bundle: Bundle
-    found: Found
+from cudalink.plans import NOTHING_INSTALLED, Plan, Request
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import LinkRequest, is_for_any_gpu
 
 
 class Match(NamedTuple):
-    """What a bundle has for a request, whose `plan` is the one with no toolchain."""
+    """A build that a bundle has.
+
+    Attributes:
+        request: The request that the build answers, which may be for another architecture than was asked for.
+        plan: That request's plan with nothing installed.
+        bundle: The bundle that has the build.
+        found: The build's result, and what limits its use.
+    """
 
     request: Request
     plan: Plan
@@ -30,120 +36,106 @@ class Match(NamedTuple):
 
 
 def find_exact(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
-    """PTX and LTO-IR for the GPU's virtual architecture are the same code as for the GPU's own."""
+    """Find the build of exactly this request. `plan` is the request's plan with nothing installed."""
     if match := _find(bundles, request, plan):
         return match
     if not is_for_any_gpu(request) or request.target == "cubin":
         return None
+    # PTX and LTO-IR are the same code for compute_90 as for sm_90, but they are recorded under different keys.
     virtual = request.for_arch(request.inputs.arch.as_virtual(), request.target)
-    return _find(bundles, virtual, virtual.plan(Toolchain()))
-
-
-def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
-    answer = ask(bundles, _question(request, plan))
-    return answer and Match(request, plan, *answer)
-
-
-def ask(bundles: Sequence[Bundle], question: Question) -> Answer | None:
-    """Return the first bundle's answer. An outdated answer gives way to that of a later bundle."""
-    outdated = None
-    for bundle in bundles:
-        found = bundle._ask(functools.partial(Search.find, question=question))
-        if found and not found.is_outdated:
-            return Answer(bundle, found)
-        if found and outdated is None:
-            outdated = Answer(bundle, found)
-    return outdated
-
-
-def _question(request: Request, plan: Plan) -> Question:
-    asked = asked_of(plan.job, movable=True)
-    nested = asked_of(plan.job)
-    former = older_releases.as_recorded_by_0_2(request)
-    as_in_0_2 = asked_of(former.plan(Toolchain()).job) if former else None
-    return Question(asked, plan.job, None if nested.flags == asked.flags else nested, as_in_0_2)
+    return _find(bundles, virtual, virtual.plan(NOTHING_INSTALLED))
 
 
 def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
-    """The best build that the GPU can run, for a request that names no architecture. It may be PTX for a cubin."""
+    """Find the best build that the GPU can run, for a request that names no architecture. It may be PTX for a cubin."""
     if not is_for_any_gpu(request):
         return None
-    matches = (_find(bundles, other, other.plan(Toolchain())) for other in _stand_ins(request))
-    return next(filter(None, matches), None)
-
-
-def _stand_ins(request: Portable) -> Iterator[Portable]:
-    """The requests whose results the GPU could run, with the best first."""
-    gpu = request.inputs.arch
-    runnable = (arch for arch in every_arch() if arch.runs_on(gpu, machine_code=False))
-    archs = sorted(runnable, key=Arch.order, reverse=True)
-    of_its_family = [arch for arch in archs if arch.runs_on(gpu, machine_code=True)]
-    either_way = [spelled for arch in archs for spelled in (arch, arch.as_virtual())]
-    if request.target == "cubin":
-        yield from (request.for_arch(arch, "cubin") for arch in of_its_family)
-        yield from (request.for_arch(arch, "ptx") for arch in either_way)
-    elif request.target == "ltoir":
-        # The link has to be there too. Its cubin serves the family, and only a virtual architecture has its PTX.
-        in_order = dict.fromkeys([*of_its_family, *map(Arch.as_virtual, archs), *archs])
-        yield from (request.for_arch(arch, "ltoir") for arch in in_order)
-    else:
-        yield from (request.for_arch(arch, "ptx") for arch in either_way)
-
-
-def why_not(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
-    reasons = []
-    for bundle in bundles:
-        reason = _why_not_nearest(bundle, request) or explain([bundle], _question(request, plan))
-        if archs := _recorded_archs(bundle, request):
-            reason += f" (it has this build for {', '.join(map(str, archs))})"
-        reasons.append(reason)
-    return "; ".join(reasons)
-
-
-def _why_not_nearest(bundle: Bundle, request: Request) -> str | None:
-    """Where the bundle has a build that the GPU could run, the architecture is not to blame."""
-    if not is_for_any_gpu(request):
-        return None
-    for other in _stand_ins(request):
-        question = _question(other, other.plan(Toolchain()))
-        if refusal := bundle._ask(functools.partial(Search.why_refused, question=question)):
-            return f"in {bundle!r}, {refusal}"
+    for other in _requests_that_gpu_can_run(request, every_arch()):
+        if match := _find(bundles, other, other.plan(NOTHING_INSTALLED)):
+            return match
     return None
 
 
-def explain(bundles: Sequence[Bundle], question: Question) -> str:
-    why_not = functools.partial(Search.why_not, question=question)
-    return "; ".join(f"in {bundle!r}, {bundle._ask(why_not) or bundle._fault}" for bundle in bundles)
+def explain_miss(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
+    """Return, for each bundle, why it does not serve the request, and the architectures for which it has the build."""
+    question = _question_for(request, plan)
+    reasons = []
+    for bundle in bundles:
+        reason = bundle._ask(functools.partial(_explain_in_one_bundle, request=request, question=question))
+        reasons.append(f"in {bundle!r}, {reason or bundle._fault}")
+    return "; ".join(reasons)
 
 
-def _recorded_archs(bundle: Bundle, request: Request) -> list[Arch]:
-    if not isinstance(request, Portable):
-        return []
-    target = request.target
-    others = [request.for_arch(arch, target) for arch in every_arch()]
-    others += [request.for_arch(arch.as_virtual(), "ptx" if target == "cubin" else target) for arch in every_arch()]
-
-    def recorded(search: Search) -> list[Arch]:
-        return [other.inputs.arch for other in others if search.has(_question(other, other.plan(Toolchain())))]
-
-    return bundle._ask(recorded) or []
-
-
-def count(bundles: Sequence[Bundle], served_by: Bundle | None) -> None:
-    """One build is one lookup in each bundle, up to the one that served it."""
+def count_lookup(bundles: Sequence[Bundle], served_by: Bundle | None) -> None:
+    """Count one build as a hit of the bundle that served it, and as a miss of each bundle before that bundle."""
     for bundle in bundles:
         bundle._count(hit=bundle is served_by)
         if bundle is served_by:
             return
 
 
-@contextlib.contextmanager
-def saying_what_differed(name: str, why_not: Callable[[], str]) -> Iterator[None]:
-    """Where a bundle was meant to answer, why it did not matters more than what is not installed."""
-    try:
-        yield
-    except (ToolchainError, ImportError) as error:
-        if not (reason := why_not()):
-            raise
-        message = f"'{name}' is a miss: {reason}. Record the bundle again.\nIt cannot be built here either: {error}"
-        raise ToolchainError(message, getattr(error, "log", "")) from None
+def _find(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match | None:
+    """Return the first bundle's build of a request. An outdated build gives way to that of a later bundle."""
+    question = _question_for(request, plan)
+    outdated = None
+    for bundle in bundles:
+        found = bundle._ask(functools.partial(Search.find, question=question))
+        if found and not found.is_outdated:
+            return Match(request, plan, bundle, found)
+        if found and outdated is None:
+            outdated = Match(request, plan, bundle, found)
+    return outdated
+
+
+def _question_for(request: Request, plan: Plan) -> Question:
+    """Return what to look for in a bundle: the request's key, and the keys that older releases gave the request."""
+    asked = asked_of(plan.job, movable=True)
+    as_in_format_1 = asked_of(plan.job)
+    former = older_releases.as_recorded_by_0_2(request)
+    as_in_0_2 = asked_of(former.plan(NOTHING_INSTALLED).job) if former else None
+    return Question(asked, plan.job, None if as_in_format_1.flags == asked.flags else as_in_format_1, as_in_0_2)
+
+
+def _requests_that_gpu_can_run(
+    request: CompileRequest | LinkRequest, among: Sequence[Arch]
+) -> Iterator[CompileRequest | LinkRequest]:
+    """Yield the request for each of these architectures whose code the GPU can run, with the best first."""
+    gpu = request.inputs.arch
+    archs = sorted((arch for arch in among if arch.runs_on(gpu, machine_code=False)), key=Arch.order, reverse=True)
+    of_its_family = [arch for arch in archs if arch.runs_on(gpu, machine_code=True)]
+    real_and_virtual = [spelling for arch in archs for spelling in (arch, arch.as_virtual())]
+    if request.target == "cubin":
+        yield from (request.for_arch(arch, "cubin") for arch in of_its_family)
+        yield from (request.for_arch(arch, "ptx") for arch in real_and_virtual)
+    elif request.target == "ltoir":
+        # The bundle must have the link of this LTO-IR too. That link's cubin serves only the GPU's family, and its PTX
+        # was recorded only under a virtual architecture.
+        in_order = dict.fromkeys([*of_its_family, *map(Arch.as_virtual, archs), *archs])
+        yield from (request.for_arch(arch, "ltoir") for arch in in_order)
+    else:
+        yield from (request.for_arch(arch, "ptx") for arch in real_and_virtual)
+
+
+def _explain_in_one_bundle(search: Search, request: Request, question: Question) -> str:
+    """Return why one bundle does not serve the request."""
+    if not isinstance(request, CompileRequest | LinkRequest):
+        return search.why_not(question)
+
+    def question_for(other: Request) -> Question:
+        return _question_for(other, other.plan(NOTHING_INSTALLED))
+
+    # Only the architectures for which the bundle has any build of these sources are worth a plan and a search.
+    archs = search.archs_to_try(question)
+    reason = None
+    if is_for_any_gpu(request):
+        # If the bundle has a build that the GPU could run, the architecture is not the cause. Something refused it.
+        others = _requests_that_gpu_can_run(request, archs)
+        reason = next(filter(None, (search.why_refused(question_for(other)) for other in others)), None)
+    reason = reason or search.why_not(question)
+
+    virtual_target = "ptx" if request.target == "cubin" else request.target
+    same_build = [request.for_arch(arch, request.target) for arch in archs]
+    same_build += [request.for_arch(arch.as_virtual(), virtual_target) for arch in archs]
+    if recorded := [str(other.inputs.arch) for other in same_build if search.has(question_for(other))]:
+        reason += f" (it has this build for {', '.join(recorded)})"
+    return reason

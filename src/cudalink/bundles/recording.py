@@ -102,7 +102,7 @@ def is_empty(spool: str) -> bool:
 
 
 def record(
-    asked: Asked, job: Job | None, result: Result, builds: Sequence[str], more_names: dict[bytes, bytes] | None = None
+    asked: Asked, job: Job, result: Result, builds: Sequence[str], more_names: dict[bytes, bytes] | None = None
 ) -> Result:
     """Write a build to every active spool, and return the result that the caller has to use from now on.
 
@@ -110,7 +110,7 @@ def record(
 
     Args:
         asked: What was asked for, which gives the key.
-        job: The job that gave the result, or None for a fatbin.
+        job: The job that gave the result.
         result: The result, with the manifest of the headers that it read.
         builds: The build IDs of the native libraries that made the result.
         more_names: Further name expressions that the same code answers, each with its lowered name.
@@ -126,7 +126,7 @@ def record(
 
     # Paths are stored relative to the job's folders, so that the build is also served where those have moved.
     users_headers = among_toolkit = Manifest({}, {})
-    if job is not None and job.sources[0].kind == "c++":
+    if job.sources[0].kind == "c++":
         roots = Roots(job)
         users_headers = roots.shorten(manifest, users_only=True)
         among_toolkit = search.users_headers_among_toolkit(job, manifest)

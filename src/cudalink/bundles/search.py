@@ -16,11 +16,12 @@ question with the recorded builds of the same sources, and names what differs.
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
 from cudalink import bundles
-from cudalink.arch import Release, dotted
+from cudalink.arch import Arch, Release, dotted, every_arch
 from cudalink.backends.base import Job, Result
 from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import BundleIndex, Recorded, builds_with_key, key_of_input, keys_of_instances, read_recorded
@@ -41,14 +42,14 @@ class Question(NamedTuple):
 
     Attributes:
         asked: What the build is asked for, with no toolchain and no absolute path. Its digest is the key.
-        job: The job, which says where the user's headers are on this machine. It is None for a fatbin.
+        job: The job, which says where the user's headers are on this machine.
         as_in_format_1: The same request as bundles of format 1 keyed it, if that differs. Those keys also said how
             the include folders were nested.
         as_in_0_2: The same request as cudalink 0.2.0 keyed it, if that differs. It used other flags for some requests.
     """
 
     asked: Asked
-    job: Job | None = None
+    job: Job
     as_in_format_1: Asked | None = None
     as_in_0_2: Asked | None = None
 
@@ -115,6 +116,20 @@ class Search:
         family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MAX_BUILDS_READ)
         return misses.difference(wanted, (read_recorded(self._file, row).note for row in family))
 
+    def archs_to_try(self, question: Question) -> Sequence[Arch]:
+        """Return the architectures for which the bundle may have a build of the question's sources.
+
+        They are read from the flags of those builds. If there are too many builds to read, every architecture is
+        returned.
+        """
+        family = self._index.with_family(bytes.fromhex(misses.family_of(question.asked.sources)))
+        rows = list(itertools.islice(family, _MAX_BUILDS_READ + 1))
+        if len(rows) > _MAX_BUILDS_READ:
+            return every_arch()
+        flags = " ".join(fact for row in rows for fact in read_recorded(self._file, row).note.facts)
+        numbers = set(map(int, re.findall(r"(?:sm|compute)_(\d+)", flags)))
+        return [arch for arch in every_arch() if arch.number in numbers]
+
     def _candidates(self, question: Question) -> Iterator[list[Recorded]]:
         """Yield the builds that were recorded for the question, in one group for each key, with the best key first.
 
@@ -161,7 +176,7 @@ class Search:
         """Return the build as this machine would get it, or else a clause that says why this machine cannot use it."""
         job = question.job
         result = recorded.result
-        if job is not None and job.sources[0].kind == "c++":
+        if job.sources[0].kind == "c++":
             roots = Roots(job)
             manifest, changed = roots.check(recorded.value.manifest, self._digests)
             changed = changed or _changed_header_among_toolkit(job, Manifest.unpack(recorded.value.among_toolkit))
@@ -174,7 +189,7 @@ class Search:
         installed = driver.version()
         if installed and not self._driver_can_run(recorded, needs, installed):
             return f"its code is from CUDA {dotted(needs)}, which this driver, for CUDA {dotted(installed)}, cannot run"
-        is_outdated = job is not None and entry.is_outdated(recorded.version, job, result, result.manifest)
+        is_outdated = entry.is_outdated(recorded.version, job, result, result.manifest)
         return Found(result, needs, self._is_too_new(recorded, needs), is_outdated)
 
     def _driver_can_run(self, recorded: Recorded, needs: Release, installed: Release) -> bool:

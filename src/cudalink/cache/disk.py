@@ -39,8 +39,6 @@ _HEADER_SIZE = len(_MAGIC) + 4
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _UTIME_TAKES_DESCRIPTOR = os.utime in os.supports_fd
 _SMALL_FILE = 1 << 16
-# Checking a directory's permissions costs as much as reading an entry, so reads repeat the check only this often.
-_SAFETY_CHECK_NANOSECONDS = 10**9
 
 
 class FileStreamProgramCache(ProgramCacheResource):
@@ -90,7 +88,6 @@ class FileStreamProgramCache(ProgramCacheResource):
         self._path = absolute_path(path)
         self._shared = is_shared_by_default() if shared is None else shared
         self._unchecked_layout = Layout(os.path.join(self._path, FOLDER), self._shared)
-        self._found_safe_at = 0
         # A failure here is left for the first write to report, because reading may still work.
         with contextlib.suppress(OSError):
             self._layout.make_folder(self._layout.root)
@@ -105,14 +102,8 @@ class FileStreamProgramCache(ProgramCacheResource):
         return functools.partial(FileStreamProgramCache, self._path, max_size_bytes=self._cap, shared=self._shared), ()
 
     def __getitem__(self, key: bytes | str) -> bytes:
-        now = time.time_ns()
-        if not 0 <= now - self._found_safe_at < _SAFETY_CHECK_NANOSECONDS:
-            # A folder that is missing is not safe for long, because another user may be able to create it.
-            exists = os.path.isdir(self._unchecked_layout.root)
-            self._require_safe_directory()
-            self._found_safe_at = now if exists else 0
         name = _file_name_of(key)
-        return self._finish_getitem(key, _read_value(self._unchecked_layout.file(name), name, now))
+        return self._finish_getitem(key, _read_value(self._layout.file(name), name, time.time_ns()))
 
     def __setitem__(self, key: bytes | str, value: Value) -> None:
         name = _file_name_of(key)
@@ -160,14 +151,11 @@ class FileStreamProgramCache(ProgramCacheResource):
         with contextlib.suppress(OSError):
             self._layout.write(self._layout.notes(bucket), notes)
 
-    def _require_safe_directory(self) -> None:
-        if fault := why_unsafe(self._path, shared=self._shared):
-            raise PermissionError(fault)
-
     @property
     def _layout(self) -> Layout:
         """Return the layout of the cache's files, or raise if the directory is unsafe."""
-        self._require_safe_directory()
+        if fault := why_unsafe(self._path, shared=self._shared):
+            raise PermissionError(fault)
         return self._unchecked_layout
 
     @property

@@ -27,6 +27,7 @@ from cudalink.formats.source import Origin
 from cudalink.nvcc import is_standard_header
 from cudalink.plans import Request, inherit
 from cudalink.plans.compile import CompileRequest
+from cudalink.plans.fatbin import FatbinRequest
 from cudalink.plans.link import LinkRequest
 from cudalink.toolchain import process
 from cudalink.typing import CompilerBackendType
@@ -49,11 +50,19 @@ def as_recorded_by_0_2(request: Request) -> Request | None:
         return _without_inherited_ptxas_options(request)
     if isinstance(request, CompileRequest):
         return _without_newer_options(request)
+    if isinstance(request, FatbinRequest) and request.packing.ptx_flags:
+        # 0.2.0 stored no flags with PTX.
+        return _without_recorded_options(request)._replace(packing=request.packing._replace(ptx_flags=()))
     return None
 
 
 def as_recorded_by_0_3(request: Request) -> Request | None:
-    """Return the link as 0.3.0 ran it, if that differs: without the options that its inputs' fatbins record."""
+    """Return the request that a bundle of 0.3.0 has in place of this request, or None if they are the same.
+
+    0.3.0 did not record the options of a compile in a fatbin, and its links ignored the options that a fatbin records.
+    """
+    if isinstance(request, FatbinRequest):
+        return _without_recorded_options(request)
     if not isinstance(request, LinkRequest):
         return None
     sources = []
@@ -102,6 +111,11 @@ def log_with_remarks(job: Job, result: Result) -> str:
     from cudalink.nvcc import remarks
 
     return remarks.added_to(result, job).log
+
+
+def _without_recorded_options(request: FatbinRequest) -> FatbinRequest:
+    """Return the request for a fatbin that does not record how its images were compiled."""
+    return request._replace(sources=tuple(source._replace(origins=()) for source in request.sources))
 
 
 def _without_newer_options(request: CompileRequest) -> CompileRequest | None:

@@ -39,7 +39,7 @@ from cudalink.object_code import ObjectCode, content, read_sources
 from cudalink.options.table import rows_of
 from cudalink.pipeline.caches import Caches, from_environment
 from cudalink.plans.compile import language_of
-from cudalink.program import Program, ProgramOptions
+from cudalink.program import Program, ProgramOptions, recipe_of
 from cudalink.toolchain import driver, libraries, toolkit, wheels
 
 # What -isystem means besides a search, since NVRTC has no such flag: headers that -MMD omits, and that never warn.
@@ -437,7 +437,7 @@ def _save_source(path: str | None, orders: list[Order]) -> None:
         return
     texts: list[str] = []
     for order in orders:
-        if order.program._kind == "c++":
+        if recipe_of(order.program).language == "c++":
             for name, text in order.program.compiled_text(order.name_expressions).items():
                 texts.append(f"\n// ==> {name} <==\n{text}" if texts else text)
     write_whole(path, encode("".join(texts)))

@@ -14,10 +14,8 @@ from cudalink.arch import Release, dotted
 from cudalink.backends import diagnostics, nvfatbin, nvrtc, nvvm
 from cudalink.cache import disk
 from cudalink.errors import CUDAError
+from cudalink.linker import choose_linker, why_not_nvjitlink
 from cudalink.pch import automatic
-from cudalink.pipeline.installed import read_override
-from cudalink.plans import Linkers
-from cudalink.plans.route import choose_route, why_not_nvjitlink
 from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
 
 # What `doctor` finds installed.
@@ -219,7 +217,7 @@ def _linker_problems(parts: dict[str, Part]) -> Iterator[Problem]:
         problem = "No nvJitLink of 12.3 or newer, so there is no LTO, and no linking without a GPU."
         yield Problem(problem, _fix(probe.upgrade_command(), _conda_linker(probe.OLDEST_USABLE)))
         return
-    driver_major = Linkers(linker, parts["driver"].release).driver_major
+    driver_major = parts["driver"].release[0] if parts["driver"].release else None
     if obstacle := why_not_nvjitlink(driver_major, linker):
         yield Problem(f"nvJitLink is not used: {obstacle}.", f"Upgrade the driver, or: {_move_to(12)}")
     for compiler in (parts["nvrtc"], parts["nvvm"]):
@@ -306,9 +304,8 @@ class _Pch(NamedTuple):
 
 def _choose(parts: dict[str, Part], *, lto: bool) -> _Choice:
     try:
-        linkers = Linkers(parts["nvjitlink"].release, parts["driver"].release, read_override())
-        route = choose_route(linkers, lto_requested=lto)
-    except CUDAError as error:
+        route = choose_linker(lto_requested=lto)
+    except (CUDAError, ImportError) as error:
         return _Choice(None, str(error))
     if route.backend.needs_gpu and not parts["gpu"].found:
         return _Choice(route.backend.kind, f"{route.reason}; with no GPU, such a link will fail")

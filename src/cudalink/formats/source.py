@@ -1,15 +1,28 @@
-"""One input of a build, and questions about the inputs of a link."""
+"""`Source`, which is one input of a build, and what an input of a link remembers about how it was built.
+
+A link has to know more about its inputs than their bytes say. An ObjectCode therefore carries `Origin`s and
+`LaunchFacts`, which become part of its Source when it is linked.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blame, blaming
 from cudalink.formats.image import Damaged, Prototype, Symbols, Unit, archs_of, images_of
 
+if TYPE_CHECKING:
+    from cudalink.plans import ServedCode
+
 
 class Origin(NamedTuple):
-    """How one image was built: its exact architecture, and the options that travel to a link."""
+    """How one image was built.
+
+    Attributes:
+        kind: The image's format, such as "ltoir".
+        arch: Its exact architecture, with the suffix that the bytes may lack.
+        options: The options of its compile that a link has to repeat, such as ``fma``. See plans/inherit.py.
+    """
 
     kind: str
     arch: Arch
@@ -51,11 +64,18 @@ def joined_facts(several: Iterable[LaunchFacts]) -> LaunchFacts:
 
 
 class Source(NamedTuple):
-    """`kind` is an ObjectCode format, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
+    """One input of a build. A compile's inputs have only the first three fields.
 
-    The input of a link also has a `label`, which is how messages name it, and its translation `units`.
-    `kernels` is what its compiler knew of code whose symbols cannot be read back, and `origins` is what it
-    remembers of its build. Its `facts` are for launching its kernels.
+    Attributes:
+        name: The name that the native library is given.
+        kind: The format of an ObjectCode, or "c++", "header", "nvvm", or "lazy" for NVVM IR that is linked as needed.
+        data: The text or the code.
+        label: How messages name the input.
+        units: Its translation units. A static library has one for each member.
+        kernels: Its kernels, if its symbols cannot be read from its bytes and its compiler knew them.
+        origins: How its images were built.
+        facts: What a launch of its kernels has to know.
+        served: Where the code came from, if it came from a bundle.
     """
 
     name: str
@@ -66,32 +86,36 @@ class Source(NamedTuple):
     kernels: tuple[str, ...] | None = None
     origins: tuple[Origin, ...] = ()
     facts: LaunchFacts = LaunchFacts()
+    served: "ServedCode | None" = None
 
 
 class Part(NamedTuple):
-    """A translation unit, with the input that holds it."""
+    """One translation unit of a link, with the input that holds it."""
 
     source: Source
     unit: Unit
 
     @property
     def label(self) -> str:
+        """How messages name the unit."""
         if self.unit.member:
             return f"{self.source.label} (member {self.unit.member})"
         return self.source.label
 
     def symbols(self, arch: Arch) -> Symbols | None:
+        """Return the symbols that the unit defines and needs, or None if they cannot be read."""
         try:
             return self.unit.readable(arch).symbols
         except Damaged as damage:
             raise blame(self.label, damage) from None
 
     def prototype(self, name: str, arch: Arch) -> Prototype | None:
+        """Return the type that the unit gives a function, or None if that cannot be read."""
         with blaming(self.label):
             return self.unit.readable(arch).prototype(name)
 
     def kind_linked(self, arch: Arch, *, lto: bool) -> str | None:
-        """Which kind of image the linker takes from it, if that is known."""
+        """Return the kind of image that the linker takes from the unit, or None if that is not known."""
         if self.source.kind in ("cubin", "ptx", "ltoir"):
             return self.source.kind
         image = self.unit.pick(arch, lto=lto)
@@ -106,7 +130,7 @@ class Part(NamedTuple):
         return origins
 
     def is_dropped(self, arch: Arch, *, lto: bool) -> bool:
-        """Whether the linker leaves it out, because it is not relocatable."""
+        """Return whether the linker would silently leave the unit out, because it is not relocatable."""
         if self.unit.whole_program:
             return True
         image = self.unit.pick(arch, lto=lto)
@@ -116,7 +140,7 @@ class Part(NamedTuple):
             raise blame(self.label, damage) from None
 
     def wrong_arch(self, arch: Arch) -> str | None:
-        """What to tell the user if none of its images can be linked for `arch`."""
+        """Return the error message if none of the unit's images can be linked for `arch`, and else None."""
         images = self.unit.images
         if self.unit.pick(arch, lto=True) or not all(image.arch for image in images):
             return None
@@ -128,6 +152,7 @@ class Part(NamedTuple):
 
 
 def parts_of(sources: Sequence[Source]) -> Iterator[Part]:
+    """Yield every translation unit of a link's inputs."""
     for source in sources:
         for unit in source.units:
             yield Part(source, unit)
@@ -140,11 +165,12 @@ def about_wrong_gpu(source: Source, which: str, gpu: Arch) -> str:
 
 
 def labels_of(sources: Sequence[Source]) -> str:
+    """Return the names of the inputs, as a list for a message."""
     return ", ".join(source.label for source in sources)
 
 
 def restore_suffixes(units: Sequence[Unit], origins: Sequence[Origin]) -> None:
-    """The header of LTO-IR does not record the suffix "f", so it is taken from what the code remembers."""
+    """Give images of LTO-IR the suffix "f" where their origins have it. The header of LTO-IR does not record it."""
     for origin in origins:
         if origin.kind == "ltoir" and origin.arch.suffix == "f":
             images = {image.arch: image for image in images_of(units) if image.kind == "ltoir"}

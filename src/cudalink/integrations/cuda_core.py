@@ -35,5 +35,5 @@ def _swaps() -> list[Swap]:
     version = getattr(core, "__version__", "older")
     if not version.startswith(_KNOWN_SERIES):
         raise Obstacle(f"cudalink can patch cuda-core {_KNOWN_SERIES}x, and this is {version}")
-    ours = patching.make(_patch.count)
+    ours = patching.make(_patch)
     return [Swap(core.Program, ours.program), Swap(core.Linker, ours.linker)]

@@ -14,6 +14,7 @@ from cudalink.cache.disk import default_directory
 from cudalink.errors import CompileError, InputError
 from cudalink.formats.source import Source
 from cudalink.integrations.patching import Obstacle, Patch, Swap
+from cudalink.linker import INSTALLED
 from cudalink.options.program import DEFAULT_NAME, read_settings
 from cudalink.options.settings import Settings
 from cudalink.pipeline import build
@@ -21,10 +22,10 @@ from cudalink.pipeline.caches import Caches, default_caches, is_default_off, res
 from cudalink.plans.compile import (
     CompileInputs,
     CompileRequest,
+    compile_request,
     may_read_headers,
     read_companions,
     read_source,
-    request_for,
 )
 from cudalink.toolchain import driver
 
@@ -123,7 +124,7 @@ def _program_class(compiler: Any, own_headers: str) -> type:
                 # CuPy then gives a name with no folder, with which headers are found in the working directory.
                 main = read_source(self.src, DEFAULT_NAME if in_memory else _NAME, "c++")
                 inputs = _inputs(main, self._headers, options, own_headers)
-                request = request_for(inputs, _TARGETS[self.method], self.name_expressions, None)
+                request = compile_request(inputs, _TARGETS[self.method], self.name_expressions, None)
                 # These sources were written for NVRTC, so remarks on how nvcc differs stay in the log, with no warning.
                 result = _build(request.without_warnings(), _caches(in_memory))
             except (CompileError, InputError) as error:
@@ -181,5 +182,5 @@ def _build(request: CompileRequest, caches: Caches) -> Result:
         # The program will ask for the same suffix on the recorded GPU, and cannot run there if that GPU has none.
         recorded = request.inputs.arch._replace(number=driver.resolve_arch(None).number)
         if recorded != request.inputs.arch and (not recorded.suffix or recorded.as_real() in every_arch()):
-            build(request.for_arch(recorded, request.target), caches)
-    return build(request, caches).result
+            build(request.for_arch(recorded, request.target), INSTALLED, caches)
+    return build(request, INSTALLED, caches).result

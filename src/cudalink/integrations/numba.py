@@ -11,7 +11,7 @@ from cudalink.backends.nvvm import Nvvm
 from cudalink.formats.source import Source
 from cudalink.integrations import patching
 from cudalink.integrations.patching import Obstacle, Patch, Swap
-from cudalink.linker import Linker
+from cudalink.linker import INSTALLED, Linker
 from cudalink.options.program import ProgramOptions
 from cudalink.options.settings import Flag, Settings
 from cudalink.pipeline import build
@@ -68,7 +68,7 @@ def _swaps() -> list[Swap]:
     # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
     for library in ("nvrtc", "nvvm"):
         libraries.try_load(library)
-    ours = patching.make(_patch.count)
+    ours = patching.make(_patch)
     return [
         Swap(theirs["Linker"], ours.linker),
         Swap(theirs["Program"], ours.program),
@@ -133,6 +133,10 @@ class _NvvmRequest(NamedTuple):
 
     job: Job
 
+    @property
+    def target(self) -> str:
+        return self.job.target
+
     def plan(self, toolchain: Toolchain) -> Plan:
         return Plan(self.job)
 
@@ -172,7 +176,9 @@ def _compilation_unit(nvvm: Any) -> type:
         def compile(self) -> bytes:
             _patch.count("nvvm")
             request = _NvvmRequest(_nvvm_job(list(self.options), self._sources))
-            result = build(request, resolve_caches(None)).result
+            built = build(request, INSTALLED, resolve_caches(None))
+            result = built.result
+            _patch.remember_origin(result.code, built.served)
             self.log = result.log
             if result.log:
                 warnings.warn(result.log, nvvm.NvvmWarning, stacklevel=2)

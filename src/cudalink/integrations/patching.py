@@ -10,9 +10,13 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from cudalink import object_code
 from cudalink.errors import CUDAError, InputError, LinkError, NVRTCError, catchable_as, warn
 from cudalink.linker import Linker as OurLinker
+from cudalink.object_code import ObjectCode
+from cudalink.plans import ServedCode
 from cudalink.program import Program as OurProgram
+from cudalink.program import recipe_of
 
 # Putting our objects in the place of another package's, and taking them out again.
 
@@ -38,6 +42,7 @@ class Patch:
         self._lock = threading.Lock()
         self._swaps: list[Swap] = []
         self._counts = collections.Counter(dict.fromkeys(steps, 0))
+        self._served: dict[bytes, ServedCode] = {}
 
     def install(self, plan: Callable[[], list[Swap]]) -> bool:
         with self._lock:
@@ -56,6 +61,7 @@ class Patch:
         with self._lock:
             self._rebind([Swap(swap.ours, swap.theirs, swap.owner) for swap in self._swaps])
             self._swaps = []
+            self._served = {}
 
     def count(self, step: str) -> None:
         with self._lock:
@@ -63,6 +69,27 @@ class Patch:
 
     def counters(self) -> dict[str, int]:
         return dict(self._counts)
+
+    def remember_origin(self, code: bytes, served: ServedCode | None) -> None:
+        """Note that code which is handed to the package came from a bundle, if it did.
+
+        An ObjectCode carries that fact to its link. The package keeps only the bytes, or even a text decoded from them,
+        so `with_origin` has to recognise the code when the package brings it back.
+        """
+        if served is not None:
+            self._served[code.rstrip(b"\0")] = served
+
+    def with_origin(self, their_code: Any) -> ObjectCode:
+        """Return the package's input of a link as an ObjectCode, which knows again whether it came from a bundle."""
+        code = object_code.coerce(their_code)
+        if self._served and (served := self._served.get(object_code.content(code).rstrip(b"\0"))):
+            return object_code.changed(code, served=served)
+        return code
+
+    def hand_over(self, code: ObjectCode) -> Any:
+        """Return a result as an ObjectCode of cuda.core, which is what the package expects."""
+        self.remember_origin(code.code, object_code.served_code_of(code))
+        return code.to_cuda_core()
 
     def _rebind(self, swaps: list[Swap]) -> None:
         for swap in swaps:
@@ -125,8 +152,8 @@ def _class_of_cuda_core(name: str) -> object:
     return getattr(current, "_original", current)
 
 
-def make(count: Callable[[str], None]) -> StandIns:
-    """`count` is told of each "nvrtc", "nvvm" and "link" step."""
+def make(patch: Patch) -> StandIns:
+    """Return the classes that replace cuda.core's Program and Linker. They count their steps in `patch`."""
 
     class Program(OurProgram, metaclass=_AlsoTheirs):
         __doc__ = OurProgram.__doc__
@@ -138,13 +165,12 @@ def make(count: Callable[[str], None]) -> StandIns:
                 code = "//"
             with _catchable(is_link=str(code_type).lower() == "ptx"):
                 super().__init__(code, code_type, options, **keywords)
-            if self._linker is not None:
-                self._linker._expects_a_kernel = False
 
         def compile(self, *arguments: Any, **keywords: Any) -> Any:
-            count(_STEP_OF_LANGUAGE[self._kind])
-            with _catchable(is_link=self._kind == "ptx"):
-                return super().compile(*arguments, **keywords).to_cuda_core()
+            language = recipe_of(self).language
+            patch.count(_STEP_OF_LANGUAGE[language])
+            with _catchable(is_link=language == "ptx"):
+                return patch.hand_over(super().compile(*arguments, **keywords))
 
         @property
         def backend(self) -> Any:
@@ -162,12 +188,12 @@ def make(count: Callable[[str], None]) -> StandIns:
 
         def __init__(self, *object_codes: Any, **keywords: Any) -> None:
             with _catchable(is_link=True):
-                super().__init__(*object_codes, **keywords)
+                super().__init__(*map(patch.with_origin, object_codes), **keywords)
 
         def link(self, *arguments: Any, **keywords: Any) -> Any:
-            count("link")
+            patch.count("link")
             with _catchable(is_link=True):
-                return super().link(*arguments, **keywords).to_cuda_core()
+                return patch.hand_over(super().link(*arguments, **keywords))
 
         @classmethod
         def which_backend(cls) -> Any:
@@ -177,4 +203,5 @@ def make(count: Callable[[str], None]) -> StandIns:
         def backend(self) -> Any:
             return _their_member("CompilerBackendType", super().backend)
 
+    Program._linker_class = Linker
     return StandIns(Program, Linker)

@@ -29,7 +29,7 @@ from cudalink.kernel.signature import Description, describe, find_symbol
 from cudalink.kernel.variables import bytes_of, check_value, must_be_written
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline.caches import Caches
-from cudalink.program import Program
+from cudalink.program import Program, recipe_of
 from cudalink.toolchain import driver
 
 
@@ -56,7 +56,7 @@ class Builds:
         self._by_device: dict[int, KernelBuild] = {}
         self._lock = threading.Lock()
         if isinstance(code, Program):
-            self._compiler = KernelCompiler(code, caches)
+            self._compiler = KernelCompiler(recipe_of(code), caches)
             # The kernel's own compile gives its signature. The kernel runs in the earliest compile that contains it,
             # so that Kernels share variables.
             self._compilation, self.code = Compilations.of(code).add_kernel(self._compiler, name, caches)

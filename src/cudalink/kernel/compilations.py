@@ -14,12 +14,13 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends import diagnostics, nvrtc
+from cudalink.backends.base import RunOptions
 from cudalink.cpp.manifest import NO_LIST, Manifest
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names
@@ -27,12 +28,13 @@ from cudalink.formats.variables import Variable, stable_name
 from cudalink.kernel.loading import Loader, Module
 from cudalink.kernel.signature import find_symbol
 from cudalink.kernel.variables import SharedVariables, listed
+from cudalink.linker import INSTALLED
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline import build
-from cudalink.pipeline.caches import CacheArgument, Caches
-from cudalink.plans.compile import request_for
-from cudalink.program import Program
-from cudalink.typing import CompilerBackendType
+from cudalink.pipeline.caches import Caches
+from cudalink.plans import Built
+from cudalink.plans.compile import CompileInputs, compile_request
+from cudalink.program import Program, Recipe, finish_compile, note_pch_status, recipe_of
 
 if TYPE_CHECKING:
     from cudalink.formats.variables import VariableUses
@@ -51,37 +53,38 @@ _ADVICE = {
 
 
 class KernelCompiler:
-    """Compiles a Program for a Kernel. It works on its own copy of the Program, so the user may close the original.
+    """Compiles a Program for a Kernel. It keeps only the Program's recipe, so the user may close the Program.
 
-    With a `gpu`, it compiles for that kind of GPU in place of the Program's architecture.
+    Attributes:
+        texts: The C++ that the Program has in memory.
+        is_for_any_gpu: Whether the Program names no architecture, so that it may be compiled for another GPU.
+        manifest: The headers that the latest compile read.
     """
 
-    def __init__(self, program: Program, caches: Caches, gpu: Arch | None = None) -> None:
-        self._program = program._copy_for_kernel(gpu)
+    def __init__(self, recipe: Recipe, caches: Caches) -> None:
+        self._recipe = recipe
         self._caches = caches
-        self.texts = program._texts()
-        self.is_for_any_gpu = "arch" not in program._settings.fields
-
-    @property
-    def manifest(self) -> Manifest:
-        """Return the headers that the latest compile read."""
-        return self._program._manifest or Manifest({}, {})
+        self.texts = recipe.cpp_texts()
+        self.is_for_any_gpu = "arch" not in recipe.settings.fields
+        self.manifest = Manifest({}, {})
+        self._latest: Built | None = None
 
     def for_gpu(self, gpu: Arch) -> KernelCompiler:
         """Return a compiler of the same source and options for another kind of GPU."""
-        return KernelCompiler(self._program, self._caches, gpu)
+        return KernelCompiler(self._recipe.for_gpu(gpu), self._caches)
 
-    def report_pch_status(self, original: Program) -> None:
+    def report_pch_status(self, program: Program) -> None:
         """Give the user's Program the `pch_status` of the latest compile, as if that Program had compiled."""
-        original._pch_status = self._program.pch_status
+        if self._latest is not None:
+            note_pch_status(program, self._latest)
 
     def compile(self, name: str) -> ObjectCode:
         """Compile for a kernel's name. If the source calls the device runtime, the result is relocatable."""
-        program = self._program
-        if program._inputs is None or "relocatable_device_code" in program._settings.values:
-            return compile_for(program, name, self._caches)
+        recipe = self._recipe
+        if recipe.language == "ptx" or "relocatable_device_code" in recipe.settings.values:
+            return self._compile_for(name)
         try:
-            return compile_for(program, name, self._caches)
+            return self._compile_for(name)
         except NVRTCError as error:
             if not re.search(_NEEDS_DEVICE_RUNTIME, error.log):
                 raise
@@ -94,75 +97,78 @@ class KernelCompiler:
 
     def compile_ptx(self, name: str) -> bytes | None:
         """Return PTX that has the kernel, or None if neither a cache nor the compiler can give such PTX."""
-        inputs = self._program._inputs
-        if inputs is None:
+        inputs = self._recipe.inputs
+        if not isinstance(inputs, CompileInputs):
             return None
         inputs = inputs._replace(settings=inputs.settings.without("link_time_optimization"))
         # A symbol, or a name that lacks its namespaces, is not a valid name expression.
         for expressions in ((name,), ()):
             with contextlib.suppress(CUDAError):
                 # The PTX is never loaded, so the driver's version does not matter.
-                request = request_for(inputs, "ptx", expressions, driver=None)
-                return build(request.without_warnings(), self._caches).result.code
+                request = compile_request(inputs, "ptx", expressions, driver=None)
+                return build(request.without_warnings(), INSTALLED, self._caches).result.code
         return None
 
     def _compile_relocatable(self, name: str) -> ObjectCode:
-        self._program._make_relocatable()
+        self._recipe = self._recipe.with_settings(self._recipe.settings.with_fields(relocatable_device_code=True))
         return self.compile(name)
 
+    def _build(self, expressions: Sequence[str] = ()) -> ObjectCode:
+        """Compile the Program with these name expressions, and note the headers that it read."""
+        request = self._recipe.request(self._recipe.target_to_run(), expressions)
+        self._latest = build(request, INSTALLED, self._caches, RunOptions(list_headers=True))
+        self.manifest = self._latest.result.manifest or self.manifest
+        return finish_compile(request, self._latest)
 
-def compile_for(program: Program, name: str, cache: CacheArgument) -> ObjectCode:
-    """Compile a program for one kernel.
+    def _compile_for(self, name: str) -> ObjectCode:
+        """Compile for one kernel, and ask for its signature.
 
-    The types of the kernel's parameters are in the result's `symbol_mapping`, so caches, bundles and pickles keep them.
-    """
-    target = program._target_to_run()
-    if program.backend != CompilerBackendType.NVRTC or name.startswith("_Z"):
-        return program.compile(target, cache=cache)
-    expressions = [name] if program._settings.get("std") == "c++03" else [name, nvrtc.expression_for(name)]
-    try:
-        return program.compile(target, expressions, cache=cache)
-    except NVRTCError as error:
-        errors = diagnostics.errors_in(error.log)
-        if not errors or any(found.file != _NAME_MAP for found in errors):
+        The signature is in the result's `symbol_mapping`, so caches, bundles and pickles keep it.
+        """
+        if self._recipe.language != "c++" or name.startswith("_Z"):
+            return self._build()
+        expressions = [name] if self._recipe.settings.get("std") == "c++03" else [name, nvrtc.expression_for(name)]
+        try:
+            return self._build(expressions)
+        except NVRTCError as error:
+            errors = diagnostics.errors_in(error.log)
+            if not errors or any(found.file != _NAME_MAP for found in errors):
+                raise
+            problem = errors[0].message
+        except ToolchainError:
+            if code := self._recorded_plainly(name):
+                return code
             raise
-        problem = errors[0].message
-    except ToolchainError:
-        if code := _recorded_plainly(program, name, cache):
+        return self._compile_plainly(name, problem)
+
+    def _recorded_plainly(self, name: str) -> ObjectCode | None:
+        """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters."""
+        with contextlib.suppress(ToolchainError):
+            code = self._build()
+            symbols = names.symbols_named(name, code.info.kernels or (), {})
+            if len(symbols) == 1 and symbols[0].startswith("_Z"):
+                return code
+        return None
+
+    def _compile_plainly(self, name: str, problem: str) -> ObjectCode:
+        """Compile for a name that C++ refuses. Warn if exactly one kernel has the name, and otherwise raise."""
+        code = None
+        # Without its host code, a file of templates has no kernel, which is an error.
+        with contextlib.suppress(CompileError):
+            code = self._build()
+        kernels = (code.info.kernels if code else None) or ()
+        symbols = names.symbols_named(name, kernels, {})
+        if code is not None and len(symbols) == 1:
+            warn(
+                f"C++ does not take '{name}' for a kernel ({problem}), which costs a compile each time. "
+                f"Write its namespaces, or if it is overloaded, ask for its symbol: {names.quoted(symbols[0])}."
+            )
             return code
-        raise
-    return _compile_plainly(program, name, problem, cache)
-
-
-def _recorded_plainly(program: Program, name: str, cache: CacheArgument) -> ObjectCode | None:
-    """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters."""
-    with contextlib.suppress(ToolchainError):
-        code = program.compile(program._target_to_run(), cache=cache)
-        symbols = names.symbols_named(name, code.info.kernels or (), {})
-        if len(symbols) == 1 and symbols[0].startswith("_Z"):
-            return code
-    return None
-
-
-def _compile_plainly(program: Program, name: str, problem: str, cache: CacheArgument) -> ObjectCode:
-    """Compile for a name that C++ refuses. Warn if exactly one kernel has the name, and otherwise raise."""
-    code = None
-    # Without its host code, a file of templates has no kernel, which is an error.
-    with contextlib.suppress(CompileError):
-        code = program.compile(program._target_to_run(), cache=cache)
-    kernels = (code.info.kernels if code else None) or ()
-    symbols = names.symbols_named(name, kernels, {})
-    if code is not None and len(symbols) == 1:
-        warn(
-            f"C++ does not take '{name}' for a kernel ({problem}), which costs a compile each time. "
-            f"Write its namespaces, or if it is overloaded, ask for its symbol: {names.quoted(symbols[0])}."
-        )
-        return code
-    sentences = [f"'{name}' does not name a kernel of '{program._name}': {problem}."]
-    if kernels:
-        sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
-    sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _IN_FULL))
-    raise InputError(" ".join(sentences))
+        sentences = [f"'{name}' does not name a kernel of '{self._recipe.name}': {problem}."]
+        if kernels:
+            sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
+        sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _IN_FULL))
+        raise InputError(" ".join(sentences))
 
 
 # Detecting Kernels that are meant to share a variable, but would each get a copy in a module of their own.
@@ -324,6 +330,8 @@ class Compilations:
     @staticmethod
     def of(owner: Program | ObjectCode) -> Compilations:
         """Return the compilations of a Program or an ObjectCode."""
+        if isinstance(owner, Program):
+            return cast(Compilations, recipe_of(owner).shared_by_kernels.setdefault("compilations", Compilations()))
         with _creation_lock:
             if owner._compilations is None:
                 owner._compilations = Compilations()
@@ -362,7 +370,7 @@ class Compilations:
             self._by_bytes[chosen.code.code] = chosen
         if chosen.code.code == code.code:
             return chosen, code
-        return chosen, object_code.with_names(chosen.code, {**code.symbol_mapping, name: os.fsencode(symbol)})
+        return chosen, object_code.changed(chosen.code, names={**code.symbol_mapping, name: os.fsencode(symbol)})
 
     def _with_same_headers(self, manifest: Manifest) -> list[Compilation]:
         """Return the compilations that are not known to have read another version of a header in the manifest."""

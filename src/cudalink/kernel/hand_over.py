@@ -14,10 +14,10 @@ from cudalink.errors import CUDAError, InputError, MissingPackage, ToolchainErro
 from cudalink.formats import names
 from cudalink.formats.image import Image, archs_of, images_of
 from cudalink.formats.source import Source, about_wrong_gpu
+from cudalink.linker import read_override
 from cudalink.object_code import SymbolMapping
 from cudalink.pipeline.caches import resolve_caches
-from cudalink.pipeline.installed import read_override
-from cudalink.plans import Override
+from cudalink.plans import LinkerOverride
 from cudalink.toolchain import driver, probe, process, wheels
 from cudalink.toolchain.libraries import check_major
 from cudalink.typing import CompilerBackendType
@@ -134,11 +134,11 @@ def _needs_assembling(image: Image, installed: Release) -> bool:
     return process.has_decimal_comma() or (image.needs is not None and image.needs > installed)
 
 
-def _assembler(label: str, image: Image, installed: Release) -> Override:
+def _assembler(label: str, image: Image, installed: Release) -> LinkerOverride:
     """Return the linker that can assemble the PTX. The linker that the user has chosen comes first."""
     chosen = read_override()
     if image.needs is None or image.needs <= installed:
-        return chosen or Override(CompilerBackendType.DRIVER, "with a decimal comma in the locale, backend")
+        return chosen or LinkerOverride(CompilerBackendType.DRIVER, "with a decimal comma in the locale, backend")
     check_major(f"{label} is PTX", image.needs)
     problem = f"{label} is PTX from CUDA {dotted(image.needs)}, but the driver supports CUDA {dotted(installed)}"
     if chosen is not None and chosen.backend is CompilerBackendType.DRIVER:
@@ -150,4 +150,4 @@ def _assembler(label: str, image: Image, installed: Release) -> Override:
             f"{problem}, and nvJitLink ({shown}) cannot assemble it either. "
             f"Upgrade the driver, or run: {wheels.install_command('nvJitLink', installed[0], image.needs)}"
         )
-    return Override(CompilerBackendType.NVJITLINK, "for PTX that is newer than the driver, backend")
+    return LinkerOverride(CompilerBackendType.NVJITLINK, "for PTX that is newer than the driver, backend")

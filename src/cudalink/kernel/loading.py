@@ -26,13 +26,13 @@ from cudalink.formats.variables import Variable, read_variables, stable_name, sy
 from cudalink.kernel import shapes
 from cudalink.kernel.errors import WrongCall
 from cudalink.kernel.shapes import Dimensions
+from cudalink.linker import INSTALLED
 from cudalink.object_code import ObjectCode
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.pipeline import build
 from cudalink.pipeline.caches import Caches
-from cudalink.pipeline.installed import read_override
-from cudalink.plans import Override
+from cudalink.plans import LinkerOverride
 from cudalink.plans.link import LinkRequest, implied_arch, read_inputs
 from cudalink.toolchain import driver
 from cudalink.toolchain.libraries import check_major
@@ -177,14 +177,16 @@ class Loader:
         return link_to_cubin((self.source, runtime._replace(label=f"'{path}'")), gpu, caches)
 
 
-def link_to_cubin(sources: tuple[Source, ...], gpu: Arch, caches: Caches, linker: Override | None = None) -> Source:
+def link_to_cubin(
+    sources: tuple[Source, ...], gpu: Arch, caches: Caches, linker: LinkerOverride | None = None
+) -> Source:
     """Link or assemble the sources to a cubin. The options name no architecture, so a bundle may give its nearest."""
     settings = Settings.read({"name": sources[0].name or None}, LinkerOptions)
     inputs = read_inputs(sources, {}, settings, implied_arch(sources[:1], gpu))
     for message in inputs.warnings:
         warn(message)
-    request = LinkRequest(inputs, "cubin", linker or read_override(), expects_a_kernel=False)
-    built = build(request, caches)
+    request = LinkRequest(inputs, "cubin", linker, expects_a_kernel=False)
+    built = build(request, INSTALLED, caches)
     facts = LaunchFacts(dynamic_shared=built.result.dynamic_shared_users(built.plan.job.arch))
     return Source(sources[0].name, "cubin", built.result.code, facts=facts)
 

@@ -1,117 +1,262 @@
-"""The way from a request to its result: bundles, a plan, the cache, a runner, and the checks."""
+"""The way from a request to its checked result. Every compile, link and fatbin goes through `build`.
+
+    request          what was asked: sources, settings and a target                  plans/
+      -> bundles     may have the result, whatever toolchain is installed            from_bundles.py
+      -> plan        the job that the installed toolchain makes of the request       plans/
+      -> cache       the stores in order, such as memory, disk and Redis             cache/lookup.py
+      -> run         the native library, here or in a worker, and the retry loop     running.py
+      -> check       of the result, whether it is new or stored                      plans/
+      -> recording   adds the result to the bundle that is being recorded, if any    recording.py
+
+Each step returns to its caller. The other files of this package are:
+
+- caches.py: turns a user's ``cache=`` argument into stores and bundles.
+- newer_gpus.py: picks an older architecture for a GPU that the installed library does not know.
+- struct_layouts.py: the further compiles that tell a Kernel the layouts of its struct parameters.
+- handles.py: the base class of Program and Linker, which gives out native handles.
+
+A cache hit needs only this file and caches.py. The functions below import the other files when they first need them,
+because imports are most of the time that a process takes to reach its first hit.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from cudalink import object_code
+from cudalink import files, object_code
 from cudalink.backends.base import Result, RunOptions
 from cudalink.bundles import active_spools
 from cudalink.cache.lookup import Lookup
-from cudalink.errors import CUDAError
-from cudalink.pipeline import link_inputs
+from cudalink.errors import CUDAError, MissingPackage
 from cudalink.pipeline.caches import Caches
-from cudalink.pipeline.installed import Installed, read_override
-from cudalink.plans import Plan, Request
-from cudalink.plans.link import assembly_of, implied_arch
-from cudalink.plans.portable import Portable
+from cudalink.plans import NOTHING_INSTALLED, Built, Plan, Request, Toolchain
+from cudalink.plans.compile import CompileRequest
+from cudalink.plans.link import LinkRequest, assembly_request, implied_arch
 from cudalink.toolchain import probe
 
 if TYPE_CHECKING:
-    from cudalink.pipeline.runner import Runner
+    from cudalink.pipeline.from_bundles import BundleLookup
+    from cudalink.pipeline.running import Runner
 
-_PLAINLY = RunOptions()
-
-
-class Built(NamedTuple):
-    """A checked result, and the plan that it answers."""
-
-    plan: Plan
-    result: Result
-    from_bundle: bool = False
+_DEFAULT_OPTIONS = RunOptions()
 
 
-def build(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
-    """With no `runner`, a job runs on this machine. A link that fails gets other code for a bundle's inputs."""
-    try:
-        return _as_asked(request, caches, options, runner)
-    except CUDAError:
-        for other in link_inputs.alternatives(request, lambda one: _as_asked(one, Caches(caches.stores)).result):
-            with contextlib.suppress(CUDAError):
-                return _as_asked(other, caches, options, runner)
-        raise
-
-
-def _as_asked(request: Request, caches: Caches, options: RunOptions = _PLAINLY, runner: Runner | None = None) -> Built:
-    if not active_spools():
-        return _from_bundle_or_toolchain(request, caches, options, runner)
-    from cudalink.pipeline import while_recording
-
-    listing = options._replace(list_headers=True)
-    unrecorded = functools.partial(_from_bundle_or_toolchain, caches=caches, options=listing, runner=runner)
-    return while_recording.build_and_record(request, unrecorded)
-
-
-def _from_bundle_or_toolchain(request: Request, caches: Caches, options: RunOptions, runner: Runner | None) -> Built:
-    if not caches.bundles:
-        return _from_toolchain(request, caches, options, runner)
-    from cudalink.pipeline import serving
-
-    return serving.from_bundles_or(
-        functools.partial(_from_toolchain, request, caches, options, runner), request, caches
-    )
-
-
-def _from_toolchain(
+def build(
     request: Request,
+    toolchain: Toolchain,
     caches: Caches,
-    options: RunOptions,
-    runner: Runner | None,
-    why_no_bundle: Callable[[], str] | None = None,
+    options: RunOptions = _DEFAULT_OPTIONS,
+    runner: Runner | None = None,
 ) -> Built:
-    request = link_inputs.with_quiet_linker(request)
-    plan = request.plan(Installed(may_guess=True))
-    lookup = _lookup(plan, caches)
-    write_debug_source(plan)
-    if result := plan.finished or (lookup and lookup.find()):
+    """Return the checked result of a request, from a bundle, from a store or from a native library.
+
+    Args:
+        request: What to build.
+        toolchain: The libraries of this machine, which is `cudalink.linker.INSTALLED`.
+        caches: The bundles and stores to search. A new result is saved in the stores.
+        options: How to run the job. They never change the result.
+        runner: Where to run the job. By default it runs in this process, unless it could crash the process.
+    """
+    is_recording = bool(active_spools())
+    if is_recording:
+        # A bundle has to know which of the user's headers a result depends on.
+        options = options._replace(list_headers=True)
+    context = BuildContext(toolchain, caches, options, runner)
+    try:
+        built = _find_or_build(request, context)
+    except CUDAError:
+        retried = _link_with_other_inputs(request, context)
+        if retried is None:
+            raise
+        request, built = retried.request, retried
+    if is_recording:
+        built = _record(request, built, context)
+    return built
+
+
+class BuildContext(NamedTuple):
+    """The arguments of `build` besides the request, which every step needs."""
+
+    toolchain: Toolchain
+    caches: Caches
+    options: RunOptions = _DEFAULT_OPTIONS
+    runner: Runner | None = None
+
+    def for_side_job(self) -> BuildContext:
+        """Return the context for a job that only prepares or finishes the user's build. It runs in this process."""
+        return BuildContext(self.toolchain, Caches(self.caches.stores))
+
+
+def _find_or_build(request: Request, context: BuildContext) -> Built:
+    """Take the result from a bundle if that is best, else build it here, else take a substitute from a bundle."""
+    if not context.caches.bundles:
+        return _assemble_if_ptx(request, build_here(request, context), context)
+
+    from cudalink.pipeline.from_bundles import BundleLookup
+
+    bundles = BundleLookup(request, context.toolchain, context.caches.bundles)
+    built = bundles.find_before_building()
+    if built is None:
+        try:
+            built = _assemble_if_ptx(request, build_here(request, context, bundles), context)
+        except (CUDAError, ImportError) as error:
+            built = bundles.find_after_failure(error)
+        else:
+            bundles.count_miss()
+            return built
+    return _assemble_if_ptx(request, built, context)
+
+
+def build_here(request: Request, context: BuildContext, bundles: BundleLookup | None = None) -> Built:
+    """Get the result with the installed toolchain: plan, look in the stores, and on a miss lock, run, check and save.
+
+    `bundles` is the search that came before this call and found nothing. It is used only to explain a miss.
+    """
+    plan, lookup, result = _plan_and_look_up(request, context.toolchain, context.caches)
+
+    # A first plan is made without loading the native library, so that a hit never loads it. After a miss the library
+    # is needed anyway. It may turn out to be another release than was expected, or not to know this machine's GPU.
+    if result is None and plan.guessed_nvjitlink and plan.guessed_nvjitlink != probe.nvjitlink_version():
+        plan, lookup, result = _plan_and_look_up(request, context.toolchain.without_guessing(), context.caches)
+    if result is None:
+        from cudalink.pipeline import newer_gpus
+
+        if older := newer_gpus.request_for_older_arch(request, plan.job):
+            newer_gpus.warn_once(plan.job, older.inputs.arch)
+            request = older
+            plan, lookup, result = _plan_and_look_up(request, context.toolchain.without_guessing(), context.caches)
+    if result is not None:
         request.check(plan, result)
-        return Built(plan, result)
+        return Built(request, plan, result)
 
-    # A hit needs nothing below, and importing it would slow a warm start.
-    from cudalink.pipeline import making, newer_gpus
+    from cudalink.cache import misses
+    from cudalink.pipeline import running
 
-    if plan.guessed_nvjitlink and plan.guessed_nvjitlink != probe.nvjitlink_version():
-        plan = request.plan(Installed())
-        lookup = _lookup(plan, caches)
-    if older := newer_gpus.older_request(request, plan.job):
-        newer_gpus.warn_once(plan.job, older.inputs.arch)
-        built = _from_toolchain(older, caches, options, runner, why_no_bundle)
-        return built if older.target == plan.job.target else assemble(older, built, plan, caches)
-    return Built(plan, making.make(request, plan, lookup, options, runner, why_no_bundle))
+    options = context.options
+    if lookup is None:
+        _report_miss(request, plan, None, bundles)
+        result = running.run_job(plan.job, options, context.runner)
+        request.check(plan, result)
+        return Built(request, plan, result)
 
-
-def assemble(request: Portable, ptx: Built, asked: Plan, caches: Caches) -> Built:
-    """Turn the PTX that `request` gave into the cubin that the plan `asked` for."""
-    # Relocatable code is on its way to a linker, which takes PTX as well.
-    if asked.job.settings.is_on("relocatable_device_code"):
-        return ptx
-    sources = object_code.read_sources([request.wrap(ptx.plan, ptx.result)])
-    assembly = assembly_of(sources[0], implied_arch(sources, asked.job.arch), read_override())
-    cubin = build(assembly, Caches(caches.stores)).result
-    return ptx._replace(plan=asked, result=ptx.result._replace(code=cubin.code, dynamic_shared=cubin.dynamic_shared))
-
-
-def _lookup(plan: Plan, caches: Caches) -> Lookup | None:
-    if not caches.stores or plan.finished or plan.why_uncacheable():
-        return None
-    return Lookup(plan, caches.stores)
+    # When many processes miss the same key at once, the first builds the result and the others wait for it.
+    with lookup.lock(options.timeout):
+        result = lookup.find(with_older_keys=False)
+        if result is not None:
+            request.check(plan, result)
+            return Built(request, plan, result)
+        lookup.count_miss()
+        _report_miss(request, plan, lookup, bundles)
+        options = options._replace(list_headers=True, keep_pch=lookup.has_disk_store)
+        result = running.run_job(plan.job, options, context.runner)
+        request.check(plan, result)
+        misses.save(lookup, result)
+    return Built(request, plan, result)
 
 
-def write_debug_source(plan: Plan) -> None:
+def _plan_and_look_up(
+    request: Request, toolchain: Toolchain, caches: Caches
+) -> tuple[Plan, Lookup | None, Result | None]:
+    """Return the request's plan, its entry in the stores if it may have an entry, and its result if that is known."""
+    plan = request.plan(toolchain)
     if plan.debug_source is not None:
-        from cudalink import files
+        files.write_debug_source(*plan.debug_source)
+    if not caches.stores or plan.finished or plan.why_uncacheable():
+        return plan, None, plan.finished
+    lookup = Lookup(plan, caches.stores)
+    return plan, lookup, lookup.find()
 
-        files.write_debug_source(plan.debug_source.path, plan.debug_source.text)
+
+def _report_miss(request: Request, plan: Plan, lookup: Lookup | None, bundles: BundleLookup | None) -> None:
+    """Log why a job has to run, and warn or raise if CUDALINK_ON_MISS asks for that."""
+    from cudalink.cache import misses
+
+    # Assembling a bundle's PTX is what the driver would do in loading it, and no store ever has a fatbin.
+    if isinstance(request, LinkRequest) and request.only_assembles_served_ptx():
+        return
+    if request.target == "fatbin" and bundles is None:
+        return
+
+    def explain() -> str:
+        reasons = []
+        if bundles is not None:
+            reasons.append(bundles.explain_miss())
+        if lookup is not None:
+            reasons.append(misses.explain(lookup))
+        elif uncacheable := plan.why_uncacheable():
+            reasons.append(uncacheable)
+        return "; ".join(filter(None, reasons)) or "no cache is on"
+
+    misses.report(plan.job.name, explain, is_cache_on=bool(lookup or bundles or plan.why_uncacheable()))
+
+
+def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> Built:
+    """Return `built` with the target that the request has, by assembling PTX that was substituted for a cubin.
+
+    PTX is substituted if the installed compiler, or a bundle, has no machine code that this GPU can run.
+    """
+    if built.plan.job.target == request.target:
+        return built
+    assert isinstance(built.request, CompileRequest | LinkRequest)
+    plan = request.plan(NOTHING_INSTALLED if built.from_bundle else context.toolchain)
+    # Relocatable code is on its way to a linker, which takes PTX as well.
+    if plan.job.settings.is_on("relocatable_device_code"):
+        return built
+    sources = object_code.read_sources([built.request.wrap(built)])
+    assembly = assembly_request(sources[0], implied_arch(sources, plan.job.arch))
+    try:
+        cubin = build_here(assembly, context.for_side_job()).result
+    except ImportError as error:
+        if not built.from_bundle:
+            raise
+        raise MissingPackage(
+            f"For {plan.job.arch}, the bundle has only the PTX of '{plan.job.name}'. "
+            f"Assembling that needs cuda-bindings, and a driver or nvJitLink: {error}"
+        ) from None
+    result = built.result._replace(code=cubin.code, dynamic_shared=cubin.dynamic_shared)
+    return Built(request, plan, result, built.from_bundle)
+
+
+def _link_with_other_inputs(request: Request, context: BuildContext) -> Built | None:
+    """Try a failed link again with other code for the inputs that came from bundles. Return None if that fails too.
+
+    A bundle's code can be too new for the installed linker. The first try takes the bundle's builds of an older CUDA
+    major. The second try compiles those inputs with the installed compiler.
+    """
+    if not isinstance(request, LinkRequest) or not any(source.served for source in request.inputs.sources):
+        return None
+    from cudalink.pipeline.from_bundles import InputReplacer
+
+    for compiles_again in (False, True):
+        if other := InputReplacer(context.for_side_job(), compiles_again).replace_in(request):
+            with contextlib.suppress(CUDAError):
+                return _find_or_build(other, context)
+    return None
+
+
+def _record(request: Request, built: Built, context: BuildContext) -> Built:
+    """Add a build to the bundles that are being recorded, with the related builds that other machines will ask for.
+
+    Return the build to use, whose code is that of an earlier recording of the same request if there is such code.
+    """
+    from cudalink.pipeline import recording
+
+    if built.plan.finished is not None:
+        return built
+    recorded = _record_with_signatures(built, context)
+    if as_ptx := recording.request_for_newer_gpus(request):
+        _record_with_signatures(_find_or_build(as_ptx, context), context)
+    return recorded
+
+
+def _record_with_signatures(built: Built, context: BuildContext) -> Built:
+    """Record one build, with the signatures of its kernels if they can be had, so that it also serves a Kernel."""
+    from cudalink.pipeline import recording
+
+    with_signatures = None
+    if signatures_request := recording.request_for_signatures(built):
+        # Without the signatures the build is still recorded, and only a Kernel misses it.
+        with contextlib.suppress(CUDAError):
+            with_signatures = _find_or_build(signatures_request, context)
+    return recording.add(built, with_signatures)

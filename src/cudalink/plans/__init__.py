@@ -1,74 +1,65 @@
-"""A request says what was asked for. With a toolchain it gives a plan, which fixes the job.
+"""Requests and plans: what a user asked for, and the job that a toolchain makes of it.
 
-Everything here is pure: it writes no file, loads no library and runs no link. What it has to know about the machine, it
-asks of the toolchain that it is handed.
+A *request* holds sources, settings and a target. It names no library and no folder of the toolkit, so it means the same
+on every machine. `request.plan(toolchain)` gives a *plan*, whose job says which native library runs with which flags.
+`request.check(plan, result)` then refuses a result that would be wrong, whether it is new or comes from a cache.
+
+The code in this package is pure: it writes no file, loads no library and runs no job. It learns about the machine only
+by asking the `Toolchain` that it is given.
+
+Files, in reading order:
+
+- compile.py: requests for NVRTC and libNVVM, and the checks of their results.
+- link.py: requests for nvJitLink and the driver's linker.
+- link_checks.py: the faults in a link's inputs and output that the linkers do not report.
+- inherit.py: the options of a compile that have to be repeated when its code is linked.
+- fatbin.py: requests for nvFatbin.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudalink.arch import Arch, Release
-from cudalink.backends.base import Job, Result
+from cudalink.backends.base import Backend, Job, Result
+from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import InputError
 from cudalink.options.settings import Settings
 from cudalink.typing import CompilerBackendType
 
-# The flags of this release are in the keys of stored bundles, so it must never change.
+if TYPE_CHECKING:
+    from cudalink.plans.link import LinkInputs
+
+# A link is recorded in a bundle with the flags that this release of nvJitLink would get. Those flags are part of the
+# keys of stored bundles, so the release must never change.
 _NVJITLINK_IN_BUNDLES = (13, 5)
 
 
-class Override(NamedTuple):
-    """A linker that the user named, and the argument or variable that named it."""
-
-    backend: CompilerBackendType
-    origin: str
-
-
-class Linkers(NamedTuple):
-    """The releases of the two linkers, or None for one that is not there.
-
-    `guessed` marks a release of nvJitLink that was read from its file, and not from the probe.
-    """
-
-    nvjitlink: Release | None
-    driver: Release | None
-    override: Override | None = None
-    guessed: bool = False
+class Request(Protocol):
+    """Something to build. `CompileRequest`, `LinkRequest` and `FatbinRequest` are the three kinds."""
 
     @property
-    def driver_major(self) -> int | None:
-        return self.driver[0] if self.driver else None
+    def target(self) -> str:
+        """The kind of code that is wanted, such as "cubin"."""
 
+    def plan(self, toolchain: Toolchain) -> Plan:
+        """Return the plan for building this request with a toolchain. Raise if the toolchain cannot build it."""
 
-class Toolchain:
-    """What a plan may ask about the machine. This one has nothing installed: bundles know a request by its plans."""
-
-    def toolkit_dirs(self) -> tuple[str, ...]:
-        return ()
-
-    def libdevice(self) -> bytes | None:
-        return None
-
-    def debug_folder(self) -> str | None:
-        """Where a source that exists only in memory is written, for debuggers to show."""
-        return None
-
-    def linkers(self, override: Override | None) -> Linkers:
-        return Linkers(_NVJITLINK_IN_BUNDLES, None)
-
-
-class DebugSource(NamedTuple):
-    """A file that the binary names, and that the build therefore has to write."""
-
-    path: str
-    text: bytes
+    def check(self, plan: Plan, result: Result) -> None:
+        """Raise if the result would be wrong, and warn if it is doubtful. The result may be new or stored."""
 
 
 class Plan(NamedTuple):
-    """`key_notes` are what the result depends on besides the job, and `warnings` are about its options.
+    """How one toolchain builds a request.
 
-    `finished` is a result that needs no job at all. `guessed_nvjitlink` is set if the plan rests on a release that the
-    probe has not confirmed, which is enough for a cache lookup. `names` is the symbol mapping of a link's inputs.
+    Attributes:
+        job: The work for the native library.
+        key_notes: Facts besides the job that the result depends on. They become part of the cache key.
+        warnings: Messages about the job's options, which are shown for a stored result too.
+        debug_source: A file that has to be written because the code's debug information names it.
+        finished: The result, if no job has to run. A link whose only input is a finished cubin returns that cubin.
+        guessed_nvjitlink: The release of nvJitLink that the plan assumes, if the probe has not confirmed it.
     """
 
     job: Job
@@ -77,33 +68,133 @@ class Plan(NamedTuple):
     debug_source: DebugSource | None = None
     finished: Result | None = None
     guessed_nvjitlink: Release | None = None
-    names: dict[str | bytes, bytes] | None = None
 
     def why_uncacheable(self) -> str | None:
+        """Return why no cache or bundle may answer this plan, or None if they may."""
         if option := self.job.settings.untraceable():
             return f"{option} reads or writes files, or reports times"
         return None
 
 
-class Request(Protocol):
-    """Sources, settings and a target."""
+class DebugSource(NamedTuple):
+    """The path and the text of a file that lets a debugger show a source which exists only in memory."""
 
-    def plan(self, toolchain: Toolchain) -> Plan:
-        """Raises if the toolchain cannot do it."""
-
-    def check(self, plan: Plan, result: Result) -> None:
-        """Refuse a result, fresh or stored, or warn about it."""
+    path: str
+    text: bytes
 
 
-def read_target(target_type: object, allowed: Sequence[str], of: str) -> str:
+class Built(NamedTuple):
+    """A checked result, with the request and the plan that it answers.
+
+    Attributes:
+        request: The request that was built. It can differ from the request that was made: it may be for an older
+            architecture that the GPU can run, or it may be a link with some inputs replaced.
+        plan: The plan of that request.
+        result: The code and its logs.
+        from_bundle: Whether the result was found without using the installed toolchain.
+        served: What a later link has to know about code from a bundle.
+    """
+
+    request: Request
+    plan: Plan
+    result: Result
+    from_bundle: bool = False
+    served: ServedCode | None = None
+
+
+class ServedCode(NamedTuple):
+    """The origin of code that came from a bundle. It stays with the ObjectCode, and so reaches the link that takes it.
+
+    Another toolchain built such code, so the installed linker may refuse it. The link then uses this record to get
+    other code for the same request.
+
+    Attributes:
+        request: The request that the code answers. The installed toolchain may be able to build it.
+        result: The result that the bundle gave, or None for a fatbin, whose `request` holds the served images.
+        of_older_major: The bundle's build of the same request by an older CUDA major, if it has such a build.
+    """
+
+    request: Request
+    result: Result | None = None
+    of_older_major: Result | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as None. Only this process replaces an input, so a job for a worker need not carry the record."""
+        return type(None), ()
+
+
+class LinkerOverride(NamedTuple):
+    """A linker that is used in place of the automatic choice. `origin` is the argument or variable that named it."""
+
+    backend: CompilerBackendType
+    origin: str
+
+
+class LinkerChoice(NamedTuple):
+    """The linker for one link.
+
+    Attributes:
+        backend: The chosen linker.
+        reason: Why it was chosen, in words for the user.
+        nvjitlink: The release of the installed nvJitLink, or None if there is none or the probe was not needed.
+        is_guess: Whether that release was read from the library's file, and not from the probe.
+    """
+
+    backend: Backend
+    reason: str
+    nvjitlink: Release | None
+    is_guess: bool = False
+
+
+class Toolchain:
+    """The questions that a plan may ask about the machine.
+
+    This base class answers as a machine with nothing installed, so its plans are the same everywhere. Bundles identify
+    a request by such a plan. Its subclass `linker.InstalledToolchain` answers for the real machine.
+    """
+
+    def toolkit_dirs(self) -> tuple[str, ...]:
+        """Return the folders of the CUDA and CCCL headers."""
+        return ()
+
+    def libdevice(self) -> bytes | None:
+        """Return the bitcode of libdevice, the library of math functions for NVVM IR."""
+        return None
+
+    def debug_folder(self) -> str | None:
+        """Return the folder for the files that `DebugSource` describes, or None if no file is to be written."""
+        return None
+
+    def choose_linker(self, inputs: LinkInputs, override: LinkerOverride | None) -> LinkerChoice:
+        """Return the linker for these inputs."""
+        return LinkerChoice(NvJitLink(_NVJITLINK_IN_BUNDLES), "bundles assume it", _NVJITLINK_IN_BUNDLES)
+
+    def has_usable_nvjitlink(self) -> bool:
+        """Return whether nvJitLink is installed and suits the driver. This never warns."""
+        return False
+
+    def without_guessing(self) -> Toolchain:
+        """Return this toolchain in a form whose plans never have a `guessed_nvjitlink`."""
+        return self
+
+
+NOTHING_INSTALLED = Toolchain()
+
+
+def read_target(target_type: object, allowed: Sequence[str], subject: str) -> str:
+    """Return a user's `target_type` in lower case. `subject` names what is built, for the error."""
     target = str(target_type).lower()
     if target not in allowed:
-        raise InputError(f"Unsupported target_type={target_type!r} for {of}. Choose from: {', '.join(allowed)}.")
+        raise InputError(f"Unsupported target_type={target_type!r} for {subject}. Choose from: {', '.join(allowed)}.")
     return target
 
 
-def arch_for(target: str, arch: Arch, settings: Settings) -> Arch:
-    """A cubin needs a real architecture. A default that is virtual stands for its real one."""
+def arch_for_target(target: str, arch: Arch, settings: Settings) -> Arch:
+    """Return the architecture to build a target for.
+
+    A cubin needs a real architecture such as sm_90. If a default is virtual, such as CUDALINK_ARCH=compute_90, its real
+    counterpart is used. A virtual architecture that the options name is an error.
+    """
     if target != "cubin" or not arch.virtual:
         return arch
     if "arch" in settings.fields:

@@ -1,4 +1,9 @@
-"""Requests for NVRTC and libNVVM."""
+"""Requests for NVRTC and libNVVM: from what a Program is given to a job, and the checks of the job's result.
+
+A Program first reads its text into `CompileInputs`. Each compile adds a target and name expressions to those inputs,
+which gives a `CompileRequest`. A *name expression* is a C++ name such as ``scale<float>``. NVRTC instantiates it, and
+reports its *lowered name*, which is the mangled symbol in the code.
+"""
 
 import hashlib
 import os
@@ -18,88 +23,174 @@ from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning, unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
 from cudalink.options.table import string
-from cudalink.plans import DebugSource, Plan, Toolchain, arch_for, read_target
+from cudalink.plans import Built, DebugSource, Plan, Toolchain, arch_for_target, read_target
 from cudalink.plans.inherit import origin_of
-
-# The text and the names that a Program is given, checked and normalised.
 
 LANGUAGES = {
     **dict.fromkeys((".cu", ".cuh", ".cpp", ".cc", ".cxx", ".c"), "c++"),
     **dict.fromkeys((".ll", ".bc", ".nvvm"), "nvvm"),
     ".ptx": "ptx",
 }
-
-
-def language_of(path: str) -> str | None:
-    return LANGUAGES.get(os.path.splitext(path)[1].lower())
-
-
-def read_path(path: object) -> str:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise InputTypeError(f"A path must be a str or a Path, not {type(path).__name__}.")
-    return os.fsdecode(path)
-
-
-def read_source(code: object, name: str, kind: str) -> Source:
-    label = f"'{name}'"
-    if not isinstance(code, (str, bytes, bytearray)):
-        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
-    files.check_size(len(code), files.SOURCE_LIMIT, label)
-    if not isinstance(code, str):
-        code = bytes(code)
-        if kind == "nvvm" and formats.is_bitcode(code):
-            return Source(name, kind, code)
-        if binary := formats.sniff_binary(code):
-            raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
-    with formats.blaming(label):
-        data = text.clean(code)
-    files.check_size(len(data), files.SOURCE_LIMIT, label)
-    if kind in ("ptx", "nvvm") and not data.strip():
-        raise InputError(f"{label} is empty: there is nothing to compile.")
-    return Source(name, kind, data)
-
-
-def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
-    """The headers in memory of a C++ source, or the further modules of NVVM IR."""
-    modules = settings.get("extra_sources") or ()
-    if modules and kind != "nvvm":
-        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
-    if headers and kind != "c++":
-        raise InputError(f"headers= is for C++, not {kind}.")
-    if not hasattr(headers, "items"):
-        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
-    sources = [read_source(code, name, "nvvm") for name, code in modules]
-    sources += [read_source(code, string("headers", name), "header") for name, code in headers.items()]
-    return tuple(sources)
-
-
-def read_expressions(given: Any) -> tuple[str | bytes, ...]:
-    """The distinct name expressions, as the user wrote them."""
-    if given is None:
-        return ()
-    if isinstance(given, (str, bytes)) or not hasattr(given, "__iter__"):
-        given = [given]
-    expressions: list[Any] = list(given)
-    for expression in expressions:
-        if not isinstance(expression, str | bytes):
-            raise InputTypeError(f"A name expression must be str or bytes, not {type(expression).__name__}.")
-        if b"\0" in as_bytes(expression):
-            raise InputError(f"The name expression {expression!r} contains a NUL character; remove it.")
-    return tuple(dict.fromkeys(expressions))
-
-
-def as_bytes(expression: str | bytes) -> bytes:
-    if isinstance(expression, str):
-        return text.encode(expression)
-    return expression
-
-
-# Checks on the result of a compile.
+"""The language of a source file, by its suffix."""
 
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
 
 
+class CompileInputs(NamedTuple):
+    """A compile before its target is chosen.
+
+    Attributes:
+        sources: The main source, followed by headers in memory (for C++) or by further modules (for NVVM IR).
+        settings: The checked options.
+        arch: The architecture that the options name, or else the default architecture.
+        reads_headers: Whether the compile may read a header from disk. If not, a cache need not track any file.
+        toolkit_dirs: Folders of CUDA headers that a front end supplies in place of the toolchain's folders.
+        fixed_dirs: Folders of a front end's own headers, which are assumed not to change while the process runs.
+    """
+
+    sources: tuple[Source, ...]
+    settings: Settings
+    arch: Arch
+    reads_headers: bool
+    toolkit_dirs: tuple[str, ...] = ()
+    fixed_dirs: tuple[str, ...] = ()
+
+
+class CompileRequest(NamedTuple):
+    """A request to compile C++ or NVVM IR. Make it with `compile_request`, which checks the target.
+
+    Attributes:
+        inputs: The sources, the settings and the architecture.
+        target: "cubin", "ptx" or "ltoir".
+        expressions: The name expressions, as the user wrote them.
+        driver: The release of the installed driver, to warn of PTX that it cannot load. None turns that warning off.
+        log_filter: Removes from a log the warnings that `check` is to ignore. It is no part of any key.
+    """
+
+    inputs: CompileInputs
+    target: str
+    expressions: tuple[str | bytes, ...]
+    driver: Release | None
+    log_filter: Callable[[str], str] | None = None
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        """Return the plan for NVRTC or libNVVM. Raise if that library cannot honour the options."""
+        if self.inputs.sources[0].kind == "nvvm":
+            plan = _plan_nvvm(self, toolchain)
+        else:
+            plan = _plan_nvrtc(self, toolchain)
+        plan.job.backend.check(plan.job)
+        return plan
+
+    def check(self, plan: Plan, result: Result) -> None:
+        """Raise if the result is empty or has forbidden warnings, and warn if it may not do what the user expects."""
+        if self.log_filter:
+            result = result._replace(log=self.log_filter(result.log))
+        check_compile(result, plan.job, self.driver)
+
+    def without_warnings(self) -> "CompileRequest":
+        """Return the same request, with `check` ignoring the log. The result still has the whole log."""
+        return self._replace(log_filter=lambda log: "")
+
+    def for_arch(self, arch: Arch, target: str) -> "CompileRequest":
+        """Return the same request for another architecture and target."""
+        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
+
+    def wrap(self, built: Built) -> object_code.ObjectCode:
+        """Return the result as an ObjectCode, which remembers what a later link or launch has to know about it."""
+        job, result = built.plan.job, built.result
+        names = dict(zip(self.expressions, result.lowered, strict=True))
+        facts = LaunchFacts(unfilled.in_log(result.log), result.dynamic_shared_users(job.arch))
+        origins = (origin_of(job),)
+        return object_code.make(result.code, job.target, job.name, names, result.kernels, origins, facts, built.served)
+
+
+def compile_request(
+    inputs: CompileInputs, target_type: object, expressions: object, driver: Release | None
+) -> CompileRequest:
+    """Return the request for a user's target and name expressions. Raise if the language or the options forbid it."""
+    is_nvvm = inputs.sources[0].kind == "nvvm"
+    if is_nvvm:
+        target = read_target(target_type, ("ptx", "ltoir"), "NVVM IR")
+    else:
+        target = read_target(target_type, ("ptx", "cubin", "ltoir"), "C++")
+    if target == "ltoir" and inputs.settings.get("link_time_optimization") is False:
+        raise InputError("The target 'ltoir' contradicts link_time_optimization=False. Leave the option unset.")
+    if is_nvvm:
+        return CompileRequest(inputs, target, (), driver)
+    if target != "ltoir" and inputs.settings.fields.get("link_time_optimization"):
+        raise InputError(
+            f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
+            "Compile to 'ltoir' and link that, or leave the option unset."
+        )
+    inputs = inputs._replace(arch=arch_for_target(target, inputs.arch, inputs.settings))
+    return CompileRequest(inputs, target, read_expressions(expressions), driver)
+
+
+def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
+    """Return the plan for libNVVM, which always builds for a virtual architecture."""
+    from cudalink.backends.nvvm import Nvvm
+
+    sources, settings, arch, *_ = request.inputs
+    if settings.is_on("use_libdevice") and (libdevice := toolchain.libdevice()) is not None:
+        sources += (Source("libdevice", "lazy", libdevice),)
+    lto = request.target == "ltoir"
+    return Plan(Job(Nvvm(), sources[0].name, request.target, arch.as_virtual(), settings, sources, lto))
+
+
+def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
+    """Return the plan for NVRTC. The toolkit's header folders are added only if the source may include a header."""
+    (main, *headers), settings, arch, reads_headers, toolkit_dirs, fixed_dirs = request.inputs
+    name = main.name
+    debug_source = None
+    if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
+        # The file is named by its content, so that a cached binary names the same file as a new binary.
+        debug_source = DebugSource(os.path.join(folder, f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"), main.data)
+        main = _as_if_read_from(debug_source.path, main, reads_headers=reads_headers)
+    wants_toolkit = reads_headers and "use_bundled_headers" not in settings.fields
+    job = Job(
+        backend=_compiler_for(settings),
+        name=name,
+        target=request.target,
+        arch=arch,
+        settings=settings,
+        sources=(main, *headers),
+        lto=request.target == "ltoir",
+        name_expressions=tuple(map(as_bytes, request.expressions)),
+        reads_headers=reads_headers,
+        toolkit_dirs=(toolkit_dirs or toolchain.toolkit_dirs()) if wants_toolkit else (),
+        fixed_dirs=fixed_dirs,
+    )
+    return Plan(job, debug_source=debug_source)
+
+
+def _wants_debug_source(main: Source, settings: Settings) -> bool:
+    """Return whether the code gets debug information for a source that has no file which a debugger could show.
+
+    Only the fields ``debug`` and ``lineinfo`` count. Doing this for the same flags in ``extra_flags`` would change the
+    keys of stored results.
+    """
+    return main.name == DEFAULT_NAME and bool(settings.fields.get("debug") or settings.fields.get("lineinfo"))
+
+
+def _compiler_for(settings: Settings) -> Nvrtc:
+    if not settings.is_on("tile"):
+        return Nvrtc()
+    from cudalink.backends.tile import Tile
+
+    return Tile()
+
+
+def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Source:
+    """Return the source, changed so that its debug information names the file at `path`."""
+    if not reads_headers:
+        return source._replace(name=path)
+    # A new name would move the search for quoted includes away from the working directory.
+    return source._replace(data=lexer.line_directive(text.encode(path)) + source.data)
+
+
 def check_compile(result: Result, job: Job, driver: Release | None) -> None:
+    """Raise or warn about what the compilers report as a success, although the result is empty or misleading."""
     if result.code in (b"", b"\0"):
         raise CompileError(
             f"Compiling '{job.name}' reported success, and gave no {job.target}. "
@@ -126,7 +217,11 @@ def check_compile(result: Result, job: Job, driver: Release | None) -> None:
 
 
 def _refuse_warnings(result: Result, job: Job) -> None:
-    """NVRTC has a flag for this only in its newest releases. Reading the log covers all, and ptxas and libNVVM too."""
+    """Raise if the log has a warning, as ``warnings_as_errors`` asks.
+
+    Only the newest releases of NVRTC have a flag for this. Reading the log works for every release, and for ptxas and
+    libNVVM too.
+    """
     from cudalink.backends import diagnostics
 
     found = diagnostics.parse(result.log, job.name)
@@ -139,7 +234,10 @@ def _refuse_warnings(result: Result, job: Job) -> None:
 
 
 def _warn_of_remarks(log: str, job: Job) -> None:
-    """These can change the numbers, and few people read the log. Each is told once, with its first place."""
+    """Warn about the lines that NVRTC compiles differently from nvcc, each difference once with its first place.
+
+    The log has them too, but they can change a kernel's results, and few people read the log.
+    """
     places: dict[str, str] = {}
     for line in log.splitlines():
         place, _, remark = line.partition(UNLIKE_NVCC)
@@ -150,6 +248,7 @@ def _warn_of_remarks(log: str, job: Job) -> None:
 
 
 def _check_tile_options(result: Result, job: Job) -> None:
+    """Warn about the options that tileiras, the assembler of tile kernels, ignores."""
     if MARK_OF_TILE_CODE not in result.code:
         return
     for field in filter(job.settings.is_on, _NOT_FOR_TILE_CODE):
@@ -158,65 +257,80 @@ def _check_tile_options(result: Result, job: Job) -> None:
         warn(f"The tile kernels of '{job.name}' run on sm_{job.arch.number} alone, and not on the rest of its family.")
 
 
-# Requests for NVRTC and libNVVM.
+def language_of(path: str) -> str | None:
+    """Return the language that a file's suffix stands for, or None for an unknown suffix."""
+    return LANGUAGES.get(os.path.splitext(path)[1].lower())
 
 
-class CompileInputs(NamedTuple):
-    """A compile before its target is chosen. After the main source come headers in memory, or further modules.
-
-    A front end may bring `toolkit_dirs` in place of the toolchain's, and `fixed_dirs` as a Job has them.
-    """
-
-    sources: tuple[Source, ...]
-    settings: Settings
-    arch: Arch
-    reads_headers: bool
-    toolkit_dirs: tuple[str, ...] = ()
-    fixed_dirs: tuple[str, ...] = ()
+def read_path(path: object) -> str:
+    """Return a user's path as a str."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputTypeError(f"A path must be a str or a Path, not {type(path).__name__}.")
+    return os.fsdecode(path)
 
 
-class CompileRequest(NamedTuple):
-    """`expressions` are as the user wrote them, and `driver` is the release of the installed driver.
+def read_source(code: object, name: str, kind: str) -> Source:
+    """Check a user's source, and return it as UTF-8 with plain line ends. NVVM bitcode is returned as it is."""
+    label = f"'{name}'"
+    if not isinstance(code, (str, bytes, bytearray)):
+        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
+    files.check_size(len(code), files.SOURCE_LIMIT, label)
+    if not isinstance(code, str):
+        code = bytes(code)
+        if kind == "nvvm" and formats.is_bitcode(code):
+            return Source(name, kind, code)
+        if binary := formats.sniff_binary(code):
+            raise InputError(f"{label} holds {formats.NOUNS[binary]}, not source. Use ObjectCode.from_{binary}.")
+    with formats.blaming(label):
+        data = text.clean(code)
+    files.check_size(len(data), files.SOURCE_LIMIT, label)
+    if kind in ("ptx", "nvvm") and not data.strip():
+        raise InputError(f"{label} is empty: there is nothing to compile.")
+    return Source(name, kind, data)
 
-    `log_filter` takes out of a log the warnings that are not to count. It has no part in the key.
-    """
 
-    inputs: CompileInputs
-    target: str
-    expressions: tuple[str | bytes, ...]
-    driver: Release | None
-    log_filter: Callable[[str], str] | None = None
+def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | bytes]) -> tuple[Source, ...]:
+    """Return the sources that follow the main source: headers in memory for C++, or further modules of NVVM IR."""
+    modules = settings.get("extra_sources") or ()
+    if modules and kind != "nvvm":
+        raise InputError(f"extra_sources is not supported for {kind}: it takes NVVM IR modules. Use a Linker.")
+    if headers and kind != "c++":
+        raise InputError(f"headers= is for C++, not {kind}.")
+    if not hasattr(headers, "items"):
+        raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
+    sources = [read_source(code, name, "nvvm") for name, code in modules]
+    sources += [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+    return tuple(sources)
 
-    def plan(self, toolchain: Toolchain) -> Plan:
-        if self.inputs.sources[0].kind == "nvvm":
-            plan = _plan_nvvm(self, toolchain)
-        else:
-            plan = _plan_nvrtc(self, toolchain)
-        plan.job.backend.check(plan.job)
-        return plan
 
-    def check(self, plan: Plan, result: Result) -> None:
-        if self.log_filter:
-            result = result._replace(log=self.log_filter(result.log))
-        check_compile(result, plan.job, self.driver)
+def read_expressions(given: Any) -> tuple[str | bytes, ...]:
+    """Check a user's name expressions, and return them without duplicates. A lone string counts as a list of one."""
+    if given is None:
+        return ()
+    if isinstance(given, (str, bytes)) or not hasattr(given, "__iter__"):
+        given = [given]
+    expressions: list[Any] = list(given)
+    for expression in expressions:
+        if not isinstance(expression, str | bytes):
+            raise InputTypeError(f"A name expression must be str or bytes, not {type(expression).__name__}.")
+        if b"\0" in as_bytes(expression):
+            raise InputError(f"The name expression {expression!r} contains a NUL character; remove it.")
+    return tuple(dict.fromkeys(expressions))
 
-    def without_warnings(self) -> "CompileRequest":
-        """The result keeps its log, but nothing in that counts as a warning."""
-        return self._replace(log_filter=lambda log: "")
 
-    def for_arch(self, arch: Arch, target: str) -> "CompileRequest":
-        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
-
-    def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
-        """The result as the user gets it."""
-        names = dict(zip(self.expressions, result.lowered, strict=True))
-        job = plan.job
-        facts = LaunchFacts(unfilled.in_log(result.log), result.dynamic_shared_users(job.arch))
-        return object_code.make(result.code, job.target, job.name, names, result.kernels, (origin_of(job),), facts)
+def as_bytes(expression: str | bytes) -> bytes:
+    """Return a name expression as NVRTC takes it."""
+    if isinstance(expression, str):
+        return text.encode(expression)
+    return expression
 
 
 def may_read_headers(main: Source, settings: Settings) -> bool:
-    """Any mention of an include counts, because a wrong no would hide headers from the cache."""
+    """Return whether a compile may read a header.
+
+    Any mention of an include counts, even in a comment. A wrong yes only costs a little time, but a wrong no would let
+    the cache miss an edit of a header.
+    """
     if main.kind != "c++":
         return False
     if "pre_include" in settings.values:
@@ -226,79 +340,3 @@ def may_read_headers(main: Source, settings: Settings) -> bool:
     # In the older dialects, the trigraph ??/ is a backslash.
     code = main.data.replace(b"??/\n", b"").replace(b"\\\n", b"")
     return code.find(b"include") >= 0 or code.find(b"import") >= 0
-
-
-def request_for(
-    inputs: CompileInputs, target_type: object, expressions: object, driver: Release | None
-) -> CompileRequest:
-    """Check the target against the language and the options."""
-    is_nvvm = inputs.sources[0].kind == "nvvm"
-    if is_nvvm:
-        target = read_target(target_type, ("ptx", "ltoir"), "NVVM IR")
-    else:
-        target = read_target(target_type, ("ptx", "cubin", "ltoir"), "C++")
-    if target == "ltoir" and inputs.settings.get("link_time_optimization") is False:
-        raise InputError("The target 'ltoir' contradicts link_time_optimization=False. Leave the option unset.")
-    if is_nvvm:
-        return CompileRequest(inputs, target, (), driver)
-    if target != "ltoir" and inputs.settings.fields.get("link_time_optimization"):
-        raise InputError(
-            f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
-            "Compile to 'ltoir' and link that, or leave the option unset."
-        )
-    inputs = inputs._replace(arch=arch_for(target, inputs.arch, inputs.settings))
-    return CompileRequest(inputs, target, read_expressions(expressions), driver)
-
-
-def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
-    from cudalink.backends.nvvm import Nvvm
-
-    sources, settings, arch, *_ = request.inputs
-    if settings.is_on("use_libdevice") and (libdevice := toolchain.libdevice()) is not None:
-        sources += (Source("libdevice", "lazy", libdevice),)
-    lto = request.target == "ltoir"
-    return Plan(Job(Nvvm(), sources[0].name, request.target, arch.as_virtual(), settings, sources, lto))
-
-
-def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
-    (main, *headers), settings, arch, reads_headers, toolkit_dirs, fixed_dirs = request.inputs
-    name = main.name
-    debug_source = None
-    if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
-        debug_source = DebugSource(os.path.join(folder, f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"), main.data)
-        main = _as_if_read_from(debug_source.path, main, reads_headers=reads_headers)
-    wants_toolkit = reads_headers and "use_bundled_headers" not in settings.fields
-    job = Job(
-        backend=_compiler_for(settings),
-        name=name,
-        target=request.target,
-        arch=arch,
-        settings=settings,
-        sources=(main, *headers),
-        lto=request.target == "ltoir",
-        name_expressions=tuple(map(as_bytes, request.expressions)),
-        reads_headers=reads_headers,
-        toolkit_dirs=(toolkit_dirs or toolchain.toolkit_dirs()) if wants_toolkit else (),
-        fixed_dirs=fixed_dirs,
-    )
-    return Plan(job, debug_source=debug_source)
-
-
-def _wants_debug_source(main: Source, settings: Settings) -> bool:
-    """Only the fields ask for this. Doing it for `extra_flags` too would change the keys of stored results."""
-    return main.name == DEFAULT_NAME and bool(settings.fields.get("debug") or settings.fields.get("lineinfo"))
-
-
-def _compiler_for(settings: Settings) -> Nvrtc:
-    if not settings.is_on("tile"):
-        return Nvrtc()
-    from cudalink.backends.tile import Tile
-
-    return Tile()
-
-
-def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Source:
-    if not reads_headers:
-        return source._replace(name=path)
-    # A new name would move the search for quoted includes away from the working directory.
-    return source._replace(data=lexer.line_directive(text.encode(path)) + source.data)

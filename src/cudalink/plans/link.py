@@ -1,7 +1,17 @@
-"""Requests for nvJitLink and the driver's linker."""
+"""Requests for nvJitLink and the driver's linker: from a Linker's inputs to a job.
+
+A Linker first reads and checks its ObjectCodes with `read_inputs`. Each link adds a target, which gives a
+`LinkRequest`. The toolchain chooses between the two linkers when the request is planned; linker.py has the rules for
+that.
+
+One input can hold several translation units, as a static library does, and one unit can hold several *images*, as a
+fatbin does: the same code as a cubin, as PTX or as LTO-IR, for one architecture or more. The linker takes one image
+from each unit. LTO-IR is the intermediate code for link-time optimisation (LTO), from which the link generates machine
+code.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from cudalink import object_code
 from cudalink.arch import Arch, Release
@@ -14,19 +24,29 @@ from cudalink.nvcc import unfilled
 from cudalink.object_code import SymbolMapping
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
 from cudalink.options.settings import Settings
-from cudalink.plans import Override, Plan, Toolchain, arch_for
+from cudalink.plans import Built, LinkerOverride, Plan, Request, Toolchain, arch_for_target
+from cudalink.plans.compile import CompileRequest
 from cudalink.plans.inherit import inherit, origin_of_link
 from cudalink.plans.link_checks import check_inputs, check_output
-from cudalink.plans.route import choose_route
 from cudalink.typing import CompilerBackendType
 
-# A link whose inputs have been read and checked, before a backend or a target is chosen.
+# An older nvJitLink takes the first or the last of two PTX images such as compute_90 and compute_90a, and can take
+# specific code for a target that has no suffix.
+_RANKS_SUFFIXES_SINCE = (13, 1)
 
 
 class LinkInputs(NamedTuple):
-    """`names` is the inputs' symbol mapping, and `only_ltoir` labels those that have nothing but LTO-IR.
+    """The inputs of a link, read and checked, before a linker or a target is chosen.
 
-    `lto` says whether a link to a cubin uses LTO. `finished` marks a lone cubin that needs no link.
+    Attributes:
+        sources: The inputs, without duplicates.
+        settings: The checked options.
+        arch: The architecture to link for.
+        names: The inputs' symbol mappings together, which the result inherits.
+        only_ltoir: The labels of the inputs that have nothing but LTO-IR, and so need nvJitLink.
+        lto: Whether a link to a cubin uses LTO.
+        finished: Whether the only input is a finished cubin, which needs no link.
+        warnings: Messages about the inputs, for the caller to show.
     """
 
     sources: tuple[Source, ...]
@@ -37,6 +57,84 @@ class LinkInputs(NamedTuple):
     lto: bool = False
     finished: bool = False
     warnings: Sequence[str] = ()
+
+
+class LinkRequest(NamedTuple):
+    """A request to link code, or to assemble PTX.
+
+    Attributes:
+        inputs: The inputs, as `inputs_for_target` returned them.
+        target: "cubin", "ptx" or "ltoir".
+        override: The linker that the user named, if any.
+        expects_a_kernel: Whether a result that has no kernel deserves a warning.
+    """
+
+    inputs: LinkInputs
+    target: str
+    override: LinkerOverride | None = None
+    expects_a_kernel: bool = True
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        """Return the plan for the linker that the toolchain chooses. Raise if no linker can do this link."""
+        inputs = self.inputs
+        linker = toolchain.choose_linker(inputs, self.override)
+        on_driver = linker.backend.kind is CompilerBackendType.DRIVER
+        settings, warnings = inherit(inputs.settings, inputs.sources, inputs.arch, lto=inputs.lto, on_driver=on_driver)
+        sources = inputs.sources
+        if not on_driver and linker.nvjitlink and linker.nvjitlink < _RANKS_SUFFIXES_SINCE:
+            sources = tuple(_with_only_the_picked_image(source, inputs, linker.nvjitlink) for source in sources)
+        name = settings.fields.get("name", DEFAULT_NAME)
+        job = Job(linker.backend, name, self.target, inputs.arch, settings, sources, inputs.lto)
+        linker.backend.check(job)
+        return Plan(
+            job,
+            # Stored keys have a second note, which is always empty.
+            key_notes=(f"probed {linker.nvjitlink}", ""),
+            warnings=warnings,
+            finished=Result(inputs.sources[0].data) if inputs.finished else None,
+            guessed_nvjitlink=linker.nvjitlink if linker.is_guess else None,
+        )
+
+    def check(self, plan: Plan, result: Result) -> None:
+        """Raise if the linker has dropped or misplaced code without saying so, and show the plan's warnings."""
+        for message in plan.warnings:
+            warn(message)
+        check_output(result, plan.job, expects_a_kernel=self.expects_a_kernel)
+
+    def for_arch(self, arch: Arch, target: str) -> "LinkRequest":
+        """Return the same request for another architecture and target."""
+        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
+
+    def only_assembles_served_ptx(self) -> bool:
+        """Return whether the only input is PTX that came from a bundle."""
+        first, *others = self.inputs.sources
+        return not others and first.kind == "ptx" and first.served is not None
+
+    def wrap(self, built: Built) -> object_code.ObjectCode:
+        """Return the result as an ObjectCode, which remembers what a later link or launch has to know about it."""
+        job, result = built.plan.job, built.result
+        origin = origin_of_link(job)
+        origins = () if origin is None else (origin,)
+        if built.plan.finished is None:
+            facts = LaunchFacts(unfilled.after_link(job.sources, job.arch), result.dynamic_shared_users(job.arch))
+        else:
+            facts = job.sources[0].facts
+        # The link that was built may have other inputs than this request, and so other symbols.
+        assert isinstance(built.request, LinkRequest)
+        names = built.request.inputs.names
+        kernels = _kernels_in_ltoir(job)
+        return object_code.make(result.code, job.target, job.name, names, kernels, origins, facts, built.served)
+
+
+def is_for_any_gpu(request: Request) -> TypeGuard[CompileRequest | LinkRequest]:
+    """Return whether a compile or a link names no architecture, so that any code that the GPU can run will do."""
+    return isinstance(request, CompileRequest | LinkRequest) and "arch" not in request.inputs.settings.fields
+
+
+def assembly_request(ptx: Source, arch: Arch) -> LinkRequest:
+    """Return the link that makes a cubin of one text of PTX."""
+    settings = Settings.read({"name": ptx.name or None}, LinkerOptions)
+    return LinkRequest(LinkInputs((ptx,), settings, arch, {}), "cubin", expects_a_kernel=False)
 
 
 def read_inputs(sources: tuple[Source, ...], names: SymbolMapping, settings: Settings, arch: Arch) -> LinkInputs:
@@ -56,6 +154,33 @@ def read_inputs(sources: tuple[Source, ...], names: SymbolMapping, settings: Set
         raise InputError(problem)
     settings = _lower_kernels_used(settings, names)
     return LinkInputs(sources, settings, arch, names, only_ltoir, lto, finished, warnings)
+
+
+def inputs_for_target(inputs: LinkInputs, target: str) -> LinkInputs:
+    """Return the inputs as a link to this target needs them. Raise if the inputs or the options forbid the target.
+
+    A linker can give PTX or LTO-IR only through LTO, so those targets turn LTO on.
+    """
+    fields = inputs.settings.fields
+    if fields.get("ptx", target == "ptx") != (target == "ptx"):
+        raise InputError(f"The target '{target}' contradicts ptx={fields['ptx']}. Leave the option unset.")
+    if target == "cubin":
+        return inputs._replace(arch=arch_for_target(target, inputs.arch, inputs.settings))
+    if target == "ltoir" and "arch" not in fields:
+        # nvJitLink takes a virtual architecture only for PTX.
+        inputs = inputs._replace(arch=inputs.arch.as_real())
+    for part in parts_of(inputs.sources):
+        has_ltoir = part.unit.has_ltoir(inputs.arch)
+        if has_ltoir is False or (has_ltoir is None and not inputs.lto):
+            raise InputError(
+                f"Linking to '{target}' needs LTO-IR in every input, and {part.label} has none. "
+                "Link to 'cubin', or compile that input's C++ or NVVM IR source to 'ltoir'."
+            )
+    if fields.get("link_time_optimization") is False:
+        raise InputError(f"The target '{target}' contradicts link_time_optimization=False. Leave the option unset.")
+    if inputs.lto:
+        return inputs
+    return inputs._replace(settings=inputs.settings.with_fields(link_time_optimization=True), lto=True)
 
 
 def implied_arch(sources: Sequence[Source], default: Arch) -> Arch:
@@ -95,7 +220,7 @@ def _has_only_ltoir(part: Part, arch: Arch) -> bool:
 
 
 def _decide_lto(sources: Sequence[Source], settings: Settings, arch: Arch, only_ltoir: tuple[str, ...]) -> bool:
-    """LTO can change which definition wins, so it is used only when it is asked for or needed."""
+    """Return whether to link with LTO. It can change which definition wins, so it has to be asked for or needed."""
     asked = settings.fields.get("link_time_optimization")
     if only_ltoir and asked is False:
         raise InputError(
@@ -109,7 +234,7 @@ def _decide_lto(sources: Sequence[Source], settings: Settings, arch: Arch, only_
 
 
 def _is_finished_cubin(sources: Sequence[Source]) -> bool:
-    """Whether the only input is a cubin that has been linked already."""
+    """Return whether the only input is a cubin that has been linked already."""
     if len(sources) != 1 or sources[0].kind != "cubin":
         return False
     return sources[0].units[0].images[0].relocatable is False
@@ -129,72 +254,8 @@ def _text(name: str | bytes) -> str:
     return name.decode("utf-8", "replace")
 
 
-# Requests for nvJitLink and the driver's linker.
-
-# An older nvJitLink takes the first or the last of two PTX images such as compute_90 and compute_90a, and can take
-# specific code for a target that has no suffix.
-_RANKS_SUFFIXES_SINCE = (13, 1)
-
-
-class LinkRequest(NamedTuple):
-    """The `inputs` have been through `for_target`."""
-
-    inputs: LinkInputs
-    target: str
-    override: Override | None = None
-    expects_a_kernel: bool = True
-
-    def plan(self, toolchain: Toolchain) -> Plan:
-        inputs = self.inputs
-        linkers = toolchain.linkers(self.override)
-        backend = choose_route(linkers, inputs).backend
-        on_driver = backend.kind is CompilerBackendType.DRIVER
-        settings, warnings = inherit(inputs.settings, inputs.sources, inputs.arch, lto=inputs.lto, on_driver=on_driver)
-        name = settings.fields.get("name", DEFAULT_NAME)
-        sources = inputs.sources
-        if not on_driver and linkers.nvjitlink and linkers.nvjitlink < _RANKS_SUFFIXES_SINCE:
-            sources = tuple(_with_only_the_picked_image(source, inputs, linkers.nvjitlink) for source in sources)
-        job = Job(backend, name, self.target, inputs.arch, settings, sources, inputs.lto)
-        backend.check(job)
-        return Plan(
-            job,
-            # Stored keys have a second note, which is now always empty.
-            key_notes=(f"probed {linkers.nvjitlink}", ""),
-            warnings=warnings,
-            finished=Result(inputs.sources[0].data) if inputs.finished else None,
-            guessed_nvjitlink=linkers.nvjitlink if linkers.guessed else None,
-            names=inputs.names,
-        )
-
-    def check(self, plan: Plan, result: Result) -> None:
-        for message in plan.warnings:
-            warn(message)
-        check_output(result, plan.job, expects_a_kernel=self.expects_a_kernel)
-
-    def for_arch(self, arch: Arch, target: str) -> "LinkRequest":
-        return self._replace(inputs=self.inputs._replace(arch=arch), target=target)
-
-    def wrap(self, plan: Plan, result: Result) -> object_code.ObjectCode:
-        """The result as the user gets it."""
-        job = plan.job
-        origin = origin_of_link(job)
-        origins = () if origin is None else (origin,)
-        names = plan.names or {}
-        if plan.finished is None:
-            facts = LaunchFacts(unfilled.after_link(job.sources, job.arch), result.dynamic_shared_users(job.arch))
-        else:
-            facts = job.sources[0].facts
-        return object_code.make(result.code, job.target, job.name, names, _hidden_kernels(job), origins, facts)
-
-
-def assembly_of(source: Source, arch: Arch, linker: Override | None = None) -> LinkRequest:
-    """The link that makes a cubin of one text of PTX."""
-    settings = Settings.read({"name": source.name or None}, LinkerOptions)
-    return LinkRequest(LinkInputs((source,), settings, arch, {}), "cubin", linker, expects_a_kernel=False)
-
-
 def _with_only_the_picked_image(source: Source, inputs: LinkInputs, release: Release) -> Source:
-    """Where a suffix decides between the images of an input, leave the linker no image but the right one."""
+    """Return the input with only the image that should be linked, if its images differ in a suffix such as "a"."""
     if len(source.units) != 1 or source.kind == "library":
         return source
     (unit,) = source.units
@@ -209,8 +270,8 @@ def _with_only_the_picked_image(source: Source, inputs: LinkInputs, release: Rel
     return source._replace(kind="fatbin", data=image.as_fatbin() or source.data)
 
 
-def _hidden_kernels(job: Job) -> tuple[str, ...] | None:
-    """The kernels in a result of LTO-IR, if those of every input are known."""
+def _kernels_in_ltoir(job: Job) -> tuple[str, ...] | None:
+    """Return the kernels of a result in LTO-IR, which cannot be read from it, if those of every input are known."""
     if job.target != "ltoir" or job.settings.is_on("kernels_used"):
         return None
     kernels: set[str] = set()
@@ -219,27 +280,3 @@ def _hidden_kernels(job: Job) -> tuple[str, ...] | None:
             return None
         kernels.update(source.kernels)
     return tuple(sorted(kernels))
-
-
-def for_target(inputs: LinkInputs, target: str) -> LinkInputs:
-    """Check the target. PTX and LTO-IR come only from LTO, so they turn it on."""
-    fields = inputs.settings.fields
-    if fields.get("ptx", target == "ptx") != (target == "ptx"):
-        raise InputError(f"The target '{target}' contradicts ptx={fields['ptx']}. Leave the option unset.")
-    if target == "cubin":
-        return inputs._replace(arch=arch_for(target, inputs.arch, inputs.settings))
-    if target == "ltoir" and "arch" not in fields:
-        # nvJitLink takes a virtual architecture only for PTX.
-        inputs = inputs._replace(arch=inputs.arch.as_real())
-    for part in parts_of(inputs.sources):
-        has_ltoir = part.unit.has_ltoir(inputs.arch)
-        if has_ltoir is False or (has_ltoir is None and not inputs.lto):
-            raise InputError(
-                f"Linking to '{target}' needs LTO-IR in every input, and {part.label} has none. "
-                "Link to 'cubin', or compile that input's C++ or NVVM IR source to 'ltoir'."
-            )
-    if fields.get("link_time_optimization") is False:
-        raise InputError(f"The target '{target}' contradicts link_time_optimization=False. Leave the option unset.")
-    if inputs.lto:
-        return inputs
-    return inputs._replace(settings=inputs.settings.with_fields(link_time_optimization=True), lto=True)

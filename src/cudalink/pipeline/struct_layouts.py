@@ -1,4 +1,7 @@
-"""Adding the layouts of structs to the result of a compile that asks for a kernel's signature.
+"""Find the layouts of a kernel's struct parameters, so that a Kernel can check and pack a dict for them.
+
+The layouts are appended to the lowered name that spells the kernel's signature, so caches, bundles and pickles keep
+them.
 
 There are up to three steps, and a kernel pays only for the steps that its parameters need:
 
@@ -17,7 +20,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.arch import Release
@@ -27,12 +30,10 @@ from cudalink.formats import cpp_types, names
 from cudalink.formats.cpp_types import CppType, Struct, TypeMeasurement
 from cudalink.nvcc.fallbacks import Attempt
 from cudalink.options.table import Effect
+from cudalink.pipeline.running import LocalRunner, first_attempt
 
 if TYPE_CHECKING:
     from cudalink.formats.dwarf import DebugType
-
-Run = Callable[[Job, RunOptions], Result]
-"""Runs a job, through a PCH of its own if its includes are heavy. Raises `NativeFailure`."""
 
 # cuTensorMapEncode* fills this struct, and its only member is opaque.
 _OPAQUE = ("CUtensorMap_st",)
@@ -49,11 +50,33 @@ _IGNORE_ACCESS = b"#pragma nv_diag_suppress 265, 269, 410\n"
 _WHILE_MEASURING = r"(instantiation|substitution|processing) of .*__cudalink_(measure|unnamed)"
 
 
-def around(attempt: Attempt, run: Run) -> Attempt:
-    """Wrap an attempt so that its result also has the layouts that its signatures need."""
-    if not any(map(nvrtc.function_type_in, attempt.job.name_expressions)):
-        return attempt
-    return _DescribingAttempt(attempt, run)
+def compile_with_layouts(first: Attempt, runner: LocalRunner) -> Result:
+    """Compile a job that asks for signatures, and add the types of each kernel's structs to its signature."""
+    attempt, result = runner.compile(_MeasuringAttempt(first))
+    assert isinstance(attempt, _MeasuringAttempt)
+    job, functions = attempt.inner.job, attempt.functions
+    asked_count = len(job.name_expressions)
+    lowered = list(result.lowered[:asked_count])
+    measured = dict(zip(functions, result.lowered[asked_count:], strict=False))
+
+    places = [place for place in functions if nvrtc.lacks_types(lowered[place])]
+    parameters: list[_Parameter] = []
+    for place in places:
+        parameters += _parameters(place, functions[place], lowered[place], measured.get(place, b""))
+    types = {parameter: _without_members(parameter) for parameter in parameters}
+    if by_value := [parameter for parameter, kind in types.items() if _has_members_to_find(kind)]:
+        layouts = _LaterSteps(job, result.release or (0, 0), runner, attempt.options).layouts(by_value)
+        if result.manifest and (header := result.manifest.first_change()):
+            # The layouts may describe another version of the struct than the code has.
+            reason = f"the header '{header}' changed during the compile"
+            result = result._replace(manifest=result.manifest._replace(why_uncacheable=reason))
+        else:
+            types |= layouts
+
+    for place in places:
+        own = {parameter.position: kind for parameter, kind in types.items() if parameter.answer == place}
+        lowered[place] = cpp_types.append(lowered[place], own)
+    return result._replace(lowered=tuple(lowered))
 
 
 class _Parameter(NamedTuple):
@@ -69,15 +92,14 @@ class _Parameter(NamedTuple):
     cpp: bytes
 
 
-class _DescribingAttempt(NamedTuple):
-    """An attempt that also measures the structs in its kernels' signatures, and then finds their layouts.
+class _MeasuringAttempt(NamedTuple):
+    """An attempt that also measures the structs in its kernels' signatures.
 
     Measuring a struct instantiates its template. That can fail in a valid program that only has a pointer to the
     struct. So if the measuring causes an error or a warning, the attempt is repeated with `measures` off.
     """
 
     inner: Attempt
-    run: Run
     measures: bool = True
 
     @property
@@ -103,35 +125,15 @@ class _DescribingAttempt(NamedTuple):
     def next_after(self, failure: NativeFailure) -> Attempt:
         if self.measures and re.search(_WHILE_MEASURING, failure.log):
             return self._replace(measures=False)
-        return _DescribingAttempt(self.inner.next_after(failure), self.run)
+        return _MeasuringAttempt(self.inner.next_after(failure))
 
     def finish(self, result: Result) -> Result:
         if self.measures and re.search(_WHILE_MEASURING, result.log):
             raise NativeFailure.of_compile(result.log)
-        asked = len(self.inner.job.name_expressions)
-        measured = dict(zip(self.functions, result.lowered[asked:], strict=False))
-        result = self.inner.finish(result._replace(lowered=result.lowered[:asked]))
-
-        places = [place for place in self.functions if nvrtc.lacks_types(result.lowered[place])]
-        parameters = [
-            parameter
-            for place in places
-            for parameter in _parameters(place, self.functions[place], result.lowered[place], measured.get(place, b""))
-        ]
-        types = {parameter: _without_members(parameter) for parameter in parameters}
-        if by_value := [parameter for parameter, kind in types.items() if _has_members_to_find(kind)]:
-            layouts = _LaterSteps(self.inner.job, result.release or (0, 0), self.run, self.options).layouts(by_value)
-            if result.manifest and (header := result.manifest.first_change()):
-                reason = f"the header '{header}' changed during the compile"
-                result = result._replace(manifest=result.manifest._replace(why_uncacheable=reason))
-            else:
-                types |= layouts
-
-        lowered = list(result.lowered)
-        for place in places:
-            own = {parameter.position: kind for parameter, kind in types.items() if parameter.answer == place}
-            lowered[place] = cpp_types.append(lowered[place], own)
-        return result._replace(lowered=tuple(lowered))
+        # The inner attempt sees only the answers to its own name expressions. The measurements follow those.
+        asked_count = len(self.inner.job.name_expressions)
+        finished = self.inner.finish(result._replace(lowered=result.lowered[:asked_count]))
+        return finished._replace(lowered=finished.lowered + result.lowered[asked_count:])
 
 
 class _LaterSteps(NamedTuple):
@@ -139,7 +141,7 @@ class _LaterSteps(NamedTuple):
 
     job: Job
     release: Release
-    run: Run
+    runner: LocalRunner
     options: RunOptions
 
     def layouts(self, parameters: Sequence[_Parameter]) -> dict[_Parameter, CppType]:
@@ -215,7 +217,8 @@ class _LaterSteps(NamedTuple):
             job, target="ptx", arch=job.arch.as_virtual(), lto=False, settings=settings, name_expressions=expressions
         )
         try:
-            return self.run(job, self.options._replace(list_headers=False))
+            options = self.options._replace(list_headers=False)
+            return self.runner.compile(first_attempt(job, options, self.runner)).result
         except TimedOut:
             raise
         except NativeFailure:
