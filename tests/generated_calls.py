@@ -227,7 +227,7 @@ class Caller:
 def compare(seeds):
     """Assert that both Kernels do the same for every call. Return how many calls went each way, for each kernel."""
     pretend_frameworks()
-    stand_in = driver.native()
+    stand_in = driver.open_library()
     record = (ctypes.c_char * (1 << 16)).in_dll(stand_in, "last_launch")
     waits = ctypes.c_int.in_dll(stand_in, "waits")
     counts = collections.Counter()

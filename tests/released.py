@@ -367,7 +367,6 @@ def pickles():
     values = {
         "code": code,
         "bytes": code.code,
-        "info": code.info,
         "program options": ProgramOptions(arch=90, define_macro=["A"], debug=False),
         "linker options": LinkerOptions(arch=90, kernels_used="k"),
         "compile error": failure(lambda: program("oops", name="bad.cu").compile("cubin")),

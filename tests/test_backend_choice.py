@@ -106,7 +106,7 @@ def test_the_probe_overrules_the_file(call):
     """No real library has a file and a probe that disagree, so the probe's answer is made up."""
     code = f"""
         from cudalink.toolchain import probe
-        probe._ask = lambda: probe._Answer(None)
+        probe._ask = lambda: probe._ProbeResult(None)
         try:
             {call}
         except CUDAError as error:

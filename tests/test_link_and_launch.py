@@ -370,7 +370,7 @@ def test_cute(launch):
     ]
 
 
-@needs(wheels.folder_of("curand_kernel.h", NVRTC[0]), "the cuRAND wheel")
+@needs(wheels.folder_with_header("curand_kernel.h", NVRTC[0]), "the cuRAND wheel")
 def test_curand(launch):
     source = """#include <curand_kernel.h>
     extern "C" __global__ void roll(unsigned *out) {

@@ -188,7 +188,7 @@ def test_mangled_bytes_raise_only_our_errors(specimens, random):
 def test_hostile_text_takes_linear_time(piece):
     text, start = ptx() + piece * 50_000, time.process_time()
     assert ObjectCode.from_ptx(text).info.kind == "ptx"
-    nvvm.kernels(text)
+    nvvm.kernels_in_text(text)
     assert ObjectCode.from_ptx(text + b";").info.kind == "ptx"
     scan({"text": text + b"__has_include", "line": b"#if " + text.replace(b"\n", b" ")}, frozenset())
     assert time.process_time() - start < 10

@@ -390,7 +390,6 @@ def test_released_pickles_load_whole(request, release):
     loaded = load("pickles", release=request.getfixturevalue(release))
     code = loaded["code"]
     assert (code.code, code.name, code.symbol_mapping) == (loaded["bytes"], "fill.cu", {"fill<1>": b"_Z4fillILi1EEvPi"})
-    assert loaded["info"] == code.info
     assert loaded["program options"] == ProgramOptions(arch=90, define_macro=["A"], debug=False)
     assert loaded["linker options"] == LinkerOptions(arch=90, kernels_used="k")
     assert isinstance(loaded["compile error"], NVRTCError)

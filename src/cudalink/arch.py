@@ -8,7 +8,7 @@ An architecture is written like sm_90, for compute capability 9.0. These terms a
 - The suffix "a" (sm_90a) allows instructions that are specific to one architecture, and ties the code to it. The suffix
   "f" (sm_100f) does the same for a family.
 
-For a new CUDA release, update `NEWEST_KNOWN` and the tables below it.
+For a new CUDA release, update `NEWEST_KNOWN_RELEASE` and the tables below it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ Release = tuple[int, int]
 """A CUDA release, such as (12, 9)."""
 
 # The newest release that these tables describe.
-NEWEST_KNOWN: Release = (13, 5)
+NEWEST_KNOWN_RELEASE: Release = (13, 5)
 
 _IN_EVERY_RELEASE = (75, 80, 86, 87, 89, 90)
 _DROPPED_BY_13 = (50, 52, 53, 60, 61, 62, 70, 72, 101)
@@ -38,7 +38,7 @@ _INTRODUCED: dict[int, Release] = {
     110: (13, 0),
     107: (13, 4),
 }
-EVERY_NUMBER = tuple(sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}))
+KNOWN_ARCH_NUMBERS = tuple(sorted({*_IN_EVERY_RELEASE, *_DROPPED_BY_13, *_INTRODUCED}))
 # These are the GPUs of Jetson boards. They share no machine code with the other GPUs of their family.
 _JETSON = (53, 62, 72, 87, 101)
 # CUDA 13 calls this GPU sm_110. It is not of sm_100's family, under either name.
@@ -99,7 +99,7 @@ class Arch(NamedTuple):
 
     def is_known_to(self, release: Release) -> bool:
         """Return whether the compilers of this CUDA release accept the architecture, including its suffix."""
-        if self.number not in EVERY_NUMBER or self.number < _FIRST_WITH_SUFFIX[self.suffix]:
+        if self.number not in KNOWN_ARCH_NUMBERS or self.number < _FIRST_WITH_SUFFIX[self.suffix]:
             return False
         if release >= (13, 0) and self.number in _DROPPED_BY_13:
             return False
@@ -132,15 +132,15 @@ def every_arch() -> list[Arch]:
     """Return every known real architecture, once with each suffix that it can have."""
     return [
         Arch(number, suffix)
-        for number in EVERY_NUMBER
+        for number in KNOWN_ARCH_NUMBERS
         for suffix, first in _FIRST_WITH_SUFFIX.items()
         if number >= first
     ]
 
 
-def known_to(release: Release) -> list[int]:
+def arch_numbers_known_to(release: Release) -> list[int]:
     """Return the numbers of the architectures that a release accepts. This is for libraries that cannot list theirs."""
-    return [number for number in EVERY_NUMBER if Arch(number).is_known_to(release)]
+    return [number for number in KNOWN_ARCH_NUMBERS if Arch(number).is_known_to(release)]
 
 
 def parse_arch(value: object, origin: str = "arch") -> Arch:
@@ -154,7 +154,7 @@ def parse_arch(value: object, origin: str = "arch") -> Arch:
     if isinstance(value, (tuple, list)) and len(value) in (2, 3):
         major, *rest = map(str, value)
         text = f"{major}.{''.join(rest)}"
-    arch = arch_named(text)
+    arch = try_parse_arch(text)
     if arch is None:
         raise InputError(
             f"{origin}={value!r} is not a GPU architecture. "
@@ -164,7 +164,7 @@ def parse_arch(value: object, origin: str = "arch") -> Arch:
 
 
 @functools.lru_cache
-def arch_named(text: str) -> Arch | None:
+def try_parse_arch(text: str) -> Arch | None:
     """Return the architecture that the text spells, or None. The architecture need not be known to any release."""
     # A number has at least two digits, because nvJitLink answers sm_1 by ending the process.
     match = re.fullmatch(r"(compute|sm)?_?([1-9][0-9]{0,2})\.?([0-9])([af]?)", text.strip().lower())

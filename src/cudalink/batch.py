@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
 from cudalink.backends.base import Job, Result, RunOptions, WorkerLost
-from cudalink.cpp.manifest import NO_LIST
+from cudalink.cpp.manifest import HEADERS_NOT_LISTED
 from cudalink.errors import BatchError, CUDAError, InputError, InputTypeError, ToolchainError
 from cudalink.linker import INSTALLED
 from cudalink.object_code import ObjectCode
@@ -298,7 +298,7 @@ class _Ticket(NamedTuple):
         """Return a value that is equal for all the tickets that one build can answer."""
         request = self.request
         # An option that writes a file or reports a time has to take effect for each ticket.
-        if isinstance(request, CUDAError) or request.inputs.settings.untraceable():
+        if isinstance(request, CUDAError) or request.inputs.settings.first_uncacheable_option():
             return self.position
         inputs = request.inputs
         sources = tuple((source.name, source.kind, source.data) for source in inputs.sources)
@@ -310,7 +310,7 @@ class _Ticket(NamedTuple):
         try:
             if isinstance(self.request, CUDAError):
                 raise self.request
-            with pool.held_back():
+            with pool.blocking_forks():
                 return build(self.request, INSTALLED, caches, options, runner)
         except Exception as error:
             # The programs of a batch often differ in nothing but their macros, so the error lists those.
@@ -332,7 +332,7 @@ def _build_each(
 ) -> Generator[tuple[_Ticket, Built | Exception], None, None]:
     """Yield each ticket with its build or its exception, as they finish. Closing the generator stops the work."""
     at_a_time = limits.builds_at_a_time()
-    pool.install_hooks()
+    pool.install_fork_hooks()
     upcoming = iter(tickets)
     waiting: collections.deque[_Ticket] = collections.deque()
     openings = _SharedOpenings(uses_needed=at_a_time - 1 + _LATER_USES_PER_PCH)
@@ -420,7 +420,7 @@ class ExecutorRunner:
         task = Task.of(job, RunOptions(list_headers=True, timeout=options.timeout))
         try:
             # A process pool forks its workers as tasks are submitted.
-            with pool.allowed():
+            with pool.allowing_forks():
                 result = self._submit_and_wait(task)
         except CUDAError:
             raise
@@ -467,7 +467,7 @@ def _check_workers_headers(job: Job, result: Result) -> None:
     manifest = result.manifest
     if manifest is None:
         return
-    if manifest.why_uncacheable == NO_LIST.why_uncacheable:
+    if manifest.why_uncacheable == HEADERS_NOT_LISTED.why_uncacheable:
         raise ToolchainError(f"The worker's headers for '{job.name}' cannot be checked: {manifest.why_uncacheable}.")
     if path := manifest.first_change():
         raise ToolchainError(

@@ -24,7 +24,7 @@ import os
 from collections.abc import Sequence
 
 from cudalink import bundles, files, object_code
-from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Arch, Release, dotted
+from cudalink.arch import KNOWN_ARCH_NUMBERS, NEWEST_KNOWN_RELEASE, Arch, Release, dotted
 from cudalink.backends.base import Backend
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import ClosedError, CUDAError, InputError, ToolchainError, warn
@@ -223,7 +223,7 @@ def _may_be_in_a_bundle(sources: Sequence[Source]) -> bool:
         return True
     # This opens the bundles that CUDALINK_BUNDLE names.
     bundles_of_environment()
-    return any(bundle._has_built(sources) for bundle in list(bundles.opened.values()))
+    return any(bundle._has_build_of(sources) for bundle in list(bundles.opened.values()))
 
 
 def choose_backend(
@@ -395,7 +395,7 @@ def _only_driver_is_new_enough(inputs: LinkInputs, nvjitlink: Release, driver_re
         if image.kind != "cubin" or nvjitlink != _TAKES_NEWER_CUBINS:
             nvjitlink_needs = max(nvjitlink_needs, image.needs)
     # A GPU that came out after every release that cudalink knows is at least known to its own driver.
-    is_a_later_gpu = inputs.arch.number > EVERY_NUMBER[-1] and nvjitlink <= NEWEST_KNOWN < driver_release
+    is_a_later_gpu = inputs.arch.number > KNOWN_ARCH_NUMBERS[-1] and nvjitlink <= NEWEST_KNOWN_RELEASE < driver_release
     return (nvjitlink_needs > nvjitlink or is_a_later_gpu) and driver_needs <= driver_release
 
 

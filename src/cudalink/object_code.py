@@ -27,7 +27,7 @@ from cudalink.formats.source import (
     joined_facts,
     restore_suffixes,
 )
-from cudalink.options.table import is_cuda_core, string
+from cudalink.options.table import is_cuda_core, read_string
 
 if TYPE_CHECKING:
     from cudalink.formats.info import CodeInfo
@@ -149,7 +149,7 @@ class ObjectCode:
             >>> ObjectCode.from_file("k.out").code_type
             'ptx'
         """
-        path = string("path", path)
+        path = read_string("path", path)
         start = files.read_file(path, files.BINARY_LIMIT, head=64)
         if not start:
             raise InputError(f"'{path}' is empty. Build or copy it again.")
@@ -305,7 +305,7 @@ def wrap(module: CodeArgument, kind: str, name: str = "", names: Names | None = 
         code = os.fsdecode(module)
     else:
         raise InputTypeError(f"The code must be bytes or a path, not {type(module).__name__}.")
-    return make(code, kind, string("name", name or ""), dict(names or {}))
+    return make(code, kind, read_string("name", name or ""), dict(names or {}))
 
 
 def make(

@@ -34,7 +34,7 @@ from support import (
 
 import cudalink
 from cudalink import CUDAError, Kernel, Linker, NVRTCError, Program, make_fatbin, object_code
-from cudalink.arch import EVERY_NUMBER, NEWEST_KNOWN, Arch
+from cudalink.arch import KNOWN_ARCH_NUMBERS, NEWEST_KNOWN_RELEASE, Arch
 from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
 from cudalink.bundles import file as bundle_value
@@ -89,18 +89,18 @@ class TestNearest:
             chosen = random.Random(seed).sample(archs, 3)
             assert main(["bundle", "merge", "-o", f"{seed}", *chosen]) == 0
             (fatbin,) = object_code.read_sources([make_fatbin(*map(cubins.get, chosen))])
-            picks = [fatbin.units[0].pick_to_run(Arch(number)) for number in EVERY_NUMBER]
+            picks = [fatbin.units[0].pick_to_run(Arch(number)) for number in KNOWN_ARCH_NUMBERS]
             expected[f"{seed}"] = [pick and pick.arch.number for pick in picks]
         script = """
             import json
-            from cudalink.arch import EVERY_NUMBER, parse_arch
+            from cudalink.arch import KNOWN_ARCH_NUMBERS, parse_arch
             def served(path, number):
                 os.environ["CUDALINK_ARCH"] = str(number)
                 try:
                     return parse_arch(Program(KERNEL, "c++").compile("cubin", cache=Bundle(path)).info.arch).number
                 except ToolchainError:
                     return None
-            print(json.dumps({path: [served(path, number) for number in EVERY_NUMBER] for path in sys.argv[1:]}))
+            print(json.dumps({path: [served(path, number) for number in KNOWN_ARCH_NUMBERS] for path in sys.argv[1:]}))
         """
         assert json.loads(without_compiler(script, *expected)) == expected
 
@@ -223,7 +223,7 @@ class TestNearest:
         script = LTO_APP.replace("Linker(*parts)", 'Linker(Linker(*parts).link("ltoir"))')
         assert without_compiler(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_86") == "sm_80"
 
-    @needs(NVRTC <= NEWEST_KNOWN, "a release that cudalink knows")
+    @needs(NVRTC <= NEWEST_KNOWN_RELEASE, "a release that cudalink knows")
     def test_a_gpu_after_every_known_one_is_left_to_its_driver(self, two_gpus):
         script = 'print(Linker(program(KERNEL).compile("ptx")).backend)'
         backends = [python(script, FIRST_GPU=gpu, **two_gpus(14, 0)) for gpu in (120, 130)]
@@ -679,7 +679,7 @@ def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, mo
         packed = []
         for key in (number.to_bytes(32) for number in range(count)):
             copy = value._replace(entry=entry.encode_result(key, result))
-            packed.append(bundle_file.pack(key, row.variant, row.family, pack_list(copy)))
+            packed.append(bundle_file.pack_row(key, row.variant, row.family, pack_list(copy)))
         rows, values = zip(*packed, strict=True)
         pathlib.Path("many").write_bytes(bundle_file.head_for(rows) + b"".join(values))
         reads.reset_mock()

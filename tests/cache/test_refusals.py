@@ -243,7 +243,7 @@ class TestPch:
 
         def without_symbols(worker, task):
             answer = ask(worker, task)
-            return answer | {"lowered": (None,)} if task and task["expressions"] else answer
+            return answer | {"status": 9, "status_name": "NVRTC_ERROR"} if task and task["expressions"] else answer
 
         monkeypatch.setattr(BareWorker, "_ask", without_symbols)
         assert "without a PCH" in told(names=["store"])
@@ -254,7 +254,7 @@ class TestPch:
 
     @pytest.mark.parametrize("release", [None, (12, 8)])
     def test_an_older_nvrtc_is_named(self, release):
-        assert automatic.why_none_is_kept(release) == "it needs NVRTC 12.9 or newer"
+        assert automatic.why_no_pch_is_kept(release) == "it needs NVRTC 12.9 or newer"
 
     @pytest.mark.posix
     @pytest.mark.parametrize("answers", [[-1, 0, 0x40000], [0, -1, 0x40000]])

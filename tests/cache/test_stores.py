@@ -153,7 +153,7 @@ class TestFormatOne:
             os.makedirs(os.path.dirname(name), exist_ok=True)
             pathlib.Path(name).write_bytes(stored[name])
         store = FileStreamProgramCache(".")
-        assert entry.decode(b"result", store["result"]) == entry.Entry(1, self.RESULT)
+        assert entry.decode(b"result", store["result"]) == entry.CacheEntry(1, self.RESULT)
         manifests = entry.decode(b"manifests", store["manifests"]).manifests
         assert list(map(Manifest.unpack, manifests)) == [self.MANIFEST]
 

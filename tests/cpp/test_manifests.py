@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from cudalink.cpp import observe as clock
-from cudalink.cpp.manifest import ABSENT, FILE, NO_LIST, Manifest, digest
+from cudalink.cpp.manifest import ABSENT, FILE, HEADERS_NOT_LISTED, Manifest, digest
 from cudalink.cpp.observe import Include, Stopwatch, observe, observe_text, parse_listing
 from cudalink.nvcc import standard
 
@@ -146,8 +146,8 @@ def test_merging_keeps_all_that_either_knows():
     first = Manifest({"a.h": b"1"}, {"x": ABSENT}, probes=frozenset([b"A"]))
     second = Manifest({"a.h": b"1", "b.h": b"2"}, {"y": FILE}, probes=frozenset([b"B"]))
     assert first.merge(second) == Manifest(second.files, {"x": ABSENT, "y": FILE}, None, frozenset([b"A", b"B"]))
-    assert "did not list" in first.merge(NO_LIST).why_uncacheable
-    assert "did not list" in NO_LIST.merge(first).why_uncacheable
+    assert "did not list" in first.merge(HEADERS_NOT_LISTED).why_uncacheable
+    assert "did not list" in HEADERS_NOT_LISTED.merge(first).why_uncacheable
 
 
 @pytest.mark.parametrize("later", [Manifest({"a.h": b"2"}, {}), Manifest({}, {"x": FILE})])
@@ -229,7 +229,7 @@ class TestAsOnWindows:
 
 def test_which_standard_headers_there_are():
     names = ("cstdint", "sys/types.h", "cudalink", "vector")
-    assert [standard.has(name) for name in names] == [True, True, False, False]
+    assert [standard.has_header(name) for name in names] == [True, True, False, False]
 
 
 def test_a_standard_header_needs_no_addition_by_hand():

@@ -22,7 +22,7 @@ from support import (
 )
 
 from cudalink import Kernel, Linker, LinkError, ObjectCode, make_fatbin, object_code
-from cudalink.arch import Arch, known_to, parse_arch
+from cudalink.arch import Arch, arch_numbers_known_to, parse_arch
 from cudalink.cli import main
 
 pytestmark = [needs_link, needs_nvfatbin, pytest.mark.filterwarnings("error")]
@@ -111,7 +111,7 @@ def test_an_object_of_nvcc_for_sm_90a(nvcc, monkeypatch):
 @needs_families
 def test_the_ptx_that_serves_an_architecture_is_what_the_assembler_takes():
     """sm_101 is a family of its own, which CUDA 13 calls sm_110."""
-    targets = [Arch(number, "a") for number in known_to(NVJITLINK) if 100 <= number <= 120]
+    targets = [Arch(number, "a") for number in arch_numbers_known_to(NVJITLINK) if 100 <= number <= 120]
     sources = [Arch(number, suffix) for number in (100, 101, 103) for suffix in ("", "f", "a")]
     pairs = list(itertools.product(sources, targets))
     pathlib.Path("pairs").write_text("\n".join(f"{source} {target}" for source, target in pairs))

@@ -6,7 +6,7 @@ import pytest
 from support import NVRTC, build, link, needs_link
 
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.variables import read_uses, stable_name, symbols_reached
+from cudalink.formats.variables import read_variable_uses, stable_name, symbols_reached
 
 COUNT = 40
 HELPERS = """
@@ -54,8 +54,8 @@ def generate(seed):
 def test_ptx_shows_what_is_used_and_what_is_written(seed):
     source, expected = generate(seed)
     ptx = build(source, "ptx", arch=ARCHS[seed % len(ARCHS)], debug=seed == 7, lineinfo=seed == 6).code
-    assert {kernel: read_uses(ptx, kernel)[:2] for kernel in expected} == expected
-    assert read_uses(ptx, "absent") is None
+    assert {kernel: read_variable_uses(ptx, kernel)[:2] for kernel in expected} == expected
+    assert read_variable_uses(ptx, "absent") is None
 
 
 def test_comments_and_local_registers_are_not_uses():
@@ -65,7 +65,7 @@ def test_comments_and_local_registers_are_not_uses():
         p[1] = kept;
     }
     extern "C" __global__ void other() { temp = hidden = kept = 1; }"""
-    assert read_uses(build(source, "ptx").code, "k")[:2] == ({"kept"}, set())
+    assert read_variable_uses(build(source, "ptx").code, "k")[:2] == ({"kept"}, set())
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -195,8 +195,8 @@ def test_a_bundle_serves_another_install_and_has_the_architecture_that_was_named
         integration.install()
         with record_bundle("b") if sys.argv[1:] else contextlib.nullcontext():
             module("#include <cuda_fp16.h>\\n#ifdef __NVCC__\\n#endif\\n" + KERNEL, headers=True)
-        # From 14.3, CuPy imports NVRTC's bindings itself. This shows whether cudalink has called them.
-        print(api._bindings.cache_info().misses > 0)
+        # From 14.3, CuPy imports NVRTC's bindings itself. This shows whether cudalink has called NVRTC.
+        print(api._library.cache_info().misses > 0)
     """
     assert run(script, "record", CUDALINK_ARCH="sm_90") == "True"
     assert main(["bundle", "info", "b", "--json"]) == 0

@@ -170,7 +170,7 @@ SHARED = """__global__ void k(int *out, int count) {
 
 def test_dynamic_shared_memory_up_to_the_most_that_the_gpu_has(out):
     k = kernel(SHARED)
-    most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", 0) - 4000
+    most = driver.device_attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", 0) - 4000
     for size in (1024, 46 << 10, 60_000, most, 1024):
         k(out, size // 4, grid=1, block=1, shared_memory=size)
         assert seen(out, 1) == [size // 4 + 1]
@@ -210,7 +210,7 @@ def test_a_cooperative_launch_of_as_many_blocks_as_occupancy_allows(out):
         cooperative_groups::this_grid().sync();
         if (threadIdx.x + blockIdx.x == 0) out[1] = atomicAdd(out, 0);
     }""")
-    most = k.occupancy(256).blocks * driver.attribute("MULTIPROCESSOR_COUNT", 0)
+    most = k.occupancy(256).blocks * driver.device_attribute("MULTIPROCESSOR_COUNT", 0)
     k(out, grid=most, block=256)
     assert seen(out, 2) == [most, most]
     with pytest.raises(ToolchainError, match=r"(?s)Launching k\(int\* out\).*TOO_LARGE.*occupancy\(block.*libcuda"):
@@ -244,7 +244,7 @@ def test_occupancy_equals_the_drivers(device, values, static, barrier, bounds):
     )
     ours = Kernel(code, "k")
     function = driver.call("cuModuleGetFunction", driver.call("cuModuleLoadData", code.code), b"_Z1kPf")
-    most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", 0) - ours.resources.shared_memory
+    most = driver.device_attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", 0) - ours.resources.shared_memory
     attribute = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     driver.call("cuFuncSetAttribute", function, attribute, most)
     for block in (1, 32, 33, 96, 100, 256, 384, 700, 1024):
@@ -482,7 +482,7 @@ def test_ptx_of_an_older_architecture_runs_with_no_compiler(route):
         if not is_recording:
             from cudalink.toolchain import libraries, probe
             libraries.locate = lambda name: None
-            probe._ask = lambda: probe._Answer(None, "not available")
+            probe._ask = lambda: probe._ProbeResult(None, "not available")
         source = "__device__ int out[4];"
         source += "template <int N> __global__ void k() { out[threadIdx.x] = shift(N * threadIdx.x); }"
         with record_bundle("b") if is_recording else contextlib.nullcontext():

@@ -19,7 +19,7 @@ def test_more_kinds_of_call_than_are_kept_are_seldom_prepared(two_gpus):
         import ctypes, itertools
         from cudalink.kernel import prepared
         from cudalink.toolchain import driver
-        ctypes.c_int.in_dll(driver.native(), "argument_sizes").value = 4
+        ctypes.c_int.in_dll(driver.open_library(), "argument_sizes").value = 4
         k = Kernel(program("__global__ void k(float, float, float, float, float, float) {}"), "k")
         driver.call("cuCtxPushCurrent", 1)
         prepare, calls = prepared.prepare, []
@@ -35,16 +35,16 @@ def test_a_default_that_changes_and_members_that_overlap_give_the_same_bytes_at_
     script = """
         import collections, ctypes, itertools
         from cudalink.toolchain import driver
-        ctypes.c_int.in_dll(driver.native(), "argument_sizes").value = 8
+        ctypes.c_int.in_dll(driver.open_library(), "argument_sizes").value = 8
         driver.call("cuCtxPushCurrent", 1)
         source = "struct B { int a; char b; __device__ B() {} }; struct S { [[no_unique_address]] B b; char c; };"
         source = program(source + "template <class T> __global__ void k(T) {}", std="c++20")
         counted, overlapping = Kernel(source, "k<B>"), Kernel(source, "k<S>")
         for _ in range(2):
             counted(collections.defaultdict(itertools.count(1).__next__), grid=1, block=1)
-            print(ctypes.string_at(driver.native().last_launch).split()[-1].decode())
+            print(ctypes.string_at(driver.open_library().last_launch).split()[-1].decode())
             overlapping({"b": bytes(8), "c": 7}, grid=1, block=1)
-            print(ctypes.string_at(driver.native().last_launch).split()[-1].decode())
+            print(ctypes.string_at(driver.open_library().last_launch).split()[-1].decode())
     """
     assert python(script, **two_gpus(*NVRTC)).split() == ["0100000001000000", "0000000000070000"] * 2
 

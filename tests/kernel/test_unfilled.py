@@ -41,7 +41,7 @@ def _report_the_variables_that_comments_name(monkeypatch):
             return result
         text = pathlib.Path("k.cu").read_text() if job.name == "k.cu" else job.sources[0].data.decode()
         named = [line.split()[2:] for line in text.splitlines() if line.startswith("// unfilled:")]
-        remarks = [unfilled.remark(job.name, 1, variable, kernels) for variable, *kernels in named]
+        remarks = [unfilled.format_remark(job.name, 1, variable, kernels) for variable, *kernels in named]
         return result._replace(log=result.log + "".join(remarks))
 
     monkeypatch.setattr(running, "run_job", run_with_remarks)

@@ -170,7 +170,7 @@ def test_curand_is_found_in_both_layouts(layout, monkeypatch):
 
 @pytest.mark.parametrize(("header", "package"), [("curand_kernel.h", "nvidia-curand"), ("nccl.h", "nvidia-nccl-cu")])
 def test_a_missing_wheel_is_named(header, package):
-    if wheels.folder_of(header, NVRTC[0]) or os.path.exists(f"/usr/local/cuda/include/{header}"):
+    if wheels.folder_with_header(header, NVRTC[0]) or os.path.exists(f"/usr/local/cuda/include/{header}"):
         pytest.skip("it is installed")
     with pytest.raises(NVRTCError, match=f"pip install {package}") as caught:
         build(f"#include <{header}>")
@@ -182,9 +182,9 @@ def test_the_compilers_headers_are_never_taken_from_another_major(tmp_path, monk
         (tmp_path / "nvidia" / folder / "include").mkdir(parents=True)
         (tmp_path / "nvidia" / folder / "include" / f"only_in_{folder}.h").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert wheels.folder_of("only_in_cu13.h", 13)
-    assert not wheels.folder_of("only_in_cu13.h", 12)
-    assert not wheels.folder_of("only_in_cuda_runtime.h", 13)
+    assert wheels.folder_with_header("only_in_cu13.h", 13)
+    assert not wheels.folder_with_header("only_in_cu13.h", 12)
+    assert not wheels.folder_with_header("only_in_cuda_runtime.h", 13)
 
 
 CUTE = """#include <cute/tensor.hpp>

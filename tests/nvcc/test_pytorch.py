@@ -113,7 +113,7 @@ def test_a_typical_kernel_compiles_for_each_type(arch, macros):
 
 def test_each_header_compiles_alone_and_is_brought_by_some_name():
     folder = standard.path_of("cudalink/torch")
-    rows = map(host_compiler.row_of, pytorch.HEADERS_WITH_EXTRAS)
+    rows = map(host_compiler.find_host_header, pytorch.HEADERS_WITH_EXTRAS)
     brought = {header for row in rows for header in itertools.chain(*row.brings.values())}
     only_included = {name for name in os.listdir(folder) if f"cudalink/torch/{name}" not in brought}
     assert only_included == {"arithmetic.h", "traits.h"}

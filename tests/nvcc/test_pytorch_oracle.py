@@ -75,7 +75,9 @@ def test_a_part_that_can_change_a_program_comes_with_the_headers_that_include_it
         return theirs in seen
 
     def brings_ours(header):
-        return any(f"cudalink/torch/{ours}" in brought for brought in host_compiler.row_of(header).brings.values())
+        return any(
+            f"cudalink/torch/{ours}" in brought for brought in host_compiler.find_host_header(header).brings.values()
+        )
 
     patterns = ("ATen/cuda/**/*h", "ATen/native/cuda/*h", "c10/cuda/*h", "THC/*h")
     headers = {path.relative_to(root).as_posix() for pattern in patterns for path in root.glob(pattern)}

@@ -306,7 +306,9 @@ def test_a_macro_that_libcudacxx_undefines_gets_a_warning():
 def test_no_short_macro_of_a_program_breaks_the_c_headers_or_gnus_spellings():
     names = [*string.ascii_letters, "More", "real", "size", "rank", "word", "from", "special"]
     macros = "".join(f"#define {name} 4\n" for name in names)
-    own = [standard.path_of(header) for header in ("cmath", "cstdint", standard.GNU_SPELLINGS, standard.ONE_MOVE)]
+    own = [
+        standard.path_of(header) for header in ("cmath", "cstdint", standard.GNU_SPELLINGS, standard.MOVE_AND_FORWARD)
+    ]
     source = f"{macros}{includes(own)}__global__ void kernel(float *out) {{ *out = std::pow(NAN, 2); }}"
     assert build(source).info.kernels
 

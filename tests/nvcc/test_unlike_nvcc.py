@@ -280,7 +280,7 @@ def test_the_next_warning_is_not_mistaken_for_a_quoted_line():
     source = '#pragma pop_macro("A")\n#pragma other\n'
     job = plan_of(program(source, name="k.cu")).job
     log = "k.cu(1): warning: unrecognized #pragma\nk.cu(2): warning: unrecognized #pragma\n"
-    assert SourceLines(job, log).code_at(diagnostics.parse(log, "k.cu")[0]) == [b'#pragma pop_macro("A")']
+    assert SourceLines(job, log).code_at(diagnostics.parse_log(log, "k.cu")[0]) == [b'#pragma pop_macro("A")']
 
 
 @pytest.mark.parametrize("around", ["/*\n%s*/", "#ifdef _WIN32\n%s#endif", "#ifdef __CUDACC__\n#else\n%s#endif"])

@@ -10,7 +10,7 @@ import pytest
 
 import cudalink
 from cudalink import LinkerOptions, ProgramOptions
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.options.table import rows_of
 from cudalink.typing import CompilerBackendType
 
@@ -67,7 +67,9 @@ def places_that_name_options(text):
     # Other modules use the same words for other things, such as the settings of a Redis client.
     if not re.search(r"cudalink\.options\.settings|\._?settings\.", text):
         return
-    flag_class = Flag.__name__ if re.search(rf"options\.settings import .*\b{Flag.__name__}\b", text) else None
+    flag_class = (
+        OptionFlag.__name__ if re.search(rf"options\.settings import .*\b{OptionFlag.__name__}\b", text) else None
+    )
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Compare):
             left, right = ast.unparse(node.left), ast.unparse(node.comparators[0])

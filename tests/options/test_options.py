@@ -260,7 +260,12 @@ def test_shared_settings_answer_as_unshared_settings_do(fields, arch, lto):
         except TypeError as error:
             return str(error)
         rendered = settings.render(CompilerBackendType.NVRTC, arch=arch, link_time_optimization=lto)
-        return rendered, settings.flagless_values(), settings.untraceable(), settings.having(Effect.RECORDS_DIRECTORY)
+        return (
+            rendered,
+            settings.flagless_values(),
+            settings.first_uncacheable_option(),
+            settings.having(Effect.RECORDS_DIRECTORY),
+        )
 
     # Options with extra_sources are never shared, and that option changes none of these answers.
     assert answers(fields) == answers({**fields, "extra_sources": []})

@@ -44,7 +44,9 @@ from cudalink.runners.pool import Worker
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_bundle
 
 pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")
-needs_fixed_addresses = needs(addresses.can_be_fixed(), "a system that lets a process turn off address randomisation")
+needs_fixed_addresses = needs(
+    addresses.addresses_can_be_fixed(), "a system that lets a process turn off address randomisation"
+)
 
 # This makes a header count as heavy, and takes no time to compile.
 BULK = f"// {'x' * 100}\n" * 11000
@@ -570,7 +572,7 @@ class TestInTheBackground:
 
 
 def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog, capsys):
-    monkeypatch.setattr(addresses, "can_be_fixed", lambda: False)
+    monkeypatch.setattr(addresses, "addresses_can_be_fixed", lambda: False)
     for _ in range(2):
         assert "refuses to fix the addresses" in miss()
     assert pch_files() == []

@@ -3,10 +3,13 @@
 import pytest
 from support import NVJITLINK, NVRTC, TESTS, needs, needs_link, needs_nvvm, python
 
-from cudalink.arch import NEWEST_KNOWN
+from cudalink.arch import NEWEST_KNOWN_RELEASE
 from cudalink.backends import nvrtc
 
-pytestmark = [needs_link, needs(NVRTC == NVJITLINK <= NEWEST_KNOWN, "libraries of one release that cudalink knows")]
+pytestmark = [
+    needs_link,
+    needs(NVRTC == NVJITLINK <= NEWEST_KNOWN_RELEASE, "libraries of one release that cudalink knows"),
+]
 NEWEST = nvrtc.supported_archs()[-1]
 # No release has these: the first is of the newest family, and the second of a later one.
 SAME_FAMILY, LATER_FAMILY = NEWEST // 10 * 10 + 9, 200

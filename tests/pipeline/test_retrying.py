@@ -70,7 +70,7 @@ class TestPreprocessing:
         pathlib.Path("value.h").write_text("#define VALUE 21\n#define TWICE(x) x * 2\n")
 
     def job(self, source=SOURCE, names=(), target="cubin", **options):
-        return replace(plan_of(program(source, **options), target, names).job, target=nvrtc_tracing.TARGET)
+        return replace(plan_of(program(source, **options), target, names).job, target=nvrtc_tracing.PREPROCESSED_TARGET)
 
     def test_it_gives_the_text_and_the_headers(self, runner):
         result = runner.run_once(self.job(), RunOptions(list_headers=True))

@@ -159,7 +159,7 @@ TAKES_PAIR = PAIR + 'extern "C" __global__ void k(Pair p, float *out) { *out = p
 def test_options_leave_the_layout_as_it_is(options):
     source = "enum class E : unsigned { A }; struct S { E e; }; __global__ void k(S) {} // the end \\"
     code = KernelCompiler(recipe_of(program(source, **options)), Caches()).compile("k")
-    _, types = cpp_types.split(code.symbol_mapping[nvrtc.expression_for("k")].decode())
+    _, types = cpp_types.load_signature(code.symbol_mapping[nvrtc.signature_expression_for("k")].decode())
     assert types == {0: Struct("S", 4, (Member("e", scalar("uint32"), 0),), alignment=4)}
 
 
@@ -240,7 +240,7 @@ def test_a_bundle_serves_checked_kernels_without_cudalinks_dependencies():
 
 
 def test_types_of_a_newer_release_are_dropped():
-    assert cpp_types.split('name\0["f",[[0,{"class":"Unknown","size":4,"new":1}]]]') == ("name", {})
+    assert cpp_types.load_signature('name\0["f",[[0,{"class":"Unknown","size":4,"new":1}]]]') == ("name", {})
 
 
 def test_code_without_a_signature_has_no_members():
@@ -292,7 +292,9 @@ def test_a_header_that_changes_between_the_compiles_gives_no_layout_and_no_cache
 
 def test_a_warning_is_given_once():
     log = io.StringIO()
-    program(PAIR + "__global__ void k(Pair) { int unused; }").compile("cubin", [nvrtc.expression_for("k")], log)
+    program(PAIR + "__global__ void k(Pair) { int unused; }").compile(
+        "cubin", [nvrtc.signature_expression_for("k")], log
+    )
     assert log.getvalue().count("never referenced") == 1
 
 
@@ -568,8 +570,8 @@ def test_the_stored_form_of_types_does_not_change():
         '{"class":"Member","name":"b","type":{"class":"Numeric","form":"scalar","element":"int8","length":1,'
         '"alignment":1},"offset":16,"bits":3}],"alignment":8}]]]'
     )
-    assert cpp_types.append(b"k", types) == stored.encode()
-    assert cpp_types.split(stored) == ("k", types)
+    assert cpp_types.store_signature(b"k", types) == stored.encode()
+    assert cpp_types.load_signature(stored) == ("k", types)
 
 
 @needs_cccl

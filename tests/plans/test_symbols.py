@@ -24,8 +24,8 @@ from support import (
 )
 
 from cudalink import InputError, LinkError, ObjectCode, formats
-from cudalink.arch import EVERY_NUMBER, Arch
-from cudalink.formats.image import Image, Unit, VariableStorage
+from cudalink.arch import KNOWN_ARCH_NUMBERS, Arch
+from cudalink.formats.image import CodeUnit, Image, VariableStorage
 
 pytestmark = pytest.mark.filterwarnings("error")
 USER = 'extern __device__ int gains[8]; extern "C" __global__ void pick(int *p) { *p = gains[*p]; }'
@@ -232,9 +232,9 @@ def test_the_undefined_names_alone_equal_those_of_the_whole_table():
 
 @pytest.mark.parametrize("kind", ["cubin", "ptx", "ltoir"])
 def test_a_lone_image_is_picked_exactly_if_it_serves_the_target(kind):
-    archs = [Arch(number, suffix) for number in EVERY_NUMBER for suffix in ("", "a", "f")]
+    archs = [Arch(number, suffix) for number in KNOWN_ARCH_NUMBERS for suffix in ("", "a", "f")]
     image = Image()
     image.kind = kind
     for built, target in itertools.product(archs, archs):
         image.arch = built
-        assert (Unit((image,)).pick(target, lto=False) is image) == image.serves(target)
+        assert (CodeUnit((image,)).pick(target, lto=False) is image) == image.serves(target)

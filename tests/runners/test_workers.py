@@ -218,7 +218,7 @@ def test_a_late_worker_is_stopped_and_the_next_job_gets_another():
         with pytest.raises(CompileError, match="'slow.cu' took too long: it gave no answer in 3 seconds"):
             run_job(plan_of(program(SLOW, name="slow.cu")).job, RunOptions(timeout=3), runner)
         assert set(compiling_workers_of(os.getpid())) <= earlier
-        assert runner.run(plan_of(program(KERNEL)).job, RunOptions(timeout=3)).code == build(KERNEL).code
+        assert run_job(plan_of(program(KERNEL)).job, RunOptions(timeout=3), runner).code == build(KERNEL).code
 
 
 @pytest.mark.posix
@@ -230,7 +230,7 @@ def test_an_interpreter_that_never_answers_is_waited_for_once(monkeypatch):
     monkeypatch.setattr(pool, "START_SECONDS", 1)
     with contextlib.closing(LocalRunner.with_own_workers()) as runner:
         for _ in range(2):
-            assert runner.run(plan_of(program(KERNEL)).job, RunOptions()).code == build(KERNEL).code
+            assert run_job(plan_of(program(KERNEL)).job, RunOptions(), runner).code == build(KERNEL).code
     assert pathlib.Path("starts").read_text() == "\n"
 
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from cudalink.arch import Arch, Release
-from cudalink.cpp.manifest import Include, Manifest
+from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.errors import CUDAError
 from cudalink.formats.source import DynamicSharedUsers, Source
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType, PCHStatusType
 
@@ -58,7 +58,7 @@ class Job:
     toolkit_dirs: tuple[str, ...] = ()
     fixed_dirs: tuple[str, ...] = ()
     host_code_is_skipped: bool = False
-    flags: tuple[Flag, ...] = field(init=False)
+    flags: tuple[OptionFlag, ...] = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "flags", tuple(self.backend.flags(self)))
@@ -141,7 +141,7 @@ class Result(NamedTuple):
     kernels: tuple[str, ...] | None = None
     release: Release | None = None
     pch_status: PCHStatusType | None = None
-    listing: tuple[Include, ...] = ()
+    listing: tuple[ListedHeader, ...] = ()
     manifest: Manifest | None = None
     tile_ir: bytes = b""
     dynamic_shared: tuple[str, ...] | None = None
@@ -193,7 +193,7 @@ class NativeFailure(Exception):
     output = b""
     may_be_due_to_tracing = False
     seconds = 0.0
-    refused_flag: Flag | None = None
+    refused_flag: OptionFlag | None = None
     unreadable: int | None = None
 
     def __init__(self, status: int, name: str, log: str = "", culprit: int | None = None) -> None:
@@ -274,7 +274,7 @@ class Backend(abc.ABC):
         """Return which build of the library this process would use. A library from a wheel is not loaded for this."""
 
     @abc.abstractmethod
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         """Return the job's options, as the library spells them."""
 
     @abc.abstractmethod
@@ -317,6 +317,6 @@ class Backend(abc.ABC):
         """Return whether an earlier job has left the calling thread unfit for this job."""
         return False
 
-    def distrusts(self, job: Job, result: Result) -> bool:
+    def needs_rerun_in_worker(self, job: Job, result: Result) -> bool:
         """Return whether a result from this process may be wrong, so that the job has to run again in a worker."""
         return False

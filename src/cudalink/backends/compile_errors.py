@@ -1,8 +1,9 @@
 """Turning a failure of NVRTC or libNVVM into an error that gives the cause and the remedy.
 
-`explain` is the entry point. It detects the causes that concern the compiler and its options, such as an architecture
-that the compiler does not know. Advice about the C++ source itself comes from `cudalink.nvcc`, and is already attached
-to the failure. That package uses `SourceLines`, at the end of this module, to see the code that a message is about.
+`explain_compile_failure` is the entry point. It detects the causes that concern the compiler and its options, such as
+an architecture that the compiler does not know. Advice about the C++ source itself comes from `cudalink.nvcc`, and is
+already attached to the failure. That package uses `SourceLines`, at the end of this module, to see the code that a
+message is about.
 """
 
 import functools
@@ -17,7 +18,7 @@ from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.cpp import lexer
 from cudalink.errors import CompileError, CompileTimeout, Diagnostic
 from cudalink.files import read_or_empty
-from cudalink.options.settings import Flag, flag_name, read_extra_flags
+from cudalink.options.settings import OptionFlag, flag_name, read_extra_flags
 from cudalink.toolchain import libraries, toolkit, wheels
 
 _MAX_MACROS = 20
@@ -26,7 +27,7 @@ _OPAQUE_POINTER = rb"(?<![\w%@.$])ptr(?![\w.:])"
 _FLAG_IN_ADVICE = r"""(?<=[\s"'])(--?[a-z][\w+=-]+)["']? (?:flag|option)\b"""
 
 
-class Compiler(NamedTuple):
+class FailedCompiler(NamedTuple):
     """What an explanation needs to know about the compiler that failed.
 
     Attributes:
@@ -48,7 +49,7 @@ class Compiler(NamedTuple):
         return f"{wheels.title(self.library)} {shown} ({libraries.load(self.library)})"
 
 
-def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileError:
+def explain_compile_failure(failure: NativeFailure, job: Job, compiler: FailedCompiler) -> CompileError:
     """Return the error to raise for a compile that failed, timed out, or lost its worker process."""
     if isinstance(failure, TimedOut):
         return CompileTimeout(f"Compiling '{job.name}' took too long: {failure.name}. Raise timeout to allow it.")
@@ -56,7 +57,7 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
         message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
         return CompileError(message.rstrip(), failure.log)
     error = compiler.error_class(_message(failure, job, compiler), failure.log)
-    error.diagnostics = diagnostics.parse(failure.log, job.name)
+    error.diagnostics = diagnostics.parse_log(failure.log, job.name)
     vars(error)["status"] = failure.status
     # A quoted line of the source can mention a flag, so a log with line numbers is not taken for a refused option.
     has_read_the_source = any(diagnostic.line for diagnostic in error.diagnostics)
@@ -65,7 +66,7 @@ def explain(failure: NativeFailure, job: Job, compiler: Compiler) -> CompileErro
     return error
 
 
-def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
+def _message(failure: NativeFailure, job: Job, compiler: FailedCompiler) -> str:
     """Return the text of the error: what failed, the advice, the first errors of the log, and which compiler ran."""
     if failure.about_source.message:
         return failure.about_source.message
@@ -82,7 +83,7 @@ def _message(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _advice(failure: NativeFailure, job: Job, compiler: Compiler) -> str:
+def _advice(failure: NativeFailure, job: Job, compiler: FailedCompiler) -> str:
     """Return the remedy if the cause is certain, and otherwise all the advice that may apply, which can be none."""
     library = compiler.library
     if _is_arch_refused(failure, job):
@@ -113,7 +114,7 @@ def _is_arch_refused(failure: NativeFailure, job: Job) -> bool:
     return "--gpu-architecture" in failure.log or "--nv_arch" in failure.log or bool(flag and flag.field == "arch")
 
 
-def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
+def _refused_flag(failure: NativeFailure, job: Job) -> OptionFlag | None:
     """Return the job's flag that the log calls unknown or unsupported, or None if the log names no such flag."""
     match = re.search(_UNKNOWN_OPTION, failure.log)
     if match is None:
@@ -122,7 +123,7 @@ def _refused_flag(failure: NativeFailure, job: Job) -> Flag | None:
     for flag in job.flags:
         if flag_name(flag.text) == flag_name(named):
             return flag
-    return Flag("extra_flags", named)
+    return OptionFlag("extra_flags", named)
 
 
 def _advice_on_newer_llvm(failure: NativeFailure, job: Job) -> str:
@@ -151,7 +152,7 @@ def _advice_on_flags_in_log(log: str, job: Job) -> list[str]:
     return advice
 
 
-def _advice_on_mismatched_headers(log: str, job: Job, compiler: Compiler) -> str | None:
+def _advice_on_mismatched_headers(log: str, job: Job, compiler: FailedCompiler) -> str | None:
     """Return advice if the log mentions a toolkit header, and the toolkit is of another release than NVRTC.
 
     The toolkit's headers are written for the compiler of their own release.
@@ -160,7 +161,7 @@ def _advice_on_mismatched_headers(log: str, job: Job, compiler: Compiler) -> str
     if release is None or not any(folder in log for folder in job.toolkit_dirs):
         return None
     for folder in job.toolkit_dirs:
-        found = toolkit.release_of(folder)
+        found = toolkit.release_of_headers(folder)
         if found and found != release:
             return (
                 f"The headers in {folder} are from CUDA {dotted(found)}, but NVRTC is {dotted(release)}. "
@@ -195,7 +196,7 @@ class SourceLines:
             found: quote.encode(errors="replace")
             for line, quote in itertools.pairwise(self._log.splitlines())
             if quote.startswith("  ")
-            for found in diagnostics.parse(line, self._job.name)
+            for found in diagnostics.parse_log(line, self._job.name)
         }
 
     def code_at(self, found: Diagnostic) -> list[bytes]:

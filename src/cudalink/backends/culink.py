@@ -13,7 +13,7 @@ from cudalink.arch import Release, dotted
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, InputError, ToolchainError, warn
 from cudalink.formats.text import decode_log, encode
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.options.table import OnDriver
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
@@ -41,7 +41,7 @@ class CuLink(Backend):
         self.reason = reason
 
     def identity(self) -> Identity:
-        return Identity((driver.identity().build, str(driver.version())), None)
+        return Identity((driver.library_file().build, str(driver.version())), None)
 
     def check(self, job: Job) -> None:
         self.check_options(job.settings)
@@ -60,13 +60,13 @@ class CuLink(Backend):
                 message += " To turn the driver's cache off, set CUDA_CACHE_DISABLE=1 before the process starts."
             warn(message, DeprecationWarning)
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         """Return "field=value" texts for the cache key. The driver itself takes numbers, which `_jit_options` makes."""
-        flags = [Flag("arch", f"arch={job.arch}")]
+        flags = [OptionFlag("arch", f"arch={job.arch}")]
         for field in job.settings.asked():
             # no_cache changes nothing here, but stored cache keys include it.
             if isinstance(job.settings.row(field).driver, int) or field == "no_cache":
-                flags.append(Flag(field, f"{field}={int(job.settings.get(field))}"))
+                flags.append(OptionFlag(field, f"{field}={int(job.settings.get(field))}"))
         return flags
 
     def run(self, job: Job, options: RunOptions) -> Result:
@@ -77,7 +77,7 @@ class CuLink(Backend):
         from cudalink.backends import link_errors
 
         release = _driver_release()
-        in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.identity().path})"
+        in_use = f"the linker of the CUDA {dotted(release)} driver ({driver.library_file().path})"
         return link_errors.explain_link_failure(failure, job, release, in_use)
 
     def open(self, job: Job) -> Handle:
@@ -134,7 +134,7 @@ class _DriverLinkState:
     """A CUlinkState with the job's inputs added, and the memory that it points into. It needs a current context."""
 
     def __init__(self, job: Job) -> None:
-        cuda = driver.native()
+        cuda = driver.open_library()
         if cuda is None:
             raise _unusable_driver_error("no NVIDIA driver was found")
         self._cuda = cuda

@@ -1,16 +1,16 @@
 """Reading the logs of the native libraries, and the advice that compile errors and link errors share.
 
-NVRTC, libNVVM and ptxas report problems only as text, each in its own form. `parse` turns that text into `Diagnostic`
-records. The second half of the module writes the remedy for the failures that any library can have: an instruction, an
-option or an architecture that it does not support.
+NVRTC, libNVVM and ptxas report problems only as text, each in its own form. `parse_log` turns that text into
+`Diagnostic` records. The second half of the module writes the remedy for the failures that any library can have: an
+instruction, an option or an architecture that it does not support.
 """
 
 import re
 from collections.abc import Sequence
 
-from cudalink.arch import EVERY_NUMBER, Arch, Release, dotted
+from cudalink.arch import KNOWN_ARCH_NUMBERS, Arch, Release, dotted
 from cudalink.errors import Diagnostic
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.toolchain import wheels
 
 _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remark|note)(?: #[\w-]++)? *+: "
@@ -30,7 +30,7 @@ _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
 
 
-def parse(log: str, main: str | None) -> list[Diagnostic]:
+def parse_log(log: str, main: str | None) -> list[Diagnostic]:
     """Return the messages in a log. `main` is the file to blame for a message with a line number but no file name."""
     lines = [line for line in log.splitlines() if not line.startswith(_HINT)]
     return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
@@ -38,7 +38,7 @@ def parse(log: str, main: str | None) -> list[Diagnostic]:
 
 def errors_in(log: str) -> list[Diagnostic]:
     """Return the messages in a log that are errors."""
-    return [found for found in parse(log, None) if found.severity == "error"]
+    return [found for found in parse_log(log, None) if found.severity == "error"]
 
 
 def without_hint(log: str) -> str:
@@ -51,7 +51,7 @@ def without_hint(log: str) -> str:
 
 def file_with_error_directive(log: str, main: str | None) -> str | None:
     """Return the file whose #error stopped the compile, or None if no #error did."""
-    return next((found.file for found in parse(log, main) if found.message.startswith("#error directive")), None)
+    return next((found.file for found in parse_log(log, main) if found.message.startswith("#error directive")), None)
 
 
 def shorten(log: str) -> str:
@@ -110,14 +110,14 @@ def instruction_refused(log: str, arch: Arch) -> str | None:
     return f"{problem} Set arch to a GPU that has it."
 
 
-def option_refused(library: str, in_use: str, installed: Release | None, settings: Settings, flag: Flag) -> str:
+def option_refused(library: str, in_use: str, installed: Release | None, settings: Settings, flag: OptionFlag) -> str:
     """Return the cause and the remedy for a flag that the library refused."""
     needed = settings.row(flag.field).since
     option = f"The option {flag.field} ({flag.text})"
     if installed and installed < needed:
         return (
             f"{option} needs CUDA {dotted(needed)} or newer, but this is {in_use}. "
-            f"Leave the option out, or: {upgrade(library, installed, needed)}"
+            f"Leave the option out, or: {upgrade_advice(library, installed, needed)}"
         )
     return f"{option} is not accepted by {in_use}. Check its value, leave it out, or upgrade."
 
@@ -125,8 +125,8 @@ def option_refused(library: str, in_use: str, installed: Release | None, setting
 def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arch, supported: Sequence[int]) -> str:
     """Return the cause and the remedy for an architecture that is not among those that the library `supported`."""
     if installed and arch.introduced > installed:
-        remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade(library, installed, arch.introduced)}"
-    elif supported and arch.number > supported[-1] and arch.number not in EVERY_NUMBER:
+        remedy = f"It needs CUDA {dotted(arch.introduced)}. {upgrade_advice(library, installed, arch.introduced)}"
+    elif supported and arch.number > supported[-1] and arch.number not in KNOWN_ARCH_NUMBERS:
         remedy = "If that is a new GPU, upgrade CUDA's wheels. Otherwise choose one of those for arch=."
     elif arch.number in supported:
         remedy = "The suffix 'a' starts with sm_90, and 'f' with sm_100."
@@ -140,7 +140,7 @@ def arch_refused(library: str, in_use: str, installed: Release | None, arch: Arc
     return f"{arch} is not supported by {in_use}, which knows {known}. {remedy}"
 
 
-def upgrade(library: str, installed: Release | None, needed: Release) -> str:
+def upgrade_advice(library: str, installed: Release | None, needed: Release) -> str:
     """Return a sentence on how to upgrade the library to the release `needed`."""
     if library == "driver":
         return f"Upgrade the driver to one for CUDA {dotted(needed)} or newer."

@@ -8,14 +8,14 @@ applies opens the message.
 import re
 from collections.abc import Iterator, Sequence
 
-from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
+from cudalink.arch import NEWEST_KNOWN_RELEASE, Release, arch_numbers_known_to, dotted
 from cudalink.backends import diagnostics
 from cudalink.backends.base import Job, NativeFailure, TimedOut, WorkerLost
 from cudalink.errors import LinkError, LinkTimeout, NotRelocatable
 from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.names import plain_name, quoted
-from cudalink.formats.source import Part, Source, labels_of, parts_of
+from cudalink.formats.source import LinkPart, Source, labels_of, parts_of
 from cudalink.toolchain import probe
 
 # The first nvJitLink that can link to LTO-IR. 13.3 has the functions for that, but they fail in its first build.
@@ -46,7 +46,7 @@ def explain_link_failure(failure: NativeFailure, job: Job, release: Release, in_
         outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
     error = _error_class(failure, advice)(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
     only_input = suspects[0].name if len(suspects) == 1 else None
-    error.diagnostics = diagnostics.parse(failure.log, only_input)
+    error.diagnostics = diagnostics.parse_log(failure.log, only_input)
     vars(error)["status"] = failure.status
     return error
 
@@ -70,10 +70,10 @@ def _possible_causes(
     if failure.refused_flag:
         yield diagnostics.option_refused(linker, in_use, release, job.settings, failure.refused_flag)
     # A release newer than our tables may know more architectures, so it is blamed only if its status says so.
-    if not job.arch.is_known_to(release) and (release <= NEWEST_KNOWN or failure.name.endswith("_ARCH")):
-        yield diagnostics.arch_refused(linker, in_use, release, job.arch, known_to(release))
+    if not job.arch.is_known_to(release) and (release <= NEWEST_KNOWN_RELEASE or failure.name.endswith("_ARCH")):
+        yield diagnostics.arch_refused(linker, in_use, release, job.arch, arch_numbers_known_to(release))
     if job.target == "ltoir" and release < LTOIR_OUTPUT_WORKS and "INTERNAL" in failure.name:
-        upgrade = diagnostics.upgrade("nvJitLink", release, LTOIR_OUTPUT_WORKS)
+        upgrade = diagnostics.upgrade_advice("nvJitLink", release, LTOIR_OUTPUT_WORKS)
         yield f"LTO-IR output is broken in {in_use}. Link to 'cubin' or 'ptx', or: {upgrade}"
     yield diagnostics.instruction_refused(failure.log, job.arch)
     yield _explain_undefined_symbols(job, list(dict.fromkeys(re.findall(_UNDEFINED, failure.log))))
@@ -100,7 +100,7 @@ def _possible_causes(
         yield _undefined_among_inputs(job)
 
 
-def _explain_too_new(part: Part, job: Job, release: Release, in_use: str) -> str | None:
+def _explain_too_new(part: LinkPart, job: Job, release: Release, in_use: str) -> str | None:
     """Return the cause and the remedy if the input is from a newer CUDA release than the linker, or else None."""
     image = part.unit.pick(job.arch, lto=job.lto)
     if image is None:
@@ -111,7 +111,7 @@ def _explain_too_new(part: Part, job: Job, release: Release, in_use: str) -> str
     problem = f"{part.label} is {NOUNS[str(image.kind)]} from CUDA {dotted(needs)}, too new for {in_use}."
     if image.kind == "ltoir":
         problem += " The driver's linker cannot take LTO-IR."
-    upgrade = diagnostics.upgrade(job.backend.kind, release, needs)
+    upgrade = diagnostics.upgrade_advice(job.backend.kind, release, needs)
     return f"{problem}\nCompile it with CUDA {dotted(release)} or older. Or: {upgrade}"
 
 

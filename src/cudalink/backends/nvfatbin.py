@@ -15,7 +15,7 @@ from cudalink.errors import CUDAError, LinkError
 from cudalink.formats import fatbin
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
-from cudalink.options.settings import Flag
+from cudalink.options.settings import OptionFlag
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
@@ -35,7 +35,7 @@ class Packing(NamedTuple):
         """Return the text to record beside an image: the options of its compile that matter when it is linked."""
         if source.kind == "ptx" and self.ptx_flags:
             return " ".join(self.ptx_flags)
-        return fatbin.write(source.kind, source.origins[0].options if source.origins else {})
+        return fatbin.format_recorded_options(source.kind, source.origins[0].options if source.origins else {})
 
 
 class NvFatbin(Backend):
@@ -51,14 +51,14 @@ class NvFatbin(Backend):
     def identity(self) -> Identity:
         return Identity.of_library("nvfatbin")
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         """Return every option that changes the fatbin, for a bundle's key. Stored bundles depend on this order."""
         packing = self._packing
         words = [*packing.flags, *packing.ptx_flags]
         command_lines = list(map(packing.command_line, job.sources))
         if set(command_lines) - {"", " ".join(packing.ptx_flags)}:
             words += command_lines
-        return [Flag("extra_flags", word) for word in words]
+        return [OptionFlag("extra_flags", word) for word in words]
 
     def run(self, job: Job, options: RunOptions) -> Result:
         return Result(_pack(job.sources, self._archs, self._packing))
@@ -78,7 +78,7 @@ def _pack(sources: Sequence[Source], archs: Sequence[Arch], packing: Packing) ->
 
     Raises NativeFailure if nvFatbin refuses a flag or a source.
     """
-    library = libraries.native("nvfatbin")
+    library = libraries.load_handle("nvfatbin")
     handle = ctypes.c_void_p()
     # nvFatbin points into these until the fatbin is made.
     arch_names = [f"{arch.number}{arch.suffix}".encode() for arch in archs]
@@ -102,7 +102,7 @@ def version() -> Release:
     """Return the release of the installed nvFatbin."""
     major = ctypes.c_uint()
     minor = ctypes.c_uint()
-    libraries.native("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
+    libraries.load_handle("nvfatbin").nvFatbinVersion(byref(major), byref(minor))
     return major.value, minor.value
 
 
@@ -122,6 +122,6 @@ def _add_image(
 def _check(status: int, culprit: int | None = None) -> None:
     """Raise NativeFailure unless `status` is success. `culprit` is the index of the source that was being added."""
     if status:
-        describe = libraries.native("nvfatbin").nvFatbinGetErrorString
+        describe = libraries.load_handle("nvfatbin").nvFatbinGetErrorString
         describe.restype = ctypes.c_char_p
         raise NativeFailure(status, (describe(status) or b"error").decode(), "", culprit)

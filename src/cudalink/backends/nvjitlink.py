@@ -24,16 +24,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from cudalink import formats
-from cudalink.arch import NEWEST_KNOWN, Release, dotted, known_to
+from cudalink.arch import NEWEST_KNOWN_RELEASE, Release, arch_numbers_known_to, dotted
 from cudalink.backends import diagnostics
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, ToolchainError, catchable_as
 from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import Damaged, is_supplied_by_driver
-from cudalink.formats.source import Part, Source, parts_of
+from cudalink.formats.source import LinkPart, Source, parts_of
 from cudalink.formats.text import decode_log, encode
 from cudalink.options.linker import LinkerOptions, nvjitlink_flags
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.options.table import Effect
 from cudalink.toolchain import driver, libraries, process
 from cudalink.typing import CompilerBackendType
@@ -91,10 +91,10 @@ class NvJitLink(Backend):
         if self.release < needed:
             raise ToolchainError(
                 f"{what} needs nvJitLink {dotted(needed)} or newer, but this is {self.describe()}. "
-                f"{diagnostics.upgrade('nvJitLink', self.release, needed)}"
+                f"{diagnostics.upgrade_advice('nvJitLink', self.release, needed)}"
             )
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         return nvjitlink_flags(job.settings, job.arch, self.release, lto=job.lto, ptx=job.target == "ptx")
 
     def supported_archs(self) -> list[int] | None:
@@ -102,7 +102,7 @@ class NvJitLink(Backend):
 
         nvJitLink has no function that lists them.
         """
-        return known_to(self.release) if self.release <= NEWEST_KNOWN else None
+        return arch_numbers_known_to(self.release) if self.release <= NEWEST_KNOWN_RELEASE else None
 
     def is_risky(self, job: Job) -> bool:
         """Return whether the link may damage this process, or cannot be done correctly in it."""
@@ -110,7 +110,7 @@ class NvJitLink(Backend):
             return True
         return any(self._may_reject(part, job) for part in parts_of(job.sources))
 
-    def _may_reject(self, part: Part, job: Job) -> bool:
+    def _may_reject(self, part: LinkPart, job: Job) -> bool:
         """Return whether a part has no code for the job's GPU, or has code that is too new, unknown or irregular."""
         if part.source.kind == "ltoir":
             return False
@@ -134,7 +134,7 @@ class NvJitLink(Backend):
         has_plain_code = any(source.kind != "ltoir" for source in job.sources)
         return has_plain_code and hasattr(_this_thread, "has_run_lto") and stuck_thread is None
 
-    def distrusts(self, job: Job, result: Result) -> bool:
+    def needs_rerun_in_worker(self, job: Job, result: Result) -> bool:
         """Return whether the result shows that other code has damaged nvJitLink's state in this process.
 
         The sign is a finished cubin with an undefined symbol, which an undamaged nvJitLink would have refused.
@@ -202,7 +202,7 @@ def _would_misread_numbers(job: Job) -> bool:
     return bool(job.settings.having(Effect.OWN_THREADS)) and process.has_decimal_comma()
 
 
-def _find_refused_flag(job: Job, release: Release) -> Flag | None:
+def _find_refused_flag(job: Job, release: Release) -> OptionFlag | None:
     """Return the first of the job's flags that nvJitLink does not recognise when it gets that flag alone, or None."""
     _arch, *others = job.flags
     without_options = replace(job, target="cubin", settings=Settings.read(None, LinkerOptions), lto=False)
@@ -312,7 +312,7 @@ def _function(name: str) -> Callable[..., int]:
     """Return the native function whose name is "nvJitLink" followed by `name`."""
     import ctypes
 
-    library = libraries.native("nvJitLink")
+    library = libraries.load_handle("nvJitLink")
     if "LTOIR" in name:
         # Older bindings do not know the functions that return LTO-IR.
         return library[f"nvJitLink{name}"]

@@ -24,7 +24,7 @@ from cudalink.arch import Release
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions
 from cudalink.errors import CUDAError, NVRTCError
 from cudalink.formats.text import decode_log, encode
-from cudalink.options.settings import Flag
+from cudalink.options.settings import OptionFlag
 from cudalink.options.table import Effect
 from cudalink.toolchain import libraries, process
 from cudalink.typing import CompilerBackendType, PCHStatusType
@@ -49,7 +49,7 @@ class Nvrtc(Backend):
         """Compile or preprocess the job in this process, and find out which headers it depends on."""
         from cudalink.backends import nvrtc_tracing
 
-        call_nvrtc = nvrtc_tracing.preprocess if job.target == nvrtc_tracing.TARGET else compile_job
+        call_nvrtc = nvrtc_tracing.preprocess if job.target == nvrtc_tracing.PREPROCESSED_TARGET else compile_job
         if not (job.reads_headers and options.may_trace):
             return nvrtc_tracing.finish_untraced(call_nvrtc(job), job, options)
         trace = nvrtc_tracing.HeaderTrace(job, for_manifest=options.list_headers)
@@ -64,10 +64,12 @@ class Nvrtc(Backend):
     def check(self, job: Job) -> None:
         job.settings.check_extra_flags()
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         flags = job.settings.render(self.kind, arch=job.arch, link_time_optimization=job.lto)
         for folder in job.toolkit_dirs:
-            flags.append(Flag("include_path", job.settings.row("include_path").spellings[self.kind].flag + folder))
+            flags.append(
+                OptionFlag("include_path", job.settings.row("include_path").spellings[self.kind].flag + folder)
+            )
         return flags
 
     def supported_archs(self) -> list[int] | None:
@@ -79,8 +81,8 @@ class Nvrtc(Backend):
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends import compile_errors
 
-        compiler = compile_errors.Compiler("nvrtc", version, supported_archs, NVRTCError)
-        return compile_errors.explain(failure, job, compiler)
+        compiler = compile_errors.FailedCompiler("nvrtc", version, supported_archs, NVRTCError)
+        return compile_errors.explain_compile_failure(failure, job, compiler)
 
     def open(self, job: Job) -> Handle:
         """Return a program that is not compiled, as an ``nvrtcProgram`` of cuda-bindings, for `Program.handle`."""
@@ -130,7 +132,7 @@ def input_for(job: Job, release: Release, more_flags: Sequence[str] = ()) -> Nvr
 
 def result_from(output: NvrtcOutput, job: Job, release: Release) -> Result:
     """Translate NVRTC's answer to `input_for(job)` into a result, or raise its `NativeFailure`."""
-    log = decode_log(process.to_utf8(output["log"]))
+    log = decode_log(process.restore_paths(output["log"]))
     if output["status"]:
         raise NativeFailure(output["status"], output["status_name"], log)
     pch_status = None
@@ -140,7 +142,7 @@ def result_from(output: NvrtcOutput, job: Job, release: Release) -> Result:
     if needs_ptx_too(job):
         from cudalink.formats import launch_needs
 
-        dynamic_shared = launch_needs.kernels_in_ptx(output["outputs"]["PTX"])
+        dynamic_shared = launch_needs.dynamic_shared_kernels(output["outputs"]["PTX"])
     return Result(
         output["outputs"][job.target.upper()],
         log,
@@ -162,20 +164,20 @@ def _native_sources(job: Job) -> list[tuple[bytes, bytes]]:
     """Return the name and text of each source. The main text is followed by whatever its name expressions need."""
     main, *headers = job.sources
     text = main.data
-    if any(expression.startswith(TEMPLATE.encode()) for expression in job.name_expressions):
-        text += DECLARATIONS
+    if any(expression.startswith(SIGNATURE_TEMPLATE.encode()) for expression in job.name_expressions):
+        text += SIGNATURE_DECLARATIONS
     if job.name_expressions:
         text += TERMINATOR
-    return [(process.name_to_native(main.name), text), *((encode(header.name), header.data) for header in headers)]
+    return [(process.encode_source_name(main.name), text), *((encode(header.name), header.data) for header in headers)]
 
 
 def _native_flag(flag: str) -> bytes:
     """Encode a flag for NVRTC. On Windows, a path inside the flag needs another encoding than the rest."""
     if not flag.isascii() and (start := re.match(_BEFORE_A_PATH, flag)):
-        return encode(start[0]) + process.to_native(flag[start.end() :])
+        return encode(start[0]) + process.encode_path(flag[start.end() :])
     # A value that follows its flag as a separate word is taken for a path if there is such a file.
     if not flag.startswith("-") and os.path.exists(flag):
-        return process.to_native(flag)
+        return process.encode_path(flag)
     return encode(flag)
 
 
@@ -228,7 +230,7 @@ def _call(function: str, *arguments: object) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return libraries.native("nvrtc")
+    return libraries.load_handle("nvrtc")
 
 
 # Facts about a job, which need no library.
@@ -279,8 +281,8 @@ def is_toolkit_header(path: str, job: Job) -> bool:
 #
 # Cache keys, bundles and pickles contain the expression but not the declarations. So the meaning of neither may change.
 
-TEMPLATE = "__cudalink_signature"
-DECLARATIONS = b"""
+SIGNATURE_TEMPLATE = "__cudalink_signature"
+SIGNATURE_DECLARATIONS = b"""
 
 template <class, class> __global__ void __cudalink_signature();
 template <class __Kernel> struct __cudalink_as_passed { typedef __Kernel __type; };
@@ -326,30 +328,30 @@ struct __cudalink_parameter<__index, void(__First, __Rest...)> : __cudalink_para
 """
 
 
-def expression_for(kernel: str) -> str:
+def signature_expression_for(kernel: str) -> str:
     """Return the name expression that asks for a kernel's signature. It needs C++11.
 
     `kernel` is a name expression too, such as "fill<1>".
     """
-    return f"{TEMPLATE}<decltype({kernel}), __cudalink_as_passed<decltype({kernel})>::__type>"
+    return f"{SIGNATURE_TEMPLATE}<decltype({kernel}), __cudalink_as_passed<decltype({kernel})>::__type>"
 
 
 def function_type_in(expression: bytes) -> bytes | None:
     """Return the C++ for the kernel's type with enumerations as integers, if the expression asks for a signature."""
     found = re.fullmatch(
-        rb"%s<(decltype\(.*\)), (__cudalink_as_passed<\1>::__type)>" % TEMPLATE.encode(), expression, re.S
+        rb"%s<(decltype\(.*\)), (__cudalink_as_passed<\1>::__type)>" % SIGNATURE_TEMPLATE.encode(), expression, re.S
     )
     return found[2] if found else None
 
 
 def lacks_types(answer: bytes) -> bool:
     """Detect the lowered name of a signature that may involve a struct, and to which no layouts have been appended."""
-    if TEMPLATE.encode() not in answer or b"\0" in answer:
+    if SIGNATURE_TEMPLATE.encode() not in answer or b"\0" in answer:
         return False
     # Every cache hit calls this function, but only the hit of a Kernel gets this far. A Kernel needs these anyway.
     from cudalink.formats import cpp_types, names
 
-    parameters = names.of_signature(os.fsdecode(answer)) or ()
+    parameters = names.parameters_of_signature(os.fsdecode(answer)) or ()
     return any(cpp_types.may_involve_struct(parameter.passed_as or "") for parameter in parameters)
 
 

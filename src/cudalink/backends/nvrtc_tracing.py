@@ -19,7 +19,7 @@ from dataclasses import replace
 from cudalink.arch import Arch
 from cudalink.backends import diagnostics, nvrtc
 from cudalink.backends.base import COMPILATION_FAILED, Backend, Job, NativeFailure, Result, RunOptions
-from cudalink.cpp.manifest import NO_LIST, Include, Manifest
+from cudalink.cpp.manifest import HEADERS_NOT_LISTED, ListedHeader, Manifest
 from cudalink.cpp.observe import Stopwatch, observe, observe_text, parse_listing, why_unlistable
 from cudalink.errors import InputError, ToolchainError
 from cudalink.files import read_or_empty, report_file
@@ -32,7 +32,7 @@ from cudalink.toolchain import process
 from cudalink.toolchain.process import working_directory_id
 
 # This is the target of a job that is only preprocessed.
-TARGET = "preprocessed"
+PREPROCESSED_TARGET = "preprocessed"
 # NVRTC includes this file of its own after the source. So a listing or a preprocessed text without its name was cut
 # short, by a full disk for instance.
 _LAST_FILE = b"__nv_name_map"
@@ -57,7 +57,7 @@ class HeaderTrace:
         self._stopwatch = Stopwatch() if for_manifest else None
         self._directory = working_directory_id()
         self._report = b""
-        self.listing: tuple[Include, ...] | None = None
+        self.listing: tuple[ListedHeader, ...] | None = None
         self.contents: dict[str, bytes] = {}
 
     @contextlib.contextmanager
@@ -90,7 +90,7 @@ class HeaderTrace:
         if self._report.rstrip().endswith(_LAST_FILE):
             self._read_headers(self._report, log)
 
-    def manifest(self, job: Job, listing: Sequence[Include], probes: frozenset[bytes] = frozenset()) -> Manifest:
+    def manifest(self, job: Job, listing: Sequence[ListedHeader], probes: frozenset[bytes] = frozenset()) -> Manifest:
         """Return the manifest of the job's text together with these headers, which are all or some of `listing`.
 
         `probes` are the macros that stand for ``__has_include`` in the precompiled header that the job used.
@@ -111,7 +111,7 @@ class HeaderTrace:
         if not report:
             return
         job = self._job
-        self.listing = tuple(parse_listing(process.to_utf8(report)))
+        self.listing = tuple(parse_listing(process.restore_paths(report)))
         in_memory = {source.name for source in job.sources[1:]}
         for path in dict.fromkeys(include.path for include in self.listing):
             is_users = not nvrtc.is_toolkit_header(path, job)
@@ -128,7 +128,7 @@ def finish_traced(result: Result, job: Job, options: RunOptions, trace: HeaderTr
     if not options.list_headers:
         return result
     if trace.listing is None or not listing_works(type(job.backend)):
-        return result._replace(manifest=NO_LIST)
+        return result._replace(manifest=HEADERS_NOT_LISTED)
     return result._replace(manifest=trace.manifest(job, trace.listing))
 
 
@@ -137,7 +137,7 @@ def finish_untraced(result: Result, job: Job, options: RunOptions) -> Result:
     if not options.list_headers:
         return result
     if job.reads_headers:
-        return result._replace(manifest=NO_LIST)
+        return result._replace(manifest=HEADERS_NOT_LISTED)
     # There are no headers, but the text itself may use __TIME__, which would make the result uncacheable.
     return result._replace(manifest=observe_text(nvrtc.texts_of(job)))
 
@@ -168,8 +168,8 @@ def listing_works(backend_class: type[Backend]) -> bool:
             trace.finish(result.log)
     except (OSError, NativeFailure):
         return False
-    found = [Include(include.depth, os.path.normpath(include.path)) for include in trace.listing or ()]
-    return found == [Include(0, str(outer)), Include(1, str(inner)), Include(1, str(inner))]
+    found = [ListedHeader(include.depth, os.path.normpath(include.path)) for include in trace.listing or ()]
+    return found == [ListedHeader(0, str(outer)), ListedHeader(1, str(inner)), ListedHeader(1, str(inner))]
 
 
 def preprocess(job: Job, more_flags: Sequence[str] = ()) -> Result:

@@ -13,13 +13,13 @@ from types import ModuleType
 from typing import NamedTuple
 
 from cudalink import formats
-from cudalink.arch import EVERY_NUMBER, Arch, Release
+from cudalink.arch import KNOWN_ARCH_NUMBERS, Arch, Release
 from cudalink.backends.base import Backend, Handle, Identity, Job, NativeFailure, Result, RunOptions, WorkerLost
 from cudalink.errors import CompileError, CUDAError, catchable_as
 from cudalink.formats.source import Source
 from cudalink.formats.text import decode_log, release_in
 from cudalink.options.program import ProgramOptions, check_for_nvvm, nvvm_flags
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.toolchain import libraries
 from cudalink.typing import CompilerBackendType
 
@@ -36,7 +36,7 @@ class Nvvm(Backend):
         check_for_nvvm(job.settings)
         job.settings.check_extra_flags()
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         return nvvm_flags(job.settings, job.arch, lto=job.lto)
 
     def supported_archs(self) -> list[int]:
@@ -56,8 +56,8 @@ class Nvvm(Backend):
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         from cudalink.backends import compile_errors
 
-        error = compile_errors.explain(
-            failure, job, compile_errors.Compiler("nvvm", version, supported_archs, CompileError)
+        error = compile_errors.explain_compile_failure(
+            failure, job, compile_errors.FailedCompiler("nvvm", version, supported_archs, CompileError)
         )
         if isinstance(failure, WorkerLost):
             return error
@@ -76,7 +76,7 @@ def version() -> Release | None:
 @functools.cache
 def supported_archs() -> list[int]:
     """Return the numbers of the architectures that libNVVM accepts, found by trying each."""
-    return [number for number in EVERY_NUMBER if _compile_empty_module(number)]
+    return [number for number in KNOWN_ARCH_NUMBERS if _compile_empty_module(number)]
 
 
 def _bindings() -> ModuleType:
@@ -167,7 +167,7 @@ def _find_kernels(job: Job) -> _IrKernels:
         if formats.is_bitcode(module):
             bitcode.append(module)
         else:
-            found = kernels(module)
+            found = kernels_in_text(module)
             exported |= found.exported
             unlisted |= found.unlisted
     if bitcode:
@@ -181,7 +181,7 @@ def _find_kernels(job: Job) -> _IrKernels:
     return _IrKernels(exported, unlisted)
 
 
-def kernels(text: bytes) -> _IrKernels:
+def kernels_in_text(text: bytes) -> _IrKernels:
     """Return the kernels of one module of IR that is given as text.
 
     A function is a kernel if it has the calling convention ``ptx_kernel``, or if the metadata annotates it as one.

@@ -38,7 +38,7 @@ class Tile(Nvrtc):
         """Return None, so that no older architecture is substituted. A tile kernel runs only on its own GPU."""
 
     def run(self, job: Job, options: RunOptions) -> Result:
-        if job.target == nvrtc_tracing.TARGET:
+        if job.target == nvrtc_tracing.PREPROCESSED_TARGET:
             return super().run(job, options)
         tile_only = any(flag.name == "tile-only" for flag in job.settings.extra)
         if tile_only:
@@ -133,5 +133,5 @@ def _run_tileiras(job: Job, command: list[str], environment: dict[str, str], til
         f"{wheels.install_extra_command('tile')}",
         log,
     )
-    error.diagnostics = diagnostics.parse(log, job.name)
+    error.diagnostics = diagnostics.parse_log(log, job.name)
     raise error

@@ -77,7 +77,7 @@ class Bundle(bundles.BundleBase):
         self.hits = 0
         self.misses = 0
         self._index: BundleIndex | None = None
-        self._fault = ""
+        self._last_fault = ""
         bundles.opened[repr(self)] = self
 
     def __repr__(self) -> str:
@@ -97,7 +97,7 @@ class Bundle(bundles.BundleBase):
         self._index = bundle_file.read_index(file, self._index)
         return self._index
 
-    def _has_built(self, sources: Sequence[Source]) -> bool:
+    def _has_build_of(self, sources: Sequence[Source]) -> bool:
         """Return whether the bundle holds any build of these sources or link inputs, with whatever options."""
         with contextlib.suppress(OSError, Damaged), self._open() as file:
             return any(self._read_index(file).with_family(bytes.fromhex(misses.family_of(sources))))
@@ -107,7 +107,7 @@ class Bundle(bundles.BundleBase):
         """Open the file, call `work` with a `Search` of it, and return the result.
 
         A bad file never fails a build. If the file is damaged or cannot be read, this returns None, keeps the reason in
-        `_fault` for the explanation of the miss, and warns the first time.
+        `_last_fault` for the explanation of the miss, and warns the first time.
         """
         try:
             with self._open() as file:
@@ -116,8 +116,8 @@ class Bundle(bundles.BundleBase):
             fault = f"it {damage}"
         except OSError as error:
             fault = f"it cannot be read ({error})"
-        has_warned = bool(self._fault)
-        self._fault = fault
+        has_warned = bool(self._last_fault)
+        self._last_fault = fault
         if not has_warned:
             warn(f"{self!r} gives no answer: {fault}.")
         return None

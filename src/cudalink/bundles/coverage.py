@@ -1,16 +1,16 @@
 """Which GPUs and drivers the builds in a bundle serve, for `cudalink bundle info`.
 
-`Build` answers that for one build. `Coverage` answers it for a whole bundle, for `--require`. It groups the builds into
-*programs*: the builds of a program are the same compile or link, for different architectures. A GPU is covered if every
-program has a build that runs on it.
+`BuildSummary` answers that for one build. `Coverage` answers it for a whole bundle, for `--require`. It groups the
+builds into *programs*: the builds of a program are the same compile or link, for different architectures. A GPU is
+covered if every program has a build that runs on it.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cudalink.arch import EVERY_NUMBER, Arch, Release, arch_named
-from cudalink.bundles.file import Recorded, key_of_input
-from cudalink.cache.misses import Note
+from cudalink.arch import KNOWN_ARCH_NUMBERS, Arch, Release, try_parse_arch
+from cudalink.bundles.file import RecordedBuild, key_of_input
+from cudalink.cache.misses import BuildNote
 from cudalink.formats.text import unpack_list
 
 # A note describes each flag of its build as a "fact", in these words.
@@ -37,7 +37,7 @@ class ImageSummary(NamedTuple):
         return self.arch.runs_on(gpu, machine_code=self.kind == "cubin")
 
 
-class Build(NamedTuple):
+class BuildSummary(NamedTuple):
     """What is known about one recorded build, without its code.
 
     Attributes:
@@ -48,36 +48,36 @@ class Build(NamedTuple):
         inputs: For a link or a fatbin, the `key` of each input.
     """
 
-    note: Note
+    note: BuildNote
     codes: list[ImageSummary]
     needs: Release
     key: bytes
     inputs: list[bytes]
 
     @staticmethod
-    def of(recorded: Recorded) -> "Build":
+    def of(recorded: RecordedBuild) -> "BuildSummary":
         """Summarise a build that was read from a bundle."""
         note = recorded.note
         # The flag is preferred to the image's own architecture, because the header of LTO-IR lacks the suffix "f".
-        asked = [arch_named(fact.removeprefix(_ARCH_FACT)) for fact in note.facts if fact.startswith(_ARCH_FACT)]
+        asked = [try_parse_arch(fact.removeprefix(_ARCH_FACT)) for fact in note.facts if fact.startswith(_ARCH_FACT)]
         needs = recorded.needs()
         codes = []
         for image in recorded.images():
             if arch := (asked[0] if asked else image.arch):
                 codes.append(ImageSummary(arch, image.kind, image.needs or needs))
         key = key_of_input(recorded.result.code)
-        return Build(note, codes, needs, key, unpack_list(recorded.value.inputs))
+        return BuildSummary(note, codes, needs, key, unpack_list(recorded.value.inputs))
 
     def runs_on(self, gpu: Arch) -> bool:
         return any(code.runs_on(gpu) for code in self.codes)
 
     def gpus(self) -> list[Arch]:
         """Return the GPUs that the build serves, among those that cudalink knows."""
-        return [gpu for gpu in map(Arch, EVERY_NUMBER) if self.runs_on(gpu)]
+        return [gpu for gpu in map(Arch, KNOWN_ARCH_NUMBERS) if self.runs_on(gpu)]
 
     def serves_future_gpus(self) -> bool:
         """Return whether the build serves a GPU that is far newer than any known today, as plain PTX does."""
-        return self.runs_on(Arch(10 * EVERY_NUMBER[-1]))
+        return self.runs_on(Arch(10 * KNOWN_ARCH_NUMBERS[-1]))
 
     def oldest_driver(self) -> Release:
         """Return the oldest driver on which the build serves all of its GPUs.
@@ -112,20 +112,20 @@ class _ProgramIdentity(NamedTuple):
 class Coverage:
     """Detects the programs of a bundle that have no build for a GPU."""
 
-    def __init__(self, builds: Sequence[Build]) -> None:
+    def __init__(self, builds: Sequence[BuildSummary]) -> None:
         self._by_key = {build.key: build for build in builds}
-        self._programs: dict[_ProgramIdentity, list[Build]] = {}
+        self._programs: dict[_ProgramIdentity, list[BuildSummary]] = {}
         for build in builds:
             self._programs.setdefault(self._program_of(build), []).append(build)
 
-    def lacking(self, gpu: Arch) -> Iterator[list[Build]]:
+    def lacking(self, gpu: Arch) -> Iterator[list[BuildSummary]]:
         """For each program that has no build for `gpu`, yield the builds that it has for other architectures.
 
         One architecture can have several builds of a program, which differ in a header, or in an input that was not
         recorded. Only the architectures with the most builds count, because the others lack some of those variants.
         """
         for builds in self._programs.values():
-            by_arch: dict[Hashable, list[Build]] = {}
+            by_arch: dict[Hashable, list[BuildSummary]] = {}
             for build in builds:
                 images = ((code.arch, code.kind) for code in build.codes)
                 by_arch.setdefault((build.note.target, build.needs[0], *images), []).append(build)
@@ -139,7 +139,7 @@ class Coverage:
         serving = ([build for build in builds if self._serves(build, gpu)] for builds in self._programs.values())
         return max(min(build.needs[0] for build in builds) for builds in serving)
 
-    def _program_of(self, build: Build) -> _ProgramIdentity:
+    def _program_of(self, build: BuildSummary) -> _ProgramIdentity:
         note = build.note
         facts = tuple(fact for fact in note.facts if not fact.startswith(_ARCH_FACT) and fact != _PTX_FACT)
         # PTX can be served in place of a cubin, so the two count as one program.
@@ -151,11 +151,11 @@ class Coverage:
             sources = tuple(self._program_of(part) for part in self._inputs_of(build) if part.key != build.key)
         return _ProgramIdentity(note.kind, target, tuple(note.names), facts, sources)
 
-    def _inputs_of(self, build: Build) -> Iterable[Build]:
+    def _inputs_of(self, build: BuildSummary) -> Iterable[BuildSummary]:
         """Return the inputs of a link or a fatbin that are themselves recorded in the bundle."""
         return (self._by_key[key] for key in build.inputs if key in self._by_key)
 
-    def _serves(self, build: Build, gpu: Arch) -> bool:
+    def _serves(self, build: BuildSummary, gpu: Arch) -> bool:
         """Return whether a machine with this GPU and no toolchain gets the build, or can link an equivalent itself."""
         if build.runs_on(gpu):
             return True
@@ -164,6 +164,6 @@ class Coverage:
         # A link with no LTO need not be recorded for this GPU, because the driver can link the recorded inputs.
         return all(key in self._by_key and self._has_version_for(self._by_key[key], gpu) for key in build.inputs)
 
-    def _has_version_for(self, build: Build, gpu: Arch) -> bool:
+    def _has_version_for(self, build: BuildSummary, gpu: Arch) -> bool:
         """Return whether any build of the same program as `build` runs on `gpu`."""
         return any(version.runs_on(gpu) for version in self._programs[self._program_of(build)])

@@ -28,7 +28,7 @@ from cudalink.backends.base import Job, Result
 from cudalink.bundles import active_spools
 from cudalink.cache import entry, older_releases
 from cudalink.cache.key import Asked, digest_of
-from cudalink.cache.misses import Note
+from cudalink.cache.misses import BuildNote
 from cudalink.cpp.manifest import Manifest
 from cudalink.files import BINARY_LIMIT
 from cudalink.formats.image import Damaged, Image, images_of
@@ -155,7 +155,7 @@ def read_value(file: IO[bytes], row: Row) -> bytes:
     return value
 
 
-def pack(key: bytes, variant: bytes, family: bytes, value: bytes) -> tuple[Row, bytes]:
+def pack_row(key: bytes, variant: bytes, family: bytes, value: bytes) -> tuple[Row, bytes]:
     """Compress a value, and return its row and the compressed bytes. `head_for` sets the row's offset later."""
     packed = zlib.compress(value)
     return Row(key, variant, family, 0, len(packed), len(value), zlib.crc32(packed)), packed
@@ -194,7 +194,7 @@ class BundleValue(NamedTuple):
     among_toolkit: bytes
 
 
-class Recorded(NamedTuple):
+class RecordedBuild(NamedTuple):
     """One build that has been read from a bundle.
 
     Attributes:
@@ -205,7 +205,7 @@ class Recorded(NamedTuple):
     """
 
     value: BundleValue
-    note: Note
+    note: BuildNote
     result: Result
     version: int
 
@@ -225,17 +225,17 @@ class Recorded(NamedTuple):
         return tuple(known[expression] for expression in expressions)
 
 
-def read_recorded(file: IO[bytes], row: Row) -> Recorded:
+def read_recorded(file: IO[bytes], row: Row) -> RecordedBuild:
     """Read the build that `row` points to. The row must not be a marker."""
     value = BundleValue(*_with_items_of_format_2(unpack_list(read_value(file, row))))
     found = entry.decode(row.key, value.entry)
-    note = Note.from_json(value.note)
+    note = BuildNote.from_json(value.note)
     if found is None or found.result is None or note is None:
         raise Damaged("has an entry that this cudalink cannot read")
-    return Recorded(value, note, found.result, found.version)
+    return RecordedBuild(value, note, found.result, found.version)
 
 
-def builds_with_key(file: IO[bytes], index: BundleIndex, key: bytes) -> list[Recorded]:
+def builds_with_key(file: IO[bytes], index: BundleIndex, key: bytes) -> list[RecordedBuild]:
     """Read the builds whose key is `key`, or starts with it."""
     return [read_recorded(file, row) for row in index.with_key(key)]
 
@@ -283,7 +283,7 @@ def _with_items_of_format_2(items: list[bytes]) -> list[bytes]:
 
 def builds_under_older_keys(
     file: IO[bytes], index: BundleIndex, as_in_format_1: Asked | None, as_in_0_2: Asked | None
-) -> Iterator[list[Recorded]]:
+) -> Iterator[list[RecordedBuild]]:
     """Yield the builds under each key that an earlier release gave to the same request. See `Question`."""
     if as_in_format_1 is not None:
         yield builds_with_key(file, index, as_in_format_1.digest())
@@ -294,7 +294,7 @@ def builds_under_older_keys(
         yield [build for build in builds if build.version < entry.TRUSTED_SINCE]
 
 
-def can_be_recorded_again(recorded: Recorded, job: Job, manifest: Manifest | None) -> bool:
+def can_be_recorded_again(recorded: RecordedBuild, job: Job, manifest: Manifest | None) -> bool:
     """Return whether a build is sure to be what today's cudalink would build, so that a new recording may keep it."""
     if entry.is_outdated(recorded.version, job, recorded.result, manifest):
         return False
@@ -303,6 +303,6 @@ def can_be_recorded_again(recorded: Recorded, job: Job, manifest: Manifest | Non
     return older_releases.can_trust(recorded.version, job, recorded.result, manifest)
 
 
-def predates_ltoir_markers(recorded: Recorded) -> bool:
+def predates_ltoir_markers(recorded: RecordedBuild) -> bool:
     """Return whether 0.2.0 or 0.1.0 recorded the build. They wrote no marker for LTO-IR that a recorded link takes."""
     return recorded.version < entry.TRUSTED_SINCE

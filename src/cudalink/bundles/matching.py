@@ -62,7 +62,7 @@ def explain_miss(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str
     reasons = []
     for bundle in bundles:
         reason = bundle._ask(functools.partial(_explain_in_one_bundle, request=request, question=question))
-        reasons.append(f"in {bundle!r}, {reason or bundle._fault}")
+        reasons.append(f"in {bundle!r}, {reason or bundle._last_fault}")
     return "; ".join(reasons)
 
 

@@ -18,7 +18,7 @@ from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import (
     BundleIndex,
     BundleValue,
-    Recorded,
+    RecordedBuild,
     Row,
     key_of_input,
     keys_of_instances,
@@ -96,7 +96,7 @@ def spool_for(path: str | os.PathLike[str], *, fresh: bool) -> Iterator[str]:
         folder.remove()
 
 
-def is_empty(spool: str) -> bool:
+def is_spool_empty(spool: str) -> bool:
     """Return whether nothing has been recorded into a spool."""
     return not _spooled_files(spool)
 
@@ -154,7 +154,7 @@ def record(
             pack_list(inputs),
             among_toolkit.pack(),
         )
-        build = bundle_file.pack(key, variant, bytes.fromhex(note.family), pack_list(value))
+        build = bundle_file.pack_row(key, variant, bytes.fromhex(note.family), pack_list(value))
         # The spool may be removed at any moment, if this process is a child that outlives the recording.
         with contextlib.suppress(FileNotFoundError):
             for row, packed in (build, *markers):
@@ -182,7 +182,7 @@ def _digest_of_headers(manifest: Manifest) -> str:
 
 def _marker(key: bytes, variant: bytes, family: bytes) -> tuple[Row, bytes]:
     """Return a row with no value. file.py explains the two kinds of marker."""
-    return bundle_file.pack(key, variant, family, b"")
+    return bundle_file.pack_row(key, variant, family, b"")
 
 
 def _write_to_spool(spool: str, row: Row, packed: bytes) -> None:
@@ -196,7 +196,7 @@ def _spooled_path(spool: str, *identity: bytes) -> str:
     return os.path.join(spool, b"".join(identity).hex() + _SPOOLED_SUFFIX)
 
 
-def _earlier_build(spool: str, key: bytes, variant: bytes) -> Recorded | None:
+def _earlier_build(spool: str, key: bytes, variant: bytes) -> RecordedBuild | None:
     """Return the build with this key and variant from the spool, or else from the bundle that is being added to."""
     with contextlib.suppress(OSError, Damaged), open(_spooled_path(spool, key, variant), "rb") as file:
         return read_recorded(file, next(bundle_file.read_index(file).rows()))

@@ -24,7 +24,14 @@ from cudalink import bundles
 from cudalink.arch import Arch, Release, dotted, every_arch
 from cudalink.backends.base import Job, Result
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import BundleIndex, Recorded, builds_with_key, key_of_input, keys_of_instances, read_recorded
+from cudalink.bundles.file import (
+    BundleIndex,
+    RecordedBuild,
+    builds_with_key,
+    key_of_input,
+    keys_of_instances,
+    read_recorded,
+)
 from cudalink.cache import entry, misses
 from cudalink.cache.key import Asked, Roots
 from cudalink.cpp.manifest import UNREADABLE, Manifest, content_of
@@ -114,7 +121,7 @@ class Search:
             return _OUTDATED
         wanted = misses.note_of(question.asked, [])
         family = itertools.islice(self._index.with_family(bytes.fromhex(wanted.family)), _MAX_BUILDS_READ)
-        return misses.difference(wanted, (read_recorded(self._file, row).note for row in family))
+        return misses.describe_difference(wanted, (read_recorded(self._file, row).note for row in family))
 
     def archs_to_try(self, question: Question) -> Sequence[Arch]:
         """Return the architectures for which the bundle may have a build of the question's sources.
@@ -130,7 +137,7 @@ class Search:
         numbers = set(map(int, re.findall(r"(?:sm|compute)_(\d+)", flags)))
         return [arch for arch in every_arch() if arch.number in numbers]
 
-    def _candidates(self, question: Question) -> Iterator[list[Recorded]]:
+    def _candidates(self, question: Question) -> Iterator[list[RecordedBuild]]:
         """Yield the builds that were recorded for the question, in one group for each key, with the best key first.
 
         A question with no name expressions has just its own key, and the keys of earlier releases. For a question with
@@ -172,7 +179,7 @@ class Search:
         prefixes = dict.fromkeys(marker.variant for of_instance in sorted(markers, key=len) for marker in of_instance)
         return list(prefixes)[:_MAX_BUILDS_READ]
 
-    def _check_on_this_machine(self, recorded: Recorded, question: Question) -> Found | str:
+    def _check_on_this_machine(self, recorded: RecordedBuild, question: Question) -> Found | str:
         """Return the build as this machine would get it, or else a clause that says why this machine cannot use it."""
         job = question.job
         result = recorded.result
@@ -192,7 +199,7 @@ class Search:
         is_outdated = entry.is_outdated(recorded.version, job, result, result.manifest)
         return Found(result, needs, self._is_too_new(recorded, needs), is_outdated)
 
-    def _driver_can_run(self, recorded: Recorded, needs: Release, installed: Release) -> bool:
+    def _driver_can_run(self, recorded: RecordedBuild, needs: Release, installed: Release) -> bool:
         """Return whether a driver for the CUDA release `installed` can run the build.
 
         Machine code runs on any driver of its CUDA major or a newer major. PTX needs a driver at least as new as its
@@ -202,7 +209,7 @@ class Search:
             return False
         return recorded.note.target != "ptx" or needs <= installed or self._is_input_of_recorded_link(recorded)
 
-    def _is_too_new(self, recorded: Recorded, needs: Release) -> bool:
+    def _is_too_new(self, recorded: RecordedBuild, needs: Release) -> bool:
         """Return whether the build is LTO-IR that would have to be linked here, by too old an nvJitLink."""
         if recorded.note.target != "ltoir":
             return False
@@ -211,11 +218,11 @@ class Search:
         linker = probe.quiet_nvjitlink_version()
         return linker is not None and linker < needs
 
-    def _is_input_of_recorded_link(self, recorded: Recorded) -> bool:
+    def _is_input_of_recorded_link(self, recorded: RecordedBuild) -> bool:
         return any(self._index.with_key(key_of_input(recorded.result.code)))
 
 
-def _with_lowered_names(recorded: Recorded, lowered: tuple[bytes, ...]) -> Recorded:
+def _with_lowered_names(recorded: RecordedBuild, lowered: tuple[bytes, ...]) -> RecordedBuild:
     return recorded._replace(result=recorded.result._replace(lowered=lowered))
 
 
@@ -235,7 +242,7 @@ def _best(usable: list[Found], target: str) -> Found:
     installed = driver.version()
     if len({found.needs for found in usable}) == 1:
         return usable[0]
-    own_major = installed[0] if installed else libraries.preferred()
+    own_major = installed[0] if installed else libraries.preferred_major()
 
     def rank(found: Found) -> tuple[bool, bool, int]:
         needs_a_linker = target == "ptx" and installed is not None and found.needs > installed

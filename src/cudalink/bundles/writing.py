@@ -15,12 +15,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles.file import Recorded, Row, key_of_input, read_recorded
+from cudalink.bundles.file import RecordedBuild, Row, key_of_input, read_recorded
 from cudalink.cpp.manifest import Manifest
 from cudalink.errors import InputError
 from cudalink.files import TemporaryFolder, locked, replacing
 from cudalink.formats import blaming
-from cudalink.options.table import string
+from cudalink.options.table import read_string
 
 
 class BundleWriter:
@@ -31,7 +31,7 @@ class BundleWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, fresh: bool) -> None:
-        given = string("path", path)
+        given = read_string("path", path)
         self.path = os.path.realpath(os.path.expanduser(given))
         self.is_fresh = fresh
         self._folder = os.path.dirname(self.path)
@@ -76,9 +76,6 @@ class BundleWriter:
         except OSError as error:
             raise InputError(f"The bundle '{self.path}' cannot be written: {error.strerror}.") from None
 
-    def guarded(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
 
 class Merger:
     """Collects the rows of several recordings, oldest first, and keeps those that no later recording replaces."""
@@ -86,7 +83,7 @@ class Merger:
     def __init__(self) -> None:
         self._by_key: dict[bytes, list[RowInFile]] = {}
         # The builds that were replaced by a build with different code.
-        self._replaced: list[Recorded] = []
+        self._replaced: list[RecordedBuild] = []
 
     def add(self, rows: Iterable[RowInFile]) -> None:
         """Add the rows of one recording or bundle. They replace the rows of the same builds that were added before."""
@@ -153,7 +150,7 @@ class RowInFile(NamedTuple):
         with _opened(self.path) as file:
             return bundle_file.read_packed(file, self.row)
 
-    def read(self) -> Recorded:
+    def read(self) -> RecordedBuild:
         """Read the build. The row must not be a marker."""
         with _opened(self.path) as file:
             return read_recorded(file, self.row)

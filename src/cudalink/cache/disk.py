@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 from cudalink.cache.base import BuildKey, BuildLock, ProgramCacheResource, Value, check_cap, key_bytes, value_bytes
 from cudalink.errors import InputError
 from cudalink.files import HOUR, locked, read_or_empty, remove, replacing, sweep
-from cudalink.options.table import string
+from cudalink.options.table import read_string
 from cudalink.toolchain.process import user_cache_dir
 
 if TYPE_CHECKING:
@@ -217,7 +217,7 @@ def is_shared_by_default() -> bool:
 
 def absolute_path(path: str | os.PathLike[str]) -> str:
     """Return the absolute path of a cache directory. A URL is refused, and is not shown: it may hold a password."""
-    text = string("path", path)
+    text = read_string("path", path)
     if is_url(text):
         raise InputError(
             "A URL was given where a cache directory belongs, as in CUDALINK_CACHE_DIR or --cache-dir. "

@@ -38,7 +38,7 @@ _LARGEST_REMEMBERED = 16 << 10
 _ENTRIES_REMEMBERED = 256
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A decoded entry, which has either a result or manifests.
 
     Attributes:
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
     manifests: Sequence[bytes] = ()
 
 
-def decode(key: bytes, data: bytes) -> Entry | None:
+def decode(key: bytes, data: bytes) -> CacheEntry | None:
     """Return the entry in `data`, or None unless it is whole, has a known version and was written for `key`."""
     if len(data) <= _LARGEST_REMEMBERED:
         return _decode_remembering(key, bytes(data))
@@ -95,7 +95,7 @@ def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | Non
     return older_releases.is_superseded(version, job, result, manifest)
 
 
-def _decode(key: bytes, data: bytes) -> Entry | None:
+def _decode(key: bytes, data: bytes) -> CacheEntry | None:
     if len(data) < _FRAME.size:
         return None
     _, version, kind, _ = _FRAME.unpack_from(data)
@@ -103,8 +103,8 @@ def _decode(key: bytes, data: bytes) -> Entry | None:
     if version not in _READABLE_VERSIONS or not data.startswith(_frame(key, version, kind, body)):
         return None
     if kind == _MANIFESTS:
-        return Entry(version, manifests=tuple(unpack_list(body)))
-    return Entry(version, _decode_result(kind, body))
+        return CacheEntry(version, manifests=tuple(unpack_list(body)))
+    return CacheEntry(version, _decode_result(kind, body))
 
 
 _decode_remembering = functools.lru_cache(_ENTRIES_REMEMBERED)(_decode)

@@ -439,7 +439,7 @@ def _toolchain_roots(job: Job) -> dict[str, str]:
 def _fallback_roots(job: Job) -> dict[str, str]:
     """Return the folders that a retry after a missing header may add, by role. Finding them takes a little while."""
     major = libraries.major_of(libraries.require("nvrtc"))
-    roots = {f"wheel {name}": folder for name, folder in wheels.folders(major).items()}
+    roots = {f"wheel {name}": folder for name, folder in wheels.header_folders(major).items()}
     if not job.reads_headers:
         roots |= {f"toolkit {n}": folder for n, folder in enumerate(toolkit.toolkit_dirs())}
     return roots

@@ -128,7 +128,7 @@ class Lookup:
                 return result._replace(manifest=manifest)
         return None
 
-    def _result_to_serve(self, found: entry.Entry, manifest: Manifest | None) -> Result | None:
+    def _result_to_serve(self, found: entry.CacheEntry, manifest: Manifest | None) -> Result | None:
         """Return an entry's result with the log that a build would give now, or None if it has to be built again."""
         result = found.result
         if result is None:
@@ -149,7 +149,7 @@ class Lookup:
         return result._replace(log=older_releases.log_with_remarks(job, result._replace(manifest=manifest)))
 
 
-def _read_entry(store: ProgramCacheResource, key: bytes) -> entry.Entry | None:
+def _read_entry(store: ProgramCacheResource, key: bytes) -> entry.CacheEntry | None:
     """Return the entry under a key, or None if it is absent or damaged, or if the store fails."""
     data = guarded(store, "read", store.get, BuildKey(key))
     return None if data is None else entry.decode(key, data)

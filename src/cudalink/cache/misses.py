@@ -1,9 +1,9 @@
 """What a miss does with the cache: it says why the build has to run, and then stores the result.
 
 A key is a hash, so it cannot show why it differs from another key. To explain misses, each build therefore also leaves
-a short `Note` of what it was asked. A later miss compares its own note with the notes on the same source, and can say,
-for example, "the option -DN=2 is new". A store keeps its notes apart from its entries, in 256 buckets of limited size.
-Losing notes loses nothing but explanations. Bundles hold the same notes.
+a short `BuildNote` of what it was asked. A later miss compares its own note with the notes on the same source, and can
+say, for example, "the option -DN=2 is new". A store keeps its notes apart from its entries, in 256 buckets of limited
+size. Losing notes loses nothing but explanations. Bundles hold the same notes.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def explain(lookup: Lookup) -> str:
         return f"the header '{header}' has changed, or has come or gone"
     wanted = _note_of_plan(lookup.plan)
     lines = [line for store in lookup.stores for line in _read_bucket(store, wanted)]
-    return difference(wanted, filter(None, map(Note.from_json, lines)))
+    return describe_difference(wanted, filter(None, map(BuildNote.from_json, lines)))
 
 
 def save(lookup: Lookup, result: Result) -> None:
@@ -89,7 +89,7 @@ def save(lookup: Lookup, result: Result) -> None:
             _add_note(store, _note_of_plan(lookup.plan))
 
 
-class Note(NamedTuple):
+class BuildNote(NamedTuple):
     """What one build was asked, in a form that can be compared with another build and shown to the user.
 
     Attributes:
@@ -119,10 +119,10 @@ class Note(NamedTuple):
         return json.dumps(self._asdict(), sort_keys=True)
 
     @staticmethod
-    def from_json(text: str | bytes) -> Note | None:
+    def from_json(text: str | bytes) -> BuildNote | None:
         """Return the note in a line of JSON, or None if the line is damaged."""
         try:
-            return Note(**json.loads(text))
+            return BuildNote(**json.loads(text))
         except (ValueError, TypeError):
             return None
 
@@ -132,7 +132,7 @@ def family_of(sources: Iterable[Source]) -> str:
     return digest_of("family", sorted(source.data for source in sources if source.kind not in _COMPANIONS)).hex()[:16]
 
 
-def note_of(asked: Asked, toolchain: list[str]) -> Note:
+def note_of(asked: Asked, toolchain: list[str]) -> BuildNote:
     """Return the note on a build that was asked this, and that this toolchain answers."""
     names = [portable_name(source) for source in asked.sources if source.kind not in _COMPANIONS]
     facts = [f"the option {flag}" for flag in asked.flags]
@@ -140,10 +140,10 @@ def note_of(asked: Asked, toolchain: list[str]) -> Note:
     for source in asked.sources:
         if source.kind in _COMPANIONS:
             facts.append(f"the text of '{source.name}' ({digest_of('', [source.data]).hex()[:8]})")
-    return Note(family_of(asked.sources), str(asked.kind), asked.target, names, facts, toolchain)
+    return BuildNote(family_of(asked.sources), str(asked.kind), asked.target, names, facts, toolchain)
 
 
-def difference(wanted: Note, known: Iterable[Note]) -> str:
+def describe_difference(wanted: BuildNote, known: Iterable[BuildNote]) -> str:
     """Describe how the `wanted` build differs from the most similar of the `known` builds of its family."""
     candidates = [_differences(wanted, note) for note in known if note.family == wanted.family]
     if not candidates:
@@ -152,7 +152,7 @@ def difference(wanted: Note, known: Iterable[Note]) -> str:
     return "; ".join(nearest) or "its entry was evicted or damaged, or its inputs were reordered"
 
 
-def _differences(now: Note, then: Note) -> list[str]:
+def _differences(now: BuildNote, then: BuildNote) -> list[str]:
     """Return a phrase for each way in which a build differs from an earlier build."""
     found = [f"{fact} is new" for fact in now.facts if fact not in then.facts]
     found += [f"{fact} is gone" for fact in then.facts if fact not in now.facts]
@@ -169,12 +169,12 @@ def _differences(now: Note, then: Note) -> list[str]:
     return found
 
 
-def _note_of_plan(plan: Plan) -> Note:
+def _note_of_plan(plan: Plan) -> BuildNote:
     paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
     return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
 
 
-def _add_note(store: ProgramCacheResource, note: Note) -> None:
+def _add_note(store: ProgramCacheResource, note: BuildNote) -> None:
     """Put a note first in its bucket, which pushes the oldest note out of a full bucket."""
     line = note.as_json().encode()
     if len(line) <= _LONGEST_NOTE:
@@ -182,7 +182,7 @@ def _add_note(store: ProgramCacheResource, note: Note) -> None:
         guarded(store, "written", store._write_build_notes, note.bucket, b"\n".join(kept))
 
 
-def _read_bucket(store: ProgramCacheResource, note: Note) -> list[bytes]:
+def _read_bucket(store: ProgramCacheResource, note: BuildNote) -> list[bytes]:
     """Return the stored notes that share a bucket with `note`, as lines of JSON."""
     notes = guarded(store, "read", store._read_build_notes, note.bucket)
     return notes.splitlines() if notes else []

@@ -110,7 +110,7 @@ def log_with_remarks(job: Job, result: Result) -> str:
         return result.log
     from cudalink.nvcc import remarks
 
-    return remarks.added_to(result, job).log
+    return remarks.add_remarks(result, job).log
 
 
 def _without_recorded_options(request: FatbinRequest) -> FatbinRequest:
@@ -174,7 +174,7 @@ def _first_release_was_right(job: Job, result: Result) -> bool:
         return False
     if job.target == "cubin" and process.has_decimal_comma():
         return False
-    ptxas_flags = inherit.read(job.settings.texts("ptxas_options"))
+    ptxas_flags = inherit.parse_assembler_flags(job.settings.texts("ptxas_options"))
     if job.target == "cubin" and not result.log and not _ASKS_FOR_A_REPORT.isdisjoint(ptxas_flags):
         return False
     from cudalink.cpp.observe import why_unlistable

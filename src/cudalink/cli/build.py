@@ -27,7 +27,7 @@ from cudalink.cli.command import (
     write_whole,
 )
 from cudalink.cpp import lexer
-from cudalink.cpp.manifest import NO_LIST
+from cudalink.cpp.manifest import HEADERS_NOT_LISTED
 from cudalink.errors import BatchError, InputError, ToolchainError, warn
 from cudalink.fatbin import pack
 from cudalink.formats.image import images_of
@@ -110,7 +110,7 @@ def without_their_warnings(log: str, command: Command, own: OwnFiles) -> str:
     kept = []
     is_dropped = False
     for line in log.splitlines(keepends=True):
-        found = next(iter(diagnostics.parse(line, None)), None)
+        found = next(iter(diagnostics.parse_log(line, None)), None)
         if found and found.severity != "note":
             is_quiet = found.file is not None and is_system(found.file, command, own)
             is_dropped = is_quiet and UNLIKE_NVCC not in line
@@ -126,8 +126,10 @@ def without_their_warnings(log: str, command: Command, own: OwnFiles) -> str:
 
 def text_of(command: Command, outputs: Outputs, results: Iterable[Result], own: OwnFiles) -> bytes:
     manifests = [result.manifest for result in results if result.manifest is not None]
-    if any(manifest.why_uncacheable == NO_LIST.why_uncacheable for manifest in manifests):
-        raise InputError(f"No dependency file can be written: {NO_LIST.why_uncacheable}. -Xcudafe can cause that.")
+    if any(manifest.why_uncacheable == HEADERS_NOT_LISTED.why_uncacheable for manifest in manifests):
+        raise InputError(
+            f"No dependency file can be written: {HEADERS_NOT_LISTED.why_uncacheable}. -Xcudafe can cause that."
+        )
     included = sorted({path for manifest in manifests for path in manifest.files})
     if command.dependencies == "own" and included:
         toolkit = _toolkit_folders(command)
@@ -147,7 +149,7 @@ def text_of(command: Command, outputs: Outputs, results: Iterable[Result], own: 
 def _toolkit_folders(command: Command) -> list[str]:
     folders = [STANDARD_FOLDER]
     if nvrtc := libraries.locate("nvrtc"):
-        folders += [*toolkit.toolkit_dirs(), *wheels.folders(libraries.major_of(nvrtc)).values()]
+        folders += [*toolkit.toolkit_dirs(), *wheels.header_folders(libraries.major_of(nvrtc)).values()]
     return [folder for folder in folders if folder not in command.include_path]
 
 

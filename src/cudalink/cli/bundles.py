@@ -15,8 +15,8 @@ from typing import NoReturn
 from cudalink import formats, object_code
 from cudalink.arch import Arch, dotted, parse_arch
 from cudalink.bundles import recording
-from cudalink.bundles.coverage import Build, Coverage
-from cudalink.bundles.file import Recorded
+from cudalink.bundles.coverage import BuildSummary, Coverage
+from cudalink.bundles.file import RecordedBuild
 from cudalink.bundles.writing import BundleWriter, rows_in
 from cudalink.cli.command import STANDARD_OUTPUT, Misuse, archs_named, require_file
 from cudalink.errors import CUDAError, InputError, warn
@@ -144,7 +144,7 @@ def _record(arguments: argparse.Namespace) -> None:
             if status:
                 where = f" for {setting['CUDALINK_ARCH']}" if setting else ""
                 raise CUDAError(f"The command ended with status {status}{where}, so nothing was recorded.")
-        if recording.is_empty(spool):
+        if recording.is_spool_empty(spool):
             raise CUDAError("The command built nothing through cudalink, so nothing was recorded.")
 
 
@@ -152,8 +152,7 @@ def _merge(arguments: argparse.Namespace) -> None:
     for path in arguments.files:
         require_file(path)
     writer = BundleWriter(_output(arguments), fresh=True)
-    with writer.guarded():
-        merger = writer.write([rows_in(path) for path in arguments.files])
+    merger = writer.write([rows_in(path) for path in arguments.files])
     if lost := merger.lost_inputs():
         warn(
             f"The bundles have different code for the same build of {', '.join(map(repr, lost))}, so the links that "
@@ -161,11 +160,11 @@ def _merge(arguments: argparse.Namespace) -> None:
         )
 
 
-def _recorded_in(path: str) -> Iterator[Recorded]:
+def _recorded_in(path: str) -> Iterator[RecordedBuild]:
     return (stored.read() for stored in rows_in(path) if stored.row.size)
 
 
-def _entry(recorded: Recorded, build: Build) -> dict[str, object]:
+def _entry(recorded: RecordedBuild, build: BuildSummary) -> dict[str, object]:
     note = recorded.note
     info = object_code.make(recorded.result.code, note.target, "", {}).info
     for_cubins = build.oldest_driver_for_cubins()
@@ -203,7 +202,7 @@ def _info(arguments: argparse.Namespace) -> None:
     entries = []
     with formats.blaming(f"'{arguments.file}'"):
         for recorded in _recorded_in(arguments.file):
-            builds.append(Build.of(recorded))
+            builds.append(BuildSummary.of(recorded))
             entries.append(_entry(recorded, builds[-1]))
     entries.sort(key=lambda entry: json.dumps(list(entry.values())))
     if arguments.json:
@@ -214,7 +213,7 @@ def _info(arguments: argparse.Namespace) -> None:
     _require(required, builds, arguments.file)
 
 
-def _require(gpus: Sequence[Arch], builds: Sequence[Build], path: str) -> None:
+def _require(gpus: Sequence[Arch], builds: Sequence[BuildSummary], path: str) -> None:
     if gpus and not builds:
         raise CUDAError(f"'{path}' is empty, so it serves no GPU.")
     coverage = Coverage(builds)

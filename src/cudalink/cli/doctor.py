@@ -54,9 +54,9 @@ def _shown(release: Release | None) -> str | None:
 
 
 def _driver() -> Part:
-    if driver.native() is None:
+    if driver.open_library() is None:
         return Part()
-    return Part(_shown(driver.version()), driver.identity().path, "the system's loader")
+    return Part(_shown(driver.version()), driver.library_file().path, "the system's loader")
 
 
 def _gpu() -> Part:
@@ -99,7 +99,7 @@ def _headers(part: str) -> Part:
         return Part()
     for found in toolkit.find_headers(compiler):
         if found.part == part:
-            release = toolkit.release_of(found.path.removesuffix(os.sep + "cccl"))
+            release = toolkit.release_of_headers(found.path.removesuffix(os.sep + "cccl"))
             return Part(_shown(release), found.path, found.found_via)
     return Part()
 
@@ -149,7 +149,7 @@ class Problem(NamedTuple):
 
 
 def find_problems(parts: dict[str, Part]) -> Iterator[Problem]:
-    major = libraries.preferred()
+    major = libraries.preferred_major()
     if installed := parts["driver"].release:
         major = min(major, max(12, installed[0]))
     if failure := driver.start_failure():
@@ -223,7 +223,9 @@ def _linker_problems(parts: dict[str, Part]) -> Iterator[Problem]:
     for compiler in (parts["nvrtc"], parts["nvvm"]):
         if compiler.release and compiler.release > linker:
             pair = f"{compiler.title} {dotted(compiler.release)} is newer than nvJitLink {dotted(linker)}"
-            fix = _fix(diagnostics.upgrade("nvJitLink", linker, compiler.release), _conda_linker(compiler.release))
+            fix = _fix(
+                diagnostics.upgrade_advice("nvJitLink", linker, compiler.release), _conda_linker(compiler.release)
+            )
             yield Problem(f"{pair}, which cannot link its output.", fix)
 
 
@@ -313,7 +315,7 @@ def _choose(parts: dict[str, Part], *, lto: bool) -> _Choice:
 
 
 def _about_pch(parts: dict[str, Part]) -> _Pch:
-    if obstacle := automatic.why_none_is_kept(parts["nvrtc"].release):
+    if obstacle := automatic.why_no_pch_is_kept(parts["nvrtc"].release):
         return _Pch(False, f"{obstacle}, so each edit compiles its headers again")
     return _Pch(True, "with a disk cache, heavy headers are compiled once")
 

@@ -85,10 +85,10 @@ class Manifest(NamedTuple):
         return Manifest(_unpack_paths(files), _unpack_paths(searched))
 
 
-NO_LIST = Manifest({}, {}, "this NVRTC did not list the headers that it read")
+HEADERS_NOT_LISTED = Manifest({}, {}, "this NVRTC did not list the headers that it read")
 
 
-class Include(NamedTuple):
+class ListedHeader(NamedTuple):
     """One line of NVRTC's list of the headers that it read.
 
     Attributes:

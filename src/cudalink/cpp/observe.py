@@ -16,7 +16,7 @@ import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cudalink.cpp.manifest import ABSENT, FOLDER, Include, Manifest, digest, presence
+from cudalink.cpp.manifest import ABSENT, FOLDER, ListedHeader, Manifest, digest, presence
 from cudalink.cpp.scan import scan
 
 _SEPARATORS = (os.sep, os.altsep or os.sep)
@@ -30,7 +30,7 @@ _COARSE_CLOCK = 5
 
 
 def observe(
-    listing: list[Include],
+    listing: list[ListedHeader],
     contents: dict[str, bytes],
     texts: dict[str, bytes],
     dirs: Sequence[str],
@@ -78,12 +78,12 @@ def observe_text(texts: dict[str, bytes]) -> Manifest:
     return Manifest({}, {}, scan(texts, frozenset()).why_uncacheable)
 
 
-def parse_listing(listing: bytes) -> list[Include]:
+def parse_listing(listing: bytes) -> list[ListedHeader]:
     """Parse NVRTC's list of headers, which has one path on each line, indented by one space for each level."""
     includes = []
     for line in listing.splitlines():
         path = line.lstrip(b" ")
-        include = Include(depth=len(line) - len(path), path=os.fsdecode(path))
+        include = ListedHeader(depth=len(line) - len(path), path=os.fsdecode(path))
         if include.path and include.path not in _BUILT_IN:
             includes.append(include)
     return includes
@@ -180,7 +180,7 @@ def _places_in(folders: Iterable[str], names: set[bytes]) -> list[_SearchPlace]:
     return [_SearchPlace(folder, os.fsdecode(name)) for folder in folders for name in names]
 
 
-def _shadowing_places(listing: list[Include], main_dir: str, dirs: Sequence[str]) -> Iterator[_SearchPlace]:
+def _shadowing_places(listing: list[ListedHeader], main_dir: str, dirs: Sequence[str]) -> Iterator[_SearchPlace]:
     """Yield every place where a new file could be found instead of a listed header.
 
     The list shows neither how an include was spelled nor whether it had quotes or angle brackets. So every spelling

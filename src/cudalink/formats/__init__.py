@@ -29,7 +29,7 @@ from typing import NamedTuple
 from cudalink import files
 from cudalink.errors import InputError
 from cudalink.formats import cubin, elf, ltoir, text
-from cudalink.formats.image import Damaged, Image, Unit, images_of
+from cudalink.formats.image import CodeUnit, Damaged, Image, images_of
 
 # How a message refers to each kind of code.
 NOUNS = {
@@ -62,7 +62,7 @@ class Contents(NamedTuple):
     """
 
     data: bytes
-    units: tuple[Unit, ...]
+    units: tuple[CodeUnit, ...]
 
 
 def read(data: bytes, kind: str) -> Contents:
@@ -96,7 +96,7 @@ def read(data: bytes, kind: str) -> Contents:
         image = ltoir.LtoIr(data)
     else:
         image = Image()
-    return Contents(data, (Unit((image,)),))
+    return Contents(data, (CodeUnit((image,)),))
 
 
 def read_image(data: bytes, kind: str) -> Image:
@@ -158,10 +158,10 @@ def _read_ptx(data: bytes) -> Contents:
     from cudalink.formats import ptx
 
     data = ptx.to_ascii(text.clean(data))
-    return Contents(data, (Unit((ptx.Ptx(data),)),))
+    return Contents(data, (CodeUnit((ptx.Ptx(data),)),))
 
 
-def _read_container(data: bytes, kind: str) -> list[Unit]:
+def _read_container(data: bytes, kind: str) -> list[CodeUnit]:
     from cudalink.formats import fatbin
 
     if kind == "library":
@@ -171,7 +171,7 @@ def _read_container(data: bytes, kind: str) -> list[Unit]:
     return fatbin.read_fatbins(data)
 
 
-def _check_unpacked_size(units: tuple[Unit, ...]) -> None:
+def _check_unpacked_size(units: tuple[CodeUnit, ...]) -> None:
     """Refuse a container whose compressed images would exceed the limits on size, before any image is unpacked."""
     images = images_of(units)
     ptx_size = sum(image.unpacked_size() for image in images if image.kind == "ptx")

@@ -321,7 +321,7 @@ _CLASSES: dict[str, type] = {
 }
 
 
-def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
+def store_signature(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
     """Return the bytes to store for a signature: its lowered name, followed by the types of some of its parameters.
 
     `types` has those types by the index of their parameter.
@@ -332,8 +332,8 @@ def append(lowered: bytes, types: Mapping[int, CppType]) -> bytes:
     return lowered + b"\0" + json.dumps(stored, separators=(",", ":")).encode()
 
 
-def split(answer: str) -> tuple[str, dict[int, CppType]]:
-    """Split what `append` returned into the name, which may be demangled already, and the types by their index.
+def load_signature(answer: str) -> tuple[str, dict[int, CppType]]:
+    """Split what `store_signature` returned into the name, which may be demangled, and the types by their index.
 
     If a newer release wrote a class or a field that is not known here, no types are returned.
     """

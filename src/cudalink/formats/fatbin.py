@@ -19,7 +19,7 @@ from typing import NamedTuple
 from cudalink.arch import Arch, Release
 from cudalink.files import BINARY_LIMIT
 from cudalink.formats import cubin, elf, ptx
-from cudalink.formats.image import Damaged, Image, Prototype, Symbols, Unit
+from cudalink.formats.image import CodeUnit, Damaged, Image, Prototype, Symbols
 
 MAGIC = b"\x50\xed\x55\xba"
 # A fatbin's header has its version, its own size and the size of its entries.
@@ -33,33 +33,33 @@ _LZ4, _ZSTD, _OPAQUE = 0x2000, 0x8000, 0x10000
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 
 
-def read_fatbins(data: bytes, member: str = "", *, whole_program: bool = False) -> list[Unit]:
+def read_fatbins(data: bytes, member: str = "", *, whole_program: bool = False) -> list[CodeUnit]:
     """Return a unit for each fatbin in the data. A section of a host object may hold several fatbins in a row.
 
     `member` and `whole_program` are passed on to the units. A fatbin of an unknown version gives an unknown unit.
     """
-    units: list[Unit] = []
+    units: list[CodeUnit] = []
     at = data.find(MAGIC)
     while at >= 0:
         if at + _HEADER.size > len(data):
             raise Damaged("is truncated: it ends inside a fatbin header")
         version, header_size, size = _HEADER.unpack_from(data, at)
         if version != 1:
-            return [*units, Unit((Image(),), member)]
+            return [*units, CodeUnit((Image(),), member)]
         start = at + header_size
         end = start + size
         if header_size < _HEADER.size or end > len(data):
             raise Damaged(f"is truncated: its fatbin header describes {end} bytes, and it has {len(data)}")
         if images := _read_entries(data, start, end):
-            units.append(Unit(images, member, whole_program))
+            units.append(CodeUnit(images, member, whole_program))
         at = data.find(MAGIC, end)
     return units
 
 
-def read_object(data: bytes, member: str = "") -> list[Unit]:
+def read_object(data: bytes, member: str = "") -> list[CodeUnit]:
     """Return the translation units in a host object. An object that is not ELF, such as COFF, is one unknown unit."""
     if not elf.is_elf64(data):
-        return [Unit((Image(),), member)]
+        return [CodeUnit((Image(),), member)]
     host = elf.Elf(data)
     relocatable = read_fatbins(host.section("__nv_relfatbin"), member)
     # After a device link a file has both sections, and .nv_fatbin repeats the code of __nv_relfatbin.
@@ -212,7 +212,7 @@ _MEMBER_HEADER_SIZE = 60
 _LONGEST_NAME = 4096
 
 
-def read_archive(data: bytes) -> list[Unit]:
+def read_archive(data: bytes) -> list[CodeUnit]:
     """Return the units of device code in all the members of an archive. Each unit has the name of its member."""
     if data.startswith(b"!<thin>"):
         raise Damaged("is a thin archive, which holds only the paths of its members; make it without ar's T flag")
@@ -250,9 +250,9 @@ def _member_name(name: bytes, long_names: bytes) -> str:
     return name.rstrip(b"/").decode("utf-8", "replace")
 
 
-def _read_member(body: bytes, name: str) -> list[Unit]:
+def _read_member(body: bytes, name: str) -> list[CodeUnit]:
     if elf.is_elf64(body) and cubin.is_for_gpu(body):
-        return [Unit((cubin.Cubin(body),), name)]
+        return [CodeUnit((cubin.Cubin(body),), name)]
     return read_object(body, name)
 
 
@@ -295,7 +295,7 @@ def parse_recorded_options(command_line: str) -> dict[str, object]:
     return options
 
 
-def write(kind: str, options: Mapping[str, object]) -> str:
+def format_recorded_options(kind: str, options: Mapping[str, object]) -> str:
     """Return the command line that records these options beside an image, or "" if there is nothing to record."""
     cap = options.get(_REGISTER_CAP)
     words = []

@@ -102,7 +102,7 @@ class Image:
         return self.arch is not None and self.arch.serves(target, machine_code=self.kind == "cubin")
 
 
-class Unit(NamedTuple):
+class CodeUnit(NamedTuple):
     """The device code of one translation unit.
 
     Attributes:
@@ -241,7 +241,7 @@ class Symbols(NamedTuple):
         return self.strong | self.weak
 
 
-def images_of(units: Iterable[Unit]) -> list[Image]:
+def images_of(units: Iterable[CodeUnit]) -> list[Image]:
     return [image for unit in units for image in unit.images]
 
 

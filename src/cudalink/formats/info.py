@@ -11,7 +11,7 @@ from typing import Any
 
 from cudalink import formats
 from cudalink.formats.cubin import Cubin
-from cudalink.formats.image import Damaged, Image, Unit, archs_of, images_of
+from cudalink.formats.image import CodeUnit, Damaged, Image, archs_of, images_of
 from cudalink.formats.resources import KernelResources, ResourcesByName, read_resources
 from cudalink.formats.source import Origin, restore_suffixes
 
@@ -71,7 +71,7 @@ def summarise(data: bytes, kind: str, origins: Sequence[Origin], lowered: Mappin
         return CodeInfo(kind)
 
 
-def _summarise_units(units: Sequence[Unit], kind: str, lowered: Mapping[Any, Any]) -> CodeInfo:
+def _summarise_units(units: Sequence[CodeUnit], kind: str, lowered: Mapping[Any, Any]) -> CodeInfo:
     images = images_of(units)
     info = CodeInfo(
         kind,
@@ -107,7 +107,7 @@ def _arch_names(images: list[Image]) -> tuple[str, ...] | None:
     return tuple(map(str, archs))
 
 
-def _is_relocatable(units: Sequence[Unit], images: list[Image]) -> bool | None:
+def _is_relocatable(units: Sequence[CodeUnit], images: list[Image]) -> bool | None:
     """Return False if any of the code is not relocatable, True if all of it is, and None if that is not known."""
     answers = {image.relocatable for image in images}
     if False in answers or any(unit.whole_program for unit in units):

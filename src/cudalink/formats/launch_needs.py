@@ -135,13 +135,13 @@ _DYNAMIC_SHARED_ALIGNMENT = 16
 _DECLARATION_IN_PTX = rb"\.extern\s++\.shared\b"
 
 
-def kernels_in_ptx(text: bytes) -> tuple[str, ...] | None:
+def dynamic_shared_kernels(text: bytes) -> tuple[str, ...] | None:
     """Return the kernels of a PTX text that use dynamic shared memory, or None if the PTX declares no such memory."""
     users = _users_in_ptx(text)
     return None if users is None else tuple(sorted(users.kernels))
 
 
-def functions_in(image: Image) -> set[str]:
+def dynamic_shared_functions(image: Image) -> set[str]:
     """Return the kernels and functions of a link's input that use dynamic shared memory.
 
     The result is empty for LTO-IR, which cannot be read.
@@ -204,7 +204,7 @@ def _kernels_using_dynamic_shared_memory(cubin: Cubin, source: Source) -> Collec
     if undecided:
         # The PTX is not what runs, so a fault in it is no reason to refuse the cubin.
         with contextlib.suppress(Damaged):
-            return proven.union(kernels_in_ptx(_ptx_of(cubin, source)) or ())
+            return proven.union(dynamic_shared_kernels(_ptx_of(cubin, source)) or ())
     return proven
 
 

@@ -37,7 +37,7 @@ class Layouts:
         self.questions: dict[DebugType, str] = {}
         self.must_not_be_bit_fields: list[str | None] = []
 
-    def of_struct(self, found: DebugType, name: str, path: str | None) -> CppType:
+    def convert_struct(self, found: DebugType, name: str, path: str | None) -> CppType:
         """Convert a struct whose full name is known. The result may also be numeric, as for float4, or a view."""
         numeric = cpp_types.numeric_type(name)
         if numeric is not None and numeric.size == found.size:
@@ -68,7 +68,7 @@ class Layouts:
         if found.target is not None:
             return FixedArray(self._convert(found.target, path and f"{path}[0]"), found.size // found.target.size)
         measurement = self._ask(found, path) if needs_name(found) else None
-        return self.of_struct(found, measurement.name if measurement else found.name, path)
+        return self.convert_struct(found, measurement.name if measurement else found.name, path)
 
     def _number(self, found: DebugType, path: str | None) -> Numeric:
         measurement = self._ask(found, path) if found.kind == "enum" else None

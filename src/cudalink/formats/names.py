@@ -124,7 +124,7 @@ def lowered_name(expression: str, lowered: Mapping[Any, Any]) -> str | None:
     return os.fsdecode(symbol) if symbol else None
 
 
-def about_search(label: str, what: str, name: str, matches: Collection[str], symbols: Collection[str]) -> str:
+def explain_failed_search(label: str, what: str, name: str, matches: Collection[str], symbols: Collection[str]) -> str:
     """Return the message for a name that matches none or several of the `symbols`. `what` is "kernel" or "variable"."""
     sentences = [f"{label} has {len(matches) or 'no'} {what}s called '{name}'."]
     if symbols:
@@ -153,7 +153,7 @@ class ParameterType(NamedTuple):
     passed_as: str | None
 
 
-def of_kernel(symbol: str) -> list[ParameterType] | None:
+def parameters_of_kernel(symbol: str) -> list[ParameterType] | None:
     """Return the parameter types that a kernel's own symbol spells, or None for an extern "C" kernel."""
     signature = demangle(symbol)
     declared = _parameters_of(signature)
@@ -164,19 +164,19 @@ def of_kernel(symbol: str) -> list[ParameterType] | None:
     return [ParameterType(name, None if is_template and _may_be_dependent(name) else name) for name in declared]
 
 
-def of_signature(symbol: str) -> list[ParameterType] | None:
+def parameters_of_signature(symbol: str) -> list[ParameterType] | None:
     """Return a kernel's parameter types from the symbol of its signature, or None if that symbol cannot be read.
 
     To learn the types, a compile adds a name expression with two function types as its template arguments. The first
     lists the parameters as they are declared, and the second lists them as they are passed.
     """
-    functions = functions_in(symbol)
+    functions = function_type_arguments(symbol)
     if len(functions) != 2:
         return None
     return list(map(ParameterType, *functions))
 
 
-def functions_in(symbol: str) -> list[list[str]]:
+def function_type_arguments(symbol: str) -> list[list[str]]:
     """Return the parameter types of each function type among a symbol's template arguments.
 
     The symbol is that of a kernel with no parameters. For ``void f<void (int, float), void (char)>()``, the result is

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.arch import Arch
 from cudalink.formats import blame, blaming
-from cudalink.formats.image import Damaged, Prototype, Symbols, Unit, archs_of, images_of
+from cudalink.formats.image import CodeUnit, Damaged, Prototype, Symbols, archs_of, images_of
 
 if TYPE_CHECKING:
     from cudalink.plans import ServedCode
@@ -82,18 +82,18 @@ class Source(NamedTuple):
     kind: str
     data: bytes
     label: str = ""
-    units: tuple[Unit, ...] = ()
+    units: tuple[CodeUnit, ...] = ()
     kernels: tuple[str, ...] | None = None
     origins: tuple[Origin, ...] = ()
     facts: LaunchFacts = LaunchFacts()
     served: "ServedCode | None" = None
 
 
-class Part(NamedTuple):
+class LinkPart(NamedTuple):
     """One translation unit of a link, with the input that holds it."""
 
     source: Source
-    unit: Unit
+    unit: CodeUnit
 
     @property
     def label(self) -> str:
@@ -151,11 +151,11 @@ class Part(NamedTuple):
         )
 
 
-def parts_of(sources: Sequence[Source]) -> Iterator[Part]:
+def parts_of(sources: Sequence[Source]) -> Iterator[LinkPart]:
     """Yield every translation unit of a link's inputs."""
     for source in sources:
         for unit in source.units:
-            yield Part(source, unit)
+            yield LinkPart(source, unit)
 
 
 def about_wrong_gpu(source: Source, which: str, gpu: Arch) -> str:
@@ -169,7 +169,7 @@ def labels_of(sources: Sequence[Source]) -> str:
     return ", ".join(source.label for source in sources)
 
 
-def restore_suffixes(units: Sequence[Unit], origins: Sequence[Origin]) -> None:
+def restore_suffixes(units: Sequence[CodeUnit], origins: Sequence[Origin]) -> None:
     """Give images of LTO-IR the suffix "f" where their origins have it. The header of LTO-IR does not record it."""
     for origin in origins:
         if origin.kind == "ltoir" and origin.arch.suffix == "f":

@@ -2,7 +2,8 @@
 
 `Kernel.read` and `Kernel.write` need each variable's size and memory space, which `read_variables` finds in a finished
 cubin. Two more functions say which variables matter to one kernel. `symbols_reached` reads the cubin, and finds the
-variables that the kernel may refer to. `read_uses` reads PTX, and also finds the variables that the kernel may change.
+variables that the kernel may refer to. `read_variable_uses` reads PTX, and also finds the variables that the kernel may
+change.
 
 The symbol of a static variable can differ between two compiles of one source. `stable_name` gives a name that does not.
 """
@@ -28,7 +29,7 @@ _ADDRESS_TABLE, _ADDRESS_BANK = ".nv.constant4", 4
 _PRIVATE_SCOPE = re.compile(r"(?<=\d\d)(?:_GLOBAL__N__|_INTERNAL_)[0-9a-f]{8}_(\d+)_")
 
 
-class Variable(NamedTuple):
+class CubinVariable(NamedTuple):
     """A variable of a finished cubin.
 
     Attributes:
@@ -46,14 +47,14 @@ class Variable(NamedTuple):
     starts_as_zeros: bool = False
 
 
-def read_variables(cubin: Cubin) -> dict[str, Variable]:
+def read_variables(cubin: Cubin) -> dict[str, CubinVariable]:
     """Return the cubin's variables by their symbols. String literals, whose names start with $, are left out."""
     section_names = _variable_sections(cubin)
     variables = {}
     for symbol in cubin.elf.symbols:
         section = section_names.get(symbol.section)
         if section and not symbol.name.startswith("$"):
-            variables[symbol.name] = Variable(
+            variables[symbol.name] = CubinVariable(
                 symbol.name,
                 symbol.size,
                 is_managed=bool(symbol.other & _MANAGED),
@@ -162,7 +163,7 @@ class VariableUses(NamedTuple):
     read_only: frozenset[str]
 
 
-def read_uses(text: bytes, kernel: str) -> VariableUses | None:
+def read_variable_uses(text: bytes, kernel: str) -> VariableUses | None:
     """Return the variables that the kernel with this stable name uses, or None if the PTX lacks that kernel."""
     references = ptx.PtxReferences(text)
     starts = [name for name in references.kernels if stable_name(name) == kernel]

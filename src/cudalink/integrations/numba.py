@@ -13,7 +13,7 @@ from cudalink.integrations import patching
 from cudalink.integrations.patching import Obstacle, Patch, Swap
 from cudalink.linker import INSTALLED, Linker
 from cudalink.options.program import ProgramOptions
-from cudalink.options.settings import Flag, Settings
+from cudalink.options.settings import OptionFlag, Settings
 from cudalink.pipeline import build
 from cudalink.pipeline.caches import resolve_caches
 from cudalink.plans import Plan, Toolchain
@@ -123,9 +123,9 @@ def _in_a_fixed_order(library: Any) -> list[Swap]:
 class _NumbasNvvm(Nvvm):
     """libNVVM with the flags as numba spells and orders them, those for the architecture and LTO included."""
 
-    def flags(self, job: Job) -> list[Flag]:
+    def flags(self, job: Job) -> list[OptionFlag]:
         wanted = [flag for flag in job.settings.extra if job.lto or flag.field != "link_time_optimization"]
-        return [Flag(flag.field or "extra_flags", word) for flag in wanted for word in flag.words]
+        return [OptionFlag(flag.field or "extra_flags", word) for flag in wanted for word in flag.words]
 
 
 class _NvvmRequest(NamedTuple):

@@ -20,7 +20,7 @@ from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.errors import CompileError, DriverError, InputError, InputTypeError
 from cudalink.formats.launch_needs import EntryPoint
-from cudalink.formats.variables import Variable, stable_name
+from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel import contexts
 from cudalink.kernel.compilations import Compilation, Compilations, GroupMember, KernelCompiler
 from cudalink.kernel.errors import Refused, WrongCall, explain
@@ -39,7 +39,7 @@ class KernelBuild(NamedTuple):
     module: Module
     entry: EntryPoint
     description: Description
-    unfilled: list[Variable]
+    unfilled: list[CubinVariable]
 
 
 class Builds:
@@ -115,7 +115,7 @@ class Builds:
         """Return whether a call can be checked against the first build: there is no other build, or there is no GPU."""
         return self.has_one_build or driver.current_device() is None
 
-    def _find_variable(self, name: str, module: Module) -> Variable:
+    def _find_variable(self, name: str, module: Module) -> CubinVariable:
         if not isinstance(name, str):
             raise InputTypeError(f"A variable's name must be a str, not {type(name).__name__}.")
         return module.variables[find_symbol(self.code, name, module.variables, "variable")]

@@ -21,10 +21,10 @@ from cudalink import object_code
 from cudalink.arch import Arch
 from cudalink.backends import diagnostics, nvrtc
 from cudalink.backends.base import RunOptions
-from cudalink.cpp.manifest import NO_LIST, Manifest
+from cudalink.cpp.manifest import HEADERS_NOT_LISTED, Manifest
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names
-from cudalink.formats.variables import Variable, stable_name
+from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel.loading import Loader, Module
 from cudalink.kernel.signature import find_symbol
 from cudalink.kernel.variables import SharedVariables, listed
@@ -127,7 +127,9 @@ class KernelCompiler:
         """
         if self._recipe.language != "c++" or name.startswith("_Z"):
             return self._build()
-        expressions = [name] if self._recipe.settings.get("std") == "c++03" else [name, nvrtc.expression_for(name)]
+        expressions = (
+            [name] if self._recipe.settings.get("std") == "c++03" else [name, nvrtc.signature_expression_for(name)]
+        )
         try:
             return self._build(expressions)
         except NVRTCError as error:
@@ -217,7 +219,7 @@ class GroupMember:
         return stable_name(other.symbol) in self.module.kernels_by_stable_name
 
     @functools.cached_property
-    def candidates(self) -> dict[str, Variable]:
+    def candidates(self) -> dict[str, CubinVariable]:
         """Return the variables in global memory that the kernel's machine code may refer to, by stable name.
 
         Machine code does not show which variables are const, so only the plainest constants are left out.
@@ -237,10 +239,10 @@ class GroupMember:
 
         That is read from PTX. If there is no PTX, every variable that starts as zeros is assumed to be written.
         """
-        from cudalink.formats.variables import VariableUses, read_uses
+        from cudalink.formats.variables import VariableUses, read_variable_uses
 
         ptx = self._compile_ptx()
-        if uses := ptx and read_uses(ptx, stable_name(self.symbol)):
+        if uses := ptx and read_variable_uses(ptx, stable_name(self.symbol)):
             return uses
         zeroed = frozenset(name for name, variable in self.candidates.items() if _awaits_a_value(variable))
         return VariableUses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
@@ -271,7 +273,7 @@ def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -
         warn(warning)
 
 
-def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[Variable]) -> str:
+def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[CubinVariable]) -> str:
     """Return the message about separate copies, with the ways to get one copy."""
     reorder = ""
     # Every compile contains the plain kernels, so they can join the compile of a template that was made first.
@@ -284,13 +286,13 @@ def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[Va
     )
 
 
-def _is_library_constant(variable: Variable) -> bool:
+def _is_library_constant(variable: CubinVariable) -> bool:
     """Detect a table of the compiler, or an empty object of a library such as a tag."""
     name = _outer_name(variable.symbol)
     return name.startswith(_COMPILER_PREFIXES) or (variable.size == 1 and name.startswith(_LIBRARY_PREFIXES))
 
 
-def _awaits_a_value(variable: Variable) -> bool:
+def _awaits_a_value(variable: CubinVariable) -> bool:
     """Detect a variable of the user's that starts as zeros, and so is presumably written somewhere."""
     return variable.starts_as_zeros and not _outer_name(variable.symbol).startswith(_LIBRARY_PREFIXES)
 
@@ -311,7 +313,7 @@ class Compilation:
     `for_other_gpus` has the result of the same compile for each other kind of GPU on which a launch has needed it.
     """
 
-    def __init__(self, code: ObjectCode, name: str, manifest: Manifest = NO_LIST) -> None:
+    def __init__(self, code: ObjectCode, name: str, manifest: Manifest = HEADERS_NOT_LISTED) -> None:
         self.code = code
         self.name = name
         self.manifest = manifest
@@ -389,7 +391,7 @@ class Compilations:
             yield same
         for earlier in self._with_same_headers(own.manifest):
             # Without both lists of headers, an edit between the two compiles cannot be ruled out.
-            if earlier is same or NO_LIST in (own.manifest, earlier.manifest):
+            if earlier is same or HEADERS_NOT_LISTED in (own.manifest, earlier.manifest):
                 continue
             if kernel in earlier.loader.module_to_inspect(caches).kernels_by_stable_name:
                 yield earlier

@@ -60,7 +60,7 @@ def explain(cause: DriverError, action: str) -> DriverError:
     lines = [
         f"{action} failed. {cause}",
         _ADVICE.get(cause.status.removeprefix("CUDA_ERROR_"), log),
-        f"The driver is for CUDA {dotted(release)} ({driver.identity().path}).",
+        f"The driver is for CUDA {dotted(release)} ({driver.library_file().path}).",
     ]
     error = DriverError("\n".join(filter(None, lines)), log)
     error.status = cause.status

@@ -19,7 +19,7 @@ from cudalink.object_code import SymbolMapping
 from cudalink.pipeline.caches import resolve_caches
 from cudalink.plans import LinkerOverride
 from cudalink.toolchain import driver, probe, process, wheels
-from cudalink.toolchain.libraries import check_major
+from cudalink.toolchain.libraries import check_driver_can_run
 from cudalink.typing import CompilerBackendType
 
 
@@ -76,7 +76,7 @@ class HandedOver:
         fitting = names.symbols_called(name, kernels)
         if len(fitting) == 1:
             return fitting[0]
-        message = names.about_search(self._source.label, "kernel", name, fitting, kernels)
+        message = names.explain_failed_search(self._source.label, "kernel", name, fitting, kernels)
         raise _in_place_of(cause, InputError(f"{message} (CUDA_ERROR_NOT_FOUND)")) from None
 
     @contextlib.contextmanager
@@ -139,7 +139,7 @@ def _assembler(label: str, image: Image, installed: Release) -> LinkerOverride:
     chosen = read_override()
     if image.needs is None or image.needs <= installed:
         return chosen or LinkerOverride(CompilerBackendType.DRIVER, "with a decimal comma in the locale, backend")
-    check_major(f"{label} is PTX", image.needs)
+    check_driver_can_run(f"{label} is PTX", image.needs)
     problem = f"{label} is PTX from CUDA {dotted(image.needs)}, but the driver supports CUDA {dotted(installed)}"
     if chosen is not None and chosen.backend is CompilerBackendType.DRIVER:
         raise ToolchainError(f"{problem}. nvJitLink could assemble it, but {chosen.origin}=driver rules that out.")

@@ -22,7 +22,7 @@ from cudalink.formats.cubin import Cubin
 from cudalink.formats.image import archs_of, images_of, is_supplied_by_driver
 from cudalink.formats.launch_needs import EntryPoint, read_entry_points
 from cudalink.formats.source import LaunchFacts, Source, about_wrong_gpu, parts_of
-from cudalink.formats.variables import Variable, read_variables, stable_name, symbols_reached
+from cudalink.formats.variables import CubinVariable, read_variables, stable_name, symbols_reached
 from cudalink.kernel import shapes
 from cudalink.kernel.errors import WrongCall
 from cudalink.kernel.shapes import Dimensions
@@ -35,7 +35,7 @@ from cudalink.pipeline.caches import Caches
 from cudalink.plans import LinkerOverride
 from cudalink.plans.link import LinkRequest, implied_arch, read_inputs
 from cudalink.toolchain import driver
-from cudalink.toolchain.libraries import check_major
+from cudalink.toolchain.libraries import check_driver_can_run
 
 # Turning any kind of ObjectCode into a finished cubin for a Kernel, and loading that cubin.
 
@@ -56,12 +56,12 @@ class Module:
         self._lock = threading.Lock()
 
     @functools.cached_property
-    def variables(self) -> dict[str, Variable]:
+    def variables(self) -> dict[str, CubinVariable]:
         """Return the variables by their symbols."""
         return read_variables(self.cubin)
 
     @functools.cached_property
-    def variables_by_stable_name(self) -> dict[str, Variable]:
+    def variables_by_stable_name(self) -> dict[str, CubinVariable]:
         """Return the variables by the names that they have in every compile of the source."""
         return {stable_name(symbol): variable for symbol, variable in self.variables.items()}
 
@@ -74,7 +74,7 @@ class Module:
         """Return a kernel's CUkernel."""
         return driver.call("cuLibraryGetKernel", self._loaded(), symbol.encode())
 
-    def address_of(self, variable: Variable) -> int:
+    def address_of(self, variable: CubinVariable) -> int:
         """Return the address of a variable in this thread's context."""
         return int(driver.call("cuLibraryGetGlobal", self._loaded(), variable.symbol.encode()))
 
@@ -124,7 +124,7 @@ class Loader:
                 "from a Program that has no arch. An ObjectCode or a pickled Kernel has no source to build again."
             )
         module = self._module_for(gpu, caches)
-        check_major(f"{self.source.label} is", module.cubin.toolkit)
+        check_driver_can_run(f"{self.source.label} is", module.cubin.toolkit)
         return module
 
     def _module_for(self, gpu: Arch, caches: Caches) -> Module:
@@ -293,7 +293,7 @@ class Function:
         static, dynamic = self.entry.resources.shared_memory, blocks.shared_memory or 0
         if static + dynamic > self._most_shared_memory:
             # Asking for the most leaves nothing for another thread to lower, and does not change what a launch takes.
-            most = driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - static
+            most = driver.device_attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", self.device) - static
             if dynamic > most:
                 raise WrongCall(f"shared_memory is {dynamic}, and GPU {self.device} allows at most {most}")
             self._set("MAX_DYNAMIC_SHARED_SIZE_BYTES", most)

@@ -117,16 +117,16 @@ def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str
     fitting = names.symbols_named(name, symbols, lowered) or names.symbols_named(f"&{name}", symbols, lowered)
     if len(fitting) == 1:
         return fitting[0]
-    raise InputError(names.about_search(f"'{code.name or code.code_type}'", what, name, fitting, symbols))
+    raise InputError(names.explain_failed_search(f"'{code.name or code.code_type}'", what, name, fitting, symbols))
 
 
 def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterType] | None, dict[int, CppType]]:
     """Return the spellings of the parameters, and the types that the compiler measured, by the parameters' indices."""
-    answer = names.lowered_name(nvrtc.expression_for(name), code.symbol_mapping)
+    answer = names.lowered_name(nvrtc.signature_expression_for(name), code.symbol_mapping)
     if answer is None:
-        return names.of_kernel(symbol), {}
-    signature, types = cpp_types.split(answer)
-    return names.of_signature(signature), types
+        return names.parameters_of_kernel(symbol), {}
+    signature, types = cpp_types.load_signature(answer)
+    return names.parameters_of_signature(signature), types
 
 
 def _is_known(cpp_type: CppType) -> bool:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cudalink.errors import InputError
 from cudalink.formats import names
 from cudalink.formats.source import Unfilled
-from cudalink.formats.variables import Variable, stable_name
+from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel import contexts
 from cudalink.kernel.arrays import DeviceArray, is_contiguous, read_array
 from cudalink.kernel.converters import host_bytes
@@ -81,7 +81,7 @@ class SharedVariables:
                 if written.device in (None, device):
                     self._set_if_unset(module, written)
 
-    def write(self, module: Module, variable: Variable, value: bytes, device: int) -> None:
+    def write(self, module: Module, variable: CubinVariable, value: bytes, device: int) -> None:
         """Set every copy of the variable on the device. Each copy is set after the work of its context is done."""
         self.apply_writes(module, variable.symbol, device)
         # This fails while a graph is being captured, before anything has changed.
@@ -101,7 +101,7 @@ class SharedVariables:
                         _copy_after_all_work(copy_here.address, value)
                         self._note_use(copy_here)
 
-    def read(self, module: Module, variable: Variable, device: int) -> bytes:
+    def read(self, module: Module, variable: CubinVariable, device: int) -> bytes:
         """Return the bytes of a variable in this thread's context, once the work there is done.
 
         If the kernels that use the variable have all run in other modules, the copy in such a module is read.
@@ -118,7 +118,7 @@ class SharedVariables:
         self.apply_writes(module, variable.symbol, device)
         return _bytes_after_all_work(module.address_of(variable), variable.size)
 
-    def refuse_if_unwritten(self, module: Module, variables: Sequence[Variable], device: int | None) -> None:
+    def refuse_if_unwritten(self, module: Module, variables: Sequence[CubinVariable], device: int | None) -> None:
         """Raise `WrongCall` if a variable was not written on the device. If `device` is None, any device counts."""
         if not variables:
             return
@@ -176,7 +176,7 @@ class SharedVariables:
                 )
 
 
-def _written_as(variable: Variable, device: int) -> _Written:
+def _written_as(variable: CubinVariable, device: int) -> _Written:
     if variable.is_managed:
         return _Written(stable_name(variable.symbol), None)
     return _Written(stable_name(variable.symbol), device)
@@ -224,7 +224,7 @@ def _bytes_after_all_work(address: int, size: int) -> bytes:
     return bytes(data)
 
 
-def check_value(value: object, variable: Variable) -> bytes | DeviceArray:
+def check_value(value: object, variable: CubinVariable) -> bytes | DeviceArray:
     """Return a value as bytes or as an array on a GPU, or raise `Refused`. A cubin has no types to check against."""
     try:
         data = host_bytes(value)
@@ -254,7 +254,7 @@ def bytes_of(source: bytes | DeviceArray) -> bytes:
         return _bytes_after_all_work(source.address, source.size)
 
 
-def must_be_written(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[Variable]:
+def must_be_written(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[CubinVariable]:
     """Return the variables that the user must write before a launch, because skipped host code would fill them."""
     symbols: set[str] = set()
     for variable, kernels in unfilled:
@@ -269,7 +269,7 @@ def _symbols_of(name: str, symbols: Collection[str]) -> list[str]:
     return exact or [symbol for symbol in symbols if symbol == name.rpartition("::")[2]]
 
 
-def _name_for_write(module: Module, variable: Variable) -> str:
+def _name_for_write(module: Module, variable: CubinVariable) -> str:
     """Return the variable's C++ name, or its symbol if that name would not find it."""
     name = names.plain_name(variable.symbol)
     if names.symbols_named(name, module.variables, {}) == [variable.symbol]:
@@ -277,7 +277,7 @@ def _name_for_write(module: Module, variable: Variable) -> str:
     return variable.symbol
 
 
-def listed(variables: Collection[Variable]) -> str:
+def listed(variables: Collection[CubinVariable]) -> str:
     """List the C++ names of variables for a message. A static in a function is shown with its function."""
     shown = []
     for variable in variables:

@@ -1,8 +1,8 @@
 """Explain why a source that nvcc would accept fails under NVRTC, even with the fallbacks.
 
-NVRTC's log names the symptom, such as "cannot open source file". `about_source` works out the cause and the remedy from
-the log of the last attempt, and the backend puts them into its error. There are three kinds of advice, and the first
-that applies is used:
+NVRTC's log names the symptom, such as "cannot open source file". `explain_source_failure` works out the cause and the
+remedy from the log of the last attempt, and the backend puts them into its error. There are three kinds of advice, and
+the first that applies is used:
 
 1. The source has host code. That message replaces the log, whose errors would all follow from it.
 2. A definite remedy, such as the package to install for a missing header.
@@ -29,7 +29,7 @@ _FILE_OF_NAME_EXPRESSIONS = "__nv_name_map"
 # These headers of the C++ library have no version among the standard headers.
 _NOT_OFFERED = ("compare", "coroutine", "version")
 # Sentences that several messages share.
-WAY_ROUND = "Where device code needs host code, build with nvcc -cubin, and load that with ObjectCode.from_file."
+HOW_TO_USE_NVCC = "Where device code needs host code, build with nvcc -cubin, and load that with ObjectCode.from_file."
 _HOW_TO_SKIP = "To compile the kernels alone, set skip_host_code=True in ProgramOptions, or use Program.from_file."
 _HOW_TO_HIDE = "put it between #ifndef __CUDACC_RTC__ and #endif"
 
@@ -81,7 +81,7 @@ _GNU_EXTENSIONS = (
 _ERRORS_EXAMINED = 10
 
 
-def about_source(job: Job, log: str) -> SourceAdvice:
+def explain_source_failure(job: Job, log: str) -> SourceAdvice:
     """Return what the log of a failed compile shows about the source, for the backend to put into its error."""
     if message := _host_code_message(job, log):
         return SourceAdvice(message=message, lacks_nvidias_header=_lacks_only_nvidias_header(log))
@@ -98,8 +98,8 @@ def _host_code_message(job: Job, log: str) -> str | None:
     place = fallbacks.host_code_in_log(job, log)
     header = _missing_header(log)
     about_header = ""
-    if place is None and header and host_compiler.row_of(header):
-        place = fallbacks.in_text(job)
+    if place is None and header and host_compiler.find_host_header(header):
+        place = fallbacks.host_code_in_text(job)
         about_header = f" <{header}> is a host header."
     if place is None:
         return None
@@ -137,19 +137,19 @@ def _explain_missing_header(job: Job, header: str) -> str:
     """Return why this header was not found, and how to get it or do without it."""
     if header in _NOT_OFFERED:
         return f"<{header}> is not among cudalink's standard headers. Remove the include, or {_HOW_TO_HIDE}."
-    if host_compiler.is_of_the_system(header):
+    if host_compiler.is_system_header(header):
         about_header = f"<{header}> is a host header, which makes no sense on a device."
         if job.settings.is_on("skip_host_code"):
-            return f"{about_header} The header that includes it was not written for NVRTC. {WAY_ROUND}"
+            return f"{about_header} The header that includes it was not written for NVRTC. {HOW_TO_USE_NVCC}"
         return f"{about_header} {_HOW_TO_SKIP} Or remove the include, or {_HOW_TO_HIDE}."
-    folder = wheels.folder_of(header, _nvrtc_major())
-    if job.settings.get("fallbacks") is False and (folder or standard.has(header)):
+    folder = wheels.folder_with_header(header, _nvrtc_major())
+    if job.settings.get("fallbacks") is False and (folder or standard.has_header(header)):
         where = f"in {folder}" if folder else "among cudalink's standard headers"
         return f"<{header}> is {where}, but fallbacks=False or CUDALINK_FALLBACKS=0 keeps it from being found."
     searched = f"Searched: {', '.join(nvrtc.search_dirs(job)) or 'no include path'}."
-    if host_compiler.row_of(header) and not job.settings.is_on("skip_host_code"):
+    if host_compiler.find_host_header(header) and not job.settings.is_on("skip_host_code"):
         searched += f" If only host code uses it, it is not needed. {_HOW_TO_SKIP}"
-    if package := wheels.package_of(header, _nvrtc_major()):
+    if package := wheels.package_with_header(header, _nvrtc_major()):
         return f"<{header}> was not found. Install it with: pip install {package}, or set include_path. {searched}"
     if header == "cuda_tile.h":
         command = wheels.install_extra_command("tile")
@@ -164,7 +164,7 @@ def _lacks_only_nvidias_header(log: str) -> bool:
     if len(diagnostics.errors_in(log)) != 1:
         return False
     if header := _missing_header(log):
-        return bool(re.match(_TOOLKIT_HEADER, header) or wheels.package_of(header, _nvrtc_major()))
+        return bool(re.match(_TOOLKIT_HEADER, header) or wheels.package_with_header(header, _nvrtc_major()))
     return re.search(_NOT_IN_LIBCUDACXX, log) is not None
 
 
@@ -178,7 +178,7 @@ def _guess_missing_include(log: str) -> str | None:
 def _guess_gnu_extension(job: Job, log: str) -> str | None:
     """Return what to write instead, if one of the first errors seems to be caused by a GNU extension."""
     lines = SourceLines(job, log)
-    errors = [found for found in diagnostics.parse(log, job.name) if found.severity == "error"]
+    errors = [found for found in diagnostics.parse_log(log, job.name) if found.severity == "error"]
     for error in errors[:_ERRORS_EXAMINED]:
         code = b"\n".join(map(lexer.blanked, lines.code_at(error)))
         for extension in _GNU_EXTENSIONS:

@@ -1,6 +1,6 @@
 """Change a job so that NVRTC compiles a source that was written for nvcc.
 
-A source is first compiled as it is. If that fails, `next_attempt` reads the log and applies each *fallback* that the
+A source is first compiled as it is. If that fails, `apply_fallbacks` reads the log and applies each *fallback* that the
 errors call for. A fallback is a function from a job and a log to a changed job, or to the same job object if it has
 nothing to offer. For example, if ``#include <cstdint>`` is not found, a fallback adds the standard headers to the
 include path. So a source that compiles as it is never meets a fallback. The option ``fallbacks=False`` turns them off.
@@ -137,7 +137,7 @@ class PlainAttempt(NamedTuple):
 
     def next_after(self, failure: NativeFailure) -> "PlainAttempt":
         """Return the attempt with more fallbacks. If no fallback is left, raise the failure."""
-        changed = next_attempt(self.job, failure.log)
+        changed = apply_fallbacks(self.job, failure.log)
         if changed is None:
             failure.log = without_noise(self.job, failure.log)
             raise failure
@@ -146,10 +146,10 @@ class PlainAttempt(NamedTuple):
     def finish(self, result: Result) -> Result:
         """Return the result with its log cleaned of the standard headers' noise, and with remarks added."""
         quiet = result._replace(log=without_noise(self.job, result.log))
-        return remarks.added_to(quiet, self.job)
+        return remarks.add_remarks(quiet, self.job)
 
 
-def next_attempt(job: Job, log: str) -> Job | None:
+def apply_fallbacks(job: Job, log: str) -> Job | None:
     """Return the job with every fallback that the log of its failure calls for, or None if no fallback can help."""
     if job.settings.get("fallbacks") is False:
         return None
@@ -229,7 +229,7 @@ def without_noise(job: Job, log: str) -> str:
     return diagnostics.without_hint(remarks.with_pow_remarks(log))
 
 
-# The fallbacks, in the order in which `next_attempt` tries them. Each is followed by its helpers.
+# The fallbacks, in the order in which `apply_fallbacks` tries them. Each is followed by its helpers.
 
 
 def _use_libcudacxx(job: Job, log: str) -> Job:
@@ -267,9 +267,9 @@ def _add_include_folder(job: Job, log: str) -> Job:
     missing = re.search(MISSING_HEADER, log)
     if missing is None:
         return job
-    if standard.has(missing[1]):
+    if standard.has_header(missing[1]):
         return standard.with_standard_headers(job)
-    if folder := wheels.folder_of(missing[1], libraries.major_of(libraries.require("nvrtc"))):
+    if folder := wheels.folder_with_header(missing[1], libraries.major_of(libraries.require("nvrtc"))):
         return standard.with_folder(job, folder)
     return job
 
@@ -324,7 +324,7 @@ def _replace_builtin_move(job: Job, log: str) -> Job:
     """Replace NVRTC's own std::move, which is ambiguous with that of libcu++ under ``using namespace std``."""
     if not re.search(_AMBIGUOUS_MOVE, log) or job.settings.get("builtin_move_forward") is not None:
         return job
-    return standard.with_standard_headers(job, standard.ONE_MOVE).with_options(builtin_move_forward=False)
+    return standard.with_standard_headers(job, standard.MOVE_AND_FORWARD).with_options(builtin_move_forward=False)
 
 
 def _omit_redeclared_names(job: Job, log: str) -> Job:
@@ -342,7 +342,7 @@ def _byte_orders_declared(job: Job, log: str) -> list[str]:
     if STANDARD_FOLDER not in job.toolkit_dirs:
         return []
     lines = SourceLines(job, log)
-    errors = (found for found in diagnostics.parse(log, job.name) if re.match(_NUMBER_FOR_A_NAME, found.message))
+    errors = (found for found in diagnostics.parse_log(log, job.name) if re.match(_NUMBER_FOR_A_NAME, found.message))
     code = b" ".join(text for error in errors for text in lines.code_at(error))
     return sorted(set(re.findall(_BYTE_ORDERS, code.decode(errors="replace"))))
 
@@ -443,7 +443,7 @@ def host_code_in_log(job: Job, log: str, *, certain: bool = False) -> HostCodeLi
     return next(iter(places), None)
 
 
-def in_text(job: Job) -> HostCodeLine | None:
+def host_code_in_text(job: Job) -> HostCodeLine | None:
     """Return the first ``main`` or kernel launch in the main source's text, or None.
 
     This is for a compile that stopped at an include, so that its log says nothing about the code.

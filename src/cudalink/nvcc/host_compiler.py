@@ -3,8 +3,8 @@
 cudalink has no host compiler to ask, so this module has tables. The package `skipping` is their main user.
 
 - The first half lists the *host headers*, such as <vector> and <cublas_v2.h>, which only host code can use. An include
-  of a host header is skipped in a whole file, and no other include ever is. `row_of` looks a header up. Its row says
-  which names and macros are then missing, and what replaces the parts that device code may use.
+  of a host header is skipped in a whole file, and no other include ever is. `find_host_header` looks a header up. Its
+  row says which names and macros are then missing, and what replaces the parts that device code may use.
 - The second half lists what the host compiler tells the preprocessor, such as ``__GNUC__``, so that the user's ``#if``
   takes the same branch as under nvcc.
 """
@@ -35,7 +35,7 @@ class HostHeaders(NamedTuple):
             macro's name and parameters, and each value is its body.
         landmarks: Files by which to recognise the library's include folder. In a folder with none of them, a file that
             matches `headers` is the user's own.
-        of_the_system: Whether the headers come with a host compiler or an operating system, and not with a package.
+        comes_with_system: Whether the headers come with a host compiler or an operating system, and not with a package.
     """
 
     headers: str
@@ -44,7 +44,7 @@ class HostHeaders(NamedTuple):
     brings: Mapping[str, tuple[str, ...]] = {}
     definitions: Mapping[str, str] = {}
     landmarks: tuple[str, ...] = ()
-    of_the_system: bool = False
+    comes_with_system: bool = False
 
 
 def _any_of(words: str) -> str:
@@ -123,7 +123,7 @@ _HOST_HEADERS = (
             r"(?:shared|weak)_ptr make_shared function allocator hash random_device"
         ),
         macros=_MACROS_OF_THE_SYSTEM,
-        of_the_system=True,
+        comes_with_system=True,
     ),
     HostHeaders(
         headers=_any_of(
@@ -138,13 +138,13 @@ _HOST_HEADERS = (
         + r"\.h",
         names=r"FILE|DIR|time(?:val|spec)|(?:pid|mode|sem|pthread\w*)_t|omp_\w+|__m(?:64|128|256|512)[id]?",
         macros=f"{_MACROS_OF_THE_SYSTEM}|PAGE_SIZE",
-        of_the_system=True,
+        comes_with_system=True,
     ),
     HostHeaders(
         headers=r"sys/param\.h",
         macros=f"{_MACROS_OF_THE_SYSTEM}|MIN|MAX|MAXPATHLEN|NBBY",
         definitions={"MIN(a,b)": "(((a)<(b))?(a):(b))", "MAX(a,b)": "(((a)>(b))?(a):(b))"},
-        of_the_system=True,
+        comes_with_system=True,
     ),
     HostHeaders(
         headers=r"(?i:"
@@ -158,7 +158,7 @@ _HOST_HEADERS = (
         + (r"|(?:direct|io|new|process)\.h" if os.name == "nt" else ""),
         names=r"DWORD|HANDLE|HRESULT|HWND|LARGE_INTEGER|(?:DirectX|Microsoft)::\w+|XM[A-Z]+\w*|I?D3D\w+",
         macros=r"WINAPI|WINVER|_WIN32_WINNT|MAX_PATH",
-        of_the_system=True,
+        comes_with_system=True,
     ),
     HostHeaders(
         headers=r"(?:GL|GLES[23]?|GLFW|GLUT|EGL|KHR|OpenGL|SDL[23]|X11|glad|vulkan)/.+|(?:SDL|drm_fourcc|xf86drm|xf86drmMode)\.h"
@@ -258,17 +258,17 @@ _HOST_HEADERS = (
 )
 
 
-def row_of(header: str) -> HostHeaders | None:
+def find_host_header(header: str) -> HostHeaders | None:
     """Return the row of the table that has this header, or None if it is not a host header."""
     if re.fullmatch(pytorch.ANY_HEADER, header):
         return _row_of_pytorch(header if header in pytorch.HEADERS_WITH_EXTRAS else None)
     return next((row for row in _HOST_HEADERS if re.fullmatch(row.headers, header)), None)
 
 
-def is_of_the_system(header: str) -> bool:
+def is_system_header(header: str) -> bool:
     """Return whether this host header comes with a host compiler or an operating system, as <unistd.h> does."""
-    row = row_of(header)
-    return row is not None and row.of_the_system
+    row = find_host_header(header)
+    return row is not None and row.comes_with_system
 
 
 @functools.cache
@@ -278,7 +278,9 @@ def _row_of_pytorch(header: str | None) -> HostHeaders:
     libraries = ["thrust/complex.h"]
     if header == pytorch.HEADER_WITH_CUB:
         libraries.append("cub/cub.cuh")
-    of_libraries = {names: headers for row in map(row_of, libraries) if row for names, headers in row.brings.items()}
+    of_libraries = {
+        names: headers for row in map(find_host_header, libraries) if row for names, headers in row.brings.items()
+    }
     return HostHeaders(
         headers=pytorch.ANY_HEADER if header is None else re.escape(header),
         names=pytorch.without_replaced_names(
@@ -336,7 +338,7 @@ _VERSIONS_OF_GCC = {
 _VERSIONS_OF_MSVC = {"_MSC_VER": range(1920, 1960), "_MSC_FULL_VER": range(192000000, 196000000)}
 
 # The definitions above turn __has_attribute(packed) into this prefix and the name, which `gcc_has` then answers.
-GCC_HAS = "__cudalink_gcc_has_"
+GCC_HAS_PREFIX = "__cudalink_gcc_has_"
 _ATTRIBUTES_AND_BUILTINS_OF_GCC = (
     r"(?:__)?(?:aligned|alias|alloc_align|alloc_size|always_inline|artificial|assume_aligned|cleanup|cold|const"
     r"|constructor|deprecated|destructor|error|fallthrough|flatten|format|gnu_inline|hot|leaf|likely|malloc|may_alias"
@@ -391,14 +393,14 @@ def known_definitions() -> Mapping[str, str]:
     return _OF_NVCC | _OF_GCC | dict.fromkeys(_NAMES_OF_THE_PROCESSOR.get(os.uname().machine, ()), " 1")
 
 
-def versions() -> Mapping[str, range]:
+def version_macros() -> Mapping[str, range]:
     """Return the macros that give the host compiler's version, with the values that each can have."""
     return _VERSIONS_OF_MSVC if os.name == "nt" else _VERSIONS_OF_GCC
 
 
-def is_of_the_host_compiler(name: str) -> bool:
-    """Return whether the macro is in `known_definitions` or in `versions`."""
-    return name in known_definitions() or name in versions()
+def is_host_compiler_macro(name: str) -> bool:
+    """Return whether the macro is in `known_definitions` or in `version_macros`."""
+    return name in known_definitions() or name in version_macros()
 
 
 def gcc_has(name: str) -> bool | None:
@@ -417,7 +419,7 @@ def may_be_predefined(name: str, *, has_cpp20: bool) -> bool:
     return re.fullmatch(_OTHER_MACROS_OF_GCC, name) is not None
 
 
-def is_installed(header: str) -> bool | None:
+def host_has_header(header: str) -> bool | None:
     """Return whether the host compiler would find this header, for ``__has_include``, or None if that is not known."""
     if re.fullmatch(_ALWAYS_INSTALLED, header):
         return True

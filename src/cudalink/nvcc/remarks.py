@@ -1,6 +1,6 @@
 """Warn about a source that NVRTC compiles without an error, but reads differently from nvcc.
 
-`added_to` adds a *remark* to the log for each of these:
+`add_remarks` adds a *remark* to the log for each of these:
 
 - An attribute or a pragma that NVRTC ignores, such as ``vector_size``.
 - A test of a macro that nvcc defines and NVRTC lacks, such as ``#ifdef __GNUC__``.
@@ -99,7 +99,7 @@ _IGNORED = (
 )  # fmt: skip
 
 
-def added_to(result: Result, job: Job) -> Result:
+def add_remarks(result: Result, job: Job) -> Result:
     """Return the result of a compile with remarks added to its log, unless the job disables warnings."""
     if job.settings.is_on("disable_warnings"):
         return result
@@ -146,7 +146,7 @@ def about_conditions(job: Job, paths: Iterable[str]) -> Iterator[str]:
 
 def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
     """Yield a remark for each attribute or pragma that NVRTC has warned about and then ignored."""
-    found = diagnostics.parse(log, job.name)
+    found = diagnostics.parse_log(log, job.name)
     lines = SourceLines(job, log)
     for ignored in _IGNORED:
         suspects = [warning for warning in found if re.match(ignored.message, warning.message)]
@@ -217,7 +217,7 @@ def lacking_macros_tested_in(text: bytes, defined: frozenset[bytes]) -> Iterator
         if origin := first_lacking_in(lexer.blanked(definition.rest)):
             made_from[definition.name] = origin
 
-    for directive in reachable(text, is_defined_here):
+    for directive in reachable_directives(text, is_defined_here):
         condition = condition_of(directive)
         if macro := first_lacking_in(condition):
             here = evaluate_condition(condition, is_defined_here)
@@ -229,7 +229,7 @@ def lacking_macros_tested_in(text: bytes, defined: frozenset[bytes]) -> Iterator
 @functools.cache
 def macros_only_in_nvcc() -> frozenset[bytes]:
     """Return the macros that nvcc has before the first line of a source, and NVRTC does not."""
-    names = {*host_compiler.known_definitions(), *host_compiler.versions(), *standard.implicit_macros()}
+    names = {*host_compiler.known_definitions(), *host_compiler.version_macros(), *standard.implicit_macros()}
     return frozenset(name.encode() for name in names if not re.match(_MAY_BE_BUILT_IN_TOO, name))
 
 
@@ -253,7 +253,7 @@ def _macros_defined_in(examined: Collection[bytes], others: Collection[bytes]) -
     of_others = frozenset(macro.name for text in others for macro in lexer.definitions(text))
     anywhere = of_others | {macro.name for text in examined for macro in lexer.definitions(text)}
     is_defined = functools.partial(_is_macro_defined, anywhere)
-    reached = (directive for text in examined for directive in reachable(text, is_defined))
+    reached = (directive for text in examined for directive in reachable_directives(text, is_defined))
     return of_others | {macro.name for macro in lexer.definitions_among(reached)}
 
 
@@ -339,7 +339,7 @@ def _operators_by_macro(texts: Iterable[bytes], is_defined: IsDefined) -> dict[b
     """
     callers = defaultdict(list)
     for text in texts:
-        for definition in lexer.definitions_among(reachable(text, is_defined)):
+        for definition in lexer.definitions_among(reachable_directives(text, is_defined)):
             for word in re.findall(rb"\w+", definition.rest):
                 callers[word].append(definition.name)
     operators: dict[bytes, set[bytes]] = {}
@@ -360,7 +360,7 @@ def _denied_attributes(
 
     A directive may test for one attribute in several ways. It is then enough that one of them gets nvcc's answer.
     """
-    for directive in reachable(text, is_defined):
+    for directive in reachable_directives(text, is_defined):
         answers = defaultdict(list)
         for test in re.finditer(_ATTRIBUTE_TEST, _part_that_tests(directive, is_defined)):
             for operator in operators.get(test["macro"], ()):
@@ -430,7 +430,7 @@ class _IfChain(NamedTuple):
     is_open: Truth
 
 
-def reachable(text: bytes, is_defined: IsDefined) -> Iterator[lexer.Directive]:
+def reachable_directives(text: bytes, is_defined: IsDefined) -> Iterator[lexer.Directive]:
     """Yield the directives of the text that the preprocessor may reach, given what is known of each macro."""
 
     def truth_of(directive: lexer.Directive) -> Truth:

@@ -30,7 +30,7 @@ _POW = "cudalink/pow.h"
 # Overloads of min and max for a long with a long long. int64_t is the former under nvcc on Linux, and the latter here.
 MIXED_INTEGERS = "cudalink/mixed_integers.h"
 # Replacements for NVRTC's std::move and std::forward, which can be ambiguous with those of libcu++.
-ONE_MOVE = "cudalink/move.h"
+MOVE_AND_FORWARD = "cudalink/move.h"
 # GCC's keywords, macros and built-in functions.
 GNU_SPELLINGS = "cudalink/gnu.h"
 # The header that comes first in the compile of a whole file, and configures the others.
@@ -141,7 +141,7 @@ def is_whole_file(job: Job) -> bool:
 # What the headers declare.
 
 
-def has(header: str) -> bool:
+def has_header(header: str) -> bool:
     """Return whether the name in an include, such as "cstdint", is that of a standard header."""
     return header == "sys/types.h" or (header != "cudalink" and header in os.listdir(STANDARD_FOLDER))
 

@@ -5,7 +5,7 @@ table is *unfilled*: it holds zeros until the user sets it with `Kernel.write`.
 
 A compile reports each unfilled variable with a remark in its log. Caches and bundles keep the log, so the remark is
 also the record from which an ObjectCode learns of the variable. Its wording is therefore a stored format, which
-`in_log` must always be able to read.
+`variables_in_log` must always be able to read.
 """
 
 import re
@@ -22,7 +22,7 @@ _BEFORE_KERNELS = " before you launch "
 _REMARK_PATTERN = rf"(?m)^\S.*\(\d+\): {UNLIKE_NVCC}'(.+)' {re.escape(_PROBLEM)}(?:{_BEFORE_KERNELS}(.+))?\.\n"
 
 
-def remark(file: str, line: int, variable: str, kernels: Sequence[str]) -> str:
+def format_remark(file: str, line: int, variable: str, kernels: Sequence[str]) -> str:
     """Return the line for the log that reports an unfilled variable, with its line break.
 
     `variable` is a qualified C++ name. `kernels` are the qualified names, without template arguments, of the kernels
@@ -32,7 +32,7 @@ def remark(file: str, line: int, variable: str, kernels: Sequence[str]) -> str:
     return f"{file}({line}): {UNLIKE_NVCC}'{variable}' {_PROBLEM}{users}.\n"
 
 
-def in_log(log: str) -> tuple[Unfilled, ...]:
+def variables_in_log(log: str) -> tuple[Unfilled, ...]:
     """Return the unfilled variables that the log of a compile reports."""
     if _PROBLEM not in log:
         return ()
@@ -41,11 +41,11 @@ def in_log(log: str) -> tuple[Unfilled, ...]:
 
 
 def without_remarks(log: str) -> str:
-    """Return the log without the lines that `remark` wrote."""
+    """Return the log without the lines that `format_remark` wrote."""
     return re.sub(_REMARK_PATTERN, "", log)
 
 
-def after_link(sources: Sequence[Source], arch: Arch) -> tuple[Unfilled, ...]:
+def variables_after_link(sources: Sequence[Source], arch: Arch) -> tuple[Unfilled, ...]:
     """Return the unfilled variables of a link's result, given the link's inputs.
 
     After a link, a kernel of one input may reach a variable by calling a function of another input. So each variable's

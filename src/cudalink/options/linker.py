@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cudalink.arch import Arch, Release, parse_arch
 from cudalink.errors import InputError, warn
-from cudalink.options.settings import Flag, Settings, encode_flags
+from cudalink.options.settings import OptionFlag, Settings, encode_flags
 from cudalink.options.table import (
     ARCH,
     BOOLEAN,
@@ -222,7 +222,9 @@ class LinkerOptions(OptionsBase):
         return encode_flags(nvjitlink_flags(settings, arch, release, lto=lto, ptx=settings.is_on("ptx")))
 
 
-def nvjitlink_flags(settings: Settings, arch: Arch, release: Release | None, *, lto: bool, ptx: bool) -> list[Flag]:
+def nvjitlink_flags(
+    settings: Settings, arch: Arch, release: Release | None, *, lto: bool, ptx: bool
+) -> list[OptionFlag]:
     """Return the flags for an nvJitLink of this `release`. `lto` and `ptx` replace the fields of those options."""
     overrides = {"arch": arch, "link_time_optimization": lto, "ptx": ptx}
     if lto and settings.is_on("incremental") and (release is None or release < _CACHES_INCREMENTAL_LTO):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError
-from cudalink.options.settings import Flag, Settings, encode_flags
+from cudalink.options.settings import OptionFlag, Settings, encode_flags
 from cudalink.options.table import (
     ARCH,
     ASSEMBLER_FLAGS,
@@ -455,6 +455,6 @@ def check_for_nvvm(settings: Settings) -> None:
         raise InputError(f"These options are not supported by the NVVM backend: {', '.join(refused)}. Leave them out.")
 
 
-def nvvm_flags(settings: Settings, arch: Arch, *, lto: bool) -> list[Flag]:
+def nvvm_flags(settings: Settings, arch: Arch, *, lto: bool) -> list[OptionFlag]:
     """Return libNVVM's flags. libNVVM makes no machine code, so it always gets the virtual architecture."""
     return settings.render(CompilerBackendType.NVVM, arch=arch.as_virtual(), link_time_optimization=lto)

@@ -42,7 +42,7 @@ _CACHEABLE_FRONT_END_FLAG = (
 )
 
 
-class Flag(NamedTuple):
+class OptionFlag(NamedTuple):
     """One argument for a native library.
 
     Attributes:
@@ -98,7 +98,7 @@ class Settings:
             self.values = self._fields_with_extra_flags()
         # Every cache hit asks the same few questions, so their answers are remembered.
         self._having: dict[tuple[Effect, ...], list[str]] = {}
-        self._rendered: dict[tuple[object, ...], list[Flag]] = {}
+        self._rendered: dict[tuple[object, ...], list[OptionFlag]] = {}
         self._flagless: list[str] | None = None
 
     @staticmethod
@@ -190,7 +190,7 @@ class Settings:
         """Return the fields that are set and that the driver's linker treats in this way, such as by refusing them."""
         return [field for field in self.asked() if self._rows[field].driver is treatment]
 
-    def untraceable(self) -> str | None:
+    def first_uncacheable_option(self) -> str | None:
         """Return the first option or flag that keeps the build from being cached, or None if there is none.
 
         Such an option writes a file, reports times, or reads a file that the cache does not track.
@@ -215,7 +215,7 @@ class Settings:
             if flag.field and self._rows[flag.field].field_only:
                 raise InputError(f"extra_flags has {flag.words[0]!r}; set the option {flag.field}= instead.")
 
-    def render(self, backend: CompilerBackendType, **overrides: object) -> list[Flag]:
+    def render(self, backend: CompilerBackendType, **overrides: object) -> list[OptionFlag]:
         """Return the flags for one library: the flags of the fields, followed by `extra_flags` as they were written.
 
         `overrides` replace fields. They carry what cudalink decides itself, such as `arch`.
@@ -226,16 +226,16 @@ class Settings:
             flags = self._rendered[question] = self._render(backend, overrides)
         return flags.copy()
 
-    def _render(self, backend: CompilerBackendType, overrides: Mapping[str, object]) -> list[Flag]:
+    def _render(self, backend: CompilerBackendType, overrides: Mapping[str, object]) -> list[OptionFlag]:
         self._require_own_options(overrides)
         fields = {**self.fields, **overrides}
         flags = []
         places = flag_order(self.options_class, backend)
         for field in sorted(fields.keys() & places.keys(), key=places.__getitem__):
             for text in _spell(self._rows[field], backend, fields[field]):
-                flags.append(Flag(field, text))
+                flags.append(OptionFlag(field, text))
         for extra in self.extra:
-            flags += [Flag("extra_flags", word) for word in extra.words]
+            flags += [OptionFlag("extra_flags", word) for word in extra.words]
         return flags
 
     def _fields_with_extra_flags(self) -> Mapping[str, Any]:
@@ -279,7 +279,7 @@ def given_fields(options: object, options_class: type) -> dict[str, Any]:
     return {field: given for field, given in attributes.items() if given is not None and field in rows}
 
 
-def encode_flags(flags: Iterable[Flag]) -> list[bytes]:
+def encode_flags(flags: Iterable[OptionFlag]) -> list[bytes]:
     """Return the flags as the bytes that a native library takes."""
     return [encode(flag.text) for flag in flags]
 

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from cudalink.arch import Release, arch_named, parse_arch
+from cudalink.arch import Release, parse_arch, try_parse_arch
 from cudalink.errors import InputError, InputTypeError
 from cudalink.typing import CompilerBackendType
 
@@ -214,7 +214,7 @@ def _all_fields(options: Any) -> dict[str, object]:
 # The kinds of value, and the functions that check them. `ValueKind.read` says what each of these functions does.
 
 
-def string(field: str, value: object) -> str:
+def read_string(field: str, value: object) -> str:
     """Return a str, an int, bytes or a path as a str. `field` names the argument in errors."""
     if isinstance(value, (str, int)) and not isinstance(value, bool):
         result = str(value)
@@ -263,14 +263,14 @@ def _read_report_file(field: str, value: object) -> str:
     """Read the path of a report. True asks for the standard output, which NVRTC spells as "-"."""
     if value is True:
         return "-"
-    return string(field, value)
+    return read_string(field, value)
 
 
 def _read_texts(field: str, value: object) -> tuple[str, ...] | None:
     """Read one string or path, or a list of them."""
     if not _is_list(value):
-        return (string(field, value),)
-    return tuple(string(field, item) for item in value) or None
+        return (read_string(field, value),)
+    return tuple(read_string(field, item) for item in value) or None
 
 
 def _read_assembler_flags(field: str, value: object) -> tuple[str, ...] | None:
@@ -286,12 +286,12 @@ def _is_pair(item: object) -> TypeGuard[Sequence[object]]:
 def _macro_definition(field: str, name: object, body: object) -> str:
     """Return "NAME=BODY", or only the name if `body` is None. True and False become 1 and 0."""
     if body is None:
-        return string(field, name)
+        return read_string(field, name)
     if isinstance(body, float):
         body = repr(float(body))
     elif hasattr(body, "__index__"):
         body = int(operator.index(body))
-    return f"{string(field, name)}={string(field, body)}"
+    return f"{read_string(field, name)}={read_string(field, body)}"
 
 
 def _read_macros(field: str, value: object) -> tuple[str, ...] | None:
@@ -304,7 +304,9 @@ def _read_macros(field: str, value: object) -> tuple[str, ...] | None:
         return _read_texts(field, value)
     if isinstance(value, tuple) and _is_pair(value):
         return (_macro_definition(field, *value),)
-    return tuple(_macro_definition(field, *item) if _is_pair(item) else string(field, item) for item in value) or None
+    return (
+        tuple(_macro_definition(field, *item) if _is_pair(item) else read_string(field, item) for item in value) or None
+    )
 
 
 def _read_modules(field: str, value: object) -> tuple[tuple[str, str | bytes], ...] | None:
@@ -323,7 +325,7 @@ def _read_modules(field: str, value: object) -> tuple[tuple[str, str | bytes], .
             raise InputError(f"The source of {name!r} in {field} is empty.")
         if isinstance(source, bytearray):
             source = bytes(source)
-        modules.append((string(field, name), source))
+        modules.append((read_string(field, name), source))
     return tuple(modules) or None
 
 
@@ -332,12 +334,12 @@ BOOLEAN = ValueKind(read_truth, _BOOLEAN_WORDS.get)
 NUMBER = ValueKind(_read_number, _parse_number)
 THREADS = ValueKind(_read_threads, _parse_number)
 REPORT_FILE = ValueKind(_read_report_file, str)
-TEXT = ValueKind(string, str)
+TEXT = ValueKind(read_string, str)
 TEXTS = ValueKind(_read_texts, lambda text: (text,), repeats=True)
 ASSEMBLER_FLAGS = ValueKind(_read_assembler_flags, lambda text: (text,), repeats=True)
 MACROS = ValueKind(_read_macros, lambda text: (text,), repeats=True)
 MODULES = ValueKind(_read_modules, None)
-ARCH = ValueKind(lambda field, value: parse_arch(value, field), arch_named)
+ARCH = ValueKind(lambda field, value: parse_arch(value, field), try_parse_arch)
 
 
 # Checks of other arguments than options.

@@ -1,6 +1,6 @@
 """Deciding which compiles go through a PCH. Any doubt leaves a source to a plain compile.
 
-The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks it for a `Choice` for each compile::
+The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks it for a `PchChoice` for each compile::
 
     choice = runner.choose(job, options)
     if choice.has_pch:
@@ -11,7 +11,7 @@ The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks
 The compile that has to make a PCH would be slower than a plain compile. So where the machine has a core and memory to
 spare, it gets a `_BackgroundChoice`: the result comes from a plain compile, while a worker makes the PCH beside it.
 
-The last part of the file, `run`, is for the PCH files that users name themselves.
+The last part of the file, `run_with_named_pch`, is for the PCH files that users name themselves.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from cudalink.arch import Release, dotted
 from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut
 from cudalink.backends.nvrtc_tracing import can_be_traced
-from cudalink.cpp.manifest import Include, Manifest
+from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.errors import CompileError, CUDAError, InputError
 from cudalink.files import TemporaryFolder, read_or_empty
 from cudalink.pch import LightIncludes, PchUnusable, store, worker
@@ -72,14 +72,14 @@ def _for_process(pid: int) -> PchRunner:
 def for_batch() -> PchRunner:
     """Return a new runner for one batch, which must close it."""
     # Workers that cannot share a PCH need one each, however many they are. A batch keeps every core busy already.
-    return PchRunner(Pool(BareWorker), is_capped=worker.can_be_fixed(), may_use_background=False)
+    return PchRunner(Pool(BareWorker), is_capped=worker.addresses_can_be_fixed(), may_use_background=False)
 
 
-def why_none_is_kept(nvrtc: Release | None) -> str | None:
+def why_no_pch_is_kept(nvrtc: Release | None) -> str | None:
     """Return why no PCH can outlive its process on this machine with this release of NVRTC, or None if a PCH can."""
     if obstacle := _why_none_is_made(nvrtc):
         return obstacle
-    return None if worker.can_be_fixed() else _ADDRESSES_VARY
+    return None if worker.addresses_can_be_fixed() else _ADDRESSES_VARY
 
 
 class PchRunner:
@@ -98,23 +98,23 @@ class PchRunner:
         self._light_keys: set[str] = set()
         self._background_threads: list[threading.Thread] = []
 
-    def choose(self, job: Job, options: RunOptions) -> Choice:
+    def choose(self, job: Job, options: RunOptions) -> PchChoice:
         """Decide whether a compile goes through a PCH. `job` is the job of its first attempt."""
         if job.settings.is_on("pch") and _nvrtc_release() >= job.settings.row("pch").since:
             return self._choose_as_asked(job)
         if not _suits_a_bare_worker(job):
-            return Choice(self, job)
+            return PchChoice(self, job)
         if obstacle := _why_none_is_made(_nvrtc_release()):
             _log_why_not(job, obstacle)
-            return Choice(self, job)
+            return PchChoice(self, job)
         kept = _kept_store(job) if options.keep_pch else None
         with _ignoring_folder_errors(job):
             if place := self._place_for(job, options.shared_opening, kept):
                 self.wait_for_background()
                 if self._should_make_in_background(job, options, place):
                     return _BackgroundChoice(self, job, place, kept)
-                return Choice(self, job, place, kept)
-        return Choice(self, job, None, kept)
+                return PchChoice(self, job, place, kept)
+        return PchChoice(self, job, None, kept)
 
     def close(self) -> None:
         """End the workers, and remove the temporary PCH files."""
@@ -165,7 +165,7 @@ class PchRunner:
         for thread in self._background_threads:
             thread.join()
 
-    def _choose_as_asked(self, job: Job) -> Choice:
+    def _choose_as_asked(self, job: Job) -> PchChoice:
         """Put all of the leading includes into a PCH at the first compile, as ``pch=True`` asks."""
         try:
             temporary = self._temporary_store(job.settings.get("pch_dir"))
@@ -177,7 +177,7 @@ class PchRunner:
         place = None
         if _suits_a_bare_worker(_without_pch_options(job)):
             place = PchPlace(cuts_of(job.sources[0].data)[-1], temporary, is_asked_for=True)
-        return Choice(self, job, place, is_asked_for=True)
+        return PchChoice(self, job, place, is_asked_for=True)
 
     def _place_for(self, job: Job, shared_opening: int, kept: PchStore | None) -> PchPlace | None:
         """Return the place of the job's PCH, or None if there is no sign yet that a PCH would be used again.
@@ -209,7 +209,7 @@ class PchRunner:
             return PchStore(self._folders[parent].path, store.configured_cap() if self._is_capped else None)
 
 
-class Choice:
+class PchChoice:
     """What one compile does about a PCH, in all of its attempts. The module's docstring shows how it is used.
 
     `job` is the job of the first attempt. With no `place`, the compile is plain. If its includes turn out to be heavy,
@@ -284,7 +284,7 @@ class Choice:
         return result._replace(pch_status=PCHStatusType.CREATED if is_made else PCHStatusType.NOT_ATTEMPTED)
 
 
-class _BackgroundChoice(Choice):
+class _BackgroundChoice(PchChoice):
     """A plain compile in this process, beside which a worker makes the PCH for later compiles.
 
     Making a PCH and then compiling through it takes about half as long again as a plain compile. Here the caller gets
@@ -323,7 +323,7 @@ class _BackgroundChoice(Choice):
         """Start the thread that has the PCH made, and return it. Return None if no PCH will be made."""
         if self._has_given_up:
             return None
-        pool.install_hooks()
+        pool.install_fork_hooks()
         thread = threading.Thread(target=self._make, args=(job,), name="cudalink-pch", daemon=False)
         try:
             thread.start()
@@ -337,7 +337,7 @@ class _BackgroundChoice(Choice):
         """Have a worker make the PCH, and log the outcome. This runs on the background thread."""
         session = self._session
         assert session is not None
-        with pool.held_back():
+        with pool.blocking_forks():
             try:
                 self._runner.call_with_worker(functools.partial(session.prepare, job), timeout=None)
             except NativeFailure:
@@ -393,7 +393,7 @@ def _nvrtc_release() -> Release:
 
 def _suits_a_bare_worker(job: Job) -> bool:
     """Return whether the job's headers can be listed, and it has no tile code and no option with a side effect."""
-    return can_be_traced(job) and not job.settings.is_on("tile") and not job.settings.untraceable()
+    return can_be_traced(job) and not job.settings.is_on("tile") and not job.settings.first_uncacheable_option()
 
 
 def _without_pch_options(job: Job) -> Job:
@@ -402,7 +402,7 @@ def _without_pch_options(job: Job) -> Job:
 
 def _kept_store(job: Job) -> PchStore | None:
     """Return the store whose PCH files outlive the process, or None if this machine can have none."""
-    if not worker.can_be_fixed():
+    if not worker.addresses_can_be_fixed():
         _log.debug("'%s' gets no PCH that outlives the process: %s", job.name, _ADDRESSES_VARY)
         return None
     with _ignoring_folder_errors(job):
@@ -410,7 +410,7 @@ def _kept_store(job: Job) -> PchStore | None:
     return None
 
 
-def _mark_if_heavy(job: Job, listing: Sequence[Include], kept: PchStore) -> None:
+def _mark_if_heavy(job: Job, listing: Sequence[ListedHeader], kept: PchStore) -> None:
     cut = heavy_cut(job, cuts_of(job.sources[0].data), listing)
     if cut is not None and not kept.is_marked(key_of(job, cut)):
         kept.mark(key_of(job, cut))
@@ -437,7 +437,7 @@ _named_pch_lock = threading.Lock()
 _named_pch_manifests: dict[str, Manifest] = {}
 
 
-def run(job: Job, options: RunOptions) -> Result:
+def run_with_named_pch(job: Job, options: RunOptions) -> Result:
     """Run a job that has `create_pch` or `use_pch`. Raise `InputError` if the headers of `use_pch` have changed.
 
     NVRTC itself uses such a file whatever has happened to its headers. The file works only in the process that made

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from cudalink.backends import nvrtc
 from cudalink.backends.base import Job
 from cudalink.cpp import lexer
-from cudalink.cpp.manifest import Include
+from cudalink.cpp.manifest import ListedHeader
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 
@@ -86,7 +86,7 @@ def cuts_of(source: bytes) -> list[Cut]:
     return cuts
 
 
-def heavy_cut(job: Job, cuts: Sequence[Cut], listing: Sequence[Include]) -> Cut | None:
+def heavy_cut(job: Job, cuts: Sequence[Cut], listing: Sequence[ListedHeader]) -> Cut | None:
     """Return the cut at which a PCH should end, judging by the headers that a compile read. None if they are light.
 
     That is the last cut that follows a toolkit header or a large header. Small headers of the user's that come later
@@ -116,7 +116,7 @@ class _WeighedInclude(NamedTuple):
     weight: float
 
 
-def _weigh_includes(job: Job, listing: Sequence[Include]) -> Iterator[_WeighedInclude]:
+def _weigh_includes(job: Job, listing: Sequence[ListedHeader]) -> Iterator[_WeighedInclude]:
     """Yield each header that the source itself includes, with the running total of the weight."""
     sizes_in_memory = {source.name: len(source.data) for source in job.sources[1:]}
     seen: set[str] = set()

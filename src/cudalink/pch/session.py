@@ -20,7 +20,7 @@ from cudalink.backends import diagnostics, nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result
 from cudalink.backends.nvrtc_tracing import HeaderTrace
 from cudalink.cpp import lexer
-from cudalink.cpp.manifest import Include, Manifest
+from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.files import locked, remove, report_file
 from cudalink.nvcc import fallbacks
 from cudalink.pch import LightIncludes, PchUnusable, opening
@@ -65,7 +65,7 @@ class NewPch(NamedTuple):
     """
 
     record: PchRecord
-    listing: Sequence[Include]
+    listing: Sequence[ListedHeader]
     message: str
 
 
@@ -275,7 +275,7 @@ def _fits(record: PchRecord, job: Job) -> bool:
 def _failure_of_includes(job: Job, log: str) -> Exception:
     """Return the exception for an attempt whose includes, compiled alone, gave this log."""
     # The errors that distinguish host code from plain functions are not in this log.
-    if not job.host_code_is_skipped and fallbacks.in_text(job):
+    if not job.host_code_is_skipped and fallbacks.host_code_in_text(job):
         return PchUnusable("its includes need a fallback, which its host code may rule out")
     return NativeFailure.of_compile(log)
 
@@ -318,7 +318,7 @@ def _create_pch(job: Job, cut: Cut, path: str, worker: BareWorker) -> NewPch:
 
     creating = opening.find_pch_message(compiled.log, "creating")
     listing = compiled.trace.listing or ()
-    end_of_pch = Include(0, opening.END_HEADER)
+    end_of_pch = ListedHeader(0, opening.END_HEADER)
     if creating is None or end_of_pch not in listing:
         raise PchUnusable("NVRTC did not list the headers")
     listing = listing[: listing.index(end_of_pch)]

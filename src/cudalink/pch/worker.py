@@ -60,7 +60,7 @@ class BareWorker(Worker):
         if self._address_space_id is None:
             # The real address is part of the name, because some systems accept the request to fix it, and ignore it.
             address = self._ask(None)
-            if can_be_fixed():
+            if addresses_can_be_fixed():
                 boot = pathlib.Path(_BOOT_ID).read_text()
                 description = os.fsencode(f"{boot} {os.path.realpath(sys.executable)} {address}")
             else:
@@ -82,7 +82,7 @@ class BareWorker(Worker):
         self._release = libraries.release_of_nvrtc(self.library)
         script = os.path.join(os.path.dirname(__file__), "serve.py")
         start = functools.partial(self._spawn, "-S", script, *libraries.files_of(self.library))
-        if can_be_fixed():
+        if addresses_can_be_fixed():
             return call_with_fixed_addresses(start)
         return start()
 
@@ -94,7 +94,7 @@ class BareWorker(Worker):
 
 
 @functools.cache
-def can_be_fixed() -> bool:
+def addresses_can_be_fixed() -> bool:
     """Return whether this system can start a process with fixed addresses. Containers often refuse to."""
     return sys.platform == "linux" and os.access(_BOOT_ID, os.R_OK) and call_on_new_thread(_fix_for_this_thread)
 

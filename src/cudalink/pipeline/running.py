@@ -57,7 +57,7 @@ def run_job(job: Job, options: RunOptions, runner: Runner | None = None) -> Resu
         if job.backend.kind is CompilerBackendType.NVRTC and not isinstance(failure, WorkerLost):
             from cudalink.nvcc import advice
 
-            failure.about_source = advice.about_source(job, failure.log)
+            failure.about_source = advice.explain_source_failure(job, failure.log)
         raise job.backend.explain(failure, job) from failure.__cause__
 
 
@@ -100,7 +100,7 @@ class LocalRunner:
 
         if job.settings.having(Effect.NAMES_PCH):
             # The user has named a PCH file with create_pch or use_pch.
-            return _run_attempts(first, automatic.run)
+            return _run_attempts(first, automatic.run_with_named_pch)
         choice = (self._pch or automatic.for_this_process()).choose(job, options)
         finished = None
         if choice.has_pch:
@@ -118,7 +118,7 @@ class LocalRunner:
             return self._pool.run(job, options)
         if not job.backend.is_risky(job):
             result = here.run(job, options)
-            if not job.backend.distrusts(job, result):
+            if not job.backend.needs_rerun_in_worker(job, result):
                 return result
         return pool_of_this_process().run(job, options._replace(timeout=options.timeout or _RISKY_JOB_SECONDS))
 
@@ -252,14 +252,14 @@ def _add_dynamic_shared_users(result: Result, job: Job, options: RunOptions, run
     for part in parts_of(job.sources):
         if image := part.unit.pick(job.arch, lto=job.lto):
             with formats.blaming(part.label):
-                functions |= launch_needs.functions_in(image)
+                functions |= launch_needs.dynamic_shared_functions(image)
     ltoir = tuple(source for source in job.sources if job.lto and _is_linked_as_ltoir(source, job))
     if ltoir and launch_needs.has_undecided_kernels(result.code):
         # A link to a cubin does not give its PTX, so the LTO-IR is linked again, to PTX. The user's link has succeeded,
         # so a failure of this second link is ignored.
         with contextlib.suppress(NativeFailure):
             ptx = runner.run_once(replace(job, target="ptx", sources=ltoir), options).code
-            functions |= launch_needs.functions_in(formats.read_image(ptx, "ptx"))
+            functions |= launch_needs.dynamic_shared_functions(formats.read_image(ptx, "ptx"))
     if not functions:
         return result
     return result._replace(dynamic_shared=_kernels_that_reach(functions, Cubin(result.code)))

@@ -75,7 +75,7 @@ def compile_with_layouts(first: Attempt, runner: LocalRunner) -> Result:
 
     for place in places:
         own = {parameter.position: kind for parameter, kind in types.items() if parameter.answer == place}
-        lowered[place] = cpp_types.append(lowered[place], own)
+        lowered[place] = cpp_types.store_signature(lowered[place], own)
     return result._replace(lowered=tuple(lowered))
 
 
@@ -160,7 +160,7 @@ class _LaterSteps(NamedTuple):
         def convert(layouts: Layouts) -> dict[_Parameter, CppType]:
             types = {}
             for parameter, field in zip(parameters, described.fields or (), strict=False):
-                kind = layouts.of_struct(field.type, parameter.spelling, f"(({_ROOT} *)0)->{field.name}")
+                kind = layouts.convert_struct(field.type, parameter.spelling, f"(({_ROOT} *)0)->{field.name}")
                 if isinstance(kind, Struct):
                     kind = kind._replace(alignment=parameter.measurement.alignment)
                 types[parameter] = kind
@@ -212,7 +212,7 @@ class _LaterSteps(NamedTuple):
             settings = settings.with_fields(undefine_macro=macros)
         if not debug and self.release >= settings.row("fdevice_syntax_only").since:
             settings = settings.with_fields(fdevice_syntax_only=True)
-        job = job.with_texts(job.sources[0].data + nvrtc.DECLARATIONS + ending, {})
+        job = job.with_texts(job.sources[0].data + nvrtc.SIGNATURE_DECLARATIONS + ending, {})
         job = dataclasses.replace(
             job, target="ptx", arch=job.arch.as_virtual(), lto=False, settings=settings, name_expressions=expressions
         )
@@ -228,7 +228,7 @@ class _LaterSteps(NamedTuple):
 def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> Iterator[_Parameter]:
     """Yield the parameters of a kernel that may be structs or point to structs."""
     measurements = dict(enumerate(_measurements_in(measured)))
-    for position, found in enumerate(names.of_signature(os.fsdecode(signature)) or ()):
+    for position, found in enumerate(names.parameters_of_signature(os.fsdecode(signature)) or ()):
         is_no_struct = position in measurements and not measurements[position].size
         if found.passed_as and not is_no_struct and cpp_types.may_involve_struct(found.passed_as):
             cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
@@ -249,7 +249,7 @@ def _has_members_to_find(kind: CppType) -> bool:
 def _measurements_in(lowered: bytes) -> list[TypeMeasurement]:
     """Read the lowered name of an instance of ``__cudalink_facts``."""
     measurements = []
-    for function in names.functions_in(os.fsdecode(lowered)):
+    for function in names.function_type_arguments(os.fsdecode(lowered)):
         for spelling in function:
             name, *numbers = names.split_template(spelling)[1]
             size, alignment, is_empty = (int(number.rstrip("ul")) for number in numbers)

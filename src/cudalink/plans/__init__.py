@@ -71,7 +71,7 @@ class Plan(NamedTuple):
 
     def why_uncacheable(self) -> str | None:
         """Return why no cache or bundle may answer this plan, or None if they may."""
-        if option := self.job.settings.untraceable():
+        if option := self.job.settings.first_uncacheable_option():
             return f"{option} reads or writes files, or reports times"
         return None
 

@@ -22,7 +22,7 @@ from cudalink.formats.source import LaunchFacts, Source
 from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning, unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
-from cudalink.options.table import string
+from cudalink.options.table import read_string
 from cudalink.plans import Built, DebugSource, Plan, Toolchain, arch_for_target, read_target
 from cudalink.plans.inherit import origin_of
 
@@ -100,7 +100,7 @@ class CompileRequest(NamedTuple):
         """Return the result as an ObjectCode, which remembers what a later link or launch has to know about it."""
         job, result = built.plan.job, built.result
         names = dict(zip(self.expressions, result.lowered, strict=True))
-        facts = LaunchFacts(unfilled.in_log(result.log), result.dynamic_shared_users(job.arch))
+        facts = LaunchFacts(unfilled.variables_in_log(result.log), result.dynamic_shared_users(job.arch))
         origins = (origin_of(job),)
         return object_code.make(result.code, job.target, job.name, names, result.kernels, origins, facts, built.served)
 
@@ -224,7 +224,7 @@ def _refuse_warnings(result: Result, job: Job) -> None:
     """
     from cudalink.backends import diagnostics
 
-    found = diagnostics.parse(result.log, job.name)
+    found = diagnostics.parse_log(result.log, job.name)
     if not any(diagnostic.severity == "warning" for diagnostic in found):
         return
     error_class = NVRTCError if job.sources[0].kind == "c++" else CompileError
@@ -299,7 +299,7 @@ def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | b
     if not hasattr(headers, "items"):
         raise InputTypeError(f"headers must map names to text, not be a {type(headers).__name__}.")
     sources = [read_source(code, name, "nvvm") for name, code in modules]
-    sources += [read_source(code, string("headers", name), "header") for name, code in headers.items()]
+    sources += [read_source(code, read_string("headers", name), "header") for name, code in headers.items()]
     return tuple(sources)
 
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from cudalink.arch import Arch
 from cudalink.backends.base import Job
 from cudalink.formats.image import images_of
-from cudalink.formats.source import Origin, Part, Source, parts_of
+from cudalink.formats.source import LinkPart, Origin, Source, parts_of
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.options.table import rows_of
@@ -159,7 +159,7 @@ def _remembers_options(sources: Sequence[Source]) -> bool:
     return any(image.recorded_options() for source in containers for image in images_of(source.units))
 
 
-def _parts_in_use(sources: Sequence[Source], arch: Arch) -> list[Part]:
+def _parts_in_use(sources: Sequence[Source], arch: Arch) -> list[LinkPart]:
     """Return the parts of the inputs, without the members of archives that are known to add nothing to the link."""
     parts = list(parts_of(sources))
     if all(source.kind != "library" for source in sources):
@@ -188,7 +188,7 @@ class _CompiledPart(NamedTuple):
             they leave out `ptxas_options`, and for PTX most rules for floating point.
     """
 
-    part: Part
+    part: LinkPart
     options: dict[str, Any] | None
     remembers_all: bool = False
 
@@ -203,10 +203,10 @@ class _CompiledPart(NamedTuple):
         return "debug" in (self.options or {}) or (source.kind == "ptx" and ptx.is_debug(source.data))
 
     def assembler_flags(self) -> dict[str, _AssemblerFlag]:
-        return read((self.options or {}).get("ptxas_options", ()))
+        return parse_assembler_flags((self.options or {}).get("ptxas_options", ()))
 
 
-def _with_compile_options(part: Part, kind: str | None, arch: Arch) -> list[_CompiledPart]:
+def _with_compile_options(part: LinkPart, kind: str | None, arch: Arch) -> list[_CompiledPart]:
     """Pair a part with the options of its compile.
 
     The result is a list, because the same bytes may have been given twice, from compiles with different options.
@@ -264,7 +264,7 @@ def _warn_if_too_late(
             return
 
 
-def _find_fusible(through_lto: list[_CompiledPart], ptx_inputs: list[_CompiledPart]) -> Part | None:
+def _find_fusible(through_lto: list[_CompiledPart], ptx_inputs: list[_CompiledPart]) -> LinkPart | None:
     """Return an input that was compiled with fma=False, and whose inline assembly the assembler would still fuse."""
     for item in through_lto:
         if _HAS_ASSEMBLY in (item.options or {}):
@@ -310,7 +310,7 @@ class _AssembledInput(NamedTuple):
     flags: dict[str, _AssemblerFlag]
 
 
-def read(options: Sequence[str]) -> dict[str, _AssemblerFlag]:
+def parse_assembler_flags(options: Sequence[str]) -> dict[str, _AssemblerFlag]:
     """Parse ptxas_options, and return the flags by their short names.
 
     If a flag is given twice, the last one counts, as it does for the assembler.
@@ -333,7 +333,7 @@ def _merge_assembler_flags(
 
     If inputs have different values for a flag, the first input that has the flag wins, and a warning is added.
     """
-    decided = {*_NOT_PROPAGATED, *read(link.texts("ptxas_options"))}
+    decided = {*_NOT_PROPAGATED, *parse_assembler_flags(link.texts("ptxas_options"))}
     decided.update(name for field, name in _REPLACED_BY.items() if _link_sets(link, field))
     if has_debug_code:
         decided.add("O")

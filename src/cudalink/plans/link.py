@@ -19,7 +19,7 @@ from cudalink.backends.base import Job, Result
 from cudalink.errors import InputError, warn
 from cudalink.formats import blaming
 from cudalink.formats.image import archs_of
-from cudalink.formats.source import LaunchFacts, Part, Source, parts_of
+from cudalink.formats.source import LaunchFacts, LinkPart, Source, parts_of
 from cudalink.nvcc import unfilled
 from cudalink.object_code import SymbolMapping
 from cudalink.options.linker import DEFAULT_NAME, LinkerOptions
@@ -116,7 +116,9 @@ class LinkRequest(NamedTuple):
         origin = origin_of_link(job)
         origins = () if origin is None else (origin,)
         if built.plan.finished is None:
-            facts = LaunchFacts(unfilled.after_link(job.sources, job.arch), result.dynamic_shared_users(job.arch))
+            facts = LaunchFacts(
+                unfilled.variables_after_link(job.sources, job.arch), result.dynamic_shared_users(job.arch)
+            )
         else:
             facts = job.sources[0].facts
         # The link that was built may have other inputs than this request, and so other symbols.
@@ -150,7 +152,7 @@ def read_inputs(sources: tuple[Source, ...], names: SymbolMapping, settings: Set
     finished = _is_finished_cubin(sources) and not settings.is_on("incremental")
     if not finished:
         warnings += check_inputs(sources, arch, lto=lto)
-    elif problem := Part(sources[0], sources[0].units[0]).wrong_arch(arch):
+    elif problem := LinkPart(sources[0], sources[0].units[0]).wrong_arch(arch):
         raise InputError(problem)
     settings = _lower_kernels_used(settings, names)
     return LinkInputs(sources, settings, arch, names, only_ltoir, lto, finished, warnings)
@@ -212,7 +214,7 @@ def newest_arch(sources: Sequence[Source]) -> Arch | None:
     return Arch(max(numbers)) if numbers else None
 
 
-def _has_only_ltoir(part: Part, arch: Arch) -> bool:
+def _has_only_ltoir(part: LinkPart, arch: Arch) -> bool:
     if part.source.kind == "ltoir":
         return True
     with blaming(part.label):

@@ -8,7 +8,7 @@ the GPU, or computes something else. So cudalink reads the symbols of the inputs
 raise an error for what is sure to be wrong, and only warn about what may be wrong. What cannot be read, such as the
 symbols of LTO-IR, is not judged. The checks read only what they are given: no file, and no native library.
 
-A *part* is one translation unit of an input (see `Part`). *Plain code* is a cubin or PTX, as opposed to LTO-IR.
+A *part* is one translation unit of an input (see `LinkPart`). *Plain code* is a cubin or PTX, as opposed to LTO-IR.
 """
 
 import re
@@ -23,7 +23,7 @@ from cudalink.errors import InputError, LinkError, warn
 from cudalink.formats.cubin import ConstantBanks, Cubin, functions_of_kernels, is_from_an_incremental_link
 from cudalink.formats.image import Image, PassedValue, Prototype, Symbols
 from cudalink.formats.names import quoted
-from cudalink.formats.source import Part, Source, labels_of, parts_of
+from cudalink.formats.source import LinkPart, Source, labels_of, parts_of
 
 # How C++ spells each memory space.
 _QUALIFIERS = {"global": "__device__", "const": "__constant__", "shared": "__shared__"}
@@ -40,7 +40,7 @@ def check_inputs(sources: Sequence[Source], arch: Arch, *, lto: bool) -> list[st
     parts = list(parts_of(sources))
     if not parts:
         raise InputError(f"There is no device code in {labels_of(sources)}. Compile CUDA sources with nvcc -dc.")
-    kept: list[tuple[Part, Symbols]] = []
+    kept: list[tuple[LinkPart, Symbols]] = []
     dropped = []
     for part in parts:
         if part.is_dropped(arch, lto=lto):
@@ -110,9 +110,9 @@ def _known_kernels(source: Source) -> Symbols | None:
     return Symbols(kernels, frozenset(), kernels, frozenset(), {})
 
 
-def _find_owners(kept: list[tuple[Part, Symbols]]) -> dict[str, Part]:
+def _find_owners(kept: list[tuple[LinkPart, Symbols]]) -> dict[str, LinkPart]:
     """Return the input that defines each strong symbol. Raise LinkError if two inputs define the same strong symbol."""
-    owners: dict[str, Part] = {}
+    owners: dict[str, LinkPart] = {}
     for part, symbols in kept:
         for name in symbols.strong:
             first = owners.setdefault(name, part)
@@ -124,7 +124,7 @@ def _find_owners(kept: list[tuple[Part, Symbols]]) -> dict[str, Part]:
     return owners
 
 
-def _check_dropped(part: Part, arch: Arch, elsewhere: set[str]) -> str | None:
+def _check_dropped(part: LinkPart, arch: Arch, elsewhere: set[str]) -> str | None:
     """Check a part that the linker drops because it is not relocatable. Return a warning or None, or raise InputError.
 
     `elsewhere` has the names that the other inputs define. Dropping the part is harmless if it defines no other names.
@@ -147,14 +147,14 @@ def _check_dropped(part: Part, arch: Arch, elsewhere: set[str]) -> str | None:
     return None
 
 
-def _check_variables(kept: list[tuple[Part, Symbols]]) -> list[str]:
+def _check_variables(kept: list[tuple[LinkPart, Symbols]]) -> list[str]:
     """Compare each extern variable with the definition that it will be bound to, and return warnings about their sizes.
 
     Raises:
         LinkError: The declaration and the definition are in different memory spaces.
     """
     kept = [(part, symbols) for part, symbols in kept if symbols.variables]
-    definitions: dict[str, tuple[Part, Symbols]] = {}
+    definitions: dict[str, tuple[LinkPart, Symbols]] = {}
     for part, symbols in kept:
         for name in symbols.variables.keys() - symbols.undefined:
             if name in symbols.strong or name not in definitions:
@@ -179,7 +179,7 @@ def _check_variables(kept: list[tuple[Part, Symbols]]) -> list[str]:
     return warnings
 
 
-def _find_ignored_overrides(kept: list[tuple[Part, Symbols]], owners: dict[str, Part], arch: Arch) -> list[str]:
+def _find_ignored_overrides(kept: list[tuple[LinkPart, Symbols]], owners: dict[str, LinkPart], arch: Arch) -> list[str]:
     """Return a warning for each weak definition in LTO-IR that a strong definition in plain code fails to override.
 
     LTO binds each call to the definition in LTO-IR, before the linker sees the other inputs.
@@ -201,9 +201,9 @@ def _find_ignored_overrides(kept: list[tuple[Part, Symbols]], owners: dict[str, 
 # Checks on the result.
 
 
-def _expected_kernels(parts: list[Part], arch: Arch, *, lto: bool) -> dict[str, Part]:
+def _expected_kernels(parts: list[LinkPart], arch: Arch, *, lto: bool) -> dict[str, LinkPart]:
     """Return the kernels of the inputs that the result must have, each with the part that defines it."""
-    expected: dict[str, Part] = {}
+    expected: dict[str, LinkPart] = {}
     for part in parts:
         # A linker may leave out library code, and a host object's static or template kernels, if nothing uses them.
         if part.source.kind == "library" or part.unit.whole_program:
@@ -225,7 +225,7 @@ def _expected_kernels(parts: list[Part], arch: Arch, *, lto: bool) -> dict[str, 
     return expected
 
 
-def _check_kernels(output: Symbols, expected: dict[str, Part], job: Job) -> None:
+def _check_kernels(output: Symbols, expected: dict[str, LinkPart], job: Job) -> None:
     """Check that each pattern in kernels_used matches a kernel, and that the result has the kernels that it should."""
     patterns = [pattern for listed in job.settings.texts("kernels_used") for pattern in listed.split(",")]
     known = output.kernels | expected.keys()
@@ -261,12 +261,12 @@ def _matches_pattern(pattern: str, kernel: str) -> bool:
     return True
 
 
-def _has_kernel(part: Part, name: str, job: Job) -> bool:
+def _has_kernel(part: LinkPart, name: str, job: Job) -> bool:
     symbols = part.symbols(job.arch)
     return symbols is not None and name in symbols.kernels
 
 
-def _warn_about_wrong_archs(parts: list[Part], arch: Arch) -> None:
+def _warn_about_wrong_archs(parts: list[LinkPart], arch: Arch) -> None:
     """Warn about each cubin that was linked although it is for another architecture.
 
     Some linkers accept machine code for a neighbouring architecture, and only change its label.
@@ -312,7 +312,7 @@ class _Mention(NamedTuple):
     """
 
     name: str
-    part: Part
+    part: LinkPart
     symbols: Symbols
 
     @property
@@ -326,7 +326,7 @@ class _Mention(NamedTuple):
         return self.part.prototype(self.name, arch)
 
 
-def _check_calls(inputs: Sequence[tuple[Part, Symbols]], arch: Arch, *, lto: bool) -> list[str]:
+def _check_calls(inputs: Sequence[tuple[LinkPart, Symbols]], arch: Arch, *, lto: bool) -> list[str]:
     """Compare the types of each name that several inputs share, and return warnings about the mismatches.
 
     Raises:
@@ -365,7 +365,7 @@ def _logged_mismatches(error_log: str, sources: Sequence[Source], arch: Arch) ->
             )
 
 
-def _mentions_of_shared_names(inputs: Sequence[tuple[Part, Symbols]]) -> Iterator[list[_Mention]]:
+def _mentions_of_shared_names(inputs: Sequence[tuple[LinkPart, Symbols]]) -> Iterator[list[_Mention]]:
     """Yield all the mentions of each name that is in several inputs, and that is a function in at least one input.
 
     The definition that the linker uses comes first.
@@ -447,7 +447,7 @@ def _describe_values(values: Sequence[PassedValue]) -> str:
 #   function. A finished cubin has a section for each kernel, which includes the literals of the functions it calls.
 
 
-def _check_constants(output: Cubin, parts: Sequence[Part], arch: Arch, *, lto: bool) -> None:
+def _check_constants(output: Cubin, parts: Sequence[LinkPart], arch: Arch, *, lto: bool) -> None:
     """Refuse a link that has moved an input's pinned constants, and warn about a result that has such constants."""
     is_first = True
     for part in parts:

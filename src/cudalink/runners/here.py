@@ -38,7 +38,7 @@ def run(job: Job, options: RunOptions) -> Result:
     try:
         if _needs_new_thread(job):
             return call_on_new_thread(functools.partial(job.backend.run, job, options))
-        with process.c_numbers():
+        with process.use_c_locale_for_numbers():
             return job.backend.run(job, options)
     except NativeFailure as failure:
         failure.seconds = time.monotonic() - start
@@ -49,7 +49,7 @@ def open_handle(job: Job) -> Handle:
     """Return a native handle that holds the job's sources. Adding PTX to a link can already parse it."""
     if _needs_new_thread(job):
         return call_on_new_thread(functools.partial(job.backend.open, job))
-    with process.c_numbers():
+    with process.use_c_locale_for_numbers():
         return job.backend.open(job)
 
 
@@ -119,7 +119,7 @@ def call_on_new_thread(work: Callable[[], _Value]) -> _Value:
 
     def keep_outcome() -> None:
         try:
-            with process.c_numbers():
+            with process.use_c_locale_for_numbers():
                 values.append(work())
         except BaseException as error:
             errors.append(error)

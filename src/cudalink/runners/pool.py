@@ -80,11 +80,11 @@ class Worker:
         Raise `TaskNotTaken` if the worker never began the task, `TimedOut` if it was killed after `timeout` seconds,
         and `WorkerLost` if it died for another reason.
         """
-        with self._killed_after(START_SECONDS), allowed():
+        with self._killed_after(START_SECONDS), allowing_forks():
             self._send_task(task)
         self.is_new = False
         try:
-            with self._killed_after(timeout), allowed():
+            with self._killed_after(timeout), allowing_forks():
                 outcome = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
             lost = TimedOut if self.timed_out else WorkerLost
@@ -343,8 +343,8 @@ _LONGEST_FORK_WAIT = 10
 
 
 @functools.cache
-def install_hooks() -> None:
-    """Make every fork of this process wait for the busy threads. Call this before the first `held_back`."""
+def install_fork_hooks() -> None:
+    """Make every fork of this process wait for the busy threads. Call this before the first `blocking_forks`."""
     # The hooks that were registered last run first. The hooks of logging and filelock take locks that a busy thread
     # may need. So those modules are imported here, and our hook runs before theirs.
     with contextlib.suppress(ImportError):
@@ -354,13 +354,13 @@ def install_hooks() -> None:
         os.register_at_fork(before=_fork_gate.close, after_in_parent=_fork_gate.open, after_in_child=_fork_gate.reset)
 
 
-def held_back() -> contextlib.AbstractContextManager[None]:
+def blocking_forks() -> contextlib.AbstractContextManager[None]:
     """Return a context in which this thread is busy, so that a fork by another thread waits."""
     return _marking_this_thread(busy=True)
 
 
-def allowed() -> contextlib.AbstractContextManager[None]:
-    """Return a context that allows forks again inside `held_back`, for a wait in which this thread holds no lock."""
+def allowing_forks() -> contextlib.AbstractContextManager[None]:
+    """Return a context that allows forks again inside `blocking_forks`, for a wait with no lock held."""
     return _marking_this_thread(busy=False)
 
 

@@ -185,14 +185,14 @@ class _Condition:
     def unknowns(self, *, has_cpp20: bool) -> Iterator[tuple[str, _UnknownName]]:
         """Yield each unknown with its key."""
         pastes = files.PASTING in self._words and self._words.isdisjoint((b"__has_attribute", b"__has_builtin"))
-        for name in host_compiler.versions():
+        for name in host_compiler.version_macros():
             if name.encode() in self._evaluated or (pastes and name in ("__GNUC__", "_MSC_VER")):
                 yield name, self._version(name)
         for word in sorted(self._words):
             name = word.decode("latin-1")
             if self._asks_gcc_for(word):
                 remedy = f"Only some host compilers have {name}. Test __CUDACC_RTC__ first."
-                yield host_compiler.GCC_HAS + name, _UnknownName(self._line, (None, " 1"), remedy)
+                yield host_compiler.GCC_HAS_PREFIX + name, _UnknownName(self._line, (None, " 1"), remedy)
             elif origin := _origin_of(self._unit, name, has_cpp20=has_cpp20):
                 yield name, self._macro(name, origin)
         if b"__has_include" in self._words:
@@ -204,7 +204,7 @@ class _Condition:
         If the macro is used in more than plain comparisons, as in ``__GNUC__ * 100``, the condition's numbers do not
         show which versions matter. Every version is then tried, unless there are too many.
         """
-        versions = host_compiler.versions()[name]
+        versions = host_compiler.version_macros()[name]
         values = [versions[0], *(number for number in self._boundary_values if number in versions)]
         rest = re.sub(_PLAIN_COMPARISON % name.encode(), b" ", re.sub(_UNDER_DEFINED, b"1", self._text))
         is_in_arithmetic = name.encode() in rest + self._bodies or name.encode() not in self._text
@@ -239,7 +239,7 @@ class _Condition:
     def _headers(self) -> Iterator[tuple[str, _UnknownName]]:
         """Yield the host headers that the condition asks ``__has_include`` about, and that may be missing."""
         for name, header in self._unit.source.probed_headers.items():
-            is_unknown = header.path is None and header.host_group and host_compiler.is_installed(name) is None
+            is_unknown = header.path is None and header.host_group and host_compiler.host_has_header(name) is None
             if is_unknown and name.encode() in self._text + self._bodies:
                 remedy = (
                     f"It is not known whether <{name}> is installed. "
@@ -250,7 +250,7 @@ class _Condition:
 
 def _origin_of(unit: TranslationUnit, name: str, *, has_cpp20: bool) -> str | None:
     """Return what may define the macro under nvcc, as the subject of a sentence, or None if the macro is no unknown."""
-    if host_compiler.is_of_the_host_compiler(name) or name in standard.implicit_macros():
+    if host_compiler.is_host_compiler_macro(name) or name in standard.implicit_macros():
         return None
     if host_compiler.may_be_predefined(name, has_cpp20=has_cpp20):
         return "The host compiler or its library"

@@ -21,7 +21,7 @@ from cudalink.cpp.manifest import Manifest
 from cudalink.errors import CompileError, Diagnostic
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import fallbacks, host_compiler
-from cudalink.nvcc.advice import WAY_ROUND
+from cudalink.nvcc.advice import HOW_TO_USE_NVCC
 from cudalink.nvcc.fallbacks import RunOnce
 from cudalink.pch.opening import cuts_of
 from cudalink.skipping import assumptions, checks
@@ -92,7 +92,7 @@ class SkippingAttempt:
         """Return the job to run: the rewritten source, with the fallbacks that earlier failures called for."""
         job = self.preparation.job
         for log in self.helpful_logs:
-            job = fallbacks.next_attempt(job, log) or job
+            job = fallbacks.apply_fallbacks(job, log) or job
         return job
 
     @cached_property
@@ -114,7 +114,7 @@ class SkippingAttempt:
 
         The retries end, because each attempt adds a fallback, a wanted name or a refusal.
         """
-        if fallbacks.next_attempt(self.job, failure.log) is not None:
+        if fallbacks.apply_fallbacks(self.job, failure.log) is not None:
             return replace(self, helpful_logs=(*self.helpful_logs, failure.log))
         selection = self.preparation.selection
         analysis = _ErrorAnalysis(selection, failure.log)
@@ -165,7 +165,7 @@ class SkippingAttempt:
         shown = "\n".join(list(dict.fromkeys(hazards))[:_MOST_HAZARDS_SHOWN])
         errors = "".join(dict.fromkeys(refusal.error for refusal in selection.refusals.values()))
         raise CompileError(
-            f"'{job.name}' was not compiled, because the result could differ from nvcc's.\n{shown}\n{WAY_ROUND}",
+            f"'{job.name}' was not compiled, because the result could differ from nvcc's.\n{shown}\n{HOW_TO_USE_NVCC}",
             errors,
         )
 
@@ -293,7 +293,7 @@ class _ErrorAnalysis:
         refusals: dict[Declaration, Refusal] = {}
         # An error in an instance of a template may be the fault of the code that asked for the instance.
         in_instances = re.findall(r"(?m)^(\S.*)\n(?: .*\n)*? +detected during", self._log)
-        passed_over = set(diagnostics.parse("\n".join(in_instances), None))
+        passed_over = set(diagnostics.parse_log("\n".join(in_instances), None))
         for error in self._errors:
             if error not in passed_over and not re.search(_NOT_ITS_OWN_FAULT, error.message):
                 for declaration in self._culprits(error):
@@ -320,7 +320,7 @@ class _ErrorAnalysis:
             return f"{outline.unit.line_of(brace)} has a {{ that is never closed, so its host code cannot be skipped."
         notes = list(dict.fromkeys(self._notes(expressions)))[:_MOST_NOTES]
         if notes:
-            return "\n".join([*notes, WAY_ROUND])
+            return "\n".join([*notes, HOW_TO_USE_NVCC])
         skipped = dict.fromkeys(f"<{header.name}>" for header in self._outline.unit.headers if header.host_group)
         if skipped and self._undeclared_words:
             return f"These host headers were skipped, with all that they declare: {', '.join(skipped)}."
@@ -354,7 +354,7 @@ class _ErrorAnalysis:
         indices = self._tokens_on_error_lines[_line_of(error)][declaration]
         skipped_name = next(selection.foreign.skipped_names_in(indices), None)
         # A host library declares more names than the table of host headers lists for it.
-        has_host_library = any(not host_group.of_the_system for host_group, _ in self._outline.unit.skipped_groups)
+        has_host_library = any(not host_group.comes_with_system for host_group, _ in self._outline.unit.skipped_groups)
         may_be_from_there = (
             has_host_library
             and re.search(_UNDECLARED, error.message)
@@ -472,7 +472,7 @@ class _ErrorAnalysis:
         for line, suspects in self._tokens_on_error_lines.items():
             for name in selection.foreign.skipped_names_in(index for indices in suspects.values() for index in indices):
                 yield f"{line} needs {name}, which is a host header and was skipped."
-        for macro in sorted(host_compiler.versions()):
+        for macro in sorted(host_compiler.version_macros()):
             if macro.encode() in self._undeclared_words:
                 yield f"{macro} is the version of the host compiler, which is not known. Pass -D{macro}=VERSION."
         for expression in sorted(expressions):

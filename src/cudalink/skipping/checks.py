@@ -212,7 +212,9 @@ def unfilled_variable_remarks(selection: Selection, new_tokens: list[bytes]) -> 
             if on_the_device and _is_only_filled_by_the_host(outline, variable, on_the_host, on_the_device):
                 line = outline.line_of(variable)
                 qualified = decode_log(b"::".join([*variable.scope, name]))
-                yield unfilled.remark(line.file, line.number, qualified, _kernels_that_use(selection, name, users))
+                yield unfilled.format_remark(
+                    line.file, line.number, qualified, _kernels_that_use(selection, name, users)
+                )
 
 
 def _starts_as_zeros(selection: Selection, variable: Declaration) -> bool:

@@ -97,7 +97,7 @@ class HeaderFinder:
 
         For ``#include_next``, `after` is the including file, and only the folders after its folder are searched.
         """
-        host_group = host_compiler.row_of(name)
+        host_group = host_compiler.find_host_header(name)
         folders = [""] if os.path.isabs(name) else self.folders
         if after:
             holders = [index for index, folder in enumerate(folders) if after.startswith(os.path.join(folder, ""))]
@@ -126,7 +126,7 @@ class HeaderFinder:
         """Add the folder of an installed wheel that has this header to the search path. Return the folder, or None."""
         if not self._has_fallbacks:
             return None
-        folder = wheels.folder_of(name, libraries.major_of(libraries.require("nvrtc")))
+        folder = wheels.folder_with_header(name, libraries.major_of(libraries.require("nvrtc")))
         if folder is not None and folder not in self.added_folders:
             self.added_folders.append(folder)
         return folder

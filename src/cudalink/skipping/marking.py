@@ -138,7 +138,7 @@ class MarkedSource:
         """
         # An empty header makes __has_include true for a header that the host compiler would find.
         absent = (name for name, header in self.probed_headers.items() if header.path is None)
-        headers = {name: b"" for name in absent if host_compiler.is_installed(name) or f"<{name}>" in assumed}
+        headers = {name: b"" for name in absent if host_compiler.host_has_header(name) or f"<{name}>" in assumed}
         host_macros = self._macros_of_the_host(assumed)
         headers[_SHOW_HOST] = _with_prefix(encode("".join(_SHOW_MACRO.format(*macro) for macro in host_macros.items())))
         headers[_HIDE_HOST] = _with_prefix(encode("".join(map(_HIDE_MACRO.format, host_macros))))
@@ -214,16 +214,16 @@ class MarkedSource:
 
     def _macros_of_the_host(self, assumed: Mapping[str, str]) -> dict[str, str]:
         """Return the macros that the user's files see and libraries do not, each with the text after its name."""
-        defined = {name: f" {values[-1]}" for name, values in host_compiler.versions().items()}
+        defined = {name: f" {values[-1]}" for name, values in host_compiler.version_macros().items()}
         defined |= host_compiler.known_definitions()
         for name in self.macros_in_options:
             defined.pop(name, None)
         given = (
             (name.decode("latin-1"), rest.decode("latin-1")) for name, rest in files.definitions_in_options(self._job)
         )
-        defined |= {name: rest for name, rest in given if host_compiler.is_of_the_host_compiler(name)}
+        defined |= {name: rest for name, rest in given if host_compiler.is_host_compiler_macro(name)}
         for word in filter(host_compiler.gcc_has, (word.decode("latin-1") for word in self.tested_words)):
-            defined[host_compiler.GCC_HAS + word] = " 1"
+            defined[host_compiler.GCC_HAS_PREFIX + word] = " 1"
         return defined | {name: rest for name, rest in assumed.items() if not name.startswith("<")}
 
     def _mark_file(self, file: UserFile) -> bytes:
@@ -331,7 +331,7 @@ class MarkedSource:
             *(name for name, _ in _implicit_definitions()),
         }
         names = (word for word in self.tested_words - answered if not word[:1].isdigit())
-        return {name for name in names if not host_compiler.is_of_the_host_compiler(name.decode("latin-1"))}
+        return {name for name in names if not host_compiler.is_host_compiler_macro(name.decode("latin-1"))}
 
 
 class Marker(NamedTuple):
@@ -416,7 +416,7 @@ def _implicit_definitions() -> list[lexer.Definition]:
     def truth(name: bytes) -> remarks.Truth:
         return remarks.Truth.TRUE if is_defined.get(name) else remarks.Truth.FALSE
 
-    return list(lexer.definitions_among(remarks.reachable(standard.implicit_definitions(), truth)))
+    return list(lexer.definitions_among(remarks.reachable_directives(standard.implicit_definitions(), truth)))
 
 
 def _marked_name(file: UserFile) -> str:

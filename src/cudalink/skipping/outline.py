@@ -424,7 +424,7 @@ class ForeignNames:
         for host_group, header in self._skipped_groups:
             if re.fullmatch(host_group.names, name) and not self.is_provided(name):
                 namesake = name.removeprefix("std::")
-                return namesake if host_compiler.is_of_the_system(namesake) else header.name
+                return namesake if host_compiler.is_system_header(namesake) else header.name
         return None
 
 

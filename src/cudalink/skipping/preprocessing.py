@@ -105,7 +105,7 @@ class Preprocessor:
     def with_search_path(self, job: Job) -> Job:
         """Return the job with the folders that its headers were found in, and without the host compiler's macros."""
         given = job.settings.fields.get("define_macro", ())
-        kept = tuple(macro for macro in given if not host_compiler.is_of_the_host_compiler(macro.partition("=")[0]))
+        kept = tuple(macro for macro in given if not host_compiler.is_host_compiler_macro(macro.partition("=")[0]))
         job = job if kept == given else job.with_options(define_macro=kept)
         folders = [folder for folder in self.headers.added_folders if folder not in job.toolkit_dirs]
         return replace(job, toolkit_dirs=(*job.toolkit_dirs, *folders)) if job.reads_headers else job
@@ -123,7 +123,7 @@ class Preprocessor:
     def _run_nvrtc(self, assumed: Mapping[str, str]) -> tuple[bytes, NativeFailure | None]:
         """Run the preprocessor once. Return its output, which exists even after an error, and its failure if any."""
         job = self.job.with_texts(*self._source.texts(assumed))
-        job = replace(job, target=nvrtc_tracing.TARGET, settings=job.settings.without("pre_include"))
+        job = replace(job, target=nvrtc_tracing.PREPROCESSED_TARGET, settings=job.settings.without("pre_include"))
         try:
             result = self._run_once(self.with_search_path(job), self._options_for_the_next_run())
         except WorkerLost:

@@ -143,9 +143,9 @@ class RewrittenSource:
         gives it, so a use of the version is left to fail.
         """
         reserved = {word.decode() for word in self._unit.macros.reached_from(words) if word.startswith(b"_")}
-        of_the_host = set(filter(host_compiler.is_of_the_host_compiler, reserved))
+        of_the_host = set(filter(host_compiler.is_host_compiler_macro, reserved))
         return bool(of_the_host) and of_the_host.isdisjoint(
-            host_compiler.versions().keys() - self._unit.source.macros_in_options
+            host_compiler.version_macros().keys() - self._unit.source.macros_in_options
         )
 
     def _kept_from_expanding(self, token: bytes, segment: Segment, span: range) -> bytes:

@@ -96,7 +96,9 @@ def device_arch() -> Arch | None:
 
 def arch_of(device: object) -> Arch:
     """Return the architecture of a device, such as sm_90 for compute capability 9.0."""
-    return Arch(10 * attribute("COMPUTE_CAPABILITY_MAJOR", device) + attribute("COMPUTE_CAPABILITY_MINOR", device))
+    return Arch(
+        10 * device_attribute("COMPUTE_CAPABILITY_MAJOR", device) + device_attribute("COMPUTE_CAPABILITY_MINOR", device)
+    )
 
 
 def current_device() -> object:
@@ -131,7 +133,7 @@ def version() -> Release | None:
 
     The toolkit's stub of libcuda counts as no driver.
     """
-    library = native()
+    library = open_library()
     number = ctypes.c_int()
     if library is None or library.cuDriverGetVersion(ctypes.byref(number)) or not number.value:
         return None
@@ -157,9 +159,9 @@ def can_run(major: int) -> bool:
 
 
 @functools.cache
-def identity() -> loader.LoadedFile:
+def library_file() -> loader.LoadedFile:
     """Return the path and the build of the driver's library. Both are empty if there is no such library."""
-    library = native()
+    library = open_library()
     if library is None:
         return loader.LoadedFile("", "")
     return loader.identify(library)
@@ -170,7 +172,7 @@ def has_started() -> bool:
     if version() is None:
         return False
     # This function fails until cuInit has been called.
-    count_devices = getattr(native(), "cuDeviceGetCount", None)
+    count_devices = getattr(open_library(), "cuDeviceGetCount", None)
     return count_devices is not None and count_devices(ctypes.byref(ctypes.c_int())) == 0
 
 
@@ -179,17 +181,19 @@ def start_failure() -> StartFailure | None:
 
     A machine with no driver, or with a driver and no GPU, gives None: nothing is wrong with it.
     """
-    library = native()
+    library = open_library()
     if library is None:
         return None
     status = library.cuInit(0)
     if status in (0, _CUDA_ERROR_NO_DEVICE):
         return None
     name, remedy = _START_FAILURES.get(status, _OTHER_FAILURE)
-    return StartFailure(f"The driver did not start: cuInit in {identity().path} returned {name} ({status}).", remedy)
+    return StartFailure(
+        f"The driver did not start: cuInit in {library_file().path} returned {name} ({status}).", remedy
+    )
 
 
-def native() -> ctypes.CDLL | None:
+def open_library() -> ctypes.CDLL | None:
     """Load the driver's library for ctypes, without starting the driver. Return None if there is no such library."""
     try:
         return ctypes.CDLL("nvcuda.dll" if wheels.WINDOWS else "libcuda.so.1")
@@ -214,7 +218,7 @@ def call(function: str, *arguments: object) -> Any:
     return results[0] if results else None
 
 
-def attribute(name: str, device: object) -> int:
+def device_attribute(name: str, device: object) -> int:
     """Return an attribute of a device. `name` is the part after CU_DEVICE_ATTRIBUTE_, such as "WARP_SIZE"."""
     which = getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call("cuDeviceGetAttribute", which, device))

@@ -6,14 +6,14 @@ Functions take a library by its name in cuda-pathfinder: "nvrtc", "nvvm", "nvJit
 
 1. The library that the process has already loaded, whoever loaded it.
 2. The library of an installed toolkit, but only if the wheels are too new for the driver and the toolkit is not.
-3. The library in a wheel. If there are wheels of both CUDA 12 and CUDA 13, `preferred` chooses between them.
+3. The library in a wheel. If there are wheels of both CUDA 12 and CUDA 13, `preferred_major` chooses between them.
 4. Whatever cuda-pathfinder finds. It comes last because it finds each library separately, and so can pair NVRTC 13
    with nvJitLink 12.
 
-**When it is loaded.** Choosing a file does not load it. A backend calls `load` or `native` just before it calls the
-library. The file is loaded by its full path. cuda-pathfinder and cuda-bindings keep a library that is already loaded,
-so they then use the same file. From that moment the choice is final. Until then it is provisional, because another
-package may load its own copy first, or pip may replace the file.
+**When it is loaded.** Choosing a file does not load it. A backend calls `load` or `load_handle` just before it calls
+the library. The file is loaded by its full path. cuda-pathfinder and cuda-bindings keep a library that is already
+loaded, so they then use the same file. From that moment the choice is final. Until then it is provisional, because
+another package may load its own copy first, or pip may replace the file.
 
 **Why a warm start loads nothing.** A cache key needs only the library's build ID, and in steps 2 and 3 that is read
 from the file. Step 4 is the exception: cuda-pathfinder has to load a library in order to find it.
@@ -94,7 +94,7 @@ def require(name: str) -> Library:
     """Return the library that `locate` finds, or raise a ToolchainError that says what to install."""
     if library := locate(name):
         return library
-    major = preferred()
+    major = preferred_major()
     raise ToolchainError(
         f"{wheels.title(name)} is not available. Install it with: {wheels.install_command(name, major)} "
         f"(cudalink's cu{major} extra includes it)."
@@ -163,7 +163,7 @@ def _find_in_wheels(name: str) -> str | None:
     wheel_roots = wheels.roots()
     paths = {major: path for major in wheels.MAJORS if (path := wheels.find_library(name, major, wheel_roots))}
     if len(paths) > 1:
-        return paths[preferred()]
+        return paths[preferred_major()]
     return next(iter(paths.values()), None)
 
 
@@ -194,7 +194,7 @@ def try_load(name: str) -> Library | None:
     return load_file(library)
 
 
-def native(name: str) -> ctypes.CDLL:
+def load_handle(name: str) -> ctypes.CDLL:
     """Load the library as `load` does, and return the handle through which ctypes calls it."""
     load(name)
     return _loaded[name].handle
@@ -278,7 +278,7 @@ class _MajorScore(NamedTuple):
     wheels_installed: int
 
 
-def preferred() -> int:
+def preferred_major() -> int:
     """Return the CUDA major to take wheels from, and to recommend in errors. The newer major wins a tie."""
     return max(wheels.MAJORS, key=_score)
 
@@ -317,7 +317,7 @@ def major_of(library: Library) -> int:
     for major in wheels.MAJORS:
         if library.path == wheels.find_library(library.name, major, wheels.roots()):
             return major
-    return preferred()
+    return preferred_major()
 
 
 def release_of_nvrtc(library: Library) -> Release | None:
@@ -348,7 +348,7 @@ def warn_if_too_new(compiler: Library) -> None:
     )
 
 
-def check_major(subject: str, release: Release | None) -> None:
+def check_driver_can_run(subject: str, release: Release | None) -> None:
     """Raise a ToolchainError if code from this release has a newer major than the driver.
 
     `subject` starts the message, which continues with "from CUDA 13.0, but ...".

@@ -25,7 +25,7 @@ OLDEST_USABLE = (12, 3)
 _NUMBERED_ENTRY_POINT = rb"(?m)^__nvJitLinkCreate_(\d+)_(\d+)$"
 
 
-class _Answer(NamedTuple):
+class _ProbeResult(NamedTuple):
     """The result of the probe.
 
     Attributes:
@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
 
 
 _lock = threading.RLock()
-_answer: _Answer | None = None
+_answer: _ProbeResult | None = None
 
 
 def nvjitlink_version() -> Release | None:
@@ -46,7 +46,7 @@ def nvjitlink_version() -> Release | None:
     global _answer
     with _lock:
         version, problem = _answer or _ask()
-        _answer = _Answer(version)
+        _answer = _ProbeResult(version)
         if problem:
             file = "nvJitLink*.dll" if wheels.WINDOWS else "libnvJitLink.so*"
             warn(
@@ -90,13 +90,13 @@ def expected_nvjitlink_version() -> Release | None:
 
 def upgrade_command(major: int | None = None) -> str:
     """Return the pip command that installs a usable nvJitLink for this CUDA major, or else for the preferred major."""
-    major = major or libraries.preferred()
+    major = major or libraries.preferred_major()
     if major == 12:
         return wheels.install_command("nvJitLink", major, OLDEST_USABLE)
     return wheels.install_command("nvJitLink", major)
 
 
-def _ask() -> _Answer:
+def _ask() -> _ProbeResult:
     """Run the probe: load nvJitLink, and ask it for its version through cuda-bindings."""
     from cuda.bindings import nvjitlink
     from cuda.bindings._internal import nvjitlink as symbols
@@ -107,13 +107,13 @@ def _ask() -> _Answer:
     try:
         pointer = symbols._inspect_function_pointer("__nvJitLinkVersion")
     except DynamicLibNotFoundError:
-        return _Answer(None, "not available")
+        return _ProbeResult(None, "not available")
     # Before 12.3 the library has no such function, and calling it would raise.
     if pointer:
         major, minor = nvjitlink.version()
         if (major, minor) >= OLDEST_USABLE:
-            return _Answer((major, minor))
-    return _Answer(None, f"too old (<12.3) ({library})")
+            return _ProbeResult((major, minor))
+    return _ProbeResult(None, f"too old (<12.3) ({library})")
 
 
 @functools.cache

@@ -78,7 +78,7 @@ def has_decimal_comma() -> bool:
 
 
 @contextlib.contextmanager
-def c_numbers() -> Iterator[None]:
+def use_c_locale_for_numbers() -> Iterator[None]:
     """Make this thread read numbers as the "C" locale does, for the time of a call to a native library.
 
     Other threads are not affected. If the library resets the whole process's locale, that is undone afterwards. This
@@ -133,7 +133,7 @@ def _libc() -> ctypes.CDLL:
 _real_paths: dict[bytes, bytes] = {}
 
 
-def to_native(path: str) -> bytes:
+def encode_path(path: str) -> bytes:
     """Encode a path for NVRTC. Only a path on Windows with characters beyond ASCII needs more than UTF-8."""
     if sys.platform != "win32" or path.isascii():
         return encode(path)
@@ -142,12 +142,12 @@ def to_native(path: str) -> bytes:
         native = _in_code_page(path)
     else:
         # NVRTC joins this folder with the names of other files, so the folder's spelling is remembered too.
-        native = os.path.join(to_native(folder), _in_code_page(name, folder))
+        native = os.path.join(encode_path(folder), _in_code_page(name, folder))
     _real_paths[native] = encode(path)
     return native
 
 
-def name_to_native(name: str) -> bytes:
+def encode_source_name(name: str) -> bytes:
     """Encode the name of a source that NVRTC gets in memory.
 
     On Windows, NVRTC finds such a source again only if its name is ASCII, so other characters in the file's name become
@@ -165,7 +165,7 @@ def name_to_native(name: str) -> bytes:
     return native
 
 
-def to_utf8(text: bytes) -> bytes:
+def restore_paths(text: bytes) -> bytes:
     """Return NVRTC's output with each path that was encoded for NVRTC changed back to its real spelling in UTF-8."""
     for native in sorted(_real_paths, key=len, reverse=True):
         text = text.replace(native, _real_paths[native])

@@ -90,7 +90,7 @@ def dirs_beside(nvrtc: libraries.Library) -> list[str]:
     return _include_dirs(_root_of(nvrtc))
 
 
-def release_of(folder: str) -> Release | None:
+def release_of_headers(folder: str) -> Release | None:
     """Return the CUDA release of the headers in a folder, or None if it has no cuda_runtime_api.h that states it."""
     try:
         with open(os.path.join(folder, "cuda_runtime_api.h"), "rb") as file:
@@ -109,12 +109,14 @@ def _installations(nvrtc: libraries.Library) -> Iterator[_HeaderInstallation]:
     """
     major = libraries.major_of(nvrtc)
     in_wheels = wheels.include_dirs(major)
-    yield _HeaderInstallation(in_wheels, libraries.FROM_WHEEL, next(filter(None, map(release_of, in_wheels)), None))
+    yield _HeaderInstallation(
+        in_wheels, libraries.FROM_WHEEL, next(filter(None, map(release_of_headers, in_wheels)), None)
+    )
     if bundled := _unpack_bundled_headers(nvrtc):
         yield _HeaderInstallation([bundled], "bundled with NVRTC", None)
     for found_via, root in {"beside NVRTC": _root_of(nvrtc), **wheels.toolkit_roots()}.items():
         for folder in _include_dirs(root):
-            release = release_of(folder)
+            release = release_of_headers(folder)
             if release and release[0] == major:
                 yield _HeaderInstallation([os.path.abspath(folder)], found_via, release)
 
@@ -146,9 +148,9 @@ def _unpack_bundled_headers(nvrtc: libraries.Library) -> str | None:
         marker = os.path.join(folder, "complete")
         if os.path.exists(marker):
             return folder
-        install = getattr(libraries.native("nvrtc"), "nvrtcInstallBundledHeaders", None)
+        install = getattr(libraries.load_handle("nvrtc"), "nvrtcInstallBundledHeaders", None)
         os.makedirs(folder, 0o700, exist_ok=True)
-        if install is None or install(process.to_native(folder), 0, ctypes.byref(ctypes.c_char_p())):
+        if install is None or install(process.encode_path(folder), 0, ctypes.byref(ctypes.c_char_p())):
             return None
         open(marker, "wb").close()
     except OSError:
@@ -180,7 +182,7 @@ def find_libdevice(nvvm: libraries.Library) -> str:
     try:
         return str(find_bitcode_lib("device"))
     except BitcodeLibNotFoundError:
-        command = wheels.install_command("nvvm", libraries.preferred())
+        command = wheels.install_command("nvvm", libraries.preferred_major())
         raise ToolchainError(f"use_libdevice=True, but libdevice.10.bc was not found. Install it: {command}") from None
 
 
@@ -191,7 +193,7 @@ def find_device_runtime(label: str, release: Release | None) -> str:
     same major as the code. The newest runtime that is not newer than the code is preferred, because every linker that
     can read the code can also read that runtime.
     """
-    release = release or (libraries.preferred(), 0)
+    release = release or (libraries.preferred_major(), 0)
     folders = possible_dirs()
     if nvrtc := libraries.locate("nvrtc"):
         folders += dirs_beside(nvrtc)
@@ -199,7 +201,7 @@ def find_device_runtime(label: str, release: Release | None) -> str:
     for folder in folders:
         paths = (os.path.normpath(os.path.join(folder, "..", place)) for place in _BESIDE_THE_HEADERS)
         path = next(filter(os.path.isfile, paths), None)
-        if path and (runtime_release := release_of(folder)) and runtime_release[0] == release[0]:
+        if path and (runtime_release := release_of_headers(folder)) and runtime_release[0] == release[0]:
             found.setdefault(runtime_release, path)
     if not found:
         raise ToolchainError(

@@ -183,7 +183,7 @@ _PACKAGES_BY_HEADER = {
 _COMPILER_FOLDERS = r"cu\d+|cuda_runtime|cuda_cccl|cuda_nvcc"
 
 
-def package_of(header: str, major: int) -> str | None:
+def package_with_header(header: str, major: int) -> str | None:
     """Return the package that has this header, such as nvidia-curand for curand_kernel.h, or None if none is known."""
     for pattern, (for_13, for_12) in _PACKAGES_BY_HEADER.items():
         if re.match(pattern, header):
@@ -191,7 +191,7 @@ def package_of(header: str, major: int) -> str | None:
     return None
 
 
-def folders(major: int) -> dict[str, str]:
+def header_folders(major: int) -> dict[str, str]:
     """Return the include folder of each installed wheel that NVRTC of this major may use, in the order of the search.
 
     The keys are short names that do not depend on where the wheels are installed, such as "cu13" and "cutlass". The
@@ -212,9 +212,9 @@ def folders(major: int) -> dict[str, str]:
     return found
 
 
-def folder_of(header: str, major: int) -> str | None:
+def folder_with_header(header: str, major: int) -> str | None:
     """Return the include folder of the first installed wheel that has this header, or None."""
-    for folder in folders(major).values():
+    for folder in header_folders(major).values():
         if not os.path.isabs(header) and os.path.isfile(os.path.join(folder, header)):
             return folder
     return None
