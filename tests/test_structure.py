@@ -99,7 +99,7 @@ def test_a_compile_reaches_nvrtc_in_twelve_frames(source, cache):
         build(source, cache=cache)
     finally:
         sys.settrace(None)
-    assert 0 < len(stacks[-1]) <= 12, stacks[-1]
+    assert 0 < len(stacks[0]) <= 12, stacks[0]
 
 
 def public_objects():

@@ -1,3 +1,5 @@
+"""``python -m cudalink`` runs the command line."""
+
 import sys
 
 from cudalink.cli import main

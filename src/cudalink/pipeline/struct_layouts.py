@@ -60,7 +60,7 @@ def compile_with_layouts(first: Attempt, runner: LocalRunner) -> Result:
     measured = dict(zip(functions, result.lowered[asked_count:], strict=False))
 
     places = [place for place in functions if nvrtc.lacks_types(lowered[place])]
-    parameters: list[_Parameter] = []
+    parameters: list[_StructParameter] = []
     for place in places:
         parameters += _parameters(place, functions[place], lowered[place], measured.get(place, b""))
     types = {parameter: _without_members(parameter) for parameter in parameters}
@@ -79,7 +79,7 @@ def compile_with_layouts(first: Attempt, runner: LocalRunner) -> Result:
     return result._replace(lowered=tuple(lowered))
 
 
-class _Parameter(NamedTuple):
+class _StructParameter(NamedTuple):
     """A parameter that may be a struct or point to a struct. `cpp` is C++ that names its type after the source.
 
     `answer` is the place of its kernel's signature among the name expressions.
@@ -144,7 +144,7 @@ class _LaterSteps(NamedTuple):
     runner: LocalRunner
     options: RunOptions
 
-    def layouts(self, parameters: Sequence[_Parameter]) -> dict[_Parameter, CppType]:
+    def layouts(self, parameters: Sequence[_StructParameter]) -> dict[_StructParameter, CppType]:
         """Return the types of the structs that the debug information describes."""
         # Importing pyelftools takes longer than compiling a small kernel.
         from cudalink.formats import dwarf
@@ -157,7 +157,7 @@ class _LaterSteps(NamedTuple):
         if described is None or described.fields is None:
             return {}
 
-        def convert(layouts: Layouts) -> dict[_Parameter, CppType]:
+        def convert(layouts: Layouts) -> dict[_StructParameter, CppType]:
             types = {}
             for parameter, field in zip(parameters, described.fields or (), strict=False):
                 kind = layouts.convert_struct(field.type, parameter.spelling, f"(({_ROOT} *)0)->{field.name}")
@@ -225,17 +225,17 @@ class _LaterSteps(NamedTuple):
             return None
 
 
-def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> Iterator[_Parameter]:
+def _parameters(place: int, function: bytes, signature: bytes, measured: bytes) -> Iterator[_StructParameter]:
     """Yield the parameters of a kernel that may be structs or point to structs."""
     measurements = dict(enumerate(_measurements_in(measured)))
     for position, found in enumerate(names.parameters_of_signature(os.fsdecode(signature)) or ()):
         is_no_struct = position in measurements and not measurements[position].size
         if found.passed_as and not is_no_struct and cpp_types.may_involve_struct(found.passed_as):
             cpp = b"__cudalink_parameter<%d, %s>::__type" % (position, function)
-            yield _Parameter(place, position, found.passed_as, measurements.get(position, TypeMeasurement()), cpp)
+            yield _StructParameter(place, position, found.passed_as, measurements.get(position, TypeMeasurement()), cpp)
 
 
-def _without_members(parameter: _Parameter) -> CppType:
+def _without_members(parameter: _StructParameter) -> CppType:
     """Return a parameter's type as the first step found it. A struct that was not measured has the size 0."""
     spelling, measurement = parameter.spelling, parameter.measurement
     struct = Struct(spelling, measurement.size, () if measurement.is_empty else None, alignment=measurement.alignment)
