@@ -25,9 +25,10 @@ from cudalink.typing import CompilerBackendType, PCHStatusType
 COMPILATION_FAILED = 6
 
 
-@dataclass(frozen=True, eq=False)
+# A frozen dataclass takes four times as long to make, and every cache hit makes a Job.
+@dataclass(eq=False, slots=True)
 class Job:
-    """The work for one call of a native library.
+    """The work for one call of a native library. Never change a Job: `dataclasses.replace` makes a changed copy.
 
     Attributes:
         backend: The library.
@@ -61,7 +62,7 @@ class Job:
     flags: tuple[OptionFlag, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "flags", tuple(self.backend.flags(self)))
+        self.flags = tuple(self.backend.flags(self))
 
     @property
     def arguments(self) -> list[str]:

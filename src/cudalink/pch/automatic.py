@@ -6,7 +6,7 @@ The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks
     if choice.has_pch:
         with choice.trying_pch():
             return choice.finish(...)    # the retry loop, with choice.run_once for each attempt
-    return choice.finish(...)            # the retry loop, with a plain compile of choice.plain_job for each attempt
+    return choice.finish(...)            # the retry loop, with choice.plain_run for each attempt
 
 The compile that has to make a PCH would be slower than a plain compile. So where the machine has a core and memory to
 spare, it gets a `_BackgroundChoice`: the result comes from a plain compile, while a worker makes the PCH beside it.
@@ -34,6 +34,7 @@ from cudalink.backends.nvrtc_tracing import can_be_traced
 from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.errors import CompileError, CUDAError, InputError
 from cudalink.files import TemporaryFolder, read_or_empty
+from cudalink.nvcc.fallbacks import RunOnce
 from cudalink.pch import LightIncludes, PchUnusable, store, worker
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.serve import HEAP_BYTES
@@ -263,10 +264,16 @@ class PchChoice:
     def run_once(self, job: Job, options: RunOptions) -> Result:
         """Run one attempt through the PCH. Call this only inside `trying_pch`."""
         assert self._session is not None
-        attempt = functools.partial(self._session.compile, self.plain_job(job))
+        attempt = functools.partial(self._session.compile, self._job_for_nvrtc(job))
         return self._runner.call_with_worker(attempt, options.timeout)
 
-    def plain_job(self, job: Job) -> Job:
+    def plain_run(self, run_once: RunOnce) -> RunOnce:
+        """Return how to run an attempt with no PCH, given the runner's usual way of running a job."""
+        if not self._is_asked_for:
+            return run_once
+        return lambda job, options: run_once(self._job_for_nvrtc(job), options)
+
+    def _job_for_nvrtc(self, job: Job) -> Job:
         """Return the job as NVRTC gets it. cudalink carries out ``pch=True`` itself, so NVRTC must not see that."""
         return _without_pch_options(job) if self._is_asked_for else job
 

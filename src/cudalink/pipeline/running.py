@@ -109,7 +109,7 @@ class LocalRunner:
         if finished is None:
             # A compile that fails through a PCH is judged by a plain compile. That compile starts from the first
             # attempt again, because the later attempts were reactions to errors that the PCH may have caused.
-            finished = _run_attempts(first, lambda job, options: self.run_once(choice.plain_job(job), options))
+            finished = _run_attempts(first, choice.plain_run(self.run_once))
         return finished._replace(result=choice.finish(finished.result))
 
     def run_once(self, job: Job, options: RunOptions) -> Result:

@@ -123,7 +123,8 @@ def compile_request(
             f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "
             "Compile to 'ltoir' and link that, or leave the option unset."
         )
-    inputs = inputs._replace(arch=arch_for_target(target, inputs.arch, inputs.settings))
+    if inputs.arch.virtual:
+        inputs = inputs._replace(arch=arch_for_target(target, inputs.arch, inputs.settings))
     return CompileRequest(inputs, target, read_expressions(expressions), driver)
 
 
@@ -140,13 +141,14 @@ def _plan_nvvm(request: CompileRequest, toolchain: Toolchain) -> Plan:
 
 def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
     """Return the plan for NVRTC. The toolkit's header folders are added only if the source may include a header."""
-    (main, *headers), settings, arch, reads_headers, toolkit_dirs, fixed_dirs = request.inputs
+    sources, settings, arch, reads_headers, toolkit_dirs, fixed_dirs = request.inputs
+    main = sources[0]
     name = main.name
     debug_source = None
     if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
         # The file is named by its content, so that a cached binary names the same file as a new binary.
         debug_source = DebugSource(os.path.join(folder, f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"), main.data)
-        main = _as_if_read_from(debug_source.path, main, reads_headers=reads_headers)
+        sources = (_as_if_read_from(debug_source.path, main, reads_headers=reads_headers), *sources[1:])
     wants_toolkit = reads_headers and "use_bundled_headers" not in settings.fields
     job = Job(
         backend=_compiler_for(settings),
@@ -154,7 +156,7 @@ def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
         target=request.target,
         arch=arch,
         settings=settings,
-        sources=(main, *headers),
+        sources=sources,
         lto=request.target == "ltoir",
         name_expressions=tuple(map(as_bytes, request.expressions)),
         reads_headers=reads_headers,
@@ -305,7 +307,7 @@ def read_companions(kind: str, settings: Settings, headers: Mapping[str, str | b
 
 def read_expressions(given: Any) -> tuple[str | bytes, ...]:
     """Check a user's name expressions, and return them without duplicates. A lone string counts as a list of one."""
-    if given is None:
+    if given is None or (isinstance(given, tuple) and not given):
         return ()
     if isinstance(given, (str, bytes)) or not hasattr(given, "__iter__"):
         given = [given]
