@@ -119,13 +119,14 @@ def compare(title, work, rounds, *, warm_up=True, calls=1):
     TABLE.add({"Work": title, **time_cells(measured), "Ratio": ratio_cell(measured), "Peak MiB": memory_cell(measured)})
 
 
-def process(job, *, cache=None, cores=None, edit=False, with_exit=True, variables=None):
+def process(job, *, cache=None, cores=None, edit=False, with_exit=True, variables=None, parent="."):
     """Return a function that takes a library's name, and runs a job of jobs.py with that library in a new process.
 
     `cache` is None, "warm" or "cold". When cold, the PCH folder and the driver's own cache start empty too, but stay
     on. With `edit`, the kernel has a different body in each run. Without `with_exit`, the timing ends at the result.
+    The caches are in a new folder inside `parent`.
     """
-    root = tempfile.mkdtemp(dir=".")
+    root = tempfile.mkdtemp(dir=parent)
     runs = collections.defaultdict(itertools.count)
 
     def work(name):
@@ -162,11 +163,13 @@ def first_edit(job, *, with_exit=True):
     def work(name):
         # Each round starts with an empty cache, and fills it with a run that is not timed.
         start = time.perf_counter()
-        run = process(job, cache="warm", edit=True, with_exit=with_exit)
-        run(name)
-        untimed = time.perf_counter() - start
-        done = run(name)
-        return done._replace(finished=(done.finished or time.perf_counter()) - untimed)
+        # The folder is removed at once, because each round's PCH takes 300 MB.
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            run = process(job, cache="warm", edit=True, with_exit=with_exit, parent=folder)
+            run(name)
+            untimed = time.perf_counter() - start
+            done = run(name)
+            return done._replace(finished=(done.finished or time.perf_counter()) - untimed)
 
     return work
 

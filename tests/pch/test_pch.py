@@ -466,10 +466,12 @@ class TestInTheBackground:
 
     @pytest.fixture(autouse=True)
     def limits(self, tmp_path, monkeypatch):
-        """Pretend to have four cores, and return the folder of the container's limits, which is empty."""
+        """Pretend to have four idle cores, and return the empty folder of the container's limits and the load."""
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
         monkeypatch.setattr(automatic, "_MEMORY_FOR_TWO_COMPILES", 1 << 20)
         monkeypatch.setattr(automatic, "_CGROUP", str(tmp_path / "cgroup"))
+        monkeypatch.setattr(os, "cpu_count", lambda: 4)
+        monkeypatch.setattr(automatic, "_LOAD_FILE", str(tmp_path / "cgroup/loadavg"))
         return tmp_path / "cgroup"
 
     @pytest.fixture
@@ -500,7 +502,7 @@ class TestInTheBackground:
             import threading
             from unittest import mock
             from cudalink.pch import automatic, session
-            automatic._can_run_two_compiles = lambda: True
+            automatic._can_run_two_compiles = automatic._has_idle_core = lambda: True
             compile_prefix = session._compile_prefix
             def compile_after_exit(*arguments):
                 threading.main_thread().join()
@@ -552,12 +554,14 @@ class TestInTheBackground:
             ({"cpu.max": "150000 100000"}, False),
             ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, True),
             ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, False),
+            ({"loadavg": "9.00 9.00 9.00 3/80 11206"}, True),
+            ({"loadavg": "0.00 0.00 0.00 4/80 11206"}, False),
             ({"memory.max": "1000"}, False),
             ({"memory/memory.limit_in_bytes": "1000"}, False),
         ],
         ids=str,
     )
-    def test_the_limits_of_a_container_are_respected(self, miss, limits, files, is_in_background):
+    def test_the_load_and_the_limits_of_a_container_are_respected(self, miss, limits, files, is_in_background):
         for name, text in files.items():
             (limits / name).parent.mkdir(parents=True, exist_ok=True)
             (limits / name).write_text(f"{text}\n")

@@ -20,6 +20,7 @@ import contextlib
 import functools
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -53,6 +54,7 @@ _ADDRESSES_VARY = "this system refuses to fix the addresses of a process (addres
 _PCH_OPTIONS = ("pch", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch")
 # A container's limits are in this folder.
 _CGROUP = "/sys/fs/cgroup"
+_LOAD_FILE = "/proc/loadavg"
 # A compile of CUB takes about 400 MiB. With less memory than this, two compiles are not run at once.
 _MEMORY_FOR_TWO_COMPILES = 4 << 30
 
@@ -200,7 +202,9 @@ class PchRunner:
         # Only a worker can be stopped at a timeout.
         if not self._may_use_background or options.timeout is not None or options.shared_opening:
             return False
-        return not place.store.has_records(key_of(job, place.cut)) and _can_run_two_compiles()
+        if place.store.has_records(key_of(job, place.cut)):
+            return False
+        return _can_run_two_compiles() and _has_idle_core()
 
     def _temporary_store(self, parent: str | None) -> PchStore:
         """Return this runner's store inside the folder `parent`, or inside the temporary directory for None."""
@@ -376,6 +380,13 @@ def _can_run_two_compiles() -> bool:
     physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory_limits = [physical_memory, *_read_limits("memory.max", "memory/memory.limit_in_bytes")]
     return min(memory_limits) >= _MEMORY_FOR_TWO_COMPILES
+
+
+def _has_idle_core() -> bool:
+    """Return whether the machine has an idle core now. Without one, two compiles at once only slow each other down."""
+    # In "0.20 0.18 0.12 1/80 11206", the 1 is the number of threads that are running or ready to, this one included.
+    running = re.search(rb"(\d+)/", read_or_empty(_LOAD_FILE))
+    return running is None or int(running[1]) < (os.cpu_count() or 1)
 
 
 def _read_limits(*files: str) -> list[int]:
