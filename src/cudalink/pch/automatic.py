@@ -3,10 +3,13 @@
 The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks it for a `PchChoice` for each compile::
 
     choice = runner.choose(job, options)
+    result = None
     if choice.has_pch:
         with choice.trying_pch():
-            return choice.finish(...)    # the retry loop, with choice.run_once for each attempt
-    return choice.finish(...)            # the retry loop, with choice.plain_run for each attempt
+            result = ...    # the retry loop, with choice.run_once for each attempt
+    if result is None:
+        result = ...        # the retry loop, with choice.plain_run for each attempt
+    return choice.finish(result)
 
 The compile that has to make a PCH would be slower than a plain compile. So where the machine has a core and memory to
 spare, it gets a `_BackgroundChoice`: the result comes from a plain compile, while a worker makes the PCH beside it.
@@ -261,8 +264,10 @@ class PchChoice:
             _log_why_not(self._job, reason)
         else:
             _log.debug("'%s' %s a PCH", self._job.name, "made" if session.made else "reused")
+            return
         finally:
             session.release_lock()
+        # The result will come from a plain compile, so its log must not mention a PCH.
         session.message = ""
 
     def run_once(self, job: Job, options: RunOptions) -> Result:
