@@ -1,4 +1,8 @@
-"""CuPy's NVRTC compiles, done by cudalink."""
+"""Make CuPy compile its kernels through cudalink.
+
+CuPy calls NVRTC through its private class ``_NVRTCProgram``, which is replaced here by a class that turns CuPy's flags
+into a request. CuPy's own disk cache does not notice an edited header, so it is bypassed, and cudalink's cache is used.
+"""
 
 import functools
 import inspect
@@ -34,7 +38,8 @@ __all__ = ["counters", "install", "uninstall"]
 _KNOWN_SERIES = ("13.", "14.")
 _PATCHED = ("_NVRTCProgram", "_compile_with_cache_cuda", "_preprocess")
 _TARGETS = {"cubin": "cubin", "ptx": "ptx", "lto": "ltoir"}
-# CuPy names a source by a temporary folder that is gone by then. This one does not exist either, and stays the same.
+# CuPy names each source by a random temporary folder, which would make every cache key new. This fixed name replaces
+# that name. Its folder does not exist, so that no header is ever found in it.
 _NAME = os.path.abspath("/cupy-kernel/kernel.cu")
 # The CUB in CuPy 13 uses vector types that CUDA 13 deprecates, and headers that give warnings get no PCH.
 _NO_VECTOR_WARNINGS = "-D__NV_NO_VECTOR_DEPRECATION_DIAG"
@@ -42,30 +47,40 @@ _NO_VECTOR_WARNINGS = "-D__NV_NO_VECTOR_DEPRECATION_DIAG"
 _patch = Patch("CuPy", lambda module: module.partition(".")[0] in ("cupy", "cupyx"), ("nvrtc", "nvvm", "link"))
 
 
-class _Options(NamedTuple):
+class _CupyOptions(NamedTuple):
+    """CuPy's flags for one compile: the settings, and the toolkit's header folders that CuPy has chosen."""
+
     settings: Settings
     toolkit_dirs: tuple[str, ...]
 
 
 def install() -> bool:
-    """Route CuPy's NVRTC compiles through cudalink, and return True. Call it before the first operation.
+    """Make CuPy's NVRTC compiles go through cudalink. Call this before CuPy's first operation.
 
-    If CuPy is missing, or of a version not known here, this warns, changes nothing and returns False.
+    Returns:
+        True. If CuPy is missing, or is of a version that cudalink does not know, this warns, changes nothing and
+        returns False.
+
+    Example:
+        >>> import cudalink.integrations.cupy
+        >>> cudalink.integrations.cupy.install()  # doctest: +SKIP
+        True
     """
     return _patch.install(_swaps)
 
 
 def uninstall() -> None:
-    """Undo `install`. Kernels that are already compiled stay as they are."""
+    """Give CuPy its own classes and functions back. What has already been compiled stays as it is."""
     _patch.uninstall()
 
 
 def counters() -> dict[str, int]:
-    """How many "nvrtc" steps have come through, cache hits included. CuPy has no "nvvm" or "link" steps for us."""
+    """Return how many "nvrtc" steps cudalink has done for CuPy, cache hits included. "nvvm" and "link" stay 0."""
     return _patch.counters()
 
 
 def _swaps() -> list[Swap]:
+    """Return what to replace in CuPy. Raise `Obstacle` if this version of it cannot be patched."""
     cupy = import_module("cupy")
     if not cupy.__version__.startswith(_KNOWN_SERIES):
         raise Obstacle(f"cudalink can patch CuPy 13 and 14, and this is {cupy.__version__}")
@@ -79,7 +94,7 @@ def _swaps() -> list[Swap]:
 
 
 def _without_its_cache(compiler: Any) -> list[Swap]:
-    """CuPy's disk cache is blind to headers. It stays in use for nvcc, which does not come through here."""
+    """Return the swaps that bypass CuPy's disk cache for NVRTC. That cache stays in use for compiles with nvcc."""
     their_compile = compiler._compile_with_cache_cuda
     their_preprocess = compiler._preprocess
     signature = inspect.signature(their_compile)
@@ -92,15 +107,17 @@ def _without_its_cache(compiler: Any) -> list[Swap]:
         return their_compile(*call.args, **call.kwargs)
 
     def preprocess(source: str, options: object, arch: object, backend: str) -> object:
-        """It compiles an empty source, to have the compiler's version in the keys of that cache."""
+        """Skip CuPy's compile of an empty source, which only puts NVRTC's version into the keys of CuPy's cache."""
         return "" if backend == "nvrtc" and not source else their_preprocess(source, options, arch, backend)
 
     return [Swap(their_compile, compile_with_cache), Swap(their_preprocess, preprocess)]
 
 
 def _program_class(compiler: Any, own_headers: str) -> type:
+    """Return the replacement for ``_NVRTCProgram``. `own_headers` is the folder of the headers that CuPy ships."""
+
     class NVRTCProgram:
-        """What CuPy uses of its own class of this name."""
+        """The part of CuPy's ``_NVRTCProgram`` that CuPy itself uses."""
 
         def __init__(
             self,
@@ -144,8 +161,11 @@ def _program_class(compiler: Any, own_headers: str) -> type:
 
 
 @functools.lru_cache
-def _read_options(flags: tuple[str, ...], own_headers: str) -> _Options:
-    """CuPy puts the folder of its own headers after the user's flags, and the toolkit's folders after that."""
+def _read_options(flags: tuple[str, ...], own_headers: str) -> _CupyOptions:
+    """Read CuPy's flags.
+
+    CuPy puts the folder of its own headers after the user's flags, and the toolkit's folders after that folder.
+    """
     own_flag = f"-I{own_headers}"
     end = flags.index(own_flag) + 1 if own_flag in flags else len(flags)
     toolkit_dirs = tuple(flag.removeprefix("-I") for flag in flags[end:] if flag.startswith("-I"))
@@ -158,10 +178,11 @@ def _read_options(flags: tuple[str, ...], own_headers: str) -> _Options:
         suffixes = {flag.value.suffix for flag in given.extra if flag.field == "arch" and flag.value}
         fields["arch"] = max((fields["arch"]._replace(suffix=suffix) for suffix in suffixes), key=Arch.order)
     # NVRTC's own PCH would keep the result out of the cache, and cudalink makes one where that pays.
-    return _Options(given.without(*fields, "pch").with_fields(**fields), toolkit_dirs)
+    return _CupyOptions(given.without(*fields, "pch").with_fields(**fields), toolkit_dirs)
 
 
 def _inputs(main: Source, headers: Mapping[str, str | bytes], flags: Sequence[str], own_headers: str) -> CompileInputs:
+    """Return the inputs of a compile. CuPy's own headers are checked only once in each process."""
     settings, toolkit_dirs = _read_options(tuple(map(os.fsdecode, flags)), own_headers)
     sources = (main, *read_companions("c++", settings, headers))
     arch = driver.resolve_arch(settings.get("arch"))
@@ -169,7 +190,7 @@ def _inputs(main: Source, headers: Mapping[str, str | bytes], flags: Sequence[st
 
 
 def _caches(in_memory: bool) -> Caches:
-    """CuPy's users expect a disk cache, so they get one unless they have chosen a store, or turned caching off."""
+    """Return the default caches. CuPy's users expect a disk cache, so it is added unless they chose otherwise."""
     caches = default_caches()
     if caches.stores or in_memory or is_default_off():
         return caches
@@ -177,7 +198,10 @@ def _caches(in_memory: bool) -> Caches:
 
 
 def _build(request: CompileRequest, caches: Caches) -> Result:
-    """CuPy has to run what it compiles. So for a bundle, the architecture that is being recorded is built as well."""
+    """Build the request for this machine's GPU, which CuPy is about to use.
+
+    If a bundle is being recorded for another architecture, the request is built for that architecture as well.
+    """
     if active_spools() and os.environ.get("CUDALINK_ARCH"):
         # The program will ask for the same suffix on the recorded GPU, and cannot run there if that GPU has none.
         recorded = request.inputs.arch._replace(number=driver.resolve_arch(None).number)

@@ -1,4 +1,9 @@
-"""numba-cuda's NVRTC, libNVVM and link steps, done by cudalink."""
+"""Make numba-cuda compile and link through cudalink.
+
+numba-cuda uses cuda.core's Program and Linker, which get the stand-ins of patching.py. It calls libNVVM by itself, so
+its CompilationUnit is replaced too. It also keeps a kernel's inputs in sets, whose order would give a new cache key in
+each process, so those sets are sorted.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -41,24 +46,32 @@ _patch = Patch("numba-cuda", _is_numbas, ("nvrtc", "nvvm", "link"))
 
 
 def install() -> bool:
-    """Route numba-cuda through cudalink, and return True. Call it before the kernels are defined.
+    """Make numba-cuda compile and link through cudalink. Call this before the kernels are defined.
 
-    If numba-cuda is missing, or of a version not known here, this warns, changes nothing and returns False.
+    Returns:
+        True. If numba-cuda is missing, or is of a version that cudalink does not know, this warns, changes nothing and
+        returns False.
+
+    Example:
+        >>> import cudalink.integrations.numba
+        >>> cudalink.integrations.numba.install()  # doctest: +SKIP
+        True
     """
     return _patch.install(_swaps)
 
 
 def uninstall() -> None:
-    """Undo `install`. Kernels that are already compiled stay as they are."""
+    """Give numba-cuda its own classes and functions back. What has already been compiled stays as it is."""
     _patch.uninstall()
 
 
 def counters() -> dict[str, int]:
-    """How many "nvrtc", "nvvm" and "link" steps have come through, cache hits included."""
+    """Return how many "nvrtc", "nvvm" and "link" steps cudalink has done for numba, cache hits included."""
     return _patch.counters()
 
 
 def _swaps() -> list[Swap]:
+    """Return what to replace in numba-cuda. Raise `Obstacle` if this version of it cannot be patched."""
     version = import_module("numba_cuda").__version__
     if not version.startswith(_KNOWN_SERIES):
         raise Obstacle(f"cudalink can patch numba-cuda {_KNOWN_SERIES}x, and this is {version}")
@@ -68,7 +81,7 @@ def _swaps() -> list[Swap]:
     # These are loaded before numba asks cuda-pathfinder, which can mix CUDA 12 and 13.
     for library in ("nvrtc", "nvvm"):
         libraries.try_load(library)
-    ours = patching.make(_patch)
+    ours = patching.make_stand_ins(_patch)
     return [
         Swap(theirs["Linker"], ours.linker),
         Swap(theirs["Program"], ours.program),
@@ -83,26 +96,31 @@ def _lto_is_available() -> bool:
 
 
 class _SortedFiles(set[object]):
-    """Paths, and numba's LinkableCode objects."""
+    """A set of paths and of numba's LinkableCode objects that iterates in a fixed order."""
 
     def __iter__(self) -> Iterator[object]:
         return iter(sorted(super().__iter__(), key=_what_it_links))
 
 
 def _what_it_links(file: Any) -> str:
+    """Return a sort key for a path or a LinkableCode that is the same in every process."""
     return repr((file.name, file.data) if hasattr(file, "data") else file)
 
 
 def _in_a_fixed_order(library: Any) -> list[Swap]:
-    """numba keeps a kernel's device functions and files in sets, whose order changes from one process to the next.
+    """Return the swaps that sort the sets in which numba keeps a kernel's device functions and files.
 
-    Only those sets are sorted, so the link gets an order that it could have had anyway.
+    A set's order changes from one process to the next, and so would the cache key. Only those sets are sorted, so the
+    link gets an order that it could have had anyway.
     """
     their_modules = vars(library)["llvm_strs"]
     their_link = vars(library)["_link_all"]
 
     def texts_of(node: Any) -> list[str]:
-        """libNVVM drops an inline function that no earlier module calls, so each library stays before its own."""
+        """Return a library's module, followed by the modules of its callees.
+
+        A caller has to stay before its callees, because libNVVM drops an inline function that no earlier module calls.
+        """
         if not isinstance(node, library):
             return list(map(str, node.modules))
         callees = sorted(map(texts_of, node._linking_libraries))
@@ -129,7 +147,7 @@ class _NumbasNvvm(Nvvm):
 
 
 class _NvvmRequest(NamedTuple):
-    """numba brings its own libdevice, so the job is the same with any toolchain."""
+    """A request for numba's NVVM IR. numba brings its own libdevice, so the job is the same with any toolchain."""
 
     job: Job
 
@@ -145,15 +163,18 @@ class _NvvmRequest(NamedTuple):
 
 
 def _nvvm_job(flags: list[bytes], sources: list[Source]) -> Job:
+    """Return the job for numba's modules and flags."""
     settings = Settings.read({"extra_flags": flags}, ProgramOptions)
     lto = settings.is_on("link_time_optimization")
     target = "ltoir" if lto else "ptx"
-    # Without a flag, libNVVM takes its oldest architecture. Only messages use this one.
+    # Without a flag, libNVVM takes its oldest architecture. Only messages use this default.
     arch = settings.get("arch") or Arch(75, virtual=True)
     return Job(_NumbasNvvm(), "numba's NVVM IR", target, arch, settings, tuple(sources), lto)
 
 
 def _compilation_unit(nvvm: Any) -> type:
+    """Return the replacement for the CompilationUnit in numba's module `nvvm`."""
+
     class CompilationUnit(nvvm.CompilationUnit):  # type: ignore[misc]
         """Keeps numba's spelling of the options, and collects the modules for one cudalink job."""
 
@@ -168,7 +189,7 @@ def _compilation_unit(nvvm: Any) -> type:
             self._sources.append(Source("", "lazy", bytes(buffer)))
 
         def verify(self) -> None:
-            """The job verifies before it compiles, which a cache hit can skip."""
+            """Do nothing. The job verifies the modules before it compiles them, and a cache hit can skip both."""
 
         def get_log(self) -> str:
             return str(getattr(self, "log", ""))

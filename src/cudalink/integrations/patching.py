@@ -1,4 +1,9 @@
-"""Putting our objects in the place of another package's, and taking them out again."""
+"""Replace objects in another package's modules while the process runs, and put the originals back.
+
+`Patch` does the replacing for one integration. `make_stand_ins` gives the replacements for cuda.core's Program and
+Linker: subclasses of cudalink's classes that return cuda.core's objects, and raise errors that its exception classes
+catch.
+"""
 
 import abc
 import collections
@@ -18,11 +23,18 @@ from cudalink.plans import ServedCode
 from cudalink.program import Program as OurProgram
 from cudalink.program import recipe_of
 
-# Putting our objects in the place of another package's, and taking them out again.
+_THEIR_ERRORS = "cuda.core._utils.cuda_utils"
+_STEP_OF_LANGUAGE = {"c++": "nvrtc", "nvvm": "nvvm", "ptx": "link"}
 
 
 class Swap(NamedTuple):
-    """`ours` replaces `theirs` wherever a module has it, under any name. With `owner`, only in that class."""
+    """One replacement.
+
+    Attributes:
+        theirs: The other package's object. It is replaced in every patched module that has it, under any name.
+        ours: The object that takes its place.
+        owner: If this is a class, `theirs` is a member of that class, and is replaced only there.
+    """
 
     theirs: object
     ours: object
@@ -34,7 +46,13 @@ class Obstacle(Exception):
 
 
 class Patch:
-    """One integration. `covers` tells by a module's name whether it is patched, and `steps` are what is counted."""
+    """The state of one integration: what it has replaced, and how many steps have come through it.
+
+    Args:
+        package: The other package's name, for warnings.
+        covers: Says from a module's name whether that module is patched.
+        steps: The names of the steps that are counted.
+    """
 
     def __init__(self, package: str, covers: Callable[[str], bool], steps: tuple[str, ...]) -> None:
         self._package = package
@@ -44,12 +62,13 @@ class Patch:
         self._counts = collections.Counter(dict.fromkeys(steps, 0))
         self._served: dict[bytes, ServedCode] = {}
 
-    def install(self, plan: Callable[[], list[Swap]]) -> bool:
+    def install(self, find_swaps: Callable[[], list[Swap]]) -> bool:
+        """Apply the swaps that `find_swaps` returns, once. If it raises `Obstacle`, warn and return False."""
         with self._lock:
             if self._swaps:
                 return True
             try:
-                self._swaps = plan()
+                self._swaps = find_swaps()
             except (Obstacle, ImportError) as problem:
                 cause = f"it cannot be imported ({problem})" if isinstance(problem, ImportError) else problem
                 warn(f"{self._package} was not patched, and compiles on its own: {cause}.")
@@ -58,6 +77,7 @@ class Patch:
             return True
 
     def uninstall(self) -> None:
+        """Put the originals back, also in the modules that have imported a replacement meanwhile."""
         with self._lock:
             self._rebind([Swap(swap.ours, swap.theirs, swap.owner) for swap in self._swaps])
             self._swaps = []
@@ -103,32 +123,29 @@ class Patch:
                     names[name] = replacements[id(value)]
 
     def _namespaces(self) -> Iterator[dict[str, object]]:
+        """Yield the global names of each patched module."""
         for name, module in list(sys.modules.items()):
             if issubclass(type(module), types.ModuleType) and self._covers(name):
-                # The usual way to its names would make a lazy module load.
+                # Reading ``module.__dict__`` in the usual way would make a lazy module load.
                 yield object.__getattribute__(module, "__dict__")
 
 
-# A Program and a Linker that are cudalink's inside, and give cuda.core's objects, enumerations and exceptions.
-
-_THEIR_ERRORS = "cuda.core._utils.cuda_utils"
-_STEP_OF_LANGUAGE = {"c++": "nvrtc", "nvvm": "nvvm", "ptx": "link"}
-
-
 class StandIns(NamedTuple):
+    """The replacements for cuda.core's Program and Linker."""
+
     program: type
     linker: type
 
 
 class _AlsoTheirs(abc.ABCMeta):
-    """An object that cuda.core made before the patch is still an instance of the name that it was made by."""
+    """A metaclass with which ``isinstance`` also accepts the objects that cuda.core made before the patch."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return super().__instancecheck__(instance) or isinstance(instance, vars(cls).get("_original", ()))
 
 
 def _their_member(enumeration: str, value: object) -> Any:
-    """Releases of cuda.core from before its enumerations have plain strings."""
+    """Return the member of cuda.core's enumeration, or a plain string for a cuda.core that has no enumerations."""
     if value is None:
         return None
     return getattr(import_module("cuda.core.typing"), enumeration, str)(str(value))
@@ -136,23 +153,24 @@ def _their_member(enumeration: str, value: object) -> Any:
 
 @contextlib.contextmanager
 def _catchable(*, is_link: bool) -> Iterator[None]:
+    """Make cudalink's errors also instances of the classes that cuda.core would have raised."""
     try:
         yield
     except CUDAError as error:
         blend = catchable_as(error, f"{_THEIR_ERRORS}:{'NVRTCError' if isinstance(error, NVRTCError) else 'CUDAError'}")
-        # What our checks refuse, cuda.core leaves to nvJitLink.
+        # cuda.core has no checks of its own, so its callers expect such a fault as an error of nvJitLink.
         if is_link and isinstance(error, InputError | LinkError):
             blend = catchable_as(blend, "cuda.bindings.nvjitlink:nvJitLinkError")
         raise blend from None
 
 
 def _class_of_cuda_core(name: str) -> object:
-    """cuda.core's own class, even if an integration has replaced it."""
+    """Return cuda.core's own class, even if an integration has replaced it."""
     current = getattr(import_module("cuda.core"), name)
     return getattr(current, "_original", current)
 
 
-def make(patch: Patch) -> StandIns:
+def make_stand_ins(patch: Patch) -> StandIns:
     """Return the classes that replace cuda.core's Program and Linker. They count their steps in `patch`."""
 
     class Program(OurProgram, metaclass=_AlsoTheirs):

@@ -14,7 +14,6 @@ from cudalink import files, formats, object_code
 from cudalink.arch import Arch, Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.cpp import lexer
 from cudalink.errors import CompileError, InputError, InputTypeError, NVRTCError, warn
 from cudalink.formats import text
 from cudalink.formats.cubin import MARK_OF_TILE_CODE
@@ -187,6 +186,8 @@ def _as_if_read_from(path: str, source: Source, *, reads_headers: bool) -> Sourc
     """Return the source, changed so that its debug information names the file at `path`."""
     if not reads_headers:
         return source._replace(name=path)
+    from cudalink.cpp import lexer
+
     # A new name would move the search for quoted includes away from the working directory.
     return source._replace(data=lexer.line_directive(text.encode(path)) + source.data)
 
