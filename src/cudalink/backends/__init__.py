@@ -7,6 +7,7 @@ The files, in reading order:
 
 - base.py: the `Backend` interface, and `Job`, `Result` and `NativeFailure`.
 - nvrtc.py: NVRTC, which compiles C++.
+- nvrtc_calls.py: the calls of NVRTC's C functions, which the worker of a precompiled header uses too.
 - nvrtc_tracing.py: making NVRTC list the headers that it reads, or only preprocess.
 - tile.py: Tile C++, which is NVRTC followed by the assembler tileiras.
 - nvvm.py: libNVVM, which compiles NVVM IR.
