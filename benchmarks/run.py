@@ -203,17 +203,23 @@ def start_up():
 
 def running():
     """Time cache hits and small builds in a process that is already running."""
-    caches = {name: jobs.open_cache(name, tempfile.mkdtemp(dir=".")) for name in LIBRARIES}
+    on_disk = {name: jobs.open_cache(name, tempfile.mkdtemp(dir=".")) for name in LIBRARIES}
+    in_memory = {name: jobs.library(f"{name}.utils").InMemoryProgramCache() for name in LIBRARIES}
     modules = {name: jobs.library(name) for name in LIBRARIES}
 
-    def hit(name):
+    def hit(caches, name):
         module = modules[name]
         program = module.Program(jobs.SMALL[1], "c++", module.ProgramOptions(arch=jobs.ARCH))
         return bytes(program.compile("cubin", cache=caches[name]).code), None
 
-    compare("Running process: one disk hit, timed 100 at a time", hit, 101, calls=100)
-    compare("The same, alternating the libraries at every hit", hit, 2001)
+    compare("Running process: one memory hit, timed 100 at a time", functools.partial(hit, in_memory), 101, calls=100)
+    compare("Running process: one disk hit, timed 100 at a time", functools.partial(hit, on_disk), 101, calls=100)
+    compare("The same, alternating the libraries at every hit", functools.partial(hit, on_disk), 2001)
     compare("Running process, no cache: the small job", lambda name: (bytes(jobs.small(name).code), None), 101)
+
+    # cuda.core does not cache a kernel that reads headers, so this row has no peer.
+    measured = measure("CUB", {"cudalink": lambda: (jobs.cub("cudalink", on_disk["cudalink"]).code, None)}, 101)
+    TABLE.add({"Work": "Running process: a repeated disk hit of a CUB kernel", **time_cells(measured)})
 
 
 def links():

@@ -188,7 +188,7 @@ class TestBundles:
 
     def test_with_no_bundle_an_error_does_not_speak_of_one(self, mocker):
         code = build(KERNEL)
-        mocker.patch("cudalink.backends.nvfatbin.pack", side_effect=ToolchainError("It is not installed."))
+        mocker.patch("cudalink.backends.nvfatbin.NvFatbin.run", side_effect=ToolchainError("It is not installed."))
         with pytest.raises(ToolchainError, match="^It is not installed"):
             make_fatbin(code)
 
