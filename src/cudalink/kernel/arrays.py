@@ -33,36 +33,42 @@ _NAMED_KINDS = {
 _MAJOR_VERSION = 1
 
 
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device", ctypes.c_int32),
-        ("rank", ctypes.c_int32),
-        ("kind", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
+@functools.cache
+def _dlpack_api() -> tuple[Any, Any, Any, Any]:
+    """Return the two structures of dlpack.h, and the functions that give a capsule's name and its pointer.
+
+    They are defined at the first use, because that takes time at start-up and most programs never need them.
+    """
+
+    class DLTensor(ctypes.Structure):
+        _fields_ = (
+            ("data", ctypes.c_uint64),
+            ("device_type", ctypes.c_int32),
+            ("device", ctypes.c_int32),
+            ("rank", ctypes.c_int32),
+            ("kind", ctypes.c_uint8),
+            ("bits", ctypes.c_uint8),
+            ("lanes", ctypes.c_uint16),
+            ("shape", ctypes.POINTER(ctypes.c_int64)),
+            ("strides", ctypes.POINTER(ctypes.c_int64)),
+            ("byte_offset", ctypes.c_uint64),
+        )
+
+    class DLManagedTensorVersioned(ctypes.Structure):
+        _fields_ = (
+            ("major", ctypes.c_uint32),
+            ("minor", ctypes.c_uint32),
+            ("manager", ctypes.c_void_p),
+            ("deleter", ctypes.c_void_p),
+            ("flags", ctypes.c_uint64),
+            ("tensor", DLTensor),
+        )
+
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
-    )
-
-
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+    return DLTensor, DLManagedTensorVersioned, name_of, pointer_in
 
 
 class Exported(NamedTuple):
@@ -80,11 +86,12 @@ class Exported(NamedTuple):
 def export(array: Any, stream: int | None) -> Exported:
     """Ask an array's package to export the array, and to make it ready on this stream or on the default stream."""
     capsule = _capsule_of(array, stream or _LEGACY_STREAM)
-    name = _name_of(capsule)
+    plain_struct, versioned_struct, name_of, pointer_in = _dlpack_api()
+    name = name_of(capsule)
     if name == b"dltensor":
-        tensor, flags = _Tensor.from_address(_pointer_in(capsule, name)), 0
+        tensor, flags = plain_struct.from_address(pointer_in(capsule, name)), 0
     else:
-        versioned = _Versioned.from_address(_pointer_in(capsule, b"dltensor_versioned"))
+        versioned = versioned_struct.from_address(pointer_in(capsule, b"dltensor_versioned"))
         if versioned.major != _MAJOR_VERSION:
             raise Refused(
                 f"exports version {versioned.major}.{versioned.minor} of DLPack, and cudalink reads version "
@@ -113,7 +120,7 @@ def _capsule_of(array: Any, stream: int) -> object:
         return array.__dlpack__(stream=stream)
 
 
-def _dlpack_element_of(tensor: _Tensor) -> str:
+def _dlpack_element_of(tensor: Any) -> str:
     if tensor.kind in _NAMED_KINDS:
         return _NAMED_KINDS[tensor.kind]
     if tensor.kind in _DLPACK_KINDS:

@@ -26,7 +26,7 @@ from cudalink.kernel.compilations import Compilation, Compilations, GroupMember,
 from cudalink.kernel.errors import Refused, WrongCall, explain
 from cudalink.kernel.loading import Module
 from cudalink.kernel.signature import Description, describe, find_symbol
-from cudalink.kernel.variables import bytes_of, check_value, must_be_written
+from cudalink.kernel.variables import bytes_of, check_size, must_be_written, read_value
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline.caches import Caches
 from cudalink.program import Program, recipe_of
@@ -93,13 +93,17 @@ class Builds:
     def write(self, name: str, value: object) -> None:
         """Set every copy of a variable on the current device."""
         with _explaining("Writing", name):
-            if self.can_check_without_gpu():
-                # Only the errors matter here. The build for the device has its own variable, which is checked below.
-                check_value(value, self._find_variable(name, self.first.module))
+            # A wrong name or value is reported before a missing GPU is.
+            first_variable = self._find_variable(name, self.first.module) if self.can_check_without_gpu() else None
+            source = read_value(value)
+            if first_variable is not None:
+                check_size(source, first_variable)
             with contexts.Entered() as device:
                 module = self._on_device(device).module
+                # The device may run another build, in which the variable has another size.
                 variable = self._find_variable(name, module)
-                self._variables.write(module, variable, bytes_of(check_value(value, variable)), device)
+                check_size(source, variable)
+                self._variables.write(module, variable, bytes_of(source), device)
 
     def read(self, name: str) -> bytes:
         """Return the bytes of a variable on the current device."""

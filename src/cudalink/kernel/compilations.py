@@ -62,7 +62,9 @@ class KernelCompiler:
     """
 
     def __init__(self, recipe: Recipe, caches: Caches) -> None:
-        self._recipe = recipe
+        # The shared state refers to this compiler. Keeping that state would make a reference cycle, which would keep
+        # the code in memory after the Program is closed and its Kernels are deleted.
+        self._recipe = recipe._replace(shared_by_kernels={})
         self._caches = caches
         self.texts = recipe.cpp_texts()
         self.is_for_any_gpu = "arch" not in recipe.settings.fields

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import pathlib
-import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -56,7 +54,7 @@ class Launcher:
         shapes.check_switches(call.cooperative, call.pdl)
         user_stream, stream_device = (None, None) if call.stream is None else contexts.read_stream(call.stream)
         arguments = self._signature.bind(call.arguments, user_stream)
-        self._check_without_gpu(arguments, grid, blocks)
+        checked_entry = self._check_without_gpu(arguments, grid, blocks)
         if 0 in grid:
             if all(array.size for array in arguments.arrays.values()):
                 raise WrongCall(f"grid is {grid}, so nothing would run, although no array is empty. Round it up")
@@ -77,15 +75,19 @@ class Launcher:
                 if arrays_device not in (None, launch_device):
                     raise WrongCall(f"stream is on GPU {launch_device}, and the arrays are on GPU {arrays_device}")
                 function = self._function_on(launch_device)
+                if function.entry is not checked_entry:
+                    shapes.check_blocks(function.entry, blocks)
+                    shapes.check_grid(function.entry, grid, blocks)
                 configuration = function.configure(blocks, call.cooperative, call.pdl)
-                shapes.check_grid(function.entry, grid, blocks)
                 function.launch(arguments.data, grid, configuration, stream)
             for other in others:
                 contexts.wait(other, stream)
         if len(all_streams) == 1 and not context_of_call.has_switched and not context_of_stream.has_switched:
             self._prepare(call, arguments, function)
 
-    def _check_without_gpu(self, arguments: Arguments, grid: shapes.Dimensions, blocks: shapes.Blocks) -> None:
+    def _check_without_gpu(
+        self, arguments: Arguments, grid: shapes.Dimensions, blocks: shapes.Blocks
+    ) -> EntryPoint | None:
         """Make the checks that need no driver, so that a machine with no GPU can test its calls."""
         self._signature.device_of({path: array.device for path, array in arguments.arrays.items()})
         try:
@@ -95,6 +97,8 @@ class Launcher:
             # A GPU may get another build, with other limits. That build is checked just before the launch.
             if self._builds.can_check_without_gpu():
                 raise
+            return None
+        return self._builds.first.entry
 
     def _function_on(self, device: int) -> Function:
         """Load the kernel in the current context, which is on `device`, and set the variables that were written."""
@@ -122,6 +126,10 @@ class Launcher:
 
 def disassemble(cubin: Cubin, entry: EntryPoint | None = None) -> str:
     """One kernel, or else all the code. Where the cubin has line numbers, they are shown."""
+    # A launch needs neither of these modules, and both are slow to import.
+    import pathlib
+    import subprocess
+
     program = toolkit.find_program("nvdisasm")
     if program is None:
         raise ToolchainError(

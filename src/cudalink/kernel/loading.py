@@ -270,7 +270,6 @@ class Function:
 
     def configure(self, blocks: shapes.Blocks, cooperative: object, pdl: object) -> Configuration:
         """Check that the kernel can have these blocks, opt in to what they need, and pack them with the attributes."""
-        shapes.check_blocks(self.entry, blocks)
         self._opt_in(blocks)
         packed = []
         if cooperative or (cooperative is None and self.entry.syncs_grid):

@@ -413,6 +413,7 @@ def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, by
     grid, block, shared_memory, cluster, cooperative, pdl = keywords
     blocks = shapes.read_blocks(block, shared_memory, cluster)
     shapes.check_switches(cooperative, pdl)
+    shapes.check_blocks(function.entry, blocks)
     configuration = function.configure(blocks, cooperative, pdl)
     if grid:
         shapes.check_grid(function.entry, grid, blocks)

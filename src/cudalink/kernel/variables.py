@@ -224,7 +224,7 @@ def _bytes_after_all_work(address: int, size: int) -> bytes:
     return bytes(data)
 
 
-def check_value(value: object, variable: CubinVariable) -> bytes | DeviceArray:
+def read_value(value: object) -> bytes | DeviceArray:
     """Return a value as bytes or as an array on a GPU, or raise `Refused`. A cubin has no types to check against."""
     try:
         data = host_bytes(value)
@@ -238,10 +238,14 @@ def check_value(value: object, variable: CubinVariable) -> bytes | DeviceArray:
         )
     if isinstance(source, DeviceArray) and not is_contiguous(source.shape, source.strides, source.element_size):
         raise Refused("is not C-contiguous. Pass a contiguous copy")
+    return source
+
+
+def check_size(source: bytes | DeviceArray, variable: CubinVariable) -> None:
+    """Raise `Refused` unless a value has the variable's size. A cubin has no types to check against."""
     size = len(source) if isinstance(source, bytes) else source.size
     if size != variable.size:
         raise Refused(f"has {size} bytes, and the variable has {variable.size}. Check its type and its length")
-    return source
 
 
 def bytes_of(source: bytes | DeviceArray) -> bytes:
