@@ -151,7 +151,7 @@ def test_a_long_name_leaves_every_parameter_checked():
     ],
 )  # fmt: skip
 def test_names_are_shown_only_where_they_are_certain(text, expected):
-    assert signature.find([text.encode()], "k", 2) == expected
+    assert signature._find_parameter_names([text.encode()], "k", 2) == expected
 
 
 def test_types_survive_the_cache_a_bundle_and_a_pickle():

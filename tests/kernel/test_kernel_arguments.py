@@ -18,7 +18,7 @@ from support import HAS_GPU, NVRTC, build, needs, needs_no_driver, program, pyth
 
 from cudalink import InputError, Kernel, ObjectCode, ToolchainError, strided
 from cudalink.kernel import contexts, numerics
-from cudalink.kernel.errors import Refused
+from cudalink.kernel.errors import UnusableValue
 
 ADDRESS = 1 << 40
 HEADERS = {
@@ -121,7 +121,7 @@ def test_every_half_rounds_to_the_8_bit_float_that_ml_dtypes_gives(element):
         elif math.isfinite(expected) or value == float(expected):
             assert encode(value) == expected.tobytes(), value
         else:
-            with pytest.raises(Refused, match="too large"):
+            with pytest.raises(UnusableValue, match="too large"):
                 encode(value)
 
 
@@ -130,7 +130,7 @@ def test_the_8_bit_float_that_holds_powers_of_two():
     for value in (2.0**-126, 0.3, 1, 1.4, 1.5, 3, 2.0**127, math.nan):
         assert encode(value) == ml_dtypes.float8_e8m0fnu(value).tobytes(), value
     for value, message in ((0, "must be positive"), (-1, "must be positive"), (2.0**128, "too large")):
-        with pytest.raises(Refused, match=message):
+        with pytest.raises(UnusableValue, match=message):
             encode(value)
 
 

@@ -512,7 +512,7 @@ class TestOnAGpu:
     @pytest.mark.parametrize("primary_comes", ["first", "second", "after the destruction"])
     def test_destroying_a_green_context_does_not_bring_an_old_write_back(self, source, primary_comes):
         count = Kernel(source, "count")
-        contexts.start()
+        contexts.start_driver()
         with contexts.pushed(contexts.primary_context(0)):
             if primary_comes == "first":
                 assert self.number(count, "calls") == 0

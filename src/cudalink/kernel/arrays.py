@@ -1,7 +1,15 @@
-"""Read the arrays of other packages.
+"""Read the arrays of other packages: their address, their elements, their layout, their device and their stream.
+
+`read_array` turns any such array into a `DeviceArray`. It tries three ways, in this order:
+
+1. The arrays of PyTorch, CuPy, numba and cuda.core are read directly. Each has a `KnownClass`.
+2. The CUDA array interface, which is the attribute ``__cuda_array_interface__``.
+3. DLPack, which is how JAX's arrays are read.
 
 cudalink never imports those packages, because a caller who has such an array has already imported its package.
 """
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
@@ -11,128 +19,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from cudalink.kernel.errors import UNREADABLE, Refused
+from cudalink.kernel.errors import READ_ERRORS, UnusableValue
 
-# Read an array through the DLPack protocol. The structures are defined in dlpack.h.
-
-CUDA, CUDA_MANAGED = 2, 13
-_LEGACY_STREAM = 1
-_READ_ONLY, _IS_COPY = 1, 2
-_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMED_KINDS = {
-    6: "bool",
-    7: "float8_e3m4",
-    8: "float8_e4m3",
-    9: "float8_e4m3b11fnuz",
-    10: "float8_e4m3fn",
-    11: "float8_e4m3fnuz",
-    12: "float8_e5m2",
-    13: "float8_e5m2fnuz",
-    14: "float8_e8m0fnu",
-}
-_MAJOR_VERSION = 1
-
-
-@functools.cache
-def _dlpack_api() -> tuple[Any, Any, Any, Any]:
-    """Return the two structures of dlpack.h, and the functions that give a capsule's name and its pointer.
-
-    They are defined at the first use, because that takes time at start-up and most programs never need them.
-    """
-
-    class DLTensor(ctypes.Structure):
-        _fields_ = (
-            ("data", ctypes.c_uint64),
-            ("device_type", ctypes.c_int32),
-            ("device", ctypes.c_int32),
-            ("rank", ctypes.c_int32),
-            ("kind", ctypes.c_uint8),
-            ("bits", ctypes.c_uint8),
-            ("lanes", ctypes.c_uint16),
-            ("shape", ctypes.POINTER(ctypes.c_int64)),
-            ("strides", ctypes.POINTER(ctypes.c_int64)),
-            ("byte_offset", ctypes.c_uint64),
-        )
-
-    class DLManagedTensorVersioned(ctypes.Structure):
-        _fields_ = (
-            ("major", ctypes.c_uint32),
-            ("minor", ctypes.c_uint32),
-            ("manager", ctypes.c_void_p),
-            ("deleter", ctypes.c_void_p),
-            ("flags", ctypes.c_uint64),
-            ("tensor", DLTensor),
-        )
-
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    return DLTensor, DLManagedTensorVersioned, name_of, pointer_in
-
-
-class Exported(NamedTuple):
-    """An exported array. `strides` are in bytes. The `capsule` is not consumed, so it frees the export when it dies."""
-
-    address: int
-    element: str
-    element_size: int
-    shape: list[int]
-    strides: list[int] | None
-    is_read_only: bool
-    capsule: object
-
-
-def export(array: Any, stream: int | None) -> Exported:
-    """Ask an array's package to export the array, and to make it ready on this stream or on the default stream."""
-    capsule = _capsule_of(array, stream or _LEGACY_STREAM)
-    plain_struct, versioned_struct, name_of, pointer_in = _dlpack_api()
-    name = name_of(capsule)
-    if name == b"dltensor":
-        tensor, flags = plain_struct.from_address(pointer_in(capsule, name)), 0
-    else:
-        versioned = versioned_struct.from_address(pointer_in(capsule, b"dltensor_versioned"))
-        if versioned.major != _MAJOR_VERSION:
-            raise Refused(
-                f"exports version {versioned.major}.{versioned.minor} of DLPack, and cudalink reads version "
-                f"{_MAJOR_VERSION}. Upgrade cudalink, or pass the array's address as an int"
-            )
-        tensor, flags = versioned.tensor, versioned.flags
-    if flags & _IS_COPY:
-        raise Refused("exports a copy of itself, which would be freed while the kernel runs")
-    element_size = (tensor.bits * tensor.lanes + 7) // 8
-    return Exported(
-        address=tensor.data + tensor.byte_offset,
-        element=_dlpack_element_of(tensor),
-        element_size=element_size,
-        shape=tensor.shape[: tensor.rank],
-        strides=[stride * element_size for stride in tensor.strides[: tensor.rank]] if tensor.strides else None,
-        is_read_only=bool(flags & _READ_ONLY),
-        capsule=capsule,
-    )
-
-
-def _capsule_of(array: Any, stream: int) -> object:
-    try:
-        return array.__dlpack__(stream=stream, max_version=(_MAJOR_VERSION, 1))
-    except TypeError:
-        # This is how the protocol detects a producer that is older than version 1.
-        return array.__dlpack__(stream=stream)
-
-
-def _dlpack_element_of(tensor: Any) -> str:
-    if tensor.kind in _NAMED_KINDS:
-        return _NAMED_KINDS[tensor.kind]
-    if tensor.kind in _DLPACK_KINDS:
-        return f"{_DLPACK_KINDS[tensor.kind]}{tensor.bits}"
-    return f"DLPack's type {tensor.kind} of {tensor.bits} bits"
-
-
-# Read the arrays of other packages.
-
-_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
-# NumPy has no code for bfloat16 or 8-bit floats, and the packages that add them use these codes.
-_OTHER_TYPES = {"|b1": "bool", "<V2": "bfloat16", "<E2": "bfloat16", "<f1": "float8_e5m2"}
 # The `element` of an array of structs. Their size is in `element_size`.
 RECORDS = "records"
 _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there first"
@@ -141,9 +29,19 @@ _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there fir
 class strided:
     """Mark an array that need not be contiguous, for a kernel that takes the strides as other arguments.
 
-    The kernel gets the address of the array's first element. All other checks of the array still apply.
+    A pointer has no strides, so a `Kernel` normally refuses a view that is not C-contiguous, such as a transposed
+    array. With this mark, the kernel gets the address of the view's first element. All other checks of the array still
+    apply. The mark also works for a pointer in a struct. Accessors, spans and mdspans do not need it.
 
-        rope(cudalink.strided(q), q.stride(0), grid=tokens, block=128)
+    Args:
+        array: An array on a GPU. Pass its strides yourself: PyTorch counts them in elements, and CuPy and numba count
+            them in bytes.
+
+    Example:
+        >>> source = "__global__ void clear(float *x, long long stride) { x[threadIdx.x * stride] = 0; }"
+        >>> clear = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "clear")
+        >>> column = torch.ones(32, 8, device="cuda")[:, 0]  # doctest: +SKIP
+        >>> clear(strided(column), column.stride(0), grid=1, block=32)  # doctest: +SKIP
     """
 
     __slots__ = ("array",)
@@ -155,66 +53,13 @@ class strided:
         return f"strided({self.array!r})"
 
 
-def unmarked(value: object) -> object:
+def unwrap_strided(value: object) -> object:
     """Return the array inside a `strided`, and any other value as it is."""
     return value.array if isinstance(value, strided) else value
 
 
-class Framework(NamedTuple):
-    """A package whose work on arrays goes on its current stream for each device.
-
-    `has_started` checks whether the package can be asked for that stream. `stream_getter` takes a device, and returns
-    a function that gives the handle of that device's current stream.
-    """
-
-    has_started: Callable[[], bool]
-    stream_getter: Callable[[int], Callable[[], int]]
-
-
-class DeviceArray(NamedTuple):
-    """An array on a GPU, from any package. `size`, `element_size` and `strides` are in bytes.
-
-    An `element` of None suits every pointer. A `device` of None has to be found by asking the driver. `shape` and
-    `strides` are filled in only for a caller that takes any strides. An array with no `framework` may have a `stream`
-    of its own. A DLPack `capsule` has to live until the launch is made.
-    """
-
-    address: int
-    size: int
-    element: str | None
-    element_size: int
-    shape: Sequence[int] = ()
-    strides: Sequence[int] = ()
-    device: int | None = None
-    framework: Framework | None = None
-    stream: int | None = None
-    is_read_only: bool = False
-    capsule: object = None
-
-
-class KnownClass(NamedTuple):
-    """How to read the arrays of a class that cudalink knows by name.
-
-    `read` takes an array, and whether any strides are allowed. The other fields are Python expressions in which `{x}`
-    stands for the array. prepared.py uses them to recognise an array that is like an array that passed the checks,
-    so together they must cover everything that `read` looks at:
-
-    - `address` is the array's address, and `elements` decides which pointers take the array.
-    - `layout` gives its shape and strides, and `device` its device. With no `device`, the driver is asked.
-    - `is_contiguous` and the `traits` are everything else. A trait may refer to `{address}` and `{elements}`.
-    """
-
-    read: Callable[[Any, bool], DeviceArray]
-    address: str
-    elements: str | None
-    layout: str
-    device: str | None
-    is_contiguous: str | None = None
-    traits: tuple[str, ...] = ()
-
-
 def read_array(value: object, stream: int | None, *, any_strides: bool = False) -> DeviceArray | None:
-    """Return the array that `value` is, or None if it is not an array. Raise `Refused` if no kernel can use it.
+    """Return the array that `value` is, or None if it is not an array. Raise `UnusableValue` if no kernel can use it.
 
     `stream` is the stream that the launch will go on, if that is known.
     """
@@ -238,44 +83,72 @@ def read_array(value: object, stream: int | None, *, any_strides: bool = False) 
     return array
 
 
-def is_numpy_scalar(value: object) -> bool:
-    """Detect a value such as numpy.float32(2). From NumPy 2.6 it has the DLPack methods, like an array."""
-    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
+class DeviceArray(NamedTuple):
+    """An array on a GPU, from any package.
 
-
-def stream_for_dlpack(values: Sequence[object]) -> int | None:
-    """Return the stream on which the DLPack arrays among these values have to be ready, if there are such arrays.
-
-    That is the current stream of the first value that belongs to a framework, because the launch will go there.
+    Attributes:
+        address: The address of the first element.
+        size: The bytes of all the elements.
+        element: NumPy's name for the type of the elements, or RECORDS. None is plain memory, which suits every pointer.
+        element_size: The bytes of one element.
+        shape: The length of each axis. It may be left empty unless the array was read with `any_strides`.
+        strides: The stride of each axis in bytes. It may be left empty, like `shape`.
+        device: The number of the GPU, or None if the driver has to be asked.
+        framework: The package whose current stream the array is used on, if there is such a package.
+        stream: The array's own stream. Only an array with no `framework` can have it.
+        is_read_only: Whether only a pointer to const may take the array.
+        capsule: The DLPack export, which has to stay alive until the launch is made.
     """
-    values = list(map(unmarked, values))
-    if not any(hasattr(value, "__dlpack__") and not known_class_of(value) for value in values):
-        return None
-    for value in filter(known_class_of, values):
-        with contextlib.suppress(Refused, *UNREADABLE):
-            array = read_array(value, None, any_strides=True)
-            if array and array.framework and array.device is not None:
-                return array.framework.stream_getter(array.device)()
-    return None
+
+    address: int
+    size: int
+    element: str | None
+    element_size: int
+    shape: Sequence[int] = ()
+    strides: Sequence[int] = ()
+    device: int | None = None
+    framework: Framework | None = None
+    stream: int | None = None
+    is_read_only: bool = False
+    capsule: object = None
 
 
-def is_contiguous(shape: Sequence[int], strides: Sequence[int], element_size: int) -> bool:
-    """Check for C order with no gaps. An axis of length 1 never uses its stride, and an empty array uses no stride."""
-    if 0 in shape:
-        return True
-    expected = _contiguous_strides(shape, element_size)
-    return all(length == 1 or stride == wanted for length, stride, wanted in zip(shape, strides, expected, strict=True))
+class Framework(NamedTuple):
+    """A package that queues its work on a current stream for each device. PyTorch and CuPy are the two frameworks.
+
+    Attributes:
+        has_started: Returns whether the package can be asked for its current stream.
+        stream_getter: Takes a device, and returns a function that gives the handle of that device's current stream.
+    """
+
+    has_started: Callable[[], bool]
+    stream_getter: Callable[[int], Callable[[], int]]
 
 
-def _contiguous_strides(shape: Sequence[int], element_size: int) -> list[int]:
-    return [element_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+class KnownClass(NamedTuple):
+    """How to read the arrays of a class that cudalink knows by name.
 
+    All fields but `read` are Python expressions in which `{x}` stands for the array. prepared.py uses the expressions
+    to recognise an array that is like an array that passed the checks, so together they must cover everything that
+    `read` looks at.
 
-def _not_contiguous(copy: str) -> Refused:
-    return Refused(
-        f"is a view that is not C-contiguous, and a pointer has no strides. Pass {copy}, or if the kernel takes the "
-        "strides as other arguments, pass cudalink.strided(view)"
-    )
+    Attributes:
+        read: Takes an array and whether any strides are allowed, and returns the `DeviceArray`.
+        address: The array's address.
+        elements: A value that decides which pointers take the array, such as its dtype.
+        layout: The array's shape and strides.
+        device: The array's device. If this is None, the driver is asked.
+        is_contiguous: Whether the array is C-contiguous.
+        traits: Everything else that `read` looks at. A trait may refer to `{address}` and `{elements}`.
+    """
+
+    read: Callable[[Any, bool], DeviceArray]
+    address: str
+    elements: str | None
+    layout: str
+    device: str | None
+    is_contiguous: str | None = None
+    traits: tuple[str, ...] = ()
 
 
 def known_class_of(value: object) -> KnownClass | None:
@@ -297,6 +170,58 @@ def _names_of(cls: type) -> list[str]:
     return [f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in cls.__mro__]
 
 
+def is_numpy_scalar(value: object) -> bool:
+    """Detect a value such as numpy.float32(2). From NumPy 2.6 it has the DLPack methods, like an array."""
+    return "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].generic)
+
+
+def stream_for_dlpack(values: Sequence[object]) -> int | None:
+    """Return the stream on which the DLPack arrays among these values have to be ready, if there are such arrays.
+
+    That is the current stream of the first value that belongs to a framework, because the launch will go there.
+    """
+    values = list(map(unwrap_strided, values))
+    if not any(hasattr(value, "__dlpack__") and not known_class_of(value) for value in values):
+        return None
+    for value in filter(known_class_of, values):
+        with contextlib.suppress(UnusableValue, *READ_ERRORS):
+            array = read_array(value, None, any_strides=True)
+            if array and array.framework and array.device is not None:
+                return array.framework.stream_getter(array.device)()
+    return None
+
+
+def is_contiguous(shape: Sequence[int], strides: Sequence[int], element_size: int) -> bool:
+    """Check for C order with no gaps. An axis of length 1 never uses its stride, and an empty array uses no stride."""
+    if 0 in shape:
+        return True
+    expected = _contiguous_strides(shape, element_size)
+    return all(length == 1 or stride == wanted for length, stride, wanted in zip(shape, strides, expected, strict=True))
+
+
+def _contiguous_strides(shape: Sequence[int], element_size: int) -> list[int]:
+    return [element_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _checked_strides(
+    shape: Sequence[int], strides: Sequence[int] | None, element_size: int, any_strides: bool
+) -> Sequence[int]:
+    """Return an array's strides. In both protocols, an array that gives no strides is contiguous."""
+    if strides is None:
+        return _contiguous_strides(shape, element_size) if any_strides else ()
+    if not any_strides and not is_contiguous(shape, strides, element_size):
+        raise _not_contiguous("a contiguous copy")
+    return strides
+
+
+def _not_contiguous(copy: str) -> UnusableValue:
+    """Return the error for an array that is not contiguous. `copy` says how its package makes a contiguous copy."""
+    return UnusableValue(
+        f"is a view that is not C-contiguous, and a pointer has no strides. Pass {copy}, or if the kernel takes the "
+        "strides as other arguments, pass cudalink.strided(view)"
+    )
+
+
 # PyTorch
 
 
@@ -307,14 +232,16 @@ _has_no_memory = eval("lambda x, address: " + _TENSOR_HAS_NO_MEMORY.format(x="x"
 
 def _read_tensor(tensor: Any, any_strides: bool) -> DeviceArray:
     if not tensor.is_cuda:
-        raise Refused(f"is on the device '{tensor.device}', and must be on a GPU. Move it there with .cuda()")
+        raise UnusableValue(f"is on the device '{tensor.device}', and must be on a GPU. Move it there with .cuda()")
     address = tensor.data_ptr()
     if _has_no_memory(tensor, address):
-        raise Refused("is a tensor with no memory of its own: its storage has been freed, or it wraps other tensors")
+        raise UnusableValue(
+            "is a tensor with no memory of its own: its storage has been freed, or it wraps other tensors"
+        )
     if not any_strides and not tensor.is_contiguous():
         raise _not_contiguous("its .contiguous()")
     if tensor.is_conj() or tensor.is_neg():
-        raise Refused("is a view whose memory has other signs. Pass its .resolve_conj().resolve_neg()")
+        raise UnusableValue("is a view whose memory has other signs. Pass its .resolve_conj().resolve_neg()")
     element, element_size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
     shape, strides = (), []
     if any_strides:
@@ -393,7 +320,7 @@ _NUMBA_ARRAY = KnownClass(
 
 def _read_buffer(buffer: Any, any_strides: bool) -> DeviceArray:
     if not buffer.is_device_accessible:
-        raise Refused(_ON_THE_HOST)
+        raise UnusableValue(_ON_THE_HOST)
     return DeviceArray(int(buffer.handle), buffer.size, element=None, element_size=1, shape=[buffer.size], strides=[1])
 
 
@@ -413,16 +340,22 @@ _KNOWN_CLASSES = {
 }
 
 
-# The two protocols
+# The CUDA array interface
+
+
+_INTERFACE_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+# NumPy has no code for bfloat16 or 8-bit floats, and the packages that add them use these codes.
+_INTERFACE_OTHER_TYPES = {"|b1": "bool", "<V2": "bfloat16", "<E2": "bfloat16", "<f1": "float8_e5m2"}
 
 
 def _read_interface(value: object, interface: Any, any_strides: bool) -> DeviceArray:
+    """Read an array from its ``__cuda_array_interface__``, which is the dict `interface`."""
     address, is_read_only = interface["data"]
     type_code = interface["typestr"]
     element_size = int(type_code[2:].partition("[")[0])
     shape = tuple(interface["shape"])
     if interface.get("mask") is not None:
-        raise Refused("has a mask, which the kernel would not see. Pass its data and its mask as two arguments")
+        raise UnusableValue("has a mask, which the kernel would not see. Pass its data and its mask as two arguments")
     return DeviceArray(
         int(address or 0),
         element_size * math.prod(shape),
@@ -436,25 +369,50 @@ def _read_interface(value: object, interface: Any, any_strides: bool) -> DeviceA
 
 
 def _element_of(type_code: str, dtype: object) -> str:
-    """Return NumPy's name for the elements. Only an array's `dtype` can tell most 8-bit floats apart."""
+    """Return NumPy's name for the elements. Most 8-bit floats can be distinguished only by the array's `dtype`."""
     order, kind, size = type_code[0], type_code[1], type_code[2:]
     if size == "1" and (name := getattr(dtype, "name", "")).startswith("float8"):
         return name
-    if type_code in _OTHER_TYPES:
-        return _OTHER_TYPES[type_code]
+    if type_code in _INTERFACE_OTHER_TYPES:
+        return _INTERFACE_OTHER_TYPES[type_code]
     if kind == "V":
         return RECORDS
-    if kind in _KINDS and order != ">":
-        return f"{_KINDS[kind]}{8 * int(size)}"
+    if kind in _INTERFACE_KINDS and order != ">":
+        return f"{_INTERFACE_KINDS[kind]}{8 * int(size)}"
     return f"'{type_code}'"
 
 
+# DLPack
+
+
+# These constants are from dlpack.h. The first two are kinds of device.
+_DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
+_LEGACY_STREAM = 1
+# The flags of a versioned export.
+_READ_ONLY, _IS_COPY = 1, 2
+# The codes of DLDataTypeCode. The names in the first table still need their number of bits.
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_NAMED_KINDS = {
+    6: "bool",
+    7: "float8_e3m4",
+    8: "float8_e4m3",
+    9: "float8_e4m3b11fnuz",
+    10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
+_DLPACK_MAJOR = 1
+
+
 def _read_dlpack(value: Any, stream: int | None, any_strides: bool) -> DeviceArray:
+    """Read an array through DLPack, and have its package make the array ready on `stream`."""
 
     device_type, device = value.__dlpack_device__()
-    if device_type not in (CUDA, CUDA_MANAGED):
-        raise Refused(_ON_THE_HOST)
-    exported = export(value, stream)
+    if device_type not in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED):
+        raise UnusableValue(_ON_THE_HOST)
+    exported = _export_dlpack(value, stream)
     return DeviceArray(
         exported.address,
         exported.element_size * math.prod(exported.shape),
@@ -462,19 +420,108 @@ def _read_dlpack(value: Any, stream: int | None, any_strides: bool) -> DeviceArr
         exported.element_size,
         exported.shape,
         _checked_strides(exported.shape, exported.strides, exported.element_size, any_strides),
-        device=int(device) if device_type == CUDA else None,
+        device=int(device) if device_type == _DLPACK_CUDA else None,
         stream=stream or 0,
         is_read_only=exported.is_read_only,
         capsule=exported.capsule,
     )
 
 
-def _checked_strides(
-    shape: Sequence[int], strides: Sequence[int] | None, element_size: int, any_strides: bool
-) -> Sequence[int]:
-    """Return an array's strides. In both protocols, an array that gives no strides is contiguous."""
-    if strides is None:
-        return _contiguous_strides(shape, element_size) if any_strides else ()
-    if not any_strides and not is_contiguous(shape, strides, element_size):
-        raise _not_contiguous("a contiguous copy")
-    return strides
+class _DLPackExport(NamedTuple):
+    """What a DLPack capsule says about an array. The fields mean the same as in `DeviceArray`.
+
+    `strides` is None if the export has no strides. The `capsule` is not consumed, so deleting it frees the export.
+    """
+
+    address: int
+    element: str
+    element_size: int
+    shape: list[int]
+    strides: list[int] | None
+    is_read_only: bool
+    capsule: object
+
+
+def _export_dlpack(array: Any, stream: int | None) -> _DLPackExport:
+    """Ask an array's package to export the array, and to make it ready on this stream or on the default stream."""
+    capsule = _capsule_of(array, stream or _LEGACY_STREAM)
+    plain_struct, versioned_struct, name_of, pointer_in = _dlpack_api()
+    name = name_of(capsule)
+    if name == b"dltensor":
+        tensor, flags = plain_struct.from_address(pointer_in(capsule, name)), 0
+    else:
+        versioned = versioned_struct.from_address(pointer_in(capsule, b"dltensor_versioned"))
+        if versioned.major != _DLPACK_MAJOR:
+            raise UnusableValue(
+                f"exports version {versioned.major}.{versioned.minor} of DLPack, and cudalink reads version "
+                f"{_DLPACK_MAJOR}. Upgrade cudalink, or pass the array's address as an int"
+            )
+        tensor, flags = versioned.tensor, versioned.flags
+    if flags & _IS_COPY:
+        raise UnusableValue("exports a copy of itself, which would be freed while the kernel runs")
+    element_size = (tensor.bits * tensor.lanes + 7) // 8
+    return _DLPackExport(
+        address=tensor.data + tensor.byte_offset,
+        element=_dlpack_element_of(tensor),
+        element_size=element_size,
+        shape=tensor.shape[: tensor.rank],
+        strides=[stride * element_size for stride in tensor.strides[: tensor.rank]] if tensor.strides else None,
+        is_read_only=bool(flags & _READ_ONLY),
+        capsule=capsule,
+    )
+
+
+def _capsule_of(array: Any, stream: int) -> object:
+    """Return the array's DLPack capsule, in the versioned format if its package has that format."""
+    try:
+        return array.__dlpack__(stream=stream, max_version=(_DLPACK_MAJOR, 1))
+    except TypeError:
+        # This is how the protocol detects a producer that is older than version 1.
+        return array.__dlpack__(stream=stream)
+
+
+def _dlpack_element_of(tensor: Any) -> str:
+    """Return NumPy's name for the elements of a DLTensor, or a description if NumPy has no name for them."""
+    if tensor.kind in _DLPACK_NAMED_KINDS:
+        return _DLPACK_NAMED_KINDS[tensor.kind]
+    if tensor.kind in _DLPACK_KINDS:
+        return f"{_DLPACK_KINDS[tensor.kind]}{tensor.bits}"
+    return f"DLPack's type {tensor.kind} of {tensor.bits} bits"
+
+
+@functools.cache
+def _dlpack_api() -> tuple[Any, Any, Any, Any]:
+    """Return the two structures of dlpack.h, and the functions that give a capsule's name and its pointer.
+
+    They are defined at the first use, because that takes time at start-up and most programs never need them.
+    """
+
+    class DLTensor(ctypes.Structure):
+        _fields_ = (
+            ("data", ctypes.c_uint64),
+            ("device_type", ctypes.c_int32),
+            ("device", ctypes.c_int32),
+            ("rank", ctypes.c_int32),
+            ("kind", ctypes.c_uint8),
+            ("bits", ctypes.c_uint8),
+            ("lanes", ctypes.c_uint16),
+            ("shape", ctypes.POINTER(ctypes.c_int64)),
+            ("strides", ctypes.POINTER(ctypes.c_int64)),
+            ("byte_offset", ctypes.c_uint64),
+        )
+
+    class DLManagedTensorVersioned(ctypes.Structure):
+        _fields_ = (
+            ("major", ctypes.c_uint32),
+            ("minor", ctypes.c_uint32),
+            ("manager", ctypes.c_void_p),
+            ("deleter", ctypes.c_void_p),
+            ("flags", ctypes.c_uint64),
+            ("tensor", DLTensor),
+        )
+
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return DLTensor, DLManagedTensorVersioned, name_of, pointer_in

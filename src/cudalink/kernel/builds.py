@@ -1,13 +1,18 @@
 """The machine code of one Kernel for each kind of GPU, and the Kernel's access to its variables.
 
+A Kernel is made before anyone knows which GPU will run it, and a machine may have several kinds of GPU. So a Kernel has
+a *first build*, which is made at once, and gets further builds as GPUs need them.
+
 These are the classes between a Kernel and the driver:
 
-- `Builds` belongs to one Kernel. It has a `KernelBuild` for each GPU, which says where the kernel is in a `Module`.
-- A `KernelCompiler` (compiler.py) belongs to one Kernel of a Program, and compiles that Program.
+- `KernelBuilds` belongs to one Kernel. It has a `KernelBuild` for each GPU, which says where the kernel is in a
+  `Module`.
+- A `KernelCompiler` (compilations.py) belongs to one Kernel of a Program, and compiles that Program.
 - A `Compilation` (compilations.py) is the result of one compile. Several Kernels can run in it. A Program or an
   ObjectCode keeps its `Compilations`, so that a later Kernel finds them.
-- A `Loader` (loading.py) belongs to one Compilation. It turns that code into a `Module`, a finished cubin.
-- A `KernelGroup` (groups.py) has the Kernels that are meant to share variables, and the values written to those.
+- A `Loader` (loading.py) belongs to one Compilation. It turns that code into a `Module`, which is a finished cubin.
+- A `KernelGroup` (compilations.py) has the Kernels that are meant to share variables. Its `SharedVariables`
+  (variables.py) has the values that were written to those variables.
 """
 
 import contextlib
@@ -23,10 +28,10 @@ from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel import contexts
 from cudalink.kernel.compilations import Compilation, Compilations, GroupMember, KernelCompiler
-from cudalink.kernel.errors import Refused, WrongCall, explain
+from cudalink.kernel.errors import UnusableValue, WrongCall, explain_driver_error
 from cudalink.kernel.loading import Module
-from cudalink.kernel.signature import Description, describe, find_symbol
-from cudalink.kernel.variables import bytes_of, check_size, must_be_written, read_value
+from cudalink.kernel.signature import ParameterList, describe_parameters, find_symbol
+from cudalink.kernel.variables import bytes_of, check_size, read_value, variables_to_write_first
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline.caches import Caches
 from cudalink.program import Program, recipe_of
@@ -34,19 +39,27 @@ from cudalink.toolchain import driver
 
 
 class KernelBuild(NamedTuple):
-    """A kernel in the machine code for one kind of GPU. The user must write the `unfilled` variables first."""
+    """A kernel in the machine code for one kind of GPU.
+
+    Attributes:
+        module: The cubin that contains the kernel.
+        entry: The kernel's symbol, resources and limits in that cubin.
+        description: The kernel's parameters.
+        unfilled: The variables that only skipped host code fills. The user must write them before a launch.
+    """
 
     module: Module
     entry: EntryPoint
-    description: Description
+    description: ParameterList
     unfilled: list[CubinVariable]
 
 
-class Builds:
+class KernelBuilds:
     """The builds of one kernel for each kind of GPU, and their variables.
 
-    `first` is made at once, with no GPU, and gives the Kernel's parameters and resources. The other builds are made at
-    the first use of a GPU that needs them. `code` is the code of the first build, which a pickle of the Kernel holds.
+    Attributes:
+        first: The build that is made at once, with no GPU. It gives the Kernel's parameters and resources.
+        code: The code of the first build, which a pickle of the Kernel holds.
     """
 
     def __init__(self, code: Program | ObjectCode, name: str, caches: Caches) -> None:
@@ -98,7 +111,7 @@ class Builds:
             source = read_value(value)
             if first_variable is not None:
                 check_size(source, first_variable)
-            with contexts.Entered() as device:
+            with contexts.EnteredContext() as device:
                 module = self._on_device(device).module
                 # The device may run another build, in which the variable has another size.
                 variable = self._find_variable(name, module)
@@ -111,7 +124,7 @@ class Builds:
             if self.can_check_without_gpu():
                 # This raises for a wrong name before a missing GPU does.
                 self._find_variable(name, self.first.module)
-            with contexts.Entered() as device:
+            with contexts.EnteredContext() as device:
                 module = self._on_device(device).module
                 return self._variables.read(module, self._find_variable(name, module), device)
 
@@ -120,6 +133,7 @@ class Builds:
         return self.has_one_build or driver.current_device() is None
 
     def _find_variable(self, name: str, module: Module) -> CubinVariable:
+        """Return the module's variable that the user calls `name`, or raise InputError."""
         if not isinstance(name, str):
             raise InputTypeError(f"A variable's name must be a str, not {type(name).__name__}.")
         return module.variables[find_symbol(self.code, name, module.variables, "variable")]
@@ -128,8 +142,8 @@ class Builds:
         """Return the build of the kernel with this symbol in a compilation's module. `own_code` has its signature."""
         entry = module.entry_points[symbol]
         texts = self._compiler.texts if self._compiler else []
-        unfilled = must_be_written(symbol, module, compilation.loader.source.facts.unfilled)
-        return KernelBuild(module, entry, describe(own_code, self._name, entry, texts), unfilled)
+        unfilled = variables_to_write_first(symbol, module, compilation.loader.source.facts.unfilled)
+        return KernelBuild(module, entry, describe_parameters(own_code, self._name, entry, texts), unfilled)
 
     def _on_device(self, device: int) -> KernelBuild:
         """Return the build that a device runs. Raise if it does not take the same arguments as the first build."""
@@ -149,7 +163,7 @@ class Builds:
         """Return the build for a device, or None if the code for that device lacks the kernel."""
         loader = self._compilation.loader
         gpu = driver.arch_of(device)
-        if self._compiler and self._compiler.is_for_any_gpu and not loader.serves(gpu):
+        if self._compiler and self._compiler.is_for_any_gpu and not loader.can_run_on(gpu):
             return self._compile_again(self._compiler, device, gpu)
         module = loader.module_to_run(device, self._caches)
         if module is self.first.module:
@@ -159,7 +173,10 @@ class Builds:
         return self._build_in(self._compilation, module, self.first.entry.symbol, self.code)
 
     def _compile_again(self, first_compiler: KernelCompiler, device: int, gpu: Arch) -> KernelBuild | None:
-        """Compile for another kind of GPU. The kernels that share a module in the first build also share one there."""
+        """Compile the Program for another kind of GPU. Return None if the result lacks the kernel.
+
+        Kernels that share a module in the first build also share a module on that GPU.
+        """
         if changed := first_compiler.manifest.first_change():
             raise InputError(
                 f"{self._name} has to be built again for GPU {device}, an {gpu}, but '{changed}' has changed since "
@@ -191,9 +208,9 @@ def _explaining(action: str, name: str) -> Iterator[None]:
     """Turn the failures of writing or reading a variable into errors that name the variable."""
     try:
         yield
-    except Refused as refused:
+    except UnusableValue as refused:
         raise InputError(f"The value for '{name}' {refused}.") from refused.__cause__
     except WrongCall as wrong:
         raise InputError(f"{action} '{name}' failed. {wrong}.") from None
     except DriverError as error:
-        raise explain(error, f"{action} '{name}'") from None
+        raise explain_driver_error(error, f"{action} '{name}'") from None

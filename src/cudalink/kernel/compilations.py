@@ -1,9 +1,16 @@
-"""Choosing the code that each Kernel of a Program or an ObjectCode runs in.
+"""Compile a Program for a Kernel, and choose the code that the Kernel runs in.
 
-Each Kernel of a Program takes a compile, whose result has that kernel and every kernel that is not a template. The
-kernel's own compile gives its signature. The kernel runs in the earliest compile that contains it, so that Kernels
-share variables. So all the plain kernels of a Program run in one module, unless a plain kernel has to join an instance
-of a template with which it shares a variable.
+Each Kernel of a Program takes a compile (`KernelCompiler`), whose result has that kernel and every *plain* kernel,
+which is a kernel that is not a template. Each result has its own copy of the source's ``__device__`` variables, but
+users expect all the kernels of one source to share those variables.
+
+So a kernel's own compile only gives its signature, and the kernel runs in the earliest compile that contains it
+(`Compilations`). All the plain kernels of a Program then run in one module, unless a plain kernel has to join an
+instance of a template with which it shares a variable. If no compile contains two kernels that share a variable,
+`KernelGroup` refuses the second kernel.
+
+A symbol can differ between two compiles of one source, so kernels and variables are matched by their *stable names*,
+which `formats.variables.stable_name` gives.
 """
 
 from __future__ import annotations
@@ -15,7 +22,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from cudalink import object_code
 from cudalink.arch import Arch
@@ -24,10 +31,10 @@ from cudalink.backends.base import RunOptions
 from cudalink.cpp.manifest import HEADERS_NOT_LISTED, Manifest
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, InputError, NVRTCError, ToolchainError, warn
 from cudalink.formats import names
-from cudalink.formats.variables import CubinVariable, stable_name
+from cudalink.formats.variables import CubinVariable, VariableUses, read_variable_uses, stable_name
 from cudalink.kernel.loading import Loader, Module
 from cudalink.kernel.signature import find_symbol
-from cudalink.kernel.variables import SharedVariables, listed
+from cudalink.kernel.variables import SharedVariables, list_variables
 from cudalink.linker import INSTALLED
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline import build
@@ -36,20 +43,120 @@ from cudalink.plans import Built
 from cudalink.plans.compile import CompileInputs, compile_request
 from cudalink.program import Program, Recipe, finish_compile, note_pch_status, recipe_of
 
-if TYPE_CHECKING:
-    from cudalink.formats.variables import VariableUses
-
-
-# Compiling a Program for one kernel, so that the result has the kernel and its signature.
-
+# NVRTC's errors for a source that launches kernels or calls the device runtime, and so needs relocatable code.
 _NEEDS_DEVICE_RUNTIME = r"device-side kernel launch|requires separate compilation|Unresolved extern function '_*cuda"
-# NVRTC reports a fault in a name expression as one in this file.
+# NVRTC reports an error in a name expression as an error in a file of this name.
 _NAME_MAP = "__nv_name_map"
-_IN_FULL = "Name a __global__ function, with its namespaces."
+_DEFAULT_ADVICE = "Name a __global__ function, with its namespaces."
+# The advice for a kernel's name that C++ refuses, by a word in NVRTC's error.
 _ADVICE = {
     "overloaded": "Ask for an overload by its symbol, or by a cast such as '(void (*)(int))scale'.",
     "template": "A template needs all its arguments, as in 'scale<float>'.",
 }
+
+# Libraries and the compiler add hundreds of constants to a cubin. A user's variable may have such a name too, so
+# these variables count only if the PTX shows a store to them.
+_LIBRARY_PREFIXES = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__")
+# These are the tables of the maths functions and the texts of asserts, which are never worth a compile to PTX.
+_COMPILER_PREFIXES = ("__cudart", "__unnamed", "__const")
+
+_creation_lock = threading.Lock()
+
+
+class Compilations:
+    """The compilations that the Kernels of one Program or ObjectCode run in, from the earliest to the latest."""
+
+    def __init__(self) -> None:
+        self._by_bytes: dict[bytes, Compilation] = {}
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def of(owner: Program | ObjectCode) -> Compilations:
+        """Return the compilations of a Program or an ObjectCode."""
+        if isinstance(owner, Program):
+            return cast(Compilations, recipe_of(owner).shared_by_kernels.setdefault("compilations", Compilations()))
+        with _creation_lock:
+            if owner._compilations is None:
+                owner._compilations = Compilations()
+            return owner._compilations
+
+    def add_object_code(self, code: ObjectCode, name: str) -> Compilation:
+        """Return the compilation for the present bytes of an ObjectCode, whose file may have been replaced."""
+        return self._by_bytes.get(code.code) or self._by_bytes.setdefault(code.code, Compilation(code, name))
+
+    def add_kernel(self, compiler: KernelCompiler, name: str, caches: Caches) -> tuple[Compilation, ObjectCode]:
+        """Compile for a new Kernel, and return the compilation that the Kernel is to run in.
+
+        Also return that compilation's code, with the kernel's symbol and signature in its `symbol_mapping`.
+        Raise if the Kernel would have its own copy of a variable that an earlier Kernel also uses.
+        """
+        code = compiler.compile(name)
+        own = self._by_bytes.get(code.code) or Compilation(code, name, compiler.manifest)
+        kernel = stable_name(find_symbol(code, name, own.loader.module_to_inspect(caches).entry_points, "kernel"))
+        with self._lock:
+            choices = list(self._containing_kernel(kernel, own, caches))
+            if not choices:
+                choices = [own]
+                # After a header has been edited there are no such compilations, and the Kernel starts a new group.
+                if related := self._with_same_headers(own.manifest):
+                    own.group = related[-1].group
+            for chosen in choices:
+                module = chosen.loader.module_to_inspect(caches)
+                symbol = module.kernels_by_stable_name[kernel]
+                try:
+                    chosen.group.add(GroupMember(name, module, symbol, functools.partial(compiler.compile_ptx, name)))
+                    break
+                except InputError:
+                    # The kernel shares a variable with a kernel in another compilation, which may contain both.
+                    if chosen is choices[-1]:
+                        raise
+            self._by_bytes[chosen.code.code] = chosen
+        if chosen.code.code == code.code:
+            return chosen, code
+        return chosen, object_code.changed(chosen.code, names={**code.symbol_mapping, name: os.fsencode(symbol)})
+
+    def _with_same_headers(self, manifest: Manifest) -> list[Compilation]:
+        """Return the compilations that are not known to have read another version of a header in the manifest."""
+        return [
+            earlier
+            for earlier in self._by_bytes.values()
+            if earlier.manifest == manifest or not earlier.manifest.contradicts(manifest)
+        ]
+
+    def _containing_kernel(self, kernel: str, own: Compilation, caches: Caches) -> Iterator[Compilation]:
+        """Yield the earlier compilations that have the kernel with this stable name, and that read the same headers.
+
+        A compilation with the same bytes as the kernel's `own` comes first.
+        """
+        if same := self._by_bytes.get(own.code.code):
+            yield same
+        for earlier in self._with_same_headers(own.manifest):
+            # Without both lists of headers, an edit between the two compiles cannot be ruled out.
+            if earlier is same or HEADERS_NOT_LISTED in (own.manifest, earlier.manifest):
+                continue
+            if kernel in earlier.loader.module_to_inspect(caches).kernels_by_stable_name:
+                yield earlier
+
+
+class Compilation:
+    """The result of one compile, or the bytes of one ObjectCode. Several Kernels can run in it.
+
+    Attributes:
+        code: The compiled code.
+        name: The name of the kernel that the compile was made for.
+        manifest: The headers that the compile read.
+        loader: Turns the code into a module for each kind of GPU.
+        for_other_gpus: The result of the same compile for each other kind of GPU on which a launch has needed it.
+        group: The Kernels with which the Kernels of this compilation are meant to share variables.
+    """
+
+    def __init__(self, code: ObjectCode, name: str, manifest: Manifest = HEADERS_NOT_LISTED) -> None:
+        self.code = code
+        self.name = name
+        self.manifest = manifest
+        self.loader = Loader(*object_code.read_sources([code]))
+        self.for_other_gpus: dict[Arch, Compilation] = {}
+        self.group = KernelGroup()
 
 
 class KernelCompiler:
@@ -112,6 +219,7 @@ class KernelCompiler:
         return None
 
     def _compile_relocatable(self, name: str) -> ObjectCode:
+        """Compile as relocatable code. Later compiles, also for other GPUs, keep that option."""
         self._recipe = self._recipe.with_settings(self._recipe.settings.with_fields(relocatable_device_code=True))
         return self.compile(name)
 
@@ -129,9 +237,9 @@ class KernelCompiler:
         """
         if self._recipe.language != "c++" or name.startswith("_Z"):
             return self._build()
-        expressions = (
-            [name] if self._recipe.settings.get("std") == "c++03" else [name, nvrtc.signature_expression_for(name)]
-        )
+        expressions = [name]
+        if self._recipe.settings.get("std") != "c++03":
+            expressions.append(nvrtc.signature_expression_for(name))
         try:
             return self._build(expressions)
         except NVRTCError as error:
@@ -140,13 +248,16 @@ class KernelCompiler:
                 raise
             problem = errors[0].message
         except ToolchainError:
-            if code := self._recorded_plainly(name):
+            if code := self._find_without_expressions(name):
                 return code
             raise
-        return self._compile_plainly(name, problem)
+        return self._compile_without_expressions(name, problem)
 
-    def _recorded_plainly(self, name: str) -> ObjectCode | None:
-        """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters."""
+    def _find_without_expressions(self, name: str) -> ObjectCode | None:
+        """Return a bundle's build that has no name expressions, if the kernel's symbol spells its parameters.
+
+        This is for a machine that cannot compile. Return None if there is no such build.
+        """
         with contextlib.suppress(ToolchainError):
             code = self._build()
             symbols = names.symbols_named(name, code.info.kernels or (), {})
@@ -154,8 +265,11 @@ class KernelCompiler:
                 return code
         return None
 
-    def _compile_plainly(self, name: str, problem: str) -> ObjectCode:
-        """Compile for a name that C++ refuses. Warn if exactly one kernel has the name, and otherwise raise."""
+    def _compile_without_expressions(self, name: str, problem: str) -> ObjectCode:
+        """Compile for a name that C++ refuses, such as a name that lacks its namespaces.
+
+        Warn if exactly one kernel has the name, and otherwise raise. `problem` is NVRTC's error about the name.
+        """
         code = None
         # Without its host code, a file of templates has no kernel, which is an error.
         with contextlib.suppress(CompileError):
@@ -171,17 +285,11 @@ class KernelCompiler:
         sentences = [f"'{name}' does not name a kernel of '{self._recipe.name}': {problem}."]
         if kernels:
             sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
-        sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _IN_FULL))
+        sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _DEFAULT_ADVICE))
         raise InputError(" ".join(sentences))
 
 
-# Detecting Kernels that are meant to share a variable, but would each get a copy in a module of their own.
-
-# Libraries and the compiler add hundreds of constants to a cubin. A user's variable may have such a name too, so
-# these variables count only if the PTX shows a store to them.
-_LIBRARY_PREFIXES = ("cuda::", "cub::", "thrust::", "cute::", "cutlass::", "std::", "cooperative_groups::", "__")
-# These are the tables of the maths functions and the texts of asserts, which are never worth a compile to PTX.
-_COMPILER_PREFIXES = ("__cudart", "__unnamed", "__const")
+# Detecting separate copies of a variable
 
 
 class KernelGroup:
@@ -241,12 +349,10 @@ class GroupMember:
 
         That is read from PTX. If there is no PTX, every variable that starts as zeros is assumed to be written.
         """
-        from cudalink.formats.variables import VariableUses, read_variable_uses
-
         ptx = self._compile_ptx()
         if uses := ptx and read_variable_uses(ptx, stable_name(self.symbol)):
             return uses
-        zeroed = frozenset(name for name, variable in self.candidates.items() if _awaits_a_value(variable))
+        zeroed = frozenset(name for name, variable in self.candidates.items() if _is_presumably_written(variable))
         return VariableUses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
 
 
@@ -263,26 +369,25 @@ def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -
         changing = in_both.keys() & (new.uses.written | other.uses.written)
         if names.plain_name(new.symbol) == names.plain_name(other.symbol):
             if changing and warning is None:
-                warning = _about_copies(new, other, [in_both[name] for name in changing])
+                warning = _explain_separate_copies(new, other, [in_both[name] for name in changing])
             continue
         # A variable with no initial value is presumably written somewhere, unless it is const or an empty struct.
-        changing |= {name for name, variable in in_both.items() if _awaits_a_value(variable) and variable.size > 1} - (
-            new.uses.read_only | other.uses.read_only
-        )
+        zeroed = {name for name, variable in in_both.items() if _is_presumably_written(variable) and variable.size > 1}
+        changing |= zeroed - (new.uses.read_only | other.uses.read_only)
         if changing:
-            raise InputError(_about_copies(new, other, [in_both[name] for name in changing]))
+            raise InputError(_explain_separate_copies(new, other, [in_both[name] for name in changing]))
     if warning:
         warn(warning)
 
 
-def _about_copies(new: GroupMember, other: GroupMember, variables: Collection[CubinVariable]) -> str:
+def _explain_separate_copies(new: GroupMember, other: GroupMember, variables: Collection[CubinVariable]) -> str:
     """Return the message about separate copies, with the ways to get one copy."""
     reorder = ""
     # Every compile contains the plain kernels, so they can join the compile of a template that was made first.
     if new.is_built_with(other) and not other.is_built_with(new):
         reorder = f"make the Kernel for {new.name} first if it is the only instance, or "
     return (
-        f"{other.name} and {new.name} are built apart, so each gets its own copy of {listed(variables)}, and neither "
+        f"{other.name} and {new.name} are built apart, so each gets its own copy of {list_variables(variables)}, and neither "
         f"sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly in the "
         "source. If separate copies are right, make a Program for each."
     )
@@ -294,7 +399,7 @@ def _is_library_constant(variable: CubinVariable) -> bool:
     return name.startswith(_COMPILER_PREFIXES) or (variable.size == 1 and name.startswith(_LIBRARY_PREFIXES))
 
 
-def _awaits_a_value(variable: CubinVariable) -> bool:
+def _is_presumably_written(variable: CubinVariable) -> bool:
     """Detect a variable of the user's that starts as zeros, and so is presumably written somewhere."""
     return variable.starts_as_zeros and not _outer_name(variable.symbol).startswith(_LIBRARY_PREFIXES)
 
@@ -302,98 +407,3 @@ def _awaits_a_value(variable: CubinVariable) -> bool:
 def _outer_name(symbol: str) -> str:
     """Return a variable's C++ name, or for a static in a function, the name of that function."""
     return names.plain_name(symbol.replace("_ZZ", "_Z", 1))
-
-
-# Choosing the code that each Kernel of a Program or an ObjectCode runs in.
-
-_creation_lock = threading.Lock()
-
-
-class Compilation:
-    """The result of one compile, which was made for the kernel `name`. `manifest` has the headers that it read.
-
-    `for_other_gpus` has the result of the same compile for each other kind of GPU on which a launch has needed it.
-    """
-
-    def __init__(self, code: ObjectCode, name: str, manifest: Manifest = HEADERS_NOT_LISTED) -> None:
-        self.code = code
-        self.name = name
-        self.manifest = manifest
-        self.loader = Loader(*object_code.read_sources([code]))
-        self.for_other_gpus: dict[Arch, Compilation] = {}
-        self.group = KernelGroup()
-
-
-class Compilations:
-    """The compilations that the Kernels of one Program or ObjectCode run in, from the earliest to the latest."""
-
-    def __init__(self) -> None:
-        self._by_bytes: dict[bytes, Compilation] = {}
-        self._lock = threading.Lock()
-
-    @staticmethod
-    def of(owner: Program | ObjectCode) -> Compilations:
-        """Return the compilations of a Program or an ObjectCode."""
-        if isinstance(owner, Program):
-            return cast(Compilations, recipe_of(owner).shared_by_kernels.setdefault("compilations", Compilations()))
-        with _creation_lock:
-            if owner._compilations is None:
-                owner._compilations = Compilations()
-            return owner._compilations
-
-    def add_object_code(self, code: ObjectCode, name: str) -> Compilation:
-        """Return the compilation for the present bytes of an ObjectCode, whose file may have been replaced."""
-        return self._by_bytes.get(code.code) or self._by_bytes.setdefault(code.code, Compilation(code, name))
-
-    def add_kernel(self, compiler: KernelCompiler, name: str, caches: Caches) -> tuple[Compilation, ObjectCode]:
-        """Compile for a new Kernel, and return the compilation that the Kernel is to run in.
-
-        Also return that compilation's code, with the kernel's symbol and signature in its `symbol_mapping`.
-        Raise if the Kernel would have its own copy of a variable that an earlier Kernel also uses.
-        """
-        code = compiler.compile(name)
-        own = self._by_bytes.get(code.code) or Compilation(code, name, compiler.manifest)
-        kernel = stable_name(find_symbol(code, name, own.loader.module_to_inspect(caches).entry_points, "kernel"))
-        with self._lock:
-            choices = list(self._containing(kernel, own, caches))
-            if not choices:
-                choices = [own]
-                # After a header has been edited there are no such compilations, and the Kernel starts a new group.
-                if related := self._with_same_headers(own.manifest):
-                    own.group = related[-1].group
-            for chosen in choices:
-                module = chosen.loader.module_to_inspect(caches)
-                symbol = module.kernels_by_stable_name[kernel]
-                try:
-                    chosen.group.add(GroupMember(name, module, symbol, functools.partial(compiler.compile_ptx, name)))
-                    break
-                except InputError:
-                    # The kernel shares a variable with a kernel in another compilation, which may contain both.
-                    if chosen is choices[-1]:
-                        raise
-            self._by_bytes[chosen.code.code] = chosen
-        if chosen.code.code == code.code:
-            return chosen, code
-        return chosen, object_code.changed(chosen.code, names={**code.symbol_mapping, name: os.fsencode(symbol)})
-
-    def _with_same_headers(self, manifest: Manifest) -> list[Compilation]:
-        """Return the compilations that are not known to have read another version of a header in the manifest."""
-        return [
-            earlier
-            for earlier in self._by_bytes.values()
-            if earlier.manifest == manifest or not earlier.manifest.contradicts(manifest)
-        ]
-
-    def _containing(self, kernel: str, own: Compilation, caches: Caches) -> Iterator[Compilation]:
-        """Yield the earlier compilations that have the kernel with this stable name, and that read the same headers.
-
-        A compilation with the same bytes as the kernel's `own` comes first.
-        """
-        if same := self._by_bytes.get(own.code.code):
-            yield same
-        for earlier in self._with_same_headers(own.manifest):
-            # Without both lists of headers, an edit between the two compiles cannot be ruled out.
-            if earlier is same or HEADERS_NOT_LISTED in (own.manifest, earlier.manifest):
-                continue
-            if kernel in earlier.loader.module_to_inspect(caches).kernels_by_stable_name:
-                yield earlier

@@ -1,4 +1,13 @@
-"""Choose the context for a piece of work, and restore the thread's own context afterwards."""
+"""Choose the context and the stream for a launch, and find out which GPU an array is on.
+
+The driver works in the calling thread's current *context*, which belongs to one device. A thread may have no context,
+as autograd's threads and all new threads do, or its context may be on another GPU than the arrays. `EnteredContext`
+makes a suitable context current, and restores the thread's own context afterwards. A device's *primary* context is the
+context that PyTorch, CuPy and the CUDA runtime share.
+
+A launch goes on one stream, but its arrays may be in use on others. `streams_of` lists all those streams, and
+`make_stream_wait` keeps them in order with the launch.
+"""
 
 import contextlib
 import ctypes
@@ -9,17 +18,21 @@ from typing import Any
 
 from cudalink.errors import DriverError, ToolchainError
 from cudalink.kernel.arrays import FRAMEWORKS, DeviceArray, Framework
-from cudalink.kernel.errors import UNREADABLE, WrongCall
+from cudalink.kernel.errors import READ_ERRORS, WrongCall
 from cudalink.toolchain import driver
-
-# Choose the context for a piece of work, and restore the thread's own context afterwards.
 
 # No process has memory below this address. Smaller stream handles, such as 0, mean something in every context.
 LOWEST_HOST_ADDRESS = 1 << 16
 
+# These three handles mean something in every context. Any other handle is an address.
+DEFAULT_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 1, 2
+
+
+# Contexts
+
 
 @functools.cache
-def start() -> None:
+def start_driver() -> None:
     """Start the driver, or raise a ToolchainError that says why it cannot start."""
     if failure := driver.start_failure():
         raise ToolchainError(f"A launch needs a GPU. {failure}")
@@ -31,11 +44,14 @@ def start() -> None:
     driver.call("cuInit", 0)
 
 
-class Entered:
-    """A `with` block in which a context for the work is current. It gives that context's device.
+class EnteredContext:
+    """A `with` block in which a context for the work is current. Entering it returns that context's device.
 
     If `stream` belongs to a context, that context is used. Otherwise the thread's own context is kept. If the thread
     has no context, or its context is on another device than `device`, the device's primary context is used.
+
+    Attributes:
+        has_switched: Whether the block ran in another context than the thread's own.
     """
 
     def __init__(self, device: int | None = None, stream: int | None = None) -> None:
@@ -44,7 +60,7 @@ class Entered:
         self.has_switched = False
 
     def __enter__(self) -> int:
-        start()
+        start_driver()
         if self._stream is not None and self._stream >= LOWEST_HOST_ADDRESS:
             context = driver.call("cuStreamGetCtx", self._stream)
             if int(context) != current_handle():
@@ -109,6 +125,9 @@ def is_in_primary_context(device: int) -> bool:
     return not status and bool(is_active) and int(primary_context(device)) == current_handle()
 
 
+# Where memory is
+
+
 def device_of(array: DeviceArray) -> int | None:
     """Return the GPU that an array is on. Managed and pinned memory serve every GPU, and so give None."""
     if array.device is not None:
@@ -120,8 +139,8 @@ def device_at(address: int) -> int | None:
     """Ask the driver which GPU an address is on. Return None for an address that is not in a GPU's own memory."""
     if not address:
         return None
-    start()
-    memory, is_managed, device = _ask_about(address)
+    start_driver()
+    memory, is_managed, device = _query_pointer(address)
     if memory != driver.bindings().CUmemorytype.CU_MEMORYTYPE_DEVICE or is_managed:
         return None
     return int(device)
@@ -149,11 +168,11 @@ def is_pinned(address: int) -> bool:
     """Detect host memory that is registered with the driver. Asking does not start the driver."""
     if address < LOWEST_HOST_ADDRESS or not driver.has_started():
         return False
-    memory, _, _ = _ask_about(address)
+    memory, _, _ = _query_pointer(address)
     return bool(memory == driver.bindings().CUmemorytype.CU_MEMORYTYPE_HOST)
 
 
-def _ask_about(address: int) -> list[int]:
+def _query_pointer(address: int) -> list[int]:
     """Return the kind of memory at an address, whether that memory is managed, and its device."""
     attributes = _pointer_attributes()
     answers: list[int] = driver.call("cuPointerGetAttributes", len(attributes), attributes, address)
@@ -166,10 +185,7 @@ def _pointer_attributes() -> list[object]:
     return [getattr(driver.bindings().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
 
 
-# Read other packages' streams, choose the stream for a launch, and keep the launch in order with the other streams.
-
-# These three handles mean something in every context. Any other handle is an address.
-DEFAULT_STREAM, _LEGACY_STREAM, _PER_THREAD_STREAM = 0, 1, 2
+# Streams
 
 
 def read_stream(stream: Any) -> tuple[int, int | None]:
@@ -178,8 +194,8 @@ def read_stream(stream: Any) -> tuple[int, int | None]:
     The device is given only for a default stream, whose handle is the same on every GPU, and only if the object has it.
     """
     try:
-        handle = _unwrap(stream)
-    except UNREADABLE as error:
+        handle = _unwrap_stream(stream)
+    except READ_ERRORS as error:
         raise WrongCall(f"stream cannot be read: {error!r}") from error
     if type(handle) is not int:
         if isinstance(handle, bool) or not isinstance(handle, numbers.Integral):
@@ -198,7 +214,8 @@ def read_stream(stream: Any) -> tuple[int, int | None]:
     return handle, device if isinstance(device, int) and device >= 0 else None
 
 
-def _unwrap(stream: Any) -> Any:
+def _unwrap_stream(stream: Any) -> Any:
+    """Return the handle inside any package's stream object. Return a value that is not recognised as it is."""
     if type(stream) is int:
         return stream
     if protocol := getattr(stream, "__cuda_stream__", None):
@@ -238,13 +255,13 @@ def current_streams(device: int) -> dict[Framework, int]:
     found = {}
     for framework in FRAMEWORKS:
         # A package that is imported may still be unable to start, for example when it is built for another driver.
-        with contextlib.suppress(*UNREADABLE, ImportError, OSError):
+        with contextlib.suppress(*READ_ERRORS, ImportError, OSError):
             if framework.has_started():
                 found[framework] = framework.stream_getter(device)()
     return found
 
 
-def without_waits_in_capture(streams: list[int], user_stream: int | None) -> list[int]:
+def drop_waits_during_capture(streams: list[int], user_stream: int | None) -> list[int]:
     """Return only the stream that is being captured, if there is such a stream, and else all the streams.
 
     A graph that is being captured cannot wait for work outside it, and no such work can wait for the graph.
@@ -261,10 +278,10 @@ def _is_capturing(stream: int) -> bool:
     return stream > _LEGACY_STREAM and bool(driver.call("cuStreamIsCapturing", stream))
 
 
-def wait(waiter: int, awaited: int) -> None:
+def make_stream_wait(waiter: int, awaited: int) -> None:
     """Make later work on `waiter` wait for the work that is on `awaited` now. They may belong to two contexts."""
     # An event can be recorded only on a stream of its own context.
-    with Entered(None, awaited):
+    with EnteredContext(None, awaited):
         event = driver.call("cuEventCreate", driver.bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
     try:
         driver.call("cuEventRecord", event, awaited)

@@ -1,8 +1,13 @@
 """Check a Python value against a C++ type, and convert it to the bytes that the kernel gets.
 
-Each kind of type has a converter. This module has those for numbers, pointers and opaque bytes. Structs, their member
-arrays and views such as accessors are in structs.py.
+Each kind of type has a `Converter`. This module has the converters for numbers, vectors, pointers and opaque bytes.
+structs.py has the converters for structs, and `structs.converter_for` picks the converter for any type.
+
+A user may also pass a *mirror*, which is a ctypes structure or a NumPy record that was written by hand to match a C++
+type. A mirror of the right size can still have the wrong layout, which the last part of this module detects.
 """
+
+from __future__ import annotations
 
 import abc
 import array
@@ -19,174 +24,13 @@ from typing import Any, NamedTuple
 from cudalink.formats import cpp_types
 from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import contexts, numerics
-from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, unmarked
-from cudalink.kernel.errors import Refused
-
-# Check a mirror, which is a ctypes structure or a NumPy dtype that a user wrote by hand to match a C++ struct.
-#
-# Both sides are flattened to their numbers and pointers, which are then compared by offset. A mirror may group its
-# fields
-# differently, name them differently, spell out the padding, and hold any member as plain bytes.
-
-_INTEGER = "an integer"
-
-
-class _Field(NamedTuple):
-    """A number or a pointer in a struct. Signed and unsigned integers have the same bytes, and so are one kind.
-
-    `kind` is "an integer", "bytes", or a float's name such as "a float32". The kind "bytes" matches everything. It is
-    for unions, bit-fields, arrays of bytes and types that are not known.
-    """
-
-    path: str
-    offset: int
-    size: int
-    kind: str = _INTEGER
-
-    def __str__(self) -> str:
-        name = f"'{self.path}', " if self.path else ""
-        size = f" of {8 * self.size} bits" if self.kind == _INTEGER else ""
-        return f"{name}{self.kind}{size} at offset {self.offset}"
-
-
-class MirrorCheck:
-    """Checks the values that are given for one C++ type as their bytes. It remembers the mirrors that have passed."""
-
-    def __init__(self, cpp_type: cpp_types.CppType) -> None:
-        self._compare = functools.lru_cache(functools.partial(_compare, cpp_type))
-
-    def check(self, value: Any) -> None:
-        """Raise `Refused` if a value of the right size has other offsets or kinds than the type. Plain bytes pass."""
-        if isinstance(value, ctypes.Structure | ctypes.Union | ctypes.Array | ctypes._SimpleCData):
-            self._compare(_ctypes_fields, type(value))
-        elif hasattr(value, "__array_interface__"):
-            self._compare(_numpy_items, value.dtype, value.size)
-        elif isinstance(value, array.array | memoryview) and value.itemsize > 1:
-            raise Refused("has elements whose type cannot be checked. Pass a NumPy array, or its .tobytes()")
-
-
-def _compare(cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_Field]], *mirror: object) -> None:
-    given = list(fields_of(*mirror, "", 0))
-    by_byte = {byte: field for field in given for byte in range(field.offset, field.offset + field.size)}
-    by_path = {field.path: field for field in given}
-    for wanted in _cpp_fields(cpp_type, "", 0):
-        # Two members of one kind that have changed places can be detected only by their names.
-        found = by_path.get(wanted.path) or by_byte.get(wanted.offset)
-        if not _matches(wanted, found):
-            raise Refused(
-                f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
-                "Fix its fields, or pass a dict for a struct or a tuple for a vector. Plain `bytes` are not checked"
-            )
-
-
-def _matches(wanted: _Field, found: _Field | None) -> bool:
-    if found is None or not found.offset <= wanted.offset < found.offset + found.size:
-        return False
-    # ctypes has no floats of 8 or 16 bits, so their bits are held in integers, several at a time for a vector.
-    is_small_float = wanted.kind != _INTEGER and wanted.size <= 2
-    if found.kind == "bytes" or (is_small_float and found.kind == _INTEGER):
-        return True
-    # A bool is often mirrored as an int, which only spills into padding. A member in that place would not match.
-    has_size = found.size == wanted.size or wanted.size == 1
-    return (wanted.offset, wanted.kind) == (found.offset, found.kind) and has_size
-
-
-def _joined(path: str, name: str) -> str:
-    return ".".join(filter(None, (path, name)))
-
-
-def _number(path: str, offset: int, element: str) -> _Field:
-    """Return the field for an element with NumPy's name, such as "uint8" or "bfloat16"."""
-    return _Field(path, offset, cpp_types.size_of(element), f"a {element}" if "float" in element else _INTEGER)
-
-
-def _big_endian(path: str) -> Refused:
-    return Refused(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")
-
-
-def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator[_Field]:
-    """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are skipped."""
-    match cpp_type:
-        case cpp_types.Pointer():
-            yield _Field(path, offset, cpp_type.size)
-        case cpp_types.Numeric(element=element, length=length) if not element.endswith("128"):
-            size = cpp_types.size_of(element)
-            for index in range(length):
-                yield _number(f"{path}[{index}]" if length > 1 else path, offset + index * size, element)
-        case cpp_types.FixedArray(element=item) if item.size > 1:
-            for index in range(cpp_type.length):
-                yield from _cpp_fields(item, f"{path}[{index}]", offset + index * item.size)
-        case cpp_types.Struct(is_union=False):
-            for member in cpp_type.members or ():
-                if member.bits is None:
-                    yield from _cpp_fields(member.type, _joined(path, member.name), offset + member.offset)
-        case cpp_types.View():
-            yield _Field(_joined(path, "the address"), offset + cpp_type.pointer_offset, 8)
-            size = cpp_types.size_of(cpp_type.index)
-            for noun, starts in (("length", cpp_type.extent_offsets), ("stride", cpp_type.stride_offsets)):
-                for axis, start in enumerate(starts):
-                    if start is not None:
-                        yield _Field(_joined(path, f"{noun} {axis}"), offset + start, size)
-
-
-def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_Field]:
-    size = ctypes.sizeof(cls)
-    if issubclass(cls, ctypes.Structure):
-        for base in reversed(cls.__mro__):
-            for name, member, *bits in vars(base).get("_fields_", ()):
-                start = offset + getattr(base, name).offset
-                if bits:
-                    yield _Field("", start, ctypes.sizeof(member), "bytes")
-                else:
-                    yield from _ctypes_fields(member, _joined(path, name), start)
-    elif issubclass(cls, ctypes.Array) and ctypes.sizeof(cls._type_) > 1:
-        for index in range(cls._length_):
-            yield from _ctypes_fields(cls._type_, f"{path}[{index}]", offset + index * ctypes.sizeof(cls._type_))
-    elif issubclass(cls, ctypes.Array | ctypes.Union):
-        yield _Field(path, offset, size, "bytes")
-    elif getattr(cls, "__ctype_le__", None) not in (None, cls) and getattr(cls, "__ctype_be__", None) is cls:
-        raise _big_endian(path)
-    else:
-        is_float = issubclass(cls, ctypes.c_float | ctypes.c_double)
-        yield _number(path, offset, f"{'float' if is_float else 'int'}{8 * size}")
-
-
-def _numpy_items(dtype: Any, count: int, path: str, offset: int) -> Iterator[_Field]:
-    """Yield the fields of `count` items in a row. A single record stands for a struct, and not for an array."""
-    if dtype.itemsize == 1:
-        yield _Field(path, offset, count, "bytes")
-    elif count == 1 and not path:
-        yield from _numpy_fields(dtype, path, offset)
-    else:
-        for index in range(count):
-            yield from _numpy_fields(dtype, f"{path}[{index}]", offset + index * dtype.itemsize)
-
-
-def _numpy_fields(dtype: Any, path: str, offset: int) -> Iterator[_Field]:
-    if dtype.names is not None:
-        for name in dtype.names:
-            member, start, *_ = dtype.fields[name]
-            yield from _numpy_fields(member, _joined(path, name), offset + start)
-    elif dtype.shape:
-        # Only the items of a flat array have the same names on both sides.
-        name = path if len(dtype.shape) == 1 else f"{path}.flat"
-        yield from _numpy_items(dtype.base, math.prod(dtype.shape), name, offset)
-    elif not dtype.isnative:
-        raise _big_endian(path)
-    elif dtype.kind == "c":
-        half = dtype.itemsize // 2
-        yield from (_number(f"{path}[{index}]", offset + index * half, f"float{8 * half}") for index in range(2))
-    elif dtype.kind in "biu" or "float" in dtype.name:
-        yield _number(path, offset, dtype.name)
-    else:
-        yield _Field(path, offset, dtype.itemsize, "bytes")
-
-
-# Check a Python value against a C++ type, and convert it to the bytes that the kernel gets.
+from cudalink.kernel.arrays import RECORDS, DeviceArray, is_numpy_scalar, read_array, unwrap_strided
+from cudalink.kernel.errors import UnusableValue
 
 # No GPU has memory below this address.
 LOWEST_ADDRESS = 1 << 32
 _TENSOR_MAP_SIZE = 128
+# The elements of an array that is used as raw bytes.
 _PLAIN_BYTES = ("uint8", "int8", RECORDS)
 # The classes of cuda-bindings for the handles that are pointers in C++, and for the handles that are integers.
 _POINTER_HANDLES = ("CUdeviceptr", "CUgraphExec", "cudaGraphExec_t", "CUgraphDeviceNode", "cudaGraphDeviceNode_t")
@@ -198,27 +42,13 @@ _INTEGER_HANDLES = (
 _HANDLE_OWNERS = ("TextureObject", "SurfaceObject", "GraphCondition")
 
 
-class Converted(NamedTuple):
-    """The bytes that the kernel gets for a value, and the array that they point to, if the value is an array."""
-
-    data: bytes
-    array: DeviceArray | None = None
-
-
-class SubValue(NamedTuple):
-    """A member or an item of a value, which has a converter of its own. `offset` is from the start of the value."""
-
-    key: str | int
-    value: Any
-    converter: "Converter"
-    offset: int
-
-
 class Converter(abc.ABC):
-    """Checks and converts the values for one C++ type, which has `size` bytes.
+    """Checks and converts the values for one C++ type.
 
-    A converter that takes an array puts its address `address_offset` bytes into the result. That address has to be a
-    multiple of `alignment`.
+    Attributes:
+        size: The bytes of the type.
+        address_offset: For a converter that takes an array, where the array's address is in the converted bytes.
+        alignment: The number of which that address has to be a multiple.
     """
 
     address_offset = 0
@@ -233,7 +63,41 @@ class Converter(abc.ABC):
 
     @abc.abstractmethod
     def convert(self, value: Any, stream: int | None) -> Converted:
-        """Convert a whole value, or raise `Refused`. `stream` is the stream of the launch, if that is known."""
+        """Convert a whole value, or raise `UnusableValue`. `stream` is the stream of the launch, if that is known."""
+
+
+class Converted(NamedTuple):
+    """The bytes that the kernel gets for a value, and the array that they point to, if the value is an array."""
+
+    data: bytes
+    array: DeviceArray | None = None
+
+
+class SubValue(NamedTuple):
+    """A member or an item of a value, which has a converter of its own.
+
+    Attributes:
+        key: The member's name or the item's index.
+        value: The user's object for it.
+        converter: The converter for its type.
+        offset: Its place in bytes, from the start of the value that contains it.
+    """
+
+    key: str | int
+    value: Any
+    converter: Converter
+    offset: int
+
+
+def numeric_converter(numeric: cpp_types.Numeric) -> Converter:
+    """Return the converter for a number, a vector such as float4, or a complex number."""
+    is_float8 = numeric.element.startswith("float8")
+    number = _Float8Converter(numeric.element) if is_float8 else NumberConverter(numeric.element)
+    if numeric.form == "scalar":
+        return number
+    if numeric.form == "complex" or numeric.as_complex:
+        return _ComplexConverter(number, numeric)
+    return VectorConverter(number, numeric)
 
 
 class OpaqueConverter(Converter):
@@ -249,9 +113,9 @@ class OpaqueConverter(Converter):
     def convert(self, value: Any, stream: int | None) -> Converted:
         data = host_bytes(value)
         if data is None:
-            raise Refused(f"is of type {type(value).__name__}, and must be {self._wanted}")
+            raise UnusableValue(f"is of type {type(value).__name__}, and must be {self._wanted}")
         if len(data) != self.size:
-            raise Refused(
+            raise UnusableValue(
                 f"has {len(data)} bytes, and must have {self.size}. Check its type, its fields and its padding"
             )
         return Converted(data)
@@ -262,7 +126,7 @@ class MirroredConverter(OpaqueConverter):
 
     def __init__(self, cpp_type: cpp_types.CppType, wanted: str) -> None:
         super().__init__(cpp_type.size, wanted)
-        self._mirrors = MirrorCheck(cpp_type)
+        self._mirrors = _MirrorCheck(cpp_type)
 
     def convert(self, value: Any, stream: int | None) -> Converted:
         converted = super().convert(value, stream)
@@ -284,15 +148,15 @@ class NumberConverter(Converter):
         return Converted(self._encode(value))
 
 
-class Float8Converter(NumberConverter):
+class _Float8Converter(NumberConverter):
     """An 8-bit float. It takes a number, or its bits as one plain byte."""
 
     def convert(self, value: Any, stream: int | None) -> Converted:
-        if has_no_numbers(value):
+        if is_taken_as_bytes(value):
             return _ONE_BYTE.convert(value, stream)
         is_numpy_byte = is_numpy_scalar(value) and value.dtype.name in _PLAIN_BYTES
         if is_numpy_byte or isinstance(value, ctypes.c_uint8 | ctypes.c_int8):
-            raise Refused(
+            raise UnusableValue(
                 "is an 8-bit integer, which may mean a number or its bits. Pass a float, or the bits as bytes"
             )
         return super().convert(value, stream)
@@ -307,18 +171,18 @@ class VectorConverter(MirroredConverter):
         self._length = vector.length
 
     def convert(self, value: Any, stream: int | None) -> Converted:
-        if has_no_numbers(value) or self._is_stored_alike(value):
+        if is_taken_as_bytes(value) or self._has_right_bytes(value):
             return super().convert(value, stream)
         components = items_of(value, self._length, "components")
-        if packed := self._packed_at_once(components):
+        if packed := self._pack_at_once(components):
             return Converted(packed)
         try:
             return Converted(b"".join([self._component.convert(component, None).data for component in components]))
-        except Refused as refused:
-            raise Refused(f"has a component that {refused}") from None
+        except UnusableValue as refused:
+            raise UnusableValue(f"has a component that {refused}") from None
 
-    def _packed_at_once(self, components: list[Any]) -> bytes | None:
-        """Pack plain numbers with one call. Return None if any needs converting, or an error, of its own."""
+    def _pack_at_once(self, components: list[Any]) -> bytes | None:
+        """Pack plain numbers with one call. Return None if any component has to be converted or refused by itself."""
         if not isinstance(self._component, NumberConverter):
             return None
         classes: set[type] = set(map(type, components))
@@ -327,14 +191,14 @@ class VectorConverter(MirroredConverter):
             return struct.pack(f"<{self._length}{code}", *components) if code and not others else None
         return None
 
-    def _is_stored_alike(self, value: Any) -> bool:
+    def _has_right_bytes(self, value: Any) -> bool:
         """Detect a NumPy array whose bytes are already right, so that a long table is not converted item by item."""
         if not isinstance(self._component, NumberConverter) or not hasattr(value, "__array_interface__"):
             return False
         return bool(value.shape == (self._length,) and str(value.dtype) == self._component.element)
 
 
-class ComplexConverter(VectorConverter):
+class _ComplexConverter(VectorConverter):
     """Two floats that also take a complex number. A real number suits a complex type, and not a float2 or a double2."""
 
     def __init__(self, component: Converter, pair: cpp_types.Numeric) -> None:
@@ -367,11 +231,13 @@ class PointerConverter(Converter):
         """Refuse an array that this pointer must not point to. `remedy` is for an array with the wrong elements."""
         if array.element and (wanted := self._elements_wanted(array)):
             held = f"records of {array.element_size} bytes" if array.element == RECORDS else array.element
-            raise Refused(f"holds {held}, and must hold {wanted}. {remedy}")
+            raise UnusableValue(f"holds {held}, and must hold {wanted}. {remedy}")
         if array.is_read_only and not self._pointer.is_const:
-            raise Refused("is read-only, and the kernel may write to it. Pass a copy, or make it a pointer to const")
+            raise UnusableValue(
+                "is read-only, and the kernel may write to it. Pass a copy, or make it a pointer to const"
+            )
         if array.address % self.alignment:
-            raise Refused(
+            raise UnusableValue(
                 f"starts at {array.address:#x}, and must start at a multiple of {self.alignment}. Pass a copy"
             )
 
@@ -400,7 +266,7 @@ class PointerConverter(Converter):
 
     def _address_in(self, value: Any) -> int:
         """Return the address that a value other than an array stands for."""
-        value = unmarked(value)
+        value = unwrap_strided(value)
         if value is None:
             return 0
         if isinstance(value, ctypes.c_void_p):
@@ -408,13 +274,13 @@ class PointerConverter(Converter):
         if type(value).__name__ in _POINTER_HANDLES:
             return int(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise Refused(
+            raise UnusableValue(
                 f"is of type {type(value).__name__}, and must be an array on a GPU, None, or an address as an int"
             )
         address = numerics.checked_integer(value, range(1 << 64))
         # The address of a device function can be small. So can that of host memory which is registered with the driver.
         if 0 < address < LOWEST_ADDRESS and not (self._pointer.is_function or contexts.is_pinned(address)):
-            raise Refused(
+            raise UnusableValue(
                 f"is {address}, which is too small to be an address on a GPU. Check the order of the arguments. "
                 "To pass it all the same, wrap it in ctypes.c_void_p"
             )
@@ -450,24 +316,13 @@ _ANY_POINTER = PointerConverter(cpp_types.Pointer(None, is_const=True))
 address_bytes = struct.Struct("<Q").pack
 
 
-def numeric_converter(numeric: cpp_types.Numeric) -> Converter:
-    """Return the converter for a number, a vector such as float4, or a complex number."""
-    is_float8 = numeric.element.startswith("float8")
-    number = Float8Converter(numeric.element) if is_float8 else NumberConverter(numeric.element)
-    if numeric.form == "scalar":
-        return number
-    if numeric.form == "complex" or numeric.as_complex:
-        return ComplexConverter(number, numeric)
-    return VectorConverter(number, numeric)
-
-
 def items_of(value: Any, length: int, noun: str) -> list[Any]:
     """Return the items of a tuple, a list or an array in the host's memory, which must have `length` of them."""
     is_ordered = isinstance(value, Sized) and not isinstance(value, Mapping | Set | str)
     if not is_ordered or hasattr(value, "__cuda_array_interface__"):
-        raise Refused(f"is of type {type(value).__name__}. Pass a tuple of its {length} {noun}")
+        raise UnusableValue(f"is of type {type(value).__name__}. Pass a tuple of its {length} {noun}")
     if len(value) != length:
-        raise Refused(f"has {len(value)} {noun}, and must have {length}")
+        raise UnusableValue(f"has {len(value)} {noun}, and must have {length}")
     return list(value)
 
 
@@ -492,7 +347,7 @@ def is_record(value: Any) -> bool:
     return hasattr(value, "__array_interface__") and value.dtype.names is not None
 
 
-def has_no_numbers(value: Any) -> bool:
+def is_taken_as_bytes(value: Any) -> bool:
     """Detect a value that has no numbers of its own to convert, and so is taken as its bytes."""
     return isinstance(value, bytes | bytearray | ctypes.Structure) or is_record(value)
 
@@ -505,3 +360,178 @@ def _handle_in(value: Any) -> int | None:
     if name in _HANDLE_OWNERS:
         return int(value.ptr if hasattr(value, "ptr") else value.handle)
     return None
+
+
+# Checking the layout of a mirror
+
+
+_INTEGER = "an integer"
+
+
+class _MirrorCheck:
+    """Checks the layout of the mirrors that are given for one C++ type. It remembers the mirrors that have passed.
+
+    Both sides are flattened to their numbers and pointers, which are then compared by offset. So a mirror may group its
+    fields differently, name them differently, spell out the padding, and hold any member as plain bytes.
+    """
+
+    def __init__(self, cpp_type: cpp_types.CppType) -> None:
+        self._compare_layouts = functools.lru_cache(functools.partial(_compare_layouts, cpp_type))
+
+    def check(self, value: Any) -> None:
+        """Raise `UnusableValue` if a value of the right size has other offsets or kinds than the type. Plain bytes pass."""
+        if isinstance(value, ctypes.Structure | ctypes.Union | ctypes.Array | ctypes._SimpleCData):
+            self._compare_layouts(_ctypes_fields, type(value))
+        elif hasattr(value, "__array_interface__"):
+            self._compare_layouts(_numpy_items, value.dtype, value.size)
+        elif isinstance(value, array.array | memoryview) and value.itemsize > 1:
+            raise UnusableValue("has elements whose type cannot be checked. Pass a NumPy array, or its .tobytes()")
+
+
+class _MirrorField(NamedTuple):
+    """A number or a pointer in a C++ type or in its mirror.
+
+    Attributes:
+        path: Its name within the type, such as "rows[1].x".
+        offset: Its place in bytes, from the start of the type.
+        size: Its number of bytes.
+        kind: "an integer", "bytes", or a float's name such as "a float32". Signed and unsigned integers have the same
+            bytes, and so are one kind. "bytes" matches everything, and is for unions, bit-fields, arrays of bytes and
+            types that are not known.
+    """
+
+    path: str
+    offset: int
+    size: int
+    kind: str = _INTEGER
+
+    def __str__(self) -> str:
+        name = f"'{self.path}', " if self.path else ""
+        size = f" of {8 * self.size} bits" if self.kind == _INTEGER else ""
+        return f"{name}{self.kind}{size} at offset {self.offset}"
+
+
+def _compare_layouts(
+    cpp_type: cpp_types.CppType, fields_of: Callable[..., Iterator[_MirrorField]], *mirror: object
+) -> None:
+    """Raise `UnusableValue` unless a mirror matches every field of the C++ type.
+
+    `fields_of` is `_ctypes_fields` or `_numpy_items`, and `mirror` has its first arguments.
+    """
+    given = list(fields_of(*mirror, "", 0))
+    by_byte = {byte: field for field in given for byte in range(field.offset, field.offset + field.size)}
+    by_path = {field.path: field for field in given}
+    for wanted in _cpp_fields(cpp_type, "", 0):
+        # Two members of one kind that have changed places can be detected only by their names.
+        found = by_path.get(wanted.path) or by_byte.get(wanted.offset)
+        if not _field_matches(wanted, found):
+            raise UnusableValue(
+                f"has another layout than the C++ type, which has {wanted}. It has {found or 'only padding there'}. "
+                "Fix its fields, or pass a dict for a struct or a tuple for a vector. Plain `bytes` are not checked"
+            )
+
+
+def _field_matches(wanted: _MirrorField, found: _MirrorField | None) -> bool:
+    """Return whether the mirror's field `found` can hold the C++ type's field `wanted`."""
+    if found is None or not found.offset <= wanted.offset < found.offset + found.size:
+        return False
+    # ctypes has no floats of 8 or 16 bits, so their bits are held in integers, several at a time for a vector.
+    is_small_float = wanted.kind != _INTEGER and wanted.size <= 2
+    if found.kind == "bytes" or (is_small_float and found.kind == _INTEGER):
+        return True
+    # A bool is often mirrored as an int, which only spills into padding. A member in that place would not match.
+    has_size = found.size == wanted.size or wanted.size == 1
+    return (wanted.offset, wanted.kind) == (found.offset, found.kind) and has_size
+
+
+def _cpp_fields(cpp_type: cpp_types.CppType, path: str, offset: int) -> Iterator[_MirrorField]:
+    """Yield the fields that a mirror has to match. Unions, bit-fields, bytes and 128-bit integers are skipped."""
+    match cpp_type:
+        case cpp_types.Pointer():
+            yield _MirrorField(path, offset, cpp_type.size)
+        case cpp_types.Numeric(element=element, length=length) if not element.endswith("128"):
+            size = cpp_types.size_of(element)
+            for index in range(length):
+                yield _number_field(f"{path}[{index}]" if length > 1 else path, offset + index * size, element)
+        case cpp_types.FixedArray(element=item) if item.size > 1:
+            for index in range(cpp_type.length):
+                yield from _cpp_fields(item, f"{path}[{index}]", offset + index * item.size)
+        case cpp_types.Struct(is_union=False):
+            for member in cpp_type.members or ():
+                if member.bits is None:
+                    yield from _cpp_fields(member.type, _join_path(path, member.name), offset + member.offset)
+        case cpp_types.View():
+            yield _MirrorField(_join_path(path, "the address"), offset + cpp_type.pointer_offset, 8)
+            size = cpp_types.size_of(cpp_type.index)
+            for noun, starts in (("length", cpp_type.extent_offsets), ("stride", cpp_type.stride_offsets)):
+                for axis, start in enumerate(starts):
+                    if start is not None:
+                        yield _MirrorField(_join_path(path, f"{noun} {axis}"), offset + start, size)
+
+
+def _ctypes_fields(cls: Any, path: str, offset: int) -> Iterator[_MirrorField]:
+    """Yield the fields of a ctypes class, which lies at this path and offset in the mirror."""
+    size = ctypes.sizeof(cls)
+    if issubclass(cls, ctypes.Structure):
+        for base in reversed(cls.__mro__):
+            for name, member, *bits in vars(base).get("_fields_", ()):
+                start = offset + getattr(base, name).offset
+                if bits:
+                    yield _MirrorField("", start, ctypes.sizeof(member), "bytes")
+                else:
+                    yield from _ctypes_fields(member, _join_path(path, name), start)
+    elif issubclass(cls, ctypes.Array) and ctypes.sizeof(cls._type_) > 1:
+        for index in range(cls._length_):
+            yield from _ctypes_fields(cls._type_, f"{path}[{index}]", offset + index * ctypes.sizeof(cls._type_))
+    elif issubclass(cls, ctypes.Array | ctypes.Union):
+        yield _MirrorField(path, offset, size, "bytes")
+    elif getattr(cls, "__ctype_le__", None) not in (None, cls) and getattr(cls, "__ctype_be__", None) is cls:
+        raise _big_endian(path)
+    else:
+        is_float = issubclass(cls, ctypes.c_float | ctypes.c_double)
+        yield _number_field(path, offset, f"{'float' if is_float else 'int'}{8 * size}")
+
+
+def _numpy_items(dtype: Any, count: int, path: str, offset: int) -> Iterator[_MirrorField]:
+    """Yield the fields of `count` items in a row. A single record stands for a struct, and not for an array."""
+    if dtype.itemsize == 1:
+        yield _MirrorField(path, offset, count, "bytes")
+    elif count == 1 and not path:
+        yield from _numpy_fields(dtype, path, offset)
+    else:
+        for index in range(count):
+            yield from _numpy_fields(dtype, f"{path}[{index}]", offset + index * dtype.itemsize)
+
+
+def _numpy_fields(dtype: Any, path: str, offset: int) -> Iterator[_MirrorField]:
+    """Yield the fields of a NumPy dtype, which lies at this path and offset in the mirror."""
+    if dtype.names is not None:
+        for name in dtype.names:
+            member, start, *_ = dtype.fields[name]
+            yield from _numpy_fields(member, _join_path(path, name), offset + start)
+    elif dtype.shape:
+        # Only the items of a flat array have the same names on both sides.
+        name = path if len(dtype.shape) == 1 else f"{path}.flat"
+        yield from _numpy_items(dtype.base, math.prod(dtype.shape), name, offset)
+    elif not dtype.isnative:
+        raise _big_endian(path)
+    elif dtype.kind == "c":
+        half = dtype.itemsize // 2
+        yield from (_number_field(f"{path}[{index}]", offset + index * half, f"float{8 * half}") for index in range(2))
+    elif dtype.kind in "biu" or "float" in dtype.name:
+        yield _number_field(path, offset, dtype.name)
+    else:
+        yield _MirrorField(path, offset, dtype.itemsize, "bytes")
+
+
+def _join_path(path: str, name: str) -> str:
+    return ".".join(filter(None, (path, name)))
+
+
+def _number_field(path: str, offset: int, element: str) -> _MirrorField:
+    """Return the field for an element with NumPy's name, such as "uint8" or "bfloat16"."""
+    return _MirrorField(path, offset, cpp_types.size_of(element), f"a {element}" if "float" in element else _INTEGER)
+
+
+def _big_endian(path: str) -> UnusableValue:
+    return UnusableValue(f"has '{path}' in big-endian byte order, and a GPU reads little-endian")

@@ -1,21 +1,34 @@
-"""The exceptions that the checks raise, and the explanation of an error from the driver."""
+"""The exceptions that the checks of a call raise, and advice for the errors of the driver.
+
+Users never see the two exceptions. Each carries part of a message, and a caller that knows more completes it:
+
+    UnusableValue   is 300, and must be from 0 to 255
+    WrongCall       Argument 1 (unsigned char n) is 300, and must be from 0 to 255
+    InputError      the same, followed by the kernel's signature
+"""
 
 from cudalink.arch import dotted
 from cudalink.errors import DriverError
 from cudalink.toolchain import driver
 
-# Other packages raise these for an array that is sparse, fake, closed or deleted, and so does a malformed interface.
-UNREADABLE = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
+# Reading a user's array or stream can raise any of these. Other packages raise them for an array that is sparse, fake,
+# closed or deleted, and so does a malformed `__cuda_array_interface__`.
+READ_ERRORS = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
 
 
-class Refused(Exception):
-    """A value cannot be used. The text completes a sentence whose subject is that value, and may go on to a remedy."""
+class UnusableValue(Exception):
+    """A value cannot be passed to a kernel or written to a variable.
+
+    The text is a sentence without its subject, such as "is not C-contiguous. Pass a contiguous copy". The code that
+    catches the exception knows which value is meant, and adds the subject and the final full stop.
+    """
 
 
 class WrongCall(Exception):
-    """A launch cannot be made as it is asked for. `Kernel` turns this into an InputError."""
+    """A launch cannot be made as the user asked. `Kernel` adds the final full stop, and raises an InputError."""
 
 
+# What a kernel did, for each status of the driver that reports a crash. The statuses lack their "CUDA_ERROR_".
 _FAULTS = {
     "ILLEGAL_ADDRESS": "read or wrote memory that is not its own",
     "MISALIGNED_ADDRESS": "used an address that is not aligned for its type",
@@ -51,7 +64,7 @@ _ADVICE = {
 }
 
 
-def explain(cause: DriverError, action: str) -> DriverError:
+def explain_driver_error(cause: DriverError, action: str) -> DriverError:
     """Return the driver's error with its cause and its remedy. `action` is what failed, such as "Launching k"."""
     release = driver.version()
     assert release is not None

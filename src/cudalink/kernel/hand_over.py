@@ -1,6 +1,12 @@
-"""Handing an ObjectCode over to cuda.core, which loads it for `ObjectCode.get_kernel` and owns the handles.
+"""Hand an ObjectCode over to cuda.core, which loads it for `ObjectCode.get_kernel` and owns the handles.
 
-A program that uses only cuda.core's launcher waits for this module's imports, so it imports nothing of `Kernel`.
+`get_kernel` has to return cuda.core's own Kernel, so cuda.core and the driver load the code, and the driver picks the
+image. cudalink adds three things: it finds a kernel by its plain C++ name, it explains why a load failed, and it
+assembles PTX that the driver would refuse or misread. That PTX goes through `loading.link_to_cubin`, as a Kernel's PTX
+does.
+
+A program that uses only cuda.core's launcher waits for this module's imports, so loading.py is imported only when there
+is PTX to assemble.
 """
 
 import contextlib
@@ -36,7 +42,10 @@ def convert(code: bytes | str, kind: str, name: str, symbol_mapping: SymbolMappi
 
 
 class HandedOver:
-    """Wraps a ``cuda.core.ObjectCode``, and explains its errors. Handlers of the original errors still work."""
+    """Wraps a ``cuda.core.ObjectCode``, and explains its errors.
+
+    An explained error is also an instance of the class that cuda.core raised, so existing `except` clauses still work.
+    """
 
     def __init__(self, source: Source, symbol_mapping: SymbolMapping) -> None:
         # The driver detects the kind of code from its bytes, so a wrong kind from the user has to be ignored here too.
@@ -44,7 +53,7 @@ class HandedOver:
         with formats.blaming(source.label):
             data, units = formats.read(source.data, kind)
         self._source = source._replace(kind=kind, data=data, units=units)
-        ready = _loadable(self._source)
+        ready = _assemble_if_needed(self._source)
         self._code = convert(ready.data, ready.kind, source.name, symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
@@ -55,7 +64,7 @@ class HandedOver:
             except Exception as error:
                 if "CUDA_ERROR_NOT_FOUND" not in str(error):
                     raise
-                return self._code.get_kernel(self._by_plain_name(os.fsdecode(name), error))
+                return self._code.get_kernel(self._symbol_for_plain_name(os.fsdecode(name), error))
 
     def get_module(self) -> Any:
         """Return the CUmodule in this thread's context."""
@@ -68,7 +77,7 @@ class HandedOver:
         with self._explaining():
             return self._code.handle
 
-    def _by_plain_name(self, name: str, cause: Exception) -> str:
+    def _symbol_for_plain_name(self, name: str, cause: Exception) -> str:
         """Return the symbol of the only kernel with this plain name, or raise in place of `cause`."""
         images = images_of(self._source.units)
         with formats.blaming(self._source.label):
@@ -81,6 +90,7 @@ class HandedOver:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Replace an error from cuda.core with its likely cause: the driver cannot start, or the GPU is the wrong kind."""
         try:
             yield
         except CUDAError:
@@ -106,7 +116,7 @@ def _why_not_for_this_gpu(source: Source) -> str | None:
     return f"{about_wrong_gpu(source, 'this GPU', gpu)} Build it with arch='{gpu}', or leave arch unset."
 
 
-def _loadable(source: Source) -> Source:
+def _assemble_if_needed(source: Source) -> Source:
     """Return the code unchanged, or a cubin if the code is PTX that the driver would refuse or misread."""
     with formats.blaming(source.label):
         installed = driver.version()
@@ -123,18 +133,22 @@ def _loadable(source: Source) -> Source:
             source = source._replace(kind="ptx", data=data, units=units)
     from cudalink.kernel.loading import link_to_cubin
 
-    linker = _assembler(source.label, image, installed)
+    linker = _choose_assembler(source.label, image, installed)
     return link_to_cubin((source,), gpu, resolve_caches(None), linker)
 
 
 def _needs_assembling(image: Image, installed: Release) -> bool:
+    """Return whether an image is PTX that the installed driver must not be left to assemble.
+
+    The driver refuses PTX that is newer than itself, and misreads PTX under a locale that has a decimal comma.
+    """
     if image.kind != "ptx":
         return False
     # The driver assembles PTX as late as the first launch, under whatever locale the caller then has.
     return process.has_decimal_comma() or (image.needs is not None and image.needs > installed)
 
 
-def _assembler(label: str, image: Image, installed: Release) -> LinkerOverride:
+def _choose_assembler(label: str, image: Image, installed: Release) -> LinkerOverride:
     """Return the linker that can assemble the PTX. The linker that the user has chosen comes first."""
     chosen = read_override()
     if image.needs is None or image.needs <= installed:

@@ -1,4 +1,12 @@
-"""Kernel: one kernel, its signature, and checked launches of it."""
+"""The public class `Kernel`, and the steps of a call.
+
+A `Kernel` has three parts. Its `KernelBuilds` has the machine code, its `Signature` checks and converts arguments, and
+its `_FullPathLauncher` takes a call through every check to the driver. That way is called the *full path*, and every
+error comes from it. After a launch, prepared.py generates a faster launcher for similar calls, which `Kernel.__call__`
+tries first.
+
+`disassemble`, at the end, serves both `Kernel.sass` and ``cudalink inspect --sass``.
+"""
 
 from __future__ import annotations
 
@@ -18,40 +26,295 @@ from cudalink.formats.resources import KernelResources
 from cudalink.formats.text import decode_log
 from cudalink.kernel import contexts, prepared, shapes
 from cudalink.kernel.arrays import strided
-from cudalink.kernel.builds import Builds
-from cudalink.kernel.errors import UNREADABLE, WrongCall, explain
-from cudalink.kernel.loading import Call, Function
+from cudalink.kernel.builds import KernelBuilds
+from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
+from cudalink.kernel.loading import Function, KernelCall
 from cudalink.kernel.prepared import PreparedLauncher
 from cudalink.kernel.shapes import DimensionsArgument, Occupancy, occupancy_of
-from cudalink.kernel.signature import Arguments, Parameter, Signature
+from cudalink.kernel.signature import BoundArguments, Parameter, Signature
 from cudalink.object_code import ObjectCode
 from cudalink.options.table import is_cuda_core
 from cudalink.pipeline.caches import CacheArgument, resolve_caches
 from cudalink.program import Program
 from cudalink.toolchain import toolkit, wheels
 
-# The full path from a call to its launch: check the arguments, then choose the device, the context and the stream.
-#
-# Every error comes from this path. After a launch, prepared.py generates a faster launcher for calls that are like it.
-
+# How many prepared launchers a Kernel keeps. A call tries each in turn.
 _LAUNCHERS_KEPT = 16
 
+__all__ = ["Kernel", "strided"]
+_Result = TypeVar("_Result")
 
-class Launcher:
-    """Checks the calls of one kernel, and launches it. `prepared` has the fast launchers, with the newest first."""
 
-    def __init__(self, signature: Signature, builds: Builds) -> None:
+class Kernel:
+    """A kernel that knows its signature, checks each call against it, and launches on any framework's arrays.
+
+    Making a Kernel needs no GPU. On a machine without a GPU, give the Program an `arch` or set CUDALINK_ARCH. The code
+    is loaded at the first call, and stays loaded until the process ends. A Kernel can be called from any thread, and
+    can be pickled.
+
+    Args:
+        code: A `Program`, which is compiled for this kernel, or an `ObjectCode` of any kind that contains the kernel.
+            Code that is not a finished cubin is linked. A C++ Program gives the most exact checks, because the compiler
+            reports the types of the parameters. For an ObjectCode, the types are read from the kernel's symbol.
+        name: For a C++ Program, a name expression such as "lib::scale<float>". Otherwise a symbol, a C++ name that only
+            one kernel has, or a name expression that the code was compiled with.
+        cache: The cache for the compile and for any link, as for `Program.compile`.
+
+    Raises:
+        InputError: An argument has the wrong type, or `name` does not name exactly one kernel. It is also raised if
+            this kernel would get its own copy of a variable that it has to share with an earlier Kernel of the Program.
+        CompileError: The Program does not compile.
+        LinkError: The code cannot be linked to a cubin.
+        ToolchainError: A library that the build needs is missing or too old.
+
+    Example:
+        >>> source = "template <class T> __global__ void scale(T a, T *x) { x[threadIdx.x] *= a; }"
+        >>> scale = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "scale<float>")
+        >>> scale
+        <Kernel scale<float>(float a, float* x) for sm_80>
+        >>> x = torch.ones(32, device="cuda")  # doctest: +SKIP
+        >>> scale(2.0, x, grid=1, block=32)  # doctest: +SKIP
+    """
+
+    # Pickles name the class by this module, which stays the same if the file moves.
+    __module__ = "cudalink.kernel"
+
+    def __init__(self, code: Program | ObjectCode, name: str | bytes, *, cache: CacheArgument = None) -> None:
+        if not isinstance(code, Program | ObjectCode) and not is_cuda_core(code, "ObjectCode"):
+            raise InputTypeError(
+                f"A Kernel is made from cudalink's Program or an ObjectCode, not from {type(code).__name__}. "
+                "For a file, use Program.from_file."
+            )
+        if not isinstance(name, str | bytes):
+            raise InputTypeError(f"A kernel's name must be a str, not {type(name).__name__}.")
+        name = os.fsdecode(name)
+        if not isinstance(code, Program | ObjectCode):
+            code = object_code.lasting_wrapper_of(code)
+        self._builds = KernelBuilds(code, name, resolve_caches(cache))
+        self._entry = self._builds.first.entry
+        self._signature = Signature(name, self._builds.first.description)
+        self._launcher = _FullPathLauncher(self._signature, self._builds)
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """The kernel's parameters, in order.
+
+        A parameter's `str` is its C++ type, or such as "<4 bytes>" if the type is not known. Its `size` is in bytes.
+
+        Example:
+            >>> program = Program("__global__ void k(const float *x, int n) {}", "c++", ProgramOptions(arch="sm_80"))
+            >>> [(str(parameter), parameter.size) for parameter in Kernel(program, "k").parameters]
+            [('const float*', 8), ('int', 4)]
+        """
+        return self._signature.parameters
+
+    @property
+    def resources(self) -> KernelResources:
+        """The registers and the memory that the kernel uses, as a `KernelResources`.
+
+        Like `occupancy` and `sass`, this describes the code's own architecture. For PTX, LTO-IR or a fatbin, that is
+        CUDALINK_ARCH or the current GPU's if the code can run there, and otherwise the newest architecture in the code.
+
+        Example:
+            >>> program = Program("__global__ void __launch_bounds__(128) k() {}", "c++", ProgramOptions(arch="sm_80"))
+            >>> Kernel(program, "k").resources.launch_bound
+            128
+        """
+        return self._entry.resources
+
+    def occupancy(self, block: DimensionsArgument, shared_memory: int = 0) -> Occupancy:
+        """Calculate how many blocks of this kernel one multiprocessor can run at once. This needs no GPU.
+
+        The result is that of NVIDIA's cuda_occupancy.h for the code's architecture, with the default carve-out of
+        shared memory and no clusters. Like that header, it ignores ``__launch_bounds__``.
+
+        Args:
+            block: The threads of a block, as an int or as a tuple or list of up to three ints.
+            shared_memory: The bytes of dynamic shared memory of each block.
+
+        Returns:
+            A named tuple. `blocks` is the number of blocks, and `fraction` is the share of the multiprocessor's threads
+                that their warps take. `limited_by` is "threads", "blocks", "registers", "shared_memory" or "barriers".
+
+        Raises:
+            InputError: An argument is not valid, or cudalink does not know the limits of the architecture.
+
+        Example:
+            >>> kernel = Kernel(Program("__global__ void k() {}", "c++", ProgramOptions(arch="sm_80")), "k")
+            >>> kernel.occupancy(256, shared_memory=40_000)
+            Occupancy(blocks=4, fraction=0.5, limited_by='shared_memory')
+        """
+        try:
+            threads = shapes.read_dimensions("block", block).volume
+            return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
+        except WrongCall as wrong:
+            raise self._signature.error(wrong) from wrong.__cause__
+
+    def sass(self) -> str:
+        """Disassemble the kernel's machine code (SASS) with nvdisasm. This needs no GPU.
+
+        Returns:
+            The instructions as text, with their source lines if the code was compiled with `lineinfo`.
+
+        Raises:
+            ToolchainError: nvdisasm is missing, or cannot read this code. cudalink's `sass` extra installs it.
+
+        Example:
+            >>> kernel = Kernel(Program("__global__ void k() {}", "c++", ProgramOptions(arch="sm_80")), "k")
+            >>> "EXIT" in kernel.sass()  # doctest: +SKIP
+            True
+        """
+
+        return disassemble(self._builds.first.module.cubin, self._entry)
+
+    def __call__(
+        self,
+        *arguments: object,
+        grid: DimensionsArgument,
+        block: DimensionsArgument,
+        shared_memory: int | None = None,
+        stream: object = None,
+        cluster: DimensionsArgument | None = None,
+        cooperative: bool | None = None,
+        pdl: bool = False,
+    ) -> None:
+        """Check the arguments, and launch the kernel. This does not wait for the kernel to finish.
+
+        Args:
+            *arguments: A value for each parameter. A number must fit its C++ type. A pointer takes an array on a GPU,
+                None, or an address as an int. An array is a PyTorch tensor, a CuPy or numba array, cuda.core's Buffer,
+                or anything with ``__cuda_array_interface__`` or DLPack. A struct takes a dict of its members, and a
+                vector such as float4 takes a tuple. An accessor, a span or an mdspan takes an array.
+            grid: The number of blocks, as an int or as a tuple or list of up to three ints.
+            block: The number of threads in each block, in the same form.
+            shared_memory: The bytes of dynamic shared memory of each block. It is required if the kernel uses an
+                ``extern __shared__`` array.
+            stream: An object with ``__cuda_stream__``, PyTorch's or CuPy's stream, or a handle. By default the kernel
+                runs on the arrays' device, in the current stream of their framework.
+            cluster: The number of blocks in each cluster, in the same form as `grid`. This needs sm_90 or newer.
+            cooperative: Whether the launch is cooperative. By default it is if the kernel syncs its grid with
+                cooperative groups.
+            pdl: Whether the kernel may start before the previous kernel on its stream has finished (programmatic
+                dependent launch). It is ignored below sm_90.
+
+        Raises:
+            InputError: The call is wrong. The message names the argument and shows the signature. Most such errors are
+                raised even on a machine with no GPU.
+            ToolchainError: There is no GPU, or the driver fails.
+
+        Example:
+            >>> source = "__global__ void fill(int *x, int value) { x[threadIdx.x] = value; }"
+            >>> fill = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "fill")
+            >>> fill(cupy.empty(32, "int32"), 7, grid=1, block=32)  # doctest: +SKIP
+            >>> try:
+            ...     fill(None, 0.5, grid=1, block=32)
+            ... except cudalink.InputError as error:
+            ...     print(error)
+            Argument 2 (int value) is 0.5, and must be a whole number.
+            The kernel is fill(int* x, int value).
+        """
+        # This is `_is_traced()` written out, because calling that function would slow down every launch.
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            keywords = {"shared_memory": shared_memory, "cluster": cluster, "cooperative": cooperative, "pdl": pdl}
+            _untraced(self.__call__)(*arguments, grid=grid, block=block, stream=stream, **keywords)
+            return
+        for launch in self._launcher.prepared:
+            if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
+                return
+        try:
+            self._launcher.launch(KernelCall(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl))
+        except WrongCall as wrong:
+            raise self._signature.error(wrong) from wrong.__cause__
+        except DriverError as error:
+            raise explain_driver_error(error, f"Launching {self._signature}") from None
+
+    def write(self, name: str, value: object) -> None:
+        """Set a ``__constant__``, ``__device__`` or ``__managed__`` variable on the current device.
+
+        This first waits for all the work on the device, so it cannot be called while a graph is being captured. Every
+        Kernel that shares the variable sees the value, in every context of the device.
+
+        Args:
+            name: The variable's C++ name, such as "state::calls", or its symbol.
+            value: A NumPy array or scalar, a ctypes value, bytes, or a contiguous array on the GPU. It must have
+                exactly the variable's size. Its type is not checked.
+
+        Raises:
+            InputError: `name` does not name exactly one variable, or the value is of the wrong kind or size.
+            ToolchainError: There is no GPU, or the driver fails.
+
+        Example:
+            >>> source = "__constant__ float taps[2]; __global__ void k(float *x) { *x = taps[1]; }"
+            >>> kernel = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "k")
+            >>> kernel.write("taps", numpy.float32([1, 2]))  # doctest: +SKIP
+        """
+        write = _untraced(self._builds.write) if _is_traced() else self._builds.write
+        write(name, value)
+
+    def read(self, name: str) -> bytes:
+        """Read a ``__constant__``, ``__device__`` or ``__managed__`` variable on the current device.
+
+        This first waits for the work on the device, so it cannot be called while a graph is being captured.
+
+        Args:
+            name: The variable's C++ name, such as "state::calls", or its symbol.
+
+        Returns:
+            The variable's bytes.
+
+        Raises:
+            InputError: `name` does not name exactly one variable.
+            ToolchainError: There is no GPU, or the driver fails.
+
+        Example:
+            >>> source = "__device__ int calls; __global__ void count() { atomicAdd(&calls, 1); }"
+            >>> count = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "count")
+            >>> count(grid=1, block=32)  # doctest: +SKIP
+            >>> int.from_bytes(count.read("calls"), "little")  # doctest: +SKIP
+            32
+        """
+        read = _untraced(self._builds.read) if _is_traced() else self._builds.read
+        return read(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The pickle of the ObjectCode has the version of the format, and its `symbol_mapping` has the signature.
+        return Kernel, (self._builds.code, self._signature.name)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._signature} for {self._entry.arch}>"
+
+
+def _is_traced() -> bool:
+    """Detect that torch.compile is tracing the caller."""
+    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
+def _untraced(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Wrap a method so that torch.compile breaks its graph there. It cannot trace calls of the driver."""
+    wrapped: Callable[..., _Result] = sys.modules["torch"].compiler.disable(method)
+    return wrapped
+
+
+class _FullPathLauncher:
+    """Takes the calls of one Kernel through every check, launches them, and prepares fast launchers.
+
+    Attributes:
+        prepared: The fast launchers, with the newest first.
+    """
+
+    def __init__(self, signature: Signature, builds: KernelBuilds) -> None:
         self._signature = signature
         self._builds = builds
         self._functions: dict[int, Function] = {}
         self._calls_to_prepare = itertools.count()
         self.prepared: tuple[PreparedLauncher, ...] = ()
 
-    def launch(self, call: Call) -> None:
+    def launch(self, call: KernelCall) -> None:
         """Check a call and launch it. Raise `WrongCall` or `DriverError`."""
+        # Check everything that needs no GPU, and convert the arguments to bytes.
         grid = shapes.read_grid(call.grid)
         blocks = shapes.read_blocks(call.block, call.shared_memory, call.cluster)
-        shapes.check_switches(call.cooperative, call.pdl)
+        shapes.check_flags(call.cooperative, call.pdl)
         user_stream, stream_device = (None, None) if call.stream is None else contexts.read_stream(call.stream)
         arguments = self._signature.bind(call.arguments, user_stream)
         checked_entry = self._check_without_gpu(arguments, grid, blocks)
@@ -61,16 +324,19 @@ class Launcher:
             return
         self._builds.check_without_gpu()
 
+        # Choose the device, the context and the stream, and launch in order with the work on the arrays' other streams.
         devices = {path: contexts.device_of(array) for path, array in arguments.arrays.items()}
         arrays_device = self._signature.device_of(devices)
-        context_of_call = contexts.Entered(arrays_device if stream_device is None else stream_device, user_stream)
+        context_of_call = contexts.EnteredContext(
+            arrays_device if stream_device is None else stream_device, user_stream
+        )
         with context_of_call as device:
             all_streams = contexts.streams_of(arguments.arrays.values(), device, user_stream)
-            stream, *others = contexts.without_waits_in_capture(all_streams, user_stream)
+            stream, *others = contexts.drop_waits_during_capture(all_streams, user_stream)
             for other in others:
-                contexts.wait(stream, other)
+                contexts.make_stream_wait(stream, other)
             # An array's stream may belong to another context than the thread's, and a launch needs the stream's.
-            context_of_stream = contexts.Entered(device, stream)
+            context_of_stream = contexts.EnteredContext(device, stream)
             with context_of_stream as launch_device:
                 if arrays_device not in (None, launch_device):
                     raise WrongCall(f"stream is on GPU {launch_device}, and the arrays are on GPU {arrays_device}")
@@ -81,14 +347,20 @@ class Launcher:
                 configuration = function.configure(blocks, call.cooperative, call.pdl)
                 function.launch(arguments.data, grid, configuration, stream)
             for other in others:
-                contexts.wait(other, stream)
+                contexts.make_stream_wait(other, stream)
+
+        # A prepared launcher never switches contexts and never waits for another stream.
         if len(all_streams) == 1 and not context_of_call.has_switched and not context_of_stream.has_switched:
             self._prepare(call, arguments, function)
 
     def _check_without_gpu(
-        self, arguments: Arguments, grid: shapes.Dimensions, blocks: shapes.Blocks
+        self, arguments: BoundArguments, grid: shapes.Dimensions, blocks: shapes.BlockSettings
     ) -> EntryPoint | None:
-        """Make the checks that need no driver, so that a machine with no GPU can test its calls."""
+        """Make the checks that need no driver, so that a machine with no GPU can test its calls.
+
+        Return the machine code that the grid and the blocks were found to suit, which need not be checked again. Return
+        None if they do not suit the first build, but the GPU may get a build that they suit.
+        """
         self._signature.device_of({path: array.device for path, array in arguments.arrays.items()})
         try:
             shapes.check_blocks(self._builds.first.entry, blocks)
@@ -107,7 +379,7 @@ class Launcher:
             self._functions[device] = Function(kernel, build.entry, device)
         return self._functions[device]
 
-    def _prepare(self, call: Call, arguments: Arguments, function: Function) -> None:
+    def _prepare(self, call: KernelCall, arguments: BoundArguments, function: Function) -> None:
         """Add a fast launcher for calls like this call, which was launched in the thread's own context."""
         # A DLPack export is made for one stream and one launch.
         if any(array.capsule for array in arguments.arrays.values()):
@@ -117,15 +389,15 @@ class Launcher:
         count = next(self._calls_to_prepare)
         if count < _LAUNCHERS_KEPT or count % _LAUNCHERS_KEPT == 0:
             # The kernel has been launched, so it is no error if the driver or an array lacks what a launcher needs.
-            with contextlib.suppress(DriverError, *UNREADABLE):
+            with contextlib.suppress(DriverError, *READ_ERRORS):
                 self.prepared = (prepared.prepare(call, arguments, function), *self.prepared)[:_LAUNCHERS_KEPT]
 
 
-# Machine code as text, from nvdisasm.
-
-
 def disassemble(cubin: Cubin, entry: EntryPoint | None = None) -> str:
-    """One kernel, or else all the code. Where the cubin has line numbers, they are shown."""
+    """Return the machine code of one kernel as text, or that of the whole cubin if `entry` is None.
+
+    If the cubin has line numbers, they are shown.
+    """
     # A launch needs neither of these modules, and both are slow to import.
     import pathlib
     import subprocess
@@ -151,133 +423,7 @@ def disassemble(cubin: Cubin, entry: EntryPoint | None = None) -> str:
         log = decode_log(done.stderr)
         raise ToolchainError(
             f"nvdisasm ({program}) failed with status {done.returncode} on code for {cubin.arch}.\n{log.rstrip()}\n"
-            "It has to be as new as the code. Below sm_75, only that of a CUDA 12 toolkit will do.",
+            "It has to be as new as the code. Code below sm_75 needs the nvdisasm of a CUDA 12 toolkit.",
             log,
         )
     return decode_log(done.stdout)
-
-
-# Kernel: one kernel, its signature, and checked launches of it.
-
-__all__ = ["Kernel", "strided"]
-_Result = TypeVar("_Result")
-
-
-class Kernel:
-    """A kernel that knows its signature, checks each call against it, and launches on any framework's arrays.
-
-    `code` is a Program, which is compiled for the kernel called `name`, or an ObjectCode that has that kernel. `cache`
-    is as for `Program.compile`. No GPU is needed until the Kernel is called.
-
-        axpy = Kernel(Program.from_file("axpy.cu"), "axpy<float>")
-        axpy(2.0, x, y, x.numel(), grid=blocks, block=256)
-    """
-
-    # Pickles name the class by this module, which stays the same if the file moves.
-    __module__ = "cudalink.kernel"
-
-    def __init__(self, code: Program | ObjectCode, name: str | bytes, *, cache: CacheArgument = None) -> None:
-        if not isinstance(code, Program | ObjectCode) and not is_cuda_core(code, "ObjectCode"):
-            raise InputTypeError(
-                f"A Kernel is made from cudalink's Program or an ObjectCode, not from {type(code).__name__}. "
-                "For a file, use Program.from_file."
-            )
-        if not isinstance(name, str | bytes):
-            raise InputTypeError(f"A kernel's name must be a str, not {type(name).__name__}.")
-        name = os.fsdecode(name)
-        if not isinstance(code, Program | ObjectCode):
-            code = object_code.lasting_wrapper_of(code)
-        self._builds = Builds(code, name, resolve_caches(cache))
-        self._entry = self._builds.first.entry
-        self._signature = Signature(name, self._builds.first.description)
-        self._launcher = Launcher(self._signature, self._builds)
-
-    @property
-    def parameters(self) -> tuple[Parameter, ...]:
-        """Return the kernel's parameters in order. A parameter's `str` is its C++ type, and its `size` is in bytes."""
-        return self._signature.parameters
-
-    @property
-    def resources(self) -> KernelResources:
-        """Return the registers and the memory that the kernel uses."""
-        return self._entry.resources
-
-    def occupancy(self, block: DimensionsArgument, shared_memory: int = 0) -> Occupancy:
-        """Return how many such blocks fit on one multiprocessor of the architecture that the code is for."""
-        try:
-            threads = shapes.read_dimensions("block", block).volume
-            return occupancy_of(self._entry, threads, shapes.read_shared_memory(shared_memory))
-        except WrongCall as wrong:
-            raise self._signature.error(wrong) from wrong.__cause__
-
-    def sass(self) -> str:
-        """Return the machine code as text. This needs nvdisasm, which the `sass` extra brings."""
-
-        return disassemble(self._builds.first.module.cubin, self._entry)
-
-    def __call__(
-        self,
-        *arguments: object,
-        grid: DimensionsArgument,
-        block: DimensionsArgument,
-        shared_memory: int | None = None,
-        stream: object = None,
-        cluster: DimensionsArgument | None = None,
-        cooperative: bool | None = None,
-        pdl: bool = False,
-    ) -> None:
-        """Check the arguments, and launch the kernel. This does not wait for the kernel to finish.
-
-        A pointer or an accessor takes an array on a GPU, and a struct takes a dict of its members. `grid` and `cluster`
-        count blocks. `shared_memory` is the dynamic bytes of each block, and a kernel that uses any must be given it.
-        With no `stream`, the kernel runs on the arrays' device, in the current stream of their framework. The launch
-        is `cooperative` by default if the kernel syncs its grid. With `pdl` (programmatic dependent launch), the kernel
-        may start before the previous kernel on its stream has finished.
-
-        Raises InputError if the call is wrong, and ToolchainError if there is no GPU or the driver fails.
-        """
-        # This is `_is_traced()`, whose call would slow down every launch.
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            keywords = {"shared_memory": shared_memory, "cluster": cluster, "cooperative": cooperative, "pdl": pdl}
-            _untraced(self.__call__)(*arguments, grid=grid, block=block, stream=stream, **keywords)
-            return
-        for launch in self._launcher.prepared:
-            if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
-                return
-        try:
-            self._launcher.launch(Call(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl))
-        except WrongCall as wrong:
-            raise self._signature.error(wrong) from wrong.__cause__
-        except DriverError as error:
-            raise explain(error, f"Launching {self._signature}") from None
-
-    def write(self, name: str, value: object) -> None:
-        """Set a __constant__, __device__ or __managed__ variable on the current device, once its work is done.
-
-        `value` is a NumPy array or scalar, a ctypes value, bytes or an array on the GPU, of just the variable's size.
-        """
-        write = _untraced(self._builds.write) if _is_traced() else self._builds.write
-        write(name, value)
-
-    def read(self, name: str) -> bytes:
-        """Return the bytes of a variable on the current device, once the device's work is done."""
-        read = _untraced(self._builds.read) if _is_traced() else self._builds.read
-        return read(name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The ObjectCode has the format's version, and its `symbol_mapping` has the signature.
-        return Kernel, (self._builds.code, self._signature.name)
-
-    def __repr__(self) -> str:
-        return f"<Kernel {self._signature} for {self._entry.arch}>"
-
-
-def _is_traced() -> bool:
-    """Detect that torch.compile is tracing the caller."""
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
-
-
-def _untraced(method: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Make torch.compile, which cannot trace calls of the driver, break its graph and run the method as it is."""
-    wrapped: Callable[..., _Result] = sys.modules["torch"].compiler.disable(method)
-    return wrapped

@@ -1,6 +1,6 @@
 """Generate a fast launcher for the calls that are like a call which has passed every check.
 
-The full path in launching.py takes several times as long as the driver's launch, mostly to find out what each argument
+The full path in kernel.py takes several times as long as the driver's launch, mostly to find out what each argument
 is. So after a launch, `prepare` generates a Python function for the classes of that call's arguments. The function has
 no loops. For `k(x, 2.0, grid=4, block=32)` with a tensor, it is like this:
 
@@ -17,7 +17,13 @@ The function never refuses a call. It compares an argument's traits with the tra
 calls the full path's own check and remembers the answer. Only the ranges of addresses and of the grid are compared in
 place, with the full path's constants. Whatever differs makes the function return False. The call then takes the full
 path, which launches it or says what is wrong.
+
+`prepare` lists the parts of a launcher in order. Each `_emit` function adds the lines of one part to a `_LauncherText`,
+and takes the call that passed as its *example*. So the code in this file runs once for each launcher, except for
+`_bytes_around_address`, `_convert_again`, `_configure` and the cache in `remembered`, which a launcher calls.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -31,18 +37,18 @@ from cudalink.formats.cpp_types import POINTER_SIZE
 from cudalink.kernel import arrays, contexts, converters, numerics, shapes, structs
 from cudalink.kernel.arrays import DeviceArray, Framework, KnownClass, strided
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.loading import LAUNCH_CONFIG, Call, Configuration, Function
-from cudalink.kernel.signature import Arguments, ArgumentValue, Path
+from cudalink.kernel.loading import LAUNCH_CONFIG, Function, KernelCall, LaunchConfiguration
+from cudalink.kernel.signature import ArgumentValue, BoundArguments, Path
 from cudalink.toolchain import driver
 
+# How many results of one check a launcher remembers, such as the shapes that a view has accepted.
 _ANSWERS_KEPT = 1024
 
-
-# It takes the fields of a Call, and returns whether it launched the kernel.
+# It takes the fields of a KernelCall, and returns whether it launched the kernel.
 PreparedLauncher = Callable[..., bool]
 
 
-def prepare(call: Call, arguments: Arguments, function: Function) -> PreparedLauncher:
+def prepare(call: KernelCall, arguments: BoundArguments, function: Function) -> PreparedLauncher:
     """Return a launcher for calls like this call, which has just been launched in the current context on one stream."""
     text = _LauncherText()
     api = driver.bindings()
@@ -95,12 +101,15 @@ class _LauncherText:
         self._indent = ""
 
     def require(self, condition: str) -> None:
+        """Add a line that declines the call, by returning False, unless the condition holds."""
         self.add(f"if not ({condition}): return False")
 
     def require_class(self, name: str, example: object) -> None:
+        """Decline the call unless the variable `name` has exactly the class of the example."""
         self.require(f"type({name}) is {self.constant(type(example))}")
 
     def require_equal(self, expression: str, expected: object) -> None:
+        """Decline the call unless an expression equals `expected`. For a bool, only the expression's truth is tested."""
         if expected is False:
             self.require(f"not ({expression})")
         elif expected is True:
@@ -111,9 +120,7 @@ class _LauncherText:
     def define(self) -> PreparedLauncher:
         """Compile the lines, and return them as a function."""
         body = "".join(f"        {line}\n" for line in self._lines)
-        definition = (
-            f"def launch({', '.join(Call._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
-        )
+        definition = f"def launch({', '.join(KernelCall._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
         namespace: dict[str, Any] = dict(self._constants)
         exec(_compiled(definition, "exec"), namespace)
         launcher: FunctionType = namespace["launch"]
@@ -144,44 +151,16 @@ def _compiled(text: str, mode: str) -> CodeType:
     return code
 
 
-class _Fields:
-    """The expressions that give the bytes of the arguments. One `struct` call packs them all."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._packed: list[tuple[int, str, str]] = []
-        self._bit_fields: list[tuple[int, str]] = []
-
-    def add(self, offset: int, code: str, expression: str) -> None:
-        """Pack an expression at this offset, with this format code of the `struct` module."""
-        if struct.calcsize(f"<{code}"):
-            self._packed.append((offset, code, expression))
-
-    def add_bit_field(self, offset: int, expression: str) -> None:
-        self._bit_fields.append((offset, expression))
-
-    def emit_packing(self, text: _LauncherText, buffer: str, config: str) -> None:
-        """Generate the lines that fill `buffer` with the launch's `config` and the arguments. Gaps become zeros."""
-        layout, expressions, end = LAUNCH_CONFIG.format, [config], 0
-        for offset, code, expression in sorted(self._packed):
-            if offset < end:
-                raise ValueError("A member lies in the padding of a struct that was given as bytes.")
-            layout += f"{offset - end}x{code}"
-            expressions.append(expression)
-            end = offset + struct.calcsize(f"<{code}")
-        pack = struct.Struct(f"{layout}{self._size - end}x").pack_into
-        text.add(f"{text.constant(pack)}({buffer}, 0, {', '.join(expressions)})")
-        for offset, expression in self._bit_fields:
-            text.add(f"{text.constant(structs.add_bits)}({buffer}, {LAUNCH_CONFIG.size + offset}, {expression})")
+# The arguments
 
 
 class _ArgumentEmitter:
     """Generates the lines that recognise each argument, and collects the fields to pack."""
 
-    def __init__(self, text: _LauncherText, arguments: Arguments) -> None:
+    def __init__(self, text: _LauncherText, arguments: BoundArguments) -> None:
         self._text = text
         self._arguments = arguments
-        self._fields = _Fields(len(arguments.data))
+        self._fields = _PackedFields(len(arguments.data))
         self._values = {value.path: value for value in arguments.values}
         self._defaults: dict[Path, str] = {}
         # The first array of each framework decides the device and the stream, so it must be there in every call.
@@ -191,7 +170,7 @@ class _ArgumentEmitter:
                 self._first_arrays.setdefault(array.framework, path)
         self._names: dict[Path, str] = {path: f"argument_{path[0]}" for path in self._values if len(path) == 1}
 
-    def emit(self) -> _Fields:
+    def emit(self) -> _PackedFields:
         """Generate the lines for all the arguments, and return the fields to pack."""
         self._text.add(f"[{', '.join(self._names.values())}] = arguments")
         # The classes come first, because they are the quickest way to find that a call is for another launcher.
@@ -250,7 +229,7 @@ class _ArgumentEmitter:
                 self._text.require_class(name, self._values[like].given)
                 self._text.add(f"{address} = {self._emit_known_array(value, like)}")
             self._fields.add(value.offset, "Q", address)
-        elif converted.array and arrays.known_class_of(arrays.unmarked(value.given)):
+        elif converted.array and arrays.known_class_of(arrays.unwrap_strided(value.given)):
             address = self._emit_known_array(value, like=value.path)
             self._fields.add(value.offset + value.converter.address_offset, "Q", address)
         elif code := _format_code(value):
@@ -271,7 +250,7 @@ class _ArgumentEmitter:
         """Require a value to be an array like the array at the path `like`. Return the name of its address."""
         text, converter, given = self._text, value.converter, self._names[value.path]
         is_view = isinstance(converter, structs.ViewConverter)
-        array = arrays.unmarked(self._values[like].given)
+        array = arrays.unwrap_strided(self._values[like].given)
         known = arrays.known_class_of(array)
         assert known is not None
         if isinstance(self._values[like].given, strided):
@@ -304,6 +283,38 @@ class _ArgumentEmitter:
         return example.address
 
 
+class _PackedFields:
+    """The expressions that give the bytes of the arguments. One `struct` call packs them all."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._packed: list[tuple[int, str, str]] = []
+        self._bit_fields: list[tuple[int, str]] = []
+
+    def add(self, offset: int, code: str, expression: str) -> None:
+        """Pack an expression at this offset, with this format code of the `struct` module."""
+        if struct.calcsize(f"<{code}"):
+            self._packed.append((offset, code, expression))
+
+    def add_bit_field(self, offset: int, expression: str) -> None:
+        """Merge the bytes that an expression gives into the buffer at this offset, after the other fields are packed."""
+        self._bit_fields.append((offset, expression))
+
+    def emit_packing(self, text: _LauncherText, buffer: str, config: str) -> None:
+        """Generate the lines that fill `buffer` with the launch's `config` and the arguments. Gaps become zeros."""
+        layout, expressions, end = LAUNCH_CONFIG.format, [config], 0
+        for offset, code, expression in sorted(self._packed):
+            if offset < end:
+                raise ValueError("A member lies in the padding of a struct that was given as bytes.")
+            layout += f"{offset - end}x{code}"
+            expressions.append(expression)
+            end = offset + struct.calcsize(f"<{code}")
+        pack = struct.Struct(f"{layout}{self._size - end}x").pack_into
+        text.add(f"{text.constant(pack)}({buffer}, 0, {', '.join(expressions)})")
+        for offset, expression in self._bit_fields:
+            text.add(f"{text.constant(structs.add_bits)}({buffer}, {LAUNCH_CONFIG.size + offset}, {expression})")
+
+
 class _KnownArray:
     """An array of a `KnownClass`, which is `example` now, and the variable called `name` in the launcher.
 
@@ -328,6 +339,7 @@ class _KnownArray:
         return eval(_compiled(template.format(x="x", address=address, elements=elements), "eval"), {"x": self._example})
 
     def require_traits_and_device(self, device: int | None) -> None:
+        """Decline the call unless the array has the example's traits and is on the same device."""
         traits = list(self._known.traits)
         # Managed, pinned and empty memory is on no GPU, whatever its array says.
         if self._known.device and device is not None:
@@ -345,6 +357,7 @@ def _bytes_around_address(converter: Converter, array: object) -> tuple[bytes, b
 
 
 def _format_code(value: ArgumentValue) -> str | None:
+    """Return the `struct` module's code that checks and packs this number, or None if its converter is needed."""
     if isinstance(value.converter, converters.NumberConverter):
         cls: type = type(value.given)
         return numerics.format_code(value.converter.element, cls)
@@ -370,6 +383,9 @@ def _convert_again(converter: Converter, placement: object, value: object) -> by
     return data
 
 
+# The grid, the block and the other keywords
+
+
 def _emit_grid(text: _LauncherText, example: object) -> str:
     """Generate the lines that check the grid. Return its three lengths, with commas between them."""
     lengths = _emit_lengths(text, "grid", example)
@@ -378,14 +394,14 @@ def _emit_grid(text: _LauncherText, example: object) -> str:
     return ", ".join([*lengths, "1", "1"][:3])
 
 
-def _emit_blocks(text: _LauncherText, call: Call, grid: str, function: Function) -> tuple[str, str]:
+def _emit_blocks(text: _LauncherText, call: KernelCall, grid: str, function: Function) -> tuple[str, str]:
     """Generate the lines for the other keywords but `stream`. Return the names of the packed block and attributes."""
     keywords = {name: getattr(call, name) for name in ("block", "shared_memory", "cluster", "cooperative", "pdl")}
     has_clusters = call.cluster is not None or function.entry.required_cluster
     if has_clusters or not all(given is None or type(given) in (int, bool) for given in keywords.values()):
         _emit_configuration(text, call, grid if has_clusters else "None", function)
     else:
-        # Most calls pass the very same objects again, which cannot have changed.
+        # Most calls pass the same immutable objects again, so the packed result can be used again too.
         as_before = text.constant(_configure(function, (None, *keywords.values())))
         text.add(f"packed_block, packed_attributes, keep_alive = {as_before}")
         with text.only_if(" or ".join(f"{name} is not {text.constant(given)}" for name, given in keywords.items())):
@@ -393,7 +409,7 @@ def _emit_blocks(text: _LauncherText, call: Call, grid: str, function: Function)
     return "packed_block", "packed_attributes"
 
 
-def _emit_configuration(text: _LauncherText, call: Call, grid: str, function: Function) -> None:
+def _emit_configuration(text: _LauncherText, call: KernelCall, grid: str, function: Function) -> None:
     """Generate the lines that have the full path check and pack those keywords. Only clusters need the `grid` too."""
     block = ", ".join(_emit_lengths(text, "block", call.block))
     _emit_integer(text, "shared_memory", call.shared_memory)
@@ -408,11 +424,11 @@ def _emit_configuration(text: _LauncherText, call: Call, grid: str, function: Fu
     text.add(f"packed_block, packed_attributes, keep_alive = {configuration}")
 
 
-def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, bytes, Configuration]:
+def _configure(function: Function, keywords: tuple[Any, ...]) -> tuple[bytes, bytes, LaunchConfiguration]:
     """Check and pack a call's keywords as the full path does."""
     grid, block, shared_memory, cluster, cooperative, pdl = keywords
     blocks = shapes.read_blocks(block, shared_memory, cluster)
-    shapes.check_switches(cooperative, pdl)
+    shapes.check_flags(cooperative, pdl)
     shapes.check_blocks(function.entry, blocks)
     configuration = function.configure(blocks, cooperative, pdl)
     if grid:
@@ -440,7 +456,10 @@ def _emit_integer(text: _LauncherText, name: str, example: object) -> None:
         text.add(f"{name} = {text.constant(operator.index)}({name})")
 
 
-def _emit_context(text: _LauncherText, arguments: Arguments, device: int) -> None:
+# The context and the stream
+
+
+def _emit_context(text: _LauncherText, arguments: BoundArguments, device: int) -> None:
     """Require the current context to be the same, because the launcher's CUfunction is destroyed with its context.
 
     PyTorch and CuPy do not survive the end of the primary context, so a live array of theirs makes the check needless.
@@ -452,8 +471,8 @@ def _emit_context(text: _LauncherText, arguments: Arguments, device: int) -> Non
     text.require(f"{get_id}(None)[1] == {text.constant(contexts.current_id())}")
 
 
-def _emit_stream(text: _LauncherText, call: Call, arguments: Arguments, device: int) -> str:
-    """Return the name of the launch's stream. All the streams that `streams.streams_of` would list must be equal."""
+def _emit_stream(text: _LauncherText, call: KernelCall, arguments: BoundArguments, device: int) -> str:
+    """Return the name of the launch's stream. All the streams that `contexts.streams_of` would list must be equal."""
     given = arguments.arrays.values()
     handles = [text.constant(stream) for stream in {array.stream for array in given} if stream is not None]
     if call.stream is not None:

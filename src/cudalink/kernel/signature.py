@@ -1,4 +1,16 @@
-"""Check a call's arguments against a kernel's parameters, and pack them into bytes."""
+"""Find out a kernel's parameters, and bind the arguments of a call to those parameters.
+
+When a Kernel is made, `describe_parameters` collects what is known about each parameter. The best source is the
+compiler's answer to an extra name expression, which is kept in the code's `symbol_mapping`. The next best is the
+kernel's mangled symbol. If there is neither, the cubin still gives the sizes.
+
+A `Signature` then has a converter for each parameter's type. At a call, `Signature.bind` runs the converters, packs
+their bytes, and names the argument in any error.
+
+Only messages need the parameters' names, so the source is searched for the names when the first message is written.
+"""
+
+from __future__ import annotations
 
 import functools
 import itertools
@@ -17,127 +29,12 @@ from cudalink.formats.text import decode_log
 from cudalink.kernel import arrays, structs
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import Converted, Converter
-from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
+from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.object_code import ObjectCode
 
-# Finding the names of a kernel's parameters in its source, for messages.
-#
-# The compiler gives the names only in debug information, and no kernel should pay a second compile for a message.
-
+# The words of a parameter's declaration that are not its type, and the words that cannot be its name.
 _QUALIFIERS = (b"const", b"volatile", b"struct", b"class", b"enum", b"typename", b"__grid_constant__", b"__restrict__")
 _NOT_NAMES = (*_QUALIFIERS, b"char", b"short", b"int", b"long", b"double", b"unsigned", b"signed", b"__restrict")
-
-
-def find(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
-    """Return the names, if all definitions of the kernel with `count` parameters agree. An unnamed parameter has ""."""
-    found: set[tuple[str, ...]] = set()
-    for text in texts:
-        found.update(names for names in _definitions(lexer.tokens(text), kernel.encode()) if len(names) == count)
-    return found.pop() if len(found) == 1 else None
-
-
-def _definitions(tokens: Iterable[lexer.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
-    parameters: list[list[lexer.Token]] | None = None
-    is_kernel = False
-    depth = 0
-    for token in tokens:
-        if token.text in (b";", b"{", b"}", b"#"):
-            if token.text == b"{" and parameters and not depth:
-                yield tuple(map(_name_of, parameters))
-            parameters, is_kernel, depth = None, False, 0
-        elif parameters is None:
-            is_kernel = is_kernel or token.text in (b"__global__", b"__tile_global__")
-            if is_kernel and token.text == kernel:
-                parameters = [[]]
-        elif token.text == b"," and depth == 1:
-            parameters.append([])
-        else:
-            depth -= token.text in (b")", b">", b"]")
-            if depth == 1 and token.kind != "newline":
-                parameters[-1].append(token)
-            depth += token.text in (b"(", b"<", b"[")
-
-
-def _name_of(declaration: list[lexer.Token]) -> str:
-    """Return the last word before any default value or bounds, if a type stands before that word."""
-    texts = [token.text for token in declaration]
-    end = min((texts.index(mark) for mark in (b"=", b"[") if mark in texts), default=len(texts))
-    before = [text for text in texts[: end - 1] if text not in _QUALIFIERS]
-    if not before or before[-1] == b":" or declaration[end - 1].kind != "word" or texts[end - 1] in _NOT_NAMES:
-        return ""
-    return decode_log(texts[end - 1])
-
-
-# Finding a kernel or a variable by its name, and describing a kernel's parameters.
-
-
-class DeclaredParameter(NamedTuple):
-    """A parameter's type, and the `spelling` of that type as a user would write it in C++."""
-
-    spelling: str
-    type: CppType
-
-
-class Description(NamedTuple):
-    """What is known of a kernel's parameters. `find_names` searches the source for their names, for messages."""
-
-    parameters: tuple[DeclaredParameter, ...]
-    find_names: Callable[[], Sequence[str] | None]
-
-    def contradicts(self, other: "Description") -> bool:
-        """Detect parameters that differ between two builds. Either build may know less about a type than the other."""
-        ours, theirs = ([parameter.type for parameter in found.parameters] for found in (self, other))
-        if [cpp_type.size for cpp_type in ours] != [cpp_type.size for cpp_type in theirs]:
-            return True
-        return any(
-            left != right and _is_known(left) and _is_known(right) for left, right in zip(ours, theirs, strict=True)
-        )
-
-
-def describe(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes]) -> Description:
-    """Return the parameters of the kernel that the user calls `name`. `texts` are its sources, if they are known."""
-    sizes = entry.parameter_sizes
-    spelled, from_compiler = _types_of(code, name, entry.symbol)
-    if spelled is None or len(spelled) != len(sizes):
-        spelled, from_compiler = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes], {}
-    parameters = []
-    for index, (found, size) in enumerate(zip(spelled, sizes, strict=True)):
-        kind = from_compiler.get(index)
-        if kind is None or kind.size != size:
-            kind = type_named(found.passed_as, size)
-        parameters.append(DeclaredParameter(as_written(found.declared), kind))
-    in_source = names.plain_name(entry.symbol).rpartition("::")[2]
-    find_names = functools.cache(functools.partial(find, texts, in_source, len(sizes)))
-    return Description(tuple(parameters), find_names)
-
-
-def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str) -> str:
-    """Return the one symbol that the user means by `name`, or raise. `what` is "kernel" or "variable"."""
-    lowered = code.symbol_mapping
-    fitting = names.symbols_named(name, symbols, lowered) or names.symbols_named(f"&{name}", symbols, lowered)
-    if len(fitting) == 1:
-        return fitting[0]
-    raise InputError(names.explain_failed_search(f"'{code.name or code.code_type}'", what, name, fitting, symbols))
-
-
-def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterType] | None, dict[int, CppType]]:
-    """Return the spellings of the parameters, and the types that the compiler measured, by the parameters' indices."""
-    answer = names.lowered_name(nvrtc.signature_expression_for(name), code.symbol_mapping)
-    if answer is None:
-        return names.parameters_of_kernel(symbol), {}
-    signature, types = cpp_types.load_signature(answer)
-    return names.parameters_of_signature(signature), types
-
-
-def _is_known(cpp_type: CppType) -> bool:
-    if isinstance(cpp_type, Pointer):
-        return cpp_type.pointee is not None
-    if isinstance(cpp_type, Struct):
-        return cpp_type.members is not None
-    return not isinstance(cpp_type, Unknown)
-
-
-# Check a call's arguments against a kernel's parameters, and pack them into bytes.
 
 # This matches the qualifier of a pointee, and not the qualifier of a template's or a function's argument.
 _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"
@@ -146,47 +43,10 @@ _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \
 Path = tuple[Any, ...]
 
 
-class Parameter:
-    """A kernel's parameter. Its `str` is its C++ type, and `size` is in bytes."""
-
-    def __init__(self, declared: str, size: int) -> None:
-        # A demangler writes float const*, and people write const float*.
-        self._spelling = re.sub(_QUALIFIER_LAST, r"\2 \1", declared)
-        self.size = size
-
-    def __str__(self) -> str:
-        return self._spelling
-
-    def __repr__(self) -> str:
-        return f"<Parameter {self}>"
-
-
-class ArgumentValue(NamedTuple):
-    """An argument, or a member or an item of an argument. `offset` is its place in the bytes of all the arguments.
-
-    A value that `is_split`, such as a dict, is not converted itself. Its parts follow it as values of their own.
-    """
-
-    path: Path
-    given: Any
-    converter: Converter
-    offset: int
-    is_split: bool
-
-
-class Arguments(NamedTuple):
-    """The arguments of a call that passed the checks. `data` has their bytes, one argument after the other."""
-
-    data: bytearray
-    values: list[ArgumentValue]
-    converted: dict[Path, Converted]
-    arrays: dict[Path, DeviceArray]
-
-
 class Signature:
-    """A kernel's name and parameters. Its `str` is the kernel's declaration."""
+    """A kernel's name and parameters, with a converter for each parameter. Its `str` is the kernel's declaration."""
 
-    def __init__(self, name: str, description: Description) -> None:
+    def __init__(self, name: str, description: ParameterList) -> None:
         self.name = name
         self.parameters = tuple(Parameter(spelling, cpp_type.size) for spelling, cpp_type in description.parameters)
         self._converters = [structs.converter_for(cpp_type) for _, cpp_type in description.parameters]
@@ -197,6 +57,7 @@ class Signature:
         return f"{self.name}({', '.join(self._declarations())})"
 
     def _declarations(self) -> list[str]:
+        """Return a declaration such as "float* y" for each parameter, without the name if that is not known."""
         names = self._find_names() or [""] * len(self.parameters)
         return [f"{parameter} {name}".rstrip() for parameter, name in zip(self.parameters, names, strict=True)]
 
@@ -204,16 +65,16 @@ class Signature:
         """Return the error that a user gets for a wrong call. It shows the signature."""
         return InputError(f"{wrong}.\nThe kernel is {self}.")
 
-    def bind(self, given: Sequence[object], stream: int | None) -> Arguments:
+    def bind(self, given: Sequence[object], stream: int | None) -> BoundArguments:
         """Check and convert the arguments of a call, or raise `WrongCall`. `stream` is the user's, or None."""
         if len(given) != len(self.parameters):
-            raise WrongCall(self._about_count(given))
+            raise WrongCall(self._explain_wrong_count(given))
         values: list[ArgumentValue] = []
         for index, converter in enumerate(self._converters):
             values += self._values_in((index,), given[index], converter, self._offsets[index])
         if stream is None:
             stream = arrays.stream_for_dlpack([value.given for value in values])
-        arguments = Arguments(bytearray(self._size), values, {}, {})
+        arguments = BoundArguments(bytearray(self._size), values, {}, {})
         for value in values:
             if not value.is_split:
                 self._store(value, stream, arguments)
@@ -223,20 +84,21 @@ class Signature:
         """Yield a value, and then the values in its parts."""
         try:
             parts = converter.split(given)
-        except Refused as refused:
+        except UnusableValue as refused:
             raise WrongCall(f"{self._subject(path)} {refused}") from None
-        except UNREADABLE as error:
+        except READ_ERRORS as error:
             raise WrongCall(f"{self._subject(path)} cannot be read: {error!r}") from error
         yield ArgumentValue(path, given, converter, offset, is_split=parts is not None)
         for part in parts or ():
             yield from self._values_in((*path, part.key), part.value, part.converter, offset + part.offset)
 
-    def _store(self, value: ArgumentValue, stream: int | None, arguments: Arguments) -> None:
+    def _store(self, value: ArgumentValue, stream: int | None, arguments: BoundArguments) -> None:
+        """Convert a value that has no parts, and add its bytes and any array to `arguments`."""
         try:
             data, array = arguments.converted[value.path] = value.converter.convert(value.given, stream)
-        except Refused as refused:
+        except UnusableValue as refused:
             raise WrongCall(f"{self._subject(value.path)} {refused}") from None
-        except UNREADABLE as error:
+        except READ_ERRORS as error:
             raise WrongCall(f"{self._subject(value.path)} cannot be read: {error!r}") from error
         if isinstance(value.converter, structs.BitFieldConverter):
             structs.add_bits(arguments.data, value.offset, data)
@@ -259,7 +121,7 @@ class Signature:
         words = self._describe(path)
         return words[0].upper() + words[1:]
 
-    def _about_count(self, given: Sequence[object]) -> str:
+    def _explain_wrong_count(self, given: Sequence[object]) -> str:
         count = len(self.parameters)
         problem = f"{self.name} takes {count} argument{'s' * (count != 1)}, and got {len(given)}"
         if len(given) == 1 and isinstance(given[0], tuple | list):
@@ -281,3 +143,178 @@ class Signature:
                 )
             first, device = path, other
         return device
+
+
+class Parameter:
+    """A kernel's parameter. Its `str` is its C++ type, and `size` is in bytes."""
+
+    def __init__(self, declared: str, size: int) -> None:
+        # A demangler writes float const*, and people write const float*.
+        self._spelling = re.sub(_QUALIFIER_LAST, r"\2 \1", declared)
+        self.size = size
+
+    def __str__(self) -> str:
+        return self._spelling
+
+    def __repr__(self) -> str:
+        return f"<Parameter {self}>"
+
+
+class ArgumentValue(NamedTuple):
+    """An argument, or a member or an item of an argument.
+
+    Attributes:
+        path: Where the value is in the call. For example, (0, "rows", 1) is ``rows[1]`` of the first argument.
+        given: The user's object.
+        converter: The converter for the value's C++ type.
+        offset: The value's place in the bytes of all the arguments.
+        is_split: Whether the value has parts, as a dict has. Such a value is not converted itself. Its parts follow it
+            as values of their own.
+    """
+
+    path: Path
+    given: Any
+    converter: Converter
+    offset: int
+    is_split: bool
+
+
+class BoundArguments(NamedTuple):
+    """The arguments of a call that passed the checks.
+
+    Attributes:
+        data: The bytes of the arguments, one argument after the other.
+        values: Each argument, followed by its members or items.
+        converted: The result of converting each value that has no parts.
+        arrays: The arrays among the values.
+    """
+
+    data: bytearray
+    values: list[ArgumentValue]
+    converted: dict[Path, Converted]
+    arrays: dict[Path, DeviceArray]
+
+
+# Finding a kernel and the types of its parameters
+
+
+def find_symbol(code: ObjectCode, name: str, symbols: Collection[str], what: str) -> str:
+    """Return the one symbol that the user means by `name`, or raise. `what` is "kernel" or "variable"."""
+    lowered = code.symbol_mapping
+    fitting = names.symbols_named(name, symbols, lowered) or names.symbols_named(f"&{name}", symbols, lowered)
+    if len(fitting) == 1:
+        return fitting[0]
+    raise InputError(names.explain_failed_search(f"'{code.name or code.code_type}'", what, name, fitting, symbols))
+
+
+def describe_parameters(code: ObjectCode, name: str, entry: EntryPoint, texts: list[bytes]) -> ParameterList:
+    """Return the parameters of the kernel that the user calls `name`. `texts` are its sources, if they are known."""
+    sizes = entry.parameter_sizes
+    spelled, from_compiler = _types_of(code, name, entry.symbol)
+    if spelled is None or len(spelled) != len(sizes):
+        spelled, from_compiler = [ParameterType(f"<{size} bytes>", passed_as=None) for size in sizes], {}
+    parameters = []
+    for index, (found, size) in enumerate(zip(spelled, sizes, strict=True)):
+        kind = from_compiler.get(index)
+        if kind is None or kind.size != size:
+            kind = type_named(found.passed_as, size)
+        parameters.append(DeclaredParameter(as_written(found.declared), kind))
+    in_source = names.plain_name(entry.symbol).rpartition("::")[2]
+    find_names = functools.cache(functools.partial(_find_parameter_names, texts, in_source, len(sizes)))
+    return ParameterList(tuple(parameters), find_names)
+
+
+class ParameterList(NamedTuple):
+    """What is known of a kernel's parameters.
+
+    Attributes:
+        parameters: The type of each parameter.
+        find_names: A function that searches the source for the parameters' names. It returns None if it fails.
+    """
+
+    parameters: tuple[DeclaredParameter, ...]
+    find_names: Callable[[], Sequence[str] | None]
+
+    def contradicts(self, other: ParameterList) -> bool:
+        """Detect parameters that differ between two builds. Either build may know less about a type than the other."""
+        ours, theirs = ([parameter.type for parameter in found.parameters] for found in (self, other))
+        if [cpp_type.size for cpp_type in ours] != [cpp_type.size for cpp_type in theirs]:
+            return True
+        return any(
+            left != right and _is_known(left) and _is_known(right) for left, right in zip(ours, theirs, strict=True)
+        )
+
+
+class DeclaredParameter(NamedTuple):
+    """A parameter's type, and the `spelling` of that type as a user would write it in C++."""
+
+    spelling: str
+    type: CppType
+
+
+def _types_of(code: ObjectCode, name: str, symbol: str) -> tuple[list[ParameterType] | None, dict[int, CppType]]:
+    """Return the spellings of the parameters, and the types that the compiler measured, by the parameters' indices."""
+    answer = names.lowered_name(nvrtc.signature_expression_for(name), code.symbol_mapping)
+    if answer is None:
+        return names.parameters_of_kernel(symbol), {}
+    signature, types = cpp_types.load_signature(answer)
+    return names.parameters_of_signature(signature), types
+
+
+def _is_known(cpp_type: CppType) -> bool:
+    """Return whether more is known of a type than its size and its kind."""
+    if isinstance(cpp_type, Pointer):
+        return cpp_type.pointee is not None
+    if isinstance(cpp_type, Struct):
+        return cpp_type.members is not None
+    return not isinstance(cpp_type, Unknown)
+
+
+# Finding the names of the parameters
+
+
+def _find_parameter_names(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
+    """Search the source for the names of the parameters of a kernel that has `count` parameters.
+
+    Return None unless all such definitions of the kernel agree. An unnamed parameter has the name "". The compiler
+    gives the names only in debug information, and no kernel should pay a second compile for a message.
+    """
+    found: set[tuple[str, ...]] = set()
+    for text in texts:
+        found.update(
+            names for names in _names_in_definitions(lexer.tokens(text), kernel.encode()) if len(names) == count
+        )
+    return found.pop() if len(found) == 1 else None
+
+
+def _names_in_definitions(tokens: Iterable[lexer.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
+    """Yield the names of the parameters for each definition of a ``__global__`` function called `kernel`."""
+    parameters: list[list[lexer.Token]] | None = None
+    is_kernel = False
+    depth = 0
+    for token in tokens:
+        if token.text in (b";", b"{", b"}", b"#"):
+            if token.text == b"{" and parameters and not depth:
+                yield tuple(map(_parameter_name, parameters))
+            parameters, is_kernel, depth = None, False, 0
+        elif parameters is None:
+            is_kernel = is_kernel or token.text in (b"__global__", b"__tile_global__")
+            if is_kernel and token.text == kernel:
+                parameters = [[]]
+        elif token.text == b"," and depth == 1:
+            parameters.append([])
+        else:
+            depth -= token.text in (b")", b">", b"]")
+            if depth == 1 and token.kind != "newline":
+                parameters[-1].append(token)
+            depth += token.text in (b"(", b"<", b"[")
+
+
+def _parameter_name(declaration: list[lexer.Token]) -> str:
+    """Return the last word before any default value or bounds, if a type stands before that word."""
+    texts = [token.text for token in declaration]
+    end = min((texts.index(mark) for mark in (b"=", b"[") if mark in texts), default=len(texts))
+    before = [text for text in texts[: end - 1] if text not in _QUALIFIERS]
+    if not before or before[-1] == b":" or declaration[end - 1].kind != "word" or texts[end - 1] in _NOT_NAMES:
+        return ""
+    return decode_log(texts[end - 1])

@@ -1,9 +1,14 @@
-"""Writing and reading variables, and keeping the copies of a variable consistent.
+"""Write and read variables, and keep the copies of a variable consistent.
 
 The source has each variable once. The GPU has a copy of it for each module in each context, except that all contexts
-share a module's __managed__ variables. A write sets all the copies on one device. A store by a kernel reaches only that
-kernel's copy, so groups.py refuses kernels that would need to see each other's stores.
+share a module's ``__managed__`` variables. `SharedVariables` hides those copies: a write sets all the copies on one
+device, and the value is kept for the copies that are loaded later.
+
+A store by a kernel reaches only that kernel's copy, so `KernelGroup` in compilations.py refuses kernels in different
+modules that would need to see each other's stores.
 """
+
+from __future__ import annotations
 
 import contextlib
 import threading
@@ -17,42 +22,9 @@ from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel import contexts
 from cudalink.kernel.arrays import DeviceArray, is_contiguous, read_array
 from cudalink.kernel.converters import host_bytes
-from cudalink.kernel.errors import UNREADABLE, Refused, WrongCall
+from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.kernel.loading import Module
 from cudalink.toolchain import driver
-
-
-class _ModuleInContext(NamedTuple):
-    """A module that is in use in a context. `context` is the context's handle."""
-
-    module: Module
-    context: int
-    device: int
-
-
-class _Written(NamedTuple):
-    """A variable's stable name, and the device on which it was written. A managed variable has no device."""
-
-    name: str
-    device: int | None
-
-
-class _Copy(NamedTuple):
-    """A copy of a written variable. It is known by its address, because a green context uses the primary's copies."""
-
-    module: Module
-    written: _Written
-    address: int
-
-
-class _Context(NamedTuple):
-    """A context. After it is destroyed, a new context can get the same handle, but never the same ID."""
-
-    handle: int
-    id: int
-
-    def is_alive(self) -> bool:
-        return contexts.id_of(self.handle) == self.id
 
 
 class SharedVariables:
@@ -60,12 +32,12 @@ class SharedVariables:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._values: dict[_Written, bytes] = {}
+        self._values: dict[_WrittenVariable, bytes] = {}
         # These are the symbols of the kernels that were launched, and of the variables that were written or read.
         self._symbols_used: dict[_ModuleInContext, set[str]] = {}
         # Each copy that has been set is listed with the contexts that use it. Once they have all been destroyed, a new
         # copy that has not been set can get the same address.
-        self._contexts_using: dict[_Copy, set[_Context]] = {}
+        self._contexts_using: dict[_VariableCopy, set[_ContextIdentity]] = {}
 
     def apply_writes(self, module: Module, symbol: str, device: int) -> None:
         """Copy the values of earlier writes to the module's variables in this thread's context, if they lack them.
@@ -86,7 +58,7 @@ class SharedVariables:
         self.apply_writes(module, variable.symbol, device)
         # This fails while a graph is being captured, before anything has changed.
         driver.call("cuCtxSynchronize")
-        written = _written_as(variable, device)
+        written = _identify_write(variable, device)
         with self._lock:
             self._values[written] = value
             for copy in [copy for copy in self._contexts_using if copy.written == written]:
@@ -99,7 +71,7 @@ class SharedVariables:
                     # A context on another device may have taken over the handle of a destroyed context.
                     if contexts.current_device() == used.device and (copy_here := self._copy_in(used.module, written)):
                         _copy_after_all_work(copy_here.address, value)
-                        self._note_use(copy_here)
+                        self._record_use(copy_here)
 
     def read(self, module: Module, variable: CubinVariable, device: int) -> bytes:
         """Return the bytes of a variable in this thread's context, once the work there is done.
@@ -135,14 +107,14 @@ class SharedVariables:
             f'call kernel.write("{shown[0]}", kernel.read("{shown[0]}"))'
         )
 
-    def _copy_in(self, module: Module, written: _Written) -> _Copy | None:
+    def _copy_in(self, module: Module, written: _WrittenVariable) -> _VariableCopy | None:
         """Return the module's copy of a variable in this thread's context, or None if it has no such variable."""
         variable = module.variables_by_stable_name.get(written.name)
         if variable is None or variable.size != len(self._values[written]):
             return None
-        return _Copy(module, written, module.address_of(variable))
+        return _VariableCopy(module, written, module.address_of(variable))
 
-    def _set_if_unset(self, module: Module, written: _Written) -> None:
+    def _set_if_unset(self, module: Module, written: _WrittenVariable) -> None:
         """Set the module's copy in this thread's context. A copy that was set before keeps what kernels have stored."""
         copy = self._copy_in(module, written)
         if copy is None:
@@ -151,15 +123,15 @@ class SharedVariables:
         users = self._contexts_using.get(copy)
         if not users or not (is_managed or any(context.is_alive() for context in users)):
             _copy_beside_other_work(copy.address, self._values[written])
-        self._note_use(copy)
+        self._record_use(copy)
 
-    def _note_use(self, copy: _Copy) -> None:
+    def _record_use(self, copy: _VariableCopy) -> None:
         """Record that a copy has been set, and that it lasts as long as this thread's context or its owner does."""
         users = {context for context in self._contexts_using.get(copy, ()) if context.is_alive()}
-        users.add(_Context(contexts.current_handle(), contexts.current_id()))
+        users.add(_ContextIdentity(contexts.current_handle(), contexts.current_id()))
         # A copy that a green context has set outlives that context, even if no other context has used the copy yet.
         if (owner := contexts.owner_at(copy.address)) and (owner_id := contexts.id_of(owner)) is not None:
-            users.add(_Context(owner, owner_id))
+            users.add(_ContextIdentity(owner, owner_id))
         self._contexts_using[copy] = users
 
     def _refuse_second_managed_copy(self, here: _ModuleInContext, symbol: str) -> None:
@@ -170,16 +142,54 @@ class SharedVariables:
             if shared := _managed_variables(here.module, [symbol]) & _managed_variables(other.module, symbols):
                 variables = [here.module.variables_by_stable_name[name] for name in shared]
                 raise InputError(
-                    f"The __managed__ variable {listed(variables)} is in use on GPU {other.device}. GPU "
+                    f"The __managed__ variable {list_variables(variables)} is in use on GPU {other.device}. GPU "
                     f"{here.device} runs another build, which would have its own copy. Pass a pointer to managed "
                     "memory as an argument, or to have a copy for each GPU, declare the variable __device__."
                 )
 
 
-def _written_as(variable: CubinVariable, device: int) -> _Written:
+class _ModuleInContext(NamedTuple):
+    """A module that is in use in a context. `context` is the context's handle."""
+
+    module: Module
+    context: int
+    device: int
+
+
+class _WrittenVariable(NamedTuple):
+    """A variable's stable name, and the device on which it was written. A managed variable has no device."""
+
+    name: str
+    device: int | None
+
+
+class _VariableCopy(NamedTuple):
+    """A module's copy of a written variable.
+
+    A copy is identified by its address and not by its context, because a green context (a context that has only some of
+    the GPU's multiprocessors) uses the copies of the primary context.
+    """
+
+    module: Module
+    written: _WrittenVariable
+    address: int
+
+
+class _ContextIdentity(NamedTuple):
+    """A context. After it is destroyed, a new context can get the same handle, but never the same ID."""
+
+    handle: int
+    id: int
+
+    def is_alive(self) -> bool:
+        return contexts.id_of(self.handle) == self.id
+
+
+def _identify_write(variable: CubinVariable, device: int) -> _WrittenVariable:
+    """Return what a write on this device sets. A write to a managed variable counts for every device."""
     if variable.is_managed:
-        return _Written(stable_name(variable.symbol), None)
-    return _Written(stable_name(variable.symbol), device)
+        return _WrittenVariable(stable_name(variable.symbol), None)
+    return _WrittenVariable(stable_name(variable.symbol), device)
 
 
 def _is_used_by_a_kernel(name: str, module: Module, symbols: Collection[str]) -> bool:
@@ -195,6 +205,43 @@ def _managed_variables(module: Module, symbols: Collection[str]) -> set[str]:
     if not managed:
         return set()
     return {stable_name(found) for symbol in symbols for found in module.reached_from(symbol) & managed}
+
+
+# Reading the user's value, and copying bytes to and from the GPU
+
+
+def read_value(value: object) -> bytes | DeviceArray:
+    """Return the user's value for a variable as bytes or as a contiguous array on a GPU, or raise `UnusableValue`."""
+    try:
+        data = host_bytes(value)
+        source = read_array(value, None, any_strides=True) if data is None else data
+    except READ_ERRORS as error:
+        raise UnusableValue(f"cannot be read: {error!r}") from error
+    if source is None:
+        raise UnusableValue(
+            f"is of type {type(value).__name__}, and must come with a C type of its own. "
+            "Pass a NumPy array or scalar, a ctypes value, bytes, or an array on the GPU"
+        )
+    if isinstance(source, DeviceArray) and not is_contiguous(source.shape, source.strides, source.element_size):
+        raise UnusableValue("is not C-contiguous. Pass a contiguous copy")
+    return source
+
+
+def check_size(source: bytes | DeviceArray, variable: CubinVariable) -> None:
+    """Raise `UnusableValue` unless a value has the variable's size. A cubin has no types to check against."""
+    size = len(source) if isinstance(source, bytes) else source.size
+    if size != variable.size:
+        raise UnusableValue(f"has {size} bytes, and the variable has {variable.size}. Check its type and its length")
+
+
+def bytes_of(source: bytes | DeviceArray) -> bytes:
+    """Return the bytes of a checked value. An array is read once all the work that may still fill it is done."""
+    if isinstance(source, bytes):
+        return source
+    with contexts.EnteredContext(stream=source.stream):
+        driver.call("cuCtxSynchronize")
+    with contexts.EnteredContext(contexts.device_of(source)), contexts.pushed(contexts.owner_of(source)):
+        return _bytes_after_all_work(source.address, source.size)
 
 
 def _copy_after_all_work(address: int, value: bytes) -> None:
@@ -218,47 +265,17 @@ def _copy_beside_other_work(address: int, value: bytes) -> None:
 
 
 def _bytes_after_all_work(address: int, size: int) -> bytes:
+    """Wait for every stream of this context, and then copy bytes from the GPU."""
     driver.call("cuCtxSynchronize")
     data = bytearray(size)
     driver.call("cuMemcpyDtoH", data, address, size)
     return bytes(data)
 
 
-def read_value(value: object) -> bytes | DeviceArray:
-    """Return a value as bytes or as an array on a GPU, or raise `Refused`. A cubin has no types to check against."""
-    try:
-        data = host_bytes(value)
-        source = read_array(value, None, any_strides=True) if data is None else data
-    except UNREADABLE as error:
-        raise Refused(f"cannot be read: {error!r}") from error
-    if source is None:
-        raise Refused(
-            f"is of type {type(value).__name__}, and must come with a C type of its own. "
-            "Pass a NumPy array or scalar, a ctypes value, bytes, or an array on the GPU"
-        )
-    if isinstance(source, DeviceArray) and not is_contiguous(source.shape, source.strides, source.element_size):
-        raise Refused("is not C-contiguous. Pass a contiguous copy")
-    return source
+# Variables that host code fills, and the names of variables in messages
 
 
-def check_size(source: bytes | DeviceArray, variable: CubinVariable) -> None:
-    """Raise `Refused` unless a value has the variable's size. A cubin has no types to check against."""
-    size = len(source) if isinstance(source, bytes) else source.size
-    if size != variable.size:
-        raise Refused(f"has {size} bytes, and the variable has {variable.size}. Check its type and its length")
-
-
-def bytes_of(source: bytes | DeviceArray) -> bytes:
-    """Return the bytes of a checked value. An array is read once all the work that may still fill it is done."""
-    if isinstance(source, bytes):
-        return source
-    with contexts.Entered(stream=source.stream):
-        driver.call("cuCtxSynchronize")
-    with contexts.Entered(contexts.device_of(source)), contexts.pushed(contexts.owner_of(source)):
-        return _bytes_after_all_work(source.address, source.size)
-
-
-def must_be_written(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[CubinVariable]:
+def variables_to_write_first(kernel: str, module: Module, unfilled: Sequence[Unfilled]) -> list[CubinVariable]:
     """Return the variables that the user must write before a launch, because skipped host code would fill them."""
     symbols: set[str] = set()
     for variable, kernels in unfilled:
@@ -281,7 +298,7 @@ def _name_for_write(module: Module, variable: CubinVariable) -> str:
     return variable.symbol
 
 
-def listed(variables: Collection[CubinVariable]) -> str:
+def list_variables(variables: Collection[CubinVariable]) -> str:
     """List the C++ names of variables for a message. A static in a function is shown with its function."""
     shown = []
     for variable in variables:
