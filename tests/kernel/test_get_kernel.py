@@ -1,4 +1,4 @@
-"""The link that `get_kernel` runs for PTX that is newer than the driver. CI has no GPU, so the driver is pretended."""
+"""The link that `get_kernel` runs for PTX that is newer than the driver. The driver is mocked, so this needs no GPU."""
 
 import subprocess
 import sys

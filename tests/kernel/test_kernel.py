@@ -16,6 +16,7 @@ from support import (
     NVRTC,
     TEMPLATE,
     TESTS,
+    bare_python,
     build,
     ir,
     link,
@@ -90,8 +91,8 @@ def test_generated_signatures_from_the_compiler_and_from_symbols(monkeypatch, ar
         code = build(source, names=[instance], arch=arch)
         for kernel in (Kernel(program(source, arch=arch), "c"), Kernel(code, "cxx"), Kernel(code, instance)):
             # Within the arguments of a template, const stays where the demangler puts it.
-            assert [one.replace("<float const*", "<const float*") for one in types(kernel)] == declared
-            assert [parameter.size for parameter in kernel.parameters] == [SIZES[one] for one in declared]
+            assert [found.replace("<float const*", "<const float*") for found in types(kernel)] == declared
+            assert [parameter.size for parameter in kernel.parameters] == [SIZES[spelling] for spelling in declared]
 
 
 @pytest.mark.parametrize("options", [{}, {"std": "c++11"}, {"fallbacks": False}, {"warnings_as_errors": True}], ids=str)
@@ -159,7 +160,7 @@ def test_types_survive_the_cache_a_bundle_and_a_pickle():
     with record_bundle("k.bundle"):
         first = Kernel(program(SCALE), "scale", cache=cache)
     bundle = Bundle("k.bundle")
-    again = [Kernel(program(SCALE), "scale", cache=one) for one in (cache, bundle)]
+    again = [Kernel(program(SCALE), "scale", cache=store) for store in (cache, bundle)]
     again += [pickle.loads(pickle.dumps(first)), copy.deepcopy(first)]
     assert [types(kernel) for kernel in again] == [SCALE_TYPES] * 4
     assert (cache.hits, bundle.hits) == (1, 1)
@@ -172,12 +173,19 @@ def test_types_through_a_precompiled_header():
 
 
 @pytest.mark.posix
-def test_a_hit_imports_no_cuda_module():
+def test_a_hit_loads_no_compiler_and_imports_no_cuda_module():
     script = f"""
         kernel = Kernel(program({SCALE!r}), "scale", cache="cache")
-        print(kernel.occupancy(32).blocks, any(name.startswith("cuda.") for name in sys.modules))
+        has_bindings = any(name.startswith("cuda.") for name in sys.modules)
+        print(kernel.occupancy(32).blocks, "libnvrtc" in open("/proc/self/maps").read(), has_bindings)
     """
-    assert (python(script), python(script)) == ("32 True", "32 False")
+    assert python(script).startswith("32 True")
+    assert python(script) == "32 False False"
+
+
+def test_importing_kernel_does_not_import_what_only_sass_needs(tmp_path):
+    script = "import sys; from cudalink import Kernel; print(sorted({'pathlib', 'subprocess'} & sys.modules.keys()))"
+    assert bare_python("-c", script, cwd=tmp_path).stdout.strip() == "[]"
 
 
 def test_a_whole_file():
@@ -322,7 +330,7 @@ def test_a_launcher_may_have_its_kernels_name(mocker, start, name):
     assert (types(kernel), compiles.call_count) == (["int*"], 2)
 
 
-def test_a_kernel_and_a_closed_program_let_go_of_the_code():
+def test_a_kernel_and_a_closed_program_free_the_code():
     source = program(PLAIN)
     kernel = Kernel(source, "k")
     module = weakref.ref(kernel._builds.first.module)

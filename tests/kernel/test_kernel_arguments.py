@@ -417,7 +417,7 @@ def test_a_jax_array_is_read_only_although_its_export_does_not_say_so():
     assert "is read-only" in refusal("__nv_bfloat16*", values)
 
 
-def test_a_producer_is_told_the_stream():
+def test_a_producer_is_given_the_stream():
     values = OnGpu(numpy.zeros(4, "f4"))
     for stream in (None, 0, ADDRESS):
         taking("float*")._signature.bind([values], stream)

@@ -138,7 +138,7 @@ def test_autograds_backward(torch):
     assert x.grad.tolist() == [0, 3, 6, 9]
 
 
-def test_a_graph_captures_the_very_first_launch_and_outlives_the_kernel(torch):
+def test_a_graph_captures_even_the_first_launch_and_outlives_the_kernel(torch):
     axpy, x, y = kernel("axpy<float>"), torch.arange(4.0, device="cuda"), torch.zeros(4, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -270,9 +270,9 @@ def test_jax_arrays_are_waited_for_and_are_read_only():
 def test_a_repeated_call_follows_every_change(torch, mocker):
     axpy, x, y = kernel("axpy<float>"), torch.arange(8.0, device="cuda"), torch.zeros(8, device="cuda")
     axpy(1, x, y, 4, **FOUR)
-    whole_way = mocker.spy(Signature, "bind")
+    full_path = mocker.spy(Signature, "bind")
     axpy(10, x[4:], y[4:], 3, grid=2, block=2)
-    assert (y.tolist(), whole_way.call_count) == ([0, 1, 2, 3, 40, 50, 60, 0], 0)
+    assert (y.tolist(), full_path.call_count) == ([0, 1, 2, 3, 40, 50, 60, 0], 0)
     with pytest.raises(InputError, match=r"\(int count\) is 4294967296"):
         axpy(1, x, y, 1 << 32, **FOUR)
     with pytest.raises(InputError, match="nothing would run"):

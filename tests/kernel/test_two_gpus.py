@@ -1,4 +1,4 @@
-"""Launches on a machine with two kinds of GPU. No test machine has that, so its driver is pretended."""
+"""Launches on a machine with two kinds of GPU. No test machine has that, so these use a stand-in driver."""
 
 import pathlib
 import textwrap
@@ -110,15 +110,15 @@ def test_a_repeated_call_follows_the_tensors_the_context_and_the_stream(run):
     ]
 
 
-def test_calls_that_take_turns_are_each_checked_the_whole_way_once(run):
+def test_calls_that_alternate_each_take_the_full_path_once(run):
     lines = run("""
         enter(0)
-        whole_way = []
+        full_path_calls = []
         bind = k._signature.bind
-        k._signature.bind = lambda *arguments: whole_way.append(1) or bind(*arguments)
+        k._signature.bind = lambda *arguments: full_path_calls.append(1) or bind(*arguments)
         for second in [ON_0, Tensor(0)] * 3:
             launch(Tensor(0), second)
-        print(len(whole_way))
+        print(len(full_path_calls))
     """)
     assert lines == ["sm_80 on GPU 0 in stream a0"] * 6 + ["2"]
 
@@ -130,12 +130,22 @@ def test_resources_are_those_of_the_current_gpus_code(run):
     ]
 
 
-def test_each_gpus_own_build_judges_the_shape(run):
+def test_each_gpus_own_build_decides_which_blocks_are_allowed(run):
     source = SOURCE.replace("void", "void __launch_bounds__(__CUDA_ARCH__ == 900 ? 512 : 128)")
     assert run("launch(array(ON_1), None, block=512); launch(array(ON_0), None, block=512)", source=source) == [
         "sm_90 on GPU 1 in stream 0",
         "block has 512 threads, and the kernel's __launch_bounds__ allow 128.",
     ]
+
+
+def test_the_block_is_checked_once_for_the_first_build_and_again_for_another_build(run):
+    assert run("""
+        from cudalink.kernel import shapes
+        check = shapes.check_blocks
+        shapes.check_blocks = lambda entry, blocks: print(entry.arch, flush=True) or check(entry, blocks)
+        launch(array(ON_0), None)
+        launch(array(ON_1), None)
+    """) == ["sm_80", "sm_80 on GPU 0 in stream 0", "sm_80", "sm_90", "sm_90 on GPU 1 in stream 0"]
 
 
 def test_a_build_with_other_parameters_is_refused(run):

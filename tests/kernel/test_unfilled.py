@@ -1,6 +1,6 @@
 """A kernel is not launched while a variable that only skipped host code fills still holds zeros.
 
-These tests report the variables themselves, so that they can try every kind. `test_skipping.py` has their detection.
+These tests report the variables themselves, so that they can try every kind. tests/skipping/ has their detection.
 """
 
 import pathlib
@@ -72,7 +72,7 @@ def test_disable_warnings_silences_the_warning_and_not_the_refusal():
 
 
 @pytest.mark.parametrize(("flags", "is_told"), [([], True), (["-w"], False)])
-def test_the_command_line_tells_of_it(capsys, flags, is_told):
+def test_the_command_line_reports_it(capsys, flags, is_told):
     pathlib.Path("k.cu").write_text(SOURCE)
     main(["compile", "k.cu", "--arch", "sm_80", "-o", "k.cubin", *flags])
     assert ("'taps' holds zeros" in capsys.readouterr().err) == is_told

@@ -384,6 +384,15 @@ class TestOnTwoPretendedGpus:
         lines = self.run(two_gpus, f"__device__ int v; {self.READERS}", script)
         assert ("set 0 on 0" in lines[lines.index("destroyed") :]) == is_set_again
 
+    def test_a_write_converts_its_value_once(self, two_gpus):
+        script = """
+            from cudalink.kernel import variables
+            convert = variables.host_bytes
+            variables.host_bytes = lambda value: print("converted", flush=True) or convert(value)
+            Kernel(program("__device__ int v; __global__ void k() { v++; }"), "k").write("v", bytes(4))
+        """
+        assert self.run(two_gpus, f"__constant__ int v; {self.READERS}", script).count("converted") == 1
+
     def test_a_write_waits_for_a_source_on_another_gpu(self, two_gpus):
         script = """
             interface = {"data": (1 << 44, False), "shape": (1,), "typestr": "<i4"}

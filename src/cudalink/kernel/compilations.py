@@ -387,9 +387,9 @@ def _explain_separate_copies(new: GroupMember, other: GroupMember, variables: Co
     if new.is_built_with(other) and not other.is_built_with(new):
         reorder = f"make the Kernel for {new.name} first if it is the only instance, or "
     return (
-        f"{other.name} and {new.name} are built apart, so each gets its own copy of {list_variables(variables)}, and neither "
-        f"sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly in the "
-        "source. If separate copies are right, make a Program for each."
+        f"{other.name} and {new.name} are built apart, so each gets its own copy of {list_variables(variables)}, and "
+        f"neither sees what the other stores there. To share one copy, {reorder}instantiate the templates explicitly "
+        "in the source. If separate copies are right, make a Program for each."
     )
 
 

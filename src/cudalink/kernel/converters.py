@@ -379,7 +379,7 @@ class _MirrorCheck:
         self._compare_layouts = functools.lru_cache(functools.partial(_compare_layouts, cpp_type))
 
     def check(self, value: Any) -> None:
-        """Raise `UnusableValue` if a value of the right size has other offsets or kinds than the type. Plain bytes pass."""
+        """Raise `UnusableValue` if a value of the right size has another layout than the type. Plain bytes pass."""
         if isinstance(value, ctypes.Structure | ctypes.Union | ctypes.Array | ctypes._SimpleCData):
             self._compare_layouts(_ctypes_fields, type(value))
         elif hasattr(value, "__array_interface__"):

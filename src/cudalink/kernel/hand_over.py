@@ -90,7 +90,7 @@ class HandedOver:
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
-        """Replace an error from cuda.core with its likely cause: the driver cannot start, or the GPU is the wrong kind."""
+        """Explain an error from cuda.core if the driver cannot start, or if the code is for another kind of GPU."""
         try:
             yield
         except CUDAError:

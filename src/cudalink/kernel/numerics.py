@@ -33,7 +33,7 @@ _FLOAT_CLASSES = rf"{_INTEGER_CLASSES}|builtins\.float|numpy\.float(16|32|64)"
 
 
 def encoder_for(element: str) -> Callable[[object], bytes]:
-    """Return a function that gives a number's bytes. It raises `UnusableValue` if the value is no number or does not fit."""
+    """Return a function that gives a number's bytes, or raises `UnusableValue` for any value that does not fit."""
     if element in _FLOAT_PACKERS:
         return _float_encoder(_FLOAT_PACKERS[element])
     size, allowed = size_of(element), range_of(element)

@@ -109,7 +109,7 @@ class _LauncherText:
         self.require(f"type({name}) is {self.constant(type(example))}")
 
     def require_equal(self, expression: str, expected: object) -> None:
-        """Decline the call unless an expression equals `expected`. For a bool, only the expression's truth is tested."""
+        """Decline the call unless an expression equals `expected`. For a bool, only truth is tested."""
         if expected is False:
             self.require(f"not ({expression})")
         elif expected is True:
@@ -120,7 +120,8 @@ class _LauncherText:
     def define(self) -> PreparedLauncher:
         """Compile the lines, and return them as a function."""
         body = "".join(f"        {line}\n" for line in self._lines)
-        definition = f"def launch({', '.join(KernelCall._fields)}):\n    try:\n{body}    except Exception:\n        return False\n"
+        parameters = ", ".join(KernelCall._fields)
+        definition = f"def launch({parameters}):\n    try:\n{body}    except Exception:\n        return False\n"
         namespace: dict[str, Any] = dict(self._constants)
         exec(_compiled(definition, "exec"), namespace)
         launcher: FunctionType = namespace["launch"]
@@ -297,7 +298,7 @@ class _PackedFields:
             self._packed.append((offset, code, expression))
 
     def add_bit_field(self, offset: int, expression: str) -> None:
-        """Merge the bytes that an expression gives into the buffer at this offset, after the other fields are packed."""
+        """Merge the bytes of an expression into the buffer at this offset, after the other fields are packed."""
         self._bit_fields.append((offset, expression))
 
     def emit_packing(self, text: _LauncherText, buffer: str, config: str) -> None:
