@@ -1,6 +1,6 @@
 """A kernel is not launched while a variable that only skipped host code fills still holds zeros.
 
-These tests report the variables themselves, so that they can try every kind. tests/skipping/ has their detection.
+These tests report the variables themselves, so that they can try every kind. test_skipping.py tests their detection.
 """
 
 import pathlib

@@ -9,8 +9,6 @@
 cudalink never imports those packages, because a caller who has such an array has already imported its package.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -58,29 +56,16 @@ def unwrap_strided(value: object) -> object:
     return value.array if isinstance(value, strided) else value
 
 
-def read_array(value: object, stream: int | None, *, any_strides: bool = False) -> DeviceArray | None:
-    """Return the array that `value` is, or None if it is not an array. Raise `UnusableValue` if no kernel can use it.
+class Framework(NamedTuple):
+    """A package that queues its work on a current stream for each device. PyTorch and CuPy are the two frameworks.
 
-    `stream` is the stream that the launch will go on, if that is known.
+    Attributes:
+        has_started: Returns whether the package can be asked for its current stream.
+        stream_getter: Takes a device, and returns a function that gives the handle of that device's current stream.
     """
-    if isinstance(value, strided):
-        return read_array(value.array, stream, any_strides=True)
-    if known := known_class_of(value):
-        return known.read(value, any_strides)
-    if is_numpy_scalar(value):
-        return None
-    interface = getattr(value, "__cuda_array_interface__", None)
-    has_dlpack = hasattr(value, "__dlpack_device__")
-    if interface is not None and ("stream" in interface or not has_dlpack):
-        return _read_interface(value, interface, any_strides)
-    if not has_dlpack:
-        return None
-    # An older interface, such as JAX's, does not say when the array is ready. DLPack makes the array ready.
-    array = _read_dlpack(value, stream, any_strides)
-    # JAX's arrays are immutable. Those of bfloat16 or 8-bit floats have no interface and no DLPack flag to say so.
-    if "jax.Array" in _names_of(type(value)) or (interface and _read_interface(value, interface, True).is_read_only):
-        return array._replace(is_read_only=True)
-    return array
+
+    has_started: Callable[[], bool]
+    stream_getter: Callable[[int], Callable[[], int]]
 
 
 class DeviceArray(NamedTuple):
@@ -113,18 +98,6 @@ class DeviceArray(NamedTuple):
     capsule: object = None
 
 
-class Framework(NamedTuple):
-    """A package that queues its work on a current stream for each device. PyTorch and CuPy are the two frameworks.
-
-    Attributes:
-        has_started: Returns whether the package can be asked for its current stream.
-        stream_getter: Takes a device, and returns a function that gives the handle of that device's current stream.
-    """
-
-    has_started: Callable[[], bool]
-    stream_getter: Callable[[int], Callable[[], int]]
-
-
 class KnownClass(NamedTuple):
     """How to read the arrays of a class that cudalink knows by name.
 
@@ -149,6 +122,31 @@ class KnownClass(NamedTuple):
     device: str | None
     is_contiguous: str | None = None
     traits: tuple[str, ...] = ()
+
+
+def read_array(value: object, stream: int | None, *, any_strides: bool = False) -> DeviceArray | None:
+    """Return the array that `value` is, or None if it is not an array. Raise `UnusableValue` if no kernel can use it.
+
+    `stream` is the stream that the launch will go on, if that is known.
+    """
+    if isinstance(value, strided):
+        return read_array(value.array, stream, any_strides=True)
+    if known := known_class_of(value):
+        return known.read(value, any_strides)
+    if is_numpy_scalar(value):
+        return None
+    interface = getattr(value, "__cuda_array_interface__", None)
+    has_dlpack = hasattr(value, "__dlpack_device__")
+    if interface is not None and ("stream" in interface or not has_dlpack):
+        return _read_interface(value, interface, any_strides)
+    if not has_dlpack:
+        return None
+    # An older interface, such as JAX's, does not say when the array is ready. DLPack makes the array ready.
+    array = _read_dlpack(value, stream, any_strides)
+    # JAX's arrays are immutable. Those of bfloat16 or 8-bit floats have no interface and no DLPack flag to say so.
+    if "jax.Array" in _names_of(type(value)) or (interface and _read_interface(value, interface, True).is_read_only):
+        return array._replace(is_read_only=True)
+    return array
 
 
 def known_class_of(value: object) -> KnownClass | None:

@@ -8,8 +8,6 @@ A store by a kernel reaches only that kernel's copy, so `KernelGroup` in compila
 modules that would need to see each other's stores.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Collection, Sequence
@@ -25,6 +23,43 @@ from cudalink.kernel.converters import host_bytes
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.kernel.loading import Module
 from cudalink.toolchain import driver
+
+
+class _ModuleInContext(NamedTuple):
+    """A module that is in use in a context. `context` is the context's handle."""
+
+    module: Module
+    context: int
+    device: int
+
+
+class _WrittenVariable(NamedTuple):
+    """A variable's stable name, and the device on which it was written. A managed variable has no device."""
+
+    name: str
+    device: int | None
+
+
+class _VariableCopy(NamedTuple):
+    """A module's copy of a written variable.
+
+    A copy is identified by its address and not by its context, because a green context (a context that has only some of
+    the GPU's multiprocessors) uses the copies of the primary context.
+    """
+
+    module: Module
+    written: _WrittenVariable
+    address: int
+
+
+class _ContextIdentity(NamedTuple):
+    """A context. After it is destroyed, a new context can get the same handle, but never the same ID."""
+
+    handle: int
+    id: int
+
+    def is_alive(self) -> bool:
+        return contexts.id_of(self.handle) == self.id
 
 
 class SharedVariables:
@@ -146,43 +181,6 @@ class SharedVariables:
                     f"{here.device} runs another build, which would have its own copy. Pass a pointer to managed "
                     "memory as an argument, or to have a copy for each GPU, declare the variable __device__."
                 )
-
-
-class _ModuleInContext(NamedTuple):
-    """A module that is in use in a context. `context` is the context's handle."""
-
-    module: Module
-    context: int
-    device: int
-
-
-class _WrittenVariable(NamedTuple):
-    """A variable's stable name, and the device on which it was written. A managed variable has no device."""
-
-    name: str
-    device: int | None
-
-
-class _VariableCopy(NamedTuple):
-    """A module's copy of a written variable.
-
-    A copy is identified by its address and not by its context, because a green context (a context that has only some of
-    the GPU's multiprocessors) uses the copies of the primary context.
-    """
-
-    module: Module
-    written: _WrittenVariable
-    address: int
-
-
-class _ContextIdentity(NamedTuple):
-    """A context. After it is destroyed, a new context can get the same handle, but never the same ID."""
-
-    handle: int
-    id: int
-
-    def is_alive(self) -> bool:
-        return contexts.id_of(self.handle) == self.id
 
 
 def _identify_write(variable: CubinVariable, device: int) -> _WrittenVariable:
