@@ -18,7 +18,8 @@ from cudalink.bundles import recording
 from cudalink.bundles.coverage import BuildSummary, Coverage
 from cudalink.bundles.file import RecordedBuild
 from cudalink.bundles.writing import BundleWriter, rows_in
-from cudalink.cli.command import STANDARD_OUTPUT, Misuse, archs_named, require_file
+from cudalink.cli.command import Misuse, archs_named, require_file
+from cudalink.cli.outputs import STANDARD_OUTPUT
 from cudalink.errors import CUDAError, InputError, warn
 from cudalink.files import read_or_empty
 
