@@ -16,7 +16,7 @@ from support import NVCC
 
 from cudalink import ObjectCode
 from cudalink.cli import arguments, main
-from cudalink.cli.command import Misuse, require_file
+from cudalink.cli.command import UsageError, require_file
 from cudalink.formats.elf import Elf
 
 # nvcc has a copy of the files beside cudalink's, so that the two can run at once.
@@ -146,10 +146,10 @@ def steps_of_nvcc(words):
 def command_of_cudalink(words):
     """How cudalink reads the line, or its complaint."""
     try:
-        command = arguments.read("compile", words)
+        command = arguments.read_command("compile", words)
         for path in command.files:
             require_file(path)
-    except Misuse as misuse:
+    except UsageError as misuse:
         return str(misuse)
     return command
 

@@ -207,7 +207,7 @@ class ObjectCode:
         """
         from cudalink.kernel import hand_over
 
-        return hand_over.convert(self._code, self._kind, self._name, self.symbol_mapping)
+        return hand_over.to_cuda_core(self._code, self._kind, self._name, self.symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Load the code onto the GPU, and return a kernel that ``cuda.core.launch`` can launch.

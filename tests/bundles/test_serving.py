@@ -37,7 +37,6 @@ from cudalink import CUDAError, Kernel, Linker, NVRTCError, Program, make_fatbin
 from cudalink.arch import KNOWN_ARCH_NUMBERS, NEWEST_KNOWN_RELEASE, Arch
 from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
-from cudalink.bundles import file as bundle_value
 from cudalink.bundles.writing import rows_in
 from cudalink.cache import entry
 from cudalink.cli import main
@@ -673,7 +672,7 @@ def test_a_miss_costs_no_more_among_ten_thousand_builds_of_its_source(policy, mo
     value, _, result, _ = stored.read()
     monkeypatch.setenv("CUDALINK_ON_MISS", policy)
 
-    reads = mocker.spy(bundle_value, "read_value")
+    reads = mocker.spy(bundle_file, "read_value")
 
     def cost(count):
         packed = []

@@ -39,7 +39,7 @@ def cli(capsys):
 
 
 def read(line):
-    return arguments.read("compile", shlex.split(line))
+    return arguments.read_command("compile", shlex.split(line))
 
 
 def test_no_name_has_two_rows():
@@ -98,7 +98,7 @@ def test_a_definition_after_an_undefine_replaces_the_earlier_one():
 )
 def test_a_macro_that_only_works_whole_stays_whole(definition):
     for flag in (f"-D{definition}", f"--define-macro={definition}"):
-        assert arguments.read("compile", [flag]).options["define_macro"] == [definition]
+        assert arguments.read_command("compile", [flag]).options["define_macro"] == [definition]
 
 
 def test_a_path_with_a_comma():
@@ -326,14 +326,14 @@ def test_with_code_only_the_last_architecture_counts_in_a_fatbin_too(cli):
 @needs_nvfatbin
 def test_a_fatbin_asks_for_the_flags_of_ptx_only_if_it_has_some(cli, mocker):
     """A bundle that was recorded before PTX had flags still answers for the others."""
-    packs = mocker.spy(nvfatbin, "pack")
+    packs = mocker.spy(nvfatbin, "_pack")
     cli("compile k.cu -fatbin -arch=sm_80 -lineinfo")
     assert packs.call_args.args[-1] == nvfatbin.Packing()
 
 
 @needs_nvfatbin
 def test_a_flag_that_nvfatbin_refuses_is_named(cli, mocker):
-    mocker.patch.object(nvfatbin, "pack", side_effect=NativeFailure(1, "NVFATBIN_ERROR_UNRECOGNIZED_OPTION"))
+    mocker.patch.object(nvfatbin, "_pack", side_effect=NativeFailure(1, "NVFATBIN_ERROR_UNRECOGNIZED_OPTION"))
     assert "refused -compress-mode=size" in cli("compile k.cu -fatbin -arch=sm_80 -compress-mode size", status=1)
 
 

@@ -25,9 +25,8 @@ from support import (
 
 from cudalink import ObjectCode
 from cudalink.backends import nvrtc
-from cudalink.cli import command as archs
 from cudalink.cli import main
-from cudalink.cli.command import Command
+from cudalink.cli.command import Command, wanted_images
 
 DIVIDES = 'extern "C" __global__ void divide(float *p) { p[0] = p[1] * p[2] + p[3] / sqrtf(p[4]); }'
 ODD = "my inc#1$"
@@ -135,7 +134,7 @@ def test_gencode_compiles_as_for_its_virtual_architecture(cli):
 
 def test_only_a_cubin_takes_on_the_family_of_its_source():
     command = Command("link", {}, gencodes=["arch=compute_100f,code=[sm_103,compute_103,lto_103]"])
-    assert [str(one.arch) for one in archs.read(command, "fatbin")] == ["sm_103f", "compute_103", "sm_103"]
+    assert [str(one.arch) for one in wanted_images(command, "fatbin")] == ["sm_103f", "compute_103", "sm_103"]
 
 
 @needs_nvfatbin

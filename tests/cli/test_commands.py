@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -172,11 +173,29 @@ def test_doctor_with_an_older_driver(driver_of):
 @needs_cub
 @on_one_toolchain
 def test_long_work_shows_progress_on_a_terminal_only():
-    import pty
-
     pathlib.Path("long.cu").write_text(f"#include <cub/block/block_scan.cuh>\n{KERNEL}")
     command = [sys.executable, "-m", "cudalink", "compile", "long.cu", "--arch", "80", "-o", "long.cubin"]
-    screen, terminal = pty.openpty()
-    subprocess.run(command, stderr=terminal, check=True)
-    assert b"compiling 0/1" in os.read(screen, 1000)
+    shown = shown_on_a_terminal(command)
+    assert re.search(r"compiling: +0%.* 0/1 ", shown)
+    # The bar is wiped at the end, and a quick step shows none.
+    assert shown.endswith(" \r")
+    assert "linking" not in shown
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+    without_tqdm = "import sys, runpy; sys.modules['tqdm'] = None; runpy.run_module('cudalink', run_name='__main__')"
+    assert shown_on_a_terminal([sys.executable, "-c", without_tqdm, *command[3:]]) == ""
+
+
+def shown_on_a_terminal(command):
+    import pty
+    import termios
+
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    subprocess.run(command, stderr=terminal, check=True)
+    os.write(terminal, b"$")
+    shown = b""
+    while not shown.endswith(b"$"):
+        shown += os.read(screen, 1000)
+    os.close(screen)
+    os.close(terminal)
+    return shown.decode().removesuffix("$")

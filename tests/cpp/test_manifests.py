@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cudalink.cpp import observe as clock
+from cudalink.cpp import observe as observe_module
 from cudalink.cpp.manifest import ABSENT, FILE, HEADERS_NOT_LISTED, Manifest, digest
 from cudalink.cpp.observe import Include, Stopwatch, observe, observe_text, parse_listing
 from cudalink.nvcc import standard
@@ -160,7 +160,7 @@ def test_the_start_waits_for_the_clock_that_stamps_files():
     for _ in range(20):
         before = time.time_ns()
         Stopwatch()
-        assert time.clock_gettime_ns(clock._COARSE_CLOCK) > before
+        assert time.clock_gettime_ns(observe_module._COARSE_CLOCK) > before
 
 
 @pytest.mark.posix
@@ -202,14 +202,14 @@ def test_a_loop_of_links_ends():
 def test_a_file_system_that_keeps_whole_seconds(mocker):
     stopwatch = Stopwatch()
     stamp = (time.time_ns() - SECOND // 2) // SECOND * SECOND
-    mocker.patch.object(clock, "os").stat.return_value = SimpleNamespace(st_ctime_ns=stamp, st_mtime_ns=stamp)
+    mocker.patch.object(observe_module, "os").stat.return_value = SimpleNamespace(st_ctime_ns=stamp, st_mtime_ns=stamp)
     assert stopwatch.folder_changed("inc")
 
 
 class TestAsOnWindows:
     @pytest.fixture(autouse=True)
     def _windows(self, mocker):
-        mocker.patch.object(clock, "sys", wraps=sys, platform="win32")
+        mocker.patch.object(observe_module, "sys", wraps=sys, platform="win32")
 
     def test_the_start_waits_for_the_clock_of_files(self):
         start = time.perf_counter()

@@ -36,7 +36,7 @@ from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
 from cudalink.cli import main
 from cudalink.pch import automatic, session, store
-from cudalink.pch import worker as addresses
+from cudalink.pch import worker as pch_worker
 from cudalink.pch.worker import BareWorker
 from cudalink.pipeline import running
 from cudalink.runners import pool
@@ -45,7 +45,7 @@ from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_
 
 pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")
 needs_fixed_addresses = needs(
-    addresses.addresses_can_be_fixed(), "a system that lets a process turn off address randomisation"
+    pch_worker.addresses_can_be_fixed(), "a system that lets a process turn off address randomisation"
 )
 
 # This makes a header count as heavy, and takes no time to compile.
@@ -299,7 +299,7 @@ class TestOnDisk:
     def test_a_pch_for_other_addresses_is_passed_over(self, miss, monkeypatch):
         warm(miss)
         end_workers()
-        monkeypatch.setattr(addresses, "call_with_fixed_addresses", lambda start: start())
+        monkeypatch.setattr(pch_worker, "call_with_fixed_addresses", lambda start: start())
         assert "made a PCH" in miss()
         assert "reused" in miss()
 
@@ -307,7 +307,7 @@ class TestOnDisk:
         monkeypatch.setattr(BareWorker, "address_space_id", lambda worker: "0" * 12)
         warm(miss)
         end_workers()
-        monkeypatch.setattr(addresses, "call_with_fixed_addresses", lambda start: start())
+        monkeypatch.setattr(pch_worker, "call_with_fixed_addresses", lambda start: start())
         assert "NVRTC did not take it" in miss()
         assert pch_files() == []
 
@@ -576,7 +576,7 @@ class TestInTheBackground:
 
 
 def test_where_addresses_cannot_be_fixed_only_a_batch_uses_one(miss, monkeypatch, caplog, capsys):
-    monkeypatch.setattr(addresses, "addresses_can_be_fixed", lambda: False)
+    monkeypatch.setattr(pch_worker, "addresses_can_be_fixed", lambda: False)
     for _ in range(2):
         assert "refuses to fix the addresses" in miss()
     assert pch_files() == []

@@ -1,4 +1,23 @@
-"""The command line. Exit status: 0, 1 for a failed build, 2 for misuse, 130 for Ctrl-C."""
+"""The ``cudalink`` command, which docs/cli.md describes for users.
+
+``compile`` and ``link`` take nvcc's flags, whose grammar argparse cannot read, so those two commands have their own
+parser. The other commands use argparse.
+
+The files of ``compile`` and ``link``, in reading order:
+
+- flags.py: the table of flags, which says what each flag does, and the help that is made from the table.
+- arguments.py: reads the words of a command line against that table, and gives a Command.
+- command.py: the Command, and the architectures that it asks for.
+- build.py: runs a Command. It compiles the sources as a batch, links them, and packs a fatbin.
+- outputs.py: the files that a Command writes, and the checks that keep an input from being overwritten.
+- headers.py: dependency files, and the special treatment of the headers that -isystem finds.
+
+The other commands:
+
+- doctor.py: ``doctor``.
+- reports.py: ``inspect`` and ``cache``.
+- bundles.py: ``bundle record``, ``bundle merge`` and ``bundle info``.
+"""
 
 import argparse
 import io
@@ -9,14 +28,14 @@ from collections.abc import Sequence
 
 import cudalink
 from cudalink.cli import arguments, build, flags
-from cudalink.cli.command import Misuse
+from cudalink.cli.command import UsageError
 from cudalink.nvcc import UnlikeNvccWarning
 
 _VERSION = f"cudalink {cudalink.__version__}"
 
 
 def _parser() -> argparse.ArgumentParser:
-    """For every command but compile and link, which have nvcc's grammar and are only listed here."""
+    """Return the parser of every command except compile and link, which it only lists in its help."""
     # A build does not wait for these imports.
     from cudalink.cli import bundles, doctor, reports
 
@@ -28,8 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     parsers = {}
     for name, run, summary in (
         ("doctor", doctor.run, "show what is installed, which linker is used, and what to fix"),
-        ("inspect", reports.inspect, "show the architecture, kernels and symbols of a binary or PTX"),
-        ("cache", reports.cache, "show or clear the cache"),
+        ("inspect", reports.run_inspect, "show the architecture, kernels and symbols of a binary or PTX"),
+        ("cache", reports.run_cache, "show or clear the cache"),
     ):
         parsers[name] = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parsers[name].set_defaults(run=run)
@@ -45,13 +64,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(words: list[str]) -> None:
+    """Read the command line, and run the command that it names."""
     if not words or words[0] not in flags.SUMMARIES:
         parsed = _parser().parse_args(words)
         parsed.run(parsed)
         return
-    command = arguments.read(words[0], words[1:])
+    command = arguments.read_command(words[0], words[1:])
     if command.shows == "help":
-        print(flags.help_of(command.name))
+        print(flags.help_text(command.name))
     elif command.shows == "version":
         print(_VERSION)
     else:
@@ -66,23 +86,25 @@ def _show_flags_of_environment() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 0, 1 for a failed build, 2 for wrong usage, or 130 for Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"cudalink: warning: {message}", file=sys.stderr)
-            # The log has the same, and is printed.
+            # The compiler's log has these warnings too, and the log is printed.
             warnings.simplefilter("ignore", UnlikeNvccWarning)
             _run(words)
             sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Without this line, Python would report the pipe again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (Misuse, cudalink.CUDAError, OSError, ImportError) as error:
+    except (UsageError, cudalink.CUDAError, OSError, ImportError) as error:
         print(f"cudalink: error: {error}", file=sys.stderr)
         if words and words[0] in flags.SUMMARIES:
             _show_flags_of_environment()
-        return 2 if isinstance(error, Misuse) else 1
+        return 2 if isinstance(error, UsageError) else 1
     return 0

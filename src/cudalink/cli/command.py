@@ -1,4 +1,8 @@
-"""What compile or link was asked to do, and which files that writes."""
+"""`Command`: what ``compile`` or ``link`` was asked to do, and the images that its architecture flags ask for.
+
+An *image* is the code for one architecture: a cubin, PTX or LTO-IR. A fatbin has several images, and any other output
+has one. nvcc's flags -arch, -code and -gencode name the images, and `wanted_images` reads all three.
+"""
 
 import os
 import re
@@ -10,25 +14,28 @@ from cudalink.backends import nvrtc
 from cudalink.errors import InputError, warn
 from cudalink.toolchain import driver
 
-# What the commands have in common: misuse, progress and writing a file.
 
-
-class Misuse(Exception):
-    """The command line itself is wrong."""
+class UsageError(Exception):
+    """The command line itself is wrong. The exit status is 2."""
 
 
 def require_file(path: str) -> None:
+    """Raise a UsageError unless the path leads to a regular file."""
     if not os.path.exists(path):
-        raise Misuse(f"'{path}' does not exist.")
+        raise UsageError(f"'{path}' does not exist.")
     if not os.path.isfile(path):
-        raise Misuse(f"'{path}' is not a file.")
-
-
-# What compile or link was asked to do, and which files that writes.
+        raise UsageError(f"'{path}' is not a file.")
 
 
 class Command(NamedTuple):
-    """The table of flags says which flag sets each field. `options` are fields of ProgramOptions and LinkerOptions."""
+    """A command line of ``compile`` or ``link``, after it has been read.
+
+    To see which flag sets a field, search for the field's name in flags.py.
+
+    Attributes:
+        name: "compile" or "link".
+        options: The values for fields of ProgramOptions and LinkerOptions.
+    """
 
     name: str
     options: Mapping[str, Any]
@@ -60,69 +67,83 @@ class Command(NamedTuple):
     cache_dir: str | None = None
 
     def options_among(self, fields: Iterable[str]) -> dict[str, Any]:
+        """Return the options that the command line has set, among these fields."""
         return {field: self.options[field] for field in fields if field in self.options}
 
 
-# Which architectures a command line asks for: --arch, with nvcc's words for several, and -gencode.
+class WantedImage(NamedTuple):
+    """One image that the output is to have.
 
-
-class Wanted(NamedTuple):
-    """One image. The sources are compiled as for `source_arch`, which can be older. `arch` is virtual for PTX."""
+    Attributes:
+        arch: The image's architecture. It is virtual for PTX.
+        source_arch: The architecture that the sources are compiled for, which sets __CUDA_ARCH__. It may be older than
+            `arch`, as in ``-gencode arch=compute_80,code=sm_90``.
+        lto: Whether the image is LTO-IR.
+    """
 
     arch: Arch
     source_arch: Arch
     lto: bool = False
 
 
-def read(command: Command, kind: str) -> list[Wanted]:
-    """An empty list leaves the architecture to the binaries."""
+def wanted_images(command: Command, kind: str) -> list[WantedImage]:
+    """Return the images that an output of this kind is to have.
+
+    The list is empty if no architecture was named and there is no default. A link then takes that of its binaries.
+    """
     try:
-        wanted = _asked_for(command, kind)
+        wanted = _images_named(command, kind)
     except InputError as error:
-        raise Misuse(str(error)) from None
+        raise UsageError(str(error)) from None
     if kind != "fatbin" and (command.gencodes or command.codes):
-        wanted = _fitting(wanted, kind)
+        wanted = _fitting_one_output(wanted, kind)
     if len(wanted) > 1 and kind != "fatbin":
-        raise Misuse("Several architectures need an output that ends in .fatbin.")
+        raise UsageError("Several architectures need an output that ends in .fatbin.")
     return wanted
 
 
-def _asked_for(command: Command, kind: str) -> list[Wanted]:
+def _images_named(command: Command, kind: str) -> list[WantedImage]:
+    """Return each image that -arch, -code and -gencode name, or else the image for the default architecture."""
     given = command.archs
     if len(set(given)) > 1 and (kind != "fatbin" or command.codes):
         given = given[-1:]
         warn(f"Only the last architecture counts, which is {given[0]}. A .fatbin with no -code takes several.")
-    wanted = [one for names in dict.fromkeys(given) for name in names.split(",") for one in _named(name, kind)]
+    wanted = [
+        image for names in dict.fromkeys(given) for name in names.split(",") for image in _images_of_arch(name, kind)
+    ]
     if command.codes:
         if len(wanted) != 1:
-            raise Misuse("-code needs exactly one -arch.")
-        wanted = _codes(wanted[0].arch, ",".join(command.codes))
+            raise UsageError("-code needs exactly one -arch.")
+        wanted = _images_of_codes(wanted[0].arch, ",".join(command.codes))
     for gencode in command.gencodes:
-        wanted += _gencode(gencode)
+        wanted += _images_of_gencode(gencode)
     if not wanted and (default := driver.default_arch()):
-        wanted = [Wanted(default, default)]
-    return list({(one.arch, one.lto): one for one in wanted}.values())
+        wanted = [WantedImage(default, default)]
+    return list({(image.arch, image.lto): image for image in wanted}.values())
 
 
-def _named(name: str, kind: str) -> list[Wanted]:
+def _images_of_arch(name: str, kind: str) -> list[WantedImage]:
+    """Return the images for one name in -arch, such as sm_90, lto_90 or all."""
     is_lto = name.startswith("lto_")
     if is_lto and kind not in ("fatbin", "ltoir"):
-        raise Misuse(f"-arch={name} needs an output that ends in .fatbin or .ltoir.")
-    return [Wanted(arch, arch, is_lto) for arch in archs_named(name.removeprefix("lto_"))]
+        raise UsageError(f"-arch={name} needs an output that ends in .fatbin or .ltoir.")
+    return [WantedImage(arch, arch, is_lto) for arch in archs_named(name.removeprefix("lto_"))]
 
 
-def _gencode(given: str) -> list[Wanted]:
+def _images_of_gencode(given: str) -> list[WantedImage]:
+    """Return the images for the value of one -gencode."""
     for form in (r"arch=(?P<arch>\w+),code=(?P<code>[^=]+)", r"code=(?P<code>[^=]+),arch=(?P<arch>\w+)"):
         if parts := re.fullmatch(form, re.sub(r'[\s"]', "", given)):
-            return _codes(parse_arch(parts["arch"], "-gencode"), parts["code"])
-    raise Misuse(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
+            return _images_of_codes(parse_arch(parts["arch"], "-gencode"), parts["code"])
+    raise UsageError(f"-gencode takes arch=compute_NN,code=sm_NN, not {given!r}.")
 
 
 def archs_named(name: str) -> list[Arch]:
+    """Return the architectures that a name stands for. As in nvcc, "all" and "all-major" end with one for PTX."""
     if name == "native":
         if (arch := driver.device_arch()) is None:
             why = driver.start_failure() or "There is none."
-            raise Misuse(f"-arch=native needs a GPU. {why} Name the architecture, such as sm_90.")
+            raise UsageError(f"-arch=native needs a GPU. {why} Name the architecture, such as sm_90.")
         return [arch]
     if name not in ("all", "all-major"):
         return [parse_arch(name, "--arch")]
@@ -131,24 +152,28 @@ def archs_named(name: str) -> list[Arch]:
     return [*map(Arch, numbers if name == "all" else majors), Arch(majors[-1], virtual=True)]
 
 
-def _codes(source_arch: Arch, listed: str) -> list[Wanted]:
+def _images_of_codes(source_arch: Arch, listed: str) -> list[WantedImage]:
+    """Return the images in a list such as "sm_90,compute_90", all made from sources compiled for `source_arch`."""
     wanted = []
     for name in re.findall(r"\w+", listed):
         is_lto = name.startswith("lto_")
         arch = parse_arch(name.removeprefix("lto_"), "code")
         if not source_arch.serves(arch, machine_code=False):
-            raise Misuse(f"Code for {source_arch} cannot be made into {name}.")
+            raise UsageError(f"Code for {source_arch} cannot be made into {name}.")
         # As under nvcc, a source that is compiled for a family gives a cubin for that family.
         if not (arch.virtual or is_lto or arch.suffix):
             arch = arch._replace(suffix=source_arch.suffix)
-        wanted.append(Wanted(arch, source_arch if arch.virtual else source_arch.as_real(), is_lto))
+        wanted.append(WantedImage(arch, source_arch if arch.virtual else source_arch.as_real(), is_lto))
     return wanted
 
 
-def _fitting(wanted: list[Wanted], kind: str) -> list[Wanted]:
-    """Build systems list every kind of code, whichever one output they ask for."""
+def _fitting_one_output(wanted: list[WantedImage], kind: str) -> list[WantedImage]:
+    """Keep the images that suit an output which is not a fatbin.
+
+    Build systems pass the same -gencode flags, with cubins, PTX and LTO-IR, whichever kind of output they ask for.
+    """
     if kind == "cubin":
-        real = [one for one in wanted if not one.arch.virtual]
-        return [one for one in real if not one.lto] or real or wanted
-    archs = dict.fromkeys(one.source_arch.as_real() for one in wanted)
-    return [Wanted(arch, arch) for arch in archs]
+        real = [image for image in wanted if not image.arch.virtual]
+        return [image for image in real if not image.lto] or real or wanted
+    archs = dict.fromkeys(image.source_arch.as_real() for image in wanted)
+    return [WantedImage(arch, arch) for arch in archs]

@@ -1,4 +1,10 @@
-"""The flags of compile and link: a row for each of nvcc's, and for each of cudalink's own."""
+"""The flags of ``compile`` and ``link``: a table with a row for each of nvcc's flags, and for each of cudalink's own.
+
+A row is a `Flag`. It has the flag's spellings, the kind of value that the flag takes, and its *effect*: to set a field,
+to add to a list, to be ignored, or to be refused. arguments.py applies the effects. To support a new flag, add a row.
+
+The file has three parts: the kinds of value, the table, and the help text that is made from the table.
+"""
 
 import os
 import re
@@ -7,7 +13,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-# The kinds of value that the flags of compile and link take, and how nvcc splits text into lists and words.
+# The kinds of value. Their functions split text into lists and words in the way that nvcc does.
 
 _STRING = r'"(?:\\.|[^"\\])*"'
 # A string that is never closed takes the rest of the text, so that no quote is looked at twice.
@@ -17,10 +23,14 @@ _DEFINITION = r"(?s)[^\W\d][\w$]*(\([^()]*\))?(=.*)?"
 _ESCAPE = r'\\(")' if os.name == "nt" else r"\\(.)"
 
 
-class Value(NamedTuple):
-    """`read` gives the items in a flag's value, or raises ValueError. `shown` stands for the value in the help.
+class FlagValue(NamedTuple):
+    """The kind of value that a flag takes, such as a number or a list of folders.
 
-    A flag whose value is `optional` takes the next word only if that matches this pattern, and is `default` otherwise.
+    Attributes:
+        shown: What stands for the value in the help and in errors.
+        read: Turns the value's text into a list of items. It raises ValueError with a description of what it expected.
+        optional: If the value may be left out, the pattern that the next word has to match to be taken as the value.
+        default: The text to read if an optional value is left out.
     """
 
     shown: str
@@ -30,7 +40,7 @@ class Value(NamedTuple):
 
 
 def _split_at_commas(text: str) -> list[str]:
-    """A comma does not count between double quotes, or after a backslash."""
+    """Split the text at each comma that is not between double quotes and does not follow a backslash."""
     items: list[list[str]] = [[]]
     for part in re.findall(rf'(?s){_STRING_OR_REST}|\\[,"]|.', text):
         if part == ",":
@@ -40,56 +50,70 @@ def _split_at_commas(text: str) -> list[str]:
     return list(map("".join, items))
 
 
-def _items(text: str) -> list[str]:
+def _list_items(text: str) -> list[str]:
+    """Return the items of a list with commas, leaving out the empty items."""
     return [item.lstrip() for item in _split_at_commas(text) if item.strip()]
 
 
 def _is_definition(text: str) -> bool:
+    """Return whether the text is one whole macro definition, such as N=3 or F(x)=x."""
     code = re.sub(_STRING_OR_REST, "", text)
     return re.fullmatch(_DEFINITION, text) is not None and code.count("(") == code.count(")")
 
 
-def _macros(text: str) -> list[str]:
-    """One definition can have commas of its own, as T=Pair<1,2> does. Its parts are then no definitions."""
-    items = _items(text)
+def _macro_definitions(text: str) -> list[str]:
+    """Return the definitions in the value of -D.
+
+    A single definition may contain commas, as T=Pair<1,2> does. So the value is split only if every part is a
+    definition.
+    """
+    items = _list_items(text)
     if all(map(_is_definition, items)):
         return items
     return [",".join(_split_at_commas(text))]
 
 
-def paths(text: str, folders: Sequence[str] = ()) -> list[str]:
-    """One path can have commas of its own. It then exists, here or in one of the folders, and its parts do not."""
+def split_paths(text: str, folders: Sequence[str] = ()) -> list[str]:
+    """Return the paths in a list with commas.
+
+    A single path may contain commas. So the text is not split if it exists as a whole, in the working directory or in
+    one of the `folders`, while one of its parts does not exist.
+    """
 
     def exists(path: str) -> bool:
         return any(os.path.exists(os.path.join(folder, path)) for folder in ("", *folders))
 
-    items = [item.replace('"', "") for item in _items(text)]
+    items = [item.replace('"', "") for item in _list_items(text)]
     if exists(text) and not all(map(exists, items)):
         return [text]
     return items
 
 
 def _assembler_flags(text: str) -> list[str]:
-    return " ".join(_items(text)).replace('"', "").split()
+    """Split the value of -Xptxas at commas and at spaces."""
+    return " ".join(_list_items(text)).replace('"', "").split()
 
 
 def _front_end_flags(text: str) -> list[str]:
-    """NVRTC shows the numbers of diagnostics without being asked."""
+    """Split the value of -Xcudafe into flags. --display_error_number is dropped, because it is NVRTC's default."""
     flags = re.split(r"(?<![,\s])[,\s]++(?=-)", text.replace('"', "").strip())
     return [re.sub(r"^(--diag_\w+)\s+", r"\1=", flag) for flag in flags if flag != "--display_error_number"]
 
 
 def _host_flags(text: str) -> list[str]:
-    """nvcc puts these in a command for the shell."""
-    line = " ".join(_items(text))
+    """Split the value of -Xcompiler as a shell would, because nvcc passes that value through a shell."""
+    line = " ".join(_list_items(text))
     try:
         return shlex.split(line.replace("\\", "\\\\") if os.name == "nt" else line)
     except ValueError:
         return line.split()
 
 
-def words_of_file(text: str) -> list[str]:
-    """The words of an options file. Only double quotes group, and a quote that is to stay is escaped twice."""
+def split_options_file(text: str) -> list[str]:
+    """Return the words of an options file, by nvcc's rules.
+
+    Double quotes group words, and single quotes do not. A double quote has to be escaped twice to stay in its word.
+    """
     text = text.replace("\\\n", " ")
     words = re.findall(rf'(?s)(?:{_ESCAPE.replace("(", "(?:")}|{_STRING}|[^\s"])+|"', text)
     if '"' in words:
@@ -98,7 +122,7 @@ def words_of_file(text: str) -> list[str]:
 
 
 def _number(text: str) -> list[int]:
-    """As in C, a number may be octal or hexadecimal."""
+    """Read a whole number. As in C, it may be octal or hexadecimal."""
     if re.fullmatch("0[0-7]+", text):
         return [int(text, 8)]
     if re.fullmatch("0[xX][0-9a-fA-F]+", text):
@@ -108,43 +132,45 @@ def _number(text: str) -> list[int]:
     raise ValueError("a whole number, from 0")
 
 
-def one_of(*choices: str) -> Value:
+def one_of(*choices: str) -> FlagValue:
+    """Return the kind of value that has to be one of these words."""
+
     def read(text: str) -> list[str]:
         if text not in choices:
             raise ValueError(" or ".join(choices))
         return [text]
 
-    return Value("|".join(choices), read)
+    return FlagValue("|".join(choices), read)
 
 
-def _truth(text: str) -> list[bool]:
+def _boolean(text: str) -> list[bool]:
     return [word == "true" for word in one_of("true", "false").read(text)]
 
 
-TEXT = Value("TEXT")
-NAME = Value("NAME")
-FILE = Value("FILE")
-FOLDER = Value("DIR")
-NUMBER = Value("N", _number)
-TRUTH = Value("true|false", _truth)
-FILES = Value("FILE,...", paths)
-FOLDERS = Value("DIR,...", paths)
-NAMES = Value("NAME,...", _items)
-MACROS = Value("NAME[=VALUE],...", _macros)
-ASSEMBLER_FLAGS = Value("FLAG,...", _assembler_flags)
-FRONT_END_FLAGS = Value("FLAG,...", _front_end_flags)
-HOST_FLAGS = Value("FLAG,...", _host_flags)
+TEXT = FlagValue("TEXT")
+NAME = FlagValue("NAME")
+FILE = FlagValue("FILE")
+FOLDER = FlagValue("DIR")
+NUMBER = FlagValue("N", _number)
+BOOLEAN = FlagValue("true|false", _boolean)
+FILES = FlagValue("FILE,...", split_paths)
+FOLDERS = FlagValue("DIR,...", split_paths)
+NAMES = FlagValue("NAME,...", _list_items)
+MACROS = FlagValue("NAME[=VALUE],...", _macro_definitions)
+ASSEMBLER_FLAGS = FlagValue("FLAG,...", _assembler_flags)
+FRONT_END_FLAGS = FlagValue("FLAG,...", _front_end_flags)
+HOST_FLAGS = FlagValue("FLAG,...", _host_flags)
 # NVRTC reads these lists itself.
-DIAGNOSTICS = Value("N,...")
+DIAGNOSTICS = FlagValue("N,...")
 
 
-# The flags of compile and link: a row for each of nvcc's, and for each of cudalink's own.
+# The effects that a flag can have, and the table of flags.
 
 
 class Sets(NamedTuple):
-    """The last one given counts. The field gets the flag's value, or `to`.
+    """The flag sets a field to its value, or to `to` if that is not None. If the flag is repeated, the last one wins.
 
-    It is a field of `Command`, `ProgramOptions` or `LinkerOptions`, or one that `arguments.read` turns into those.
+    The field belongs to `Command`, `ProgramOptions` or `LinkerOptions`, or else `arguments.read_command` converts it.
     """
 
     field: str
@@ -152,55 +178,70 @@ class Sets(NamedTuple):
 
 
 class Adds(NamedTuple):
-    """The flag repeats. Each of the `fields` gets the words of `form` for each item, with {} for the item."""
+    """The flag adds to lists, and may be repeated.
+
+    Attributes:
+        fields: The names of the lists, with spaces between them.
+        form: The words to add for each item of the flag's value, with {} in place of the item.
+    """
 
     fields: str
     form: str = "{}"
 
 
-class Includes(NamedTuple):
-    """The value names files of more flags."""
+class ReadsOptionsFile(NamedTuple):
+    """The flag's value names files that contain more flags."""
 
 
 class Ignored(NamedTuple):
-    """The flag cannot touch device code, or else there is a `warning` that says what is missed."""
+    """The flag does nothing. If a user might miss its effect, `warning` says what is missing."""
 
     warning: str | None = None
 
 
 class Refused(NamedTuple):
+    """The flag is an error. In the message, `reason` follows the flag's name."""
+
     reason: str
 
 
 class ByItem(NamedTuple):
-    """Each item of the value has an effect of its own."""
+    """The effect depends on each item of the flag's value, as in -Werror=reorder,conversion."""
 
     effects: Mapping[str, Sets | Adds | Ignored]
     otherwise: Ignored
 
 
-Effect = Sets | Adds | Includes | Ignored | Refused | ByItem
+Effect = Sets | Adds | ReadsOptionsFile | Ignored | Refused | ByItem
 
 
 class Flag(NamedTuple):
-    """`names` are its spellings, with spaces between them. With no `value`, it is a switch.
+    """One row of the table.
 
-    A value follows "=", or is the next word. One that matches `joined` may also touch the first name, as in -Iinclude.
+    Attributes:
+        names: The flag's spellings, with spaces between them.
+        value: The kind of value that follows "=" or is the next word. It is None for a switch.
+        effect: What the flag does.
+        help: Its line in the help.
+        joined: A pattern. A value that matches it may also follow the first spelling directly, as in -Iinclude.
     """
 
     names: str
-    value: Value | None
+    value: FlagValue | None
     effect: Effect
     help: str = ""
     joined: str | None = None
 
 
 _ANYTHING = "(?s).+"
-# With a dot or a slash in it, -oNAME is no flag of nvcc. It could still be -optf or -odir with a value.
+# -oNAME names the output only if NAME looks like a path, so that a misspelt flag such as -objtmp is not taken for one.
+# A word that starts with -optf or -odir needs the suffix of an output.
 _PLAINLY_A_PATH = r"-|[^=]*\.(cubin|ptx|ltoir|fatbin)|(?!ptf|dir)[^=]*[./\\].*"
+# These are the numbers of NVRTC's diagnostics.
 _DEPRECATED = "1215,1444"
 _REORDERED = "1719"
 _NO_LAUNCH_BOUNDS = "-Xcudafe=--diag_%s=missing_launch_bounds"
+# A flag for the assembler goes to this build, and into a fatbin for the PTX that the driver assembles later.
 _ASSEMBLY_NOW_AND_LATER = "ptxas_options flags_for_ptx"
 _NARROWING = "-Xcudafe=--lossy_conversion_warning"
 
@@ -212,10 +253,10 @@ _RELOCATABLE_HOST_CODE = Refused(f"{_HOST_CODE.reason}, with -rdc for code that 
 _PREPROCESSES = Refused("only preprocesses, which NVRTC cannot. See -MD")
 _NOT_IN_NVRTC = Refused("changes device code in a way that NVRTC does not offer")
 _PART_OF_TILE = Refused("builds one part of Tile C++. Use --tile, which builds all of it")
-_LISTS_ARCHS = Refused("is a question for nvcc. With cudalink, -arch=all builds for all that NVRTC knows")
+_LISTS_ARCHS = Refused("is only for nvcc. With cudalink, -arch=all builds for every architecture that NVRTC supports")
 
-# The pattern tells a kind of warning from a file that follows a bare -Werror.
-_KINDS = NAMES._replace(
+# The pattern detects whether the word after a bare -Werror is a kind of warning or a file.
+_WARNING_KINDS = NAMES._replace(
     shown="KIND,...",
     optional=r"(all-warnings|conversion|reorder|deprecated-declarations|[a-z]+(-[a-z]+){2,})(,.*)?",
     default="all-warnings",
@@ -242,16 +283,16 @@ _INPUT_AND_OUTPUT = (
     Flag("-ltoir --ltoir", None, Adds("kinds", "ltoir"), "make a .ltoir"),
     Flag("-fatbin --fatbin", None, Adds("kinds", "fatbin"), "make a .fatbin"),
     Flag("-x --x", one_of("cu", "c++"), Sets("all_cpp", True), "take every file for CUDA C++", r"cu|c\+\+"),
-    Flag("-optf --options-file", FILES, Includes(), "read more flags from FILE"),
+    Flag("-optf --options-file", FILES, ReadsOptionsFile(), "read more flags from FILE"),
     Flag("--name-expression", NAME, Adds("expressions"), "instantiate, such as 'f<3>'"),
     Flag("--lowered-names", FILE, Sets("lowered_names"), "write their symbols to FILE as JSON (default: print them)"),
     Flag(
         "--skip-host-code",
-        TRUTH,
+        BOOLEAN,
         Sets("skip_host_code"),
         "compile the kernels of a file with host code (default: true)",
     ),
-    Flag("--save-source", FILE, Sets("saved_source"), "write the C++ that is compiled, less its host code, to FILE"),
+    Flag("--save-source", FILE, Sets("saved_source"), "write the C++ that is compiled, without host code, to FILE"),
     Flag(
         "-compress-mode --compress-mode",
         one_of("default", "size", "speed", "balance", "none"),
@@ -270,8 +311,8 @@ _LANGUAGE = (
     Flag("-D --define-macro", MACROS, Adds("macros", "-D{}"), "define a macro", _ANYTHING),
     Flag("-U --undefine-macro", NAMES, Adds("macros", "-U{}"), "undefine a macro", _ANYTHING),
     # This list is split once the folders to search are known.
-    Flag("-include --pre-include", Value(FILES.shown), Adds("pre_include"), "include FILE first"),
-    Flag("-std --std", Value("c++NN"), Sets("std"), "the C++ dialect"),
+    Flag("-include --pre-include", FlagValue(FILES.shown), Adds("pre_include"), "include FILE first"),
+    Flag("-std --std", FlagValue("c++NN"), Sets("std"), "the C++ dialect"),
     Flag("--tile -tile -enable-tile --enable-tile", None, Sets("tile", True), "compile Tile C++"),
     Flag(
         "-ftemplate-depth --ftemplate-depth",
@@ -281,12 +322,14 @@ _LANGUAGE = (
     ),
 )
 _CODE_GENERATION = (
-    Flag("--arch -arch --gpu-architecture", Value("ARCH,..."), Adds("archs"), "sm_90, say, or native, all, all-major"),
-    Flag("-code --gpu-code", Value("CODE,..."), Adds("codes"), "what to make of the code for -arch"),
-    Flag("-gencode --generate-code", Value("arch=ARCH,code=CODE"), Adds("gencodes"), "-arch and -code in one"),
+    Flag(
+        "--arch -arch --gpu-architecture", FlagValue("ARCH,..."), Adds("archs"), "sm_90, say, or native, all, all-major"
+    ),
+    Flag("-code --gpu-code", FlagValue("CODE,..."), Adds("codes"), "what to make of the code for -arch"),
+    Flag("-gencode --generate-code", FlagValue("arch=ARCH,code=CODE"), Adds("gencodes"), "-arch and -code in one"),
     Flag(
         "-rdc --relocatable-device-code",
-        TRUTH._replace(optional="true|false", default="true"),
+        BOOLEAN._replace(optional="true|false", default="true"),
         Sets("rdc"),
         "make code that can be linked again",
     ),
@@ -298,10 +341,10 @@ _CODE_GENERATION = (
     Flag("-lineinfo --generate-line-info", None, Sets("lineinfo", True), "line information"),
     Flag("-src-in-ptx --source-in-ptx", None, Adds("extra_flags", "-Xnvvm=-show-src"), "quote those lines in PTX"),
     Flag("-use_fast_math --use_fast_math", None, Sets("use_fast_math", True), "faster, less exact arithmetic"),
-    Flag("-fmad --fmad", TRUTH, Sets("fma"), "fuse multiplications and additions"),
-    Flag("-ftz --ftz", TRUTH, Sets("ftz"), "flush denormal floats to zero"),
-    Flag("-prec-div --prec-div", TRUTH, Sets("prec_div"), "round float division correctly"),
-    Flag("-prec-sqrt --prec-sqrt", TRUTH, Sets("prec_sqrt"), "round float square roots correctly"),
+    Flag("-fmad --fmad", BOOLEAN, Sets("fma"), "fuse multiplications and additions"),
+    Flag("-ftz --ftz", BOOLEAN, Sets("ftz"), "flush denormal floats to zero"),
+    Flag("-prec-div --prec-div", BOOLEAN, Sets("prec_div"), "round float division correctly"),
+    Flag("-prec-sqrt --prec-sqrt", BOOLEAN, Sets("prec_sqrt"), "round float square roots correctly"),
     Flag("-restrict --restrict", None, Sets("restrict", True), "pointer parameters do not overlap"),
     Flag("-maxrregcount --maxrregcount", NUMBER, Sets("max_register_count"), "register limit"),
     Flag("-e --entries", NAME._replace(shown=NAMES.shown), Adds("ptxas_options", "-e={}"), "assemble these kernels"),
@@ -329,7 +372,7 @@ _CODE_GENERATION = (
         "-Ofc --Ofast-compile",
         one_of("0", "min", "mid", "max")._replace(optional="0|min|mid|max", default="0"),
         Sets("ofast_compile"),
-        "optimise less, and end sooner",
+        "optimise less, to compile faster",
     ),
     Flag("-split-compile --split-compile", NUMBER, Sets("split_compile"), "optimise on N threads"),
     Flag(
@@ -342,7 +385,7 @@ _CODE_GENERATION = (
 )
 _MESSAGES = (
     Flag("-w --disable-warnings", None, Sets("disable_warnings", True), "give no warnings"),
-    Flag("-Werror --Werror", _KINDS, _ERRORS_BY_KIND, "fail on a warning, or on some kinds"),
+    Flag("-Werror --Werror", _WARNING_KINDS, _ERRORS_BY_KIND, "fail on a warning, or on some kinds"),
     Flag("-diag-suppress --diag-suppress", DIAGNOSTICS, Adds("diag_suppress"), "drop these diagnostics"),
     Flag("-diag-warn --diag-warn", DIAGNOSTICS, Adds("diag_warn"), "make them warnings"),
     Flag("-diag-error --diag-error", DIAGNOSTICS, Adds("diag_error"), "make them errors"),
@@ -362,14 +405,14 @@ _MESSAGES = (
     ),
     Flag("-err-no --display-error-number", None, Sets("no_display_error_number", False), "number the diagnostics"),
     Flag("-no-err-no --no-display-error-number", None, Sets("no_display_error_number", True), "do not number them"),
-    Flag("-brief-diag --brief-diagnostics", TRUTH, Sets("brief_diagnostics"), "do not quote the source in them"),
+    Flag("-brief-diag --brief-diagnostics", BOOLEAN, Sets("brief_diagnostics"), "do not quote the source in them"),
     Flag("-res-usage --resource-usage", None, Adds("ptxas_options", "-v"), "report registers and memory"),
     Flag("-opt-info --optimization-info", one_of("inline"), Sets("optimization_info"), "report on inlining"),
     Flag("-time --time", FILE, Sets("time"), "add the time of NVRTC's phases to FILE"),
     Flag("-fdevice-time-trace --fdevice-time-trace", FILE, Sets("fdevice_time_trace"), "write a trace of the compile"),
 )
 _OTHER_TOOLS = (
-    Flag("-Xnvrtc --nvrtc-options", Value("FLAG"), Adds("extra_flags"), "pass to NVRTC, as it is"),
+    Flag("-Xnvrtc --nvrtc-options", FlagValue("FLAG"), Adds("extra_flags"), "pass to NVRTC, as it is"),
     Flag("-Xptxas --ptxas-options", ASSEMBLER_FLAGS, Adds(_ASSEMBLY_NOW_AND_LATER), "pass to ptxas"),
     Flag("-Xcudafe --cudafe-options", FRONT_END_FLAGS, Adds("extra_flags", "-Xcudafe={}"), "pass to the front end"),
     Flag("-Xcompiler --compiler-options", HOST_FLAGS, Adds("host_flags"), "take -D, -U, -I, -isystem and -include"),
@@ -413,8 +456,8 @@ _NOT_HONOURED = (
     Flag("-noeh --no-exceptions", None, _IGNORED),
     Flag("--no-align-double", None, _IGNORED),
     Flag("-default-stream --default-stream", TEXT, _IGNORED),
-    Flag("-static-global-template-stub --static-global-template-stub", TRUTH, _IGNORED),
-    Flag("-device-entity-has-hidden-visibility --device-entity-has-hidden-visibility", TRUTH, _IGNORED),
+    Flag("-static-global-template-stub --static-global-template-stub", BOOLEAN, _IGNORED),
+    Flag("-device-entity-has-hidden-visibility --device-entity-has-hidden-visibility", BOOLEAN, _IGNORED),
     Flag("-Wdefault-stream-launch --Wdefault-stream-launch", None, _IGNORED),
     Flag("-Wext-lambda-captures-this --Wext-lambda-captures-this", None, _IGNORED),
     # These concern the host's link.
@@ -453,16 +496,16 @@ _NOT_HONOURED = (
     Flag("-nohdinitlist --no-host-device-initializer-list", None, _IGNORED),
     Flag("-nohdmoveforward --no-host-device-move-forward", None, _IGNORED),
     Flag("-utf-8 --utf-8", None, _IGNORED),
-    # A build without these may still be what is wanted.
+    # These are ignored with a warning, because the build may still be what the user wants.
     Flag("-l --library", TEXT, Ignored("no library is searched for. Give cudalink link the file"), joined=_ANYTHING),
     Flag("-keep --keep -save-temps --save-temps", None, _NO_INTERMEDIATES),
     Flag("-ldir --libdevice-directory", TEXT, Ignored("NVRTC has a libdevice of its own")),
     Flag("-Xnvlink --nvlink-options", TEXT, Ignored("nvlink is not run")),
-    Flag("-Xtileiras --tileiras-options", TEXT, Ignored("tileiras gets no flags of yours")),
+    Flag("-Xtileiras --tileiras-options", TEXT, Ignored("cudalink passes no flags to tileiras")),
     Flag("-idp --input-drive-prefix", TEXT, _NO_TRANSLATION),
     Flag("-ddp --dependency-drive-prefix", TEXT, _NO_TRANSLATION),
     Flag("-dp --drive-prefix", TEXT, _NO_TRANSLATION),
-    # A build without these would not be.
+    # These are refused, because ignoring them would give the user something else than was asked for.
     Flag("-c --compile", None, _HOST_CODE),
     Flag("-dw --device-w", None, _HOST_CODE),
     Flag("-dlink --device-link", None, _HOST_CODE),
@@ -510,14 +553,15 @@ FLAGS = (*(flag for section in SECTIONS.values() for flag in section), *_NOT_HON
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names.split()}
 
 
-# The help of compile and link, which is made from the table of flags.
+# The help of compile and link.
 
 SUMMARIES = {"compile": "compile sources into one output", "link": "compile sources, and link them with binaries"}
 _NAMES_WIDTH = 44
 _WIDTH = 100
 
 
-def help_of(command: str) -> str:
+def help_text(command: str) -> str:
+    """Return what ``cudalink compile --help`` or ``cudalink link --help`` prints."""
     paragraphs = [
         f"usage: cudalink {command} FILE... --arch ARCH -o OUT [FLAG]...",
         SUMMARIES[command],
@@ -525,7 +569,7 @@ def help_of(command: str) -> str:
         'A value follows "=" or a space. In a list, "\\," is a comma that does not split.',
     ]
     for title, flags in SECTIONS.items():
-        paragraphs.append("\n".join([f"{title}:", *map(_entry, flags)]))
+        paragraphs.append("\n".join([f"{title}:", *map(_help_line, flags)]))
     for title, effect in {"nvcc's flags that are ignored": Ignored, "nvcc's flags that are refused": Refused}.items():
         names = " ".join(flag.names.split()[0] for flag in FLAGS if isinstance(flag.effect, effect))
         lines = textwrap.wrap(names, _WIDTH, break_on_hyphens=False)
@@ -533,8 +577,8 @@ def help_of(command: str) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _entry(flag: Flag) -> str:
-    """A name that differs from an earlier one only in its dashes is left out."""
+def _help_line(flag: Flag) -> str:
+    """Return a flag's line in the help. A spelling that differs from an earlier one only in its dashes is left out."""
     names: dict[str, str] = {}
     for name in flag.names.split():
         names.setdefault(name.lstrip("-"), name)

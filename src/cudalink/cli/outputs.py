@@ -1,4 +1,9 @@
-"""The files that a command writes."""
+"""The files that ``compile`` and ``link`` write: their paths, the checks of those paths, and the writing itself.
+
+A slip such as ``-o kernel.cuh`` must not destroy the user's work. `outputs_of` refuses an output that is one of the
+named inputs. The headers are known only after the compile, so build.py compares them with `Outputs.at_risk` before it
+writes.
+"""
 
 import contextlib
 import os
@@ -9,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple
 
 from cudalink import formats
-from cudalink.cli.command import Command, Misuse, require_file
+from cudalink.cli.command import Command, UsageError, require_file
 from cudalink.files import replacing
 from cudalink.pipeline.caches import bundle_paths_of_environment
 
@@ -18,9 +23,13 @@ _KINDS = ("cubin", "ptx", "ltoir", "fatbin")
 
 
 class Outputs(NamedTuple):
-    """The `kind` of code to build, its `path`, and the path of the dependency file if there is to be one.
+    """What a command writes.
 
-    `at_risk` are the outputs of any kind that exist already, and that could be one of the user's sources or headers.
+    Attributes:
+        kind: The kind of code to build: "cubin", "ptx", "ltoir" or "fatbin".
+        path: Where that code goes.
+        depfile: The path of the dependency file, or None if no such file was asked for.
+        at_risk: The outputs, of any kind, that exist already and could be one of the user's headers.
     """
 
     kind: str
@@ -32,22 +41,24 @@ class Outputs(NamedTuple):
 def outputs_of(command: Command) -> Outputs:
     """Fill in the paths that were left out, and check that they all can be written."""
     if not command.files:
-        raise Misuse(f"Name a FILE to {command.name}. See: cudalink {command.name} --help")
-    path = _path(command)
-    kind = _kind(command, path)
+        raise UsageError(f"Name a FILE to {command.name}. See: cudalink {command.name} --help")
+    path = _output_path(command)
+    kind = _output_kind(command, path)
     for file in command.files:
         require_file(file)
     if is_standard_output(path) and command.expressions and not command.lowered_names:
-        raise Misuse("With -o -, the lowered names need a file of their own: pass --lowered-names FILE.")
+        raise UsageError("With -o -, the lowered names need a file of their own: pass --lowered-names FILE.")
     depfile = command.depfile
     if command.dependencies and not depfile:
         if is_standard_output(path):
-            raise Misuse("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
+            raise UsageError("With -o -, the dependency file needs a name of its own: pass -MF FILE.")
         depfile = f"{os.path.splitext(path)[0]}.d"
     written = [path, *filter(None, [command.lowered_names, command.saved_source, depfile])]
     _check_writable(written)
     existing = [
-        output for output in (*written, *reports_of(command)) if output != STANDARD_OUTPUT and os.path.isfile(output)
+        output
+        for output in (*written, *timing_reports_of(command))
+        if output != STANDARD_OUTPUT and os.path.isfile(output)
     ]
     refuse_to_overwrite(existing, [*command.files, *command.options_files, *bundle_paths_of_environment()])
     # A binary cannot be included, so the usual rebuild does not pay for a list of headers.
@@ -55,12 +66,13 @@ def outputs_of(command: Command) -> Outputs:
     return Outputs(kind, path, depfile, at_risk)
 
 
-def reports_of(command: Command) -> list[str]:
+def timing_reports_of(command: Command) -> list[str]:
     """Return the files that NVRTC is asked to write its timings to."""
     return list(command.options_among(["time", "fdevice_time_trace"]).values())
 
 
 def _is_binary(path: str) -> bool:
+    """Return whether the file starts like compiled device code."""
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return formats.sniff_binary(file.read(64)) is not None
     return False
@@ -71,57 +83,60 @@ def refuse_to_overwrite(outputs: Sequence[str], inputs: Iterable[str]) -> None:
     for path in filter(os.path.exists, inputs if outputs else ()):
         for output in outputs:
             if os.path.samefile(path, output):
-                raise Misuse(f"The output '{output}' is also an input: the build reads it. Name another file.")
+                raise UsageError(f"The output '{output}' is also an input: the build reads it. Name another file.")
 
 
-def _path(command: Command) -> str:
+def _output_path(command: Command) -> str:
+    """Return the value of -o, or else a path that is made from the name of the first input."""
     if command.output:
         return command.output
     if command.output is not None or not command.kinds:
-        raise Misuse("Name the output with -o, or its kind with -cubin, -ptx, -ltoir or -fatbin.")
+        raise UsageError("Name the output with -o, or its kind with -cubin, -ptx, -ltoir or -fatbin.")
     stem = os.path.splitext(os.path.basename(command.files[0]))[0]
     return os.path.join(command.output_folder, f"{stem}.{command.kinds[0]}")
 
 
-def _kind(command: Command, path: str) -> str:
+def _output_kind(command: Command, path: str) -> str:
+    """Return the kind of code to build, which the output's suffix or a flag such as -cubin gives."""
     suffix = os.path.splitext(path)[1][1:].lower()
     kinds = {*command.kinds, suffix}.intersection(_KINDS)
     if not kinds:
-        raise Misuse(
+        raise UsageError(
             f"The output '{path}' must end in .cubin, .ptx, .ltoir or .fatbin, which says what to build. "
             "For any other name, pass -cubin, -ptx, -ltoir or -fatbin. cudalink makes no host objects or programs."
         )
     if len(kinds) > 1:
-        raise Misuse(f"The output cannot be both {' and '.join(sorted(kinds))}.")
+        raise UsageError(f"The output cannot be both {' and '.join(sorted(kinds))}.")
     return kinds.pop()
 
 
 def _check_writable(outputs: list[str]) -> None:
+    """Raise unless each output is in a folder that exists, and differs from the other outputs."""
     if outputs.count(STANDARD_OUTPUT) > 1:
-        raise Misuse("Only one output can be -, which is standard output.")
+        raise UsageError("Only one output can be -, which is standard output.")
     for output in outputs:
         if output == STANDARD_OUTPUT:
             continue
         if os.path.isdir(output) or not os.path.isdir(os.path.dirname(output) or "."):
-            raise Misuse(f"The output '{output}' must be a file in a folder that exists.")
+            raise UsageError(f"The output '{output}' must be a file in a folder that exists.")
     # A device such as /dev/null can take several outputs.
     files = [output for output in outputs if os.path.isfile(output) or not os.path.exists(output)]
     for path, count in Counter(map(os.path.realpath, files)).items():
         if count > 1:
-            raise Misuse(f"Two outputs would be written to '{path}'. Give each a file of its own.")
+            raise UsageError(f"Two outputs would be written to '{path}'. Give each a file of its own.")
 
 
-def write_whole(path: str, data: bytes) -> None:
-    """A regular file is replaced in one step, through any symbolic link. A pipe or a device is written as it is."""
+def write_output(path: str, data: bytes) -> None:
+    """Write an output. A regular file is replaced atomically, through any symbolic link; a pipe or a device is not."""
     try:
-        with _opened(path) as file:
+        with _open_output(path) as file:
             file.write(data)
             file.flush()
     except OSError as error:
         raise OSError(f"'{path}' cannot be written: {error.strerror}.") from None
 
 
-def _opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+def _open_output(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     if is_standard_output(path):
         return contextlib.nullcontext(sys.stdout.buffer)
     with contextlib.suppress(FileNotFoundError):
@@ -131,7 +146,10 @@ def _opened(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
 
 
 def is_standard_output(path: str) -> bool:
-    """/dev/stdout can lead to a regular file that the shell has open, which must not be replaced."""
+    """Return whether the path is "-", or a link to standard output such as /dev/stdout.
+
+    Such a link can lead to a regular file that the shell has open, and that file must not be replaced.
+    """
     with contextlib.suppress(OSError):
         return path == STANDARD_OUTPUT or (os.path.islink(path) and os.path.samestat(os.stat(path), os.fstat(1)))
     return False

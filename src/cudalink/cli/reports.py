@@ -1,4 +1,4 @@
-"""The inspect and cache commands."""
+"""The commands ``inspect``, which describes a file of device code, and ``cache``, which shows or clears the cache."""
 
 import argparse
 import dataclasses
@@ -8,14 +8,15 @@ from typing import Any
 
 from cudalink.arch import dotted
 from cudalink.cache import disk
-from cudalink.cli.command import Misuse, require_file
+from cudalink.cli.command import UsageError, require_file
 from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode, read_sources
 from cudalink.pch.store import PchStore, default_folder
 from cudalink.pipeline import caches
 
 
-def _show(value: object) -> str:
+def _as_text(value: object) -> str:
+    """Return a value as a report shows it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, tuple):
@@ -26,29 +27,31 @@ def _show(value: object) -> str:
 
 
 def _print_row(title: str, value: object) -> None:
-    print(f"{title + ':':13}{_show(value)}")
+    print(f"{title + ':':13}{_as_text(value)}")
 
 
 def _print_names(title: str, names: tuple[str, ...] | None, resources: dict[str, KernelResources]) -> None:
+    """Print how many symbols there are, and then each symbol, with its resources if it is a kernel."""
     _print_row(title, len(names) if names else names)
     for name in names or ():
         if used := resources.get(name):
-            memory = f"{used.shared_memory} bytes shared, {_show(used.stack_frame)} bytes of stack"
-            print(f"  {name}  {_show(used.registers)} registers, {memory}")
+            memory = f"{used.shared_memory} bytes shared, {_as_text(used.stack_frame)} bytes of stack"
+            print(f"  {name}  {_as_text(used.registers)} registers, {memory}")
         else:
             print(f"  {name}")
 
 
-def inspect(arguments: argparse.Namespace) -> None:
+def run_inspect(arguments: argparse.Namespace) -> None:
+    """Print a file's kind, architectures and symbols, and its occupancy or machine code if those were asked for."""
     require_file(arguments.file)
     if arguments.block is not None and arguments.block < 1:
-        raise Misuse(f"--block must be at least 1, not {arguments.block}.")
+        raise UsageError(f"--block must be at least 1, not {arguments.block}.")
     code = ObjectCode.from_file(arguments.file)
     info = code.info
     toolkit = dotted(info.toolkit) if info.toolkit else None
-    asked_for = _of_machine_code(code, arguments) if arguments.block or arguments.sass else {}
+    machine_code = _about_machine_code(code, arguments) if arguments.block or arguments.sass else {}
     if arguments.json:
-        print(json.dumps(dataclasses.asdict(info) | {"toolkit": toolkit} | asked_for, indent=2))
+        print(json.dumps(dataclasses.asdict(info) | {"toolkit": toolkit} | machine_code, indent=2))
         return
     _print_row("kind", info.kind)
     _print_row("arch", info.archs)
@@ -59,15 +62,15 @@ def inspect(arguments: argparse.Namespace) -> None:
     _print_names("defined", info.defined_symbols, {})
     _print_names("undefined", info.undefined_symbols, {})
     if arguments.block:
-        _print_row("occupancy", f"with {arguments.block} threads a block, on {asked_for['machine_code_arch']}")
-        for name, one in asked_for["occupancy"].items():
-            print(f"  {name}  {one['blocks']} blocks, {one['fraction']:.0%}, limited by {one['limited_by']}")
+        _print_row("occupancy", f"with {arguments.block} threads a block, on {machine_code['machine_code_arch']}")
+        for name, row in machine_code["occupancy"].items():
+            print(f"  {name}  {row['blocks']} blocks, {row['fraction']:.0%}, limited by {row['limited_by']}")
     if arguments.sass:
-        print(asked_for["sass"], end="")
+        print(machine_code["sass"], end="")
 
 
-def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
-    """What --block and --sass add to the JSON. They show the cubin that a Kernel would."""
+def _about_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return what --block and --sass add to the report. Both describe the cubin that a Kernel would use."""
     # The other commands do not wait for these imports.
     from cudalink.kernel.kernel import disassemble
     from cudalink.kernel.loading import Loader
@@ -83,7 +86,8 @@ def _of_machine_code(code: ObjectCode, arguments: argparse.Namespace) -> dict[st
     return found
 
 
-def cache(arguments: argparse.Namespace) -> None:
+def run_cache(arguments: argparse.Namespace) -> None:
+    """Show the size of the disk cache and of the precompiled headers, or clear both."""
     configured = os.environ.get("CUDALINK_CACHE_DIR")
     # A URL in the variable is refused even with --cache-dir, because the report prints the variable.
     default = disk.absolute_path(configured or disk.default_directory())

@@ -29,7 +29,7 @@ from cudalink.toolchain.libraries import check_driver_can_run
 from cudalink.typing import CompilerBackendType
 
 
-def convert(code: bytes | str, kind: str, name: str, symbol_mapping: SymbolMapping) -> Any:
+def to_cuda_core(code: bytes | str, kind: str, name: str, symbol_mapping: SymbolMapping) -> Any:
     """Return the code as a ``cuda.core.ObjectCode``."""
     try:
         from cuda.core import ObjectCode
@@ -54,7 +54,7 @@ class HandedOver:
             data, units = formats.read(source.data, kind)
         self._source = source._replace(kind=kind, data=data, units=units)
         ready = _assemble_if_needed(self._source)
-        self._code = convert(ready.data, ready.kind, source.name, symbol_mapping)
+        self._code = to_cuda_core(ready.data, ready.kind, source.name, symbol_mapping)
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Return the ``cuda.core.Kernel`` with this symbol, or else with this plain C++ name."""
