@@ -10,7 +10,7 @@ import pytest
 
 from cudalink.cpp import observe as observe_module
 from cudalink.cpp.manifest import ABSENT, FILE, HEADERS_NOT_LISTED, Manifest, digest
-from cudalink.cpp.observe import Include, Stopwatch, observe, observe_text, parse_listing
+from cudalink.cpp.observe import ListedHeader, Stopwatch, observe, observe_text, parse_listing
 from cudalink.nvcc import standard
 
 SECOND = 10**9
@@ -34,7 +34,7 @@ def observed(*listing, texts=None, dirs=(), probes=(), during=lambda: None):
 
 def test_the_list_loses_blank_lines_and_built_in_headers():
     listing = b"__nv_nvrtc_builtin_header.h\na.h\n\n b.h\n__nv_name_map\n"
-    assert parse_listing(listing) == [Include(0, "a.h"), Include(1, "b.h")]
+    assert parse_listing(listing) == [ListedHeader(0, "a.h"), ListedHeader(1, "b.h")]
 
 
 def test_a_listed_header_that_is_gone():
