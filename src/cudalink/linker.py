@@ -4,10 +4,10 @@ Device code can be linked by nvJitLink, a library of the CUDA toolkit, or by the
 nvJitLink is preferred, because it needs no GPU and can do link-time optimisation (LTO). The driver's linker needs a GPU
 and takes no LTO-IR, so it is used only where nvJitLink would not work:
 
-    nvJitLink              Driver                          Without LTO    With LTO
-    none, or below 12.3    any, or none                    driver         error
-    12.3 or newer          none, or of its major or newer  nvJitLink      nvJitLink
-    12.3 or newer          of an older major               driver         error
+    nvJitLink              The driver's CUDA major               Without LTO    With LTO
+    none, or below 12.3    any, or no driver                     driver         error
+    12.3 or newer          nvJitLink's or newer, or no driver    nvJitLink      nvJitLink
+    12.3 or newer          older than nvJitLink's                driver         error
 
 Before 12.3, nvJitLink cannot report its version, so no input could be checked against it. A driver cannot run what an
 nvJitLink of a newer major produces. The opposite pair works: an older nvJitLink under a newer driver keeps LTO.
@@ -15,6 +15,7 @@ nvJitLink of a newer major produces. The opposite pair works: an older nvJitLink
 `choose_backend` is that table, as a pure function. `choose_linker` feeds it with the *probe*, which loads nvJitLink
 once and asks for its version, and adds two exceptions: the user may name a linker, and the driver takes over a link
 whose inputs are too new for nvJitLink. Every link gets its linker from `choose_linker`, through `InstalledToolchain`.
+That class also gives compiles the toolkit's headers.
 """
 
 from __future__ import annotations
@@ -75,7 +76,7 @@ class Linker(Builder):
         ('run',)
     """
 
-    # A subclass turns this off for a front end that links device functions only to inspect them.
+    # A subclass turns this off for a library, such as numba-cuda, that links device functions only to inspect them.
     _expects_a_kernel = True
 
     def __init__(
@@ -97,11 +98,11 @@ class Linker(Builder):
         self._backend: CompilerBackendType | None = None
         self._info_log = ""
         self._error_log = ""
-        # Choosing the linker now refuses at once what no linker here can do. That has to wait if a bundle may have the
-        # link, because the `cache` of the call is not known yet. An install that only serves bundles has no bindings.
+        # Fail early if no installed linker can do this link, unless a bundle may have the link's result.
         if not _may_be_in_a_bundle(sources):
+            # An install that only serves bundles lacks cuda-bindings.
             with contextlib.suppress(ImportError):
-                self._choose(self._link, may_guess=True)
+                self._check_and_note_linker(self._link, may_guess=True)
         for message in inputs.warnings:
             warn(message)
 
@@ -126,7 +127,7 @@ class Linker(Builder):
             self._info_log = ""
             self._error_log = error.log
             with contextlib.suppress(CUDAError, ImportError):
-                self._choose(request, may_guess=True)
+                self._check_and_note_linker(request, may_guess=True)
             raise
         if not built.from_bundle:
             self._note_backend(built.plan.job.backend, request.inputs.settings)
@@ -152,7 +153,7 @@ class Linker(Builder):
     def backend(self) -> CompilerBackendType:
         """The linker that these inputs get: "nvJitLink" or "driver"."""
         if request := self._link:
-            self._choose(request, may_guess=False)
+            self._check_and_note_linker(request, may_guess=False)
         return self._backend or CompilerBackendType.NVJITLINK
 
     def get_info_log(self) -> str:
@@ -179,7 +180,7 @@ class Linker(Builder):
             raise ClosedError("This Linker has been closed.")
         return LinkRequest(inputs_for_target(link.inputs, target), target, link.override, link.expects_a_kernel)
 
-    def _choose(self, request: LinkRequest, *, may_guess: bool) -> None:
+    def _check_and_note_linker(self, request: LinkRequest, *, may_guess: bool) -> None:
         """Choose the linker, and raise if there is none or if it cannot honour the options."""
         backend = choose_linker(request.inputs, request.override, may_guess=may_guess).backend
         backend.check_options(request.inputs.settings)
@@ -293,7 +294,7 @@ def choose_linker(
         nvjitlink: Release | None = guess
     elif inputs is not None and all(source.served for source in inputs.sources):
         # A machine that gets its code from bundles need have no nvJitLink, so it is not warned of the lack.
-        # The quiet answer may be a guess, so the probe still has to confirm a version.
+        # If the quiet question finds an nvJitLink, the probe then loads it to confirm its version.
         nvjitlink = probe.quiet_nvjitlink_version() and probe.nvjitlink_version()
     else:
         nvjitlink = probe.nvjitlink_version()

@@ -66,7 +66,7 @@ class Program(Builder):
         ('fill',)
     """
 
-    # The class that assembles PTX. A subclass for a front end replaces it with its own subclass of Linker.
+    # The class that assembles PTX. The subclasses in integrations/ replace it with their own subclass of Linker.
     _linker_class = Linker
 
     def __init__(
@@ -153,13 +153,16 @@ class Program(Builder):
 
         Args:
             target_type: "cubin" for machine code, "ptx", or "ltoir" for a later link with link-time optimisation.
-                NVVM IR cannot be compiled to a cubin, and PTX can be compiled to nothing else.
+                NVVM IR cannot be compiled to a cubin, and PTX can be compiled to nothing else. Relocatable code with no
+                `arch` is PTX instead of a cubin if only PTX can be had for this GPU; the result's `code_type` shows
+                that.
             name_expressions: C++ names such as ``"scale<float>"``. Each is instantiated, and the result's
                 `symbol_mapping` gives its mangled name.
             logs: An object with a ``write`` method, such as `sys.stderr`. It gets the compiler's warnings, if any.
             cache: Where to look for the result and to save it: a folder, a store, a Redis URL, a `Bundle`, or a list of
                 those. False means no cache. None means the default cache, which is off unless `set_default_cache` or
-                the environment turns it on.
+                the environment turns it on. A `cudalink.utils.Bundle` with no store beside it is searched before the
+                default cache.
 
         Raises:
             CompileError: The source does not compile. For C++ this is an `NVRTCError`. Its `diagnostics` list the
@@ -291,7 +294,7 @@ class Recipe(NamedTuple):
         """Return the target that is nearest to machine code, among those that the language and the options allow."""
         if not isinstance(self.inputs, CompileInputs):
             return "cubin"
-        # A recording under a virtual default architecture builds the cubin, and adds its PTX by itself.
+        # While a bundle is recorded with CUDALINK_ARCH=compute_NN, the target is a cubin. The recording adds the PTX.
         records_both = bool(active_spools()) and "arch" not in self.settings.fields
         is_virtual = self.inputs.arch.virtual and not records_both
         if self.language == "nvvm" or is_virtual or self.settings.is_on("link_time_optimization"):
@@ -330,8 +333,9 @@ def finish_compile(request: CompileRequest | LinkRequest, built: Built) -> Objec
     """Return the build of a Program's request as an ObjectCode, and warn if the driver cannot run the code."""
     job = built.plan.job
     # PTX has a warning of its own. A linker and a bundle's build were both chosen to suit the driver.
-    is_checked = isinstance(request, LinkRequest) or job.target == "ptx" or built.from_bundle
-    if not is_checked and not driver.can_run(wheels.MAJORS[0]) and (compiler := job.backend.identity().library):
+    needs_no_warning = isinstance(request, LinkRequest) or job.target == "ptx" or built.from_bundle
+    # Under a driver that supports the newest CUDA major, no compiler is too new.
+    if not (needs_no_warning or driver.can_run(max(wheels.MAJORS))) and (compiler := job.backend.identity().library):
         warn_if_too_new(compiler)
     return request.wrap(built)
 

@@ -701,3 +701,9 @@ def test_a_miss_and_its_explanation_make_few_plans(monkeypatch, mocker):
     with pytest.raises(CUDAError, match="it has this build for sm_90"):
         build(KERNEL, cache=Bundle("b"))
     assert plans.call_count <= 2 + 6
+
+
+def test_a_build_that_no_bundle_can_have_is_not_sent_to_be_recorded_again(record):
+    record(plain, "sm_80")
+    with pytest.raises(AssertionError, match=r"because time reads .* Leave that option out\."):
+        without_compiler("program(KERNEL, time='times.csv').compile('cubin')", CUDALINK_BUNDLE="b")

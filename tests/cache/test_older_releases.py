@@ -130,7 +130,7 @@ class TestWholeFileInAnOldBundle:
     def test_it_is_built_again_unless_a_miss_is_forbidden(self, monkeypatch):
         old = self.record(monkeypatch, "old", KERNEL)
         monkeypatch.setenv("CUDALINK_ON_MISS", "warn")
-        with pytest.warns(RuntimeWarning, match="an earlier release recorded it"):
+        with pytest.warns(RuntimeWarning, match="an earlier version of cudalink recorded it"):
             assert build(KERNEL, cache=Bundle("old"), skip_host_code=True).code != old
         monkeypatch.setenv("CUDALINK_ON_MISS", "error")
         assert build(KERNEL, cache=Bundle("old"), skip_host_code=True).code == old
@@ -177,7 +177,7 @@ def test_a_miss_says_that_an_earlier_release_built_it(monkeypatch):
         patch.setattr(entry, "VERSION", 4)
         build(KERNEL, cache=store, skip_host_code=True)
     monkeypatch.setenv("CUDALINK_ON_MISS", "error")
-    with pytest.raises(CUDAError, match="an earlier release built it"):
+    with pytest.raises(CUDAError, match="an earlier version of cudalink built it"):
         build(KERNEL, cache=store, skip_host_code=True)
 
 

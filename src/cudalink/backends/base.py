@@ -41,7 +41,7 @@ class Job:
         name_expressions: The C++ names that NVRTC is to instantiate and mangle.
         reads_headers: Whether the compile may read a header from disk.
         toolkit_dirs: The folders of CUDA's headers, which are searched after the user's folders.
-        fixed_dirs: Folders of a front end's own headers, which are assumed not to change while the process runs.
+        fixed_dirs: Folders of headers that are assumed not to change while the process runs, such as CuPy's own.
         host_code_is_skipped: Whether this job was made from a job with ``skip_host_code``, by removing that code.
         flags: The options as the library spells them. They go to the library and into keys, and are never parsed back:
             every decision is made from the other fields.
@@ -105,7 +105,7 @@ class RunOptions(NamedTuple):
     Attributes:
         list_headers: Whether the result is to have a manifest of the headers that were read.
         keep_pch: Whether heavy includes may go into a precompiled header (PCH) that outlives the process.
-        shared_opening: How many bytes at the start of the source later jobs of the same batch have too.
+        shared_opening: The length of the leading text that this source shares with later jobs of its batch.
         timeout: The seconds after which the job's worker is killed.
         may_trace: Whether NVRTC may be given the undocumented flags that make it list its headers.
     """

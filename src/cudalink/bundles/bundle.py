@@ -1,7 +1,7 @@
 """Bundle: the public class that serves builds from a bundle's file.
 
 It owns the file: it opens the file for each search, keeps the index between searches, and turns a damaged file into a
-warning and a miss. search.py does the searching.
+warning and a miss. search.py searches the open file.
 """
 
 from __future__ import annotations
@@ -37,7 +37,8 @@ class Bundle(bundles.BundleBase):
 
     A build is served if it was recorded with the same sources, options and target, your own headers are unchanged,
     and the driver can run its code. Anything else is a miss, and is built as usual. Set CUDALINK_ON_MISS=warn to be
-    told why a build missed.
+    told why a build missed. Where a miss cannot be built and the options name no `arch`, the bundle serves its nearest
+    build that the GPU can run. If it has no such build, a ToolchainError says why it missed.
 
     The file is not opened until a build asks for it. If it is then missing or damaged, the bundle warns once with a
     RuntimeWarning, and misses. A Bundle pickles as its path, so the counters of a copy start at zero.

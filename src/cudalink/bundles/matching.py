@@ -16,7 +16,7 @@ from cudalink.cache import older_releases
 from cudalink.cache.key import asked_of
 from cudalink.plans import NOTHING_INSTALLED, Plan, Request
 from cudalink.plans.compile import CompileRequest
-from cudalink.plans.link import LinkRequest, is_for_any_gpu
+from cudalink.plans.link import LinkRequest, leaves_arch_unset
 
 
 class Match(NamedTuple):
@@ -39,7 +39,7 @@ def find_exact(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match
     """Find the build of exactly this request. `plan` is the request's plan with nothing installed."""
     if match := _find(bundles, request, plan):
         return match
-    if not is_for_any_gpu(request) or request.target == "cubin":
+    if not leaves_arch_unset(request) or request.target == "cubin":
         return None
     # PTX and LTO-IR are the same code for compute_90 as for sm_90, but they are recorded under different keys.
     virtual = request.for_arch(request.inputs.arch.as_virtual(), request.target)
@@ -48,7 +48,7 @@ def find_exact(bundles: Sequence[Bundle], request: Request, plan: Plan) -> Match
 
 def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
     """Find the best build that the GPU can run, for a request that names no architecture. It may be PTX for a cubin."""
-    if not is_for_any_gpu(request):
+    if not leaves_arch_unset(request):
         return None
     for other in _requests_that_gpu_can_run(request, every_arch()):
         if match := _find(bundles, other, other.plan(NOTHING_INSTALLED)):
@@ -127,7 +127,7 @@ def _explain_in_one_bundle(search: Search, request: Request, question: Question)
     # Only the architectures for which the bundle has any build of these sources are worth a plan and a search.
     archs = search.archs_to_try(question)
     reason = None
-    if is_for_any_gpu(request):
+    if leaves_arch_unset(request):
         # If the bundle has a build that the GPU could run, the architecture is not the cause. Something refused it.
         others = _requests_that_gpu_can_run(request, archs)
         reason = next(filter(None, (search.why_refused(question_for(other)) for other in others)), None)

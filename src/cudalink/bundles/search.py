@@ -41,7 +41,7 @@ from cudalink.toolchain import driver, libraries, probe, toolkit
 
 # A source may have been built with thousands of options or instances. A search reads no more of those than this.
 _MAX_BUILDS_READ = 32
-_OUTDATED = "an earlier release recorded it, and may have got it wrong"
+_OUTDATED = "an earlier version of cudalink recorded it, and may have got it wrong"
 
 
 class Question(NamedTuple):

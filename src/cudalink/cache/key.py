@@ -221,8 +221,8 @@ class Roots:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._known = _users_roots(job) | _toolchain_roots(job)
-        # Only a C++ compile has fallbacks, so for any other job there are none to add.
-        self._has_fallbacks = job.sources[0].kind != "c++"
+        # Only a C++ compile has fallbacks. Any other job has no roots to add, so it starts as if they had been added.
+        self._fallback_roots_added = job.sources[0].kind != "c++"
 
     def check(self, packed: bytes, digests: dict[str, bytes] | None = None) -> Checked:
         """Compare a stored manifest with the disk. `digests` is as in `Manifest.first_change`.
@@ -297,9 +297,9 @@ class Roots:
 
     def _with_fallbacks(self) -> dict[str, str]:
         """Return all roots, including the folders that a fallback may add. Those are found only when needed."""
-        if not self._has_fallbacks:
+        if not self._fallback_roots_added:
             self._known |= _fallback_roots(self._job)
-            self._has_fallbacks = True
+            self._fallback_roots_added = True
         return self._known
 
     def _deepest_first(self, *, with_fallbacks: bool) -> list[tuple[str, str]]:

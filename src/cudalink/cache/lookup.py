@@ -33,7 +33,8 @@ class Lookup:
         circumstances: The library builds and the working directory that went into the key.
         key: The plan's cache key.
         changed_header: After `find`, a header that kept an entry from being served, if there was such a header.
-        found_outdated: After `find`, whether it passed over an entry that an earlier release may have got wrong.
+        found_outdated: After `find`, whether it passed over an entry that an earlier version of cudalink may
+            have got wrong.
     """
 
     changed_header: str | None = None

@@ -66,7 +66,7 @@ def report(name: str, explain: Callable[[], str], *, is_cache_on: bool = True) -
 def explain(lookup: Lookup) -> str:
     """Return the reason why `lookup.find()` found nothing."""
     if lookup.found_outdated:
-        return "an earlier release built it, and may have got it wrong"
+        return "an earlier version of cudalink built it, and may have got it wrong"
     if header := lookup.changed_header:
         return f"the header '{header}' has changed, or has come or gone"
     wanted = _note_of_plan(lookup.plan)
@@ -93,7 +93,8 @@ class BuildNote(NamedTuple):
     """What one build was asked, in a form that can be compared with another build and shown to the user.
 
     Attributes:
-        family: A digest that is the same for all builds of one source, or of one set of link inputs.
+        family: A digest that is the same for all builds of one source, or of one set of link inputs. It has
+            nothing to do with a family of GPUs.
         kind: The backend, such as NVRTC.
         target: The kind of output, such as "cubin".
         names: The names of the source or of the inputs.

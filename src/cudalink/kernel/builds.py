@@ -85,7 +85,7 @@ class KernelBuilds:
     @property
     def has_one_build(self) -> bool:
         """Return whether the first build is the only possible build, so that a GPU either runs it or is refused."""
-        return self._compilation.loader.is_cubin and not (self._compiler and self._compiler.is_for_any_gpu)
+        return self._compilation.loader.is_cubin and not (self._compiler and self._compiler.leaves_arch_unset)
 
     def check_without_gpu(self) -> None:
         """Raise `WrongCall` if the kernel cannot be launched yet on any GPU. This does not touch the driver."""
@@ -163,7 +163,7 @@ class KernelBuilds:
         """Return the build for a device, or None if the code for that device lacks the kernel."""
         loader = self._compilation.loader
         gpu = driver.arch_of(device)
-        if self._compiler and self._compiler.is_for_any_gpu and not loader.can_run_on(gpu):
+        if self._compiler and self._compiler.leaves_arch_unset and not loader.can_run_on(gpu):
             return self._compile_again(self._compiler, device, gpu)
         module = loader.module_to_run(device, self._caches)
         if module is self.first.module:

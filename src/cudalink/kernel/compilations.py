@@ -164,7 +164,7 @@ class KernelCompiler:
 
     Attributes:
         texts: The C++ that the Program has in memory.
-        is_for_any_gpu: Whether the Program names no architecture, so that it may be compiled for another GPU.
+        leaves_arch_unset: Whether the Program names no architecture, so that it may be compiled for another GPU.
         manifest: The headers that the latest compile read.
     """
 
@@ -174,7 +174,7 @@ class KernelCompiler:
         self._recipe = recipe._replace(shared_by_kernels={})
         self._caches = caches
         self.texts = recipe.cpp_texts()
-        self.is_for_any_gpu = "arch" not in recipe.settings.fields
+        self.leaves_arch_unset = "arch" not in recipe.settings.fields
         self.manifest = Manifest({}, {})
         self._latest: Built | None = None
 

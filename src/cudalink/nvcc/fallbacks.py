@@ -8,7 +8,7 @@ include path. So a source that compiles as it is never meets a fallback. The opt
 A whole file has to equal nvcc's result even where it would compile as it is, so `for_whole_file` prepares its job
 before the first compile.
 
-Nothing here compiles. The retry loop, in the package `pipeline`, runs one `Attempt` after another.
+Nothing here compiles. The retry loop, `_run_attempts` in pipeline/running.py, runs one `Attempt` after another.
 
 The last part of this module detects host code in a source that failed. No fallback can make that compile, so the
 retries stop, and advice.py points the user at the line.
@@ -96,7 +96,8 @@ _TYPE_OF_PYTORCH = r"\b(?:c10|at)::(?:Half|BFloat16)\b"
 
 # Names that only host code has, and names that look like them but belong to the device runtime.
 _RUNTIME_CALL = (
-    r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy|Profiler)\w*"
+    r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy|Profiler)\
+    w*"
     r"|cu(?:Init|Mem|Launch|Ctx|Module|Device)\w*"
 )
 _DEVICE_RUNTIME_NAME = (
@@ -121,7 +122,7 @@ class Attempt(Protocol):
         """Return the attempt that answers this failure of the job. Raise if nothing is left to try."""
 
     def finish(self, result: Result) -> Result:
-        """Turn the result of the job into the result that the user gets."""
+        """Return the result that the user gets. If this raises NativeFailure, the failure goes to `next_after`."""
 
 
 class PlainAttempt(NamedTuple):

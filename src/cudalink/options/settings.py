@@ -81,7 +81,8 @@ class Settings:
         fields: The options that the user set as fields. Flags are rendered from these, because `extra_flags` are
             passed on as written.
         extra: The flags in `extra_flags`, parsed.
-        values: `fields`, together with the options that `extra` sets. Decisions are made from these.
+        values: `fields`, together with the options that `extra` sets. `get` and `is_on` read these, and most decisions
+            use them. Code reads `fields` for an option that `extra_flags` cannot set, or is not meant to set.
     """
 
     __slots__ = ("_flagless", "_having", "_rendered", "_rows", "extra", "fields", "options_class", "values")

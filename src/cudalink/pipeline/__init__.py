@@ -8,15 +8,15 @@
       -> check       of the result, whether it is new or stored                      plans/
       -> recording   adds the result to the bundle that is being recorded, if any    recording.py
 
-Each step returns to its caller. The other files of this package are:
+The other files of this package are:
 
 - caches.py: turns a user's ``cache=`` argument into stores and bundles.
 - newer_gpus.py: picks an older architecture for a GPU that the installed library does not know.
 - struct_layouts.py: the further compiles that tell a Kernel the layouts of its struct parameters.
 - handles.py: the base class of Program and Linker, which gives out native handles.
 
-A cache hit needs only this file and caches.py. The functions below import the other files when they first need them,
-because imports are most of the time that a process takes to reach its first hit.
+Of this package, a cache hit needs only this file, caches.py and handles.py. The functions below import the other files
+when they first need them, because imports are most of the time that a process takes to reach its first hit.
 """
 
 from __future__ import annotations
@@ -89,9 +89,9 @@ class BuildContext(NamedTuple):
 
 
 def _find_or_build(request: Request, context: BuildContext) -> Built:
-    """Take the result from a bundle if that is best, else build it here, else take a substitute from a bundle."""
+    """Take the result from a bundle if that is best, else build it, else take a stand-in from a bundle."""
     if not context.caches.bundles:
-        return _assemble_if_ptx(request, build_here(request, context), context)
+        return _assemble_if_ptx(request, build_with_toolchain(request, context), context)
 
     from cudalink.pipeline.from_bundles import BundleLookup
 
@@ -99,7 +99,7 @@ def _find_or_build(request: Request, context: BuildContext) -> Built:
     built = bundles.find_before_building()
     if built is None:
         try:
-            built = _assemble_if_ptx(request, build_here(request, context, bundles), context)
+            built = _assemble_if_ptx(request, build_with_toolchain(request, context, bundles), context)
         except (CUDAError, ImportError) as error:
             built = bundles.find_after_failure(error)
         else:
@@ -108,17 +108,18 @@ def _find_or_build(request: Request, context: BuildContext) -> Built:
     return _assemble_if_ptx(request, built, context)
 
 
-def build_here(request: Request, context: BuildContext, bundles: BundleLookup | None = None) -> Built:
+def build_with_toolchain(request: Request, context: BuildContext, bundles: BundleLookup | None = None) -> Built:
     """Get the result with the installed toolchain: plan, look in the stores, and on a miss lock, run, check and save.
 
     `bundles` is the search that came before this call and found nothing. It is used only to explain a miss.
     """
     plan, lookup, result = _plan_and_look_up(request, context.toolchain, context.caches)
 
-    # A first plan is made without loading the native library, so that a hit never loads it. After a miss the library
-    # is needed anyway. It may turn out to be another release than was expected, or not to know this machine's GPU.
+    # The first plan is made without loading the native library, so that a hit never loads it. After a miss the library
+    # is loaded, and may call for a new plan. First, nvJitLink may be another release than its file suggested.
     if result is None and plan.guessed_nvjitlink and plan.guessed_nvjitlink != probe.nvjitlink_version():
         plan, lookup, result = _plan_and_look_up(request, context.toolchain.without_guessing(), context.caches)
+    # Second, the library may not know this machine's GPU, and has to build for an older architecture.
     if result is None:
         from cudalink.pipeline import newer_gpus
 
@@ -172,9 +173,10 @@ def _report_miss(request: Request, plan: Plan, lookup: Lookup | None, bundles: B
     """Log why a job has to run, and warn or raise if CUDALINK_ON_MISS asks for that."""
     from cudalink.cache import misses
 
-    # Assembling a bundle's PTX is what the driver would do in loading it, and no store ever has a fatbin.
+    # Assembling a bundle's PTX is not a miss, because the driver would do the same in loading that PTX.
     if isinstance(request, LinkRequest) and request.only_assembles_served_ptx():
         return
+    # Stores never keep fatbins, so only a bundle can miss one.
     if request.target == "fatbin" and bundles is None:
         return
 
@@ -192,7 +194,7 @@ def _report_miss(request: Request, plan: Plan, lookup: Lookup | None, bundles: B
 
 
 def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> Built:
-    """Return `built` with the target that the request has, by assembling PTX that was substituted for a cubin.
+    """Assemble the result if it is PTX that was substituted for a cubin. Relocatable code stays PTX.
 
     PTX is substituted if the installed compiler, or a bundle, has no machine code that this GPU can run.
     """
@@ -206,7 +208,7 @@ def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> B
     sources = object_code.read_sources([built.request.wrap(built)])
     assembly = assembly_request(sources[0], implied_arch(sources, plan.job.arch))
     try:
-        cubin = build_here(assembly, context.for_side_job()).result
+        cubin = build_with_toolchain(assembly, context.for_side_job()).result
     except ImportError as error:
         if not built.from_bundle:
             raise

@@ -5,14 +5,16 @@ would get without it. So the choices are, from best to worst:
 
 1. An *exact match* in a bundle: a build of the same sources, options and architecture.
 2. A build with the installed toolchain.
-3. An exact match that is second-rate: an earlier release of cudalink may have built it wrongly, or it is too new for
+3. An exact match that is second-rate: an earlier version of cudalink may have built it wrongly, or it is too new for
    the installed linker.
 4. A *stand-in* from a bundle: the build for the nearest architecture that the GPU can run, or the build that an
-   earlier release recorded with other flags.
+   earlier version of cudalink recorded with other flags.
 
-`BundleLookup.find_before_building` makes the first choice, and the last two on a machine with no usable toolchain.
-`BundleLookup.find_after_failure` makes the last two after the toolchain has failed. The search itself is in
-bundles/matching.py.
+`BundleLookup.find_before_building` returns a good exact match. On a machine with no usable toolchain it also accepts a
+second-rate match, and then a stand-in. With a toolchain, it accepts a stand-in only for a GPU that is newer than the
+compiler. `BundleLookup.find_after_failure` looks for a second-rate match or a stand-in after the toolchain has failed.
+
+bundles/matching.py picks the keys and the bundles to try, and bundles/search.py reads one bundle.
 
 `InputReplacer` deals with a later problem: a link that fails because the installed linker refuses a bundle's code.
 """
@@ -34,7 +36,7 @@ from cudalink.cache import older_releases
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, ToolchainError
 from cudalink.files import read_or_empty
 from cudalink.formats.source import Source, restore_suffixes
-from cudalink.pipeline import BuildContext, build_here, newer_gpus
+from cudalink.pipeline import BuildContext, build_with_toolchain, newer_gpus
 from cudalink.plans import NOTHING_INSTALLED, Built, Request, ServedCode, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.fatbin import FatbinRequest
@@ -83,10 +85,8 @@ class BundleLookup:
         self.count_miss()
         # Where a bundle was meant to answer, why it did not answer matters more than what is not installed.
         if isinstance(error, ToolchainError | ImportError) and (reason := self.explain_miss()):
-            message = (
-                f"'{self._plan.job.name}' is a miss: {reason}. Record the bundle again.\n"
-                f"It cannot be built here either: {error}"
-            )
+            remedy = "Leave that option out." if self._why_unrecordable else "Record the bundle again."
+            message = f"'{self._plan.job.name}' is a miss: {reason}. {remedy}\nIt cannot be built here either: {error}"
             raise ToolchainError(message, getattr(error, "log", "")) from None
         raise error
 
@@ -138,7 +138,7 @@ class BundleLookup:
         """Find the build that may replace a failed build without hiding something that the user has to know."""
         if self._why_unrecordable:
             return None
-        # The user has asked to hear of every miss, and with a working toolchain the lack of an exact match is a miss.
+        # CUDALINK_ON_MISS=error has forbidden the build. A second-rate exact match is accepted then, but no stand-in.
         if isinstance(error, ForbiddenMiss):
             return self._exact_match
         # The author of a bundle has to hear that the source no longer builds.
@@ -146,14 +146,18 @@ class BundleLookup:
             return None
         # The source may refuse this GPU on purpose, as with #error. Another architecture's build would hide that.
         if _is_the_sources_fault(error):
-            # Today's compile may refuse the source because the result that an earlier release gave for it was wrong.
+            # cudalink may now reject a source that an earlier version compiled wrongly. The old build must not hide
+            # that.
             if self._exact_match and self._exact_match.found.is_outdated:
                 return None
             return self._exact_match
         return self._exact_match or self._find_stand_in()
 
     def _has_toolchain(self) -> bool:
-        """Return whether the job's libraries are installed, and make code that the driver can run. It never warns."""
+        """Return whether the job's libraries are installed, and make code that the driver can run. It never warns.
+
+        For a link only nvJitLink counts, because the driver's linker would need cuda-bindings and a GPU.
+        """
         job = self._plan.job
         if job.backend.kind is CompilerBackendType.NVJITLINK:
             return self._toolchain.has_usable_nvjitlink()
@@ -168,9 +172,10 @@ class BundleLookup:
         return library is not None and (job.target == "fatbin" or driver.can_run(libraries.major_of(library)))
 
     def _raise_if_source_refuses_gpu(self, stand_in: Match) -> None:
-        """Raise the source's compile error for this GPU, if a compiler is installed whose output cannot be used here.
+        """Raise if the source rejects this GPU, as with #error, which the stand-in would hide.
 
-        That takes a whole compile, so it is done only if the user's files test the architecture and can stop a compile.
+        A compiler that is too new for the driver can still show that. It takes a whole compile, so it is done only if
+        the user's files test the architecture and have a way to stop a compile.
         """
         if not isinstance(self._request, CompileRequest):
             return
@@ -240,11 +245,11 @@ class InputReplacer:
         with contextlib.suppress(CUDAError, ImportError):
             if isinstance(served.request, FatbinRequest):
                 images = tuple(map(self._replace, served.request.sources))
-                repacked = build_here(served.request._replace(sources=images), self._context)
+                repacked = build_with_toolchain(served.request._replace(sources=images), self._context)
                 return _with_code(source, repacked.result.code)
             result = served.of_older_major
             if self._compiles_again:
-                result = build_here(served.request, self._context).result
+                result = build_with_toolchain(served.request, self._context).result
             if result is not None and served.result is not None:
                 self._new_symbols.update(zip(served.result.lowered, result.lowered, strict=True))
                 return _with_code(source, result.code)._replace(kernels=result.kernels)

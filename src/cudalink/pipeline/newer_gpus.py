@@ -11,7 +11,7 @@ from cudalink.errors import InputError, warn
 from cudalink.formats.source import parts_of
 from cudalink.plans import Request
 from cudalink.plans.compile import CompileRequest
-from cudalink.plans.link import LinkRequest, inputs_for_target, is_for_any_gpu
+from cudalink.plans.link import LinkRequest, inputs_for_target, leaves_arch_unset
 
 _OLDEST_RELEASE = (12, 0)
 _warned_about: set[int] = set()
@@ -23,7 +23,7 @@ def request_for_older_arch(request: Request, job: Job) -> CompileRequest | LinkR
     Code of the GPU's own family is preferred, because its cubins run there. If there is no such architecture, a request
     for a cubin becomes a request for PTX, which the caller has to assemble.
     """
-    if not is_for_any_gpu(request) or os.environ.get("CUDALINK_ARCH"):
+    if not leaves_arch_unset(request) or os.environ.get("CUDALINK_ARCH"):
         return None
     gpu = request.inputs.arch
     # Asking libNVVM takes a while, so the query is skipped for the GPUs that CUDA 12.0 already supported.

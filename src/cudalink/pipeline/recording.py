@@ -11,7 +11,7 @@ from cudalink.cache.key import asked_of
 from cudalink.errors import InputError, warn
 from cudalink.plans import NOTHING_INSTALLED, Built, Request
 from cudalink.plans.compile import CompileRequest, as_bytes
-from cudalink.plans.link import inputs_for_target, is_for_any_gpu
+from cudalink.plans.link import inputs_for_target, leaves_arch_unset
 from cudalink.toolchain import driver
 
 
@@ -55,7 +55,7 @@ def request_for_newer_gpus(request: Request) -> Request | None:
 
     A GPU that is too new for every recorded cubin assembles that PTX.
     """
-    if not is_for_any_gpu(request) or request.target != "cubin":
+    if not leaves_arch_unset(request) or request.target != "cubin":
         return None
     default = driver.default_arch()
     if default is None or not default.virtual:

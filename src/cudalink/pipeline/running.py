@@ -1,12 +1,13 @@
 """Run a job that no cache has: choose where it runs, retry after a failure that can be fixed, and explain errors.
 
-There are three levels, and each calls only the level below it:
+There are three levels. Only a compile of C++ needs the second level; any other job goes from the first to the third.
 
 1. `run_job` runs the job and the further jobs that a launch of its code needs, and turns a failure into an error.
 2. `LocalRunner.compile` runs a compile of C++ until it succeeds. Each try is an *attempt*. An attempt that fails
-   returns the next attempt, for example with a header that replaces a missing standard header. `_run_attempts` is the
-   only retry loop in cudalink, so a cache key names what was asked for, and not what it took to compile it.
-3. `LocalRunner.run_once` calls the native library once, in this process or in a worker process.
+   returns the next attempt, for example with a header that replaces a missing standard header. The loop is
+   `_run_attempts`, and the interface of an attempt is `nvcc.fallbacks.Attempt`. The cache key is made before any
+   attempt runs, so the result is stored under the key of the original job.
+3. `LocalRunner.run_once` gives the job to the native library unchanged, in this process or in a worker process.
 """
 
 from __future__ import annotations
@@ -113,7 +114,10 @@ class LocalRunner:
         return finished._replace(result=choice.finish(finished.result))
 
     def run_once(self, job: Job, options: RunOptions) -> Result:
-        """Run the job exactly as it is: with no PCH, and with no retry after a failure."""
+        """Run the job exactly as it is: with no PCH, and with no retry after a failure.
+
+        If the backend suspects the result that this process gave, the same job is run again in a worker.
+        """
         if self._pool is not None:
             return self._pool.run(job, options)
         if not job.backend.is_risky(job):
@@ -187,9 +191,11 @@ def _out_of_time(timeout: float) -> WorkerLost:
 class _QuirkAwareAttempt(NamedTuple):
     """Wraps an attempt, and repeats it if its failure was caused by something that cudalink added to the compile.
 
-    cudalink adds flags that make NVRTC list its headers, which an NVRTC may refuse. It also adds a guard after the
-    source, because NVRTC crashes on a name expression if the source ends inside a declaration. Either addition can hide
-    the real errors, so the compile is repeated without it before the `inner` attempt gets to see a log.
+    cudalink adds flags that make NVRTC list its headers, which an NVRTC may refuse. It also adds a name
+    expression, the *guard*, which stops NVRTC before it can crash on a source that ends inside a declaration (see the
+    end of backends/nvrtc.py). Either addition can hide the real errors, so the compile is repeated without it before
+    the `inner` attempt gets to see a log. Leaving out the guard means leaving out all name expressions, so that retry
+    serves only to get a log.
 
     Attributes:
         inner: The wrapped attempt.

@@ -59,7 +59,8 @@ class Plan(NamedTuple):
         warnings: Messages about the job's options, which are shown for a stored result too.
         debug_source: A file that has to be written because the code's debug information names it.
         finished: The result, if no job has to run. A link whose only input is a finished cubin returns that cubin.
-        guessed_nvjitlink: The release of nvJitLink that the plan assumes, if the probe has not confirmed it.
+        guessed_nvjitlink: The release of nvJitLink, if it was read from the library's file without loading it. After a
+            miss, the pipeline loads the library to confirm the release.
     """
 
     job: Job
@@ -91,7 +92,8 @@ class Built(NamedTuple):
             architecture that the GPU can run, or it may be a link with some inputs replaced.
         plan: The plan of that request.
         result: The code and its logs.
-        from_bundle: Whether the result was found without using the installed toolchain.
+        from_bundle: Whether the search of the bundles gave the result: a bundle's build, or a link's input that needs
+            no work. The plan is then that for `NOTHING_INSTALLED`.
         served: What a later link has to know about code from a bundle.
     """
 

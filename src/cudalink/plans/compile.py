@@ -43,8 +43,8 @@ class CompileInputs(NamedTuple):
         settings: The checked options.
         arch: The architecture that the options name, or else the default architecture.
         reads_headers: Whether the compile may read a header from disk. If not, a cache need not track any file.
-        toolkit_dirs: Folders of CUDA headers that a front end supplies in place of the toolchain's folders.
-        fixed_dirs: Folders of a front end's own headers, which are assumed not to change while the process runs.
+        toolkit_dirs: Folders of CUDA headers that CuPy supplies in place of the toolchain's folders.
+        fixed_dirs: Folders of CuPy's own headers, which are assumed not to change while the process runs.
     """
 
     sources: tuple[Source, ...]
@@ -117,6 +117,7 @@ def compile_request(
         raise InputError("The target 'ltoir' contradicts link_time_optimization=False. Leave the option unset.")
     if is_nvvm:
         return CompileRequest(inputs, target, (), driver)
+    # Here only the field counts. With -dlto in `extra_flags`, `check_compile` refuses the empty result.
     if target != "ltoir" and inputs.settings.fields.get("link_time_optimization"):
         raise InputError(
             f"The target '{target}' contradicts link_time_optimization=True, with which NVRTC gives only LTO-IR. "

@@ -88,7 +88,7 @@ class LinkRequest(NamedTuple):
         linker.backend.check(job)
         return Plan(
             job,
-            # Stored keys have a second note, which is always empty.
+            # The empty note has to stay. Removing it would change the key of every link that users have cached.
             key_notes=(f"probed {linker.nvjitlink}", ""),
             warnings=warnings,
             finished=Result(inputs.sources[0].data) if inputs.finished else None,
@@ -128,7 +128,7 @@ class LinkRequest(NamedTuple):
         return object_code.make(result.code, job.target, job.name, names, kernels, origins, facts, built.served)
 
 
-def is_for_any_gpu(request: Request) -> TypeGuard[CompileRequest | LinkRequest]:
+def leaves_arch_unset(request: Request) -> TypeGuard[CompileRequest | LinkRequest]:
     """Return whether a compile or a link names no architecture, so that any code that the GPU can run will do."""
     return isinstance(request, CompileRequest | LinkRequest) and "arch" not in request.inputs.settings.fields
 

@@ -63,8 +63,8 @@ class HeaderFinder:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._folders = nvrtc.search_dirs(job)
-        self._has_fallbacks = job.settings.get("fallbacks") is not False
-        self.added_folders = [STANDARD_FOLDER] if self._has_fallbacks else []
+        self._fallback_roots_added = job.settings.get("fallbacks") is not False
+        self.added_folders = [STANDARD_FOLDER] if self._fallback_roots_added else []
         self._in_memory = {source.name: UserFile(source.name, source.data) for source in job.sources[1:]}
         self._on_disk: dict[str, UserFile] = {}
         self._digests: dict[str, bytes] = {}
@@ -124,7 +124,7 @@ class HeaderFinder:
 
     def _add_wheel_with(self, name: str) -> str | None:
         """Add the folder of an installed wheel that has this header to the search path. Return the folder, or None."""
-        if not self._has_fallbacks:
+        if not self._fallback_roots_added:
             return None
         folder = wheels.folder_with_header(name, libraries.major_of(libraries.require("nvrtc")))
         if folder is not None and folder not in self.added_folders:
