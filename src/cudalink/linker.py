@@ -276,12 +276,11 @@ def choose_linker(
 
     Args:
         inputs: The link's inputs, or None to ask about a link in general.
-        override: The linker that the user has named. By default, ``CUDALINK_BACKEND`` may name a linker.
+        override: The linker that the user has named, as `read_override` gives it.
         lto_requested: Whether a link in general is to use LTO. With `inputs`, their settings say that.
         may_guess: Whether nvJitLink's version may be read from its file, which spares a cache hit loading it. The
             pipeline has the probe confirm such a guess before any link runs.
     """
-    override = override or read_override()
     with_ltoir: tuple[str, ...] = ()
     if inputs is not None:
         with_ltoir = inputs.only_ltoir
@@ -315,21 +314,21 @@ def choose_linker(
         reason = "nvJitLink is too old for this link"
         backend = _drivers_linker(reason)
     else:
-        reason = "nvJitLink is 12.3 or newer, and no older driver is in its way"
+        reason = "nvJitLink is 12.3 or newer, and the driver, if there is one, can run its output"
         backend = NvJitLink(nvjitlink)
     return LinkerChoice(backend, reason, nvjitlink, bool(guess))
 
 
 def why_not_nvjitlink(driver_major: int | None, version: Release | None) -> str | None:
     """Return why this version of nvJitLink cannot be used under this driver, or None if it can."""
-    if version is not None and driver_major is not None and driver_major < version[0]:
-        return f"the driver is for CUDA {driver_major}, and cannot run what nvJitLink {dotted(version)} produces"
-    if version is not None and tuple(version) >= probe.OLDEST_USABLE:
-        return None
     the_driver = f"the driver is for CUDA {driver_major}" if driver_major else "there is no driver"
     if version is None:
         return f"no nvJitLink of 12.3 or newer is available ({the_driver})"
-    return f"nvJitLink {dotted(version)} is older than 12.3 ({the_driver})"
+    if tuple(version) < probe.OLDEST_USABLE:
+        return f"nvJitLink {dotted(version)} is older than 12.3 ({the_driver})"
+    if driver_major is not None and driver_major < version[0]:
+        return f"{the_driver}, and cannot run what nvJitLink {dotted(version)} produces"
+    return None
 
 
 def read_override(argument: object = None) -> LinkerOverride | None:
@@ -408,6 +407,9 @@ class InstalledToolchain(Toolchain):
 
     def choose_linker(self, inputs: LinkInputs, override: LinkerOverride | None) -> LinkerChoice:
         return choose_linker(inputs, override, may_guess=self._may_guess)
+
+    def named_linker(self) -> LinkerOverride | None:
+        return read_override()
 
     def has_usable_nvjitlink(self) -> bool:
         return why_not_nvjitlink(driver.major(), probe.quiet_nvjitlink_version()) is None

@@ -207,7 +207,11 @@ class ObjectCode:
         """
         from cudalink.kernel import hand_over
 
-        return hand_over.to_cuda_core(self._code, self._kind, self._name, self.symbol_mapping)
+        theirs = hand_over.to_cuda_core(self._code, self._kind, self._name, self.symbol_mapping)
+        if self._served is not None:
+            # cuda.core's object cannot carry the fact that the code came from a bundle, so its wrapper does.
+            lasting_wrapper_of(theirs)._served = self._served
+        return theirs
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Load the code onto the GPU, and return a kernel that ``cuda.core.launch`` can launch.
@@ -248,9 +252,8 @@ class ObjectCode:
         with _load_lock:
             if self._loaded is None:
                 label = f"'{_name_or_path(self) or self._kind}'"
-                self._loaded = hand_over.HandedOver(
-                    Source(self._name, self._kind, content(self), label), self.symbol_mapping
-                )
+                source = Source(self._name, self._kind, content(self), label, served=self._served)
+                self._loaded = hand_over.HandedOver(source, self.symbol_mapping)
             return self._loaded
 
     def __eq__(self, other: object) -> bool:
@@ -269,6 +272,13 @@ class ObjectCode:
     def __repr__(self) -> str:
         where = f"path={self._code!r}" if isinstance(self._code, str) else f"{len(self._code)} bytes"
         return f"<ObjectCode {self._kind} name={self._name!r} {where}>"
+
+    def __copy__(self) -> ObjectCode:
+        # Unlike a pickle, a copy stays in this process, and so remembers whether the code came from a bundle.
+        return changed(self)
+
+    def __deepcopy__(self, memo: object) -> ObjectCode:
+        return changed(self)
 
     def __reduce__(self) -> tuple[object, ...]:
         origins = [(origin.kind, str(origin.arch), origin.options) for origin in self._origins]
@@ -338,7 +348,10 @@ def coerce(code: Any) -> ObjectCode:
     if isinstance(code, ObjectCode):
         return code
     if is_cuda_core(code, "ObjectCode"):
-        return wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+        wrapper = wrap(code.code, str(code.code_type), code.name, code.symbol_mapping)
+        if lasting := _wrappers.get(id(code)):
+            wrapper._served = lasting._served
+        return wrapper
     hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
 

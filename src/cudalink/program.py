@@ -133,8 +133,8 @@ class Program(Builder):
         language = language_of(name)
         if language is None:
             raise UnknownLanguage(
-                f"The suffix of '{name}' does not tell its language. Those that do are {', '.join(LANGUAGES)}. "
-                "For any other, read the file, and pass its text to Program."
+                f"The language of '{name}' cannot be detected from its suffix. The known suffixes are "
+                f"{', '.join(LANGUAGES)}. For any other suffix, read the file, and pass its text to Program."
             )
         fields = {**given_fields(options, ProgramOptions), "name": name}
         if language == "c++" and fields.get("skip_host_code") is None:
@@ -180,7 +180,7 @@ class Program(Builder):
         if logs is not None and not hasattr(logs, "write"):
             raise InputTypeError(f"logs must have a write() method, which {type(logs).__name__} does not.")
         self._pch_status = None
-        request = self._recipe.request(target_type, name_expressions)
+        request = self._request(target_type, name_expressions)
         built = build(request, INSTALLED, resolve_caches(cache))
         self._pch_status = built.result.pch_status
         code = finish_compile(request, built)

@@ -1,5 +1,6 @@
 """Bundles on machines other than their author's: other GPUs, drivers, toolchains and folders."""
 
+import copy
 import json
 import os
 import pathlib
@@ -42,7 +43,7 @@ from cudalink.cache import entry
 from cudalink.cli import main
 from cudalink.formats.text import pack_list
 from cudalink.plans.compile import CompileRequest
-from cudalink.toolchain import libraries, toolkit
+from cudalink.toolchain import driver, libraries, toolkit
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
 pytestmark = [on_one_toolchain, pytest.mark.posix]
@@ -534,6 +535,17 @@ class TestAnotherToolchain:
         """
         assert self.older(script, CUDALINK_BUNDLE="b", CUDALINK_ARCH="sm_80") == f"{NVRTC} (13, 3)\nTrue"
 
+    def test_served_ptx_that_stands_in_for_a_cubin_may_be_replaced(self, driver_of):
+        """The newer PTX suits the driver, and not the nvJitLink that assembles it."""
+        script = 'print(Program(KERNEL, "c++").compile(sys.argv[1]).info.toolkit)'
+        for path in (os.environ["OLDER_MAJOR"], ""):
+            python(f'with record_bundle("b"): {script}', "ptx", PYTHONPATH=path, CUDALINK_ARCH="compute_80")
+        hide_nvrtc = "from cudalink.toolchain import libraries; locate = libraries.locate\n"
+        hide_nvrtc += "libraries.locate = lambda name: None if name == 'nvrtc' else locate(name)\n"
+        variables = {"CUDALINK_BUNDLE": "b", "CUDALINK_ARCH": "sm_90", **driver_of(*NVRTC)}
+        variables |= {"CUDALINK_BACKEND": "nvJitLink", "PYTHONPATH": os.environ["NVJITLINK_13_3"]}
+        assert python(hide_nvrtc + script, "cubin", **variables) == "(13, 3)"
+
     def test_a_front_end_may_keep_only_the_bytes(self):
         with record_bundle("b"):
             build(KERNEL, "ptx")
@@ -707,3 +719,24 @@ def test_a_build_that_no_bundle_can_have_is_not_sent_to_be_recorded_again(record
     record(plain, "sm_80")
     with pytest.raises(AssertionError, match=r"because time reads .* Leave that option out\."):
         without_compiler("program(KERNEL, time='times.csv').compile('cubin')", CUDALINK_BUNDLE="b")
+
+
+class TestAssemblingServedPtxIsNoMiss:
+    @pytest.fixture
+    def served(self, monkeypatch):
+        with record_bundle("b"):
+            build(KERNEL, "ptx")
+        monkeypatch.setenv("CUDALINK_ON_MISS", "error")
+        return build(KERNEL, "ptx", cache=Bundle("b"))
+
+    @pytest.mark.parametrize("passed_on", [copy.copy, copy.deepcopy, cudalink.ObjectCode.to_cuda_core])
+    def test_in_a_link(self, served, passed_on):
+        assert link(passed_on(served)).info.kernels == served.info.kernels
+        with pytest.raises(CUDAError, match="CUDALINK_ON_MISS"):
+            link(cudalink.ObjectCode.from_ptx(served.code))
+
+    def test_on_the_way_to_cuda_core(self, served, mocker):
+        """The PTX is newer than this driver, so `get_kernel` has to assemble it."""
+        mocker.patch.object(driver, "version", return_value=(NVRTC[0], 0))
+        mocker.patch.object(driver, "device_arch", return_value=Arch(80))
+        assert served._load()._code.code_type == "cubin"

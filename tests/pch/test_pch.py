@@ -6,6 +6,7 @@ import logging
 import os
 import pathlib
 import re
+import signal
 import stat
 import tempfile
 import threading
@@ -41,6 +42,7 @@ from cudalink.pch.worker import BareWorker
 from cudalink.pipeline import running
 from cudalink.runners import pool
 from cudalink.runners.pool import Worker
+from cudalink.toolchain import process
 from cudalink.utils import FileStreamProgramCache, InMemoryProgramCache, record_bundle
 
 pytestmark = needs(NVRTC >= (12, 9), "an NVRTC with PCH and --no-cache")
@@ -70,8 +72,14 @@ def outcome_of(source, cache, target="cubin", **options):
         return str(error), error.log
 
 
+def wait_for_background():
+    for thread in threading.enumerate():
+        if thread.name == "cudalink-pch":
+            thread.join()
+
+
 def end_workers():
-    automatic.for_this_process().wait_for_background()
+    wait_for_background()
     pool._close_at_exit()
     pool._pools.clear()
     automatic._for_process.cache_clear()
@@ -96,7 +104,7 @@ def miss(tmp_path, caplog):
         caplog.clear()
         cache = FileStreamProgramCache(tempfile.mkdtemp(dir=tmp_path.parent))
         assert outcome_of(source, cache, **options) == outcome_of(source, False, **options)
-        automatic.for_this_process().wait_for_background()
+        wait_for_background()
         return " ".join(record.getMessage() for record in caplog.records if record.name == "cudalink.pch")
 
     return run
@@ -162,7 +170,7 @@ class TestOnDisk:
     @pytest.mark.parametrize("fault", ["nonsense;", "static_assert(GAIN == 0);"])
     def test_a_failure_is_judged_by_a_plain_compile(self, miss, fault):
         warm(miss)
-        assert "does not compile with one" in miss(f"{OPENING}{BODY}\n__global__ void other() {{\n{fault}\n}}")
+        assert "failed with the PCH" in miss(f"{OPENING}{BODY}\n__global__ void other() {{\n{fault}\n}}")
         assert "reused" in miss()
 
     @pytest.mark.parametrize("fault", ["int unused;", "check<GAIN>();"])
@@ -468,10 +476,10 @@ class TestInTheBackground:
     def limits(self, tmp_path, monkeypatch):
         """Pretend to have four idle cores, and return the empty folder of the container's limits and the load."""
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
-        monkeypatch.setattr(automatic, "_MEMORY_FOR_TWO_COMPILES", 1 << 20)
-        monkeypatch.setattr(automatic, "_CGROUP", str(tmp_path / "cgroup"))
+        monkeypatch.setattr(process, "_MEMORY_FOR_TWO_COMPILES", 1 << 20)
+        monkeypatch.setattr(process, "_CGROUP", str(tmp_path / "cgroup"))
         monkeypatch.setattr(os, "cpu_count", lambda: 4)
-        monkeypatch.setattr(automatic, "_LOAD_FILE", str(tmp_path / "cgroup/loadavg"))
+        monkeypatch.setattr(process, "_LOAD_FILE", str(tmp_path / "cgroup/loadavg"))
         return tmp_path / "cgroup"
 
     @pytest.fixture
@@ -501,8 +509,9 @@ class TestInTheBackground:
         script = """
             import threading
             from unittest import mock
-            from cudalink.pch import automatic, session
-            automatic._can_run_two_compiles = automatic._has_idle_core = lambda: True
+            from cudalink.pch import session
+            from cudalink.toolchain import process
+            process.can_run_two_compiles = process.has_idle_core = lambda: True
             compile_prefix = session._compile_prefix
             def compile_after_exit(*arguments):
                 threading.main_thread().join()
@@ -535,7 +544,7 @@ class TestInTheBackground:
         monkeypatch.setattr(session.HeaderTrace, "_read_headers", read_elsewhere)
         build(OPENING + BODY, cache="cache", define_macro={"GAIN": 2})
         has_returned.set()
-        automatic.for_this_process().wait_for_background()
+        wait_for_background()
         assert "not those that the plain compile read" in caplog.text
         assert pch_files() == []
 
@@ -545,6 +554,61 @@ class TestInTheBackground:
         with pytest.raises(CUDAError, match="nonsense"):
             build(f"{OPENING}__global__ void k() {{ nonsense; }}", cache="cache", define_macro={"GAIN": 2})
         assert (compiles.call_count, len(pch_files())) == (1, 1)
+
+    @pytest.fixture
+    def stalled(self, monkeypatch):
+        """Suspend the worker when it is asked to make a PCH. The returned event is set once that has happened."""
+        event, compile_prefix = threading.Event(), session._compile_prefix
+
+        def suspend_and_compile(job, cut, path, worker):
+            worker.compile(session._with_main_text(job, b""))
+            threading.Timer(0.2, lambda: (os.kill(worker._process.pid, signal.SIGSTOP), event.set())).start()
+            worker.compile(session._with_main_text(job, SLOW.encode()))
+            return compile_prefix(job, cut, path, worker)
+
+        monkeypatch.setattr(session, "_compile_prefix", suspend_and_compile)
+        return event
+
+    def test_ctrl_c_stops_the_worker(self, miss, stalled, monkeypatch, caplog):
+        def interrupt(*arguments):
+            assert stalled.wait(60)
+            raise KeyboardInterrupt
+
+        miss()
+        monkeypatch.setattr(automatic.here, "run", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            build(OPENING + BODY, cache="cache", define_macro={"GAIN": 2})
+        assert "the worker was lost: it was ended by signal 9" in caplog.text
+        assert {path.suffix for path in pathlib.Path(store.default_folder()).iterdir()} == {".seen", ".misses"}
+
+    def test_a_worker_that_hangs_is_given_up(self, miss, stalled, monkeypatch):
+        miss()
+        monkeypatch.setattr(automatic, "_BACKGROUND_SECONDS", 2)
+        assert "no answer in 2 seconds" in miss()
+        assert {path.suffix for path in pathlib.Path(store.default_folder()).iterdir()} == {".seen", ".misses"}
+
+    def test_a_compile_does_not_wait_for_the_pch_of_other_includes(self, miss, resume):
+        other = f"#include <cuda_fp16.h>\n{OPENING}{BODY}"
+        resume.set()
+        warm(miss, other)
+        miss()
+        resume.clear()
+        for source in (OPENING + BODY, other):
+            build(source, cache="cache", define_macro={"GAIN": 2})
+        resume.set()
+        wait_for_background()
+        assert len(pch_files()) == 2
+
+    def test_the_lock_is_held_for_every_attempt(self, miss, monkeypatch):
+        locks, compile_prefix = [], session._compile_prefix
+
+        def count_locks_and_compile(*arguments):
+            locks.append(len(list(pathlib.Path(store.default_folder()).glob("*.lock"))))
+            return compile_prefix(*arguments)
+
+        monkeypatch.setattr(session, "_compile_prefix", count_locks_and_compile)
+        warm(miss, f"#include <cstdint>\n{OPENING}{BODY}")
+        assert locks == [1, 1]
 
     @pytest.mark.parametrize(
         ("files", "is_in_background"),

@@ -76,7 +76,7 @@ class TestFromFile:
     def test_the_suffix_determines_the_language(self):
         assert whole(write("a.ll", ir())).backend == "NVVM"
         assert recipe_of(whole(write("a.ptx", ptx()))).language == "ptx"
-        with pytest.raises(InputError, match=r"'a.txt' does not tell its language.*\.cu"):
+        with pytest.raises(InputError, match=r"'a.txt' cannot be detected from its suffix.*\.cu"):
             whole(write("a.txt", KERNEL))
 
     def test_what_is_no_file_is_refused(self):

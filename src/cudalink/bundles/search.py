@@ -188,7 +188,7 @@ class Search:
             manifest, changed = roots.check(recorded.value.manifest, self._digests)
             changed = changed or _changed_header_among_toolkit(job, Manifest.unpack(recorded.value.among_toolkit))
             if changed:
-                return f"the header '{changed}' has changed, or has come or gone"
+                return f"the header '{changed}' has changed, or was added or removed"
             result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
         if bundles.active_spools() and not bundle_file.can_be_recorded_again(recorded, job, result.manifest):
             return _OUTDATED

@@ -68,7 +68,7 @@ def explain(lookup: Lookup) -> str:
     if lookup.found_outdated:
         return "an earlier version of cudalink built it, and may have got it wrong"
     if header := lookup.changed_header:
-        return f"the header '{header}' has changed, or has come or gone"
+        return f"the header '{header}' has changed, or was added or removed"
     wanted = _note_of_plan(lookup.plan)
     lines = [line for store in lookup.stores for line in _read_bucket(store, wanted)]
     return describe_difference(wanted, filter(None, map(BuildNote.from_json, lines)))

@@ -18,7 +18,7 @@ from cudalink.arch import Release, dotted
 from cudalink.backends import diagnostics, nvfatbin, nvrtc, nvvm
 from cudalink.cache import disk
 from cudalink.errors import CUDAError
-from cudalink.linker import choose_linker, why_not_nvjitlink
+from cudalink.linker import choose_linker, read_override, why_not_nvjitlink
 from cudalink.pch import automatic
 from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
 
@@ -367,7 +367,7 @@ class _PchReport(NamedTuple):
 
 def _about_linker(parts: dict[str, InstalledPart], *, lto: bool) -> _LinkerReport:
     try:
-        route = choose_linker(lto_requested=lto)
+        route = choose_linker(override=read_override(), lto_requested=lto)
     except (CUDAError, ImportError) as error:
         return _LinkerReport(None, str(error))
     if route.backend.needs_gpu and not parts["gpu"].found:

@@ -181,9 +181,10 @@ def _unpack_paths(data: bytes) -> dict[str, bytes]:
 #
 # Hashing CUB's 420 headers takes most of a hit's time. So a process remembers each file's digest, and each folder's
 # listing, together with its *stamp*: the device, inode, size, modification time and change time (ctime). The system
-# sets the change time at every write, and when a folder gains or loses an entry, and no program can set it back. So
-# what was remembered is still right while the stamp is the same, on two conditions:
+# sets the change time when a file is written or a folder gains or loses an entry, and no program can set it back. So
+# what was remembered is still right while the stamp is the same, on three conditions:
 #
+# - No program has the file mapped for writing. Through a memory mapping, only the first write to a page sets the times.
 # - The last change was well before the file was read. Timestamps are coarse, up to whole seconds, so a second edit soon
 #   after the first could get the same stamp.
 # - The file is on one of Linux's local file systems. A network file system stamps files by another machine's clock,

@@ -172,7 +172,7 @@ def link_to_cubin(
     inputs = read_inputs(sources, {}, settings, implied_arch(sources[:1], gpu))
     for message in inputs.warnings:
         warn(message)
-    request = LinkRequest(inputs, "cubin", linker, expects_a_kernel=False)
+    request = LinkRequest(inputs, "cubin", linker or INSTALLED.named_linker(), expects_a_kernel=False)
     built = build(request, INSTALLED, caches)
     facts = LaunchFacts(dynamic_shared=built.result.dynamic_shared_users(built.plan.job.arch))
     return Source(sources[0].name, "cubin", built.result.code, facts=facts)

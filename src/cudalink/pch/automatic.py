@@ -4,7 +4,7 @@ The pipeline gets a `PchRunner` from `for_this_process` or `for_batch`, and asks
 
     choice = runner.choose(job, options)
     result = None
-    if choice.has_pch:
+    if choice.involves_pch:
         with choice.trying_pch():
             result = ...    # the retry loop, with choice.run_once for each attempt
     if result is None:
@@ -23,8 +23,6 @@ import contextlib
 import functools
 import logging
 import os
-import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -37,7 +35,7 @@ from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, Timed
 from cudalink.backends.nvrtc_tracing import can_be_traced
 from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.errors import CompileError, CUDAError, InputError
-from cudalink.files import TemporaryFolder, read_or_empty
+from cudalink.files import TemporaryFolder
 from cudalink.nvcc.fallbacks import RunOnce
 from cudalink.pch import LightIncludes, PchUnusable, store, worker
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
@@ -47,19 +45,15 @@ from cudalink.pch.store import PchStore
 from cudalink.pch.worker import BareWorker
 from cudalink.runners import here, pool
 from cudalink.runners.pool import Pool, TaskNotTaken, Worker, pool_of_this_process
-from cudalink.toolchain import libraries
-from cudalink.toolchain.process import working_directory
+from cudalink.toolchain import libraries, process
 from cudalink.typing import PCHStatusType
 
 # NVRTC 12.8 can make a PCH too, but there a PCH is used only when the user asks for it.
 _OLDEST_NVRTC = (12, 9)
 _ADDRESSES_VARY = "this system refuses to fix the addresses of a process (address randomisation cannot be turned off)"
 _PCH_OPTIONS = ("pch", "pch_dir", "pch_verbose", "pch_messages", "instantiate_templates_in_pch")
-# A container's limits are in this folder.
-_CGROUP = "/sys/fs/cgroup"
-_LOAD_FILE = "/proc/loadavg"
-# A compile of CUB takes about 400 MiB. With less memory than this, two compiles are not run at once.
-_MEMORY_FOR_TWO_COMPILES = 4 << 30
+# A PCH that is made in the background is given up after this long, because the exit of the process waits for it.
+_BACKGROUND_SECONDS = 60
 
 _log = logging.getLogger("cudalink.pch")
 _Value = TypeVar("_Value")
@@ -102,7 +96,7 @@ class PchRunner:
         self._lock = threading.Lock()
         self._folders: dict[str | None, TemporaryFolder] = {}
         self._light_keys: set[str] = set()
-        self._background_threads: list[threading.Thread] = []
+        self._background_threads: dict[str, threading.Thread] = {}
 
     def choose(self, job: Job, options: RunOptions) -> PchChoice:
         """Decide whether a compile goes through a PCH. `job` is the job of its first attempt."""
@@ -116,7 +110,9 @@ class PchRunner:
         kept = _kept_store(job) if options.keep_pch else None
         with _ignoring_folder_errors(job):
             if place := self._place_for(job, options.shared_opening, kept):
-                self.wait_for_background()
+                # An earlier compile may have left this PCH unfinished. Waiting for it is quicker than a plain compile.
+                if thread := self._background_threads.get(key_of(job, place.cut)):
+                    thread.join()
                 if self._should_make_in_background(job, options, place):
                     return _BackgroundChoice(self, job, place, kept)
                 return PchChoice(self, job, place, kept)
@@ -134,15 +130,15 @@ class PchRunner:
         Raise `NativeFailure`, `PchUnusable` or `OSError` if the work fails.
         """
 
-        def call_and_catch(process: Worker) -> _Value | Exception:
-            assert isinstance(process, BareWorker)
+        def call_and_catch(bare: Worker) -> _Value | Exception:
+            assert isinstance(bare, BareWorker)
             start = time.monotonic()
-            process.deadline = None if timeout is None else start + timeout
-            process.temporary_folders = [folder.path for folder in list(self._folders.values())]
+            bare.deadline = None if timeout is None else start + timeout
+            bare.temporary_folders = [folder.path for folder in list(self._folders.values())]
             try:
-                return work(process)
+                return work(bare)
             except (NativeFailure, PchUnusable, OSError) as error:
-                if process.timed_out:
+                if bare.timed_out:
                     raise TimedOut.because(f"it gave no answer in {timeout:g} seconds, and was stopped") from None
                 if isinstance(error, NativeFailure):
                     error.seconds = time.monotonic() - start
@@ -161,15 +157,11 @@ class PchRunner:
         """Remember that these includes need no PCH, so that the rest of a batch does not try to make one."""
         self._light_keys.add(key_of(job, cut))
 
-    def leave_in_background(self, thread: threading.Thread) -> None:
-        """Take over a thread that is still making a PCH, although its compile has returned."""
+    def leave_in_background(self, key: str, thread: threading.Thread) -> None:
+        """Take over a thread that is still waiting for the PCH with this key, although its compile has returned."""
         with self._lock:
-            self._background_threads = [*filter(threading.Thread.is_alive, self._background_threads), thread]
-
-    def wait_for_background(self) -> None:
-        """Wait for the PCH files that earlier compiles left unfinished. They have had a whole compile's head start."""
-        for thread in self._background_threads:
-            thread.join()
+            running = {other: earlier for other, earlier in self._background_threads.items() if earlier.is_alive()}
+            self._background_threads = running | {key: thread}
 
     def _choose_as_asked(self, job: Job) -> PchChoice:
         """Put all of the leading includes into a PCH at the first compile, as ``pch=True`` asks."""
@@ -207,7 +199,7 @@ class PchRunner:
             return False
         if place.store.has_records(key_of(job, place.cut)):
             return False
-        return _can_run_two_compiles() and _has_idle_core()
+        return process.can_run_two_compiles() and process.has_idle_core()
 
     def _temporary_store(self, parent: str | None) -> PchStore:
         """Return this runner's store inside the folder `parent`, or inside the temporary directory for None."""
@@ -240,8 +232,8 @@ class PchChoice:
         self._is_asked_for = is_asked_for
 
     @property
-    def has_pch(self) -> bool:
-        """Return whether the compile should first be tried with `run_once`."""
+    def involves_pch(self) -> bool:
+        """Return whether the compile should first be tried with `run_once`, which uses a PCH or has one made."""
         return self._session is not None
 
     @contextlib.contextmanager
@@ -257,7 +249,7 @@ class PchChoice:
         except TimedOut:
             raise
         except (NativeFailure, CompileError):
-            _log_why_not(self._job, "it does not compile with one")
+            _log_why_not(self._job, "the compile failed with the PCH")
         except (PchUnusable, OSError) as reason:
             if isinstance(reason, LightIncludes):
                 self._runner.note_as_light(self._job, session.place.cut)
@@ -306,98 +298,88 @@ class _BackgroundChoice(PchChoice):
     Making a PCH and then compiling through it takes about half as long again as a plain compile. Here the caller gets
     its result as soon as the plain compile ends, and a thread waits for the rest of the worker's job. That thread is
     not a daemon, so Python waits for it at exit, and even a short script leaves a PCH for its next edit.
+
+    The caller may change the working directory while the thread is still hashing the headers. So a PCH is finished in
+    the background only if it can be checked against the manifest of the plain compile. A compile that fails has no
+    manifest, and waits for the PCH.
     """
 
+    _session: PchSession
+    _thread: threading.Thread | None = None
+    _worker: BareWorker | None = None
     _has_given_up = False
 
     @contextlib.contextmanager
     def trying_pch(self) -> Iterator[None]:
-        """Let every failure propagate, because it comes from a plain compile already."""
-        yield
+        """Let every failure propagate, because it comes from a plain compile already. Ctrl-C stops the worker."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self._has_given_up = True
+            if self._worker is not None:
+                self._worker.kill()
+            raise
+        finally:
+            if self._session.must_agree_with is not None and (thread := _start_thread(self._end_session)):
+                self._runner.leave_in_background(key_of(self._job, self._session.place.cut), thread)
+            else:
+                self._end_session()
 
     def run_once(self, job: Job, options: RunOptions) -> Result:
         """Run one attempt plainly, while the worker tries to make the PCH with the same job."""
-        assert self._session is not None
-        thread = self._start_making(job)
-        if thread is None:
-            return here.run(job, options)
-        try:
-            result = here.run(job, options)
-        except BaseException:
-            # The next attempt continues the same session, which only one thread may use at a time.
-            thread.join()
-            raise
-        if result.manifest is None or result.manifest.why_uncacheable:
-            thread.join()
-            return result
-        # Once the caller has its result, it may change the working directory while the thread is hashing the headers.
-        self._session.must_agree_with = result.manifest
-        self._runner.leave_in_background(thread)
+        # Only one thread may use the session at a time.
+        self._wait_for_worker()
+        self._session.must_agree_with = None
+        if not self._has_given_up:
+            self._thread = _start_thread(functools.partial(self._make, job))
+        result = here.run(job, options)
+        if result.manifest is not None and not result.manifest.why_uncacheable:
+            self._session.must_agree_with = result.manifest
         return result
 
-    def _start_making(self, job: Job) -> threading.Thread | None:
-        """Start the thread that has the PCH made, and return it. Return None if no PCH will be made."""
-        if self._has_given_up:
-            return None
-        pool.install_fork_hooks()
-        thread = threading.Thread(target=self._make, args=(job,), name="cudalink-pch", daemon=False)
-        try:
-            thread.start()
-        except RuntimeError as error:
-            # No thread can start while the interpreter shuts down.
-            _log_why_not(job, error)
-            return None
-        return thread
-
     def _make(self, job: Job) -> None:
-        """Have a worker make the PCH, and log the outcome. This runs on the background thread."""
-        session = self._session
-        assert session is not None
+        """Have a worker make the PCH, and log the outcome. This runs on a background thread."""
+
+        def prepare(worker: BareWorker) -> None:
+            self._worker = worker
+            if not self._has_given_up:
+                self._session.prepare(job, worker)
+
         with pool.blocking_forks():
             try:
-                self._runner.call_with_worker(functools.partial(session.prepare, job), timeout=None)
+                self._runner.call_with_worker(prepare, _BACKGROUND_SECONDS)
+            except (PchUnusable, TimedOut, CUDAError, OSError) as reason:
+                self._has_given_up = True
+                _log_why_not(job, reason)
             except NativeFailure:
                 # The plain compile fails in the same includes. Its next attempt may have the fallback that they need.
                 _log.debug("'%s' has includes that do not compile as they are", job.name)
-            except (PchUnusable, CUDAError, OSError) as reason:
-                self._has_given_up = True
-                _log_why_not(job, reason)
             else:
-                if session.made:
+                if self._session.made:
                     _log.debug("'%s' made a PCH in the background", job.name)
             finally:
-                session.release_lock()
+                self._worker = None
+
+    def _wait_for_worker(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def _end_session(self) -> None:
+        """Wait for the last attempt to make the PCH, and then let other compiles try to make it."""
+        self._wait_for_worker()
+        with pool.blocking_forks():
+            self._session.release_lock()
 
 
-def _can_run_two_compiles() -> bool:
-    """Return whether this process may use two cores, and enough memory for a compile on each. Linux only.
-
-    A batch counts its cores with loky. That is not done here, because importing loky would delay the plain compile.
-    """
-    if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
-        return False
-    # A container may use `quota` microseconds of CPU time in each `period`. Version 1 of cgroups has a file for each.
-    cpu_limit = _read_limits("cpu.max") or _read_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    if len(cpu_limit) == 2:
-        quota, period = cpu_limit
-        if quota < 2 * period:
-            return False
-    physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory_limits = [physical_memory, *_read_limits("memory.max", "memory/memory.limit_in_bytes")]
-    return min(memory_limits) >= _MEMORY_FOR_TWO_COMPILES
-
-
-def _has_idle_core() -> bool:
-    """Return whether the machine has an idle core now. Without one, two compiles at once only slow each other down."""
-    # In "0.20 0.18 0.12 1/80 11206", the 1 is the number of threads that are running or ready to, this one included.
-    running = re.search(rb"(\d+)/", read_or_empty(_LOAD_FILE))
-    return running is None or int(running[1]) < (os.cpu_count() or 1)
-
-
-def _read_limits(*files: str) -> list[int]:
-    """Return the numbers in these cgroup files. A missing file, "max" and "-1" mean no limit, and are left out."""
-    words = [word for file in files for word in read_or_empty(os.path.join(_CGROUP, file)).split()]
-    return [int(word) for word in words if word.isdigit()]
+def _start_thread(work: Callable[[], None]) -> threading.Thread | None:
+    """Start a thread that Python waits for at exit. Return None if the interpreter is already shutting down."""
+    pool.install_fork_hooks()
+    thread = threading.Thread(target=work, name="cudalink-pch", daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 def _why_none_is_made(nvrtc: Release | None) -> str | None:
@@ -468,7 +450,7 @@ def run_with_named_pch(job: Job, options: RunOptions) -> Result:
     """
 
     def path_of(name: str) -> str:
-        return os.path.normpath(os.path.join(working_directory(), job.settings.get("pch_dir") or "", name))
+        return os.path.normpath(os.path.join(process.working_directory(), job.settings.get("pch_dir") or "", name))
 
     with _named_pch_lock:
         if nvrtc.version() >= job.settings.row("pch").since:

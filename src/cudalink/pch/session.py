@@ -169,7 +169,7 @@ class PchSession:
             # While a heavy header is being edited, each PCH is out of date before its first use. So make fewer.
             is_time_to_try = misses.bit_count() <= 1 or misses % _TRY_AGAIN_EVERY == 0
             if not (is_time_to_try or self.place.is_asked_for):
-                raise PchUnusable("the last ones were never used")
+                raise PchUnusable("the recent PCH files for these includes were never reused")
             self._pending = _PendingPch(key, [])
         record = self._make(job, cut, self._pending, worker)
         self._pending = None

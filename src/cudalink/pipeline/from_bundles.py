@@ -36,7 +36,8 @@ from cudalink.cache import older_releases
 from cudalink.errors import CompileError, CUDAError, ForbiddenMiss, ToolchainError
 from cudalink.files import read_or_empty
 from cudalink.formats.source import Source, restore_suffixes
-from cudalink.pipeline import BuildContext, build_with_toolchain, newer_gpus
+from cudalink.pipeline import newer_gpus
+from cudalink.pipeline.with_toolchain import BuildContext, build_with_toolchain
 from cudalink.plans import NOTHING_INSTALLED, Built, Request, ServedCode, Toolchain
 from cudalink.plans.compile import CompileRequest
 from cudalink.plans.fatbin import FatbinRequest

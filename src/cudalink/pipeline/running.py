@@ -104,7 +104,7 @@ class LocalRunner:
             return _run_attempts(first, automatic.run_with_named_pch)
         choice = (self._pch or automatic.for_this_process()).choose(job, options)
         finished = None
-        if choice.has_pch:
+        if choice.involves_pch:
             with choice.trying_pch():
                 finished = _run_attempts(first, choice.run_once)
         if finished is None:

@@ -171,6 +171,10 @@ class Toolchain:
         """Return the linker for these inputs."""
         return LinkerChoice(NvJitLink(_NVJITLINK_IN_BUNDLES), "bundles assume it", _NVJITLINK_IN_BUNDLES)
 
+    def named_linker(self) -> LinkerOverride | None:
+        """Return the linker that CUDALINK_BACKEND names, for a link that cudalink starts by itself."""
+        return None
+
     def has_usable_nvjitlink(self) -> bool:
         """Return whether nvJitLink is installed and suits the driver. This never warns."""
         return False

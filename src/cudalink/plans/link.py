@@ -133,10 +133,10 @@ def leaves_arch_unset(request: Request) -> TypeGuard[CompileRequest | LinkReques
     return isinstance(request, CompileRequest | LinkRequest) and "arch" not in request.inputs.settings.fields
 
 
-def assembly_request(ptx: Source, arch: Arch) -> LinkRequest:
+def assembly_request(ptx: Source, arch: Arch, override: LinkerOverride | None) -> LinkRequest:
     """Return the link that makes a cubin of one text of PTX."""
     settings = Settings.read({"name": ptx.name or None}, LinkerOptions)
-    return LinkRequest(LinkInputs((ptx,), settings, arch, {}), "cubin", expects_a_kernel=False)
+    return LinkRequest(LinkInputs((ptx,), settings, arch, {}), "cubin", override, expects_a_kernel=False)
 
 
 def read_inputs(sources: tuple[Source, ...], names: SymbolMapping, settings: Settings, arch: Arch) -> LinkInputs:

@@ -91,7 +91,9 @@ def check_output(result: Result, job: Job, *, expects_a_kernel: bool = True) -> 
             "either. Rename one."
         )
     if not output.kernels and job.lto and job.settings.is_on("variables_used"):
-        raise LinkError(f"variables_used made LTO remove every kernel of {labels}. List those to keep in kernels_used.")
+        raise LinkError(
+            f"variables_used made LTO remove every kernel of {labels}. List the kernels to keep in kernels_used."
+        )
     if expects_a_kernel and not output.kernels and not output.defined:
         warn(f"Linking {labels} left no kernel, function or variable: a link keeps only what some kernel uses.")
 

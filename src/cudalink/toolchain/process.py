@@ -4,18 +4,20 @@
 - The locale. The libraries read the numbers in PTX with it, so that under a German locale 2.625 becomes 2.
 - The code page of Windows. NVRTC takes paths in it, while all of NVRTC's other text is UTF-8.
 
-The user's cache folder is found here too. A warm start imports this module, so `locale` and `platformdirs` are
-imported only where they are used.
+This module also finds the user's cache folder, and whether the process has a core and memory to spare. A warm start
+imports this module, so `locale` and `platformdirs` are imported only where they are used.
 """
 
 import contextlib
 import ctypes
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudalink.files import read_or_empty
 from cudalink.formats.text import encode
 
 
@@ -188,3 +190,43 @@ def _in_code_page(name: str, folder: str = "") -> bytes:
         if native.decode("mbcs") == spelling:
             return native
     return encode(name)
+
+
+# The cores and the memory that this process may use.
+
+# A container's limits are in this folder.
+_CGROUP = "/sys/fs/cgroup"
+_LOAD_FILE = "/proc/loadavg"
+# A compile of CUB takes about 400 MiB. With less memory than this, two compiles are not run at once.
+_MEMORY_FOR_TWO_COMPILES = 4 << 30
+
+
+def can_run_two_compiles() -> bool:
+    """Return whether this process may use two cores, and enough memory for a compile on each. Linux only.
+
+    A batch counts its cores with loky. That is not done here, because importing loky would delay the plain compile.
+    """
+    if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2:
+        return False
+    # A container may use `quota` microseconds of CPU time in each `period`. Version 1 of cgroups has a file for each.
+    cpu_limit = _read_limits("cpu.max") or _read_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    if len(cpu_limit) == 2:
+        quota, period = cpu_limit
+        if quota < 2 * period:
+            return False
+    physical_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory_limits = [physical_memory, *_read_limits("memory.max", "memory/memory.limit_in_bytes")]
+    return min(memory_limits) >= _MEMORY_FOR_TWO_COMPILES
+
+
+def has_idle_core() -> bool:
+    """Return whether the machine has an idle core now. Without one, two compiles at once only slow each other down."""
+    # In "0.20 0.18 0.12 1/80 11206", the 1 is the number of threads that are running or ready to, this one included.
+    running = re.search(rb"(\d+)/", read_or_empty(_LOAD_FILE))
+    return running is None or int(running[1]) < (os.cpu_count() or 1)
+
+
+def _read_limits(*files: str) -> list[int]:
+    """Return the numbers in these cgroup files. A missing file, "max" and "-1" mean no limit, and are left out."""
+    words = [word for file in files for word in read_or_empty(os.path.join(_CGROUP, file)).split()]
+    return [int(word) for word in words if word.isdigit()]
