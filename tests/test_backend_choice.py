@@ -157,6 +157,14 @@ def test_overrides(monkeypatch):
         linker(code)
 
 
+@needs_nvjitlink
+def test_a_linker_keeps_the_choice_that_it_was_made_with(monkeypatch):
+    made_before = linker(ObjectCode.from_ptx(ptx()))
+    monkeypatch.setenv("CUDALINK_BACKEND", "driver")
+    assert made_before.link("cubin").info.kernels == ("idle",)
+    assert made_before.backend == "nvJitLink"
+
+
 def test_options_that_the_driver_refuses_or_ignores():
     code = ObjectCode.from_ptx(ptx())
     with pytest.raises(InputError, match="ptxas_options"):
