@@ -27,7 +27,7 @@ from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.options.table import Effect
-from cudalink.plans import Plan
+from cudalink.plans import PLANS_REMEMBERED, Plan
 from cudalink.toolchain import libraries, toolkit, wheels
 from cudalink.toolchain.process import working_directory
 
@@ -44,7 +44,16 @@ def key_of(plan: Plan, circumstances: Circumstances) -> bytes:
     """Return the key under which the cache keeps a plan's result."""
     if circumstances.directory is not None:
         return exact_key_of(plan)
-    return asked_of(plan.job).digest(toolchain_of(plan, circumstances.builds))
+    portable_key = _remembered_portable_key if plan.is_remembered else _portable_key
+    return portable_key(plan.job, toolchain_of(plan, circumstances.builds))
+
+
+def _portable_key(job: Job, toolchain: tuple[str, ...]) -> bytes:
+    """Return the key that has no absolute path in it. It depends on nothing but the two arguments."""
+    return asked_of(job).digest(toolchain)
+
+
+_remembered_portable_key = functools.lru_cache(PLANS_REMEMBERED)(_portable_key)
 
 
 class Circumstances(NamedTuple):
@@ -73,9 +82,9 @@ def is_tied_to_paths(job: Job) -> bool:
     return bool(job.settings.having(Effect.RECORDS_DIRECTORY))
 
 
-def toolchain_of(plan: Plan, builds: Sequence[str]) -> list[str]:
+def toolchain_of(plan: Plan, builds: Sequence[str]) -> tuple[str, ...]:
     """Return the half of a key that describes the toolchain. `builds` are those of the libraries."""
-    return [*builds, *plan.key_notes, f"{len(plan.job.toolkit_dirs)} header folders"]
+    return (*builds, *plan.key_notes, f"{len(plan.job.toolkit_dirs)} header folders")
 
 
 class Asked(NamedTuple):

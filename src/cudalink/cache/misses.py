@@ -172,7 +172,8 @@ def _differences(now: BuildNote, then: BuildNote) -> list[str]:
 
 def _note_of_plan(plan: Plan) -> BuildNote:
     paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
-    return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
+    toolchain = toolchain_of(plan, plan.job.backend.identity().builds)
+    return note_of(asked_of(plan.job), list(toolchain))._replace(paths=paths)
 
 
 def _add_note(store: ProgramCacheResource, note: BuildNote) -> None:

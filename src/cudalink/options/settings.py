@@ -85,7 +85,7 @@ class Settings:
             use them. Code reads `fields` for an option that `extra_flags` cannot set, or is not meant to set.
     """
 
-    __slots__ = ("_flagless", "_having", "_rendered", "_rows", "extra", "fields", "options_class", "values")
+    __slots__ = ("_flagless", "_hash", "_having", "_rendered", "_rows", "extra", "fields", "options_class", "values")
 
     def __init__(self, options_class: type, fields: Mapping[str, Any]) -> None:
         """Make settings from values that have already been checked. To check a user's options, use `read`."""
@@ -101,6 +101,7 @@ class Settings:
         self._having: dict[tuple[Effect, ...], list[str]] = {}
         self._rendered: dict[tuple[object, ...], list[OptionFlag]] = {}
         self._flagless: list[str] | None = None
+        self._hash: int | None = None
 
     @staticmethod
     def read(options: object, options_class: type) -> Settings:
@@ -125,6 +126,11 @@ class Settings:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Settings) and (self.options_class, self.fields) == (other.options_class, other.fields)
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.fields.items()))
+        return self._hash
 
     def __repr__(self) -> str:
         return f"Settings({self.options_class.__name__}, {self.fields!r})"

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 # keys of stored bundles, so the release must never change.
 _NVJITLINK_IN_BUNDLES = (13, 5)
 
+# How many plans of small compiles a process remembers, each with its cache key.
+PLANS_REMEMBERED = 256
+
 
 class Request(Protocol):
     """Something to build. `CompileRequest`, `LinkRequest` and `FatbinRequest` are the three kinds."""
@@ -61,6 +64,7 @@ class Plan(NamedTuple):
         finished: The result, if no job has to run. A link whose only input is a finished cubin returns that cubin.
         guessed_nvjitlink: The release of nvJitLink, if it was read from the library's file without loading it. After a
             miss, the pipeline loads the library to confirm the release.
+        is_remembered: Whether equal requests get this same plan, so that its cache key is worth remembering too.
     """
 
     job: Job
@@ -69,6 +73,7 @@ class Plan(NamedTuple):
     debug_source: DebugSource | None = None
     finished: Result | None = None
     guessed_nvjitlink: Release | None = None
+    is_remembered: bool = False
 
     def why_uncacheable(self) -> str | None:
         """Return why no cache or bundle may answer this plan, or None if they may."""

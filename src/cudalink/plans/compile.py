@@ -5,6 +5,7 @@ which gives a `CompileRequest`. A *name expression* is a C++ name such as ``scal
 reports its *lowered name*, which is the mangled symbol in the code.
 """
 
+import functools
 import hashlib
 import os
 from collections.abc import Callable, Mapping
@@ -22,7 +23,16 @@ from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning, unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
 from cudalink.options.table import read_string
-from cudalink.plans import Built, DebugSource, Plan, Toolchain, arch_for_target, read_target
+from cudalink.plans import (
+    NOTHING_INSTALLED,
+    PLANS_REMEMBERED,
+    Built,
+    DebugSource,
+    Plan,
+    Toolchain,
+    arch_for_target,
+    read_target,
+)
 from cudalink.plans.inherit import origin_of
 
 LANGUAGES = {
@@ -33,6 +43,8 @@ LANGUAGES = {
 """The language of a source file, by its suffix."""
 
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
+# A remembered plan keeps its source in memory, so only a source of up to this many bytes has its plan remembered.
+_LARGEST_REMEMBERED = 16 << 10
 
 
 class CompileInputs(NamedTuple):
@@ -76,6 +88,8 @@ class CompileRequest(NamedTuple):
         """Return the plan for NVRTC or libNVVM. Raise if that library cannot honour the options."""
         if self.inputs.sources[0].kind == "nvvm":
             plan = _plan_nvvm(self, toolchain)
+        elif _is_small_and_self_contained(self.inputs):
+            plan = _remembered_plan(self)
         else:
             plan = _plan_nvrtc(self, toolchain)
         plan.job.backend.check(plan.job)
@@ -164,6 +178,24 @@ def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
         fixed_dirs=fixed_dirs,
     )
     return Plan(job, debug_source=debug_source)
+
+
+def _is_small_and_self_contained(inputs: CompileInputs) -> bool:
+    """Return whether the C++ is one small text whose plan needs no folder of the toolchain, and so never changes."""
+    if inputs.reads_headers or len(inputs.sources) > 1:
+        return False
+    main = inputs.sources[0]
+    return len(main.data) <= _LARGEST_REMEMBERED and not _wants_debug_source(main, inputs.settings)
+
+
+@functools.lru_cache(PLANS_REMEMBERED)
+def _remembered_plan(request: CompileRequest) -> Plan:
+    """Return the same plan for all equal requests, which must be small and self-contained.
+
+    A front end asks for the same few kernels again and again. For a small source, making the plan and its key would be
+    over a quarter of a cache hit. Only the plan is remembered, so the store is still read at every hit.
+    """
+    return _plan_nvrtc(request, NOTHING_INSTALLED)._replace(is_remembered=True)
 
 
 def _wants_debug_source(main: Source, settings: Settings) -> bool:
