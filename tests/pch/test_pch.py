@@ -527,6 +527,31 @@ class TestInTheBackground:
         assert "reused a PCH" in miss()
         assert {path.suffix for path in pathlib.Path(store.default_folder()).iterdir()} == {".seen", ".pch", ".json"}
 
+    @pytest.mark.parametrize(("ending", "runs"), [("compile_it(); os._exit(0)", 2), ("atexit.register(compile_it)", 1)])
+    def test_processes_that_wait_for_no_thread_still_get_a_pch(self, miss, ending, runs):
+        """The workers of a multiprocessing pool end with os._exit, or are killed."""
+        script = """
+            import atexit, os, threading, time
+            from cudalink.pch import session
+            from cudalink.toolchain import process
+            process.can_run_two_compiles = process.has_idle_core = lambda: True
+            compile_prefix, has_started = session._compile_prefix, threading.Event()
+            def compile_unless_in_background(*arguments):
+                has_started.set()
+                if threading.current_thread() is not threading.main_thread():
+                    time.sleep(60)
+                return compile_prefix(*arguments)
+            session._compile_prefix = compile_unless_in_background
+            def compile_it():
+                program(sys.argv[1], define_macro={"GAIN": 2}).compile("cubin", cache=sys.argv[2])
+                assert has_started.wait(60)
+            exec(sys.argv[3])
+        """
+        miss()
+        for run in range(runs):
+            python(script, OPENING + BODY, f"cache-{run}", ending)
+        assert len(pch_files()) == 1
+
     def test_headers_that_were_hashed_in_another_directory_give_no_pch(self, miss, monkeypatch, caplog, tmp_path):
         """The caller goes to another directory and comes back, just while the thread reads the headers."""
         miss()

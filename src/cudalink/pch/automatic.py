@@ -197,7 +197,12 @@ class PchRunner:
         # Only a worker can be stopped at a timeout.
         if not self._may_use_background or options.timeout is not None or options.shared_opening:
             return False
-        if place.store.has_records(key_of(job, place.cut)):
+        # Once the main thread has ended, as in an atexit handler, Python waits for no new thread.
+        if not threading.main_thread().is_alive():
+            return False
+        # An earlier try may have been cut short by an exit that waits for no thread, as that of a pool's worker.
+        # This compile may well end in the same way, so it makes the PCH first.
+        if place.store.was_tried(key_of(job, place.cut)):
             return False
         return process.can_run_two_compiles() and process.has_idle_core()
 
