@@ -77,7 +77,8 @@ def compile_many(
     Raises:
         BatchError: Some programs failed. The others have finished, and are in its `results`. Its `errors` map the
             positions of the failed programs to their exceptions.
-        InputError: An argument is not valid.
+        InputError: An argument has a wrong value.
+        TypeError: An argument has the wrong type.
 
     Example:
         >>> source = 'extern "C" __global__ void fill(int *out) { *out = VALUE; }'
@@ -112,7 +113,8 @@ def compile_each(
     The arguments are those of `compile_many`.
 
     Raises:
-        InputError: An argument is not valid.
+        InputError: An argument has a wrong value.
+        TypeError: An argument has the wrong type.
 
     Example:
         >>> sources = ["__global__ void good() {}", "__global__ void bad() { oops; }"]

@@ -147,7 +147,11 @@ class Linker(Builder):
         """
         if override := read_override():
             return override.backend
-        return choose_linker().backend.kind
+        try:
+            return choose_linker().backend.kind
+        except ImportError:
+            # An install that only serves bundles lacks cuda-bindings, and so has no nvJitLink that it could use.
+            return CompilerBackendType.DRIVER
 
     @property
     def backend(self) -> CompilerBackendType:

@@ -127,6 +127,19 @@ def test_a_bundle_given_to_each_call_and_a_front_end_that_asks_for_the_backend(t
     assert (done.stderr, done.stdout) == ("", "('caller',)\n")
 
 
+def test_with_no_dependencies_there_is_no_nvjitlink_and_a_missed_link_says_so(tmp_path):
+    with record_bundle("app.bundle"):
+        build(KERNEL, "ltoir")
+    script = textwrap.dedent(f"""
+        from cudalink import *
+        print(Linker.which_backend())
+        Linker(Program({KERNEL!r}, "c++", ProgramOptions(arch=80)).compile("ltoir")).link("cubin")
+    """)
+    done = bare_python("-c", script, cwd=tmp_path, CUDALINK_BUNDLE="app.bundle")
+    assert done.stdout == "driver\n"
+    assert "cannot be built here either: Linking LTO-IR needs nvJitLink" in done.stderr
+
+
 def test_hits_are_recorded_and_the_same_builds_give_the_same_file():
     define("v.h", 1)
     sources = [f'#include "v.h"\n{USES_VALUE}', NOISY]
@@ -240,6 +253,20 @@ def test_ten_thousand_entries_cost_little_more_than_ten():
         return time.process_time() - start
 
     assert seconds(10_000) - seconds(10) < 0.1
+
+
+class BundleWithLabel(Bundle):
+    def __init__(self, label):
+        super().__init__("app.bundle")
+        self.label = label
+
+
+def test_a_subclass_of_bundle_keeps_its_class_and_its_attributes_in_a_pickle():
+    code, _ = in_process()
+    bundle = BundleWithLabel("a")
+    build(KERNEL, cache=bundle)
+    copy = pickle.loads(pickle.dumps(bundle))
+    assert (type(copy), copy.label, build(KERNEL, cache=copy), copy.hits) == (BundleWithLabel, "a", code, 2)
 
 
 def test_a_bundle_pickles_as_its_public_class_and_its_path(tmp_path):

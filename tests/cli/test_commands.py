@@ -162,6 +162,20 @@ def test_doctor_with_nothing_installed():
     report = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONPATH": "."})
     assert "cuda-bindings not found" in report
     assert "pip install nvidia-cuda-nvrtc" in report
+    assert "both linkers need cuda-bindings" in report
+
+
+def test_doctor_reports_a_backend_that_is_no_linker(cli, monkeypatch):
+    monkeypatch.setenv("CUDALINK_BACKEND", "gold")
+    assert "CUDALINK_BACKEND has a wrong value" in cli("doctor")
+
+
+@needs_link
+def test_a_virtual_default_architecture_gives_a_cubin_for_its_gpu(cli, monkeypatch):
+    monkeypatch.setenv("CUDALINK_ARCH", "compute_80")
+    cli("compile k.cu -o k.cubin")
+    cli("link caller.cu callee.cu -o linked.cubin")
+    assert [str(ObjectCode.from_file(name).info.arch) for name in ("k.cubin", "linked.cubin")] == ["sm_80"] * 2
 
 
 def test_doctor_with_an_older_driver(driver_of):

@@ -10,7 +10,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 from cudalink import bundles
 from cudalink.bundles import file as bundle_file
@@ -84,8 +84,11 @@ class Bundle(bundles.BundleBase):
     def __repr__(self) -> str:
         return f"Bundle({str(self._file)!r})"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._file,)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # A subclass may take other arguments, so it is pickled in Python's usual way.
+        if type(self) is not Bundle:
+            return super().__reduce_ex__(protocol)
+        return Bundle, (self._file,)
 
     def _open(self) -> IO[bytes]:
         """Open the file. It is opened again for each search, because a new recording may have replaced it."""

@@ -118,7 +118,9 @@ def _images_named(command: Command, kind: str) -> list[WantedImage]:
     for gencode in command.gencodes:
         wanted += _images_of_gencode(gencode)
     if not wanted and (default := driver.default_arch()):
-        wanted = [WantedImage(default, default)]
+        # As for a Program, a default such as CUDALINK_ARCH=compute_90 means sm_90 for a cubin.
+        arch = default.as_real() if kind == "cubin" else default
+        wanted = [WantedImage(arch, arch)]
     return list({(image.arch, image.lto): image for image in wanted}.values())
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from cudalink.arch import Release, dotted
 from cudalink.backends import diagnostics, nvfatbin, nvrtc, nvvm
 from cudalink.cache import disk
-from cudalink.errors import CUDAError
+from cudalink.errors import CUDAError, InputError
 from cudalink.linker import choose_linker, read_override, why_not_nvjitlink
 from cudalink.pch import automatic
 from cudalink.toolchain import driver, libraries, probe, toolkit, wheels
@@ -208,6 +208,10 @@ def find_problems(parts: dict[str, InstalledPart]) -> Iterator[Problem]:
     yield from _header_problems(parts)
     yield from _neighbour_problems(parts)
     yield from _cache_problems()
+    try:
+        read_override()
+    except InputError as error:
+        yield Problem("CUDALINK_BACKEND has a wrong value, so every link fails.", str(error))
 
 
 def _cache_problems() -> Iterator[Problem]:
@@ -368,8 +372,10 @@ class _PchReport(NamedTuple):
 def _about_linker(parts: dict[str, InstalledPart], *, lto: bool) -> _LinkerReport:
     try:
         route = choose_linker(override=read_override(), lto_requested=lto)
-    except (CUDAError, ImportError) as error:
+    except CUDAError as error:
         return _LinkerReport(None, str(error))
+    except ImportError as error:
+        return _LinkerReport(None, f"both linkers need cuda-bindings and cuda-pathfinder ({error})")
     if route.backend.needs_gpu and not parts["gpu"].found:
         return _LinkerReport(route.backend.kind, f"{route.reason}; with no GPU, such a link will fail")
     return _LinkerReport(route.backend.kind, route.reason)

@@ -59,7 +59,7 @@ def set_default_cache(cache: CacheArgument) -> None:
             default cache off, whatever they say.
 
     Raises:
-        InputTypeError: If `cache` is none of those.
+        TypeError: If `cache` is none of those.
 
     Example:
         >>> cache = InMemoryProgramCache()

@@ -82,7 +82,11 @@ def expected_nvjitlink_version() -> Release | None:
     """
     if "cuda.bindings._internal.nvjitlink" in sys.modules:
         return None
-    library = libraries.locate("nvJitLink")
+    try:
+        library = libraries.locate("nvJitLink")
+    except ImportError:
+        # An install that only serves bundles lacks cuda-pathfinder.
+        return None
     if library is None or library.found_via != libraries.FROM_WHEEL:
         return None
     return _version_in_file(library)
