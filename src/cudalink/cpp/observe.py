@@ -62,7 +62,7 @@ def observe(
     known = {*contents, *texts, _BUILT_IN_UNLESS_ON_DISK}
     lost = [include.path for include in listing if include.path not in known]
     present = [*contents, *(path for path, state in searched.items() if state != ABSENT)]
-    # A probed file that is absent now may have been there when the compiler presences.
+    # A probed file that is absent now may have been there when the compiler looked.
     emptied = {os.path.dirname(path) or "." for path, state in probed.items() if state == ABSENT}
     changed = [*lost, *filter(stopwatch.changed, present), *filter(stopwatch.folder_changed, emptied)]
 
@@ -192,7 +192,7 @@ def _shadowing_places(listing: list[ListedHeader], main_dir: str, dirs: Sequence
         del open_dirs[include.depth + 1 :]
         near = {main_dir, open_dirs[-1]}
         if include.depth == 0:
-            # A pre-include is presences for in the working directory.
+            # A pre-include is looked for in the working directory.
             near.add("")
         if os.name == "nt":
             # Windows looks beside every file that is open.
