@@ -139,7 +139,8 @@ class Linker(Builder):
     def which_backend(cls) -> CompilerBackendType:
         """Return the linker that a link without LTO would get: "nvJitLink" or "driver". LTO needs "nvJitLink".
 
-        This loads nvJitLink, and warns once if it is missing or too old.
+        This loads nvJitLink, and warns once if it is missing or too old. An install without cuda-bindings, which can
+        only serve bundles, gets "driver" and no warning.
 
         Example:
             >>> print(Linker.which_backend())

@@ -45,6 +45,7 @@ from support import (
 from cudalink import InputError, ToolchainError, compile_many
 from cudalink.backends import nvrtc
 from cudalink.bundles import file as bundle_file
+from cudalink.bundles import opened
 from cudalink.cli import main
 from cudalink.utils import Bundle, InMemoryProgramCache, record_bundle
 
@@ -266,7 +267,8 @@ def test_a_subclass_of_bundle_keeps_its_class_and_its_attributes_in_a_pickle():
     bundle = BundleWithLabel("a")
     build(KERNEL, cache=bundle)
     copy = pickle.loads(pickle.dumps(bundle))
-    assert (type(copy), copy.label, build(KERNEL, cache=copy), copy.hits) == (BundleWithLabel, "a", code, 2)
+    assert (type(copy), copy.label, build(KERNEL, cache=copy), copy.hits) == (BundleWithLabel, "a", code, 1)
+    assert opened[repr(copy)] is copy
 
 
 def test_a_bundle_pickles_as_its_public_class_and_its_path(tmp_path):

@@ -36,7 +36,7 @@ from support import (
 from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
 from cudalink.cli import main
-from cudalink.pch import automatic, session, store
+from cudalink.pch import PchUnusable, automatic, session, store
 from cudalink.pch import worker as pch_worker
 from cudalink.pch.worker import BareWorker
 from cudalink.pipeline import running
@@ -551,6 +551,14 @@ class TestInTheBackground:
         for run in range(runs):
             python(script, OPENING + BODY, f"cache-{run}", ending)
         assert len(pch_files()) == 1
+
+    def test_includes_that_get_no_pch_never_make_a_compile_wait(self, miss, mocker):
+        mocker.patch.object(session, "_create_pch", side_effect=PchUnusable("its headers give warnings"))
+        miss()
+        in_background = mocker.spy(automatic._BackgroundChoice, "_make")
+        for _ in range(2):
+            assert "give warnings" in miss()
+        assert in_background.call_count == 2
 
     def test_headers_that_were_hashed_in_another_directory_give_no_pch(self, miss, monkeypatch, caplog, tmp_path):
         """The caller goes to another directory and comes back, just while the thread reads the headers."""

@@ -49,7 +49,7 @@ class HeaderTrace:
 
     Attributes:
         listing: Each include, in order. It is None if NVRTC gave no listing, or only part of one after a success.
-        contents: The contents of the listed files, by path. The toolkit's files are read only `for_manifest`.
+        contents: The text of each listed file, by path. The toolkit's files are read only if `for_manifest` is true.
     """
 
     def __init__(self, job: Job, *, for_manifest: bool) -> None:

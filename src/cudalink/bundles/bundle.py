@@ -90,6 +90,11 @@ class Bundle(bundles.BundleBase):
             return super().__reduce_ex__(protocol)
         return Bundle, (self._file,)
 
+    def __setstate__(self, attributes: dict[str, object]) -> None:
+        """Restore a pickle of a subclass. The copy counts as an opened bundle, although `__init__` does not run."""
+        vars(self).update(attributes, hits=0, misses=0)
+        bundles.opened[repr(self)] = self
+
     def _open(self) -> IO[bytes]:
         """Open the file. It is opened again for each search, because a new recording may have replaced it."""
         if isinstance(self._file, str):

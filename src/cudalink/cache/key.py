@@ -33,7 +33,7 @@ from cudalink.toolchain.process import working_directory
 
 _PATH_FIELDS = ("include_path", "pre_include", "use_bundled_headers")
 _SEPARATORS = os.sep + (os.altsep or "")
-# How the stored paths start that are in the user's folders, as opposed to the toolchain's.
+# The prefixes of the stored paths that are in the user's folders, as opposed to the toolchain's.
 _USERS_ROLES = ("\0include_path", "\0pre_include", "\0source")
 _ROLE_PATTERN = "\0([^\0]*)\0"
 # How many stored manifests stay unpacked in memory. The manifest of a CUB kernel takes about half a megabyte.
@@ -53,6 +53,8 @@ def _portable_key(job: Job, toolchain: tuple[str, ...]) -> bytes:
     return asked_of(job).digest(toolchain)
 
 
+# A Job hashes by identity, so only the job of a remembered plan is ever seen again. Remembering any other job would
+# only keep its sources in memory.
 _remembered_portable_key = functools.lru_cache(PLANS_REMEMBERED)(_portable_key)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cudalink.backends.base import Result
@@ -133,7 +133,7 @@ def family_of(sources: Iterable[Source]) -> str:
     return digest_of("family", sorted(source.data for source in sources if source.kind not in _COMPANIONS)).hex()[:16]
 
 
-def note_of(asked: Asked, toolchain: list[str]) -> BuildNote:
+def note_of(asked: Asked, toolchain: Sequence[str]) -> BuildNote:
     """Return the note on a build that was asked this, and that this toolchain answers."""
     names = [portable_name(source) for source in asked.sources if source.kind not in _COMPANIONS]
     facts = [f"the option {flag}" for flag in asked.flags]
@@ -141,7 +141,7 @@ def note_of(asked: Asked, toolchain: list[str]) -> BuildNote:
     for source in asked.sources:
         if source.kind in _COMPANIONS:
             facts.append(f"the text of '{source.name}' ({digest_of('', [source.data]).hex()[:8]})")
-    return BuildNote(family_of(asked.sources), str(asked.kind), asked.target, names, facts, toolchain)
+    return BuildNote(family_of(asked.sources), str(asked.kind), asked.target, names, facts, list(toolchain))
 
 
 def describe_difference(wanted: BuildNote, known: Iterable[BuildNote]) -> str:
@@ -172,8 +172,7 @@ def _differences(now: BuildNote, then: BuildNote) -> list[str]:
 
 def _note_of_plan(plan: Plan) -> BuildNote:
     paths = exact_key_of(plan).hex()[:16] if is_tied_to_paths(plan.job) else ""
-    toolchain = toolchain_of(plan, plan.job.backend.identity().builds)
-    return note_of(asked_of(plan.job), list(toolchain))._replace(paths=paths)
+    return note_of(asked_of(plan.job), toolchain_of(plan, plan.job.backend.identity().builds))._replace(paths=paths)
 
 
 def _add_note(store: ProgramCacheResource, note: BuildNote) -> None:

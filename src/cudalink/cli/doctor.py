@@ -211,7 +211,7 @@ def find_problems(parts: dict[str, InstalledPart]) -> Iterator[Problem]:
     try:
         read_override()
     except InputError as error:
-        yield Problem("CUDALINK_BACKEND has a wrong value, so every link fails.", str(error))
+        yield Problem("CUDALINK_BACKEND has a wrong value, so every link that names no backend fails.", str(error))
 
 
 def _cache_problems() -> Iterator[Problem]:

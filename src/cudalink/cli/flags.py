@@ -505,7 +505,7 @@ _NOT_HONOURED = (
     Flag("-idp --input-drive-prefix", TEXT, _NO_TRANSLATION),
     Flag("-ddp --dependency-drive-prefix", TEXT, _NO_TRANSLATION),
     Flag("-dp --drive-prefix", TEXT, _NO_TRANSLATION),
-    # These are refused, because ignoring them would give the user something else than was asked for.
+    # These are refused, because ignoring them would give the user something other than what was asked for.
     Flag("-c --compile", None, _HOST_CODE),
     Flag("-dw --device-w", None, _HOST_CODE),
     Flag("-dlink --device-link", None, _HOST_CODE),

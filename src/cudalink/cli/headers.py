@@ -118,7 +118,7 @@ def dependency_file(command: Command, outputs: Outputs, results: Iterable[Result
     if command.dependencies == "own" and included:
         toolkit_folders = _toolkit_folders(command)
         included = [path for path in included if not _is_below(path, toolkit_folders)]
-        # In doubt the system headers stay: a header too many costs a rebuild, but a header too few gives stale code.
+        # When in doubt, the system headers stay: an extra header costs a rebuild, but a missing one gives stale code.
         if non_system.is_complete:
             included = [path for path in included if not _is_system_header(path, command, non_system)]
     # As in other compilers, a target from -MT is not escaped.

@@ -99,7 +99,8 @@ class Kernel:
     def parameters(self) -> tuple[Parameter, ...]:
         """The kernel's parameters, in order.
 
-        A parameter's `str` is its C++ type, or such as "<4 bytes>" if the type is not known. Its `size` is in bytes.
+        A parameter's `str` is its C++ type, or a text such as "<4 bytes>" if the type is not known. Its `size` is in
+        bytes.
 
         Example:
             >>> program = Program("__global__ void k(const float *x, int n) {}", "c++", ProgramOptions(arch="sm_80"))

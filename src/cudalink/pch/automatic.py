@@ -200,9 +200,10 @@ class PchRunner:
         # Once the main thread has ended, as in an atexit handler, Python waits for no new thread.
         if not threading.main_thread().is_alive():
             return False
-        # An earlier try may have been cut short by an exit that waits for no thread, as that of a pool's worker.
-        # This compile may well end in the same way, so it makes the PCH first.
-        if place.store.was_tried(key_of(job, place.cut)):
+        # Some exits wait for no thread, such as the exit of a multiprocessing worker. If one has cut an earlier try
+        # short, this process may well end in the same way, so it makes the PCH first.
+        key = key_of(job, place.cut)
+        if place.store.has_records(key) or place.store.has_unfinished_try(key):
             return False
         return process.can_run_two_compiles() and process.has_idle_core()
 

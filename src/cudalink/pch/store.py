@@ -104,9 +104,13 @@ class PchStore(NamedTuple):
         self._sweep()
         open(self._path(f"{key}.seen"), "wb").close()
 
-    def was_tried(self, key: str) -> bool:
-        """Return whether a compile has made a PCH for this key, or has recently set out to. No record is read."""
-        return os.path.exists(self._path(f"{key}.misses")) or bool(self._files(key, ".json"))
+    def has_records(self, key: str) -> bool:
+        """Return whether this key has any record, without reading or checking the records."""
+        return bool(self._files(key, ".json"))
+
+    def has_unfinished_try(self, key: str) -> bool:
+        """Return whether a compile is making a PCH for this key, or was killed meanwhile and left its lock file."""
+        return bool(self._files(key, ".lock"))
 
     def records(self, key: str) -> Iterator[PchRecord]:
         """Yield the records of this key whose files are intact, and remove the other records with their files."""

@@ -89,7 +89,7 @@ class CompileRequest(NamedTuple):
         if self.inputs.sources[0].kind == "nvvm":
             plan = _plan_nvvm(self, toolchain)
         elif _is_small_and_self_contained(self.inputs):
-            plan = _remembered_plan(self)
+            plan = _remembered_plan(self.inputs, self.target, self.expressions)
         else:
             plan = _plan_nvrtc(self, toolchain)
         plan.job.backend.check(plan.job)
@@ -189,12 +189,13 @@ def _is_small_and_self_contained(inputs: CompileInputs) -> bool:
 
 
 @functools.lru_cache(PLANS_REMEMBERED)
-def _remembered_plan(request: CompileRequest) -> Plan:
-    """Return the same plan for all equal requests, which must be small and self-contained.
+def _remembered_plan(inputs: CompileInputs, target: str, expressions: tuple[str | bytes, ...]) -> Plan:
+    """Return the same plan for all equal requests, whose inputs must be small and self-contained.
 
-    A front end asks for the same few kernels again and again. For a small source, making the plan and its key would be
-    over a quarter of a cache hit. Only the plan is remembered, so the store is still read at every hit.
+    For a program that compiles the same small source again and again, making the plan and its key would be about a
+    quarter of each cache hit. The result is not remembered, so the store is still read at every hit.
     """
+    request = CompileRequest(inputs, target, expressions, driver=None)
     return _plan_nvrtc(request, NOTHING_INSTALLED)._replace(is_remembered=True)
 
 

@@ -253,7 +253,8 @@ def _warn_if_too_late(
     """Add a warning if the link sets a rule for floating point that a cubin or PTX was not compiled with.
 
     A link applies such a rule only to LTO-IR. If the link has some LTO-IR, the user may have meant the rule for that
-    code, so only an input that is known to differ gets the warning. In a link `without_ltoir`, any input may be meant.
+    code, so only an input that is known to differ gets the warning. If the link has no LTO-IR (`without_ltoir`), any
+    input may be meant.
     """
     for item in plain:
         if item.value_of(field) != value and (without_ltoir or item.remembers_all):

@@ -115,8 +115,8 @@ class HeaderFinder:
     def manifest(self, read: Container[UserFile]) -> Manifest:
         """Return the paths that were searched and the digests of the files that were read.
 
-        A header of the user's that is not among those `read` by the preprocessor was only included in a branch that was
-        not taken, so its contents do not count.
+        `read` has the files that the preprocessor entered. Any other header of the user's was only included in a branch
+        that was not taken, so its contents do not count.
         """
         unread = {identity for identity, file in self._on_disk.items() if file not in read}
         digests = {path: state for path, state in self._digests.items() if os.path.realpath(path) not in unread}

@@ -1,8 +1,8 @@
 """Ask the operating system's dynamic loader what is loaded, and read facts from a library's file.
 
-Nothing here loads a library: that is the job of libraries.py, which these functions let identify a library before it
-is loaded. A library is identified by its *build*: a string that is the same for every copy of the same binary, on any
-machine, and that differs for every other binary. Builds are part of cache keys.
+Nothing here loads a library: that is the job of libraries.py, which uses these functions to identify a library before
+it is loaded. A library is identified by its *build*: a string that is the same for every copy of the same binary, on
+any machine, and that differs for every other binary. Builds are part of cache keys.
 """
 
 import ctypes

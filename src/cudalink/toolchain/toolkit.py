@@ -263,6 +263,6 @@ def find_tileiras() -> Assembler | None:
 def _cached_build_of(path: str, stamp: tuple[int, ...]) -> str:
     """Return the build of a program. These programs have no build ID and must be hashed, so the result is remembered.
 
-    `stamp` is only there to make a changed file miss that memory.
+    `stamp` is only part of the memo's key, so that a changed file is hashed again.
     """
     return loader.build_of(path)
