@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+import timeit
 import tracemalloc
 
 import pytest
@@ -185,13 +186,15 @@ HOSTILE = [
 
 @pytest.mark.parametrize("start", [b"", b"#if ", b"#define A("])
 def test_hostile_text_takes_linear_time(start):
-    def seconds(text):
-        before = time.process_time()
+    def lex(text):
         lexer.blanked(text)
         list(lexer.directives(text))
         list(lexer.leading_directives(text))
         scan({"text": text + b' __has_include("a") __TIME__'}, frozenset())
-        return time.process_time() - before
+
+    def seconds(text):
+        # timeit turns off the garbage collector, whose pauses depend on the tests that ran before.
+        return timeit.timeit(lambda: lex(text), timer=time.process_time, number=1)
 
     for piece in HOSTILE:
         assert seconds(start + piece * 16_000) < 24 * seconds(start + piece * 2_000) + 0.1, piece

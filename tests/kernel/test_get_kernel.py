@@ -21,11 +21,11 @@ def load(mocker):
     ptx = build(KERNEL, "ptx")
     mocker.patch.object(driver, "version", return_value=(NVRTC[0], 0))
     mocker.patch.object(driver, "device_arch", return_value=Arch(80))
-    convert = mocker.patch.object(hand_over, "convert")
+    hand_to_cuda_core = mocker.patch.object(hand_over, "to_cuda_core")
 
     def run():
         type(ptx).from_ptx(ptx.code).get_kernel("store")
-        return convert.call_args.args[1]
+        return hand_to_cuda_core.call_args.args[1]
 
     return run
 

@@ -96,8 +96,8 @@ _TYPE_OF_PYTORCH = r"\b(?:c10|at)::(?:Half|BFloat16)\b"
 
 # Names that only host code has, and names that look like them but belong to the device runtime.
 _RUNTIME_CALL = (
-    r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy|Profiler)\
-    w*"
+    r"cuda(?:Malloc|Free|Mem|Device|Stream|Event|Get|Set|Launch|Func|Occupancy|Peek|Host|Graph|Create|Destroy"
+    r"|Profiler)\w*"
     r"|cu(?:Init|Mem|Launch|Ctx|Module|Device)\w*"
 )
 _DEVICE_RUNTIME_NAME = (
