@@ -110,10 +110,11 @@ class PchRunner:
         kept = _kept_store(job) if options.keep_pch else None
         with _ignoring_folder_errors(job):
             if place := self._place_for(job, options.shared_opening, kept):
+                key = key_of(job, place.cut)
                 # An earlier compile may have left this PCH unfinished. Waiting for it is quicker than a plain compile.
-                if thread := self._background_threads.get(key_of(job, place.cut)):
+                if thread := self._background_threads.get(key):
                     thread.join()
-                if self._should_make_in_background(job, options, place):
+                if self._should_make_in_background(key, place.store, options):
                     return _BackgroundChoice(self, job, place, kept)
                 return PchChoice(self, job, place, kept)
         return PchChoice(self, job, None, kept)
@@ -192,7 +193,7 @@ class PchRunner:
                 return PchPlace(cut, kept)
         return None
 
-    def _should_make_in_background(self, job: Job, options: RunOptions, place: PchPlace) -> bool:
+    def _should_make_in_background(self, key: str, pch_store: PchStore, options: RunOptions) -> bool:
         """Return whether the PCH certainly has to be made, and a plain compile can run in this process meanwhile."""
         # Only a worker can be stopped at a timeout.
         if not self._may_use_background or options.timeout is not None or options.shared_opening:
@@ -202,8 +203,7 @@ class PchRunner:
             return False
         # Some exits wait for no thread, such as the exit of a multiprocessing worker. If one has cut an earlier try
         # short, this process may well end in the same way, so it makes the PCH first.
-        key = key_of(job, place.cut)
-        if place.store.has_records(key) or place.store.has_unfinished_try(key):
+        if pch_store.has_records(key) or pch_store.has_unfinished_try(key):
             return False
         return process.can_run_two_compiles() and process.has_idle_core()
 

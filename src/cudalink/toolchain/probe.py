@@ -63,9 +63,9 @@ def quiet_nvjitlink_version() -> Release | None:
     not installed, as on a machine that only serves bundles.
     """
     global _answer
+    if expected := expected_nvjitlink_version():
+        return expected
     try:
-        if expected := expected_nvjitlink_version():
-            return expected
         with _lock:
             _answer = _answer or _ask()
             return _answer.version
