@@ -75,6 +75,7 @@ def run_page(steps, folder):
         (programs / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {words} "$@"\n')
         (programs / name).chmod(0o755)
     exports = [f'export PATH="{programs}:$PATH" XDG_CACHE_HOME="{folder}/.cache" PYTHONUNBUFFERED=1']
+    exports.append("export PIP_QUIET=1")  # With a page's -q, this hides pip's warnings, which differ between machines.
     for step in steps:
         if not all(AVAILABLE[need] for need in step.needs):
             continue
