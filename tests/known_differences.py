@@ -1,4 +1,4 @@
-"""Where cudalink is known to differ from nvcc. These lists are the tables in docs/sources.md."""
+"""Where cudalink is known to differ from nvcc. These lists are the tables in docs/nvcc.md."""
 
 import re
 from typing import NamedTuple

@@ -148,6 +148,6 @@ def test_the_functions_that_nvcc_breaks_agree_with_numpy():
 
 
 def test_the_docs_have_the_list():
-    docs = (REPOSITORY / "docs/sources.md").read_text()
+    docs = (REPOSITORY / "docs/nvcc.md").read_text()
     assert known_differences.table() in docs
     assert known_differences.table(known_differences.ONLY_IN_TEXTS) in docs
