@@ -19,10 +19,10 @@ class Difference(NamedTuple):
 # A whole file has none of these differences.
 ONLY_IN_TEXTS = (
     Difference(
-        "`int64_t`, `intptr_t`, `intmax_t`, `time_t` and their kin are `long long`, not `long`",
-        "The values are the same, and `min`, `max` and `clamp` take a mix. A braced list, other templates and `long *` "
-        "do not, "
-        'and a C++ name that mentions one does not link with nvcc\'s: use `extern "C"`.',
+        "`int64_t`, `intptr_t`, `intmax_t`, `time_t` and similar types are `long long`, not `long`",
+        "The values are the same, and `min`, `max` and `clamp` accept a mix of the two types. A braced list, other "
+        "templates and `long *` do not. A C++ function with such a parameter does not link with nvcc's code, so "
+        'declare it `extern "C"`.',
         (
             r"layout (std::)?(u?int(64|_least64|_fast64|ptr|max)_t|time_t)",
             r"value (U?INT(64|_LEAST64|_FAST64|PTR|MAX)_(MIN|MAX|C\(1\))|PRI.(64|MAX|PTR))",
@@ -33,12 +33,13 @@ ONLY_IN_TEXTS = (
     ),
     Difference(
         "`int_fast16_t` and `int_fast32_t` have 16 and 32 bits, not 64",
-        "They overflow sooner, and a struct with one has another layout than the host's.",
+        "They overflow sooner, and a struct that contains them has a different layout than on the host.",
         (r"layout (std::)?(atomic_)?u?int_fast(16|32)_t", r"(value|if) U?INT_FAST(16|32)_M.*"),
     ),
     Difference(
         "`pow(float, int)` without `std::` returns `float`",
-        "It is worked out in double and rounded, so it overflows sooner. It warns: write `std::pow` or `powf`.",
+        "It is computed in `double` and rounded to `float`, so it overflows sooner. The call gives a warning. Write "
+        "`std::pow` or `powf`.",
         (r"(type ::|code ::|unqualified )pow\(float_1, int_2\)",),
     ),
     Difference(
@@ -53,7 +54,8 @@ ONLY_IN_TEXTS = (
     ),
     Difference(
         "`complex<T>` is aligned to its whole size",
-        "A struct with one can have other offsets than the host's, and a pointer to one must be aligned so.",
+        "A struct that contains a `complex` can have different offsets than on the host, and a pointer to a "
+        "`complex` needs that alignment.",
         (r"layout std::complex<.*", r"type std::(exp|sqrt|sin|conj|proj|polar)\(.*"),
     ),
     Difference("`NULL` is an `int`, not a `long`", "Only `auto` and `sizeof` see it.", ("value NULL",)),
@@ -64,13 +66,14 @@ ONLY_IN_TEXTS = (
     ),
     Difference(
         "`__NVCC__`, `__GNUC__`, `__linux__`, `__x86_64__`, `__SIZEOF_INT128__` and `__GLIBCXX__` are undefined",
-        "Another branch is taken, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
+        "An `#if` that tests them takes the other branch, with a [warning](#warnings). Test `__CUDACC_RTC__` too.",
         (r"if defined\(__(NVCC|GNUC|linux|x86_64|SIZEOF_INT128|GLIBCXX)__\).*",),
     ),
     Difference(
         "`__has_attribute` is undefined from CUDA 13.3, and `__has_cpp_attribute(no_unique_address)` is 0 below C++20",
-        "An attribute behind such a test is left out. A test that names one of four which bear on a layout gives a "
-        "[warning](#warnings). Others, and a bare `#ifdef __has_attribute`, give none.",
+        "An attribute behind such a test is left out. A test for `packed`, `aligned`, `vector_size` or "
+        "`no_unique_address` gives a [warning](#warnings). A test for another attribute, or a bare `#ifdef "
+        "__has_attribute`, gives no warning.",
         (r"if .*__has_(cpp_)?attribute.*",),
     ),
 )
@@ -88,12 +91,13 @@ HEADERS = (
     ),
     Difference(
         "`tuple` and `string_view` keep their members in another order than the host's",
-        "Do not copy one between host and device. A struct, a `pair` or an `array` can be copied.",
+        "Do not copy these types between host and device. A struct, a `pair` or an `array` can be copied.",
         (r"code .*std::tuple<int, int> both.*", r"code .*std::basic_string_view<char> view.*"),
     ),
     Difference(
-        "`bitset` has narrower words, and `atomic` takes at least 4 bytes and has a lock above 8",
-        "Their sizes differ from the host's, so do not share them with it.",
+        "`bitset` has narrower words. `atomic` takes at least 4 bytes, and contains a lock if its value is larger "
+        "than 8 bytes",
+        "Their sizes differ from the host's, so do not share them with the host.",
         (
             r"layout std::bitset<.*",
             r"layout std::atomic(<(char|Plain|std::array.*)>|_(bool|flag|[su]?char|char16_t|u?short|u?int\w*(8|16)_t))",
@@ -110,42 +114,42 @@ HEADERS = (
         ),
     ),
     Difference(
-        "`clamp`, `lerp`, `midpoint`, `rotl` and `rotr` are written another way",
-        "The instructions can differ, and the results do not.",
+        "`clamp`, `lerp`, `midpoint`, `rotl` and `rotr` are implemented differently",
+        "The instructions can differ, but the results are the same.",
         (r"code std::(clamp|lerp|midpoint|rotl|rotr)\(.*",),
     ),
     Difference(
         "`__CUDACC_RTC__` is defined, and some `__cpp_lib_*` macros depend on the host's library",
-        "Code that tests the first takes its branch for NVRTC. In a whole file, device code that depends on one of the "
-        "others is an error.",
+        "Code that tests `__CUDACC_RTC__` takes its branch for NVRTC. In a whole file, it is an error if device code "
+        "depends on such a `__cpp_lib_*` macro.",
         (r"if defined\(__CUDACC_RTC__\)", r"if defined\(__cpp_lib_.*"),
     ),
     Difference(
         "An `enum` with no stated type and no negative value is based on `int`, not `unsigned`",
-        "Its size and its enumerators are the same. State the type where a cast or a bit-field depends on it. "
-        "In a whole file, `underlying_type` of one is an error.",
+        "Its size and its enumerators are the same. State the type where a cast or a bit-field depends on it. In a "
+        "whole file, `underlying_type` of such an `enum` is an error.",
         (r"value \(__underlying_type\(Unscoped.*",),
     ),
     Difference(
         "There is no `LDBL_` macro, `FILE`, `rand`, `std::allocator` or `std::hash`",
-        "A source that uses one does not compile.",
+        "A source that uses them does not compile.",
         (r"value LDBL_DIG|layout FILE \*|type rand\(\)", r"layout std::(allocator|allocator_traits|hash)<.*"),
     ),
     Difference(
         "Before CUDA 13.0 there is no `memcmp`, `memchr` or `memmove`",
-        "A source that uses one does not compile.",
+        "A source that uses them does not compile.",
         (r"\w+ (std)?(::)?mem(chr|cmp|move)\(.*",),
         only_before=(13, 0),
     ),
     Difference(
-        "Before CUDA 13.1 there is no `views::iota`, or `strlen` and its kin",
-        "A source that uses one does not compile.",
+        "Before CUDA 13.1 there is no `views::iota`, and no `strlen` or other string function",
+        "A source that uses them does not compile.",
         (r"\w+ (std)?(::)?str\w+\(.*", r"value \*std::views::iota.*"),
         only_before=(13, 1),
     ),
     Difference(
         "Before CUDA 13.2, `reverse_iterator` is twice as large, and `signaling_NaN()` has other bits",
-        "Do not share the first with the host, or compare the bits of the second.",
+        "Do not share a `reverse_iterator` with the host, and do not compare the bits of a signalling NaN.",
         (
             r"type std::(c?rbegin|c?rend|make_reverse_iterator)\(.*|layout std::reverse_iterator<.*",
             r"value .*::signaling_NaN\(\)",
@@ -157,7 +161,7 @@ HEADERS = (
 FLAGS = (
     Difference(
         "`-c`, `-dlink`, `-E`, `-optix-ir` and other flags that need nvcc's programs",
-        "They are refused by name, and `cudalink compile --help` lists them.",
+        "cudalink refuses them, and `cudalink compile --help` lists them.",
         (
             r"flag --(cuda|compile|device-[cw]|(device-|relocatable-|host-relocatable-)?link|lib|shared|run"
             r"|preprocess|generate-(nonsystem-)?dependencies|optix-ir|keep-device-functions|compile-as-tools-patch"
@@ -175,9 +179,10 @@ FLAGS = (
         ),
     ),
     Difference(
-        "Macros that flags define",
-        "Ignored flags define none, such as `__OPTIMIZE__` and `__CUDACC_EXTENDED_LAMBDA__`: add a `-D`. NVRTC adds "
-        "some, such as `__USE_FAST_MATH__`. `__CUDA_ARCH_LIST__` has only the architecture being compiled.",
+        "Flags define different macros",
+        "An ignored flag defines no macro, so add a `-D` if you need `__OPTIMIZE__` or `__CUDACC_EXTENDED_LAMBDA__`. "
+        "NVRTC defines some extra macros, such as `__USE_FAST_MATH__`. `__CUDA_ARCH_LIST__` has only the "
+        "architecture that is being compiled.",
         (r"line .* -DA=(__OPTIMIZE__|__CUDACC_\w+|CUDA_API_\w+|__USE_FAST_MATH__)",),
     ),
     Difference(
@@ -189,14 +194,14 @@ FLAGS = (
         ),
     ),
     Difference(
-        "Commas in one macro or path, as in `-DT=Pair<1,2>`, and backslashes",
-        "The value stays whole where nvcc would break it, and a backslash escapes only a comma or a quote.",
+        "A macro or a path contains commas, as in `-DT=Pair<1,2>`, or backslashes",
+        "cudalink keeps the value whole where nvcc would split it. A backslash escapes only a comma or a quote.",
         (r"line ('-DA=Pair<1,2>'|'-DF\(a,b\)=a\+b'|'-DA=f\(x,B=1\)'|'-DA=a\\b'|.* '?-(I|include )com\\?,ma.*)",),
     ),
     Difference(
-        "What a fatbin holds",
-        "Every `-arch` counts, each architecture has one cubin, only `compute_` adds PTX, PTX is never marked "
-        "relocatable, and `-Xfatbin` is ignored.",
+        "A fatbin has different contents",
+        "Every `-arch` counts, and each architecture gets one cubin. Only `compute_` adds PTX, and that PTX is never "
+        "marked as relocatable. `-Xfatbin` is ignored.",
         (
             r"flag --(dlink-time-opt|lto)",
             r"line -fatbin (-arch=sm_80|-arch=compute_80 (-arch=compute_86|-rdc=true|-Xfatbin .*))",
@@ -204,16 +209,16 @@ FLAGS = (
         ),
     ),
     Difference(
-        "A `code=` that is not its `arch=`",
-        "PTX and LTO-IR are marked with the `arch=`, and are built even where nvcc refuses the pair. "
-        "A cubin keeps an `f` that only its `code=` has.",
+        "In `-gencode`, `code=` names another architecture than `arch=`",
+        "PTX and LTO-IR are marked with the architecture of `arch=`, and are built even if nvcc refuses the pair. A "
+        "cubin keeps the suffix `f` even if only `code=` has it.",
         (r"line (-fatbin )?-gencode arch=compute_(100,code=sm_100f|80,code=lto_86 .*|90,code=compute_90a)",),
     ),
     Difference(
-        "Headers below `-isystem`",
-        "They hide the toolkit's headers of the same name. `-diag-error`, and `-Werror` with a kind other than "
-        "`all-warnings`, apply to them too. A header of yours below such a folder counts as one of them, if only "
-        "an `#include MACRO` reaches it.",
+        "Headers in an `-isystem` folder",
+        "They hide the toolkit's headers of the same name. `-diag-error` applies to them, and so does `-Werror` with "
+        "a kind other than `all-warnings`. A header of yours below such a folder counts as a system header if it is "
+        "reached only through `#include MACRO`.",
         (
             r"line (-include half.h|-Werror deprecated-declarations .*) -isystem vendor",
             r"line -Werror all-warnings app/computed.cu .*",
@@ -221,13 +226,14 @@ FLAGS = (
     ),
     Difference(
         "`-ptx` with an `sm_` architecture or with `-gencode`",
-        "The PTX is also assembled, so a call of an undefined function fails, as OptiX's do. Pass `-arch=compute_NN`.",
+        "The PTX is also assembled, so a call of an undefined function, such as an OptiX function, is an error. Pass "
+        "`-arch=compute_NN` instead.",
         (r"line -ptx .*undefined.cu",),
     ),
     Difference(
         "Dependency files",
-        "The target is the output or every `-MT`. The last of `-MD` and `-MMD` counts, and an `#include MACRO` "
-        "makes `-MMD` list `-isystem` headers.",
+        "The rule's target is the output, or every name that `-MT` gives. If both `-MD` and `-MMD` are given, the "
+        "last counts. If a source has `#include MACRO`, `-MMD` also lists the `-isystem` headers.",
         (r"line (-MD|-MD -MT one -MT two|-MMD -MD .*|app/computed.cu .*)",),
     ),
     Difference(
