@@ -15,8 +15,9 @@ from typing import NamedTuple
 from support import NVCC
 
 from cudalink import ObjectCode
-from cudalink.cli import arguments, main
-from cudalink.cli.command import UsageError, require_file
+from cudalink.cli import main
+from cudalink.flags import reading
+from cudalink.flags.command import UsageError, require_file
 from cudalink.formats.elf import Elf
 
 # nvcc has a copy of the files beside cudalink's, so that the two can run at once.
@@ -146,7 +147,7 @@ def steps_of_nvcc(words):
 def command_of_cudalink(words):
     """How cudalink reads the line, or its complaint."""
     try:
-        command = arguments.read_command("compile", words)
+        command = reading.read_command("compile", words)
         for path in command.files:
             require_file(path)
     except UsageError as misuse:

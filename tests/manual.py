@@ -29,7 +29,7 @@ AVAILABLE = {
     "numba-cuda": installed("numba_cuda"),
     "compute-sanitizer": shutil.which("compute-sanitizer"),
     "redis-server": shutil.which("redis-server"),
-    # Such a command downloads packages. `nox -s docs` turns this on.
+    # Such a command downloads packages. nox turns this on.
     "the network": os.environ.get("MANUAL_INSTALLS"),
 }
 
@@ -57,6 +57,9 @@ def steps_of(page):
             following, output = next(blocks, ("", ""))
             assert following == "text", f"{page.name} does not show the output of:\n{text}"
             steps.append(Step("python", text, output))
+        elif language == "sh":
+            # This is the command that runs the tests themselves.
+            assert text in (REPOSITORY / ".ci/run").read_text()
         else:
             assert language == "console", f"{page.name} has a block that no test would run:\n{text}"
             assert text.startswith("$ ")

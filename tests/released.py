@@ -111,11 +111,11 @@ def command_line(words):
 def flags_of(command):
     text = re.sub(r"\x1b\[[\d;]*m", "", command_line(f"{command} --help"))
     rows = re.findall(r"(?m)^  (-.*?)(?:  |$)", text)
-    if command in ("compile", "link") and importlib.util.find_spec("cudalink.cli.flags"):
-        # The help shows only some spellings of each flag.
-        from cudalink.cli.flags import BY_NAME, Refused
-
-        return [name for name, flag in BY_NAME.items() if not isinstance(flag.effect, Refused)]
+    # The help shows only some spellings of each flag, so the table is read in the releases that have one.
+    for package, module in (("cudalink.flags", "cudalink.flags.table"), ("cudalink.cli.flags", "cudalink.cli.flags")):
+        if command in ("compile", "link") and importlib.util.find_spec(package):
+            table = importlib.import_module(module)
+            return [name for name, flag in table.BY_NAME.items() if not isinstance(flag.effect, table.Refused)]
     return [spelling.split()[0] for row in rows for spelling in row.split(", ")]
 
 

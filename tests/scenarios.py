@@ -295,7 +295,8 @@ class Author:
             "}",
         )
         options = {
-            "name": "report.cu",
+            # A front end gives each source its own name.
+            "name": f"report_{edit // 2}.cu",
             "arch": "sm_80",
             "std": self.dialect,
             "include_path": "include",

@@ -27,6 +27,8 @@ from support import (
 import cudalink
 import cudalink.typing
 import cudalink.utils
+from cudalink.options.program import is_for_nvvm
+from cudalink.options.table import rows_of
 
 core = pytest.importorskip("cuda.core", minversion="1.3.1")
 SAMPLES = {"bool": [True], "int": [0, 3], "list[int]": [[1, 2]], "str": ["x"], "list[str]": [["a", "b"]]}
@@ -78,8 +80,9 @@ def test_compiler_flags():
             try:
                 wanted = theirs.as_bytes("nvvm", target)
             except Exception:
-                if False not in case.values() or 0 in [v for v in case.values() if v is not False]:
-                    with pytest.raises(cudalink.CUDAError, match=next(iter(case))):
+                refused = [field for field in case if not is_for_nvvm(rows_of(cudalink.ProgramOptions)[field])]
+                if refused and case[refused[0]] is not False:
+                    with pytest.raises(cudalink.CUDAError, match=refused[0]):
                         ours.as_bytes("nvvm", target)
             else:
                 assert ours.as_bytes("nvvm", target) == wanted, case

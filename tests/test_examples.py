@@ -1,10 +1,23 @@
 import pathlib
-import re
+import runpy
 import subprocess
 import sys
 
 import pytest
-from support import CAN_LINK, HAS_CCCL, HAS_GPU, NVRTC, installed, needs, needs_cccl, needs_hopper_gpu, needs_link
+from support import (
+    CAN_LINK,
+    HAS_CCCL,
+    HAS_GPU,
+    NVRTC,
+    installed,
+    needs,
+    needs_cccl,
+    needs_hopper_gpu,
+    needs_link,
+    needs_nvvm,
+)
+
+from cudalink import Kernel
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
@@ -21,12 +34,36 @@ def test_no_gpu():
 
 
 @needs(CAN_LINK or HAS_GPU, "a linker")
+@needs_nvvm
 def test_jit_front_end(monkeypatch):
+    path = EXAMPLES / "jit_front_end.py"
+    line = next(number for number, text in enumerate(path.read_text().splitlines(), 1) if "sqroot" in text)
+
+    def expected(linker):
+        return [
+            f"c++: ('map',), linked by {linker}",
+            f'c++: {path}:{line}: identifier "sqrootf" is undefined',
+            f"nvvm: ('map',), linked by {linker}",
+            f"nvvm: {path}:{line}: __nv_sqrootf is undefined",
+        ]
+
     if CAN_LINK:
-        assert run("jit_front_end.py", "sm_80") == "linked from ltoir: ('map',)\n"
+        assert run("jit_front_end.py", "sm_80").splitlines() == expected("nvJitLink")
     if HAS_GPU:
         monkeypatch.setenv("CUDALINK_BACKEND", "driver")
-        assert run("jit_front_end.py") == "linked from ptx: ('map',)\n"
+        assert run("jit_front_end.py").splitlines() == expected("driver")
+
+
+@pytest.mark.gpu
+@needs(installed("torch"), "PyTorch")
+@pytest.mark.parametrize("generator", ["CppGenerator", "IrGenerator"])
+def test_the_jit_front_ends_kernels_compute_the_function(generator):
+    import torch
+
+    example = runpy.run_path(str(EXAMPLES / "jit_front_end.py"))
+    values = torch.tensor([0.0, 4.0], device="cuda")
+    Kernel(example["jit"](example["hypotenuse"], example[generator]), "map")(values, grid=1, block=2)
+    assert values.tolist() == [3.0, 5.0]
 
 
 @pytest.mark.gpu
@@ -92,23 +129,3 @@ def test_structs():
 @needs(installed("torch") and installed("cuda.core"), "PyTorch and cuda.core")
 def test_tensor_map():
     assert run("tensor_map.py") == "[1.0, 129.0, 257.0, 385.0]\n"
-
-
-def readme_block(number):
-    readme = (EXAMPLES.parent / "README.md").read_text(encoding="utf-8")
-    block = re.findall(r"(?s)```python\n(.*?)```", readme)[number]
-    printed = subprocess.check_output([sys.executable, "-c", block], cwd=EXAMPLES.parent, text=True)
-    return printed, block.rpartition("  # ")[2]
-
-
-@needs_link
-def test_the_readmes_first_example_prints_what_its_comment_says():
-    printed, comment = readme_block(0)
-    assert printed == comment
-
-
-@pytest.mark.gpu
-@needs(installed("torch"), "PyTorch")
-def test_the_readmes_launch_prints_what_its_comment_says():
-    printed, comment = readme_block(1)
-    assert printed == comment

@@ -39,7 +39,7 @@ def test_a_page_prints_what_it_shows_on_a_gpu(page, tmp_path):
         pytest.skip(f"some blocks need {', '.join(sorted(missing))}")
 
 
-@pytest.mark.skipif(not AVAILABLE["the network"], reason="downloads packages; nox -s docs runs it")
+@pytest.mark.skipif(not AVAILABLE["the network"], reason="downloads packages, so only nox runs it")
 @pytest.mark.parametrize("page", pages_that_need("the network"), ids=name_of)
 def test_a_page_installs_what_it_says(page, tmp_path):
     """The README starts inside a clone, and a guide has a clone in the folder `cudalink`."""

@@ -1,4 +1,4 @@
-"""The rules in docs/architecture.md: which package may import which, and how long the way of a build may be."""
+"""The rules in docs/developers/architecture.md: which package may import which, and how deep a build may go."""
 
 import ast
 import collections
@@ -22,12 +22,16 @@ SOURCES = {
     path.relative_to(ROOT).as_posix(): ast.parse(path.read_text(encoding="utf-8")) for path in ROOT.rglob("*.py")
 }
 LAYERS = [
-    "typing", "errors", "arch", "files", "formats", "toolchain", "options", "cpp", "backends", "runners",
-    "nvcc", "pch", "skipping", "object_code", "plans", "cache", "bundles", "pipeline", "linker",
-    "program", "kernel", "fatbin", "batch", "integrations", "utils", "__init__", "cli", "__main__",
+    "typing", "errors", "report", "arch", "files", "formats", "toolchain", "options", "cpp", "backends", "flags",
+    "runners", "nvcc", "pch", "skipping", "object_code", "plans", "cache", "bundles", "pipeline", "linker",
+    "program", "kernel", "fatbin", "batch", "doctor", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
-# Loading may need a link.
-UPWARD = {"object_code.py": "cudalink.kernel.hand_over"}
+UPWARD = {
+    # Loading may need a link.
+    "object_code.py": "cudalink.kernel.hand_over",
+    # -arch=all has to ask NVRTC.
+    "options/program.py": "cudalink.flags.program_options",
+}
 PUBLIC_MODULES = [
     "cudalink", "cudalink.linker", "cudalink.utils", "cudalink.typing",
     "cudalink.integrations.cuda_core", "cudalink.integrations.cupy", "cudalink.integrations.numba",

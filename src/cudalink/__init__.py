@@ -16,13 +16,25 @@ from typing import TYPE_CHECKING
 
 from cudalink.errors import (
     BatchError,
+    ClosedError,
     CompileError,
+    CompileTimeout,
     CUDAError,
     Diagnostic,
+    DriverError,
+    ForbiddenMiss,
     InputError,
+    InputTypeError,
     LinkError,
+    LinkTimeout,
+    MissingFile,
+    MissingPackage,
+    NotConstructible,
+    NotRelocatable,
     NVRTCError,
     ToolchainError,
+    UnknownLanguage,
+    UnlikeNvccWarning,
 )
 from cudalink.fatbin import make_fatbin
 from cudalink.linker import Linker, LinkerOptions
@@ -32,14 +44,18 @@ from cudalink.utils import set_default_cache
 
 if TYPE_CHECKING:
     from cudalink.batch import Outcome, compile_each, compile_many
+    from cudalink.doctor import Environment, environment
     from cudalink.kernel import Kernel, strided
+    from cudalink.report import BuildReport
 else:
 
     def __getattr__(name):
-        """Import the launcher and the batches when they are first used, so that a cache hit does not wait for them."""
+        """Import these names when they are first used, so that a cache hit does not wait for them."""
         homes = {
             **dict.fromkeys(("Kernel", "strided"), "kernel"),
             **dict.fromkeys(("Outcome", "compile_each", "compile_many"), "batch"),
+            **dict.fromkeys(("Environment", "environment"), "doctor"),
+            "BuildReport": "report",
         }
         if name not in homes:
             raise AttributeError(f"module 'cudalink' has no attribute {name!r}")
@@ -50,22 +66,37 @@ else:
 __version__ = "0.4.0"
 __all__ = [
     "BatchError",
+    "BuildReport",
     "CUDAError",
+    "ClosedError",
     "CompileError",
+    "CompileTimeout",
     "Diagnostic",
+    "DriverError",
+    "Environment",
+    "ForbiddenMiss",
     "InputError",
+    "InputTypeError",
     "Kernel",
     "LinkError",
+    "LinkTimeout",
     "Linker",
     "LinkerOptions",
+    "MissingFile",
+    "MissingPackage",
     "NVRTCError",
+    "NotConstructible",
+    "NotRelocatable",
     "ObjectCode",
     "Outcome",
     "Program",
     "ProgramOptions",
     "ToolchainError",
+    "UnknownLanguage",
+    "UnlikeNvccWarning",
     "compile_each",
     "compile_many",
+    "environment",
     "make_fatbin",
     "set_default_cache",
     "strided",

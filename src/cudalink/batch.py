@@ -254,6 +254,8 @@ def _read_orders(programs: Programs, target_type: str) -> Iterator[Order]:
     """Return an order for each of a user's programs. The programs are read only as the orders are taken."""
     if isinstance(programs, Program):
         raise InputTypeError("programs must be a list of Programs, not one Program.")
+    if not isinstance(programs, Iterable) and not hasattr(programs, "__getitem__"):
+        raise InputTypeError(f"programs must be a list of Programs, not {type(programs).__name__}.")
     return (_read_order(index, item, target_type) for index, item in enumerate(programs))
 
 

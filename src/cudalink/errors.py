@@ -1,8 +1,7 @@
 """The exceptions that cudalink raises, and `warn`, through which it gives every warning.
 
 All of the exceptions derive from `CUDAError`. Most also derive from the built-in exception that cuda.core raises in the
-same situation, so that code written for cuda.core still catches them. The package `cudalink` exports the main classes.
-The others are subclasses for particular cases, which users catch through their base classes.
+same situation, so that code written for cuda.core still catches them. The package `cudalink` exports them all.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -23,26 +22,40 @@ if TYPE_CHECKING:
 class Diagnostic:
     """One message from the log of a compiler or a linker.
 
-    `CompileError.diagnostics` and `LinkError.diagnostics` list these, in the order of the log.
+    `CompileError`, `LinkError` and `BuildReport` list their `diagnostics` in the order of the log. In C++, a ``#line``
+    directive changes the `file` and the `line`. Two diagnostics are equal if their first four attributes are equal.
 
     Attributes:
-        file: The file that the message is about, or None if the message names no place.
-        line: The line in that file, counted from 1, or None if the message names no place.
+        file: The file that the message is about, or None if the message names no file.
+        line: The line in that file, counted from 1, or None if the message names no line of your own. That is so for an
+            error in inline assembly, which is found only in the generated PTX.
         severity: "error", "warning", "remark" or "note".
         message: The first line of the message, without its place and its severity.
+        column: The character of the compiled line that the message points at, counted from 1, or None if the log does
+            not show it. ``#line`` does not change the column.
+        notes: For a message inside a template, the instantiations that led there, as diagnostics of severity "note".
+            Each has the place that asked for the instantiation, so the last note is the nearest to your own code.
 
     Example:
+        >>> source = '''template <class T> __device__ int size(T t) { return t.size; }
+        ... #line 40 "model.py"
+        ... __global__ void k(int *out) { *out = size(1); }'''
         >>> try:
-        ...     Program("__global__ void k() { x = 1; }", "c++", ProgramOptions(name="k.cu", arch=80)).compile("ptx")
+        ...     Program(source, "c++", ProgramOptions(name="k.cu", arch=80)).compile("ptx")
         ... except CompileError as error:
-        ...     print(error.diagnostics[0])
-        Diagnostic(file='k.cu', line=1, severity='error', message='identifier "x" is undefined')
+        ...     first = error.diagnostics[0]
+        >>> first.file, first.line, first.column, first.severity
+        ('k.cu', 1, 54, 'error')
+        >>> [(note.file, note.line, note.message) for note in first.notes]
+        [('model.py', 40, 'instantiation of "int size(T) [with T=int]"')]
     """
 
     file: str | None
     line: int | None
     severity: str
     message: str
+    column: int | None = field(default=None, compare=False)
+    notes: tuple[Diagnostic, ...] = field(default=(), compare=False)
 
 
 class CUDAError(Exception):
@@ -123,7 +136,7 @@ class DriverError(ToolchainError):
 
 
 class ClosedError(CUDAError, RuntimeError):
-    """A Program or Linker was used after `close()`."""
+    """A Program or Linker was used after `close()`. It is also a RuntimeError."""
 
 
 class CompileError(CUDAError):
@@ -170,6 +183,8 @@ class LinkError(CUDAError, RuntimeError):
     Attributes:
         diagnostics: The messages in the log, as a list of `Diagnostic`.
         log: The linker's error log, or "" if cudalink found the fault itself.
+        symbols: The mangled names of the functions and variables at fault, as a tuple: those that are undefined,
+            defined twice, declared with different types, or lost. It is empty if the fault is not about a symbol.
 
     Example:
         >>> source = "__device__ int helper(); __global__ void k(int *p) { *p = helper(); }"
@@ -177,11 +192,16 @@ class LinkError(CUDAError, RuntimeError):
         >>> try:
         ...     Linker(part, options=LinkerOptions(arch=80)).link("cubin")
         ... except LinkError as error:
-        ...     print("is undefined" in str(error))
-        True
+        ...     print(error.symbols)
+        ('_Z6helperv',)
     """
 
     diagnostics: Sequence[Diagnostic] = ()
+    symbols: tuple[str, ...] = ()
+
+    def __init__(self, message: str = "", log: str = "", *, symbols: Sequence[str] = ()) -> None:
+        CUDAError.__init__(self, message, log)
+        self.symbols = tuple(symbols)
 
 
 class CompileTimeout(CompileError, TimeoutError):
@@ -201,11 +221,11 @@ class ForbiddenMiss(CUDAError):
 
 
 class MissingFile(InputError, FileNotFoundError):
-    """An input's file does not exist."""
+    """An input's file does not exist. It is also a FileNotFoundError."""
 
 
 class MissingPackage(ToolchainError, ImportError):
-    """An optional package is not installed."""
+    """An optional package is not installed. It is also an ImportError."""
 
 
 class UnknownLanguage(InputError, RuntimeError):
@@ -236,6 +256,10 @@ class BatchError(CUDAError):
 
     results: list[ObjectCode | None]
     errors: dict[int, Exception]
+
+
+class UnlikeNvccWarning(RuntimeWarning):
+    """A warning about lines that NVRTC compiles differently from nvcc. It lists the remarks in a compile's log."""
 
 
 _Error = TypeVar("_Error", bound=CUDAError)

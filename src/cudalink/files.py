@@ -260,6 +260,11 @@ def _sweep_temporary_files_once(parent: str) -> None:
 # Each copy is named after its content, so that a cached binary refers to the same file as a fresh binary does.
 
 
+def is_debug_source(path: str) -> bool:
+    """Return whether a path is that of a source in the `debug_source_folder` of some user or machine."""
+    return "cudalink-sources" in path and re.search(r"cudalink-sources-\d+[/\\][0-9a-f]{24}\.cu$", path) is not None
+
+
 def debug_source_folder() -> str | None:
     """Return the folder for debug sources without creating it, or None if there is no safe place for them."""
     try:

@@ -23,18 +23,19 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from cudalink import bundles, files, object_code
 from cudalink.arch import KNOWN_ARCH_NUMBERS, NEWEST_KNOWN_RELEASE, Arch, Release, dotted
 from cudalink.backends.base import Backend
 from cudalink.backends.nvjitlink import NvJitLink
-from cudalink.errors import ClosedError, CUDAError, InputError, ToolchainError, warn
+from cudalink.errors import ClosedError, CUDAError, InputError, InputTypeError, ToolchainError, warn
 from cudalink.formats.source import Source, parts_of
 from cudalink.object_code import ObjectCode
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.settings import Settings
 from cudalink.options.table import OnDriver
-from cudalink.pipeline import build
+from cudalink.pipeline import build, dump_if_asked
 from cudalink.pipeline.caches import CacheArgument, bundles_of_environment, resolve_caches
 from cudalink.pipeline.handles import Builder
 from cudalink.plans import LinkerChoice, LinkerOverride, Toolchain, read_target
@@ -93,7 +94,12 @@ class Linker(Builder):
         settings = Settings.read(options, LinkerOptions)
         sources = object_code.read_sources(codes)
         arch = settings.fields.get("arch") or _default_arch(sources)
-        inputs = read_inputs(sources, object_code.merged_names(codes), settings, arch)
+        names = object_code.merged_names(codes)
+        try:
+            inputs = read_inputs(sources, names, settings, arch)
+        except CUDAError as error:
+            dump_if_asked(LinkRequest(LinkInputs(sources, settings, arch, names), "cubin", override), INSTALLED, error)
+            raise
         self._link: LinkRequest | None = LinkRequest(inputs, "cubin", override, self._expects_a_kernel)
         self._backend: CompilerBackendType | None = None
         self._info_log = ""
@@ -237,7 +243,8 @@ def choose_backend(
 ) -> CompilerBackendType:
     """Return the linker for a machine and a link. This is a pure function: it looks at nothing but its arguments.
 
-    The answer is nvJitLink, unless that is missing, older than 12.3, or of a newer major than the driver.
+    The answer is nvJitLink, unless that is missing, older than 12.3, or of a newer major than the driver. For this
+    machine, the first two arguments are the fields `driver_major` and `nvjitlink` of `cudalink.environment()`.
 
     Args:
         driver_major: The CUDA major that the driver supports, such as 13, or None if there is no driver.
@@ -250,6 +257,8 @@ def choose_backend(
 
     Raises:
         ToolchainError: The link needs LTO, and nvJitLink cannot be used. This is also a RuntimeError.
+        InputError: A version is out of range, as 12040 is for a major.
+        InputTypeError: A version is of the wrong type, as "12.4" is.
 
     Example:
         >>> from cudalink.linker import choose_backend
@@ -258,6 +267,7 @@ def choose_backend(
         >>> print(choose_backend(12, (13, 0), inputs_have_ltoir=False, lto_requested=False))
         driver
     """
+    _check_versions(driver_major, nvjitlink_probe)
     obstacle = why_not_nvjitlink(driver_major, nvjitlink_probe)
     if obstacle is None:
         return CompilerBackendType.NVJITLINK
@@ -334,6 +344,31 @@ def why_not_nvjitlink(driver_major: int | None, version: Release | None) -> str 
     if driver_major is not None and driver_major < version[0]:
         return f"{the_driver}, and cannot run what nvJitLink {dotted(version)} produces"
     return None
+
+
+def _check_versions(driver_major: Any, nvjitlink_probe: Any) -> None:
+    """Raise if an argument of `choose_backend` is not of the kind that it takes, and say what to pass."""
+    if driver_major is not None:
+        wanted = "driver_major takes a CUDA major such as 13, or None for no driver, as in environment().driver_major"
+        if not _is_whole_number(driver_major):
+            raise InputTypeError(f"{wanted}, not {driver_major!r}.")
+        if driver_major >= 1000:
+            raise InputError(
+                f"{wanted}. {driver_major} looks like the result of cuDriverGetVersion: pass {driver_major // 1000}."
+            )
+        if not 0 < driver_major < 100:
+            raise InputError(f"{wanted}, not {driver_major}. nvidia-smi shows it as 'CUDA Version'.")
+    if nvjitlink_probe is not None:
+        wanted = "nvjitlink_probe takes (major, minor) such as (12, 9), or None, as in environment().nvjitlink"
+        is_list = isinstance(nvjitlink_probe, tuple | list) and len(nvjitlink_probe) >= 2
+        if not (is_list and all(map(_is_whole_number, nvjitlink_probe))):
+            raise InputTypeError(f"{wanted}, not {nvjitlink_probe!r}.")
+        if not 0 < nvjitlink_probe[0] < 100:
+            raise InputError(f"{wanted}, not {nvjitlink_probe!r}.")
+
+
+def _is_whole_number(value: object) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, bool)
 
 
 def read_override(argument: object = None) -> LinkerOverride | None:

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ from cudalink.formats.source import (
     joined_facts,
     restore_suffixes,
 )
+from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.table import is_cuda_core, read_string
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from cudalink.kernel.compilations import Compilations
     from cudalink.kernel.hand_over import HandedOver
     from cudalink.plans import ServedCode
+    from cudalink.report import BuildReport
 
 CodeArgument = bytes | bytearray | memoryview | str | os.PathLike[str]
 Names = Mapping[Any, str | bytes]
@@ -68,7 +70,7 @@ class ObjectCode:
 
     __slots__ = (
         "__weakref__", "_code", "_compilations", "_facts", "_kernels", "_kind", "_loaded", "_name", "_names",
-        "_origins", "_served",
+        "_origins", "_report", "_served",
     )  # fmt: skip
     _code: bytes | str
     _kind: str
@@ -78,6 +80,7 @@ class ObjectCode:
     _origins: tuple[Origin, ...]
     _facts: LaunchFacts
     _served: ServedCode | None
+    _report: Callable[[], BuildReport] | BuildReport | None
     _loaded: HandedOver | None
     _compilations: Compilations | None
 
@@ -173,7 +176,11 @@ class ObjectCode:
 
     @property
     def name(self) -> str:
-        """What errors and logs call this code."""
+        """What errors and logs call this code.
+
+        If a source with no name is compiled with `debug` or `lineinfo`, it is saved in a file for the debugger. The
+        name is then the path of that file.
+        """
         return self._name
 
     @property
@@ -195,6 +202,17 @@ class ObjectCode:
         if self._kernels is None:
             return info
         return replace(info, kernels=self._kernels)
+
+    @property
+    def report(self) -> BuildReport | None:
+        """A `BuildReport` on the build that gave this code, or None if the code was only wrapped or unpickled.
+
+        The report plays no part in comparing or hashing ObjectCodes.
+        """
+        report = self._report
+        if callable(report):
+            report = self._report = report()
+        return report
 
     def to_cuda_core(self) -> Any:
         """Return the same code as a new ``cuda.core.ObjectCode``, for a package that accepts only cuda.core's class.
@@ -327,8 +345,9 @@ def make(
     origins: tuple[Origin, ...] = (),
     facts: LaunchFacts = _NO_FACTS,
     served: ServedCode | None = None,
+    report: Callable[[], BuildReport] | BuildReport | None = None,
 ) -> ObjectCode:
-    """Return a new ObjectCode, without checking anything. `Source` describes the last four arguments."""
+    """Return a new ObjectCode, without checking anything. `Source` describes the arguments `kernels` to `served`."""
     made = ObjectCode.__new__(ObjectCode)
     made._code = code
     made._kind = kind
@@ -338,6 +357,7 @@ def make(
     made._origins = origins
     made._facts = facts
     made._served = served
+    made._report = report
     made._loaded = None
     made._compilations = None
     return made
@@ -352,7 +372,15 @@ def coerce(code: Any) -> ObjectCode:
         if lasting := _wrappers.get(id(code)):
             wrapper._served = lasting._served
         return wrapper
-    hint = " Unpack a list with *." if isinstance(code, list | tuple) else ""
+    hint = ""
+    if isinstance(code, list | tuple):
+        hint = " Unpack a list with *."
+    elif type(code).__name__ == "LinkerOptions" or isinstance(code, dict):
+        hint = " Pass options by keyword: Linker(code, options=LinkerOptions(...))."
+    elif type(code).__name__ == "Program":
+        hint = " Pass the result of its compile() method."
+    elif isinstance(code, str | bytes | os.PathLike):
+        hint = " Read a file with ObjectCode.from_file, or wrap bytes with a method such as ObjectCode.from_ptx."
     raise InputTypeError(f"Expected an ObjectCode, not {type(code).__name__}.{hint}")
 
 
@@ -390,7 +418,7 @@ def in_memory(code: ObjectCode) -> ObjectCode:
 
 def changed(original: ObjectCode, **changes: Any) -> ObjectCode:
     """Return a copy of an ObjectCode, in which the given arguments of `make` are replaced."""
-    fields = ("code", "kind", "name", "names", "kernels", "origins", "facts", "served")
+    fields = ("code", "kind", "name", "names", "kernels", "origins", "facts", "served", "report")
     return make(**{field: getattr(original, f"_{field}") for field in fields} | changes)
 
 
@@ -425,6 +453,9 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
 def _name_or_path(code: ObjectCode) -> str:
     if not code._name and isinstance(code._code, str):
         return code._code
+    # The names of a link's inputs are in its key, and a bundle has to serve that link where no such file is written.
+    if files.is_debug_source(code._name):
+        return DEFAULT_NAME
     return code._name
 
 

@@ -24,7 +24,8 @@ class Log(Protocol):
         True
     """
 
-    def write(self, text: str, /) -> object: ...
+    def write(self, text: str, /) -> object:
+        """Receive the messages of one compile."""
 
 
 class SourceCodeType(StrEnum):

@@ -386,7 +386,7 @@ def test_a_change_during_the_compile_is_not_cached(cache, mocker, caplog, change
 def test_what_cannot_be_shown_valid_is_compiled_and_logged(cache, caplog, preamble, options, reason):
     write("date.h", "__device__ char when[] = __DATE__;")
     write("empty", "-O3")
-    with caplog.at_level(logging.DEBUG, "cudalink"):
+    with caplog.at_level(logging.DEBUG, "cudalink.cache"):
         assert build(f"{preamble}\n{KERNEL}", cache=cache, **options).info.kernels == ("store",)
     assert len(cache) == 0
     assert [record.levelname for record in caplog.records if reason in record.message] == ["DEBUG"]

@@ -228,7 +228,7 @@ def test_a_store_that_fails_is_passed_over():
     assert below.hits == 1
 
 
-@pytest.mark.parametrize("bad", [True, 3, [None], [[]]])
+@pytest.mark.parametrize("bad", [1, 3, [None], [[]]])
 def test_what_is_not_a_cache(bad):
     with pytest.raises(TypeError, match="cache must be"):
         build(KERNEL, cache=bad)

@@ -143,6 +143,11 @@ def test_it_is_a_store(server):
     assert (len(store), len(other), len(server.client.keys())) == (0, 1, 1)
 
 
+def test_it_is_the_origin_in_a_report(server):
+    store = RedisProgramCache(server.url, prefix="report")
+    assert [build(KERNEL, cache=store).report.origin for _ in range(2)] == ["built", "redis"]
+
+
 def test_a_connected_store_works_in_a_spawned_process(server):
     store = RedisProgramCache(server.url, prefix="own")
     store["key"] = b"value"

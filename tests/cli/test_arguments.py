@@ -15,9 +15,10 @@ from cudalink.backends import nvfatbin
 from cudalink.backends.base import NativeFailure
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.cli import arguments, main
-from cudalink.cli.command import Command
-from cudalink.cli.flags import BY_NAME, FLAGS, SECTIONS
+from cudalink.cli import main
+from cudalink.flags import reading
+from cudalink.flags.command import Command
+from cudalink.flags.table import BY_NAME, FLAGS, SECTIONS
 from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.options.linker import LinkerOptions
 from cudalink.options.program import ProgramOptions
@@ -39,7 +40,7 @@ def cli(capsys):
 
 
 def read(line):
-    return arguments.read_command("compile", shlex.split(line))
+    return reading.read_command("compile", shlex.split(line))
 
 
 def test_no_name_has_two_rows():
@@ -98,7 +99,7 @@ def test_a_definition_after_an_undefine_replaces_the_earlier_one():
 )
 def test_a_macro_that_only_works_whole_stays_whole(definition):
     for flag in (f"-D{definition}", f"--define-macro={definition}"):
-        assert arguments.read_command("compile", [flag]).options["define_macro"] == [definition]
+        assert reading.read_command("compile", [flag]).options["define_macro"] == [definition]
 
 
 def test_a_path_with_a_comma():
@@ -118,7 +119,7 @@ def test_a_path_with_a_comma():
     ("flags", "says"),
     [
         ("-objtmp", "-objtmp is not a flag of cudalink or of nvcc. Did you mean -objtemp?"),
-        ("-maxrreg=32", "Did you mean -maxrregcount? --help"),
+        ("-maxrreg=32", "Did you mean -maxrregcount? cudalink compile --help"),
         ("-oout", "write -o out."),
         ("-optfflags.txt", "-optfflags.txt is not a flag"),
         ("-", "'-' does not exist"),

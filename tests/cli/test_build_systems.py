@@ -26,7 +26,7 @@ from support import (
 from cudalink import ObjectCode
 from cudalink.backends import nvrtc
 from cudalink.cli import main
-from cudalink.cli.command import Command, wanted_images
+from cudalink.flags.command import Command, wanted_images
 
 DIVIDES = 'extern "C" __global__ void divide(float *p) { p[0] = p[1] * p[2] + p[3] / sqrtf(p[4]); }'
 ODD = "my inc#1$"

@@ -12,8 +12,8 @@ import known_differences
 import pytest
 from support import NVCC, NVRTC, needs, needs_link, needs_nvfatbin
 
-from cudalink.cli.command import Command
-from cudalink.cli.flags import BY_NAME, Ignored, Refused
+from cudalink.flags.command import Command
+from cudalink.flags.table import BY_NAME, Ignored, Refused
 
 pytestmark = [pytest.mark.posix, needs(NVCC and NVRTC >= (12, 9), "nvcc"), needs_link, needs_nvfatbin]
 

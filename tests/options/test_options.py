@@ -1,6 +1,7 @@
 """ProgramOptions and LinkerOptions: the values that they take, and the flags that those become."""
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -220,6 +221,17 @@ def test_a_linker_takes_the_arch_of_its_inputs():
 def test_numba_debug_does_not_vanish_from_a_link():
     with pytest.warns(DeprecationWarning, match="numba_debug"):
         LinkerOptions(numba_debug=True)
+
+
+def test_the_page_says_which_language_takes_which_option():
+    page = (REPOSITORY / "docs/options.md").read_text().partition("## LinkerOptions")[0]
+    languages = {field: listed.split(", ") for field, listed in re.findall(r"(?m)^\| `(\w+)` \|.*?\| (.*?) \|", page)}
+    assert languages["lineinfo"] == ["C++", "NVVM IR", "PTX"]
+    assert languages["use_libdevice"] == ["NVVM IR"]
+    for field in ("use_fast_math", "restrict", "minimal", "gen_opt_lto", "extra_device_vectorization"):
+        options = ProgramOptions(arch=80, **{field: True})
+        with contextlib.nullcontext() if "NVVM IR" in languages[field] else pytest.raises(ValueError, match=field):
+            options.as_bytes("nvvm")
 
 
 def test_every_field_is_documented_in_help_and_on_the_page():

@@ -258,8 +258,32 @@ class TestOnDisk:
         warm(miss, source, define_macro=["NDEBUG"])
         assert "reused" not in miss(source, define_macro=[])
 
-    def test_a_pch_with_the_users_definitions_serves_one_name(self, miss):
-        warm(miss, name="one.cu")
+    @pytest.mark.parametrize(
+        "options", [{}, {"target": "ltoir"}, {"debug": True}, {"lineinfo": True}, {"relocatable_device_code": True}]
+    )
+    def test_a_pch_with_the_users_definitions_serves_every_name(self, miss, options):
+        write_heavy("namespace { __device__ int hidden; }\n#define VALUE hidden++ + printf(__FILE__)\n")
+        assert "includes are new" in miss(name="one.cu", **options)
+        assert "made a PCH" in miss(name="two.cu", **options)
+        assert "reused" in miss(name="a longer name, é.cu", **options)
+        assert len(pch_files()) == 1
+
+    @pytest.mark.parametrize(
+        "header",
+        [
+            "__device__ int first() { return 1; }\n"
+            "namespace n { static __device__ int value() { static int calls; return calls++; } }\nusing n::value;",
+            "__device__ int value() { return printf(__BASE_FILE__); }",
+            "#define JOIN(a, b) a##b\n__device__ int value() { return printf(JOIN(__BAS, E_FILE__)); }",
+            '#if __has_include("é one.cu")\n#define value() 1\n#else\n#define value() 2\n#endif',
+            '#if __has_include("two.cu")\n#define value() 1\n#else\n#define value() 2\n#endif',
+        ],
+        ids=["module ID", "__BASE_FILE__", "pasted", "looks for the creator", "looks for the other"],
+    )
+    def test_a_pch_that_depends_on_a_name_does_not_serve_another(self, miss, header):
+        write_heavy(f"{header}\n#define VALUE value()\n")
+        warm(miss, name="é one.cu")
+        assert "reused" in miss(name="é one.cu")
         assert "reused" not in miss(name="two.cu")
 
     def test_the_fallbacks_that_the_headers_need_are_remembered(self, miss, mocker):

@@ -43,6 +43,7 @@ class Job:
         toolkit_dirs: The folders of CUDA's headers, which are searched after the user's folders.
         fixed_dirs: Folders of headers that are assumed not to change while the process runs, such as CuPy's own.
         host_code_is_skipped: Whether this job was made from a job with ``skip_host_code``, by removing that code.
+        fallbacks: The names of the fallbacks that have changed this job, for the build's report.
         flags: The options as the library spells them. They go to the library and into keys, and are never parsed back:
             every decision is made from the other fields.
     """
@@ -59,6 +60,7 @@ class Job:
     toolkit_dirs: tuple[str, ...] = ()
     fixed_dirs: tuple[str, ...] = ()
     host_code_is_skipped: bool = False
+    fallbacks: tuple[str, ...] = ()
     flags: tuple[OptionFlag, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -133,6 +135,8 @@ class Result(NamedTuple):
         tile_ir: What NVRTC made of tile code, until that has been assembled.
         dynamic_shared: The kernels of a finished cubin that use dynamic shared memory. None means that the build found
             no such memory or did not look, and that those kernels have to be detected from the cubin alone.
+        flags: The flags that the library was given. If this is empty, they are the `arguments` of the planned job.
+        fallbacks: The names of the changes that cudalink made to the planned job.
     """
 
     code: bytes
@@ -146,6 +150,8 @@ class Result(NamedTuple):
     manifest: Manifest | None = None
     tile_ir: bytes = b""
     dynamic_shared: tuple[str, ...] | None = None
+    flags: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
 
     def dynamic_shared_users(self, arch: Arch) -> tuple[DynamicSharedUsers, ...]:
         """Return `dynamic_shared` in the form that `LaunchFacts` takes. `arch` is the architecture of the cubin."""
@@ -285,6 +291,11 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def explain(self, failure: NativeFailure, job: Job) -> CUDAError:
         """Return the error for a failure, which names the input, the cause and the remedy."""
+
+    def library_path(self) -> str | None:
+        """Return the path of the library's file."""
+        library = self.identity().library
+        return library.path if library else None
 
     def open(self, job: Job) -> Handle:
         """Return a native handle that holds the job's sources. Only the backends of Program and Linker have this."""

@@ -57,13 +57,22 @@ def explain_compile_failure(failure: NativeFailure, job: Job, compiler: FailedCo
         message = f"The worker compiling '{job.name}' crashed or was lost: {failure.name}.\n{failure.log}"
         return CompileError(message.rstrip(), failure.log)
     error = compiler.error_class(_message(failure, job, compiler), failure.log)
-    error.diagnostics = diagnostics.parse_log(failure.log, job.name)
+    error.diagnostics = _diagnostics_of(failure)
     vars(error)["status"] = failure.status
     # A quoted line of the source can mention a flag, so a log with line numbers is not taken for a refused option.
     has_read_the_source = any(diagnostic.line for diagnostic in error.diagnostics)
     is_unsupported = not has_read_the_source and (_is_arch_refused(failure, job) or bool(_refused_flag(failure, job)))
     error._blames_toolchain = is_unsupported or failure.about_source.lacks_nvidias_header
     return error
+
+
+def _diagnostics_of(failure: NativeFailure) -> list[Diagnostic]:
+    """Return the messages in the log, with at least one error. libNVVM's verifier marks none of its lines as errors."""
+    found = diagnostics.parse_log(failure.log)
+    if all(diagnostic.severity != "error" for diagnostic in found):
+        unmarked = (line for line in failure.log.splitlines() if line[:1].strip() and not diagnostics.parse_log(line))
+        found.append(Diagnostic(None, None, "error", next(unmarked, failure.name)))
+    return found
 
 
 def _message(failure: NativeFailure, job: Job, compiler: FailedCompiler) -> str:
@@ -93,7 +102,10 @@ def _advice(failure: NativeFailure, job: Job, compiler: FailedCompiler) -> str:
     if flag := _refused_flag(failure, job):
         return diagnostics.option_refused(library, compiler.describe(), compiler.release(), job.settings, flag)
     if "VERSION_MISMATCH" in failure.name:
-        return "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0, or use a matching toolkit."
+        return (
+            "The IR's !nvvmir.version does not suit this libNVVM. Emit version 2.0 as !{i32 2, i32 0}, or with debug "
+            "metadata as !{i32 2, i32 0, i32 3, i32 1}. Or use a matching toolkit."
+        )
     if library == "nvvm":
         return _advice_on_newer_llvm(failure, job)
     if failure.about_source.remedy:
@@ -196,7 +208,7 @@ class SourceLines:
             found: quote.encode(errors="replace")
             for line, quote in itertools.pairwise(self._log.splitlines())
             if quote.startswith("  ")
-            for found in diagnostics.parse_log(line, self._job.name)
+            for found in diagnostics.parse_log(line)
         }
 
     def code_at(self, found: Diagnostic) -> list[bytes]:

@@ -43,6 +43,9 @@ class CuLink(Backend):
     def identity(self) -> Identity:
         return Identity((driver.library_file().build, str(driver.version())), None)
 
+    def library_path(self) -> str | None:
+        return driver.library_file().path
+
     def check(self, job: Job) -> None:
         self.check_options(job.settings)
 

@@ -5,8 +5,10 @@ NVRTC, libNVVM and ptxas report problems only as text, each in its own form. `pa
 instruction, an option or an architecture that it does not support.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cudalink.arch import KNOWN_ARCH_NUMBERS, Arch, Release, dotted
 from cudalink.errors import Diagnostic
@@ -19,26 +21,91 @@ _SEVERITY = r"(?:catastrophic |internal )?(?P<severity>error|fatal|warning|remar
 #   ptxas application ptx input, line 3; error   : ...
 #   k.ll (3, 10): ...
 #   nvrtc: error: ...
+#   k.ll: error: ...
 _FORMS = (
     r"(?P<file>\S.*?)\((?P<line>\d++)(?:, ?\d++)?\): " + _SEVERITY,
     r"ptxas (?:application ptx input|(?P<file>.*?)), line (?P<line>\d++); " + _SEVERITY,
-    r"(?P<file>\S.*?) \((?P<line>\d++), \d++\): ",
+    r"(?P<file>\S.*?) \((?P<line>\d++), (?P<offset>\d++)\): ",
     r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
+    r"(?P<file>(?!ERROR )\S.*?): (?P<severity>error|warning): ",
 )
+# NVRTC quotes a line of the source with this indentation, and puts a caret on the next line.
+_QUOTE_INDENT = 2
+_CARET = r"[ \t]++\^"
+# The chain of instantiations follows "detected during", on the same line or with one line for each step.
+_START_OF_CHAIN = r" {10}detected during(?::$| )"
+_STEP_OF_CHAIN = r"(?P<message>.*?)(?: at line (?P<line>\d++)(?: of (?P<file>.+))?)?"
+# NVRTC 12.0 gives the place of a step on a line of its own.
+_PLACE_OF_STEP = r"(?P<file>.*)\((?P<line>\d++)\): here"
 _HINT = "Remark: The warnings can be suppressed"
 _LINES_SHOWN_WHOLE = 40
 _ERRORS_SHOWN = 3
 
 
-def parse_log(log: str, main: str | None) -> list[Diagnostic]:
-    """Return the messages in a log. `main` is the file to blame for a message with a line number but no file name."""
-    lines = [line for line in log.splitlines() if not line.startswith(_HINT)]
-    return [diagnostic for line in lines if (diagnostic := _parse_line(line, main))]
+def parse_log(log: str, ptx_name: str | None = None) -> list[Diagnostic]:
+    """Return the messages in a log.
+
+    The assembler gives line numbers in a PTX text that it does not name. `ptx_name` is the name of that text if the
+    user wrote it. Otherwise a compiler generated the PTX, and those line numbers are dropped.
+    """
+    messages: list[tuple[Diagnostic, list[str]]] = []
+    for line in log.splitlines():
+        if line.startswith(_HINT):
+            continue
+        if diagnostic := _parse_line(line, ptx_name):
+            messages.append((diagnostic, []))
+        elif messages:
+            messages[-1][1].append(line)
+
+    found: list[Diagnostic] = []
+    subject = 0
+    for diagnostic, details in messages:
+        if diagnostic.severity != "note":
+            subject = len(found)
+        if column := _column_of_caret(details):
+            diagnostic = replace(diagnostic, column=column)
+        found.append(diagnostic)
+        # NVRTC prints a message's chain after the message's notes, if it has any.
+        if chain := _instantiations(details, found[subject].file):
+            found[subject] = replace(found[subject], notes=chain)
+    return found
+
+
+def _column_of_caret(details: Sequence[str]) -> int | None:
+    """Return the column of the caret below a message, in characters. NVRTC places the caret by counting bytes."""
+    for quote, caret in itertools.pairwise(details):
+        if re.fullmatch(_CARET, caret):
+            before = quote.encode(errors="replace")[_QUOTE_INDENT : len(caret) - 1]
+            return len(before.decode(errors="ignore")) + 1
+    return None
+
+
+def _instantiations(details: Sequence[str], file: str | None) -> tuple[Diagnostic, ...]:
+    """Return the chain of instantiations in the lines below a message. A step in the message's `file` names no file."""
+    steps: list[Diagnostic] = []
+    has_started = False
+    for line in details:
+        if start := re.match(_START_OF_CHAIN, line):
+            has_started = True
+            line = line[start.end() :]
+        elif not has_started:
+            continue
+        elif steps and (place := re.fullmatch(_PLACE_OF_STEP, line)):
+            steps[-1] = replace(steps[-1], file=place["file"] or file, line=int(place["line"]))
+            continue
+        elif not line.startswith(" "):
+            break
+        step = re.fullmatch(_STEP_OF_CHAIN, line.strip())
+        if step and step["line"]:
+            steps.append(Diagnostic(step["file"] or file, int(step["line"]), "note", step["message"]))
+        elif line.strip():
+            steps.append(Diagnostic(None, None, "note", line.strip()))
+    return tuple(steps)
 
 
 def errors_in(log: str) -> list[Diagnostic]:
     """Return the messages in a log that are errors."""
-    return [found for found in parse_log(log, None) if found.severity == "error"]
+    return [found for found in parse_log(log) if found.severity == "error"]
 
 
 def without_hint(log: str) -> str:
@@ -49,9 +116,9 @@ def without_hint(log: str) -> str:
     return re.sub(rf"(?m)^{_HINT}.*\n*", "", log)
 
 
-def file_with_error_directive(log: str, main: str | None) -> str | None:
+def file_with_error_directive(log: str) -> str | None:
     """Return the file whose #error stopped the compile, or None if no #error did."""
-    return next((found.file for found in parse_log(log, main) if found.message.startswith("#error directive")), None)
+    return next((found.file for found in parse_log(log) if found.message.startswith("#error directive")), None)
 
 
 def shorten(log: str) -> str:
@@ -70,7 +137,7 @@ def shorten(log: str) -> str:
     return "".join(errors[:_ERRORS_SHOWN]).rstrip() + f"\n({rest} in the exception's log.)"
 
 
-def _parse_line(text: str, main: str | None) -> Diagnostic | None:
+def _parse_line(text: str, ptx_name: str | None) -> Diagnostic | None:
     """Return the message that starts on this line of a log, or None if no message starts there."""
     for form in _FORMS:
         match = re.match(form, text, re.IGNORECASE)
@@ -80,8 +147,13 @@ def _parse_line(text: str, main: str | None) -> Diagnostic | None:
         severity = parts.get("severity", "error").lower().replace("fatal", "error")
         message = text[match.end() :]
         if "line" not in parts:
+            return Diagnostic(parts.get("file"), None, severity, message)
+        file = parts["file"] or ptx_name
+        if file is None:
             return Diagnostic(None, None, severity, message)
-        return Diagnostic(parts["file"] or main, int(parts["line"]), severity, message)
+        # libNVVM counts its columns from 0.
+        column = int(parts["offset"]) + 1 if "offset" in parts else None
+        return Diagnostic(file, int(parts["line"]), severity, message, column)
     return None
 
 

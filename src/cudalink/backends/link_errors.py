@@ -15,13 +15,14 @@ from cudalink.errors import LinkError, LinkTimeout, NotRelocatable
 from cudalink.formats import BITCODE_ADVICE, NOUNS, blaming, is_bitcode
 from cudalink.formats.image import is_supplied_by_driver
 from cudalink.formats.names import plain_name, quoted
-from cudalink.formats.source import LinkPart, Source, labels_of, parts_of
+from cudalink.formats.source import LinkPart, Source, labels_of, name_of_handwritten_ptx, parts_of
 from cudalink.toolchain import probe
 
 # The first nvJitLink that can link to LTO-IR. 13.3 has the functions for that, but they fail in its first build.
 LTOIR_OUTPUT_WORKS = (13, 4)
 _UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
 _DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
+_MISMATCHED = r"(?:Prototype|Size) doesn't match for '([^'\n]+)'"
 _NOT_RELOCATABLE = "is not relocatable, so the linker left it out"
 _DEVICE_RUNTIME_PREFIXES = ("cuda", "__cuda")
 _NAMES_SHOWN = 10
@@ -39,16 +40,25 @@ def explain_link_failure(failure: NativeFailure, job: Job, release: Release, in_
         advice = next(
             filter(None, _possible_causes(failure, job, suspects, release, in_use)), f"Linking {labels} failed."
         )
+        symbols = _symbols_at_fault(failure, job)
     linker = job.backend.kind if in_use in advice else in_use
     if isinstance(failure, WorkerLost):
         outcome = f"The worker that ran {linker} crashed or was lost: {failure.name}."
     else:
         outcome = f"{failure.name} ({failure.status}) from {linker}{':' if failure.log else '.'}"
-    error = _error_class(failure, advice)(f"{advice}\n{outcome}\n{failure.log}".rstrip(), failure.log)
-    only_input = suspects[0].name if len(suspects) == 1 else None
-    error.diagnostics = diagnostics.parse_log(failure.log, only_input)
+    message = f"{advice}\n{outcome}\n{failure.log}".rstrip()
+    error = _error_class(failure, advice)(message, failure.log, symbols=symbols)
+    error.diagnostics = diagnostics.parse_log(failure.log, name_of_handwritten_ptx(suspects))
     vars(error)["status"] = failure.status
     return error
+
+
+def _symbols_at_fault(failure: NativeFailure, job: Job) -> list[str]:
+    """Return the symbols that the log complains about, or else the undefined symbols that the inputs show."""
+    named = [name for pattern in (_UNDEFINED, _DEFINED_TWICE, _MISMATCHED) for name in re.findall(pattern, failure.log)]
+    if not named and _may_hide_undefined_symbols(failure):
+        named = _undefined_among_inputs(job) or []
+    return list(dict.fromkeys(named))
 
 
 def _error_class(failure: NativeFailure, advice: str) -> type[LinkError]:
@@ -96,8 +106,13 @@ def _possible_causes(
         image = part.unit.pick(job.arch, lto=job.lto)
         if image is not None and image.is_irregular():
             yield _explain_unreadable(part.source)
-    if failure.culprit is None and "INTERNAL" in failure.name:
-        yield _undefined_among_inputs(job)
+    if _may_hide_undefined_symbols(failure):
+        undefined = _undefined_among_inputs(job)
+        if undefined is None:
+            labels = labels_of(job.sources)
+            yield f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
+        else:
+            yield _explain_undefined_symbols(job, undefined)
 
 
 def _explain_too_new(part: LinkPart, job: Job, release: Release, in_use: str) -> str | None:
@@ -128,11 +143,13 @@ def _explain_unreadable(source: Source) -> str:
 # Undefined symbols: which input uses each, and where its definition may have gone.
 
 
-def _undefined_among_inputs(job: Job) -> str | None:
-    """Work out from the inputs which symbols are undefined, and explain those. Return None if there are none.
+def _may_hide_undefined_symbols(failure: NativeFailure) -> bool:
+    """Detect the failure that nvJitLink up to 12.8 gives for undefined symbols, which it names only on stderr."""
+    return failure.culprit is None and "INTERNAL" in failure.name
 
-    Up to 12.8, nvJitLink prints the names only to stderr, and leaves them out of its log.
-    """
+
+def _undefined_among_inputs(job: Job) -> list[str] | None:
+    """Work out from the inputs which symbols are undefined. Return None if the symbols of an input cannot be read."""
     wanted: set[str] = set()
     defined: set[str] = set()
     for part in parts_of(job.sources):
@@ -140,11 +157,10 @@ def _undefined_among_inputs(job: Job) -> str | None:
             continue
         symbols = part.symbols(job.arch)
         if symbols is None:
-            labels = labels_of(job.sources)
-            return f"Linking {labels} failed, most likely on an undefined symbol, which this nvJitLink names on stderr."
+            return None
         wanted |= symbols.undefined
         defined |= symbols.defined
-    return _explain_undefined_symbols(job, sorted(name for name in wanted - defined if not is_supplied_by_driver(name)))
+    return sorted(name for name in wanted - defined if not is_supplied_by_driver(name))
 
 
 def _explain_undefined_symbols(job: Job, names: list[str]) -> str | None:

@@ -178,8 +178,9 @@ def _link_once(job: Job, release: Release) -> Result:
     """Link the job's inputs on this thread. Raise `NativeFailure` if nvJitLink fails."""
     if job.lto:
         _this_thread.has_run_lto = True
-    with contextlib.closing(_NativeLink(release, _arguments_for(job, release), job.sources)) as link:
-        return link.complete(job.target)
+    arguments = _arguments_for(job, release)
+    with contextlib.closing(_NativeLink(release, arguments, job.sources)) as link:
+        return link.complete(job.target)._replace(flags=tuple(arguments))
 
 
 def _arguments_for(job: Job, release: Release) -> list[str]:

@@ -133,5 +133,5 @@ def _run_tileiras(job: Job, command: list[str], environment: dict[str, str], til
         f"{wheels.install_extra_command('tile')}",
         log,
     )
-    error.diagnostics = diagnostics.parse_log(log, job.name)
+    error.diagnostics = diagnostics.parse_log(log)
     raise error

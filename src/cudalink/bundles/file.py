@@ -1,4 +1,4 @@
-"""The format of a bundle's file: how to read it, and how to make its parts. docs/bundles.md has the exact layout.
+"""The format of a bundle's file: how to read it, and how to make its parts. docs/developers/formats.md has its layout.
 
 A file is a header, then an *index* of rows, then the compressed *values* that the rows point to. The rows are sorted
 and have a fixed size, so opening a bundle parses nothing, and a key is found by binary search.

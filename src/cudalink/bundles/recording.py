@@ -130,7 +130,7 @@ def record(
         roots = Roots(job)
         users_headers = roots.shorten(manifest, users_only=True)
         among_toolkit = search.users_headers_among_toolkit(job, manifest)
-        stored = stored._replace(log=roots.shorten_log(result.log))
+        stored = roots.shorten_result(stored)
 
     major = release_needed(result, asked.target)[0].to_bytes(_FIELD_SIZE)
     variant = hashlib.sha256(major + users_headers.pack()).digest()[:_FIELD_SIZE]

@@ -189,7 +189,7 @@ class Search:
             changed = changed or _changed_header_among_toolkit(job, Manifest.unpack(recorded.value.among_toolkit))
             if changed:
                 return f"the header '{changed}' has changed, or was added or removed"
-            result = result._replace(log=roots.expand_log(result.log), manifest=manifest)
+            result = roots.expand_result(result)._replace(manifest=manifest)
         if bundles.active_spools() and not bundle_file.can_be_recorded_again(recorded, job, result.manifest):
             return _OUTDATED
         needs = recorded.needs()

@@ -18,12 +18,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Protocol, Self, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeGuard, TypeVar
 
 from cudalink import object_code
 from cudalink.errors import InputError, InputTypeError, warn
 from cudalink.files import LONGEST_WAIT
 from cudalink.options.table import is_cuda_core
+
+if TYPE_CHECKING:
+    from cudalink.report import ReportedOrigin
 
 Value = bytes | bytearray | memoryview | object_code.ObjectCode
 BuildLock = contextlib.AbstractContextManager[object]
@@ -120,6 +123,8 @@ class ProgramCacheResource(abc.ABC):
     # The rest is what builds need besides the mapping. These members are for all of `cudalink.cache`, and not for
     # users. Their names are long so that they do not collide with the attributes of a user's subclass.
 
+    _origin_in_reports: ReportedOrigin = "store"
+    """The `BuildReport.origin` of a result that this store has served."""
     _is_disk_cache = False
     """Whether the entries are files. A disk cache also turns on precompiled headers."""
     _refuses_build_writes = False

@@ -2,7 +2,7 @@
 
 A read opens one file and takes no lock. A write renames a finished file into place, so that a reader never sees half
 of it, and goes through the index in disk_index.py, which enforces the size cap. Each file has a checksum, so damage
-reads as a miss. `Layout` says where the files are, and docs/cache.md describes their format.
+reads as a miss. `Layout` says where the files are, and docs/developers/formats.md has their format.
 
 Whoever can write to a cache chooses the code that its users run. So a directory that is open to every user of the
 machine is refused, unless the user has called it `shared`.
@@ -72,6 +72,7 @@ class FileStreamProgramCache(ProgramCacheResource):
     # A pickle names the class by its public home, so that this file is free to move.
     __module__ = "cudalink.utils"
 
+    _origin_in_reports = "disk"
     _is_disk_cache = True
     _bounds_its_own_waits = True
 

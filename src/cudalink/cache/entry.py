@@ -2,7 +2,7 @@
 
 An entry is a short frame and then a body. The frame has a version, and a checksum that also covers the key. So damage,
 an entry under the wrong key and an entry of a later release all read as a miss, in any store. Bundles hold their
-results in the same format. docs/cache.md gives the layout byte by byte.
+results in the same format. docs/developers/formats.md gives the layout byte by byte.
 """
 
 import functools
@@ -16,17 +16,17 @@ from cudalink.backends.base import Job, Result
 from cudalink.cpp.manifest import Manifest
 from cudalink.formats.text import pack_list, unpack_list
 
-# The version that is written. All versions have the same layout, and differ in what their writer got right.
-# older_releases.py lists the differences.
-VERSION = 6
+# The version that is written. All versions have the same frame. older_releases.py lists how they differ.
+VERSION = 7
 # An entry before this version is served only if `older_releases.can_trust` agrees.
 TRUSTED_SINCE = 4
 # An entry before this version is built again if `older_releases.is_superseded` says so.
 _UP_TO_DATE_SINCE = 6
-_READABLE_VERSIONS = (1, 2, 3, 4, 5, 6)
+_READABLE_VERSIONS = (1, 2, 3, 4, 5, 6, 7)
 _MAGIC = b"CLKE"
-# The kind "S" is a result whose details end in a list of the kernels that use dynamic shared memory.
-_RESULT, _RESULT_WITH_DYNAMIC_SHARED, _MANIFESTS = b"R", b"S", b"M"
+_RESULT, _MANIFESTS = b"T", b"M"
+# Before version 7, a result was of the kind "R", or "S" if it listed the kernels that use dynamic shared memory.
+_OLD_RESULT_WITH_DYNAMIC_SHARED = b"S"
 # The frame: the magic bytes, the version, the kind, a zero, and the checksum.
 _FRAME = struct.Struct("<4sHcxI")
 # The start of a result's body: NVRTC's major and minor version, and the size of the code.
@@ -69,15 +69,9 @@ def encode_result(key: bytes, result: Result) -> bytes:
     """Return the entry that holds a result under `key`. The result's manifest is not part of it."""
     major, minor = result.release or (0, 0)
     body = _RESULT_HEAD.pack(major, minor, len(result.code)) + result.code
-    kernels = b"" if result.kernels is None else _pack_names(result.kernels)
-    details = [result.log.encode(), result.error_log.encode(), kernels, *result.lowered]
-    kind = _RESULT
-    if result.dynamic_shared is not None:
-        kind = _RESULT_WITH_DYNAMIC_SHARED
-        details.append(_pack_names(result.dynamic_shared))
-    if any(details):
-        body += pack_list(details)
-    return _frame(key, VERSION, kind, body) + body
+    lists = (result.kernels, result.dynamic_shared, result.flags, result.fallbacks)
+    body += pack_list([result.log.encode(), result.error_log.encode(), *map(_pack_texts, lists), *result.lowered])
+    return _frame(key, VERSION, _RESULT, body) + body
 
 
 def is_outdated(version: int, job: Job, result: Result, manifest: Manifest | None) -> bool:
@@ -117,10 +111,23 @@ def _decode_result(kind: bytes, body: bytes) -> Result:
     code = body[_RESULT_HEAD.size : end]
     if end == len(body):
         return Result(code, release=release)
-    log, error_log, packed_kernels, *lowered = unpack_list(body[end:])
-    kernels = _unpack_names(packed_kernels) if packed_kernels else None
-    users = _unpack_names(lowered.pop()) if kind == _RESULT_WITH_DYNAMIC_SHARED else None
-    return Result(code, log.decode(), error_log.decode(), tuple(lowered), kernels, release, dynamic_shared=users)
+    log, error_log, kernels, *lowered = unpack_list(body[end:])
+    dynamic_shared = flags = fallbacks = b""
+    if kind == _RESULT:
+        dynamic_shared, flags, fallbacks, *lowered = lowered
+    elif kind == _OLD_RESULT_WITH_DYNAMIC_SHARED:
+        dynamic_shared = lowered.pop()
+    return Result(
+        code,
+        log.decode(),
+        error_log.decode(),
+        tuple(lowered),
+        _unpack_texts(kernels),
+        release,
+        dynamic_shared=_unpack_texts(dynamic_shared),
+        flags=_unpack_texts(flags) or (),
+        fallbacks=_unpack_texts(fallbacks) or (),
+    )
 
 
 def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
@@ -129,9 +136,14 @@ def _frame(key: bytes, version: int, kind: bytes, body: bytes) -> bytes:
     return _FRAME.pack(_MAGIC, version, kind, checksum)
 
 
-def _pack_names(names: Sequence[str]) -> bytes:
-    return pack_list([name.encode() for name in names])
+def _pack_texts(texts: Sequence[str] | None) -> bytes:
+    """Pack a list of names or flags. None is stored as no bytes, which differs from an empty list."""
+    if texts is None:
+        return b""
+    return pack_list([text.encode("utf-8", "surrogatepass") for text in texts])
 
 
-def _unpack_names(packed: bytes) -> tuple[str, ...]:
-    return tuple(name.decode() for name in unpack_list(packed))
+def _unpack_texts(packed: bytes) -> tuple[str, ...] | None:
+    if not packed:
+        return None
+    return tuple([text.decode("utf-8", "surrogatepass") for text in unpack_list(packed)])

@@ -21,7 +21,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from cudalink.backends.base import Job
+from cudalink.backends.base import Job, Result
 from cudalink.cpp.manifest import Manifest, ManifestChecker
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
@@ -289,16 +289,29 @@ class Roots:
             return [folder + short.split("\0")[2] for folder in toolkit_dirs]
         return [_expand(short, self._folder_of)]
 
-    def shorten_log(self, log: str) -> str:
-        """Return a compiler's log with each root replaced by its role, for storing."""
-        for role, folder in self._deepest_first(with_fallbacks=False):
-            if folder:
-                log = re.sub(rf"(?<![\w./\0-]){re.escape(folder)}(?=[/\\])", f"\0{role}\0", log)
-        return log
+    def shorten_result(self, result: Result) -> Result:
+        """Return a result for storing, in whose log and flags each root is replaced by its role.
 
-    def expand_log(self, log: str) -> str:
-        """Return a stored log with each role replaced by the folder that has it now."""
-        return re.sub(_ROLE_PATTERN, lambda role: self._known.get(role[1], f"<{role[1]}>"), log)
+        Shorten the result's manifest first, because that finds the folders which a fallback has added.
+        """
+        log, flags = result.log, result.flags
+        for role, folder in self._deepest_first(with_fallbacks=False):
+            if folder and log:
+                log = re.sub(rf"(?<![\w./\0-]){re.escape(folder)}(?=[/\\])", f"\0{role}\0", log)
+            if os.path.isabs(folder):
+                pattern = rf"(?:^|(?<==)|(?<=-I)){re.escape(folder)}(?=[/\\]|$)"
+                flags = tuple(re.sub(pattern, f"\0{role}\0", flag) if folder in flag else flag for flag in flags)
+        return result._replace(log=log, flags=flags)
+
+    def expand_result(self, result: Result) -> Result:
+        """Return a stored result, with each role in its log and flags replaced by the folder that has the role now."""
+
+        def expand(text: str) -> str:
+            if "\0" not in text:
+                return text
+            return re.sub(_ROLE_PATTERN, lambda role: self._known.get(role[1], f"<{role[1]}>"), text)
+
+        return result._replace(log=expand(result.log), flags=tuple(map(expand, result.flags)))
 
     def _folder_of(self, role: str) -> str:
         """Return the folder that has a role now. If no folder has it, return a path at which nothing can exist."""

@@ -9,10 +9,13 @@ A lookup serves the result of the first manifest that matches the disk. The list
 switching a header back to its earlier text finds the earlier result.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import hashlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cudalink.backends.base import Result
 from cudalink.cache import base, entry
@@ -20,6 +23,9 @@ from cudalink.cache.base import BuildKey, ProgramCacheResource, guarded, write_g
 from cudalink.cache.key import Roots, circumstances_of, exact_key_of, key_of, literal_key_of
 from cudalink.cpp.manifest import Manifest
 from cudalink.plans import Plan
+
+if TYPE_CHECKING:
+    from cudalink.report import ReportedOrigin
 
 _MANIFESTS_KEPT = 32
 
@@ -32,11 +38,13 @@ class Lookup:
         stores: The stores, in the order in which they are asked.
         circumstances: The library builds and the working directory that went into the key.
         key: The plan's cache key.
+        found_in: After a hit, the kind of store that had the result, such as "disk".
         changed_header: After `find`, a header that kept an entry from being served, if there was such a header.
         found_outdated: After `find`, whether it passed over an entry that an earlier version of cudalink may
             have got wrong.
     """
 
+    found_in: ReportedOrigin = "store"
     changed_header: str | None = None
     found_outdated = False
 
@@ -59,6 +67,7 @@ class Lookup:
                 result = self._find_under(store, literal_key_of(self.plan))
             if result is not None:
                 store._count_lookup(True)
+                self.found_in = store._origin_in_reports
                 for earlier in missed:
                     earlier._count_lookup(False)
                     self.write(earlier, result)
@@ -81,14 +90,13 @@ class Lookup:
 
     def write(self, store: ProgramCacheResource, result: Result) -> bool:
         """Write the plan's result to a store, and return whether that succeeded."""
-        if result.log:
-            result = result._replace(log=self._roots.shorten_log(result.log))
         manifest = result.manifest
         if manifest is None or not (manifest.files or manifest.searched):
-            return write_guarded(store, self.key, entry.encode_result(self.key, result))
+            return write_guarded(store, self.key, entry.encode_result(self.key, self._roots.shorten_result(result)))
         # Shortening a manifest reads the user's headers, which may be gone by now.
         with contextlib.suppress(OSError):
             packed = self._roots.shorten(manifest).pack()
+            result = self._roots.shorten_result(result)
             count = _write_with_manifest(store, self.key, packed, result)
             # Programs that differ only in their folders share a key, and may push each other's manifests out of its
             # list. So once the list overflows, each program also gets a list under a key that has its folders in it.
@@ -134,8 +142,9 @@ class Lookup:
         result = found.result
         if result is None:
             return None
-        if "\0" in result.log:
-            result = result._replace(log=self._roots.expand_log(result.log))
+        # A NUL marks a folder that was stored as its role.
+        if "\0" in result.log or "\0" in "".join(result.flags):
+            result = self._roots.expand_result(result)
         job = self.plan.job
         if entry.is_outdated(found.version, job, result, manifest):
             self.found_outdated = True

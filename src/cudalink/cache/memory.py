@@ -32,6 +32,8 @@ class InMemoryProgramCache(ProgramCacheResource):
     # A pickle names the class by its public home, so that this file is free to move.
     __module__ = "cudalink.utils"
 
+    _origin_in_reports = "memory"
+
     def __init__(self, *, max_size_bytes: int | None = None) -> None:
         self._cap = check_cap(max_size_bytes)
         self._entries: OrderedDict[bytes, bytes] = OrderedDict()

@@ -9,6 +9,7 @@ earlier release stored still right? The second goes by the version of the entry:
 - 4: a result that came through a PCH equals that of a plain compile. Written by 0.3.0.
 - 5: skipping host code gives nvcc's result or an error.
 - 6: a cubin comes with the list of its kernels that use dynamic shared memory, if it does not show them itself.
+- 7: a result has the flags and the fallbacks of its build.
 
 The keys of 0.1.0 are `key.literal_key_of`, which today's keys are also made from.
 """

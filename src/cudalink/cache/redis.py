@@ -56,6 +56,8 @@ class RedisProgramCache(ProgramCacheResource):
     # A pickle names the class by its public home, so that this file is free to move.
     __module__ = "cudalink.utils"
 
+    _origin_in_reports = "redis"
+
     # The redis-py client, once the store has connected. No pickle holds it.
     _client: Any = None
 

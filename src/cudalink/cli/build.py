@@ -22,7 +22,6 @@ from cudalink.arch import Arch
 from cudalink.backends.base import Result
 from cudalink.backends.nvfatbin import Packing
 from cudalink.batch import Limits, Order, build_all
-from cudalink.cli.command import Command, UsageError, WantedImage, wanted_images
 from cudalink.cli.headers import (
     ReachedFiles,
     dependency_file,
@@ -33,6 +32,7 @@ from cudalink.cli.headers import (
 from cudalink.cli.outputs import Outputs, outputs_of, refuse_to_overwrite, timing_reports_of, write_output
 from cudalink.errors import BatchError, ToolchainError, warn
 from cudalink.fatbin import pack
+from cudalink.flags.command import Command, UsageError, WantedImage, wanted_images
 from cudalink.formats.image import images_of
 from cudalink.formats.source import Source
 from cudalink.formats.text import encode
@@ -48,7 +48,7 @@ from cudalink.toolchain import driver
 _FAST_MATH = rows_of(ProgramOptions)["use_fast_math"].implies
 # These tuples say which of the command's options go to libNVVM, to every link, and to a link that has LTO-IR.
 _FLOAT_FIELDS = tuple(_FAST_MATH)
-_NVVM_FIELDS = ("debug", "warnings_as_errors", *_FLOAT_FIELDS)
+_NVVM_FIELDS = ("debug", "warnings_as_errors", "use_fast_math", *_FLOAT_FIELDS)
 _LINK_FIELDS = ("debug", "lineinfo", "max_register_count", "ptxas_options")
 _LTO_FIELDS = (*_FLOAT_FIELDS, "ofast_compile", "split_compile", "split_compile_extended")
 # The link of LTO-IR has to repeat these options of the compile, which a .ltoir file cannot record.
@@ -249,12 +249,8 @@ def _order_for(command: Command, source: Source, goal: _ImageGoal, log_filter: C
         fields = command.options_among(_NVVM_FIELDS)
         fields["use_libdevice"] = b"__nv_" in source.data
     else:
-        fields = {"skip_host_code": True} | command.options_among(rows_of(ProgramOptions))
-        fields["include_path"] = [*command.include_path, *command.system_include]
-        if command.jump_table_density is not None:
-            density = f"--jump-table-density={command.jump_table_density}"
-            fields["extra_flags"] = [*fields.get("extra_flags", ()), density]
-        if command.rdc or not goal.direct:
+        fields = {"skip_host_code": True} | command.fields_for_cpp()
+        if not goal.direct:
             fields["relocatable_device_code"] = True
         # Given to NVRTC's own assembler, this keeps the code a whole program. A link would make it relocatable first.
         if goal.assembles_for_newer_arch:

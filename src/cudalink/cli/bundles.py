@@ -22,10 +22,10 @@ from cudalink.bundles import recording
 from cudalink.bundles.coverage import BuildSummary, Coverage
 from cudalink.bundles.file import RecordedBuild
 from cudalink.bundles.writing import BundleWriter, rows_in
-from cudalink.cli.command import UsageError, archs_named, require_file
 from cudalink.cli.outputs import STANDARD_OUTPUT
 from cudalink.errors import CUDAError, InputError, warn
 from cudalink.files import read_or_empty
+from cudalink.flags.command import UsageError, archs_named, require_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

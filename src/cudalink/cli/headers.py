@@ -16,11 +16,11 @@ from typing import NamedTuple
 from cudalink import files
 from cudalink.backends import diagnostics
 from cudalink.backends.base import Result
-from cudalink.cli.command import Command
 from cudalink.cli.outputs import Outputs
 from cudalink.cpp import lexer
 from cudalink.cpp.manifest import HEADERS_NOT_LISTED
 from cudalink.errors import InputError
+from cudalink.flags.command import Command
 from cudalink.formats.text import to_utf8
 from cudalink.nvcc import STANDARD_FOLDER, UNLIKE_NVCC
 from cudalink.toolchain import libraries, toolkit, wheels
@@ -96,7 +96,7 @@ def without_system_warnings(log: str, command: Command, non_system: ReachedFiles
     kept = []
     is_dropped = False
     for line in log.splitlines(keepends=True):
-        found = next(iter(diagnostics.parse_log(line, None)), None)
+        found = next(iter(diagnostics.parse_log(line)), None)
         if found and found.severity != "note":
             is_quiet = found.file is not None and _is_system_header(found.file, command, non_system)
             is_dropped = is_quiet and UNLIKE_NVCC not in line

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Sequence
 from typing import IO, NamedTuple
 
 from cudalink import formats
-from cudalink.cli.command import Command, UsageError, require_file
 from cudalink.files import replacing
+from cudalink.flags.command import Command, UsageError, require_file
 from cudalink.pipeline.caches import bundle_paths_of_environment
 
 STANDARD_OUTPUT = "-"

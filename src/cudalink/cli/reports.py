@@ -1,4 +1,4 @@
-"""The commands ``inspect``, which describes a file of device code, and ``cache``, which shows or clears the cache."""
+"""The commands that print reports: ``doctor`` on the machine, ``inspect`` on a file, and ``cache`` on the cache."""
 
 import argparse
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 
 from cudalink.arch import dotted
 from cudalink.cache import disk
-from cudalink.cli.command import UsageError, require_file
+from cudalink.flags.command import UsageError, require_file
 from cudalink.formats.resources import KernelResources
 from cudalink.object_code import ObjectCode, read_sources
 from cudalink.pch.store import PchStore, default_folder
@@ -39,6 +39,14 @@ def _print_names(title: str, names: tuple[str, ...] | None, resources: dict[str,
             print(f"  {name}  {_as_text(used.registers)} registers, {memory}")
         else:
             print(f"  {name}")
+
+
+def run_doctor(arguments: argparse.Namespace) -> None:
+    """Print what is installed and what is wrong, as text or as JSON."""
+    from cudalink.doctor.examination import examine
+
+    found = examine()
+    print(json.dumps(found.as_json(), indent=2) if arguments.json else found.as_text())
 
 
 def run_inspect(arguments: argparse.Namespace) -> None:

@@ -75,7 +75,7 @@ class Manifest(NamedTuple):
         return Manifest(files, unread, why_uncacheable, self.probes | other.probes)
 
     def pack(self) -> bytes:
-        """Return the paths and their states as they are stored. docs/cache.md gives the layout."""
+        """Return the paths and their states as they are stored. docs/developers/formats.md gives the layout."""
         return pack_list([_pack_paths(self.files), _pack_paths(self.searched)])
 
     @staticmethod

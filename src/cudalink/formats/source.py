@@ -164,6 +164,16 @@ def about_wrong_gpu(source: Source, which: str, gpu: Arch) -> str:
     return f"{source.label} was built for {built_for}, which cannot run on {which}, an {gpu}."
 
 
+def name_of_handwritten_ptx(sources: Sequence[Source]) -> str | None:
+    """Return the name of a link's only input, if that is PTX which cudalink did not compile from another language.
+
+    Only then is a line number from the assembler a line of a text that the user knows by that name.
+    """
+    if len(sources) == 1 and sources[0].kind == "ptx" and not sources[0].origins:
+        return sources[0].name or None
+    return None
+
+
 def labels_of(sources: Sequence[Source]) -> str:
     """Return the names of the inputs, as a list for a message."""
     return ", ".join(source.label for source in sources)

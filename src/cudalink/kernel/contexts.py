@@ -37,10 +37,7 @@ def start_driver() -> None:
     if failure := driver.start_failure():
         raise ToolchainError(f"A launch needs a GPU. {failure}")
     if driver.version() is None:
-        raise ToolchainError(
-            "A launch needs a GPU, and no NVIDIA driver was found. "
-            "Install one, or in a container, give it the GPU (docker run --gpus all)."
-        )
+        raise ToolchainError(f"A launch needs a GPU, and {driver.NOT_FOUND}")
     driver.call("cuInit", 0)
 
 

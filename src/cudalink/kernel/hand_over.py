@@ -55,6 +55,11 @@ class HandedOver:
         self._source = source._replace(kind=kind, data=data, units=units)
         ready = _assemble_if_needed(self._source)
         self._code = to_cuda_core(ready.data, ready.kind, source.name, symbol_mapping)
+        if driver.version() is None:
+            raise ToolchainError(
+                f"Loading {source.label} needs a GPU, and {driver.NOT_FOUND} "
+                "With no GPU, the code's `info` lists its kernels."
+            )
 
     def get_kernel(self, name: str | bytes) -> Any:
         """Return the ``cuda.core.Kernel`` with this symbol, or else with this plain C++ name."""

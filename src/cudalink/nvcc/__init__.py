@@ -35,10 +35,6 @@ STANDARD_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "std"
 UNLIKE_NVCC = "remark: unlike nvcc, "
 
 
-class UnlikeNvccWarning(RuntimeWarning):
-    """A warning about lines that NVRTC compiles differently from nvcc. It lists the remarks in a compile's log."""
-
-
 def is_standard_header(path: str) -> bool:
     """Return whether this full path is that of one of cudalink's standard headers."""
     return path.startswith(STANDARD_FOLDER + os.sep)

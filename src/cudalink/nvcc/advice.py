@@ -178,7 +178,7 @@ def _guess_missing_include(log: str) -> str | None:
 def _guess_gnu_extension(job: Job, log: str) -> str | None:
     """Return what to write instead, if one of the first errors seems to be caused by a GNU extension."""
     lines = SourceLines(job, log)
-    errors = [found for found in diagnostics.parse_log(log, job.name) if found.severity == "error"]
+    errors = [found for found in diagnostics.parse_log(log) if found.severity == "error"]
     for error in errors[:_ERRORS_EXAMINED]:
         code = b"\n".join(map(lexer.blanked, lines.code_at(error)))
         for extension in _GNU_EXTENSIONS:
@@ -195,7 +195,7 @@ def _guess_lacking_macros(job: Job, log: str) -> list[str]:
 
     A source often stops itself because it does not recognise the compiler, as when __GNUC__ is not defined.
     """
-    file = diagnostics.file_with_error_directive(log, job.name)
+    file = diagnostics.file_with_error_directive(log)
     if file is None:
         return []
     read = [file, *map(standard.path_of, standard.WITH_IMPLICIT_MACROS)]

@@ -158,27 +158,36 @@ def apply_fallbacks(job: Job, log: str) -> Job | None:
         return None
     # The faults that these two fix cause many further errors, which would mislead the other fallbacks.
     for fallback in (_use_libcudacxx, _include_async_copies):
-        changed = fallback(job, log)
+        changed = _apply(fallback, job, log)
         if changed is not job:
-            return _include_declaring_headers(changed, log)
+            return _apply(_include_declaring_headers, changed, log)
     changed = job
     for fallback in (
-        _add_include_folder,
+        _add_standard_folder,
+        _add_folder_of_wheel,
         _default_to_device,
         _allow_int128,
         _include_declaring_headers,
         _replace_builtin_move,
         _omit_redeclared_names,
     ):
-        changed = fallback(changed, log)
+        changed = _apply(fallback, changed, log)
     if job.host_code_is_skipped:
         for fallback in (_include_toolkit_header, _remove_half_operators, _allow_narrowing):
-            changed = fallback(changed, log)
+            changed = _apply(fallback, changed, log)
     if changed is job:
-        changed = _define_gnu_spellings(job, log)
+        changed = _apply(_define_gnu_spellings, job, log)
     if changed is job:
         return None
     return changed
+
+
+def _apply(fallback: Callable[[Job, str], Job], job: Job, log: str) -> Job:
+    """Apply one fallback. If it changes the job, add the fallback's name to the job's `fallbacks`."""
+    changed = fallback(job, log)
+    if changed is job:
+        return job
+    return replace(changed, fallbacks=(*job.fallbacks, _NAMES_IN_REPORTS[fallback]))
 
 
 def for_whole_file(job: Job, words: Set[str]) -> Job:
@@ -263,13 +272,19 @@ def _include_async_copies(job: Job, log: str) -> Job:
     return job
 
 
-def _add_include_folder(job: Job, log: str) -> Job:
-    """Search the standard headers, or another of NVIDIA's wheels, for a header that is missing."""
+def _add_standard_folder(job: Job, log: str) -> Job:
+    """Search the standard headers, if they have a header that is missing."""
     missing = re.search(MISSING_HEADER, log)
-    if missing is None:
-        return job
-    if standard.has_header(missing[1]):
+    if missing is not None and standard.has_header(missing[1]):
         return standard.with_standard_headers(job)
+    return job
+
+
+def _add_folder_of_wheel(job: Job, log: str) -> Job:
+    """Search another of NVIDIA's wheels, such as cuRAND's, if it has a header that is missing."""
+    missing = re.search(MISSING_HEADER, log)
+    if missing is None or standard.has_header(missing[1]):
+        return job
     if folder := wheels.folder_with_header(missing[1], libraries.major_of(libraries.require("nvrtc"))):
         return standard.with_folder(job, folder)
     return job
@@ -311,7 +326,7 @@ def _include_declaring_headers(job: Job, log: str) -> Job:
 
 def _may_lack_host_macros(job: Job, log: str) -> bool:
     """Return whether the source stopped at an #error, perhaps because it cannot detect the host's byte order."""
-    file = diagnostics.file_with_error_directive(log, job.name)
+    file = diagnostics.file_with_error_directive(log)
     return file is not None and _uses_macro_of(job, standard.HOST_MACROS, read_or_empty(file))
 
 
@@ -343,7 +358,7 @@ def _byte_orders_declared(job: Job, log: str) -> list[str]:
     if STANDARD_FOLDER not in job.toolkit_dirs:
         return []
     lines = SourceLines(job, log)
-    errors = (found for found in diagnostics.parse_log(log, job.name) if re.match(_NUMBER_FOR_A_NAME, found.message))
+    errors = (found for found in diagnostics.parse_log(log) if re.match(_NUMBER_FOR_A_NAME, found.message))
     code = b" ".join(text for error in errors for text in lines.code_at(error))
     return sorted(set(re.findall(_BYTE_ORDERS, code.decode(errors="replace"))))
 
@@ -396,6 +411,24 @@ def _define_gnu_spellings(job: Job, log: str) -> Job:
     if not _uses_macro_of(job, standard.GNU_SPELLINGS, log.encode(errors="replace")):
         return job
     return standard.with_standard_headers(job, standard.GNU_SPELLINGS)
+
+
+# What `BuildReport.fallbacks` calls each fallback. docs/sources.md lists these names.
+_NAMES_IN_REPORTS: dict[Callable[[Job, str], Job], str] = {
+    _use_libcudacxx: "standard headers",
+    _include_async_copies: "standard headers",
+    _add_standard_folder: "standard headers",
+    _add_folder_of_wheel: "headers of another wheel",
+    _default_to_device: "device as default execution space",
+    _allow_int128: "int128",
+    _include_declaring_headers: "standard headers",
+    _replace_builtin_move: "standard headers",
+    _omit_redeclared_names: "standard headers",
+    _include_toolkit_header: "toolkit headers",
+    _remove_half_operators: "no half operators",
+    _allow_narrowing: "narrowing allowed",
+    _define_gnu_spellings: "GNU spellings",
+}
 
 
 # Detecting host code: `main`, kernel launches and calls of CUDA's runtime.

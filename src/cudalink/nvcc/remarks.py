@@ -146,7 +146,7 @@ def about_conditions(job: Job, paths: Iterable[str]) -> Iterator[str]:
 
 def _about_what_is_ignored(log: str, job: Job) -> Iterator[str]:
     """Yield a remark for each attribute or pragma that NVRTC has warned about and then ignored."""
-    found = diagnostics.parse_log(log, job.name)
+    found = diagnostics.parse_log(log)
     lines = SourceLines(job, log)
     for ignored in _IGNORED:
         suspects = [warning for warning in found if re.match(ignored.message, warning.message)]

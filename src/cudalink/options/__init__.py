@@ -9,5 +9,6 @@ The files, in reading order:
 - table.py: what a row can say, and the functions that check values.
 - program.py: `ProgramOptions`, the rows for NVRTC and libNVVM.
 - linker.py: `LinkerOptions`, the rows for nvJitLink and the driver's linker.
+- spelling.py: the suggestion for a misspelt option.
 - settings.py: `Settings`, the checked copy of an options object that the rest of cudalink asks.
 """

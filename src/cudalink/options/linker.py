@@ -27,6 +27,7 @@ from cudalink.options.table import (
     Texts,
     documented,
     option,
+    suggesting_names,
 )
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
@@ -37,6 +38,7 @@ _CACHES_INCREMENTAL_LTO = (13, 6)
 
 
 @documented
+@suggesting_names
 @dataclass(repr=False, eq=False)
 class LinkerOptions(OptionsBase):
     """The options of a `Linker`, which say how its inputs are linked.

@@ -6,8 +6,9 @@ The functions after the class turn a user's options into `Settings`, and check a
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 from cudalink.arch import Arch, parse_arch
 from cudalink.errors import InputError
@@ -16,6 +17,7 @@ from cudalink.options.table import (
     ARCH,
     ASSEMBLER_FLAGS,
     BOOLEAN,
+    DIALECT,
     MACROS,
     MODULES,
     NUMBER,
@@ -28,6 +30,7 @@ from cudalink.options.table import (
     Effect,
     Macro,
     MacroValue,
+    Option,
     OptionsBase,
     Spelling,
     Text,
@@ -36,6 +39,7 @@ from cudalink.options.table import (
     documented,
     option,
     read_truth,
+    suggesting_names,
 )
 from cudalink.toolchain import driver
 from cudalink.toolchain.process import user_cache_dir
@@ -55,6 +59,7 @@ def _read_bundled_headers_folder(field: str, value: object) -> str | None:
 
 
 @documented
+@suggesting_names
 @dataclass(repr=False, eq=False)
 class ProgramOptions(OptionsBase):
     """The options of a `Program`, which say how its source is compiled.
@@ -84,6 +89,7 @@ class ProgramOptions(OptionsBase):
         TEXT,
         default=DEFAULT_NAME,
         for_ptx=True,
+        for_nvvm=True,
     )
     arch: ArchLike | None = option(
         "The GPU to compile for, such as 'sm_90'. The default is CUDALINK_ARCH, or else the current device.",
@@ -94,9 +100,10 @@ class ProgramOptions(OptionsBase):
         for_ptx=True,
     )
     relocatable_device_code: bool | None = option(
-        "Make code that can be linked with more, and may call what it does not define.",
+        "Make code that can be linked with more, and may call what it does not define. NVVM IR always gives such code.",
         BOOLEAN,
         nvrtc=Spelling("--relocatable-device-code=", "-rdc"),
+        for_nvvm=True,
     )
     extensible_whole_program: bool | None = option(
         "Optimise as a whole program, but allow calls into the device runtime.",
@@ -112,11 +119,12 @@ class ProgramOptions(OptionsBase):
         for_ptx=True,
     )
     lineinfo: bool | None = option(
-        "Line numbers for profilers, with optimisation left on.",
+        "Line numbers for profilers, with optimisation left on. NVVM IR has to have them in its debug metadata.",
         SWITCH,
         Effect.RECORDS_DIRECTORY,
         nvrtc=Spelling("--generate-line-info", "-lineinfo"),
         for_ptx=True,
+        for_nvvm=True,
     )
     device_code_optimize: bool | None = option(
         "Optimise even with debug. For NVVM IR, False turns optimisation off.",
@@ -130,9 +138,10 @@ class ProgramOptions(OptionsBase):
         Effect.REPORTS,
         nvrtc=Spelling("--ptxas-options=", "-Xptxas"),
         for_ptx=True,
+        for_nvvm=True,
     )
     max_register_count: int | None = option(
-        "The most registers that a thread may use.", NUMBER, nvrtc="--maxrregcount=", for_ptx=True
+        "The most registers that a thread may use.", NUMBER, nvrtc="--maxrregcount=", for_ptx=True, for_nvvm=True
     )
     ftz: bool | None = option(
         "Flush single-precision denormals to zero. Off by default.",
@@ -163,9 +172,10 @@ class ProgramOptions(OptionsBase):
         for_ptx=True,
     )
     use_fast_math: bool | None = option(
-        "Faster and less exact: ftz, fma, approximate division, roots and transcendental functions.",
+        "Faster and less exact: ftz, fma, approximate division and roots, and in C++, transcendental functions.",
         SWITCH,
         nvrtc="--use_fast_math",
+        for_nvvm=True,
         implies={"ftz": True, "prec_div": False, "prec_sqrt": False, "fma": True},
     )
     extra_device_vectorization: bool | None = option(
@@ -183,6 +193,7 @@ class ProgramOptions(OptionsBase):
         "Optimise before making LTO-IR, and not only at the link.",
         SWITCH,
         nvrtc="--gen-opt-lto",
+        nvvm="-gen-opt-lto",
     )
     define_macro: Macro | Sequence[Macro] | Mapping[str, MacroValue | None] | None = option(
         "Macros: 'A', 'A=1', ('A', '1'), a list of those, or a dict.", MACROS, nvrtc=Spelling("--define-macro=", "-D")
@@ -211,14 +222,16 @@ class ProgramOptions(OptionsBase):
     no_source_include: bool | None = option(
         "Do not look beside the including file for a quoted include.", SWITCH, nvrtc="--no-source-include"
     )
-    std: str | None = option("The dialect, such as 'c++20'. The default is 'c++17'.", TEXT, nvrtc="--std=")
+    std: str | None = option("The dialect, such as 'c++20'. The default is 'c++17'.", DIALECT, nvrtc="--std=")
     builtin_move_forward: bool | None = option(
         "Have std::move and std::forward without an include. On by default.", BOOLEAN, nvrtc="--builtin-move-forward="
     )
     builtin_initializer_list: bool | None = option(
         "Have std::initializer_list without an include. On by default.", BOOLEAN, nvrtc="--builtin-initializer-list="
     )
-    disable_warnings: bool | None = option("Give no warnings.", SWITCH, nvrtc=Spelling("--disable-warnings", "-w"))
+    disable_warnings: bool | None = option(
+        "Give no warnings.", SWITCH, nvrtc=Spelling("--disable-warnings", "-w"), nvvm="-w"
+    )
     restrict: bool | None = option(
         "Promise that no two pointer parameters of a kernel overlap.", SWITCH, nvrtc="--restrict"
     )
@@ -269,6 +282,7 @@ class ProgramOptions(OptionsBase):
         "How many threads may optimise at once. True or 0 means one per core.",
         THREADS,
         nvrtc="--split-compile=",
+        nvvm="-split-compile=",
         for_ptx=True,
     )
     fdevice_syntax_only: bool | None = option(
@@ -283,6 +297,7 @@ class ProgramOptions(OptionsBase):
         nvrtc="--no-cache",
         since=(12, 9),
         for_ptx=True,
+        for_nvvm=True,
     )
     fdevice_time_trace: Text | None = option(
         "A file to write a trace of the compile to, for a flame graph.",
@@ -360,9 +375,11 @@ class ProgramOptions(OptionsBase):
         since=(12, 8),
     )
     extra_sources: Sequence[tuple[str, str | bytes | bytearray]] | None = option(
-        "More modules of NVVM IR to compile with the first, as (name, source) pairs.", MODULES
+        "More modules of NVVM IR to compile with the first, as (name, source) pairs.", MODULES, for_nvvm=True
     )
-    use_libdevice: bool | None = option("Link NVVM IR with libdevice, which defines the __nv_ functions.", SWITCH)
+    use_libdevice: bool | None = option(
+        "Link NVVM IR with libdevice, which defines the __nv_ functions.", SWITCH, for_nvvm=True
+    )
     numba_debug: bool | None = option(
         "Debug information in the form that numba's front end needs.",
         SWITCH,
@@ -370,7 +387,7 @@ class ProgramOptions(OptionsBase):
         nvvm=Spelling("-numba-debug", follows="debug"),
         since=(13, 2),
     )
-    extra_flags: Texts | None = option("Flags that reach the compiler as written.", TEXTS, for_ptx=True)
+    extra_flags: Texts | None = option("Flags that reach the compiler as written.", TEXTS, for_ptx=True, for_nvvm=True)
     fallbacks: bool | None = option(
         "False compiles the source only as it is: no standard headers, no other wheels, no second try.",
         SWITCH,
@@ -380,7 +397,7 @@ class ProgramOptions(OptionsBase):
         "Compile Tile C++ kernels, to a cubin.", SWITCH, nvrtc=Spelling("--enable-tile", "--tile-only"), since=(13, 3)
     )
     warnings_as_errors: bool | None = option(
-        "Fail if the compiler or the assembler gives a warning.", SWITCH, Effect.NO_FLAG, Effect.REPORTS
+        "Fail if the compiler or the assembler gives a warning.", SWITCH, Effect.NO_FLAG, Effect.REPORTS, for_nvvm=True
     )
     skip_host_code: bool | None = option(
         "Compile the kernels of a source that also has host code. The default for `Program.from_file`.",
@@ -395,6 +412,32 @@ class ProgramOptions(OptionsBase):
             self.arch = str(parse_arch(self.arch))
         if self.extra_sources is not None:
             MODULES.read("extra_sources", self.extra_sources)
+
+    @classmethod
+    def from_flags(cls, flags: Iterable[str | bytes | os.PathLike[str]], **fields: Any) -> Self:
+        """Return the options that a list of nvcc's or NVRTC's flags stands for.
+
+        The flags are read as ``cudalink compile`` reads them. So a flag that matters only to host code, such as ``-O3``
+        or ``-Xcompiler -fPIC``, is ignored, and so is a flag about the output's file or kind, such as ``-ptx``.
+        nvcc's environment variables are not read.
+
+        Args:
+            flags: The flags, as the words of a command line. A value may follow its flag after "=", after a space, or
+                as the next word.
+            **fields: Further options, such as `name`. They replace what the flags say.
+
+        Raises:
+            InputError: A flag is unknown, cannot be honoured or has a bad value, or a word is not a flag. Or the flags
+                name several architectures and `fields` has no `arch`; pass ``arch=None`` for this machine's GPU.
+
+        Example:
+            >>> options = ProgramOptions.from_flags(["-O3", "-arch=sm_90", "--use_fast_math", "-D", "N=4"], name="k.cu")
+            >>> options
+            ProgramOptions(name='k.cu', arch='sm_90', use_fast_math=True, define_macro=['N=4'])
+        """
+        from cudalink.flags.program_options import fields_of_flags
+
+        return cls(**fields_of_flags(flags, needs_arch="arch" not in fields) | fields)
 
     def as_bytes(
         self, backend: CompilerBackendType | str, target_type: ObjectCodeFormatType | str | None = None
@@ -444,12 +487,17 @@ def read_settings(options: object) -> Settings:
     return settings
 
 
+def is_for_nvvm(row: Option) -> bool:
+    """Return whether NVVM IR takes an option, because libNVVM, the link or cudalink honours it."""
+    return row.for_nvvm or CompilerBackendType.NVVM in row.spellings
+
+
 def check_for_nvvm(settings: Settings) -> None:
-    """Raise InputError if a field is set that only NVRTC has a flag for."""
+    """Raise InputError if a field is set that only NVRTC can honour."""
     refused = []
     for field, value in settings.fields.items():
-        spellings = settings.row(field).spellings
-        if value is not False and spellings and CompilerBackendType.NVVM not in spellings:
+        row = settings.row(field)
+        if value is not False and row.spellings and not is_for_nvvm(row):
             refused.append(field)
     if refused:
         raise InputError(f"These options are not supported by the NVVM backend: {', '.join(refused)}. Leave them out.")
@@ -457,4 +505,9 @@ def check_for_nvvm(settings: Settings) -> None:
 
 def nvvm_flags(settings: Settings, arch: Arch, *, lto: bool) -> list[OptionFlag]:
     """Return libNVVM's flags. libNVVM makes no machine code, so it always gets the virtual architecture."""
-    return settings.render(CompilerBackendType.NVVM, arch=arch.as_virtual(), link_time_optimization=lto)
+    implied = {}
+    if settings.is_on("use_fast_math"):
+        # libNVVM has no such flag, so it gets the flags that this stands for. As in C++, an option that is set wins.
+        implies = settings.row("use_fast_math").implies
+        implied = {field: value for field, value in implies.items() if field not in settings.values}
+    return settings.render(CompilerBackendType.NVVM, arch=arch.as_virtual(), link_time_optimization=lto, **implied)

@@ -283,6 +283,10 @@ def given_fields(options: object, options_class: type) -> dict[str, Any]:
     # A dataclass with slots keeps its fields out of vars().
     has_slots = hasattr(options, "__slots__")
     attributes = {field: getattr(options, field, None) for field in rows} if has_slots else vars(options)
+    if type(options) is options_class and len(attributes) > len(rows):
+        from cudalink.options.spelling import warn_about_misspelt_attributes
+
+        warn_about_misspelt_attributes(attributes.keys() - rows.keys(), options_class)
     return {field: given for field, given in attributes.items() if given is not None and field in rows}
 
 
@@ -359,7 +363,7 @@ def read_extra_flags(words: Sequence[str], options_class: type) -> tuple[ExtraFl
 
 def _read_extra_flag(word: str, rest: Iterator[str], options_class: type) -> ExtraFlag:
     """Read the flag that starts with `word`. Its value may follow "=" or a space, or be the next word of `rest`."""
-    fields = _fields_by_flag_name(options_class)
+    fields = fields_by_flag_name(options_class)
     name = flag_name(word)
     unknown = ExtraFlag((word,), name)
     # A flag of one letter may be joined to its value, as in -Iinclude.
@@ -397,7 +401,7 @@ def flag_name(flag: str) -> str:
 
 
 @functools.cache
-def _fields_by_flag_name(options_class: type) -> dict[str, str]:
+def fields_by_flag_name(options_class: type) -> dict[str, str]:
     """Return a dict from the name of each flag, long or short and of any library, to its field."""
     fields = {}
     for field, row in rows_of(options_class).items():

@@ -106,6 +106,7 @@ class Option(NamedTuple):
         effects: What the option does besides shaping the code.
         field_only: Whether the option's flag is refused in `extra_flags`.
         for_ptx: Whether a Program of PTX passes the option on to the linker that assembles it.
+        for_nvvm: Whether NVVM IR takes the option although libNVVM has no flag for it. cudalink or the link honours it.
         strictest: Set for a linker option that propagates from the compiles of the inputs. This function chooses the
             value when the inputs disagree.
         usual: The value that an option which propagates has when it is not set.
@@ -120,6 +121,7 @@ class Option(NamedTuple):
     effects: frozenset[Effect]
     field_only: bool
     for_ptx: bool
+    for_nvvm: bool
     strictest: Callable[[Iterable[int]], int] | None
     usual: object
     implies: Mapping[str, object]
@@ -136,6 +138,7 @@ def option(
     since: Release = (12, 0),
     field_only: bool = False,
     for_ptx: bool = False,
+    for_nvvm: bool = False,
     strictest: Callable[[Iterable[int]], int] | None = None,
     usual: object = None,
     implies: Mapping[str, object] | None = None,
@@ -158,7 +161,18 @@ def option(
         elif spelling is not None:
             spellings[backend] = spelling
     row = Option(
-        doc, kind, spellings, driver, since, frozenset(effects), field_only, for_ptx, strictest, usual, implies or {}
+        doc,
+        kind,
+        spellings,
+        driver,
+        since,
+        frozenset(effects),
+        field_only,
+        for_ptx,
+        for_nvvm,
+        strictest,
+        usual,
+        implies or {},
     )
     return dataclasses.field(default=default, metadata={"option": row})
 
@@ -187,6 +201,25 @@ def documented(options_class: _Class) -> _Class:
     indent = before.rpartition("\n")[2]
     lines = [f"{indent}    {field}: {row.doc}\n" for field, row in rows_of(options_class).items()]
     options_class.__doc__ = "".join([before, heading, *lines, after])
+    return options_class
+
+
+def suggesting_names(options_class: _Class) -> _Class:
+    """Decorate an options class, so that a keyword that is not one of its fields gets an error with a suggestion."""
+    generated = vars(options_class)["__init__"]
+
+    @functools.wraps(generated)
+    def __init__(self: object, *values: object, **fields: object) -> None:
+        try:
+            generated(self, *values, **fields)
+        except TypeError:
+            if unknown := fields.keys() - rows_of(options_class).keys():
+                from cudalink.options.spelling import explain_unknown_option
+
+                raise InputTypeError(explain_unknown_option(min(unknown), options_class)) from None
+            raise
+
+    options_class.__init__ = __init__  # type: ignore[misc]
     return options_class
 
 
@@ -257,6 +290,14 @@ def _read_threads(field: str, value: object) -> int:
     if value is True:
         return 0
     return _read_number(field, value)
+
+
+def _read_dialect(field: str, value: object) -> str:
+    """Read `std`. NVRTC would refuse 17 or "gnu++17" without saying what to write."""
+    text = read_string(field, value)
+    if not text.startswith("c++") and text[-2:].isdigit():
+        raise InputError(f"{field}={value!r} is not a dialect of C++ that NVRTC knows. Write {field}='c++{text[-2:]}'.")
+    return text
 
 
 def _read_report_file(field: str, value: object) -> str:
@@ -335,6 +376,7 @@ NUMBER = ValueKind(_read_number, _parse_number)
 THREADS = ValueKind(_read_threads, _parse_number)
 REPORT_FILE = ValueKind(_read_report_file, str)
 TEXT = ValueKind(read_string, str)
+DIALECT = ValueKind(_read_dialect, str)
 TEXTS = ValueKind(_read_texts, lambda text: (text,), repeats=True)
 ASSEMBLER_FLAGS = ValueKind(_read_assembler_flags, lambda text: (text,), repeats=True)
 MACROS = ValueKind(_read_macros, lambda text: (text,), repeats=True)

@@ -16,6 +16,7 @@ The files, in reading order:
 - `automatic`: the way in. It decides whether a compile gets a PCH, and also guards the PCH files that users name.
 - `session`: one compile through a PCH, which is found in the store or made first.
 - `opening`: where in a source the PCH ends, the text that is inserted there, and which macros may differ.
+- `source_names`: whether a PCH can serve sources with other names than the source that made it.
 - `store`: the folder of PCH files, and the record beside each.
 - `worker` and `serve`: the two sides of the *bare worker*, the process in which a PCH is made and used.
 """

@@ -23,7 +23,7 @@ from cudalink.cpp import lexer
 from cudalink.cpp.manifest import ListedHeader, Manifest
 from cudalink.files import locked, remove, report_file
 from cudalink.nvcc import fallbacks
-from cudalink.pch import LightIncludes, PchUnusable, opening
+from cudalink.pch import LightIncludes, PchUnusable, opening, source_names
 from cudalink.pch.opening import Cut, cuts_of, heavy_cut
 from cudalink.pch.store import PchRecord, PchStore
 from cudalink.pch.worker import BareWorker
@@ -264,7 +264,7 @@ class PchSession:
 
 def _fits(record: PchRecord, job: Job) -> bool:
     """Return whether a PCH serves the job's name and macros. The macros that are not hidden must be an exact match."""
-    if record.creator not in (None, job.sources[0].name):
+    if not source_names.serves(record, job.sources[0].name):
         return False
     moved = opening.moved_definitions(job, record.hidden)
     needed = [definition for definition in opening.definitions_of(job) if definition not in moved]
@@ -333,7 +333,10 @@ def _create_pch(job: Job, cut: Cut, path: str, worker: BareWorker) -> NewPch:
     if any(map(_has_macro_with_quoted_probe, texts)):
         raise PchUnusable("a macro looks for a header beside whichever file expands it")
 
-    has_users_headers = in_memory or not all(nvrtc.is_toolkit_header(file, job) for file in manifest.files)
+    users_files = [file for file in manifest.files if not nvrtc.is_toolkit_header(file, job)]
+    users_texts = [*nvrtc.texts_of(_with_main_text(job, cut.prefix)).values()]
+    users_texts += [compiled.trace.contents[file] for file in users_files]
+    has_users_headers = in_memory or users_files
     # Such a job was compiled with the empty declaration in its seam, which does not detect an open declaration.
     if has_users_headers and opening.numbers_local_types(job) and not _ends_between_declarations(job, cut, worker):
         raise PchUnusable("its includes end inside a declaration")
@@ -343,8 +346,7 @@ def _create_pch(job: Job, cut: Cut, path: str, worker: BareWorker) -> NewPch:
         process=worker.address_space_id(),
         definitions=opening.definitions_of(job),
         hidden=list(map(opening.form_of, _unused_definitions(job, compiled.references, texts, worker))),
-        # A definition in a user's header puts the name of the PCH's creator into internal symbols.
-        creator=main.name if has_users_headers else None,
+        creator=main.name if source_names.depends_on_name(path, main.name, manifest, users_texts) else None,
         manifest=manifest,
     )
     return NewPch(record, listing, creating[0])

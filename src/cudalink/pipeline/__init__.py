@@ -7,6 +7,7 @@
       -> run         the native library, here or in a worker, and the retry loop     running.py
       -> check       of the result, whether it is new or stored                      plans/
       -> recording   adds the result to the bundle that is being recorded, if any    recording.py
+      -> report      is logged, and the build is saved if CUDALINK_DUMP_DIR is set   dump.py
 
 with_toolchain.py takes a request through the steps from the plan to the check. The other files of this package are:
 
@@ -22,6 +23,10 @@ time that a process takes to reach its first hit.
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
+import sys
+import time
 from typing import TYPE_CHECKING
 
 from cudalink import object_code
@@ -35,7 +40,12 @@ from cudalink.plans.compile import CompileRequest
 from cudalink.plans.link import LinkRequest, assembly_request, implied_arch
 
 if TYPE_CHECKING:
+    from logging import Logger
+
     from cudalink.pipeline.running import Runner
+
+# This is logging.DEBUG. A cache hit does not wait for that module to be imported.
+_DEBUG_LEVEL = 10
 
 
 def build(
@@ -54,19 +64,51 @@ def build(
         options: How to run the job. They never change the result.
         runner: Where to run the job. By default it runs in this process, unless it could crash the process.
     """
+    started = time.perf_counter()
     is_recording = bool(active_spools())
     if is_recording:
         # A bundle has to know which of the user's headers a result depends on.
         options = options._replace(list_headers=True)
     context = BuildContext(toolchain, caches, options, runner)
     try:
-        built = _find_or_build(request, context)
+        try:
+            built = _find_or_build(request, context)
+        except CUDAError as error:
+            built = _link_with_other_inputs(request, context, error)
+            request = built.request
     except CUDAError as error:
-        built = _link_with_other_inputs(request, context, error)
-        request = built.request
+        dump_if_asked(request, toolchain, error)
+        raise
     if is_recording:
         built = _record(request, built, context)
+    built = built._replace(seconds=time.perf_counter() - started)
+    _log_report(built)
+    dump_if_asked(request, toolchain, built)
     return built
+
+
+def dump_if_asked(request: Request, toolchain: Toolchain, outcome: Built | CUDAError) -> None:
+    """Save a build with its result or its error, if CUDALINK_DUMP_DIR is set."""
+    if folder := os.environ.get("CUDALINK_DUMP_DIR"):
+        from cudalink.pipeline import dump
+
+        dump.save(os.path.expanduser(folder), request, toolchain, outcome)
+
+
+def _log_report(built: Built) -> None:
+    """Log the build's report in one line. If nothing has imported `logging`, nothing can be listening."""
+    if "logging" not in sys.modules:
+        return
+    logger = _logger()
+    if logger.isEnabledFor(_DEBUG_LEVEL):
+        logger.debug("%r to %s: %s", built.plan.job.name, built.plan.job.target, built.report_later()())
+
+
+@functools.cache
+def _logger() -> Logger:
+    import logging
+
+    return logging.getLogger("cudalink.build")
 
 
 def _find_or_build(request: Request, context: BuildContext) -> Built:
@@ -94,6 +136,8 @@ def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> B
 
     PTX is substituted if the installed compiler, or a bundle, has no machine code that this GPU can run.
     """
+    if built.request is not request and _arch_number(built.request) != _arch_number(request):
+        built = built.with_fallback("older architecture")
     if built.plan.job.target == request.target:
         return built
     assert isinstance(built.request, CompileRequest | LinkRequest)
@@ -115,7 +159,13 @@ def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> B
     except CUDAError as error:
         cubin = _link_with_other_inputs(assembly, context.for_side_job(), error).result
     result = built.result._replace(code=cubin.code, dynamic_shared=cubin.dynamic_shared)
-    return Built(request, plan, result, built.from_bundle)
+    assembled = Built(request, plan, result, built.from_bundle, origin=built.origin)
+    return assembled.with_fallback("PTX assembled")
+
+
+def _arch_number(request: Request) -> int | None:
+    """Return the number of the architecture that a compile or a link is for."""
+    return request.inputs.arch.number if isinstance(request, CompileRequest | LinkRequest) else None
 
 
 def _link_with_other_inputs(request: Request, context: BuildContext, error: CUDAError) -> Built:
@@ -131,7 +181,7 @@ def _link_with_other_inputs(request: Request, context: BuildContext, error: CUDA
     for compiles_again in (False, True):
         if other := InputReplacer(context.for_side_job(), compiles_again).replace_in(request):
             with contextlib.suppress(CUDAError):
-                return _find_or_build(other, context)
+                return _find_or_build(other, context).with_fallback("inputs from a bundle replaced")
     raise error
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from cudalink.bundles import BundleBase
 from cudalink.cache.base import ProgramCacheResource, Store, as_cache_resource, is_store
-from cudalink.cache.disk import FileStreamProgramCache, absolute_path, is_shared_by_default, is_url
+from cudalink.cache.disk import FileStreamProgramCache, absolute_path, default_directory, is_shared_by_default, is_url
 from cudalink.errors import InputError, InputTypeError
 from cudalink.options.table import size_from_environment
 
@@ -34,8 +34,8 @@ class Caches(NamedTuple):
     bundles: Sequence[Bundle] = ()
 
 
-_SingleCache = Store | BundleBase | str | os.PathLike[str]
-CacheArgument = _SingleCache | Sequence[_SingleCache] | Caches | Literal[False] | None
+_SingleCache = Store | BundleBase | str | os.PathLike[str] | Literal[True]
+CacheArgument = _SingleCache | Sequence[_SingleCache] | Caches | bool | None
 
 _DEFAULT_CAP = 4 << 30
 # What `set_default_cache` chose, or None if the environment decides.
@@ -55,6 +55,7 @@ def set_default_cache(cache: CacheArgument) -> None:
 
     Args:
         cache: Anything that ``cache=`` takes: a store, a Bundle, a directory, a ``redis://`` URL, or a list of those.
+            True is the user's cache folder, or CUDALINK_CACHE_DIR if that is set.
             None goes back to what CUDALINK_BUNDLE, CUDALINK_CACHE_DIR and CUDALINK_CACHE_URL say. False turns the
             default cache off, whatever they say.
 
@@ -101,6 +102,8 @@ def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
     for item in items:
         if is_store(item):
             stores.append(as_cache_resource(item))
+        elif item is True:
+            stores.append(directory(os.environ.get("CUDALINK_CACHE_DIR") or default_directory()))
         elif isinstance(item, BundleBase):
             bundles.append(cast("Bundle", item))
         elif isinstance(item, str) and "://" in item:
@@ -109,7 +112,7 @@ def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
             stores.append(directory(item))
         else:
             raise InputTypeError(
-                "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, False or None, "
+                "cache must be a store, a Bundle, a directory, a redis:// URL, a list of those, True, False or None, "
                 f"not {type(item).__name__}."
             )
     if stores or not bundles:

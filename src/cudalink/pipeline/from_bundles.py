@@ -208,7 +208,7 @@ class BundleLookup:
         may_be_linked = plan.job.target != "cubin" or plan.job.settings.is_on("relocatable_device_code")
         if may_be_linked:
             served = ServedCode(request, result, match.found.of_older_major)
-        return Built(request, plan, result, from_bundle=True, served=served)
+        return Built(request, plan, result, from_bundle=True, served=served, origin="bundle")
 
 
 def _is_the_sources_fault(error: Exception) -> bool:

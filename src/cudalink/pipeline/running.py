@@ -170,7 +170,8 @@ def _run_attempts(attempt: Attempt, run_once: RunOnce) -> FinishedAttempt:
                 raise _out_of_time(timeout)
             options = options._replace(timeout=timeout - seconds_spent)
         try:
-            return FinishedAttempt(attempt, attempt.finish(run_once(attempt.job, options)))
+            result = attempt.finish(run_once(attempt.job, options))
+            return FinishedAttempt(attempt, _with_flags_and_fallbacks(result, attempt.job))
         except TimedOut:
             # The worker's own message would give only the time that was left for this attempt.
             if timeout is not None and seconds_spent:
@@ -182,6 +183,12 @@ def _run_attempts(attempt: Attempt, run_once: RunOnce) -> FinishedAttempt:
         except NativeFailure as failure:
             seconds_spent += failure.seconds
             attempt = attempt.next_after(failure)
+
+
+def _with_flags_and_fallbacks(result: Result, job: Job) -> Result:
+    """Return the result with what its report has to say about the job of the attempt that succeeded."""
+    flags = job.arguments_without_driver_cache(result.release) if result.release else job.arguments
+    return result._replace(flags=tuple(flags), fallbacks=tuple(dict.fromkeys(job.fallbacks)))
 
 
 def _out_of_time(timeout: float) -> WorkerLost:

@@ -57,7 +57,7 @@ def build_with_toolchain(request: Request, context: BuildContext, bundles: Bundl
             plan, lookup, result = _plan_and_look_up(request, context.toolchain.without_guessing(), context.caches)
     if result is not None:
         request.check(plan, result)
-        return Built(request, plan, result)
+        return Built(request, plan, result, origin=lookup.found_in if lookup else "built")
 
     from cudalink.cache import misses
     from cudalink.pipeline import running
@@ -74,7 +74,7 @@ def build_with_toolchain(request: Request, context: BuildContext, bundles: Bundl
         result = lookup.find(with_older_keys=False)
         if result is not None:
             request.check(plan, result)
-            return Built(request, plan, result)
+            return Built(request, plan, result, origin=lookup.found_in)
         lookup.count_miss()
         _report_miss(request, plan, lookup, bundles)
         options = options._replace(list_headers=True, keep_pch=lookup.has_disk_store)

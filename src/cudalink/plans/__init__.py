@@ -18,18 +18,21 @@ Files, in reading order:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudalink.arch import Arch, Release
 from cudalink.backends.base import Backend, Job, Result
 from cudalink.backends.nvjitlink import NvJitLink
 from cudalink.errors import InputError
+from cudalink.formats.source import name_of_handwritten_ptx
 from cudalink.options.settings import Settings
 from cudalink.typing import CompilerBackendType
 
 if TYPE_CHECKING:
     from cudalink.plans.link import LinkInputs
+    from cudalink.report import BuildReport, ReportedOrigin
 
 # A link is recorded in a bundle with the flags that this release of nvJitLink would get. Those flags are part of the
 # keys of stored bundles, so the release must never change.
@@ -100,6 +103,8 @@ class Built(NamedTuple):
         from_bundle: Whether the search of the bundles gave the result: a bundle's build, or a link's input that needs
             no work. The plan is then that for `NOTHING_INSTALLED`.
         served: What a later link has to know about code from a bundle.
+        origin: Where the result came from.
+        seconds: How long `pipeline.build` took.
     """
 
     request: Request
@@ -107,6 +112,51 @@ class Built(NamedTuple):
     result: Result
     from_bundle: bool = False
     served: ServedCode | None = None
+    origin: ReportedOrigin = "built"
+    seconds: float = 0.0
+
+    def report_later(self) -> Callable[[], BuildReport]:
+        """Return a function that makes the build's report.
+
+        Few reports are read, and making one takes about as long as a cache hit. The function does not refer to the
+        job, so an ObjectCode that keeps the function does not keep the sources in memory.
+        """
+        job, result = self.plan.job, self.result
+        log = result.log + result.error_log
+        return functools.partial(
+            _make_report,
+            self.origin,
+            self.seconds,
+            job.backend,
+            not self.from_bundle,
+            result.flags or tuple(job.arguments),
+            result.fallbacks,
+            log,
+            name_of_handwritten_ptx(job.sources) if log else None,
+        )
+
+    def with_fallback(self, name: str) -> Built:
+        """Return the build with one more name among the fallbacks of its report."""
+        fallbacks = tuple(dict.fromkeys([*self.result.fallbacks, name]))
+        return self._replace(result=self.result._replace(fallbacks=fallbacks))
+
+
+def _make_report(
+    origin: ReportedOrigin,
+    seconds: float,
+    backend: Backend,
+    is_installed: bool,
+    flags: tuple[str, ...],
+    fallbacks: tuple[str, ...],
+    log: str,
+    ptx_name: str | None,
+) -> BuildReport:
+    from cudalink.backends import diagnostics
+    from cudalink.report import BuildReport
+
+    library = backend.library_path() if is_installed else None
+    found = tuple(diagnostics.parse_log(log, ptx_name))
+    return BuildReport(origin, seconds, backend.kind, library, flags, fallbacks, found)
 
 
 class ServedCode(NamedTuple):

@@ -8,6 +8,7 @@ reports its *lowered name*, which is the mangled symbol in the code.
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,11 +16,11 @@ from cudalink import files, formats, object_code
 from cudalink.arch import Arch, Release, dotted
 from cudalink.backends.base import Job, Result
 from cudalink.backends.nvrtc import Nvrtc
-from cudalink.errors import CompileError, InputError, InputTypeError, NVRTCError, warn
+from cudalink.errors import CompileError, InputError, InputTypeError, NVRTCError, UnlikeNvccWarning, warn
 from cudalink.formats import text
 from cudalink.formats.cubin import MARK_OF_TILE_CODE
 from cudalink.formats.source import LaunchFacts, Source
-from cudalink.nvcc import UNLIKE_NVCC, UnlikeNvccWarning, unfilled
+from cudalink.nvcc import UNLIKE_NVCC, unfilled
 from cudalink.options.program import DEFAULT_NAME
 from cudalink.options.settings import Settings
 from cudalink.options.table import read_string
@@ -41,6 +42,10 @@ LANGUAGES = {
     ".ptx": "ptx",
 }
 """The language of a source file, by its suffix."""
+
+# A text that ends in one of these suffixes is a path if it is one line with no comment, directive or statement.
+_SUFFIXES = (*(suffix.encode() for suffix in LANGUAGES), b".h", b".hpp")
+_PATH = rb"(?!\s*//)[^\n#;{}*]+"
 
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
 # A remembered plan keeps its source in memory, so only a source of up to this many bytes has its plan remembered.
@@ -115,7 +120,10 @@ class CompileRequest(NamedTuple):
         names = dict(zip(self.expressions, result.lowered, strict=True))
         facts = LaunchFacts(unfilled.variables_in_log(result.log), result.dynamic_shared_users(job.arch))
         origins = (origin_of(job),)
-        return object_code.make(result.code, job.target, job.name, names, result.kernels, origins, facts, built.served)
+        name = built.plan.debug_source.path if built.plan.debug_source else job.name
+        return object_code.make(
+            result.code, job.target, name, names, result.kernels, origins, facts, built.served, built.report_later()
+        )
 
 
 def compile_request(
@@ -261,7 +269,7 @@ def _refuse_warnings(result: Result, job: Job) -> None:
     """
     from cudalink.backends import diagnostics
 
-    found = diagnostics.parse_log(result.log, job.name)
+    found = diagnostics.parse_log(result.log)
     if not any(diagnostic.severity == "warning" for diagnostic in found):
         return
     error_class = NVRTCError if job.sources[0].kind == "c++" else CompileError
@@ -310,7 +318,8 @@ def read_source(code: object, name: str, kind: str) -> Source:
     """Check a user's source, and return it as UTF-8 with plain line ends. NVVM bitcode is returned as it is."""
     label = f"'{name}'"
     if not isinstance(code, (str, bytes, bytearray)):
-        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.")
+        hint = " To compile a file, use Program.from_file(path)." if isinstance(code, os.PathLike) else ""
+        raise InputTypeError(f"The code of {label} must be str, bytes or bytearray, not {type(code).__name__}.{hint}")
     files.check_size(len(code), files.SOURCE_LIMIT, label)
     if not isinstance(code, str):
         code = bytes(code)
@@ -323,6 +332,13 @@ def read_source(code: object, name: str, kind: str) -> Source:
     files.check_size(len(data), files.SOURCE_LIMIT, label)
     if kind in ("ptx", "nvvm") and not data.strip():
         raise InputError(f"{label} is empty: there is nothing to compile.")
+    if data.endswith(_SUFFIXES) and re.fullmatch(_PATH, data):
+        path = os.fsdecode(data)
+        if kind == "header":
+            raise InputError(f"headers maps names to text, but {label} has the path {path!r}. Use include_path.")
+        raise InputError(
+            f"The code {path!r} is a path, not a source. To compile a file, use Program.from_file({path!r})."
+        )
     return Source(name, kind, data)
 
 

@@ -58,7 +58,9 @@ class FatbinRequest(NamedTuple):
         # If a link refuses an image that came from a bundle, the fatbin can be packed again with other code.
         served = ServedCode(self) if any(source.served for source in self.sources) else None
         name = built.plan.job.name
-        return object_code.make(built.result.code, "fatbin", name, self.names, None, origins, facts, served)
+        return object_code.make(
+            built.result.code, "fatbin", name, self.names, None, origins, facts, served, built.report_later()
+        )
 
 
 def _read_archs(sources: Sequence[Source]) -> tuple[Arch, ...]:

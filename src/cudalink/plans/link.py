@@ -125,7 +125,9 @@ class LinkRequest(NamedTuple):
         assert isinstance(built.request, LinkRequest)
         names = built.request.inputs.names
         kernels = _kernels_in_ltoir(job)
-        return object_code.make(result.code, job.target, job.name, names, kernels, origins, facts, built.served)
+        return object_code.make(
+            result.code, job.target, job.name, names, kernels, origins, facts, built.served, built.report_later()
+        )
 
 
 def leaves_arch_unset(request: Request) -> TypeGuard[CompileRequest | LinkRequest]:

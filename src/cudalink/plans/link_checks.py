@@ -121,7 +121,8 @@ def _find_owners(kept: list[tuple[LinkPart, Symbols]]) -> dict[str, LinkPart]:
             if first is not part:
                 raise LinkError(
                     f"'{name}' is defined twice: in {first.label} and in {part.label}. "
-                    "Remove one definition, or declare it static or inline."
+                    "Remove one definition, or declare it static or inline.",
+                    symbols=sorted(other for other in symbols.strong if owners.get(other, part) is not part),
                 )
     return owners
 
@@ -171,7 +172,8 @@ def _check_variables(kept: list[tuple[LinkPart, Symbols]]) -> list[str]:
                 raise LinkError(
                     f"'{name}' is declared {_QUALIFIERS[declared.space]} in {user.label}, but defined "
                     f"{_QUALIFIERS[defined.space]} in {owner.label}, so it would be read from the wrong memory. "
-                    "Give both the same qualifier."
+                    "Give both the same qualifier.",
+                    symbols=[name],
                 )
             if declared.size and defined.size and declared.size != defined.size:
                 warnings.append(
@@ -248,7 +250,8 @@ def _check_kernels(output: Symbols, expected: dict[str, LinkPart], job: Job) -> 
             raise LinkError(
                 f"The kernel '{name}' of {expected[name].label} is missing from the result, though {job.backend.kind} "
                 "reported success. Compile that input as relocatable code for this architecture, with a toolkit no "
-                "newer than the linker; with variables_used, list the kernel in kernels_used too."
+                "newer than the linker; with variables_used, list the kernel in kernels_used too.",
+                symbols=[name],
             )
 
 
@@ -346,7 +349,7 @@ def _check_calls(inputs: Sequence[tuple[LinkPart, Symbols]], arch: Arch, *, lto:
                 f"but {_describe_mention(reference, expected)}. {_PROTOTYPE_REMEDY}"
             )
             if _is_certain_call(other, reference, arch, lto=lto) and not _may_work(found, expected):
-                raise LinkError(message)
+                raise LinkError(message, symbols=[other.name])
             warnings.append(message)
     return warnings
 

@@ -222,7 +222,8 @@ class _Preparation:
         macros = (*job.settings.fields.get("define_macro", ()), *self.rewritten.macros)
         settings = job.settings.without("pre_include")
         settings = settings.with_fields(pre_include=self.rewritten.pre_includes, define_macro=macros)
-        job = self.preprocessor.with_search_path(replace(job, settings=settings, host_code_is_skipped=True))
+        job = replace(job, settings=settings, host_code_is_skipped=True, fallbacks=("host code skipped",))
+        job = self.preprocessor.with_search_path(job)
         job = fallbacks.for_whole_file(job, self.rewritten.includes.names)
         if any(declaration.kind is DeclarationKind.TYPE for declaration in self.selection.refusals):
             job = job.with_options(diag_error=(*job.settings.fields.get("diag_error", ()), _INCOMPLETE_TYPE))
@@ -293,7 +294,7 @@ class _ErrorAnalysis:
         refusals: dict[Declaration, Refusal] = {}
         # An error in an instance of a template may be the fault of the code that asked for the instance.
         in_instances = re.findall(r"(?m)^(\S.*)\n(?: .*\n)*? +detected during", self._log)
-        passed_over = set(diagnostics.parse_log("\n".join(in_instances), None))
+        passed_over = set(diagnostics.parse_log("\n".join(in_instances)))
         for error in self._errors:
             if error not in passed_over and not re.search(_NOT_ITS_OWN_FAULT, error.message):
                 for declaration in self._culprits(error):

@@ -19,6 +19,7 @@ from cudalink.arch import Arch, Release, parse_arch, release_from_number
 from cudalink.errors import DriverError, InputError, ToolchainError
 from cudalink.toolchain import loader, wheels
 
+NOT_FOUND = "no NVIDIA driver was found. Install one, or in a container, give it the GPU (docker run --gpus all)."
 AFTER_A_FORK = (
     "CUDA does not survive a fork, and this looks like the child of a process that had already used it. "
     "Start the process with multiprocessing's 'spawn' method, or fork before the first use of the GPU."

@@ -1,15 +1,14 @@
 """The flags of ``compile`` and ``link``: a table with a row for each of nvcc's flags, and for each of cudalink's own.
 
 A row is a `Flag`. It has the flag's spellings, the kind of value that the flag takes, and its *effect*: to set a field,
-to add to a list, to be ignored, or to be refused. arguments.py applies the effects. To support a new flag, add a row.
+to add to a list, to be ignored, or to be refused. reading.py applies the effects. To support a new flag, add a row.
 
-The file has three parts: the kinds of value, the table, and the help text that is made from the table.
+The file has two parts: the kinds of value, and the table.
 """
 
 import os
 import re
 import shlex
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -170,7 +169,7 @@ DIAGNOSTICS = FlagValue("N,...")
 class Sets(NamedTuple):
     """The flag sets a field to its value, or to `to` if that is not None. If the flag is repeated, the last one wins.
 
-    The field belongs to `Command`, `ProgramOptions` or `LinkerOptions`, or else `arguments.read_command` converts it.
+    The field belongs to `Command`, `ProgramOptions` or `LinkerOptions`, or else `reading.read_command` converts it.
     """
 
     field: str
@@ -551,40 +550,3 @@ SECTIONS = {
 }
 FLAGS = (*(flag for section in SECTIONS.values() for flag in section), *_NOT_HONOURED)
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names.split()}
-
-
-# The help of compile and link.
-
-SUMMARIES = {"compile": "compile sources into one output", "link": "compile sources, and link them with binaries"}
-_NAMES_WIDTH = 44
-_WIDTH = 100
-
-
-def help_text(command: str) -> str:
-    """Return what ``cudalink compile --help`` or ``cudalink link --help`` prints."""
-    paragraphs = [
-        f"usage: cudalink {command} FILE... --arch ARCH -o OUT [FLAG]...",
-        SUMMARIES[command],
-        "A FILE is .cu, .ll, .bc or .ptx; link also takes binaries.\n"
-        'A value follows "=" or a space. In a list, "\\," is a comma that does not split.',
-    ]
-    for title, flags in SECTIONS.items():
-        paragraphs.append("\n".join([f"{title}:", *map(_help_line, flags)]))
-    for title, effect in {"nvcc's flags that are ignored": Ignored, "nvcc's flags that are refused": Refused}.items():
-        names = " ".join(flag.names.split()[0] for flag in FLAGS if isinstance(flag.effect, effect))
-        lines = textwrap.wrap(names, _WIDTH, break_on_hyphens=False)
-        paragraphs.append("\n  ".join([f"{title}:", *lines]))
-    return "\n\n".join(paragraphs)
-
-
-def _help_line(flag: Flag) -> str:
-    """Return a flag's line in the help. A spelling that differs from an earlier one only in its dashes is left out."""
-    names: dict[str, str] = {}
-    for name in flag.names.split():
-        names.setdefault(name.lstrip("-"), name)
-    shown = "  " + ", ".join(names.values())
-    if flag.value:
-        shown += f" [{flag.value.shown}]" if flag.value.optional else f" {flag.value.shown}"
-    if len(shown) >= _NAMES_WIDTH:
-        return f"{shown}\n{'':{_NAMES_WIDTH}}{flag.help}"
-    return f"{shown:{_NAMES_WIDTH}}{flag.help}"

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from cudalink.arch import Arch, parse_arch
 from cudalink.backends import nvrtc
 from cudalink.errors import InputError, warn
+from cudalink.options.program import ProgramOptions
+from cudalink.options.table import rows_of
 from cudalink.toolchain import driver
 
 
 class UsageError(Exception):
-    """The command line itself is wrong. The exit status is 2."""
+    """The command line itself is wrong. The exit status is 2. `from_flags` raises an InputError in its place."""
 
 
 def require_file(path: str) -> None:
@@ -30,7 +32,7 @@ def require_file(path: str) -> None:
 class Command(NamedTuple):
     """A command line of ``compile`` or ``link``, after it has been read.
 
-    To see which flag sets a field, search for the field's name in flags.py.
+    To see which flag sets a field, search for the field's name in table.py.
 
     Attributes:
         name: "compile" or "link".
@@ -69,6 +71,16 @@ class Command(NamedTuple):
     def options_among(self, fields: Iterable[str]) -> dict[str, Any]:
         """Return the options that the command line has set, among these fields."""
         return {field: self.options[field] for field in fields if field in self.options}
+
+    def fields_for_cpp(self) -> dict[str, Any]:
+        """Return the fields of ProgramOptions that the flags set for C++, apart from the architecture and LTO."""
+        fields = self.options_among(rows_of(ProgramOptions))
+        fields["include_path"] = [*self.include_path, *self.system_include]
+        if self.jump_table_density is not None:
+            fields["extra_flags"] = [*fields.get("extra_flags", ()), f"--jump-table-density={self.jump_table_density}"]
+        if self.rdc:
+            fields["relocatable_device_code"] = True
+        return fields
 
 
 class WantedImage(NamedTuple):

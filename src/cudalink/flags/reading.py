@@ -1,6 +1,6 @@
 """Read the command line of ``compile`` or ``link`` into a Command, by nvcc's grammar.
 
-`read_command` looks each flag up in the table of flags.py, and applies the flag's effect to a dict of fields. It then
+`read_command` looks each flag up in table.py, and applies the flag's effect to a dict of fields. It then
 adjusts the fields wherever NVRTC would understand a combination of flags differently from nvcc.
 
 nvcc also has its host compiler preprocess the device code. So some flags for the host compiler matter, and so do that
@@ -11,14 +11,26 @@ import functools
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudalink import files
-from cudalink.cli import flags
-from cudalink.cli.command import Command, UsageError, require_file
-from cudalink.cli.flags import BY_NAME, FLAGS, Adds, ByItem, Effect, Flag, Ignored, ReadsOptionsFile, Refused, Sets
 from cudalink.errors import InputError, warn
+from cudalink.flags.command import Command, UsageError, require_file
+from cudalink.flags.table import (
+    BY_NAME,
+    FLAGS,
+    Adds,
+    ByItem,
+    Effect,
+    Flag,
+    Ignored,
+    ReadsOptionsFile,
+    Refused,
+    Sets,
+    split_options_file,
+    split_paths,
+)
 from cudalink.formats import blaming, text
 from cudalink.toolchain import libraries, toolkit
 
@@ -45,17 +57,26 @@ class _GivenFlag(NamedTuple):
     items: Sequence[object] = (None,)
 
 
-def read_command(name: str, words: Sequence[str]) -> Command:
-    """Read the command `name` from these words, and from the environment variables that nvcc reads too."""
+def read_command(
+    name: str, words: Sequence[str], table: Mapping[str, Flag] = BY_NAME, *, reads_environment: bool = True
+) -> Command:
+    """Read the command `name` from these words, and from the environment variables that nvcc reads too.
+
+    `table` has the flags that are known, by each of their names.
+    """
     options_files: list[str] = []
     fields: dict[str, Any] = {"options_files": options_files}
-    prepended, appended = (_read_variable(variable, options_files) for variable in FLAG_VARIABLES)
-    for given in (*prepended, *_read_flags(words, options_files), *appended):
+    prepended: list[_GivenFlag] = []
+    appended: list[_GivenFlag] = []
+    if reads_environment:
+        prepended, appended = (_read_variable(variable, table, options_files) for variable in FLAG_VARIABLES)
+    for given in (*prepended, *_read_flags(words, table, options_files), *appended):
         for item in given.items:
             _apply_effect(given.effect, item, given.written, fields)
-    _take_host_flags(fields)
+    _take_host_flags(fields, table)
     _order_macros(fields)
-    _take_search_variables(fields)
+    if reads_environment:
+        _take_search_variables(fields)
     _resolve_header_folders(fields)
     _resolve_levels(fields)
     _resolve_diagnostics(fields)
@@ -63,21 +84,22 @@ def read_command(name: str, words: Sequence[str]) -> Command:
     return Command(name, options=fields, **command_fields)
 
 
-def _read_variable(variable: str, options_files: list[str]) -> list[_GivenFlag]:
+def _read_variable(variable: str, table: Mapping[str, Flag], options_files: list[str]) -> list[_GivenFlag]:
     """Read the flags in an environment variable. Its words are split as those of an options file are."""
     try:
-        return list(_read_flags(flags.split_options_file(os.environ.get(variable, "")), options_files))
+        return list(_read_flags(split_options_file(os.environ.get(variable, "")), table, options_files))
     except ValueError as fault:
         raise UsageError(f"{variable} {fault}.") from None
 
 
 def _read_flags(
-    words: Sequence[str], options_files: list[str], open_files: tuple[str, ...] = ()
+    words: Sequence[str], table: Mapping[str, Flag], options_files: list[str], open_files: tuple[str, ...] = ()
 ) -> Iterator[_GivenFlag]:
     """Yield the flags in order, with the flags of each options file in that file's place.
 
     Args:
         words: The words of the command line, or of an options file.
+        table: The flags that are known, by name.
         options_files: Collects the path of every options file that is read.
         open_files: The options files that are being read now, to detect a file that includes itself.
     """
@@ -87,15 +109,15 @@ def _read_flags(
         if word == "--":
             yield _GivenFlag(word, Adds("files"), rest)
             return
-        given = _read_flag(word, rest)
+        given = _read_flag(word, rest, table)
         if isinstance(given.effect, ReadsOptionsFile):
             for path in map(str, given.items):
-                yield from _read_options_file(path, options_files, open_files)
+                yield from _read_options_file(path, table, options_files, open_files)
         else:
             yield given
 
 
-def _read_flag(word: str, rest: deque[str]) -> _GivenFlag:
+def _read_flag(word: str, rest: deque[str], table: Mapping[str, Flag]) -> _GivenFlag:
     """Read the flag or the file name in `word`, taking a flag's value from the `rest` of the words if necessary.
 
     A flag's whole name is tried before a joined value, so -objtemp is never read as -o with the value "bjtemp".
@@ -103,7 +125,7 @@ def _read_flag(word: str, rest: deque[str]) -> _GivenFlag:
     if not word.startswith("-") or word == "-":
         return _GivenFlag(word, Adds("files"), [word])
     name, equals, value = word.partition("=")
-    if flag := BY_NAME.get(name):
+    if flag := table.get(name):
         return _read_value(flag, name, value if equals else None, rest)
     for flag in FLAGS:
         name = flag.names.split()[0]
@@ -132,7 +154,9 @@ def _read_value(flag: Flag, name: str, value: str | None, rest: deque[str]) -> _
         raise UsageError(f"{name} takes {expected}, not {value!r}.") from None
 
 
-def _read_options_file(path: str, options_files: list[str], open_files: tuple[str, ...]) -> list[_GivenFlag]:
+def _read_options_file(
+    path: str, table: Mapping[str, Flag], options_files: list[str], open_files: tuple[str, ...]
+) -> list[_GivenFlag]:
     """Return the flags in an options file. As in nvcc, its relative paths start from the working directory."""
     require_file(path)
     if os.path.realpath(path) in open_files:
@@ -145,8 +169,8 @@ def _read_options_file(path: str, options_files: list[str], open_files: tuple[st
     try:
         with blaming(f"'{path}'"):
             content = text.clean(files.read_file(path, files.SOURCE_LIMIT))
-        words = flags.split_options_file(os.fsdecode(content))
-        return list(_read_flags(words, options_files, (*open_files, os.path.realpath(path))))
+        words = split_options_file(os.fsdecode(content))
+        return list(_read_flags(words, table, options_files, (*open_files, os.path.realpath(path))))
     except InputError as error:
         raise UsageError(str(error)) from None
     except ValueError as fault:
@@ -171,14 +195,14 @@ def _apply_effect(effect: Effect, item: object, written: str, fields: dict[str, 
             warn(f"{written} is ignored: {warning}.")
 
 
-def _remedy_for_unknown(word: str) -> str:
+def _remedy_for_unknown(word: str, table: Mapping[str, Flag]) -> str:
     """Suggest what the user may have meant by an unknown flag."""
     import difflib
 
-    remedies = [f"Did you mean {name}?" for name in difflib.get_close_matches(word.partition("=")[0], BY_NAME, n=1)]
+    remedies = [f"Did you mean {name}?" for name in difflib.get_close_matches(word.partition("=")[0], table, n=1)]
     if word.startswith("-o"):
         remedies.append(f"To name the output, write -o {word.removeprefix('-o')}.")
-    return " ".join([*remedies, "--help lists the flags."])
+    return " ".join([*remedies, "cudalink compile --help lists the flags, and -Xnvrtc FLAG passes any other to NVRTC."])
 
 
 def _order_macros(fields: dict[str, Any]) -> None:
@@ -223,9 +247,7 @@ def _resolve_header_folders(fields: dict[str, Any]) -> None:
     searched = [*own, *system, *map(os.path.dirname, fields.get("files", ()))]
     fields["include_path"] = own
     fields["system_include"] = system
-    fields["pre_include"] = [
-        path for given in fields.get("pre_include", ()) for path in flags.split_paths(given, searched)
-    ]
+    fields["pre_include"] = [path for given in fields.get("pre_include", ()) for path in split_paths(given, searched)]
 
 
 def _resolve_levels(fields: dict[str, Any]) -> None:
@@ -259,7 +281,7 @@ _FOR_THE_HOST_ALONE = (
 )
 
 
-def _take_host_flags(fields: dict[str, Any]) -> None:
+def _take_host_flags(fields: dict[str, Any], table: Mapping[str, Flag]) -> None:
     """Apply the preprocessor flags among the host compiler's flags. As in nvcc, they come before the other flags.
 
     An unknown flag counts as the host compiler's if the command line forwards unknown flags, and is an error otherwise.
@@ -270,7 +292,7 @@ def _take_host_flags(fields: dict[str, Any]) -> None:
     if fields.pop("forwards_to_compiler", False):
         words += unknown
     elif unknown and not forwards_to_linker:
-        raise UsageError(f"{unknown[0]} is not a flag of cudalink or of nvcc. {_remedy_for_unknown(unknown[0])}")
+        raise UsageError(f"{unknown[0]} is not a flag of cudalink or of nvcc. {_remedy_for_unknown(unknown[0], table)}")
     taken: dict[str, Any] = {}
     for name, value in _preprocessor_flags(words):
         # The host compiler does not split a value at commas, so the commas are escaped.
