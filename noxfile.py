@@ -1,4 +1,4 @@
-"""`nox` runs the linters, and the tests on each toolchain. `nox -l` lists the other sessions."""
+"""`nox` runs the linters, builds the manual, and tests on each toolchain. `nox -l` lists the other sessions."""
 
 import os
 import pathlib
@@ -11,7 +11,7 @@ import nox
 
 nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "plain_install", "tests"]
+nox.options.sessions = ["lint", "docs", "plain_install", "tests"]
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 PURE_PYTHON_NEEDS = [name for name in PROJECT["project"]["dependencies"] if not name.startswith("cuda-")]
@@ -57,7 +57,7 @@ ON_CUDA_13 = (
     "arguments", "build_systems", "bundle_commands", "compression", "cuda_core_clients", "cupy", "kernel_arguments",
     "launch_structs", "lexer", "manifests", "moved_and_shared", "occupancy", "output_files", "prepared", "processes",
     "redis", "refusals", "remedies", "requirements", "resources", "serving", "skipping_steps", "struct_arguments",
-    "structure", "two_gpus", "unfilled", "windows",
+    "structure", "two_gpus", "unfilled", "windows", "from_flags", "hints", "manual",
 )  # fmt: skip
 ON_EACH_NVRTC = (
     "driver_start", "fatbin_images", "launch_needs", "newer_gpus", "older_releases", "fallbacks", "standard_headers",
@@ -65,6 +65,8 @@ ON_EACH_NVRTC = (
 )  # fmt: skip
 ON_NEWEST_AND_OLDEST_NVRTC = (
     "batch",
+    "replay",
+    "report",
     "kernel_builds",
     "hits_and_misses",
     "kernel",
@@ -140,6 +142,15 @@ def lint(session):
     session.run("pyright", env={"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"})
 
 
+@nox.session
+def docs(session):
+    """Build the manual as a site in build/site. A broken link or an outdated API page is an error."""
+    install(session, *group("docs"))
+    session.run("python", "tools/api_docs.py", "--check")
+    session.run("sphinx-build", "--quiet", "--fresh-env", "--fail-on-warning", "-c", "docs", ".", "build/site")
+    session.log("Open build/site/index.html in a browser.")
+
+
 @nox.session(reuse_venv=False)
 def plain_install(session):
     """With no extra, and so no cuda.core and no header wheel, it compiles and links."""
@@ -167,6 +178,8 @@ def tests(session, toolchain):
         env["OLDER_REDIS"] = install_apart(session, "older-redis", "redis==5.0.0")
         install_apart(session, "cupy/13", "cupy-cuda13x==13.6.0", "fastrlock==0.8.4")
         env["CUPY_RELEASES"] = os.path.dirname(install_apart(session, "cupy/14", "cupy-cuda13x==14.3.0"))
+        # The manual's install commands make environments of their own too.
+        env["MANUAL_INSTALLS"] = "1"
         env["TORCH_INCLUDE"] = headers_of_pytorch(session)
         # The tests of remedies make environments of their own, and run each message's pip command in them.
         env["UV_FOR_REMEDIES"] = shutil.which("uv", path=os.path.dirname(sys.executable)) or ""
@@ -198,12 +211,12 @@ def newest(session):
 def pin(session):
     """Write constraints.txt again, with the newest releases that fit together."""
     wanted = ["nox", "uv", *PROJECT["build-system"]["requires"], "editables", *PURE_PYTHON_NEEDS, *CUDA_13]
-    wanted += [*group("lint"), *group("test"), *group("neighbours")]
+    wanted += [*group("docs"), *group("lint"), *group("test"), *group("neighbours")]
     command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--quiet", "--no-header", "--no-annotate"]
     command += ["--universal", "--python-version", PROJECT["project"]["requires-python"].removeprefix(">=")]
     resolved = subprocess.check_output(command, input="\n".join(wanted), text=True)
-    # A constraint installs nothing, so it needs no marker for the platform.
-    same_on_every_toolchain = re.sub(r"(?m)^cuda-(bindings|toolkit)==.*\n| ;.*", "", resolved)
+    # A constraint installs nothing, so it needs a marker only if its version depends on Python's.
+    same_on_every_toolchain = re.sub(r"(?m)^cuda-(bindings|toolkit)==.*\n| ;(?!.*python_).*", "", resolved)
     heading = "# The versions that CI installs. `nox -s pin` writes this file, and noxfile.py pins each toolchain.\n"
     pathlib.Path(CONSTRAINTS).write_text(heading + same_on_every_toolchain)
 
