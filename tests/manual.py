@@ -4,6 +4,7 @@ The blocks of one page run in order, in one folder, which starts with a copy of 
 
 - A block whose first line is `// File: NAME` or `# File: NAME` is saved under that name.
 - Any other `python` block is a whole program, and runs in a new process. The next block is `text`, and has its output.
+  The same holds for an `sh` block, which is one command.
 - A `console` block has commands, each after `$ `, and each followed by its output. `export` lasts for the page.
 
 The output is stdout and stderr together. In the page, `...` stands for any text. A program or a command that needs more
@@ -53,13 +54,13 @@ def steps_of(page):
     for language, text in blocks:
         if file := re.match(r"(?://|#) File: (\S+)", text):
             steps.append(Step("file", text, file[1]))
-        elif language == "python":
+        elif language == "sh" and text in (REPOSITORY / ".ci/run").read_text():
+            # This is the command that runs the tests themselves.
+            continue
+        elif language in ("python", "sh"):
             following, output = next(blocks, ("", ""))
             assert following == "text", f"{page.name} does not show the output of:\n{text}"
-            steps.append(Step("python", text, output))
-        elif language == "sh":
-            # This is the command that runs the tests themselves.
-            assert text in (REPOSITORY / ".ci/run").read_text()
+            steps.append(Step("python" if language == "python" else "command", text, output))
         else:
             assert language == "console", f"{page.name} has a block that no test would run:\n{text}"
             assert text.startswith("$ ")

@@ -23,6 +23,7 @@ from support import (
     ir,
     link,
     needs_link,
+    needs_no_driver,
     needs_nvfatbin,
     needs_nvvm,
     program,
@@ -115,6 +116,7 @@ def test_a_bundle_gives_the_facts_of_its_build_and_no_path_of_its_machine():
     assert not any(sys.prefix in flag.replace(STANDARD_FOLDER, "") for flag in served.flags)
 
 
+@needs_no_driver
 def test_a_bundles_build_for_an_older_gpu_is_a_fallback(monkeypatch):
     monkeypatch.setenv("CUDALINK_ARCH", "sm_80")
     with record_bundle("kernels.bundle"):

@@ -16,8 +16,9 @@ first CUDA release that takes the option, where that is after 12.0.
 
 ABOUT_LANGUAGES = """*Languages* lists the kinds of source that take the option. *Flag* is NVRTC's flag.
 
-- NVVM IR raises `InputError` for an option whose flag only NVRTC has. It is compiled to PTX or LTO-IR, so
-  `max_register_count` and `ptxas_options` [take effect at the link](linking.md#options-that-propagate-to-the-link).
+- NVVM IR raises `InputError` for an option that has a flag and is not listed for it. It is compiled to PTX or LTO-IR,
+  so `max_register_count` and `ptxas_options`
+  [take effect at the link](linking.md#options-that-propagate-to-the-link).
 - PTX is assembled by a linker, which gets the options that are listed for PTX. The others have no effect on it."""
 
 ONLY_FOR_NVVM = ("extra_sources", "use_libdevice")

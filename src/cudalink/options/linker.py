@@ -25,9 +25,9 @@ from cudalink.options.table import (
     Spelling,
     Text,
     Texts,
+    checking_keywords,
     documented,
     option,
-    suggesting_names,
 )
 from cudalink.toolchain import driver, probe
 from cudalink.typing import CompilerBackendType
@@ -38,7 +38,7 @@ _CACHES_INCREMENTAL_LTO = (13, 6)
 
 
 @documented
-@suggesting_names
+@checking_keywords
 @dataclass(repr=False, eq=False)
 class LinkerOptions(OptionsBase):
     """The options of a `Linker`, which say how its inputs are linked.

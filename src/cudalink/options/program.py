@@ -36,10 +36,10 @@ from cudalink.options.table import (
     Text,
     Texts,
     ValueKind,
+    checking_keywords,
     documented,
     option,
     read_truth,
-    suggesting_names,
 )
 from cudalink.toolchain import driver
 from cudalink.toolchain.process import user_cache_dir
@@ -59,7 +59,7 @@ def _read_bundled_headers_folder(field: str, value: object) -> str | None:
 
 
 @documented
-@suggesting_names
+@checking_keywords
 @dataclass(repr=False, eq=False)
 class ProgramOptions(OptionsBase):
     """The options of a `Program`, which say how its source is compiled.

@@ -204,20 +204,25 @@ def documented(options_class: _Class) -> _Class:
     return options_class
 
 
-def suggesting_names(options_class: _Class) -> _Class:
+def checking_keywords(options_class: _Class) -> _Class:
     """Decorate an options class, so that a keyword that is not one of its fields gets an error with a suggestion."""
     generated = vars(options_class)["__init__"]
+    defaults = {field.name: field.default for field in dataclasses.fields(options_class)}
 
     @functools.wraps(generated)
-    def __init__(self: object, *values: object, **fields: object) -> None:
-        try:
-            generated(self, *values, **fields)
-        except TypeError:
-            if unknown := fields.keys() - rows_of(options_class).keys():
-                from cudalink.options.spelling import explain_unknown_option
+    def __init__(self: Any, /, *values: object, **keywords: object) -> None:
+        fields = defaults | keywords
+        if len(fields) > len(defaults):
+            from cudalink.options.spelling import explain_unknown_option
 
-                raise InputTypeError(explain_unknown_option(min(unknown), options_class)) from None
-            raise
+            raise InputTypeError(explain_unknown_option(min(keywords.keys() - defaults.keys()), options_class))
+        is_subclass = type(self) is not options_class
+        if values or is_subclass:
+            generated(self, *values, **keywords)
+        else:
+            # Setting so many fields one by one would be a tenth of a cache hit.
+            self.__dict__ = fields
+            self.__post_init__()
 
     options_class.__init__ = __init__  # type: ignore[misc]
     return options_class

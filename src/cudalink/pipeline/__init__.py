@@ -81,7 +81,7 @@ def build(
         raise
     if is_recording:
         built = _record(request, built, context)
-    built = built._replace(seconds=time.perf_counter() - started)
+    built.seconds = time.perf_counter() - started
     _log_report(built)
     dump_if_asked(request, toolchain, built)
     return built

@@ -5,6 +5,8 @@ may ask for: the same compile with the signatures of its kernels, and PTX for GP
 module says what those requests are, and `pipeline.build` builds them. bundles/recording.py writes the files.
 """
 
+from dataclasses import replace
+
 from cudalink.backends import nvrtc
 from cudalink.bundles import recording
 from cudalink.cache.key import asked_of
@@ -30,7 +32,7 @@ def add(built: Built, with_signatures: Built | None) -> Built:
     if with_signatures is not None:
         answers = zip(with_signatures.plan.job.name_expressions, with_signatures.result.lowered, strict=True)
         signatures = dict(list(answers)[len(plan.job.name_expressions) :])
-    return built._replace(result=recording.record(asked, plan.job, result, library_builds, signatures))
+    return replace(built, result=recording.record(asked, plan.job, result, library_builds, signatures))
 
 
 def request_for_signatures(built: Built) -> CompileRequest | None:

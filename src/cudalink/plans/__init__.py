@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudalink.arch import Arch, Release
@@ -92,7 +93,9 @@ class DebugSource(NamedTuple):
     text: bytes
 
 
-class Built(NamedTuple):
+# Every cache hit makes a Built and then sets its `seconds`, which is several times slower with a NamedTuple.
+@dataclass(eq=False, slots=True)
+class Built:
     """A checked result, with the request and the plan that it answers.
 
     Attributes:
@@ -138,7 +141,7 @@ class Built(NamedTuple):
     def with_fallback(self, name: str) -> Built:
         """Return the build with one more name among the fallbacks of its report."""
         fallbacks = tuple(dict.fromkeys([*self.result.fallbacks, name]))
-        return self._replace(result=self.result._replace(fallbacks=fallbacks))
+        return replace(self, result=self.result._replace(fallbacks=fallbacks))
 
 
 def _make_report(

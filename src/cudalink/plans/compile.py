@@ -119,7 +119,7 @@ class CompileRequest(NamedTuple):
         job, result = built.plan.job, built.result
         names = dict(zip(self.expressions, result.lowered, strict=True))
         facts = LaunchFacts(unfilled.variables_in_log(result.log), result.dynamic_shared_users(job.arch))
-        origins = (origin_of(job),)
+        origins = (_remembered_origin(job) if built.plan.is_remembered else origin_of(job),)
         name = built.plan.debug_source.path if built.plan.debug_source else job.name
         return object_code.make(
             result.code, job.target, name, names, result.kernels, origins, facts, built.served, built.report_later()
@@ -205,6 +205,10 @@ def _remembered_plan(inputs: CompileInputs, target: str, expressions: tuple[str 
     """
     request = CompileRequest(inputs, target, expressions, driver=None)
     return _plan_nvrtc(request, NOTHING_INSTALLED)._replace(is_remembered=True)
+
+
+# A Job hashes by identity, so only the job of a remembered plan is ever seen again.
+_remembered_origin = functools.lru_cache(PLANS_REMEMBERED)(origin_of)
 
 
 def _wants_debug_source(main: Source, settings: Settings) -> bool:
