@@ -64,7 +64,7 @@ def small(name, cache=None):
     return result
 
 
-def with_headers(name, source, folders=(), **options):
+def with_headers(name, source, folders=(), /, **options):
     """Return a Program that can include the toolkit's headers. Only cuda.core has to be told where they are."""
     module = library(name)
     if name == "cuda.core":
@@ -108,6 +108,17 @@ def variants(name, cache=None):
     if name == "cudalink":
         return library(name).compile_many(programs, "cubin", cache=cache)
     return [program.compile("cubin") for program in programs]
+
+
+def named(name, cache=None):
+    """Compile twelve sources in turn, as a JIT does. Each has its own name, and includes the JIT's header."""
+    results = []
+    for number in range(12):
+        _, _, kernel = cub_source(number).partition("\n")
+        source = f'#include "runtime.h"\n{kernel}'
+        program = with_headers(name, source, [os.path.abspath("jit")], name=f"module_{number}.cu")
+        results.append(program.compile("cubin", cache=cache if name == "cudalink" else None))
+    return results
 
 
 def many(name, count, **options):
@@ -297,6 +308,7 @@ JOBS = {
     "cute": cute,
     "cute-told": lambda name, cache: cute(name, cache, default_device=True),
     "variants": variants,
+    "named": named,
     "launch": launch,
     "launch-cub": launch_cub,
     "launch-cub-kernel": launch_cub_kernel,

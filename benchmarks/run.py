@@ -193,6 +193,13 @@ def variants():
     compare("16 variants of a CUB kernel on 2 cores, against a loop", process("variants", cores=2), 3, warm_up=False)
 
 
+def named():
+    """Time a JIT whose sources each have their own name, and share a header of the JIT's that includes CUB."""
+    os.mkdir("jit")
+    pathlib.Path("jit/runtime.h").write_text("#include <cub/block/block_reduce.cuh>\nstruct Runtime {};\n")
+    compare("12 named sources with one header, empty cache", process("named", cache="cold"), 3, warm_up=False)
+
+
 def start_up():
     compare("New process, warm cache: the small job", process("small", cache="warm"), 21)
     compare("New process, warm cache: a CUB kernel", process("cub", cache="warm"), 5)
@@ -528,7 +535,7 @@ def compile_modules(*modules):
 
 
 def main(names):
-    runs = (start_up, edit_loop, cute, variants, running, links, sources, full_cache, many16, many64, edit)
+    runs = (start_up, edit_loop, cute, variants, named, running, links, sources, full_cache, many16, many64, edit)
     with_nvcc = (whole, whole_extension, skipping)
     on_a_gpu = (first_result, cupy, extension, launches, gpu)
     benchmarks = {run.__name__: run for run in (*runs, *with_nvcc, *on_a_gpu)}

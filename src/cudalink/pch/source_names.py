@@ -10,7 +10,6 @@ its own name whichever PCH it uses. But there are three ways in which the includ
 - A header can include the main source, or ask for it with ``__has_include``. NVRTC finds that source in memory.
 """
 
-import mmap
 import os
 import re
 from collections.abc import Iterable
@@ -22,14 +21,14 @@ from cudalink.toolchain import process
 
 # This matches __BASE_FILE__, and the first of the fragments from which ## could build it.
 _BASE_FILE = rb"__BA(?:SE?)?\b|__BASE_"
+_CHUNK_BYTES = 1 << 18
 
 
 def depends_on_name(pch: str, name: str, manifest: Manifest, users_texts: Iterable[bytes]) -> bool:
     """Return whether a PCH file that the source `name` has just made could give other sources a wrong result."""
     if _is_looked_for(name, manifest) or any(re.search(_BASE_FILE, lexer.spliced(text)) for text in users_texts):
         return True
-    with open(pch, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image:
-        return re.search(_start_of_module_id(name), image) is not None
+    return _file_contains(pch, _start_of_module_id(name))
 
 
 def serves(record: PchRecord, name: str) -> bool:
@@ -43,6 +42,16 @@ def _start_of_module_id(name: str) -> bytes:
     """Return the bytes with which the module ID of a source starts: b"00000000_4_a_cu_" for "src/a.cu"."""
     file = os.path.basename(process.encode_source_name(name))
     return b"00000000_%d_%s_" % (len(file), re.sub(rb"\W", b"_", file))
+
+
+def _file_contains(path: str, text: bytes) -> bool:
+    """Search a file in overlapping chunks. A PCH has hundreds of megabytes, which a memory map would make resident."""
+    with open(path, "rb", buffering=0) as file:
+        for start in range(0, os.path.getsize(path), _CHUNK_BYTES):
+            file.seek(start)
+            if text in file.read(_CHUNK_BYTES + len(text)):
+                return True
+    return False
 
 
 def _is_looked_for(name: str, manifest: Manifest) -> bool:
