@@ -8,6 +8,7 @@ Usage: python jit_front_end.py [ARCH]
 import ast
 import inspect
 import json
+import os
 import struct
 import sys
 import textwrap
@@ -37,7 +38,8 @@ class Generator:
 
     def __init__(self, function):
         lines, first_line = inspect.getsourcelines(function)
-        self.file = inspect.getsourcefile(function)
+        # The file's name goes into the source, and so into the key. A whole path would miss the cache after a move.
+        self.file = os.path.basename(inspect.getsourcefile(function))
         self.tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first_line - 1).body[0]
         self.values = {self.tree.args.args[0].arg: self.parameter}
         self.body = []

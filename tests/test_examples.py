@@ -42,9 +42,9 @@ def test_jit_front_end(monkeypatch):
     def expected(linker):
         return [
             f"c++: ('map',), linked by {linker}",
-            f'c++: {path}:{line}: identifier "sqrootf" is undefined',
+            f'c++: {path.name}:{line}: identifier "sqrootf" is undefined',
             f"nvvm: ('map',), linked by {linker}",
-            f"nvvm: {path}:{line}: __nv_sqrootf is undefined",
+            f"nvvm: {path.name}:{line}: __nv_sqrootf is undefined",
         ]
 
     if CAN_LINK:

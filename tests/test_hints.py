@@ -5,11 +5,11 @@ import os
 import pathlib
 
 import pytest
-from support import KERNEL, build, needs_no_driver, program
+from support import KERNEL, bare_python, build, needs_no_driver, program
 
 import cudalink
 from cudalink import InputError, InputTypeError, Linker, LinkerOptions, Program, ProgramOptions, ToolchainError, errors
-from cudalink.utils import FileStreamProgramCache
+from cudalink.utils import Bundle, FileStreamProgramCache, record_bundle
 
 
 @pytest.mark.parametrize(
@@ -20,12 +20,15 @@ from cudalink.utils import FileStreamProgramCache
         (lambda: program(b"k.ll", "nvvm"), InputError, "Program.from_file"),
         (lambda: program("k.ptx", "ptx"), InputError, "Program.from_file"),
         (lambda: program(pathlib.Path("axpy.cu")), InputTypeError, "Program.from_file"),
-        (lambda: program(KERNEL, headers={"a.h": "include/a.h"}), InputError, "include_path"),
+        (lambda: Program(KERNEL, "c++", ["-O3"]), InputTypeError, "from_flags"),
+        (lambda: ProgramOptions(cache=True), InputTypeError, r"Pass it to compile\(\)"),
+        (lambda: ProgramOptions(include_dirs="."), InputTypeError, "Did you mean 'include_path'"),
+        (lambda: program(KERNEL, std=98), InputError, r"std='c\+\+17'"),
         (lambda: Linker(build(KERNEL), LinkerOptions()), InputTypeError, "options=LinkerOptions"),
         (lambda: Linker(program(KERNEL)), InputTypeError, r"compile\(\)"),
         (lambda: Linker("k.ptx"), InputTypeError, "ObjectCode.from_file"),
-        (lambda: program(KERNEL, std=17), InputError, r"Write std='c\+\+17'"),
-        (lambda: program(KERNEL, std="gnu++20"), InputError, r"Write std='c\+\+20'"),
+        (lambda: program(KERNEL, std=17), InputError, r"Write it as std='c\+\+17'"),
+        (lambda: program(KERNEL, std="gnu++20"), InputError, r"Write it as std='c\+\+20'"),
         (lambda: ProgramOptions(line_info=True), InputTypeError, "Did you mean 'lineinfo'"),
         (lambda: ProgramOptions(rdc=True), InputTypeError, "Did you mean 'relocatable_device_code'"),
         (lambda: LinkerOptions(maxrregcount=32), InputTypeError, "Did you mean 'max_register_count'"),
@@ -43,6 +46,11 @@ def test_a_mistake_gets_its_hint(mistake, error, hint):
 @pytest.mark.parametrize("source", ["// see axpy.cu", f"{KERNEL} // axpy.cu", "#define FILE a.cu", "/**/ //a.cu"])
 def test_a_source_that_ends_like_a_path_compiles(source):
     assert build(source).code_type == "cubin"
+
+
+def test_a_header_that_ends_like_a_path_compiles():
+    source = 'struct S { int c; }; __global__ void k(S s, int *p) { *p =\n#include "body.h"\n; }'
+    assert program(source, headers={"body.h": "s.c"}).compile("cubin").code_type == "cubin"
 
 
 def test_a_misspelt_attribute_gets_a_warning_and_another_attribute_does_not():
@@ -68,6 +76,17 @@ def test_cache_true_is_the_users_folder_or_the_folder_that_the_environment_names
     cudalink.set_default_cache(True)
     assert [build(source).report.origin for _ in range(2)] == ["built", "disk"]
     assert os.listdir("named")
+
+
+def test_cache_true_keeps_the_bundles_and_needs_no_package(monkeypatch, tmp_path):
+    with record_bundle("kernels.bundle"):
+        build(KERNEL)
+    assert build(KERNEL, cache=[Bundle("kernels.bundle"), True]).report.origin == "bundle"
+    monkeypatch.setenv("CUDALINK_BUNDLE", "kernels.bundle")
+    assert build(KERNEL, cache=True).report.origin == "bundle"
+    script = f"""from cudalink import Program, ProgramOptions
+print(Program({KERNEL!r}, "c++", ProgramOptions(arch=80)).compile("cubin", cache=True).report.origin)"""
+    assert bare_python("-c", script, cwd=tmp_path).stdout == "bundle\n"
 
 
 @needs_no_driver

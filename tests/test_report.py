@@ -199,6 +199,13 @@ def test_debug_code_is_named_by_the_file_that_has_its_source(option):
     assert build(KERNEL, name="mine.cu", **{option: True}).name == "mine.cu"
 
 
+def test_debug_code_from_a_bundle_equals_that_of_a_compile():
+    with record_bundle("kernels.bundle"):
+        built = build(KERNEL, lineinfo=True)
+    served = build(KERNEL, lineinfo=True, cache=Bundle("kernels.bundle"))
+    assert (served.report.origin, served, hash(served)) == ("bundle", built, hash(built))
+
+
 @needs_link
 def test_a_bundle_serves_the_link_of_debug_code_that_has_no_name():
     def compile_and_link(cache=None):

@@ -27,8 +27,8 @@ class Diagnostic:
 
     Attributes:
         file: The file that the message is about, or None if the message names no file.
-        line: The line in that file, counted from 1, or None if the message names no line of your own. That is so for an
-            error in inline assembly, which is found only in the generated PTX.
+        line: The line in that file, counted from 1, or None if the message names no line of your own. An error in
+            inline assembly has no line, because it is found only in the generated PTX.
         severity: "error", "warning", "remark" or "note".
         message: The first line of the message, without its place and its severity.
         column: The character of the compiled line that the message points at, counted from 1, or None if the log does
@@ -81,6 +81,8 @@ class CUDAError(Exception):
 
     # The exception classes of other packages that this class also derives from, as "module:Class". See `catchable_as`.
     _foreign: tuple[str, ...] = ()
+    # The flags of the compile that failed, for CUDALINK_DUMP_DIR. They are empty if they are those of the planned job.
+    _flags: tuple[str, ...] = ()
 
     def __init__(self, message: str = "", log: str = "") -> None:
         # A foreign base class may want other arguments, so its constructor is not called.
@@ -184,7 +186,8 @@ class LinkError(CUDAError, RuntimeError):
         diagnostics: The messages in the log, as a list of `Diagnostic`.
         log: The linker's error log, or "" if cudalink found the fault itself.
         symbols: The mangled names of the functions and variables at fault, as a tuple: those that are undefined,
-            defined twice, declared with different types, or lost. It is empty if the fault is not about a symbol.
+            defined twice, declared with different types, or missing from the result. It is empty if no symbol is known
+            to be at fault. With link-time optimisation, the linker stops at the first such symbol.
 
     Example:
         >>> source = "__device__ int helper(); __global__ void k(int *p) { *p = helper(); }"
@@ -269,7 +272,8 @@ def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Give a warning that points at the caller's line: the nearest line on the stack that is outside cudalink."""
     frame = sys._getframe()
     level = 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "cudalink":
+    # The frames of functools are those of cudalink's cached properties.
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in ("cudalink", "functools"):
         frame = frame.f_back
         level += 1
     warnings.warn(message, category, stacklevel=level)

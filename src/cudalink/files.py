@@ -15,6 +15,7 @@ which a hit does not need, are imported inside the functions that use them.
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import stat
@@ -260,8 +261,16 @@ def _sweep_temporary_files_once(parent: str) -> None:
 # Each copy is named after its content, so that a cached binary refers to the same file as a fresh binary does.
 
 
+def debug_source_path(folder: str, text: bytes) -> str:
+    """Return the file for a source in the `debug_source_folder`.
+
+    It is named by its content, so that a cached binary names the same file as a new binary.
+    """
+    return os.path.join(folder, f"{hashlib.sha256(text).hexdigest()[:24]}.cu")
+
+
 def is_debug_source(path: str) -> bool:
-    """Return whether a path is that of a source in the `debug_source_folder` of some user or machine."""
+    """Return whether a path came from `debug_source_path`, for any user on any machine."""
     return "cudalink-sources" in path and re.search(r"cudalink-sources-\d+[/\\][0-9a-f]{24}\.cu$", path) is not None
 
 

@@ -59,8 +59,8 @@ class Linker(Builder):
     Args:
         *object_codes: The inputs, as ObjectCodes of cudalink or of cuda.core. They must be relocatable: PTX, LTO-IR, or
             code that was compiled with ``relocatable_device_code=True``. Identical inputs are linked once.
-        options: How to link. With no `arch`, the link is for ``CUDALINK_ARCH``, else for the current GPU, and else for
-            the newest architecture among the inputs.
+        options: How to link, as a LinkerOptions or a dict of its fields. With no `arch`, the link is for
+            ``CUDALINK_ARCH``, else for the current GPU, and else for the newest architecture among the inputs.
         backend: "nvJitLink" or "driver", in place of the automatic choice. ``CUDALINK_BACKEND`` does the same.
 
     Raises:
@@ -98,6 +98,7 @@ class Linker(Builder):
         try:
             inputs = read_inputs(sources, names, settings, arch)
         except CUDAError as error:
+            # These inputs never reach `build`, which saves every other failure. They would fail for any target.
             dump_if_asked(LinkRequest(LinkInputs(sources, settings, arch, names), "cubin", override), INSTALLED, error)
             raise
         self._link: LinkRequest | None = LinkRequest(inputs, "cubin", override, self._expects_a_kernel)

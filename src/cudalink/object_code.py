@@ -179,7 +179,7 @@ class ObjectCode:
         """What errors and logs call this code.
 
         If a source with no name is compiled with `debug` or `lineinfo`, it is saved in a file for the debugger. The
-        name is then the path of that file.
+        name is then the path of that file, unless the code came from a bundle.
         """
         return self._name
 
@@ -279,13 +279,13 @@ class ObjectCode:
             return NotImplemented
         return (
             self._kind == other._kind
-            and self._name == other._name
+            and _given_name(self) == _given_name(other)
             and self._names == other._names
             and self._code == other._code
         )
 
     def __hash__(self) -> int:
-        return hash((self._kind, self._name, self._code))
+        return hash((self._kind, _given_name(self), self._code))
 
     def __repr__(self) -> str:
         where = f"path={self._code!r}" if isinstance(self._code, str) else f"{len(self._code)} bytes"
@@ -453,10 +453,15 @@ def read_sources(codes: Sequence[ObjectCode]) -> tuple[Source, ...]:
 def _name_or_path(code: ObjectCode) -> str:
     if not code._name and isinstance(code._code, str):
         return code._code
-    # The names of a link's inputs are in its key, and a bundle has to serve that link where no such file is written.
-    if files.is_debug_source(code._name):
-        return DEFAULT_NAME
-    return code._name
+    return _given_name(code)
+
+
+def _given_name(code: ObjectCode) -> str:
+    """Return the code's name, or the default name in place of the path of a source that was saved for the debugger.
+
+    Code from a bundle has no such file. It still has to equal the code of a compile, and give a link the same key.
+    """
+    return DEFAULT_NAME if files.is_debug_source(code._name) else code._name
 
 
 def _limit(kind: str) -> int:

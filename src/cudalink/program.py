@@ -160,9 +160,10 @@ class Program(Builder):
                 `symbol_mapping` gives its mangled name.
             logs: An object with a ``write`` method, such as `sys.stderr`. It gets the compiler's warnings, if any.
             cache: Where to look for the result and to save it: a folder, a store, a Redis URL, a `Bundle`, or a list of
-                those. True means the user's cache folder, or CUDALINK_CACHE_DIR if that is set. False means no cache.
-                None means the default cache, which is off unless `set_default_cache` or the environment turns it on. A
-                `cudalink.utils.Bundle` with no store beside it is searched before the default cache.
+                those. True means the user's cache folder, or CUDALINK_CACHE_DIR if that is set, along with any bundle
+                or server that the environment names. False means no cache. None means the default cache, which is off
+                unless `set_default_cache` or the environment turns it on. A `cudalink.utils.Bundle` with no store
+                beside it is searched before the default cache.
 
         Raises:
             CompileError: The source does not compile. For C++ this is an `NVRTCError`. Its `diagnostics` list the

@@ -14,17 +14,18 @@ ReportedOrigin = Literal["built", "memory", "disk", "redis", "bundle", "store"]
 class BuildReport:
     """A record of how an ObjectCode was made, which `ObjectCode.report` gives. Its `str` is a summary on one line.
 
-    A result from a cache or a bundle has the flags, the fallbacks and the diagnostics of the build that made it.
+    A result from a cache or a bundle has the flags, the fallbacks and the diagnostics of the build that made it. If
+    an earlier release of cudalink stored it, the report has only the flags that were asked for, and no fallbacks.
 
     Attributes:
         origin: "built" if no cache had the code. Otherwise where it was found: "memory", "disk", "redis", "bundle",
             or "store" for any other kind of store, such as a dict.
         seconds: How long the build took, with the search of the caches and any wait for another process.
-        backend: The library that makes such code: "NVRTC", "NVVM", "nvJitLink", "driver" or "nvFatbin".
-        library: The path of that library's file, or None if the code came from a bundle.
+        backend: The native library for this build: "NVRTC", "NVVM", "nvJitLink", "driver" or "nvFatbin".
+        library: The path of that library's file, or None if the search of the bundles answered the build.
         flags: The flags that the library was given, with those that cudalink added. The flags that only make NVRTC
-            list its headers or use a precompiled header are left out. In a stored result, a folder that this machine
-            lacks is shown as its role, such as ``<toolkit 0>``.
+            list its headers or use a precompiled header are left out. In a result from a bundle, a folder of the
+            toolkit is shown as a placeholder, such as ``<toolkit 0>``.
         fallbacks: The names of the changes that cudalink made to get a result, such as "standard headers".
         diagnostics: The warnings and remarks in the build's log, as a tuple of `Diagnostic`.
 

@@ -33,11 +33,15 @@ def link_error(*codes, **options):
 
 
 @settings(max_examples=15)
-@given(st.text(" \t", max_size=4), st.text("a é中\t^", max_size=6), st.booleans())
+@given(st.text(" \t", max_size=4), st.text("a é中\t^\f\u2028", max_size=6), st.booleans())
 def test_the_column_is_that_of_the_character(indent, comment, skip_host_code):
     line = f"{indent}/*{comment}*/ *out = missing;"
     (found,) = diagnostics_of(f"__global__ void k(int *out) {{\n{line}\n}}", skip_host_code=skip_host_code)
     assert (found.line, found.column) == (2, line.index("missing") + 1)
+
+
+def test_the_end_of_the_source_is_not_a_file():
+    assert places(diagnostics_of("__global__ void k() {"))[0] == (None, None)
 
 
 def test_brief_diagnostics_have_no_column():
@@ -80,6 +84,10 @@ my model.py(40): here
 1 error detected in the compilation of "k.cu".
 """)
     assert places(found.notes) == [("k.cu", 3), ("my model.py", 40)]
+
+
+def test_a_status_is_not_a_file():
+    assert parse_log("ERROR 9 in nvvmCompileProgram: error: symbol multiply defined!") == []
 
 
 def test_the_new_attributes_do_not_change_equality():
@@ -138,7 +146,9 @@ class TestSymbols:
         assert link_error(rdc(both), rdc(both + KERNEL)).symbols == ("shift", "v")
 
     def test_defined_twice_in_ltoir(self):
-        assert link_error(rdc(CALLEE, "ltoir"), rdc(CALLEE + CALLER, "ltoir")).symbols == ("shift",)
+        error = link_error(rdc(CALLEE, "ltoir"), rdc(CALLEE + CALLER, "ltoir"))
+        assert error.symbols == ("shift",)
+        assert {found.file for found in error.diagnostics} <= {None}
 
     def test_a_call_of_another_type(self):
         callee = 'extern "C" __device__ int shift(double x, double y) { return x * y; }'
@@ -147,6 +157,11 @@ class TestSymbols:
     def test_a_variable_in_another_memory(self):
         user = "extern __device__ int v; __global__ void k(int *p) { *p = v; }"
         assert link_error(rdc(user), rdc("__constant__ int v;")).symbols == ("v",)
+
+    def test_a_variable_of_another_size_under_lto(self):
+        user = "extern __device__ int v[4]; __global__ void k(int *p) { *p = v[1]; }"
+        error = link_error(rdc(user, "ltoir"), rdc("__device__ int v[8];", "ltoir"))
+        assert error.symbols == ("v",)
 
     def test_none_for_another_fault(self):
         assert link_error(ObjectCode.from_ptx(ptx().replace(b"ret", b"bogus"))).symbols == ()

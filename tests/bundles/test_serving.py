@@ -527,7 +527,9 @@ class TestAnotherToolchain:
             build(KERNEL, "ptx")
         script = """
             served = program(KERNEL).compile("ptx")
-            print(served.info.toolkit, Linker(served).link("cubin").info.toolkit)
+            linked = Linker(served).link("cubin")
+            assert linked.report.fallbacks == ("inputs from a bundle replaced",)
+            print(served.info.toolkit, linked.info.toolkit)
             try:
                 Linker(ObjectCode.from_ptx(served.code)).link("cubin")
             except LinkError as error:

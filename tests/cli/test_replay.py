@@ -29,6 +29,7 @@ from support import (
 from cudalink import BatchError, CUDAError, compile_many, make_fatbin
 from cudalink.cli import main
 
+FUSIBLE = "__global__ void k(float *x) { x[0] = x[1] * x[2] + x[3]; }"
 HELPER = f"{IR_HEAD}define i32 @helper() {{\n ret i32 7\n}}"
 CALLS_HELPER = ir("%v = call i32 @helper()\nstore i32 %v, i32* %out", "declare i32 @helper()")
 
@@ -60,14 +61,14 @@ def test_only_the_user_can_read_them(dumps):
     "make",
     [
         lambda: build(TEMPLATE, names=["fill<3>"], use_fast_math=True, define_macro=["A", "B=1,2"]),
-        lambda: build(KERNEL, lineinfo=True),
+        lambda: build(KERNEL, lineinfo=True, name="k.cu"),
         lambda: build(f"#include <stdint.h>\n{KERNEL}\nint main() {{}}", "ptx", skip_host_code=True, name="a/k.cu"),
         lambda: program(f'#include "../v.h"\n{USES_VALUE}', headers={"../v.h": "#define VALUE 3"}).compile("cubin"),
         lambda: [build(KERNEL, cache="cache") for _ in range(2)],
         lambda: compile_many([program(KERNEL)], "ltoir"),
         pytest.param(lambda: build(CALLS_HELPER, "ptx", "nvvm", extra_sources=[("h", HELPER)]), marks=needs_nvvm),
         pytest.param(lambda: build(ptx(), "cubin", "ptx"), marks=needs_link),
-        pytest.param(lambda: link(*(rdc(text, "ltoir", fma=False) for text in (CALLER, CALLEE))), marks=needs_link),
+        pytest.param(lambda: link(build(FUSIBLE, "ltoir", fma=False, ptxas_options="-O1")), marks=needs_link),
         pytest.param(lambda: make_fatbin(build(KERNEL), build(KERNEL, arch=90)), marks=needs_nvfatbin),
     ],
     ids=["options", "lineinfo", "whole file", "headers", "hit", "batch", "nvvm", "ptx", "link", "fatbin"],
@@ -101,6 +102,21 @@ def test_a_replay_gives_the_same_error(dumps, capsys, make):
     assert str(caught.value) in capsys.readouterr().err
 
 
+@needs_nvfatbin
+@pytest.mark.parametrize("flags", ["-arch=compute_80 -lineinfo --no-compress", "-arch=sm_80 -dlto --fmad=false"])
+def test_a_fatbin_keeps_its_flags(dumps, capsys, flags):
+    pathlib.Path("k.cu").write_text(FUSIBLE)
+    assert main(f"compile k.cu {flags} -o k.fatbin".split()) == 0
+    assert main(["replay", str(dumps()[-1])]) == 0
+    assert "equals output.fatbin" in capsys.readouterr().out
+
+
+def test_the_flags_of_a_failure_are_those_of_its_last_attempt(dumps):
+    with pytest.raises(CUDAError, match="oops"):
+        build("int one() { return 1; } __global__ void k(int *p) { *p = one() + oops; }")
+    assert "--device-as-default-execution-space" in (dumps()[0] / "flags.txt").read_text()
+
+
 def test_an_edited_input_is_replayed(dumps, capsys):
     with pytest.raises(BatchError):
         compile_many([program("oops")], "cubin")
@@ -131,8 +147,10 @@ def test_a_folder_that_cannot_be_written_does_not_fail_the_build(monkeypatch):
     [
         (lambda saved: "{", "does not describe a build"),
         (lambda saved: json.dumps(saved | {"version": 2}), "another version"),
-        (lambda saved: json.dumps(saved | {"inputs": []}), "has no inputs"),
-        (lambda saved: json.dumps(saved | {"inputs": [{"file": "input-1.cu"}]}), "has no kind"),
+        (lambda saved: json.dumps(saved | {"inputs": []}), "no inputs"),
+        (lambda saved: json.dumps(saved | {"inputs": [{"file": "input-1.cu"}]}), "KeyError"),
+        (lambda saved: json.dumps(saved | {"options": None}), "TypeError"),
+        (lambda saved: json.dumps(saved | {"action": "launch"}), "unknown action"),
     ],
 )
 def test_a_damaged_description(dumps, capsys, change, message):

@@ -47,6 +47,7 @@ def test_with_nothing_installed(tmp_path):
     done = bare_python("-Werror", "-c", script, cwd=tmp_path)
     assert done.stdout.startswith("None|None|()|"), done.stderr
     assert "cuda-bindings not found. Fix: pip install" in done.stdout
+    assert "broken" not in done.stdout
 
 
 @pytest.mark.parametrize("variable", ["CUDALINK_CACHE_URL", "CUDALINK_CACHE_DIR", "CUDALINK_BUNDLE"])

@@ -81,8 +81,10 @@ def test_the_link_honours_a_register_limit_after_a_hit_too(target, limit):
 
 @needs_link
 @both_targets
-def test_line_information(target):
-    assert b"model.py" in cubin_of(WITH_LINES, target, lineinfo=True).code
+def test_the_debug_metadata_gives_the_line_information(target):
+    code = cubin_of(WITH_LINES, target, lineinfo=True).code
+    assert b"model.py" in code
+    assert code == cubin_of(WITH_LINES, target).code
 
 
 @needs_link

@@ -36,7 +36,7 @@ from support import (
 from cudalink import CUDAError, InputError, compile_each, compile_many
 from cudalink.backends.base import WorkerLost
 from cudalink.cli import main
-from cudalink.pch import PchUnusable, automatic, session, store
+from cudalink.pch import PchUnusable, automatic, session, source_names, store
 from cudalink.pch import worker as pch_worker
 from cudalink.pch.worker import BareWorker
 from cudalink.pipeline import running
@@ -275,10 +275,20 @@ class TestOnDisk:
             "namespace n { static __device__ int value() { static int calls; return calls++; } }\nusing n::value;",
             "__device__ int value() { return printf(__BASE_FILE__); }",
             "#define JOIN(a, b) a##b\n__device__ int value() { return printf(JOIN(__BAS, E_FILE__)); }",
+            "#define JOIN(a, b) a##b\n__device__ int value() { return printf(JOIN(__B, ASE_FILE__)); }",
+            "#define JOIN(a, b, c) a##b##c\n__device__ int value() { return printf(JOIN(__, BASE, _FILE__)); }",
             '#if __has_include("é one.cu")\n#define value() 1\n#else\n#define value() 2\n#endif',
             '#if __has_include("two.cu")\n#define value() 1\n#else\n#define value() 2\n#endif',
         ],
-        ids=["module ID", "__BASE_FILE__", "pasted", "looks for the creator", "looks for the other"],
+        ids=[
+            "module ID",
+            "__BASE_FILE__",
+            "pasted",
+            "pasted early",
+            "pasted twice",
+            "looks for the creator",
+            "looks for the other",
+        ],
     )
     def test_a_pch_that_depends_on_a_name_does_not_serve_another(self, miss, header):
         write_heavy(f"{header}\n#define VALUE value()\n")
@@ -853,3 +863,9 @@ class TestWholeFiles:
         codes = compile_many([program(source, skip_host_code=True) for source in sources], "cubin", max_workers=1)
         assert "reused a PCH" in caplog.text
         assert codes[-1].code == build(sources[-1], skip_host_code=True).code
+
+
+@pytest.mark.parametrize("offset", [-9, -4, 0])
+def test_a_module_id_is_found_across_the_edge_of_a_chunk(offset):
+    pathlib.Path("image").write_bytes(bytes(source_names._CHUNK_BYTES + offset) + b"00000000_")
+    assert source_names._file_contains("image", b"00000000_")

@@ -65,6 +65,17 @@ def test_a_gpu_of_a_later_family_gets_ptx_that_its_driver_assembles(on):
     assert on(LATER_FAMILY, script) == ["warned True", assembled, "cubin", assembled, "cubin", f"ptx sm_{NEWEST}"]
 
 
+def test_the_report_names_both_fallbacks_and_a_bundle_keeps_neither(on):
+    script = f"""
+        print(unset().compile("cubin").report.fallbacks)
+        with record_bundle("b"):
+            unset().compile("ptx")
+        report = unset(arch="compute_{NEWEST}").compile("ptx", cache=Bundle("b")).report
+        print(report.origin, report.fallbacks)
+    """
+    assert on(LATER_FAMILY, script)[-2:] == ["('older architecture', 'PTX assembled')", "bundle ()"]
+
+
 def test_the_command_line_writes_no_ptx_into_a_cubin_file(on):
     script = """
         open("k.cu", "w").write(KERNEL)

@@ -136,6 +136,14 @@ def test_a_variable_that_is_called(kinds):
         linker(rdc(caller(), kinds[0]), owner)
 
 
+@KINDS
+def test_a_function_that_is_declared_as_a_variable(kinds):
+    """nvJitLink would crash the process."""
+    user = rdc("extern __device__ int f; __global__ void k(int *p) { *p = f; }", kinds[0])
+    with pytest.raises(LinkError, match="'f' is declared .* as a variable"):
+        linker(user, rdc('extern "C" __device__ int f() { return 1; }', kinds[1]))
+
+
 @pytest.mark.parametrize("kind", ["cubin", "ptx"])
 def test_the_definition_that_wins_is_the_one_that_counts(kind):
     user = rdc(caller("int", "int"), kind)

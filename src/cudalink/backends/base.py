@@ -193,6 +193,7 @@ class NativeFailure(Exception):
         output: The text that NVRTC wrote although preprocessing failed.
         may_be_due_to_tracing: Whether NVRTC may have refused the flags that ask for its list of headers.
         seconds: How long the job ran.
+        attempted: For C++, the job of the attempt that failed, which has the flags of its fallbacks.
     """
 
     advice = ""
@@ -202,6 +203,7 @@ class NativeFailure(Exception):
     seconds = 0.0
     refused_flag: OptionFlag | None = None
     unreadable: int | None = None
+    attempted: Job | None = None
 
     def __init__(self, status: int, name: str, log: str = "", culprit: int | None = None) -> None:
         super().__init__(status, name, log, culprit)

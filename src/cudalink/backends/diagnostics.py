@@ -26,8 +26,8 @@ _FORMS = (
     r"(?P<file>\S.*?)\((?P<line>\d++)(?:, ?\d++)?\): " + _SEVERITY,
     r"ptxas (?:application ptx input|(?P<file>.*?)), line (?P<line>\d++); " + _SEVERITY,
     r"(?P<file>\S.*?) \((?P<line>\d++), (?P<offset>\d++)\): ",
-    r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line) )?" + _SEVERITY,
-    r"(?P<file>(?!ERROR )\S.*?): (?P<severity>error|warning): ",
+    r"(?:(?:ptxas|nvrtc:|libnvvm :|command-line|At end of source:) )?" + _SEVERITY,
+    r"(?P<file>(?!ERROR )\S(?:(?!: ).)*+): (?P<severity>error|warning): ",
 )
 # NVRTC quotes a line of the source with this indentation, and puts a caret on the next line.
 _QUOTE_INDENT = 2
@@ -49,7 +49,8 @@ def parse_log(log: str, ptx_name: str | None = None) -> list[Diagnostic]:
     user wrote it. Otherwise a compiler generated the PTX, and those line numbers are dropped.
     """
     messages: list[tuple[Diagnostic, list[str]]] = []
-    for line in log.splitlines():
+    # A quoted line of the source can have a form feed, at which `splitlines` would split.
+    for line in re.split(r"\r?\n", log):
         if line.startswith(_HINT):
             continue
         if diagnostic := _parse_line(line, ptx_name):

@@ -22,7 +22,7 @@ from cudalink.toolchain import probe
 LTOIR_OUTPUT_WORKS = (13, 4)
 _UNDEFINED = r"(?:Undefined reference to|Unresolved extern (?:function|variable)) '([^'\n]+)'"
 _DEFINED_TWICE = r"(?:Linking globals named|Multiple definition of) '([^'\n]+)'"
-_MISMATCHED = r"(?:Prototype|Size) doesn't match for '([^'\n]+)'"
+_MISMATCHED = r"(?:doesn't|does not) match for '?([^'\s]+)"
 _NOT_RELOCATABLE = "is not relocatable, so the linker left it out"
 _DEVICE_RUNTIME_PREFIXES = ("cuda", "__cuda")
 _NAMES_SHOWN = 10
@@ -175,7 +175,10 @@ def _explain_undefined_symbols(job: Job, names: list[str]) -> str | None:
     if any(name.startswith(_DEVICE_RUNTIME_PREFIXES) for name in names):
         lines.append("For the device runtime, add ObjectCode.from_library() of the toolkit's libcudadevrt.a.")
     if any(name.startswith("__nv_") for name in names):
-        lines.append("The __nv_ functions are in libdevice: compile the NVVM IR with use_libdevice=True.")
+        lines.append(
+            "The __nv_ functions are in libdevice: compile the NVVM IR with use_libdevice=True. "
+            "If you have done that, check the spelling, because libdevice has no such function."
+        )
     if not all(name.startswith("__nv_") for name in names):
         lines.append(
             "Add the input that defines it, compiled with relocatable_device_code=True, and check that both sides "

@@ -6,72 +6,102 @@ import json
 import os
 import pathlib
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudalink import files, object_code
+from cudalink.arch import parse_arch
+from cudalink.backends.nvfatbin import Packing
 from cudalink.cli.outputs import write_output
-from cudalink.fatbin import make_fatbin
+from cudalink.fatbin import pack
 from cudalink.flags.command import UsageError
+from cudalink.formats.source import Origin
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.object_code import ObjectCode
 from cudalink.pipeline import dump
+from cudalink.pipeline.caches import Caches
 from cudalink.program import Program, ProgramOptions
 
 
 def run(arguments: argparse.Namespace) -> None:
     """Build a folder's inputs again with no cache, print the log, and say whether the result is the same."""
     folder = pathlib.Path(arguments.folder).absolute()
-    description = _read_description(folder / dump.DESCRIPTION_FILE)
+    saved = _read_build(folder)
     # Relative include paths start from the directory in which the build ran.
-    directory = description["directory"] if os.path.isdir(description["directory"]) else os.curdir
-    with contextlib.chdir(directory):
-        code = _build(description, folder)
+    with contextlib.chdir(saved.directory if os.path.isdir(saved.directory) else os.curdir):
+        code = _build(saved)
     if arguments.output:
         write_output(arguments.output, code.code.rstrip(b"\0") if code.code_type == "ptx" else code.code)
 
-    saved = folder / f"output.{code.code_type}"
-    if not saved.exists():
+    earlier = next(folder.glob("output.*"), None)
+    if earlier is None:
         print("The build succeeded, although the saved build had failed.")
-    elif saved.read_bytes() == code.code:
-        print(f"The build succeeded, and its result equals {saved.name}.")
+    elif earlier.read_bytes() == code.code:
+        print(f"The build succeeded, and its result equals {earlier.name}.")
     else:
-        print(f"The build succeeded, and its result differs from {saved.name}.")
+        print(f"The build succeeded, and its result differs from {earlier.name}.")
 
 
-def _read_description(path: pathlib.Path) -> dict[str, Any]:
-    """Read build.json, which the user may have edited."""
+class _SavedBuild(NamedTuple):
+    """The content of build.json, with the inputs read from their files."""
+
+    action: str
+    target: str
+    directory: str
+    options: dict[str, Any]
+    name_expressions: list[str]
+    backend: str | None
+    inputs: list[ObjectCode]
+
+
+def _read_build(folder: pathlib.Path) -> _SavedBuild:
+    """Read build.json, which the user may have edited, and the inputs that it lists."""
+    path = folder / dump.DESCRIPTION_FILE
     if not path.is_file():
-        raise UsageError(f"'{path.parent}' has no {path.name}. Name one of the folders inside CUDALINK_DUMP_DIR.")
+        raise UsageError(f"'{folder}' has no {path.name}. Name one of the folders inside CUDALINK_DUMP_DIR.")
     try:
-        description: dict[str, Any] = json.loads(path.read_bytes())
-        if description["version"] != dump.VERSION:
+        saved = json.loads(path.read_bytes())
+        if saved["version"] != dump.VERSION:
             raise UsageError(f"'{path}' was saved by another version of cudalink. Replay it with that version.")
-        missing = {"action", "target", "directory", "options", "inputs"} - description.keys()
-        missing.update(key for entry in description["inputs"] for key in ("file", "name", "kind") if key not in entry)
+        if saved["action"] not in ("compile", "link", "fatbin") or not saved["inputs"]:
+            raise ValueError("it has an unknown action, or no inputs")
+        return _SavedBuild(
+            saved["action"],
+            saved["target"],
+            os.fspath(saved["directory"]),
+            {**saved["options"]},
+            saved.get("name_expressions", []),
+            saved.get("backend"),
+            [_read_input(folder, entry) for entry in saved["inputs"]],
+        )
     except (ValueError, LookupError, TypeError) as fault:
         raise UsageError(f"'{path}' does not describe a build ({type(fault).__name__}: {fault}).") from None
-    if missing or not description["inputs"]:
-        raise UsageError(f"'{path}' does not describe a build: it has no {min(missing, default='inputs')}.")
-    return description
 
 
-def _build(description: dict[str, Any], folder: pathlib.Path) -> ObjectCode:
-    """Do the build through the public classes, and print its log."""
-    inputs = description["inputs"]
-    contents = [files.read_file(str(folder / entry["file"]), files.BINARY_LIMIT) for entry in inputs]
-    if description["action"] == "compile":
-        options = description["options"] | {"name": inputs[0]["name"] or None}
-        others = [(entry["name"], data) for entry, data in zip(inputs[1:], contents[1:], strict=True)]
-        if inputs[0]["kind"] == "nvvm":
-            program = Program(contents[0], "nvvm", ProgramOptions(**options | {"extra_sources": others}))
-        else:
-            program = Program(contents[0], "c++", ProgramOptions(**options), headers=dict(others))
-        return program.compile(description["target"], description.get("name_expressions", ()), sys.stderr, cache=False)
+def _read_input(folder: pathlib.Path, entry: dict[str, Any]) -> ObjectCode:
+    """Return one input. A source is held in an ObjectCode too, with its language as the kind."""
+    data = files.read_file(str(folder / entry["file"]), files.BINARY_LIMIT)
+    origins = tuple(Origin(one["kind"], parse_arch(one["arch"]), one["options"]) for one in entry["origins"])
+    return object_code.make(data, entry["kind"], entry["name"], {}, origins=origins)
 
-    codes = [object_code.wrap(data, entry["kind"], entry["name"]) for entry, data in zip(inputs, contents, strict=True)]
-    if description["action"] == "fatbin":
-        return make_fatbin(*codes, cache=False)
-    linker = Linker(*codes, options=LinkerOptions(**description["options"]), backend=description.get("backend"))
-    code = linker.link(description["target"], cache=False)
-    sys.stderr.write(linker.get_info_log() + linker.get_error_log())
-    return code
+
+def _build(saved: _SavedBuild) -> ObjectCode:
+    """Do the build as its caller did, and print its log."""
+    if saved.action == "fatbin":
+        flags, ptx_flags = (tuple(saved.options.get(field, ())) for field in Packing._fields)
+        return pack(saved.inputs, Caches(), Packing(flags, ptx_flags))
+    if saved.action == "link":
+        linker = Linker(*saved.inputs, options=LinkerOptions(**saved.options), backend=saved.backend)
+        code = linker.link(saved.target, cache=False)
+        sys.stderr.write(linker.get_info_log() + linker.get_error_log())
+        return code
+
+    main, *companions = saved.inputs
+    options = ProgramOptions(**saved.options)
+    options.name = main.name or None
+    others = [(source.name, source.code) for source in companions]
+    if main.code_type == "nvvm":
+        options.extra_sources = others
+        program = Program(main.code, "nvvm", options)
+    else:
+        program = Program(main.code, "c++", options, headers=dict(others))
+    return program.compile(saved.target, saved.name_expressions, sys.stderr, cache=False)

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 def environment() -> Environment:
     """Return an `Environment` with the releases of this machine's CUDA libraries and driver, and what is wrong.
 
-    This neither raises nor warns if something is missing. It loads NVRTC, but does not start the driver.
+    This neither raises nor warns if something is missing. It loads NVRTC and may load nvJitLink, but does not start
+    the driver.
 
     Example:
         >>> from cudalink.linker import choose_backend

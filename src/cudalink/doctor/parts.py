@@ -70,9 +70,17 @@ def _examine_gpu() -> InstalledPart:
     return InstalledPart(str(driver.device_arch()), found_via="the driver", name=name)
 
 
+def _try_load(name: str) -> libraries.Library | None:
+    """Load a library. An install that only serves bundles has no cuda-pathfinder, and so finds no library."""
+    try:
+        return libraries.try_load(name)
+    except ModuleNotFoundError:
+        return None
+
+
 def _examine_library(name: str, version: Callable[[], Release | None], unknown: str | None = None) -> InstalledPart:
     """Load one of NVIDIA's libraries. `unknown` is shown as its version if the library cannot report a version."""
-    library = libraries.try_load(name)
+    library = _try_load(name)
     if library is None:
         return InstalledPart()
     return InstalledPart(_dotted_or_none(version()) or unknown, library.path, library.found_via)
@@ -98,7 +106,7 @@ def _examine_cuda_core() -> InstalledPart:
 
 
 def _examine_headers(part: str) -> InstalledPart:
-    compiler = libraries.try_load("nvrtc")
+    compiler = _try_load("nvrtc")
     if compiler is None:
         return InstalledPart()
     for found in toolkit.find_headers(compiler):

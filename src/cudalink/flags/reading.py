@@ -130,7 +130,7 @@ def _read_flag(word: str, rest: deque[str], table: Mapping[str, Flag]) -> _Given
     for flag in FLAGS:
         name = flag.names.split()[0]
         if flag.joined and word.startswith(name) and re.fullmatch(flag.joined, word.removeprefix(name)):
-            return _read_value(flag, name, word.removeprefix(name), rest)._replace(written=word)
+            return _read_value(table[name], name, word.removeprefix(name), rest)._replace(written=word)
     return _GivenFlag(word, Adds("unknown"), [word])
 
 

@@ -146,6 +146,12 @@ def _boolean(text: str) -> list[bool]:
     return [word == "true" for word in one_of("true", "false").read(text)]
 
 
+def may_be_one_macro(text: str) -> bool:
+    """Detect a value of -D that nvcc splits although it may well be one macro with commas, as DIMS=NX,NY is."""
+    definitions = _macro_definitions(text)
+    return len(definitions) > 1 and "=" in definitions[0] and not all("=" in other for other in definitions)
+
+
 TEXT = FlagValue("TEXT")
 NAME = FlagValue("NAME")
 FILE = FlagValue("FILE")

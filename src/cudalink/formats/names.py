@@ -131,6 +131,8 @@ def explain_failed_search(label: str, what: str, name: str, matches: Collection[
         sentences.append(f"Ask for one of: {listed(matches or symbols)}.")
     if not matches:
         sentences.append("An instance of a template is there only if name_expressions lists it.")
+    if not symbols and what == "kernel":
+        sentences.append("A kernel has to be marked: with __global__ in C++, and in !nvvm.annotations in NVVM IR.")
     return " ".join(sentences)
 
 

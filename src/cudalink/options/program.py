@@ -119,7 +119,7 @@ class ProgramOptions(OptionsBase):
         for_ptx=True,
     )
     lineinfo: bool | None = option(
-        "Line numbers for profilers, with optimisation left on. NVVM IR has to have them in its debug metadata.",
+        "Line numbers for profilers, with optimisation left on. For NVVM IR, only its debug metadata decides.",
         SWITCH,
         Effect.RECORDS_DIRECTORY,
         nvrtc=Spelling("--generate-line-info", "-lineinfo"),
@@ -397,7 +397,11 @@ class ProgramOptions(OptionsBase):
         "Compile Tile C++ kernels, to a cubin.", SWITCH, nvrtc=Spelling("--enable-tile", "--tile-only"), since=(13, 3)
     )
     warnings_as_errors: bool | None = option(
-        "Fail if the compiler or the assembler gives a warning.", SWITCH, Effect.NO_FLAG, Effect.REPORTS, for_nvvm=True
+        "Fail if the compile gives a warning. A later link is not affected.",
+        SWITCH,
+        Effect.NO_FLAG,
+        Effect.REPORTS,
+        for_nvvm=True,
     )
     skip_host_code: bool | None = option(
         "Compile the kernels of a source that also has host code. The default for `Program.from_file`.",
@@ -420,6 +424,9 @@ class ProgramOptions(OptionsBase):
         The flags are read as ``cudalink compile`` reads them. So a flag that matters only to host code, such as ``-O3``
         or ``-Xcompiler -fPIC``, is ignored, and so is a flag about the output's file or kind, such as ``-ptx``.
         nvcc's environment variables are not read.
+
+        nvcc reads ``-DX=A,B`` as two macros and NVRTC reads it as one, so that flag is refused. Write two flags, or
+        write ``--define-macro=X=A,B`` for one macro. ``-DA=1,B=2`` is two macros.
 
         Args:
             flags: The flags, as the words of a command line. A value may follow its flag after "=", after a space, or

@@ -278,7 +278,9 @@ def given_fields(options: object, options_class: type) -> dict[str, Any]:
         if options is None or isinstance(options, dict):
             options = options_class(**options or {})
         elif not is_cuda_core(options, options_class.__name__):
-            raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.")
+            takes_flags = isinstance(options, list | tuple) and hasattr(options_class, "from_flags")
+            hint = " For a list of flags, use ProgramOptions.from_flags." if takes_flags else ""
+            raise InputTypeError(f"options must be a {options_class.__name__}, not {type(options).__name__}.{hint}")
     rows = rows_of(options_class)
     # A dataclass with slots keeps its fields out of vars().
     has_slots = hasattr(options, "__slots__")

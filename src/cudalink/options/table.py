@@ -205,7 +205,11 @@ def documented(options_class: _Class) -> _Class:
 
 
 def checking_keywords(options_class: _Class) -> _Class:
-    """Decorate an options class, so that a keyword that is not one of its fields gets an error with a suggestion."""
+    """Decorate an options class, so that a keyword that is not one of its fields gets an error with a suggestion.
+
+    The new constructor also sets all the fields in one step, because setting so many fields one by one would be a tenth
+    of a cache hit. That works only while every field is a plain attribute with a constant default.
+    """
     generated = vars(options_class)["__init__"]
     defaults = {field.name: field.default for field in dataclasses.fields(options_class)}
 
@@ -220,7 +224,6 @@ def checking_keywords(options_class: _Class) -> _Class:
         if values or is_subclass:
             generated(self, *values, **keywords)
         else:
-            # Setting so many fields one by one would be a tenth of a cache hit.
             self.__dict__ = fields
             self.__post_init__()
 
@@ -300,8 +303,11 @@ def _read_threads(field: str, value: object) -> int:
 def _read_dialect(field: str, value: object) -> str:
     """Read `std`. NVRTC would refuse 17 or "gnu++17" without saying what to write."""
     text = read_string(field, value)
-    if not text.startswith("c++") and text[-2:].isdigit():
-        raise InputError(f"{field}={value!r} is not a dialect of C++ that NVRTC knows. Write {field}='c++{text[-2:]}'.")
+    if not text.startswith("c++") and text[-1:].isdigit():
+        year = text[-2:] if text[-2:] in ("03", "11", "14", "17", "20", "23") else "17"
+        raise InputError(
+            f"{field}={value!r} is not a dialect of C++ that NVRTC knows. Write it as {field}='c++{year}'."
+        )
     return text
 
 

@@ -19,8 +19,8 @@ from cudalink.cpp.manifest import Manifest
 from cudalink.pch.store import PchRecord
 from cudalink.toolchain import process
 
-# This matches __BASE_FILE__, and the first of the fragments from which ## could build it.
-_BASE_FILE = rb"__BA(?:SE?)?\b|__BASE_"
+# This matches __BASE_FILE__, and the first and the last of the fragments from which ## could build it.
+_BASE_FILE = rb"__B(?:A|AS|ASE)?\b|__BASE_|BASE_FILE|\b_?FILE__\b"
 _CHUNK_BYTES = 1 << 18
 
 

@@ -101,7 +101,7 @@ def _log_report(built: Built) -> None:
         return
     logger = _logger()
     if logger.isEnabledFor(_DEBUG_LEVEL):
-        logger.debug("%r to %s: %s", built.plan.job.name, built.plan.job.target, built.report_later()())
+        logger.debug("%r to %s: %s", built.plan.job.name, built.plan.job.target, built.report())
 
 
 @functools.cache
@@ -159,7 +159,7 @@ def _assemble_if_ptx(request: Request, built: Built, context: BuildContext) -> B
     except CUDAError as error:
         cubin = _link_with_other_inputs(assembly, context.for_side_job(), error).result
     result = built.result._replace(code=cubin.code, dynamic_shared=cubin.dynamic_shared)
-    assembled = Built(request, plan, result, built.from_bundle, origin=built.origin)
+    assembled = Built(request, plan, result, built.from_bundle, origin=built.origin, fallbacks=built.fallbacks)
     return assembled.with_fallback("PTX assembled")
 
 

@@ -55,7 +55,7 @@ def set_default_cache(cache: CacheArgument) -> None:
 
     Args:
         cache: Anything that ``cache=`` takes: a store, a Bundle, a directory, a ``redis://`` URL, or a list of those.
-            True is the user's cache folder, or CUDALINK_CACHE_DIR if that is set.
+            True is the user's cache folder, or CUDALINK_CACHE_DIR, along with any bundle or server in the environment.
             None goes back to what CUDALINK_BUNDLE, CUDALINK_CACHE_DIR and CUDALINK_CACHE_URL say. False turns the
             default cache off, whatever they say.
 
@@ -96,14 +96,16 @@ def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
         return Caches()
     if isinstance(cache, Caches):
         return cache
-    stores = []
-    bundles = []
+    stores: list[ProgramCacheResource] = []
+    bundles: list[Bundle] = []
     items = cache if isinstance(cache, list | tuple) else [cache]
     for item in items:
         if is_store(item):
             stores.append(as_cache_resource(item))
         elif item is True:
-            stores.append(directory(os.environ.get("CUDALINK_CACHE_DIR") or default_directory()))
+            turned_on = _environment_with_a_directory()
+            stores += turned_on.stores
+            bundles += turned_on.bundles
         elif isinstance(item, BundleBase):
             bundles.append(cast("Bundle", item))
         elif isinstance(item, str) and "://" in item:
@@ -116,9 +118,19 @@ def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
                 f"not {type(item).__name__}."
             )
     if stores or not bundles:
-        return Caches(stores, bundles)
+        return Caches(stores, list(dict.fromkeys(bundles)))
     defaults = default()
     return Caches(defaults.stores, list(dict.fromkeys([*bundles, *defaults.bundles])))
+
+
+def _environment_with_a_directory() -> Caches:
+    """Return the caches of ``cache=True``: those of the environment, with the user's folder if that names none."""
+    try:
+        folder = os.environ.get("CUDALINK_CACHE_DIR") or default_directory()
+    except ImportError:
+        # An install that only serves bundles lacks platformdirs, and has no compiler whose results it could keep.
+        folder = None
+    return from_environment(folder)
 
 
 def from_environment(folder: str | None = None) -> Caches:

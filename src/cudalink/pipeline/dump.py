@@ -1,6 +1,6 @@
 """CUDALINK_DUMP_DIR: save each build in a folder of its own, from which ``cudalink replay`` can repeat it.
 
-    build.json      the kind of build, its target, options and name expressions, and the name of each input
+    build.json      the kind of build, its target, options and name expressions, and what is known of each input
     input-1.cu ...  the inputs as cudalink was given them. Headers that the compiler reads from disk are not copied.
     flags.txt       the native library's flags, one on each line
     log.txt         the library's log
@@ -42,19 +42,19 @@ _LONGEST_NAME = 40
 _numbers = itertools.count(1)
 
 
-def save(parent: str, request: Request, toolchain: Toolchain, outcome: Built | Exception) -> None:
+def save(parent: str, request: Request, toolchain: Toolchain, outcome: Built | CUDAError) -> None:
     """Save a build and its result or its error in a new folder inside `parent`. Only warn if that fails."""
     job = outcome.plan.job if isinstance(outcome, Built) else _job_of(request, toolchain)
     description, sources = _describe(request, job)
     files = {entry["file"]: source.data for entry, source in zip(description["inputs"], sources, strict=True)}
     files[DESCRIPTION_FILE] = json.dumps(description, indent=2).encode()
     if isinstance(outcome, Built):
-        flags: Sequence[str] = outcome.report_later()().flags
+        flags: Sequence[str] = outcome.report().flags
         files["log.txt"] = encode(outcome.result.log + outcome.result.error_log)
         files[f"output.{outcome.plan.job.target}"] = outcome.result.code
     else:
-        flags = job.arguments if job else ()
-        files["log.txt"] = encode(getattr(outcome, "log", ""))
+        flags = outcome._flags or (job.arguments if job else ())
+        files["log.txt"] = encode(outcome.log)
         files["error.txt"] = encode(f"{type(outcome).__name__}: {outcome}\n")
     files["flags.txt"] = encode("".join(f"{flag}\n" for flag in flags))
 
@@ -90,12 +90,11 @@ def _describe(request: Request, job: Job | None) -> tuple[dict[str, Any], Sequen
         description |= {"action": "compile", "name_expressions": expressions}
     elif isinstance(request, LinkRequest):
         sources = request.inputs.sources
-        # The job's settings include the options that propagate from the compiles, which the inputs' bytes lack.
-        options = _options_of(job.settings if job else request.inputs.settings, request.inputs.arch)
+        options = _options_of(request.inputs.settings, request.inputs.arch)
         description |= {"action": "link", "backend": request.override and request.override.backend}
     elif isinstance(request, FatbinRequest):
         sources = request.sources
-        options = {}
+        options = request.packing._asdict()
         description["action"] = "fatbin"
     else:
         # numba-cuda's NVVM IR comes with its own libdevice, and has its architecture among its flags.
@@ -104,11 +103,19 @@ def _describe(request: Request, job: Job | None) -> tuple[dict[str, Any], Sequen
         options = _options_of(job.settings.without("arch", "link_time_optimization"), job.arch)
         options["use_libdevice"] = len(sources) < len(job.sources)
         description |= {"action": "compile", "name_expressions": []}
-    inputs = [
-        {"file": f"input-{number}.{_suffix_of(source)}", "name": source.name, "kind": source.kind}
-        for number, source in enumerate(sources, 1)
-    ]
+    inputs = [_describe_input(number, source) for number, source in enumerate(sources, 1)]
     return description | {"options": options, "inputs": inputs}, sources
+
+
+def _describe_input(number: int, source: Source) -> dict[str, Any]:
+    """Return an input's entry in build.json. Its origins are the options of its compile that a link has to repeat."""
+    origins = [{"kind": kind, "arch": str(arch), "options": options} for kind, arch, options in source.origins]
+    return {
+        "file": f"input-{number}.{_suffix_of(source)}",
+        "name": source.name,
+        "kind": source.kind,
+        "origins": origins,
+    }
 
 
 def _options_of(settings: Settings, arch: Arch) -> dict[str, Any]:

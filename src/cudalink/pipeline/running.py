@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudalink import formats
+from cudalink.arch import Release
 from cudalink.backends import nvrtc
 from cudalink.backends.base import Job, NativeFailure, Result, RunOptions, TimedOut, WorkerLost
 from cudalink.errors import CompileError
@@ -59,7 +60,10 @@ def run_job(job: Job, options: RunOptions, runner: Runner | None = None) -> Resu
             from cudalink.nvcc import advice
 
             failure.about_source = advice.explain_source_failure(job, failure.log)
-        raise job.backend.explain(failure, job) from failure.__cause__
+        error = job.backend.explain(failure, job)
+        if failure.attempted is not None:
+            error._flags = _flags_given(failure.attempted, nvrtc.version())
+        raise error from failure.__cause__
 
 
 class RemoteRunner(Protocol):
@@ -182,13 +186,19 @@ def _run_attempts(attempt: Attempt, run_once: RunOnce) -> FinishedAttempt:
             raise
         except NativeFailure as failure:
             seconds_spent += failure.seconds
+            failure.attempted = attempt.job
             attempt = attempt.next_after(failure)
 
 
 def _with_flags_and_fallbacks(result: Result, job: Job) -> Result:
-    """Return the result with what its report has to say about the job of the attempt that succeeded."""
-    flags = job.arguments_without_driver_cache(result.release) if result.release else job.arguments
-    return result._replace(flags=tuple(flags), fallbacks=tuple(dict.fromkeys(job.fallbacks)))
+    """Return the result with the flags and the fallbacks of the attempt that succeeded, for the build's report."""
+    return result._replace(flags=_flags_given(job, result.release), fallbacks=tuple(dict.fromkeys(job.fallbacks)))
+
+
+def _flags_given(job: Job, release: Release | None) -> tuple[str, ...]:
+    """Return the flags that this release of NVRTC gets for a job. cudalink carries out ``--pch`` itself."""
+    flags = job.arguments_without_driver_cache(release) if release else job.arguments
+    return tuple(flag for flag in flags if flag != "--pch")
 
 
 def _out_of_time(timeout: float) -> WorkerLost:

@@ -108,6 +108,7 @@ class Built:
         served: What a later link has to know about code from a bundle.
         origin: Where the result came from.
         seconds: How long `pipeline.build` took.
+        fallbacks: How this request was answered with other code. Unlike the result's fallbacks, these are never stored.
     """
 
     request: Request
@@ -117,6 +118,10 @@ class Built:
     served: ServedCode | None = None
     origin: ReportedOrigin = "built"
     seconds: float = 0.0
+    fallbacks: tuple[str, ...] = ()
+
+    def report(self) -> BuildReport:
+        return self.report_later()()
 
     def report_later(self) -> Callable[[], BuildReport]:
         """Return a function that makes the build's report.
@@ -133,15 +138,14 @@ class Built:
             job.backend,
             not self.from_bundle,
             result.flags or tuple(job.arguments),
-            result.fallbacks,
+            result.fallbacks + self.fallbacks,
             log,
             name_of_handwritten_ptx(job.sources) if log else None,
         )
 
     def with_fallback(self, name: str) -> Built:
         """Return the build with one more name among the fallbacks of its report."""
-        fallbacks = tuple(dict.fromkeys([*self.result.fallbacks, name]))
-        return replace(self, result=self.result._replace(fallbacks=fallbacks))
+        return replace(self, fallbacks=(*self.fallbacks, name))
 
 
 def _make_report(
@@ -159,7 +163,7 @@ def _make_report(
 
     library = backend.library_path() if is_installed else None
     found = tuple(diagnostics.parse_log(log, ptx_name))
-    return BuildReport(origin, seconds, backend.kind, library, flags, fallbacks, found)
+    return BuildReport(origin, seconds, str(backend.kind), library, flags, fallbacks, found)
 
 
 class ServedCode(NamedTuple):

@@ -6,7 +6,6 @@ reports its *lowered name*, which is the mangled symbol in the code.
 """
 
 import functools
-import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -44,7 +43,7 @@ LANGUAGES = {
 """The language of a source file, by its suffix."""
 
 # A text that ends in one of these suffixes is a path if it is one line with no comment, directive or statement.
-_SUFFIXES = (*(suffix.encode() for suffix in LANGUAGES), b".h", b".hpp")
+_SUFFIXES = tuple(suffix.encode() for suffix in LANGUAGES)
 _PATH = rb"(?!\s*//)[^\n#;{}*]+"
 
 _NOT_FOR_TILE_CODE = ("max_register_count", "ptxas_options", "relocatable_device_code")
@@ -168,8 +167,7 @@ def _plan_nvrtc(request: CompileRequest, toolchain: Toolchain) -> Plan:
     name = main.name
     debug_source = None
     if _wants_debug_source(main, settings) and (folder := toolchain.debug_folder()):
-        # The file is named by its content, so that a cached binary names the same file as a new binary.
-        debug_source = DebugSource(os.path.join(folder, f"{hashlib.sha256(main.data).hexdigest()[:24]}.cu"), main.data)
+        debug_source = DebugSource(files.debug_source_path(folder, main.data), main.data)
         sources = (_as_if_read_from(debug_source.path, main, reads_headers=reads_headers), *sources[1:])
     wants_toolkit = reads_headers and "use_bundled_headers" not in settings.fields
     job = Job(
@@ -207,7 +205,7 @@ def _remembered_plan(inputs: CompileInputs, target: str, expressions: tuple[str 
     return _plan_nvrtc(request, NOTHING_INSTALLED)._replace(is_remembered=True)
 
 
-# A Job hashes by identity, so only the job of a remembered plan is ever seen again.
+# The hits of a remembered plan all have the same Job, so its origin is worked out only once.
 _remembered_origin = functools.lru_cache(PLANS_REMEMBERED)(origin_of)
 
 
@@ -336,10 +334,9 @@ def read_source(code: object, name: str, kind: str) -> Source:
     files.check_size(len(data), files.SOURCE_LIMIT, label)
     if kind in ("ptx", "nvvm") and not data.strip():
         raise InputError(f"{label} is empty: there is nothing to compile.")
-    if data.endswith(_SUFFIXES) and re.fullmatch(_PATH, data):
+    # A header may be any fragment of code, even "s.x + s.h".
+    if kind != "header" and data.endswith(_SUFFIXES) and re.fullmatch(_PATH, data):
         path = os.fsdecode(data)
-        if kind == "header":
-            raise InputError(f"headers maps names to text, but {label} has the path {path!r}. Use include_path.")
         raise InputError(
             f"The code {path!r} is a path, not a source. To compile a file, use Program.from_file({path!r})."
         )

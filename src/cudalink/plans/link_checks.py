@@ -402,7 +402,8 @@ def _is_certain_call(caller: _Mention, callee: _Mention, arch: Arch, *, lto: boo
     if any(mention.part.kind_linked(arch, lto=lto) == "ltoir" for mention in (caller, callee)):
         return False
     text = caller.part.unit.readable(arch).text()
-    if text is None:
+    # A function that is declared as a variable crashes nvJitLink, even if the variable is never used.
+    if text is None or caller.name in caller.symbols.variables:
         return True
     from cudalink.formats import ptx
 
