@@ -155,7 +155,7 @@ def docs(session):
 def plain_install(session):
     """With no extra, and so no cuda.core and no header wheel, it compiles and links."""
     install_pinned(session, ".", BINDINGS_13, f"cuda-toolkit=={TOOLKIT_13}")
-    session.run("python", "examples/jit_front_end.py", "sm_90")
+    session.run("python", "examples/no_gpu.py")
     include = "cudalink.Program('#include <cuda_fp16.h>', 'c++', cudalink.ProgramOptions(arch=90)).compile('ptx')"
     session.run("python", "-c", f"import cudalink; {include}", env={"XDG_CACHE_HOME": session.create_tmp()})
 

@@ -143,7 +143,8 @@ def test_the_drivers_linker_says_that_it_ignores_the_flags():
 @pytest.mark.parametrize(("own", "expected"), [(None, ["--fmad=false"]), ("-O1, -v", ["-O1, -v", "--fmad=false"])])
 def test_code_that_remembers_none_leaves_the_links_flags_as_they_are(own, expected):
     """Stored links were made so, and are found by their flags."""
-    code = build(WITH_ASSEMBLY, "ltoir", fma=False, ptxas_options="-dlcm=cg")
+    # Equal compiles share their origin, and a pickle has a copy of it.
+    code = pickle.loads(pickle.dumps(build(WITH_ASSEMBLY, "ltoir", fma=False, ptxas_options="-dlcm=cg")))
     del code._origins[0].options["ptxas_options"]
     assert flags_of(code, ptxas_options=own) == expected
 

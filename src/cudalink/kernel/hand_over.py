@@ -55,7 +55,7 @@ class HandedOver:
         self._source = source._replace(kind=kind, data=data, units=units)
         ready = _assemble_if_needed(self._source)
         self._code = to_cuda_core(ready.data, ready.kind, source.name, symbol_mapping)
-        if driver.version() is None:
+        if driver.version() is None and driver.start_failure() is None:
             raise ToolchainError(
                 f"Loading {source.label} needs a GPU, and {driver.NOT_FOUND} "
                 "With no GPU, the code's `info` lists its kernels."
