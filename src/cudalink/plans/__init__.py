@@ -121,6 +121,7 @@ class Built:
     fallbacks: tuple[str, ...] = ()
 
     def report(self) -> BuildReport:
+        """Make the build's report now."""
         return self.report_later()()
 
     def report_later(self) -> Callable[[], BuildReport]:
