@@ -29,7 +29,7 @@ from cudalink.cli.headers import (
     non_system_files,
     without_system_warnings,
 )
-from cudalink.cli.outputs import Outputs, outputs_of, refuse_to_overwrite, timing_reports_of, write_output
+from cudalink.cli.outputs import Outputs, outputs_of, refuse_to_overwrite, timing_reports_of, write_code, write_output
 from cudalink.errors import BatchError, ToolchainError, warn
 from cudalink.fatbin import pack
 from cudalink.flags.command import Command, UsageError, WantedImage, wanted_images
@@ -38,7 +38,7 @@ from cudalink.formats.source import Source
 from cudalink.formats.text import encode
 from cudalink.linker import Linker, LinkerOptions
 from cudalink.nvcc import UNLIKE_NVCC, unfilled
-from cudalink.object_code import ObjectCode, content, read_sources
+from cudalink.object_code import ObjectCode, read_sources
 from cudalink.options.table import rows_of
 from cudalink.pipeline.caches import Caches, from_environment
 from cudalink.plans.compile import language_of
@@ -138,7 +138,7 @@ def run(command: Command) -> None:
     if outputs.depfile:
         write_output(outputs.depfile, dependency_file(command, outputs, compiled.results, non_system))
     _write_lowered_names(command, output)
-    write_output(outputs.path, content(output).rstrip(b"\0") if outputs.kind == "ptx" else content(output))
+    write_code(outputs.path, output)
 
 
 def _included_files(command: Command, cpp_files: list[str]) -> ReachedFiles:

@@ -16,6 +16,7 @@ from typing import IO, NamedTuple
 from cudalink import formats
 from cudalink.files import replacing
 from cudalink.flags.command import Command, UsageError, require_file
+from cudalink.object_code import ObjectCode, content
 from cudalink.pipeline.caches import bundle_paths_of_environment
 
 STANDARD_OUTPUT = "-"
@@ -124,6 +125,12 @@ def _check_writable(outputs: list[str]) -> None:
     for path, count in Counter(map(os.path.realpath, files)).items():
         if count > 1:
             raise UsageError(f"Two outputs would be written to '{path}'. Give each a file of its own.")
+
+
+def write_code(path: str, code: ObjectCode) -> None:
+    """Write the result of a build. A file of PTX is plain text, so it does not get the NUL that ends PTX in memory."""
+    data = content(code)
+    write_output(path, data.rstrip(b"\0") if code.code_type == "ptx" else data)
 
 
 def write_output(path: str, data: bytes) -> None:

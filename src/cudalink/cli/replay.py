@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cudalink import files, object_code
 from cudalink.arch import parse_arch
 from cudalink.backends.nvfatbin import Packing
-from cudalink.cli.outputs import write_output
+from cudalink.cli.outputs import write_code
 from cudalink.fatbin import pack
 from cudalink.flags.command import UsageError
 from cudalink.formats.source import Origin
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.chdir(saved.directory if os.path.isdir(saved.directory) else os.curdir):
         code = _build(saved)
     if arguments.output:
-        write_output(arguments.output, code.code.rstrip(b"\0") if code.code_type == "ptx" else code.code)
+        write_code(arguments.output, code)
 
     earlier = next(folder.glob("output.*"), None)
     if earlier is None:

@@ -178,8 +178,7 @@ def _guess_missing_include(log: str) -> str | None:
 def _guess_gnu_extension(job: Job, log: str) -> str | None:
     """Return what to write instead, if one of the first errors seems to be caused by a GNU extension."""
     lines = SourceLines(job, log)
-    errors = [found for found in diagnostics.parse_log(log) if found.severity == "error"]
-    for error in errors[:_ERRORS_EXAMINED]:
+    for error in diagnostics.errors_in(log)[:_ERRORS_EXAMINED]:
         code = b"\n".join(map(lexer.blanked, lines.code_at(error)))
         for extension in _GNU_EXTENSIONS:
             if extension.error in error.message and re.search(extension.code, code):

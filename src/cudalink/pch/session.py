@@ -325,7 +325,8 @@ def _create_pch(job: Job, cut: Cut, path: str, worker: BareWorker) -> NewPch:
     # A warning from inside a PCH is not repeated when the PCH is used.
     if fallbacks.without_noise(job, compiled.log[: creating.start()]).strip():
         raise PchUnusable("its headers give warnings")
-    manifest = compiled.trace.manifest(_with_main_text(job, cut.prefix), listing)
+    prefix_job = _with_main_text(job, cut.prefix)
+    manifest = compiled.trace.manifest(prefix_job, listing)
     if manifest.why_uncacheable:
         raise PchUnusable(manifest.why_uncacheable)
     main, *in_memory = job.sources
@@ -334,8 +335,7 @@ def _create_pch(job: Job, cut: Cut, path: str, worker: BareWorker) -> NewPch:
         raise PchUnusable("a macro looks for a header beside whichever file expands it")
 
     users_files = [file for file in manifest.files if not nvrtc.is_toolkit_header(file, job)]
-    users_texts = [*nvrtc.texts_of(_with_main_text(job, cut.prefix)).values()]
-    users_texts += [compiled.trace.contents[file] for file in users_files]
+    users_texts = [*nvrtc.texts_of(prefix_job).values(), *(compiled.trace.contents[file] for file in users_files)]
     has_users_headers = in_memory or users_files
     # Such a job was compiled with the empty declaration in its seam, which does not detect an open declaration.
     if has_users_headers and opening.numbers_local_types(job) and not _ends_between_declarations(job, cut, worker):
