@@ -24,7 +24,7 @@ SOURCES = {
 LAYERS = [
     "typing", "errors", "report", "arch", "files", "formats", "toolchain", "options", "cpp", "backends", "flags",
     "runners", "nvcc", "pch", "skipping", "object_code", "plans", "cache", "bundles", "pipeline", "linker",
-    "program", "kernel", "fatbin", "batch", "doctor", "integrations", "utils", "__init__", "cli", "__main__",
+    "program", "kernel", "fatbin", "batch", "module", "doctor", "integrations", "utils", "__init__", "cli", "__main__",
 ]  # fmt: skip
 UPWARD = {
     # Loading may need a link.

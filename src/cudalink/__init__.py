@@ -1,7 +1,8 @@
 """Compile, link and launch CUDA device code at run time.
 
-`Program` compiles a source, `Linker` links the results, and `Kernel` launches one with its arguments checked. Only the
-launch needs a GPU. Importing cudalink loads no CUDA module and no CUDA library.
+`Program` compiles a source, `Linker` links the results, and `Kernel` launches one with its arguments checked. `load`
+puts those together for a .cu file, with templates and tuning. Only a launch needs a GPU. Importing cudalink loads no
+CUDA module and no CUDA library.
 
 Example:
     >>> source = 'extern "C" __global__ void fill(int *out) { out[threadIdx.x] = 42; }'
@@ -46,6 +47,10 @@ if TYPE_CHECKING:
     from cudalink.batch import Outcome, compile_each, compile_many
     from cudalink.doctor import Environment, environment
     from cudalink.kernel import Kernel, strided
+    from cudalink.module.kernel_module import KernelModule, load, load_inline
+    from cudalink.module.module_kernel import ModuleKernel
+    from cudalink.module.tuned_kernel import TunedKernel
+    from cudalink.module.winners import Trial
     from cudalink.report import BuildReport
 else:
 
@@ -55,6 +60,10 @@ else:
             **dict.fromkeys(("Kernel", "strided"), "kernel"),
             **dict.fromkeys(("Outcome", "compile_each", "compile_many"), "batch"),
             **dict.fromkeys(("Environment", "environment"), "doctor"),
+            **dict.fromkeys(("KernelModule", "load", "load_inline"), "module.kernel_module"),
+            "ModuleKernel": "module.module_kernel",
+            "TunedKernel": "module.tuned_kernel",
+            "Trial": "module.winners",
             "BuildReport": "report",
         }
         if name not in homes:
@@ -78,12 +87,14 @@ __all__ = [
     "InputError",
     "InputTypeError",
     "Kernel",
+    "KernelModule",
     "LinkError",
     "LinkTimeout",
     "Linker",
     "LinkerOptions",
     "MissingFile",
     "MissingPackage",
+    "ModuleKernel",
     "NVRTCError",
     "NotConstructible",
     "NotRelocatable",
@@ -92,11 +103,15 @@ __all__ = [
     "Program",
     "ProgramOptions",
     "ToolchainError",
+    "Trial",
+    "TunedKernel",
     "UnknownLanguage",
     "UnlikeNvccWarning",
     "compile_each",
     "compile_many",
     "environment",
+    "load",
+    "load_inline",
     "make_fatbin",
     "set_default_cache",
     "strided",

@@ -123,7 +123,7 @@ def compile_each(
         [(0, True), (1, False)]
     """
     limits = Limits.checked(max_workers, executor, timeout)
-    return _yield_outcomes(_read_orders(programs, target_type), resolve_caches(cache), limits)
+    return yield_outcomes(_read_orders(programs, target_type), resolve_caches(cache), limits)
 
 
 @dataclass(frozen=True)
@@ -242,7 +242,7 @@ def build_all(
     return [outcome.code for outcome in outcomes if outcome.code]
 
 
-def _yield_outcomes(orders: Iterable[Order], caches: Caches, limits: Limits) -> Iterator[Outcome]:
+def yield_outcomes(orders: Iterable[Order], caches: Caches, limits: Limits) -> Iterator[Outcome]:
     """Do the work of `compile_each`. That function is no generator itself, so that it checks its arguments at once."""
     tickets = itertools.starmap(_Ticket.of, enumerate(orders))
     with contextlib.closing(_build_each(tickets, caches, limits)) as finished:

@@ -26,7 +26,7 @@ def test_more_kinds_of_call_than_are_kept_are_seldom_prepared(two_gpus):
         prepared.prepare = lambda *given: calls.append(1) or prepare(*given)
         for arguments in itertools.product((1, 1.0), repeat=6):
             k(*arguments, grid=1, block=1)
-        print(len(calls), len(k._launcher.prepared))
+        print(len(calls), len(k._launcher._prepared))
     """
     assert python(script, **two_gpus(*NVRTC)) == "19 16"
 
@@ -64,7 +64,7 @@ def test_one_launcher_serves_every_choice_of_optional_tensors_and_follows_each_c
         memory = calls.Memory(types.SimpleNamespace(random=int, randrange=int, choice=max), 0)
         for optional in itertools.product((None, calls.Tensor(memory)), repeat=3):
             k(calls.Tensor(memory), *optional, grid=1, block=1)
-        print(len(k._launcher.prepared), flush=True)
+        print(len(k._launcher._prepared), flush=True)
         conjugate = calls.Tensor(memory)
         conjugate.dtype, conjugate.is_conj = calls.Dtype("torch.complex64"), lambda: False
         try:

@@ -6,7 +6,7 @@ translates the answer back. `nvrtc_tracing` adds the flags that make NVRTC list 
 After the compile itself, this file has three more parts:
 
 - facts about a job that other packages need, such as its include path;
-- the text that is appended to a source to ask NVRTC for a kernel's parameter types;
+- the name expressions that ask for a kernel's parameter types, a constant's value, or the list of kernels;
 - the text that is appended to a source to keep NVRTC from crashing on name expressions.
 
 Every cache hit imports this file, so whatever only a compile needs is imported inside the functions.
@@ -166,6 +166,8 @@ def _native_sources(job: Job) -> list[tuple[bytes, bytes]]:
     text = main.data
     if any(expression.startswith(SIGNATURE_TEMPLATE.encode()) for expression in job.name_expressions):
         text += SIGNATURE_DECLARATIONS
+    if any(expression.startswith(CONSTANT_TEMPLATE.encode()) for expression in job.name_expressions):
+        text += _CONSTANT_DECLARATION
     if job.name_expressions:
         text += TERMINATOR
     return [(process.encode_source_name(main.name), text), *((encode(header.name), header.data) for header in headers)]
@@ -353,6 +355,36 @@ def lacks_types(answer: bytes) -> bool:
 
     parameters = names.parameters_of_signature(os.fsdecode(answer)) or ()
     return any(cpp_types.may_involve_struct(parameter.passed_as or "") for parameter in parameters)
+
+
+# Two more name expressions, for `cudalink.load`. The meaning of these may never change either.
+
+# All of cudalink's own name expressions start with this.
+OWN_PREFIX = "__cudalink_"
+# NVRTC never sees this expression. pipeline/kernel_lists.py answers it with a `formats.kernel_list.KernelList`.
+KERNEL_LIST = "__cudalink_kernel_list_1"
+CONSTANT_TEMPLATE = "__cudalink_constant"
+_CONSTANT_DECLARATION = b"""
+
+template <class, unsigned long long, unsigned long long> __global__ void __cudalink_constant();
+template <class __Type> __device__ constexpr __Type __cudalink_by_value(__Type __value) { return __value; }
+template <class __Type> __device__ constexpr unsigned long long __cudalink_whole(__Type __value) {
+    return static_cast<unsigned long long>(__value);
+}
+__device__ constexpr unsigned long long __cudalink_whole(float) { return 0; }
+__device__ constexpr unsigned long long __cudalink_whole(double) { return 0; }
+"""
+
+
+def constant_expression_for(expression: str) -> str:
+    """Return the name expression that asks for the value of a constant expression. It needs C++11.
+
+    The lowered name has three template arguments: the value's type, the bits of the value as a double, and the value
+    as an unsigned integer, which is 0 for a float.
+    """
+    value_type = f"decltype(__cudalink_by_value(({expression})))"
+    bits = f"__builtin_bit_cast(unsigned long long, static_cast<double>(({expression})))"
+    return f"{CONSTANT_TEMPLATE}<{value_type}, {bits}, __cudalink_whole(({expression}))>"
 
 
 # Keeping NVRTC from crashing when a source ends in the middle of a declaration.

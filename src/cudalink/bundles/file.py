@@ -3,9 +3,10 @@
 A file is a header, then an *index* of rows, then the compressed *values* that the rows point to. The rows are sorted
 and have a fixed size, so opening a bundle parses nothing, and a key is found by binary search.
 
-A row is one of two things:
+A row is one of three things:
 
 - A *build*, whose value holds the code and what it was built from.
+- A *winner*, whose value says which variant of a tuned kernel was the fastest. module/winners.py has its format.
 - A *marker*, which has no value. An input marker says that a recorded link takes some code (see `key_of_input`).
   An instance marker leads from one name expression to a build that has it (see `keys_of_instances`).
 
@@ -32,6 +33,7 @@ from cudalink.cache.misses import BuildNote
 from cudalink.cpp.manifest import Manifest
 from cudalink.files import BINARY_LIMIT
 from cudalink.formats.image import Damaged, Image, images_of
+from cudalink.formats.names import without_spacing
 from cudalink.formats.text import pack_list, unpack_list
 
 _MAGIC = b"CLKB"
@@ -41,6 +43,8 @@ _HEADER = struct.Struct("<4sIQI")
 # The fields of `Row`.
 _ROW = struct.Struct("<32s8s8sQQQI")
 _FAMILY_OFFSET = 40
+# A winner's row has this in the place of a digest.
+WINNER_FAMILY = b"\0winner\0"
 
 
 class Row(NamedTuple):
@@ -65,6 +69,11 @@ class Row(NamedTuple):
     packed_size: int
     size: int
     checksum: int
+
+    @property
+    def is_build(self) -> bool:
+        """Return whether the row is neither a marker nor a winner."""
+        return bool(self.size) and self.family != WINNER_FAMILY
 
 
 class BundleIndex(NamedTuple):
@@ -219,14 +228,16 @@ class RecordedBuild(NamedTuple):
 
     def lowered_for(self, expressions: Sequence[bytes]) -> tuple[bytes, ...] | None:
         """Return the lowered name of each name expression, or None if the build lacks any of them."""
-        known = dict(zip(unpack_list(self.value.expressions), self.result.lowered, strict=False))
-        if not known.keys() >= set(expressions):
+        recorded = map(without_spacing, unpack_list(self.value.expressions))
+        known = dict(zip(recorded, self.result.lowered, strict=False))
+        wanted = list(map(without_spacing, expressions))
+        if not known.keys() >= set(wanted):
             return None
-        return tuple(known[expression] for expression in expressions)
+        return tuple(known[expression] for expression in wanted)
 
 
 def read_recorded(file: IO[bytes], row: Row) -> RecordedBuild:
-    """Read the build that `row` points to. The row must not be a marker."""
+    """Read the build that `row` points to. The row must be that of a build."""
     value = BundleValue(*_with_items_of_format_2(unpack_list(read_value(file, row))))
     found = entry.decode(row.key, value.entry)
     note = BuildNote.from_json(value.note)
@@ -260,6 +271,8 @@ def keys_of_instances(asked: Asked, expressions: Sequence[bytes]) -> list[bytes]
 
     Such a marker leads to a build that has the expression, and that is otherwise as `asked`. So a build that was
     recorded with ["fill<1>", "fill<2>"] is also found by a request for ["fill<2>"] alone.
+
+    The expressions should have been through `without_spacing`. Releases up to 0.4.0 recorded them as they were written.
     """
     rest = asked._replace(expressions=()).digest()
     return [digest_of("cudalink instance", [rest, expression]) for expression in expressions]

@@ -56,6 +56,11 @@ def find_nearest(bundles: Sequence[Bundle], request: Request) -> Match | None:
     return None
 
 
+def find_winners(bundles: Sequence[Bundle], key: bytes) -> Iterator[bytes]:
+    """Yield the stored winner of a tuning from each bundle that has one under this key."""
+    return filter(None, (bundle._ask(functools.partial(Search.find_winner, key=key)) for bundle in bundles))
+
+
 def explain_miss(bundles: Sequence[Bundle], request: Request, plan: Plan) -> str:
     """Return, for each bundle, why it does not serve the request, and the architectures for which it has the build."""
     question = _question_for(request, plan)

@@ -32,6 +32,7 @@ from cudalink.cpp.manifest import Manifest
 from cudalink.errors import warn
 from cudalink.files import TemporaryFolder, replacing
 from cudalink.formats.image import Damaged
+from cudalink.formats.names import without_spacing
 from cudalink.formats.text import pack_list, unpack_list
 
 # This file in a spool holds the path of the bundle that the recording adds to. A fresh recording has no such file.
@@ -137,7 +138,8 @@ def record(
     expressions = [*asked.expressions, *more_names]
     inputs = [key_of_input(source.data) for source in asked.sources if source.units]
     markers = [_marker(of_input, bytes(_FIELD_SIZE), bytes(_FIELD_SIZE)) for of_input in inputs]
-    markers += [_marker(instance, key[:_FIELD_SIZE], major) for instance in keys_of_instances(asked, expressions)]
+    instances = keys_of_instances(asked, list(map(without_spacing, expressions)))
+    markers += [_marker(instance, key[:_FIELD_SIZE], major) for instance in instances]
 
     for spool in active_spools():
         # The bytes of a build can differ from one process to the next, and a recorded link is found by those of its
@@ -160,6 +162,13 @@ def record(
             for row, packed in (build, *markers):
                 _write_to_spool(spool, row, packed)
     return _with_code_of(stored, result)._replace(lowered=stored.lowered[: len(result.lowered)])
+
+
+def record_winner(key: bytes, value: bytes) -> None:
+    """Write the winner of a tuning to every active spool."""
+    for spool in active_spools():
+        with contextlib.suppress(FileNotFoundError):
+            _write_to_spool(spool, *bundle_file.pack_row(key, bytes(_FIELD_SIZE), bundle_file.WINNER_FAMILY, value))
 
 
 def warn_not_recorded(name: str, reason: str) -> None:

@@ -27,6 +27,7 @@ from cudalink.bundles import file as bundle_file
 from cudalink.bundles.file import (
     BundleIndex,
     RecordedBuild,
+    Row,
     builds_with_key,
     key_of_input,
     keys_of_instances,
@@ -37,6 +38,7 @@ from cudalink.cache.key import Asked, Roots
 from cudalink.cpp.manifest import UNREADABLE, Manifest, content_of
 from cudalink.errors import ToolchainError
 from cudalink.files import read_or_empty
+from cudalink.formats.names import without_spacing
 from cudalink.toolchain import driver, libraries, probe, toolkit
 
 # A source may have been built with thousands of options or instances. A search reads no more of those than this.
@@ -102,6 +104,10 @@ class Search:
             if usable and outdated is None:
                 outdated = _best_with_alternative(usable, question.asked.target)
         return outdated
+
+    def find_winner(self, key: bytes) -> bytes | None:
+        """Return the value of the winner with this key, or None."""
+        return next((bundle_file.read_value(self._file, row) for row in self._index.with_key(key)), None)
 
     def has(self, question: Question) -> bool:
         """Return whether the build was recorded, even if its headers have changed or the driver cannot run it."""
@@ -172,12 +178,19 @@ class Search:
         """
         if not asked.expressions:
             return []
-        instances = keys_of_instances(asked, asked.expressions)
-        markers = [list(itertools.islice(self._index.with_key(key), _MAX_BUILDS_READ)) for key in instances]
+        unspaced = keys_of_instances(asked, list(map(without_spacing, asked.expressions)))
+        as_written = keys_of_instances(asked, asked.expressions)
+        markers = [
+            self._rows_with_key(key) or self._rows_with_key(older_key)
+            for key, older_key in zip(unspaced, as_written, strict=True)
+        ]
         if not all(markers):
             return []
         prefixes = dict.fromkeys(marker.variant for of_instance in sorted(markers, key=len) for marker in of_instance)
         return list(prefixes)[:_MAX_BUILDS_READ]
+
+    def _rows_with_key(self, key: bytes) -> list[Row]:
+        return list(itertools.islice(self._index.with_key(key), _MAX_BUILDS_READ))
 
     def _check_on_this_machine(self, recorded: RecordedBuild, question: Question) -> Found | str:
         """Return the build as this machine would get it, or else a clause that says why this machine cannot use it."""

@@ -104,7 +104,8 @@ class Merger:
         families = {new.row.family for new in newer}
         for old in older:
             # A marker is replaced by a newer marker of the same CUDA major, which a marker keeps in `family`.
-            if not old.row.size:
+            # All winners have the same `family`, so a newer winner always replaces an older winner.
+            if not old.row.is_build:
                 if old.row.family not in families:
                     yield old
                 continue
@@ -150,8 +151,13 @@ class RowInFile(NamedTuple):
         with _opened(self.path) as file:
             return bundle_file.read_packed(file, self.row)
 
+    def value(self) -> bytes:
+        """Read the value."""
+        with _opened(self.path) as file:
+            return bundle_file.read_value(file, self.row)
+
     def read(self) -> RecordedBuild:
-        """Read the build. The row must not be a marker."""
+        """Read the build. The row must be that of a build."""
         with _opened(self.path) as file:
             return read_recorded(file, self.row)
 

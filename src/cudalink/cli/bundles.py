@@ -14,18 +14,21 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from cudalink import formats, object_code
 from cudalink.arch import Arch, dotted, parse_arch
+from cudalink.backends import nvrtc
 from cudalink.bundles import recording
 from cudalink.bundles.coverage import BuildSummary, Coverage
-from cudalink.bundles.file import RecordedBuild
+from cudalink.bundles.file import WINNER_FAMILY, RecordedBuild
 from cudalink.bundles.writing import BundleWriter, rows_in
 from cudalink.cli.outputs import STANDARD_OUTPUT
 from cudalink.errors import CUDAError, InputError, warn
 from cudalink.files import read_or_empty
 from cudalink.flags.command import UsageError, archs_named, require_file
+from cudalink.formats import names
+from cudalink.module import winners
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +93,14 @@ def _run_merge(arguments: argparse.Namespace) -> None:
 
 
 def _recorded_in(path: str) -> Iterator[RecordedBuild]:
-    return (stored.read() for stored in rows_in(path) if stored.row.size)
+    return (stored.read() for stored in rows_in(path) if stored.row.is_build)
+
+
+def _winners_in(path: str) -> list[dict[str, str]]:
+    """Return what ``bundle info --json`` prints for each winner of a tuning."""
+    stored = (row.value() for row in rows_in(path) if row.row.family == WINNER_FAMILY)
+    described = [{"target": "winner", **winner} for winner in map(winners.describe_stored, stored) if winner]
+    return sorted(described, key=lambda winner: list(winner.values()))
 
 
 def _describe_build(recorded: RecordedBuild, build: BuildSummary) -> dict[str, object]:
@@ -102,6 +112,7 @@ def _describe_build(recorded: RecordedBuild, build: BuildSummary) -> dict[str, o
         "names": note.names,
         "backend": note.kind,
         "target": note.target,
+        "kernels": sorted(map(names.demangle, info.kernels or recorded.result.kernels or ())),
         "archs": list(info.archs or ()),
         "toolkit": dotted(info.toolkit) if info.toolkit else None,
         "bytes": len(recorded.result.code),
@@ -114,7 +125,7 @@ def _describe_build(recorded: RecordedBuild, build: BuildSummary) -> dict[str, o
 
 
 def _format_entry(entry: dict[str, object]) -> str:
-    """Return the two lines that ``bundle info`` prints for one build."""
+    """Return the lines that ``bundle info`` prints for one build."""
     shown = {key: ", ".join(value) if isinstance(value, list) else value for key, value in entry.items()}
     first = "  {backend:9} {target:6} {archs:10} CUDA {toolkit!s:5} {bytes:>9} bytes  {names}".format(**shown)
     gpus = f"{shown['gpus']} and newer GPUs" if entry["newer_gpus"] else shown["gpus"]
@@ -123,7 +134,11 @@ def _format_entry(entry: dict[str, object]) -> str:
         proviso = ", once it is linked"
     elif entry["driver_for_cubins"] not in (None, entry["driver"]):
         proviso = f" (its cubins need only CUDA {entry['driver_for_cubins']})"
-    return f"{first}\n{'':12}serves {gpus}, on drivers for CUDA {entry['driver']} or newer{proviso}"
+    details = [f"serves {gpus}, on drivers for CUDA {entry['driver']} or newer{proviso}"]
+    if nvrtc.KERNEL_LIST in str(entry["asked"]):
+        details.append("the list of kernels for cudalink.load")
+    details += (f"kernel {kernel.removeprefix('void ')}" for kernel in cast(list[str], entry["kernels"]))
+    return f"\n{'':12}".join([first, *details])
 
 
 def _run_info(arguments: argparse.Namespace) -> None:
@@ -137,11 +152,14 @@ def _run_info(arguments: argparse.Namespace) -> None:
             builds.append(BuildSummary.of(recorded))
             entries.append(_describe_build(recorded, builds[-1]))
     entries.sort(key=lambda entry: json.dumps(list(entry.values())))
+    tunings = _winners_in(arguments.file)
     if arguments.json:
-        print(json.dumps(entries, indent=2))
+        print(json.dumps([*entries, *tunings], indent=2))
     else:
-        print(f"{len(entries)} entries, {os.path.getsize(arguments.file)} bytes")
+        print(f"{len(entries) + len(tunings)} entries, {os.path.getsize(arguments.file)} bytes")
         print(*map(_format_entry, entries), sep="\n")
+        for tuning in tunings:
+            print("  winner    {kernel} with {winner}\n            for {key}".format(**tuning))
     _check_coverage(required, builds, arguments.file)
 
 

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from cudalink.arch import Arch
 from cudalink.errors import InputError, InputTypeError
 from cudalink.flags import table
 from cudalink.flags.command import Command, UsageError, WantedImage, wanted_images
@@ -64,6 +65,18 @@ def fields_of_flags(flags: Iterable[object], *, needs_arch: bool) -> dict[str, A
     is_lto = command.lto or (bool(images) and all(image.lto for image in images))
     fields = command.fields_for_cpp() | {"arch": _only_arch(images), "link_time_optimization": is_lto or None}
     return {field: value for field, value in fields.items() if value != []}
+
+
+def archs_of_flags(flags: Sequence[object]) -> list[Arch]:
+    """Return every architecture that the flags name, from the oldest to the newest. The flags must be valid."""
+    command = read_command("compile", list(_words_of(flags)), _flags_by_name(), reads_environment=False)
+    # -arch=all stands for whatever the installed compiler knows, and asking that would load the compiler.
+    command = command._replace(archs=[arch for arch in command.archs if not arch.startswith("all")])
+    try:
+        images = _images_of(command)
+    except UsageError as error:
+        raise InputError(str(error)) from None
+    return sorted({image.arch.as_real() for image in images}, key=Arch.order)
 
 
 def _words_of(flags: Iterable[object]) -> Iterator[str]:

@@ -171,6 +171,15 @@ def size_of(element: str) -> int:
     return int(bits[0]) // 8 if bits else 1
 
 
+def may_hold_address(cpp_type: CppType) -> bool:
+    """Return whether the type is a pointer, has a pointer in it, or is too little known to rule that out."""
+    if isinstance(cpp_type, FixedArray):
+        return may_hold_address(cpp_type.element)
+    if isinstance(cpp_type, Struct) and cpp_type.members is not None:
+        return any(may_hold_address(member.type) for member in cpp_type.members)
+    return not isinstance(cpp_type, Numeric) and cpp_type.size >= POINTER_SIZE
+
+
 # Working out a C++ type from its name.
 
 # A long has the same size in device code as on the host, which is 32 bits on Windows.

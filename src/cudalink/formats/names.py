@@ -15,6 +15,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 _SYMBOLS_SHOWN = 20
+_SPACE_OR_LITERAL = (
+    rb"""(?P<literal>"(?:\\.|[^"\\])*+"|(?<!\w)'(?:\\.|[^'\\])*+')"""
+    rb"|(?P<needed>(?<=[\w\x80-\xff])\s++(?=[\w\x80-\xff])|(?<=([-+&|]))\s++(?=\3))|\s++"
+)
 
 
 def plain_name(symbol: str) -> str:
@@ -118,6 +122,14 @@ def is_called(symbol: str, name: str) -> bool:
     return f"::{plain_name(symbol)}".endswith(f"::{name}")
 
 
+def without_spacing(expression: bytes) -> bytes:
+    """Return a name expression without the spaces that mean nothing, so that ``k<1, 2>`` equals ``k<1,2>``.
+
+    One space stays between two words, and between two signs that would otherwise be one operator, as in ``1 - -1``.
+    """
+    return re.sub(_SPACE_OR_LITERAL, lambda found: found["literal"] or b" " * bool(found["needed"]), expression)
+
+
 def lowered_name(expression: str, lowered: Mapping[Any, Any]) -> str | None:
     """Return the symbol for a name expression. In `lowered`, expressions and symbols may be str or bytes."""
     symbol = lowered.get(expression) or lowered.get(os.fsencode(expression))
@@ -190,6 +202,13 @@ def function_type_arguments(symbol: str) -> list[list[str]]:
     return [_parameters_of(function) or [] for function in _split_at_commas(arguments[1])]
 
 
+def template_arguments_of(symbol: str) -> list[str]:
+    """Return the template arguments of a function's symbol, such as ``["float", "4u"]``. Defaults are included."""
+    signature = demangle(symbol)
+    start = re.search(rf"\b{re.escape(plain_name(symbol).rpartition('::')[2])}<", signature)
+    return split_template(signature[start.start() : _start_of_parameters(signature)])[1] if start else []
+
+
 def split_template(spelling: str) -> tuple[str, list[str]]:
     """Split a type such as ``span<float, 3ul>`` into its template and its arguments.
 
@@ -210,13 +229,19 @@ def _may_be_dependent(spelling: str) -> bool:
 def _parameters_of(function: str) -> list[str] | None:
     """Return the items in the parentheses that end a function or its type, or None if there are no parentheses."""
     function = function.strip().removesuffix(" noexcept")
+    start = _start_of_parameters(function)
+    return None if start is None else _split_at_commas(function[start + 1 : -1])
+
+
+def _start_of_parameters(function: str) -> int | None:
+    """Return the offset of the parenthesis that matches the text's last character, or None if there is none."""
     if not function.endswith(")"):
         return None
     depth = 0
     for at in reversed(range(len(function))):
         depth += (function[at] == ")") - (function[at] == "(")
         if depth == 0:
-            return _split_at_commas(function[at + 1 : -1])
+            return at
     return None
 
 

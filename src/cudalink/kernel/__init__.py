@@ -21,6 +21,7 @@ Calling a Kernel. A call that goes through all these checks is said to take the 
 
 The other files:
 
+- tracing.py: puts a call into the graph of torch.compile.
 - variables.py: `Kernel.write` and `Kernel.read`.
 - errors.py: the two internal exceptions, and advice for the driver's errors.
 - hand_over.py: `ObjectCode.get_kernel`, which loads code through cuda.core and does not use `Kernel`.

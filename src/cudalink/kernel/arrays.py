@@ -47,8 +47,20 @@ class strided:
     def __init__(self, array: object) -> None:
         self.array = array
 
+    @property
+    def dtype(self) -> object:
+        """The array's `dtype`."""
+        return self.array.dtype  # type: ignore[attr-defined]
+
     def __repr__(self) -> str:
         return f"strided({self.array!r})"
+
+
+class ArrayStandIn:
+    """Takes the place of a tensor while torch.compile traces a call, when no more than the tensor's dtype is known."""
+
+    def __init__(self, dtype: object) -> None:
+        self.dtype = dtype
 
 
 def unwrap_strided(value: object) -> object:
@@ -149,17 +161,28 @@ def read_array(value: object, stream: int | None, *, any_strides: bool = False) 
     return array
 
 
+def is_array(value: object) -> bool:
+    """Detect a value that `read_array` would try to read, or a stand-in for a tensor. The array is not checked."""
+    value = unwrap_strided(value)
+    if isinstance(value, ArrayStandIn) or known_class_of(value):
+        return True
+    # NumPy's values have the DLPack methods too, but a kernel gets their bytes.
+    is_on_host = hasattr(value, "__array_interface__")
+    return hasattr(value, "__cuda_array_interface__") or (hasattr(value, "__dlpack_device__") and not is_on_host)
+
+
 def known_class_of(value: object) -> KnownClass | None:
     """Return the entry for the value's class, if cudalink reads that class directly instead of through a protocol.
 
     The protocols leave out the device, the framework's stream, some element types, or the strides of a broadcast.
     """
     cls: type = type(value)
-    return _known_class(cls)
+    return known_class(cls)
 
 
 @functools.lru_cache
-def _known_class(cls: type) -> KnownClass | None:
+def known_class(cls: type) -> KnownClass | None:
+    """Return the entry for a class of arrays, or None if cudalink does not read that class directly."""
     return next((_KNOWN_CLASSES[name] for name in _names_of(cls) if name in _KNOWN_CLASSES), None)
 
 
@@ -240,11 +263,16 @@ def _read_tensor(tensor: Any, any_strides: bool) -> DeviceArray:
         raise _not_contiguous("its .contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise UnusableValue("is a view whose memory has other signs. Pass its .resolve_conj().resolve_neg()")
-    element, element_size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+    element, element_size = element_of_torch(tensor.dtype), tensor.element_size()
     shape, strides = (), []
     if any_strides:
         shape, strides = tensor.shape, [stride * element_size for stride in tensor.stride()]
     return DeviceArray(address, tensor.nbytes, element, element_size, shape, strides, tensor.get_device(), _PYTORCH)
+
+
+def element_of_torch(dtype: object) -> str:
+    """Return NumPy's name for a dtype of PyTorch's."""
+    return str(dtype).removeprefix("torch.")
 
 
 def _torch_stream_getter(device: int) -> Callable[[], int]:

@@ -103,6 +103,23 @@ class KernelBuilds:
         self._variables.apply_writes(build.module, build.entry.symbol, device)
         return build, build.module.kernel(build.entry.symbol)
 
+    def writes_variables(self) -> bool:
+        """Return whether the kernel may write a ``__device__`` or ``__managed__`` variable. This may cost a compile."""
+        member = self._member_for(self.first)
+        return bool(member.candidates) and not member.uses.written.isdisjoint(member.candidates)
+
+    def variables_in_current_context(self, device: int) -> list[tuple[int, int]]:
+        """Return the address and the size of each variable that the kernel could write in this thread's context."""
+        build, _ = self.load_in_current_context(device)
+        variables = self._member_for(build).candidates.values()
+        return [(build.module.address_of(variable), variable.size) for variable in variables]
+
+    def _member_for(self, build: KernelBuild) -> GroupMember:
+        def compile_ptx() -> bytes | None:
+            return self._compiler.compile_ptx(self._name) if self._compiler else None
+
+        return GroupMember(self._name, build.module, build.entry.symbol, compile_ptx)
+
     def write(self, name: str, value: object) -> None:
         """Set every copy of a variable on the current device."""
         with _explaining("Writing", name):

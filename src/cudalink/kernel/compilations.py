@@ -46,7 +46,7 @@ from cudalink.program import Program, Recipe, finish_compile, note_pch_status, r
 # NVRTC's errors for a source that launches kernels or calls the device runtime, and so needs relocatable code.
 _NEEDS_DEVICE_RUNTIME = r"device-side kernel launch|requires separate compilation|Unresolved extern function '_*cuda"
 # NVRTC reports an error in a name expression as an error in a file of this name.
-_NAME_MAP = "__nv_name_map"
+NAME_MAP = "__nv_name_map"
 _DEFAULT_ADVICE = "Name a __global__ function, with its namespaces."
 # The advice for a kernel's name that C++ refuses, by a word in NVRTC's error.
 _ADVICE = {
@@ -79,6 +79,10 @@ class Compilations:
             if owner._compilations is None:
                 owner._compilations = Compilations()
             return owner._compilations
+
+    def share_with(self, program: Program) -> None:
+        """Let the Kernels of a new Program run in these compilations too. It may differ only by further includes."""
+        recipe_of(program).shared_by_kernels["compilations"] = self
 
     def add_object_code(self, code: ObjectCode, name: str) -> Compilation:
         """Return the compilation for the present bytes of an ObjectCode, whose file may have been replaced."""
@@ -237,14 +241,11 @@ class KernelCompiler:
         """
         if self._recipe.language != "c++" or name.startswith("_Z"):
             return self._build()
-        expressions = [name]
-        if self._recipe.settings.get("std") != "c++03":
-            expressions.append(nvrtc.signature_expression_for(name))
         try:
-            return self._build(expressions)
+            return self._build(expressions_for_kernel(self._recipe, name))
         except NVRTCError as error:
             errors = diagnostics.errors_in(error.log)
-            if not errors or any(found.file != _NAME_MAP for found in errors):
+            if not errors or any(found.file != NAME_MAP for found in errors):
                 raise
             problem = errors[0].message
         except ToolchainError:
@@ -287,6 +288,13 @@ class KernelCompiler:
             sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
         sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _DEFAULT_ADVICE))
         raise InputError(" ".join(sentences))
+
+
+def expressions_for_kernel(recipe: Recipe, name: str) -> list[str]:
+    """Return the name expressions with which a Kernel of this name compiles C++."""
+    if recipe.settings.get("std") == "c++03":
+        return [name]
+    return [name, nvrtc.signature_expression_for(name)]
 
 
 # Detecting separate copies of a variable

@@ -265,12 +265,13 @@ def drop_waits_during_capture(streams: list[int], user_stream: int | None) -> li
     """
     if len(streams) > 1:
         candidates = streams if user_stream is None else [user_stream]
-        if captured := next(filter(_is_capturing, candidates), None):
+        if captured := next(filter(is_capturing, candidates), None):
             return [captured]
     return streams
 
 
-def _is_capturing(stream: int) -> bool:
+def is_capturing(stream: int) -> bool:
+    """Return whether a graph is being captured on the stream."""
     # The legacy stream cannot be captured, and asking about it would break the capture of another stream.
     return stream > _LEGACY_STREAM and bool(driver.call("cuStreamIsCapturing", stream))
 

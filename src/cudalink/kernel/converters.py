@@ -49,10 +49,14 @@ class Converter(abc.ABC):
         size: The bytes of the type.
         address_offset: For a converter that takes an array, where the array's address is in the converted bytes.
         alignment: The number of which that address has to be a multiple.
+        pointer: The pointer through which the kernel reaches that array, or None if that is not known.
+        may_hold_address: Whether a value that is converted as a whole may have an address in its bytes.
     """
 
     address_offset = 0
     alignment = 1
+    pointer: cpp_types.Pointer | None = None
+    may_hold_address = False
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -108,6 +112,7 @@ class OpaqueConverter(Converter):
 
     def __init__(self, size: int, wanted: str) -> None:
         super().__init__(size)
+        self.may_hold_address = size >= POINTER_SIZE
         self._wanted = wanted
 
     def convert(self, value: Any, stream: int | None) -> Converted:
@@ -127,6 +132,7 @@ class MirroredConverter(OpaqueConverter):
     def __init__(self, cpp_type: cpp_types.CppType, wanted: str) -> None:
         super().__init__(cpp_type.size, wanted)
         self._mirrors = _MirrorCheck(cpp_type)
+        self.may_hold_address = cpp_types.may_hold_address(cpp_type)
 
     def convert(self, value: Any, stream: int | None) -> Converted:
         converted = super().convert(value, stream)
@@ -214,9 +220,12 @@ class _ComplexConverter(VectorConverter):
 class PointerConverter(Converter):
     """A pointer or a reference. It takes an array, None, or an address."""
 
+    pointer: cpp_types.Pointer
+    may_hold_address = True
+
     def __init__(self, pointer: cpp_types.Pointer) -> None:
         super().__init__(POINTER_SIZE)
-        self._pointer = pointer
+        self.pointer = pointer
         if pointer.pointee is not None:
             self.alignment = pointer.pointee.alignment
 
@@ -232,7 +241,7 @@ class PointerConverter(Converter):
         if array.element and (wanted := self._elements_wanted(array)):
             held = f"records of {array.element_size} bytes" if array.element == RECORDS else array.element
             raise UnusableValue(f"holds {held}, and must hold {wanted}. {remedy}")
-        if array.is_read_only and not self._pointer.is_const:
+        if array.is_read_only and not self.pointer.is_const:
             raise UnusableValue(
                 "is read-only, and the kernel may write to it. Pass a copy, or make it a pointer to const"
             )
@@ -243,7 +252,7 @@ class PointerConverter(Converter):
 
     def _elements_wanted(self, array: DeviceArray) -> str | None:
         """Describe the elements that the array should have, or return None if its elements are right."""
-        pointee = self._pointer.pointee
+        pointee = self.pointer.pointee
         if pointee is None:
             return None
         if isinstance(pointee, cpp_types.Struct):
@@ -279,7 +288,7 @@ class PointerConverter(Converter):
             )
         address = numerics.checked_integer(value, range(1 << 64))
         # The address of a device function can be small. So can that of host memory which is registered with the driver.
-        if 0 < address < LOWEST_ADDRESS and not (self._pointer.is_function or contexts.is_pinned(address)):
+        if 0 < address < LOWEST_ADDRESS and not (self.pointer.is_function or contexts.is_pinned(address)):
             raise UnusableValue(
                 f"is {address}, which is too small to be an address on a GPU. Check the order of the arguments. "
                 "To pass it all the same, wrap it in ctypes.c_void_p"

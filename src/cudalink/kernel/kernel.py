@@ -1,9 +1,9 @@
 """The public class `Kernel`, and the steps of a call.
 
 A `Kernel` has three parts. Its `KernelBuilds` has the machine code, its `Signature` checks and converts arguments, and
-its `_FullPathLauncher` takes a call through every check to the driver. That way is called the *full path*, and every
-error comes from it. After a launch, prepared.py generates a faster launcher for similar calls, which `Kernel.__call__`
-tries first.
+its `KernelLauncher` takes a call through every check to the driver. That way is called the *full path*, and every
+error comes from it. After a launch, prepared.py generates a faster launcher for similar calls, which is tried first.
+Under torch.compile, a call goes to tracing.py, and comes back here when the graph runs.
 
 `disassemble`, at the end, serves both `Kernel.sass` and ``cudalink inspect --sass``.
 """
@@ -14,8 +14,8 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cudalink import object_code
 from cudalink.errors import DriverError, InputTypeError, ToolchainError
@@ -24,8 +24,8 @@ from cudalink.formats.cubin import Cubin
 from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.resources import KernelResources
 from cudalink.formats.text import decode_log
-from cudalink.kernel import contexts, prepared, shapes
-from cudalink.kernel.arrays import strided
+from cudalink.kernel import contexts, prepared, shapes, tracing
+from cudalink.kernel.arrays import strided, unwrap_strided
 from cudalink.kernel.builds import KernelBuilds
 from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
 from cudalink.kernel.loading import Function, KernelCall
@@ -40,12 +40,12 @@ from cudalink.toolchain import toolkit, wheels
 
 # How many prepared launchers a Kernel keeps. A call tries each in turn.
 _LAUNCHERS_KEPT = 16
+LAUNCH_KEYWORDS = KernelCall._fields[1:]
 
 __all__ = ["Kernel", "strided"]
-_Result = TypeVar("_Result")
 
 
-class Kernel:
+class Kernel(tracing.Traceable):
     """A kernel that knows its signature, checks each call against it, and launches on any framework's arrays.
 
     Making a Kernel needs no GPU. On a machine without a GPU, give the Program an `arch` or set CUDALINK_ARCH. The code
@@ -93,7 +93,8 @@ class Kernel:
         self._builds = KernelBuilds(code, name, resolve_caches(cache))
         self._entry = self._builds.first.entry
         self._signature = Signature(name, self._builds.first.description)
-        self._launcher = _FullPathLauncher(self._signature, self._builds)
+        self._launcher = KernelLauncher(self._signature, self._builds)
+        super().__init__(name, self._builds.code.code)
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -181,6 +182,9 @@ class Kernel:
     ) -> None:
         """Check the arguments, and launch the kernel. This does not wait for the kernel to finish.
 
+        torch.compile traces a call on tensors without a graph break. It assumes that the kernel writes every tensor
+        whose pointer is not const.
+
         Args:
             *arguments: A value for each parameter. A number must fit its C++ type. A pointer takes an array on a GPU,
                 None, or an address as an int. An array is a PyTorch tensor, a CuPy or numba array, cuda.core's Buffer,
@@ -214,20 +218,12 @@ class Kernel:
             Argument 2 (int value) is 0.5, and must be a whole number.
             The kernel is fill(int* x, int value).
         """
-        # This is `_is_traced()` written out, because calling that function would slow down every launch.
+        # This is `tracing.is_traced()` written out, because calling that function would slow down every launch.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            keywords = {"shared_memory": shared_memory, "cluster": cluster, "cooperative": cooperative, "pdl": pdl}
-            _untraced(self.__call__)(*arguments, grid=grid, block=block, stream=stream, **keywords)
-            return
-        for launch in self._launcher.prepared:
-            if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
-                return
-        try:
-            self._launcher.launch(KernelCall(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl))
-        except WrongCall as wrong:
-            raise self._signature.error(wrong) from wrong.__cause__
-        except DriverError as error:
-            raise explain_driver_error(error, f"Launching {self._signature}") from None
+            launch = launch_keywords(grid, block, shared_memory, stream, cluster, cooperative, pdl)
+            tracing.trace_call(self, arguments, launch, {})
+        else:
+            self._launcher.launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl)
 
     def write(self, name: str, value: object) -> None:
         """Set a ``__constant__``, ``__device__`` or ``__managed__`` variable on the current device.
@@ -249,7 +245,7 @@ class Kernel:
             >>> kernel = Kernel(Program(source, "c++", ProgramOptions(arch="sm_80")), "k")
             >>> kernel.write("taps", numpy.float32([1, 2]))  # doctest: +SKIP
         """
-        write = _untraced(self._builds.write) if _is_traced() else self._builds.write
+        write = tracing.untraced(self._builds.write) if tracing.is_traced() else self._builds.write
         write(name, value)
 
     def read(self, name: str) -> bytes:
@@ -274,7 +270,7 @@ class Kernel:
             >>> int.from_bytes(count.read("calls"), "little")  # doctest: +SKIP
             32
         """
-        read = _untraced(self._builds.read) if _is_traced() else self._builds.read
+        read = tracing.untraced(self._builds.read) if tracing.is_traced() else self._builds.read
         return read(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -284,50 +280,83 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self._signature} for {self._entry.arch}>"
 
-
-def _is_traced() -> bool:
-    """Detect that torch.compile is tracing the caller."""
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
+        return self._launcher.written_in_graph(arguments)
 
 
-def _untraced(method: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Wrap a method so that torch.compile breaks its graph there. It cannot trace calls of the driver."""
-    wrapped: Callable[..., _Result] = sys.modules["torch"].compiler.disable(method)
-    return wrapped
+def launcher_of(kernel: Kernel) -> KernelLauncher:
+    """Return the launcher of a Kernel, for the kernels of `cudalink.load`, which have a `__call__` of their own."""
+    return kernel._launcher
 
 
-class _FullPathLauncher:
-    """Takes the calls of one Kernel through every check, launches them, and prepares fast launchers.
+def launch_keywords(*values: object) -> dict[str, Any]:
+    """Return a dict of the keywords of a launch, given their values in the order of `KernelCall`."""
+    return dict(zip(LAUNCH_KEYWORDS, values, strict=True))
+
+
+class KernelLauncher:
+    """Launches the calls of one Kernel, through a prepared launcher or else through the full path.
 
     Attributes:
-        prepared: The fast launchers, with the newest first.
+        signature: The kernel's signature.
+        builds: The kernel's machine code.
     """
 
     def __init__(self, signature: Signature, builds: KernelBuilds) -> None:
-        self._signature = signature
-        self._builds = builds
+        self.signature = signature
+        self.builds = builds
         self._functions: dict[int, Function] = {}
         self._calls_to_prepare = itertools.count()
-        self.prepared: tuple[PreparedLauncher, ...] = ()
+        # The newest launcher is first.
+        self._prepared: tuple[PreparedLauncher, ...] = ()
 
-    def launch(self, call: KernelCall) -> None:
+    def launch(
+        self,
+        arguments: tuple[object, ...],
+        grid: object,
+        block: object,
+        shared_memory: object,
+        stream: object,
+        cluster: object,
+        cooperative: object,
+        pdl: object,
+    ) -> None:
+        """Check a call and launch it, or raise the user's error. The arguments are the fields of a `KernelCall`."""
+        for launch in self._prepared:
+            if launch(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl):
+                return
+        try:
+            self._take_full_path(KernelCall(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl))
+        except WrongCall as wrong:
+            raise self.signature.error(wrong) from wrong.__cause__
+        except DriverError as error:
+            raise explain_driver_error(error, f"Launching {self.signature}") from None
+
+    def written_in_graph(self, arguments: Sequence[object]) -> list[object]:
+        """Return the arrays that a call may write. Raise `WrongCall` if a graph could not see all of its effects."""
+        values = self.signature.writable_values(arguments, must_see_reads=True)
+        if self.builds.writes_variables():
+            raise WrongCall("The kernel may write a __device__ variable, which a graph would not keep in order")
+        return [unwrap_strided(value.given) for value in values]
+
+    def _take_full_path(self, call: KernelCall) -> None:
         """Check a call and launch it. Raise `WrongCall` or `DriverError`."""
         # Check everything that needs no GPU, and convert the arguments to bytes.
         grid = shapes.read_grid(call.grid)
         blocks = shapes.read_blocks(call.block, call.shared_memory, call.cluster)
         shapes.check_flags(call.cooperative, call.pdl)
         user_stream, stream_device = (None, None) if call.stream is None else contexts.read_stream(call.stream)
-        arguments = self._signature.bind(call.arguments, user_stream)
+        arguments = self.signature.bind(call.arguments, user_stream)
         checked_entry = self._check_without_gpu(arguments, grid, blocks)
         if 0 in grid:
             if all(array.size for array in arguments.arrays.values()):
                 raise WrongCall(f"grid is {grid}, so nothing would run, although no array is empty. Round it up")
             return
-        self._builds.check_without_gpu()
+        self.builds.check_without_gpu()
 
         # Choose the device, the context and the stream, and launch in order with the work on the arrays' other streams.
         devices = {path: contexts.device_of(array) for path, array in arguments.arrays.items()}
-        arrays_device = self._signature.device_of(devices)
+        arrays_device = self.signature.device_of(devices)
         context_of_call = contexts.EnteredContext(
             arrays_device if stream_device is None else stream_device, user_stream
         )
@@ -362,20 +391,20 @@ class _FullPathLauncher:
         Return the machine code that the grid and the blocks were found to suit, which need not be checked again. Return
         None if they do not suit the first build, but the GPU may get a build that they suit.
         """
-        self._signature.device_of({path: array.device for path, array in arguments.arrays.items()})
+        self.signature.device_of({path: array.device for path, array in arguments.arrays.items()})
         try:
-            shapes.check_blocks(self._builds.first.entry, blocks)
-            shapes.check_grid(self._builds.first.entry, grid, blocks)
+            shapes.check_blocks(self.builds.first.entry, blocks)
+            shapes.check_grid(self.builds.first.entry, grid, blocks)
         except WrongCall:
             # A GPU may get another build, with other limits. That build is checked just before the launch.
-            if self._builds.can_check_without_gpu():
+            if self.builds.can_check_without_gpu():
                 raise
             return None
-        return self._builds.first.entry
+        return self.builds.first.entry
 
     def _function_on(self, device: int) -> Function:
         """Load the kernel in the current context, which is on `device`, and set the variables that were written."""
-        build, kernel = self._builds.load_in_current_context(device)
+        build, kernel = self.builds.load_in_current_context(device)
         if device not in self._functions:
             self._functions[device] = Function(kernel, build.entry, device)
         return self._functions[device]
@@ -391,7 +420,7 @@ class _FullPathLauncher:
         if count < _LAUNCHERS_KEPT or count % _LAUNCHERS_KEPT == 0:
             # The kernel has been launched, so it is no error if the driver or an array lacks what a launcher needs.
             with contextlib.suppress(DriverError, *READ_ERRORS):
-                self.prepared = (prepared.prepare(call, arguments, function), *self.prepared)[:_LAUNCHERS_KEPT]
+                self._prepared = (prepared.prepare(call, arguments, function), *self._prepared)[:_LAUNCHERS_KEPT]
 
 
 def disassemble(cubin: Cubin, entry: EntryPoint | None = None) -> str:

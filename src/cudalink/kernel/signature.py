@@ -67,11 +67,7 @@ class Signature:
 
     def bind(self, given: Sequence[object], stream: int | None) -> BoundArguments:
         """Check and convert the arguments of a call, or raise `WrongCall`. `stream` is the user's, or None."""
-        if len(given) != len(self.parameters):
-            raise WrongCall(self._explain_wrong_count(given))
-        values: list[ArgumentValue] = []
-        for index, converter in enumerate(self._converters):
-            values += self._values_in((index,), given[index], converter, self._offsets[index])
+        values = self._values_of(given)
         if stream is None:
             stream = arrays.stream_for_dlpack([value.given for value in values])
         arguments = BoundArguments(bytearray(self._size), values, {}, {})
@@ -79,6 +75,34 @@ class Signature:
             if not value.is_split:
                 self._store(value, stream, arguments)
         return arguments
+
+    def writable_values(self, given: Sequence[object], *, must_see_reads: bool) -> list[ArgumentValue]:
+        """Return the arrays among a call's arguments that the kernel may write, which are those that are not const.
+
+        Raise `WrongCall` if the kernel may write memory that the arguments do not show as arrays. With
+        `must_see_reads`, the same goes for memory that the kernel only reads.
+        """
+        writable = []
+        for value in self._values_of(given):
+            if value.is_split or value.given is None or not value.converter.may_hold_address:
+                continue
+            pointer = value.converter.pointer
+            is_table = pointer is not None and isinstance(pointer.pointee, Pointer)
+            may_write = pointer is None or not pointer.is_const or is_table
+            if (is_table or not arrays.is_array(value.given)) and (may_write or must_see_reads):
+                raise WrongCall(f"{self._subject(value.path)} may hold the address of memory that cudalink cannot see")
+            if may_write:
+                writable.append(value)
+        return writable
+
+    def _values_of(self, given: Sequence[object]) -> list[ArgumentValue]:
+        """Return each argument, followed by its members or items. Raise `WrongCall` if any is missing."""
+        if len(given) != len(self.parameters):
+            raise WrongCall(self._explain_wrong_count(given))
+        values: list[ArgumentValue] = []
+        for index, converter in enumerate(self._converters):
+            values += self._values_in((index,), given[index], converter, self._offsets[index])
+        return values
 
     def _values_in(self, path: Path, given: object, converter: Converter, offset: int) -> Iterator[ArgumentValue]:
         """Yield a value, and then the values in its parts."""
@@ -107,7 +131,7 @@ class Signature:
         if array is not None:
             arguments.arrays[value.path] = array
 
-    def _describe(self, path: Path) -> str:
+    def describe(self, path: Path) -> str:
         """Return words such as "argument 2 (float* y)" or "member 'rows[1].x' of argument 1 (Params p)"."""
         index, *keys = path
         argument = f"argument {index + 1} ({self._declarations()[index]})"
@@ -118,7 +142,7 @@ class Signature:
 
     def _subject(self, path: Path) -> str:
         """Describe a value for the start of a sentence."""
-        words = self._describe(path)
+        words = self.describe(path)
         return words[0].upper() + words[1:]
 
     def _explain_wrong_count(self, given: Sequence[object]) -> str:
@@ -138,7 +162,7 @@ class Signature:
                 continue
             if first is not None:
                 raise WrongCall(
-                    f"{self._subject(first)} is on GPU {device}, and {self._describe(path)} is on GPU {other}. "
+                    f"{self._subject(first)} is on GPU {device}, and {self.describe(path)} is on GPU {other}. "
                     "Copy one of them, or for peer access pass its address as an int"
                 )
             first, device = path, other

@@ -177,6 +177,7 @@ class ViewConverter(MirroredConverter):
     def __init__(self, view: cpp_types.View) -> None:
         super().__init__(view, "an array on a GPU, or None")
         self._view = view
+        self.pointer = view.pointer
         self._pointer = converters.PointerConverter(view.pointer)
         self._element_size = view.pointer.pointee.size if view.pointer.pointee else 1
         self._indices = numerics.range_of(view.index)

@@ -14,6 +14,7 @@ with_toolchain.py takes a request through the steps from the plan to the check. 
 - caches.py: turns a user's ``cache=`` argument into stores and bundles.
 - newer_gpus.py: picks an older architecture for a GPU that the installed library does not know.
 - struct_layouts.py: the further compiles that tell a Kernel the layouts of its struct parameters.
+- kernel_lists.py: the job that lists a source's kernels for `cudalink.load`, in place of compiling them.
 - handles.py: the base class of Program and Linker, which gives out native handles.
 
 The files that a cache hit does not need are imported by the functions that use them, because imports are most of the

@@ -84,6 +84,18 @@ def is_default_off() -> bool:
     return _default is not None and not _default.stores and not _default.bundles
 
 
+def with_a_store_by_default(given: Caches | None) -> Caches:
+    """Return the caches of `cudalink.load`: the given or the default caches, with a store if they have none.
+
+    That store is the default store, or else the user's folder. No store is added if `set_default_cache` has turned
+    caching off.
+    """
+    caches = default_caches() if given is None else given
+    if caches.stores or is_default_off():
+        return caches
+    return caches._replace(stores=default_caches().stores or _environment_with_a_directory().stores)
+
+
 def _resolve(cache: CacheArgument, default: Callable[[], Caches]) -> Caches:
     """Return the bundles and stores of a ``cache=`` argument that is not None.
 

@@ -45,7 +45,7 @@ def request_for_signatures(built: Built) -> CompileRequest | None:
     if not isinstance(request, CompileRequest) or built.from_bundle or built.plan.why_uncacheable():
         return None
     names = [as_bytes(name).decode(errors="replace") for name in request.expressions]
-    kernels = [name for name in names if not name.startswith(nvrtc.SIGNATURE_TEMPLATE)]
+    kernels = [name for name in names if not name.startswith(nvrtc.OWN_PREFIX)]
     missing = [signature for signature in map(nvrtc.signature_expression_for, kernels) if signature not in names]
     if not missing:
         return None

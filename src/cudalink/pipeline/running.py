@@ -48,6 +48,10 @@ def run_job(job: Job, options: RunOptions, runner: Runner | None = None) -> Resu
             return runner.run(job, options)
         if job.backend.kind is not CompilerBackendType.NVRTC:
             return _add_dynamic_shared_users(runner.run_once(job, options), job, options, runner)
+        if job.name_expressions == (nvrtc.KERNEL_LIST.encode(),):
+            from cudalink.pipeline import kernel_lists
+
+            return kernel_lists.list_kernels(job, options, runner.run_once)
         attempt = first_attempt(job, options, runner)
         if not any(map(nvrtc.function_type_in, job.name_expressions)):
             return runner.compile(attempt).result

@@ -44,6 +44,8 @@ refuses that declaration too, and steps 7 and 8 run again. Two steps follow a co
 10. checks.py detects a result that is correct but of no use: one with no kernel, say, or with a ``__constant__``
     variable that only the skipped code fills.
 
+kernel_finder.py is not a step. It lists the kernels for `cudalink.load`, from the result of steps 1 to 6.
+
 Names and tokens are bytes throughout, because a source need not be valid UTF-8. An *index* is a position in the list of
 preprocessed tokens, and an *offset* is a position in the bytes of a file.
 """

@@ -153,7 +153,7 @@ class SkippingAttempt:
         if not job.settings.is_on("disable_warnings"):
             remarks += template_remarks
         log = self._without_noise(result.log) + "".join(dict.fromkeys(remarks))
-        return result._replace(log=log, manifest=result.manifest and self._complete_manifest(result.manifest))
+        return result._replace(log=log, manifest=result.manifest and self.complete_manifest(result.manifest))
 
     def _raise_for_hazards(self) -> None:
         """Raise if the code that NVRTC has accepted could differ from the code that nvcc makes."""
@@ -173,7 +173,7 @@ class SkippingAttempt:
         """Return the log without the warnings that only the fallbacks and the skipping caused."""
         return checks.without_unused_warnings(fallbacks.without_noise(self.job, log), self.preparation.selection)
 
-    def _complete_manifest(self, manifest: Manifest) -> Manifest:
+    def complete_manifest(self, manifest: Manifest) -> Manifest:
         """Return the compile's manifest, extended with every file that was read to prepare its text.
 
         The cache uses the manifest to detect edits. NVRTC got the user's headers from memory, rewritten, so its own

@@ -74,7 +74,7 @@ class DeclarationParser:
                     scopes.pop()
                 index += 1
             elif brace := self._brace_of_scope(index):
-                names = [word for word in self._outermost(range(index, brace)) if _is_name(word)]
+                names = [word for word in self._outermost(range(index, brace)) if is_name(word)]
                 self.namespaces.update(names)
                 scopes.append((*scopes[-1][-_DEEPEST_SCOPE:], *names))
                 index = brace + 1
@@ -270,7 +270,7 @@ class DeclarationParser:
         elif b"auto" in words and self._at(declaration.head.stop - 1) == b"]":
             # This is a structured binding, as in auto [a, b] = pair.
             declaration.kind = DeclarationKind.VARIABLE
-            declaration.names = list(filter(_is_name, self._tokens[declaration.head.start : declaration.head.stop]))
+            declaration.names = list(filter(is_name, self._tokens[declaration.head.start : declaration.head.stop]))
         elif len(words) > 1 or declaration.parameters:
             declaration.kind = DeclarationKind.VARIABLE
             declaration.names = self._declarators(rest)
@@ -283,7 +283,7 @@ class DeclarationParser:
         """Return whether this is like ``struct A {`` or ``struct A;``, and not like ``struct A a;``."""
         if self._at(declaration.head.stop) == b"{":
             return self._at(declaration.head.stop - 1) != b"]" or self._at(declaration.head.stop - 2) == b"]"
-        names = [word for word in declaration.words if _is_name(word)]
+        names = [word for word in declaration.words if is_name(word)]
         return len(names) - declaration.words.count(b"::") == 1 or b":" in declaration.words
 
     def _read_type(self, declaration: Declaration, depth: int) -> None:
@@ -292,7 +292,7 @@ class DeclarationParser:
         before_bases = (
             declaration.words[: declaration.words.index(b":")] if b":" in declaration.words else declaration.words
         )
-        declaration.names = [word for word in before_bases if _is_name(word)][-1:]
+        declaration.names = [word for word in before_bases if is_name(word)][-1:]
         declaration.qualifier = _qualifier_in(before_bases)
         declaration.arguments = range(0)
         for index in self._outermost_indices(declaration.head):
@@ -317,7 +317,7 @@ class DeclarationParser:
         if b"enum" in declaration.words:
             # An enumerator's value can have a < that is no bracket, so every level is searched.
             starts = (index for index in inside if self._tokens[index - 1] in (b"{", b","))
-            declaration.names += (self._tokens[index] for index in starts if _is_name(self._tokens[index]))
+            declaration.names += (self._tokens[index] for index in starts if is_name(self._tokens[index]))
         elif depth < _DEEPEST_SCOPE:
             declaration.members = list(self._parse_members(declaration, inside, depth))
             if not declaration.names:
@@ -346,7 +346,7 @@ class DeclarationParser:
 
     def _read_function(self, declaration: Declaration) -> None:
         """Fill in the declaration of a function. What lacks a return type, like ``TEST(a) {}``, stays UNKNOWN."""
-        if self._at(declaration.parameters.start + 1) in (b"*", b"&") and _is_name(
+        if self._at(declaration.parameters.start + 1) in (b"*", b"&") and is_name(
             self._at(declaration.parameters.start + 2)
         ):
             # This is like int (*f(int))[2], whose name and parameters are both inside the parentheses.
@@ -381,12 +381,12 @@ class DeclarationParser:
             if token == b"(" and not is_initialiser and self._at(index - 1) not in _TAKE_AN_OPERAND:
                 inner = self._outermost(range(index + 1, self._after(index) - 1))
                 if b"*" in inner[:3] or b"&" in inner[:1]:
-                    names += filter(_is_name, inner)
+                    names += filter(is_name, inner)
             if token in (b",", b";", b"=", b"(", b"[", b"{", b":") and self._at(index - 1) not in _TAKE_AN_OPERAND:
                 names += [latest] if latest else []
                 latest = b""
                 is_initialiser = token != b"," and (is_initialiser or token == b"=")
-            elif not is_initialiser and (_is_name(token) or token == b"operator"):
+            elif not is_initialiser and (is_name(token) or token == b"operator"):
                 latest = token
         return names
 
@@ -555,7 +555,8 @@ def is_word(token: bytes) -> bool:
     return re.match(rb"[A-Za-z_$\x80-\xff][^\"']*\Z", token) is not None
 
 
-def _is_name(token: bytes) -> bool:
+def is_name(token: bytes) -> bool:
+    """Return whether the token is an identifier, and not a keyword that a declaration can have."""
     return is_word(token) and token not in _KEYWORDS
 
 

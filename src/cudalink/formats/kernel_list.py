@@ -1,0 +1,77 @@
+"""The list of a source's kernels and their template parameters, which `cudalink.load` needs before it can compile.
+
+skipping/kernel_finder.py makes the list. It is stored as JSON, in the place of the lowered name of one special name
+expression, `backends.nvrtc.KERNEL_LIST`. So caches and bundles keep it like the result of any compile. That expression
+has the version of this format in it, and the stored data depends on the order of the fields below.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class TemplateParameter(NamedTuple):
+    """One parameter of a kernel template.
+
+    Attributes:
+        name: The parameter's name, or "" if it has none.
+        is_type: Whether the parameter is known to be a type.
+        is_pack: Whether it takes any number of arguments, as ``int... Sizes`` does.
+        default: The tokens of its default, with their namespaces added so that they are valid after the source. It is
+            None if there is no default.
+        enumeration: The parameter's type if that is an enumeration, to which an int has to be cast. Otherwise it is "".
+        deduced_from: The positions of the kernel's parameters that are arrays of this type.
+    """
+
+    name: str
+    is_type: bool
+    is_pack: bool
+    default: Sequence[str] | None
+    enumeration: str
+    deduced_from: Sequence[int]
+
+
+class DeclaredKernel(NamedTuple):
+    """A ``__global__`` function or function template.
+
+    Attributes:
+        name: The name with its namespaces, such as "ops::scale".
+        declaration: The text that messages show, such as "template <class T> ops::scale(T* x)".
+        parameter_count: How many arguments a launch takes, or None if a pack makes that vary.
+        template_parameters: The template's parameters. There are none for a plain kernel.
+    """
+
+    name: str
+    declaration: str
+    parameter_count: int | None
+    template_parameters: Sequence[TemplateParameter]
+
+
+class KernelList(NamedTuple):
+    """The kernels that a source and the user's own headers define. Each overload is listed.
+
+    Attributes:
+        kernels: The kernels, in the order of the source.
+        uses_pytorch: Whether any of PyTorch's headers is included.
+        headers_digest: A digest of the contents of the user's headers, which changes when any of them is edited.
+    """
+
+    kernels: Sequence[DeclaredKernel]
+    uses_pytorch: bool
+    headers_digest: str
+
+    def pack(self) -> bytes:
+        """Return the list as it is stored."""
+        return json.dumps(self).encode()
+
+    @staticmethod
+    def unpack(data: bytes | str) -> KernelList:
+        """Return the list that `pack` stored."""
+        stored_kernels, uses_pytorch, headers_digest = json.loads(data)
+        kernels = [
+            DeclaredKernel(name, declaration, count, list(map(TemplateParameter._make, parameters)))
+            for name, declaration, count, parameters in stored_kernels
+        ]
+        return KernelList(kernels, uses_pytorch, headers_digest)

@@ -1,0 +1,308 @@
+"""Let torch.compile put a launch into its graph, as a call of one generic operator, ``cudalink::launch``.
+
+torch.compile's tracer, Dynamo, interprets Python with symbolic values, and cannot follow a call into the driver. So
+while Dynamo is tracing, a kernel's `__call__` goes to `trace_call` instead of launching. That function
+
+1. takes the tensors and the numbers out of the arguments, and describes the rest as a constant *layout*;
+2. asks the kernel's signature which of the tensors may be written;
+3. saves a `_TracedCall` under a key, and calls the operator with that key, the tensors and the numbers.
+
+When the graph runs, the operator puts the arguments together again, and makes an ordinary call with all its checks.
+
+A graph holds nothing of a kernel but the key and the lists of written and read tensors. All of those are part of the
+key under which PyTorch caches the graph, so an edited kernel cannot meet a stale graph. In a running process, Dynamo
+guards on the kernel's `_handle`, which no other object has.
+
+The operator's only visible effect is on the written tensors, so the compiler may reorder it, or remove it if nothing
+reads those tensors. A launch with any other effect therefore has an *obstacle*, and breaks the graph instead.
+
+Dynamo interprets the functions in the first half of this file, so they use only plain Python. It really runs the
+functions that are marked `_run_while_tracing`. cudalink never imports PyTorch: whoever traces has imported it.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import hashlib
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from cudalink.errors import CUDAError, InputError
+from cudalink.kernel.arrays import ArrayStandIn, strided
+from cudalink.kernel.errors import WrongCall
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+# A value without its tensors and numbers: a tuple of the value's kind, and what else is needed to build it again.
+_Layout = tuple[Any, ...]
+# The template's settings as pairs of a name and a value. Dynamo takes a tuple as a constant more readily than a dict.
+SettingItems = tuple[tuple[str, Any], ...]
+
+_SCHEMA = "launch(str key, Tensor(a!)[] written, Tensor[] read, SymInt[] integers, float[] floats) -> ()"
+# The operator takes integers of 64 bits with a sign.
+_INTEGER_LIMIT = 1 << 63
+
+_lock = threading.Lock()
+_by_handle: weakref.WeakValueDictionary[str, Traceable] = weakref.WeakValueDictionary()
+_handles_made: collections.Counter[str] = collections.Counter()
+# A graph can outlive the kernel's last reference, as in a backward pass. So these are kept until the process ends.
+_traced_calls: dict[str, _TracedCall] = {}
+
+
+class Traceable:
+    """The base class of the objects that traced code may use. Dynamo knows such an object by its `_handle`.
+
+    The handle is made of a label, a digest of the object's contents, and a count of the earlier objects with both of
+    those. So it is unique in the process, and is the same in the next run of an unchanged program, whose graphs are
+    then found in PyTorch's caches.
+    """
+
+    def __init__(self, label: str, contents: bytes) -> None:
+        stem = f"{label} {hashlib.sha256(contents).hexdigest()[:12]}"
+        with _lock:
+            _handles_made[stem] += 1
+            self._handle = f"{stem} {_handles_made[stem]}"
+            _by_handle[self._handle] = self
+
+    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
+        """Return the arrays that a call may write. Raise `WrongCall` or a CUDAError if the call cannot be traced."""
+        raise NotImplementedError
+
+    def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+        """Return each mapping that a call may pass to a function which was given as `grid`, for example."""
+        raise WrongCall("A Kernel's grid, block and shared_memory cannot be functions")
+
+
+def _run_while_tracing(function: _Function) -> _Function:
+    """Mark a function for Dynamo to run, and not to interpret. Its arguments must be constants, and so is its result.
+
+    This is what ``torch.compiler.assume_constant_result`` does.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# The code that Dynamo interprets
+
+
+def is_traced() -> bool:
+    """Detect that torch.compile is tracing the caller."""
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def untraced(function: _Function) -> _Function:
+    """Wrap a function so that torch.compile breaks its graph there, and runs the function as plain Python."""
+    wrapped: _Function = sys.modules["torch"].compiler.disable(function)
+    return wrapped
+
+
+def call_at_trace_time(owner: Traceable, method: str, *arguments: object, **keywords: object) -> Any:
+    """Call a method now, and give its result to the traced code as a constant. It is for a lookup such as `ops.k`."""
+    result = _try_method(owner._handle, method, _specialized(arguments), _specialized(tuple(keywords.items())))
+    if result is None:
+        # The method has failed. It fails again outside the graph, where the user gets its own error.
+        return untraced(getattr(owner, method))(*arguments, **keywords)
+    return result
+
+
+def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Put a call of a Traceable kernel into the graph, or break the graph if the call has an obstacle.
+
+    `launch` has the keywords of a launch, such as `grid`, and `settings` has the values of template parameters.
+    """
+    values: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
+    layout = _take_apart(arguments, values)
+    setting_items = _specialized(tuple(settings.items()))
+    functions = tuple(name for name, value in launch.items() if callable(value))
+    obstacle, is_written, variants = _inspect_call(kernel._handle, layout, setting_items, bool(functions))
+    if launch["stream"] is not None:
+        obstacle = "A graph chooses its own streams, so the call cannot have stream="
+    if obstacle:
+        sys.modules["torch"]._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
+        untraced(kernel.__call__)(*arguments, **launch, **settings)
+        return
+
+    # A function may use symbolic shapes, so it is traced here. A tuned kernel chooses its variant only when the graph
+    # runs, so the graph computes the function's result for every variant.
+    results = {name: [launch[name](dict(variant)) for variant in variants] for name in functions}
+    launch_layout = _take_apart({**launch, **results}, values)
+    key = _save_call(kernel._handle, layout, launch_layout, setting_items, is_written, functions, variants)
+    tensors = values["tensor"]
+    written = [tensor for index, tensor in enumerate(tensors) if is_written[index]]
+    read = [tensor for index, tensor in enumerate(tensors) if not is_written[index]]
+    sys.modules["torch"].ops.cudalink.launch.default(key, written, read, values["int"], values["float"])
+
+
+def _take_apart(value: Any, values: dict[str, list[Any]]) -> _Layout:
+    """Return the layout of a value, and append its tensors and numbers to `values`. `_put_together` is the reverse."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        values["tensor"].append(value)
+        return ("tensor", value.dtype)
+    if isinstance(value, strided):
+        return ("strided", _take_apart(value.array, values))
+    if isinstance(value, (tuple, list)):
+        return ("tuple", tuple(_take_apart(item, values) for item in value))
+    if isinstance(value, dict):
+        members = tuple((name, _take_apart(item, values)) for name, item in value.items())
+        if not isinstance(value, collections.defaultdict) or value.default_factory is None:
+            return ("dict", members)
+        if value.default_factory is int:
+            return ("defaultdict", members)
+    if value is None or isinstance(value, (bool, complex, bytes)):
+        return ("constant", _specialized(value))
+    if isinstance(value, int):
+        is_known_to_be = torch.fx.experimental.symbolic_shapes.statically_known_true
+        if is_known_to_be(value >= _INTEGER_LIMIT) or is_known_to_be(value < -_INTEGER_LIMIT):
+            return ("constant", value)
+        values["int"].append(value)
+        return ("int",)
+    if isinstance(value, float):
+        values["float"].append(value)
+        return ("float",)
+    return ("unknown",)
+
+
+def _specialized(value: Any) -> Any:
+    """Return a value as a constant. If a number in it is symbolic, the graph becomes specific to its present value."""
+    if isinstance(value, (tuple, list)):
+        return tuple(_specialized(item) for item in value)
+    if isinstance(value, (bool, int, float)):
+        return sys.modules["torch"].fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
+
+
+# The code that really runs, while Dynamo traces
+
+
+@_run_while_tracing
+def _try_method(handle: str, method: str, arguments: tuple[Any, ...], keywords: SettingItems) -> Any:
+    """Return the result of a method of the object with this handle, or None if the method fails."""
+    try:
+        return getattr(_by_handle[handle], method)(*arguments, **dict(keywords))
+    except (CUDAError, AttributeError):
+        return None
+
+
+@_run_while_tracing
+def _inspect_call(
+    handle: str, layout: _Layout, settings: SettingItems, has_functions: bool
+) -> tuple[str, tuple[bool, ...], tuple[SettingItems, ...]]:
+    """Return a call's obstacle or "", whether each tensor is written, and the settings that its functions may get."""
+    kernel = _by_handle[handle]
+    tensors: list[ArrayStandIn] = []
+
+    def stand_in(kind: str, *details: Any) -> object:
+        if kind != "tensor":
+            return {"int": 1, "float": 1.0}[kind]
+        tensors.append(ArrayStandIn(*details))
+        return tensors[-1]
+
+    try:
+        arguments = _put_together(layout, stand_in)
+        written = kernel._written_by_call(arguments, dict(settings))
+        variants = kernel._settings_of_call(arguments, dict(settings)) if has_functions else []
+    except (CUDAError, WrongCall) as obstacle:
+        return str(obstacle), (), ()
+    if not written:
+        return "The kernel writes none of its tensors, so a graph would drop it", (), ()
+    return "", tuple(tensor in written for tensor in tensors), tuple(tuple(variant.items()) for variant in variants)
+
+
+@_run_while_tracing
+def _save_call(handle: str, *fields: Any) -> str:
+    """Save a `_TracedCall` with these fields, make sure that the operator exists, and return the call's key."""
+    key = f"{handle} {hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"
+    with _lock:
+        _define_operator()
+        _traced_calls[key] = _TracedCall(_by_handle[handle], *fields)
+    return key
+
+
+@functools.cache
+def _define_operator() -> object:
+    """Define the operator, and return its library, which has to stay alive.
+
+    ``torch.library.custom_op`` would do the same, but its operators take many times as long to call.
+    """
+    torch = sys.modules["torch"]
+    library = torch.library.Library("cudalink", "DEF")
+    # Without the tag, the compiler could pass a tensor with other strides than the user's code gives it.
+    library.define(_SCHEMA, tags=[torch.Tag.needs_exact_strides])
+    library.impl("launch", _launch, "CompositeExplicitAutograd")
+    # As in an eager call, autograd does not see the launch.
+    library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake("cudalink::launch", lambda *arguments: None, lib=library)
+    return library
+
+
+# The code that runs with the graph
+
+
+class _TracedCall(NamedTuple):
+    """Everything about a traced call that is not an argument of the operator.
+
+    Attributes:
+        kernel: What to call.
+        layout: The layout of the arguments.
+        launch_layout: The layout of the keywords such as `grid`. A function is replaced by its results for `variants`.
+        settings: The values of template parameters.
+        is_written: For each tensor, whether it is in the operator's list of written tensors, or else in the other list.
+        functions: The names of the keywords that were functions.
+        variants: The settings that those functions were called with.
+    """
+
+    kernel: Any
+    layout: _Layout
+    launch_layout: _Layout
+    settings: SettingItems
+    is_written: tuple[bool, ...]
+    functions: tuple[str, ...]
+    variants: tuple[SettingItems, ...]
+
+
+def _launch(key: str, written: list[Any], read: list[Any], integers: list[int], floats: list[float]) -> None:
+    """Carry out the operator: put the arguments together again, and call the kernel."""
+    call = _traced_calls.get(key)
+    if call is None:
+        raise InputError(f"This graph launches '{key}', but was traced in another process. Compile it in this process.")
+    lists = (iter(read), iter(written))
+    values: dict[str, Iterator[Any]] = {
+        "tensor": (next(lists[is_written]) for is_written in call.is_written),
+        "int": iter(integers),
+        "float": iter(floats),
+    }
+
+    def next_value(kind: str, *details: object) -> object:
+        return next(values[kind])
+
+    arguments = _put_together(call.layout, next_value)
+    launch = _put_together(call.launch_layout, next_value)
+    for name in call.functions:
+        launch[name] = functools.partial(_result_for_variant, call.variants, launch[name])
+    call.kernel(*arguments, **launch, **dict(call.settings))
+
+
+def _result_for_variant(variants: Sequence[SettingItems], results: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    """Stand in for the user's function, whose result for each variant the graph has computed."""
+    return results[variants.index(tuple(settings.items()))]
+
+
+def _put_together(layout: _Layout, next_value: Callable[..., object]) -> Any:
+    """Build a value from its layout. `next_value` takes the layout of a tensor or a number, and returns that value."""
+    kind = layout[0]
+    if kind in ("tensor", "int", "float"):
+        return next_value(*layout)
+    if kind == "constant":
+        return layout[1]
+    if kind == "tuple":
+        return tuple([_put_together(item, next_value) for item in layout[1]])
+    if kind == "strided":
+        return strided(_put_together(layout[1], next_value))
+    if kind == "unknown":
+        raise WrongCall("A graph can pass only tensors, Python's numbers, None, bytes, and tuples and dicts of those")
+    members = {name: _put_together(item, next_value) for name, item in layout[1]}
+    return members if kind == "dict" else collections.defaultdict(int, members)

@@ -1,0 +1,299 @@
+"""Run the variants of a tuned kernel on the user's own arrays, check that they agree, and time them.
+
+Before every run, the memory that a variant may write is put back as it was. So an in-place kernel always sees its true
+input, and the arrays are unchanged when the trials end. There are two phases:
+
+1. Each variant runs once. A variant that cannot be launched is left out. The first result is the *reference*, and every
+   later result has to agree with it.
+2. The variants are timed in turns, so that a change of the GPU's clock affects them all alike. After each round, the
+   variants that are clearly slower than the best are dropped. Each run starts with a cold L2 cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from cudalink.errors import CUDAError, DriverError, InputError
+from cudalink.kernel import contexts
+from cudalink.kernel.arrays import DeviceArray, read_array
+from cudalink.kernel.errors import WrongCall, explain_driver_error
+from cudalink.kernel.kernel import KernelLauncher
+from cudalink.kernel.loading import KernelCall
+from cudalink.module.agreement import ANSWER_SIZE, Comparer, NumberFormat
+from cudalink.pipeline.caches import Caches
+from cudalink.toolchain import driver
+
+# Each round has the runs of each variant, and how many times as slow as the best a variant may be to stay in.
+_ROUNDS = ((3, 1.5), (8, 1.15), (24, 1.04), (64, 1.0))
+# A round of slow kernels gets fewer runs, so that it takes about this long.
+_MICROSECONDS_FOR_A_ROUND = 500_000
+# Writing this many times the size of the L2 cache evicts all that is in it. That also keeps the GPU busy while Python
+# queues the launch, so the launch's own cost is not timed.
+_L2_SIZES_WRITTEN = 4
+
+
+@dataclass(eq=False)
+class Contestant:
+    """A variant that has compiled, with the launch that it is to be timed on.
+
+    Attributes:
+        label: What messages call the variant, such as "BLOCK=128".
+        launcher: The launcher of its Kernel.
+        call: Its arguments, grid and block.
+        error: Why the variant cannot be launched, once that is known.
+        samples: The microseconds of each timed run.
+        variables: The saved copies of the ``__device__`` variables that the variant may write.
+    """
+
+    label: str
+    launcher: KernelLauncher
+    call: KernelCall
+    error: CUDAError | None = None
+    samples: list[float] = field(default_factory=list)
+    variables: list[_SavedMemory] = field(default_factory=list)
+
+    @property
+    def microseconds(self) -> float:
+        """Return the mean of the middle half of the samples. A median would show the steps of the GPU's timer."""
+        quarter = (len(self.samples) + 1) // 4
+        return statistics.fmean(sorted(self.samples)[quarter : len(self.samples) - quarter])
+
+
+@dataclass(eq=False)
+class _SavedMemory:
+    """Memory that a variant may write.
+
+    Attributes:
+        address: Where the memory starts.
+        size: Its number of bytes.
+        original: The address of a copy of what it held before the trials.
+        label: For an array, what messages call it.
+        number: For an array, the format of its elements.
+        reference: For an array, the address of a copy of the reference result.
+        typical: The typical size of the values that the reference changed, or None if it changed none.
+    """
+
+    address: int
+    size: int
+    original: int
+    label: str = ""
+    number: NumberFormat = field(default=NumberFormat(1))
+    reference: int = 0
+    typical: float | None = None
+
+
+@contextlib.contextmanager
+def entering_place_of(arrays: Collection[DeviceArray], stream: object) -> Iterator[tuple[int, list[int]]]:
+    """Enter the context that a Kernel would launch in. Yield its device and the streams, with the launch's first."""
+    user_stream, device = (None, None) if stream is None else contexts.read_stream(stream)
+    if device is None:
+        device = next((found for found in map(contexts.device_of, arrays) if found is not None), None)
+    with contexts.EnteredContext(device, user_stream) as device:
+        streams = contexts.streams_of(arrays, device, user_stream)
+        with contexts.EnteredContext(device, streams[0]) as device:
+            yield device, streams
+
+
+def run_trials(
+    contestants: Sequence[Contestant],
+    device: int,
+    streams: Sequence[int],
+    tolerance: float | None,
+    caches: Caches,
+    on_done: Callable[[], object],
+) -> Contestant | None:
+    """Give each contestant its samples or its error, and return the winner, or None if no contestant can be launched.
+
+    The context that `entering_place_of` enters must be current. `on_done` is called after each contestant's first run.
+    Raise `WrongCall` if the variants disagree, or if what they write cannot be saved.
+    """
+    for other in streams[1:]:
+        contexts.make_stream_wait(streams[0], other)
+    with contextlib.ExitStack() as cleanup:
+        trials = _Trials(device, streams[0], cleanup)
+        trials.save_memory(contestants)
+        comparer = Comparer(caches, streams[0], trials.allocate(ANSWER_SIZE)) if tolerance != math.inf else None
+        for contestant in contestants:
+            trials.run_first(contestant, comparer, tolerance)
+            on_done()
+        return trials.race([contestant for contestant in contestants if contestant.error is None])
+
+
+class _Trials:
+    """The steps of `run_trials`, and the memory that they share. `cleanup` restores and frees memory."""
+
+    def __init__(self, device: int, stream: int, cleanup: contextlib.ExitStack) -> None:
+        self._device = device
+        self._stream = stream
+        self._cleanup = cleanup
+        self._arrays: list[_SavedMemory] = []
+        self._halved: list[_SavedMemory] = []
+        self._reference: Contestant | None = None
+
+    def allocate(self, size: int) -> int:
+        """Return the address of new memory on the GPU, which lasts until the trials end."""
+        try:
+            address = int(driver.call("cuMemAlloc", size))
+        except DriverError:
+            # PyTorch keeps the memory of deleted tensors, often until no other memory is left.
+            if "torch.cuda" not in sys.modules:
+                raise
+            sys.modules["torch.cuda"].empty_cache()
+            address = int(driver.call("cuMemAlloc", size))
+        self._cleanup.callback(driver.bindings().cuMemFree, address)
+        return address
+
+    def save_memory(self, contestants: Sequence[Contestant]) -> None:
+        """Save every array and variable that a contestant may write. A wrong call gives its contestant an error."""
+        arrays: dict[range, _SavedMemory] = {}
+        for contestant in contestants:
+            signature, arguments = contestant.launcher.signature, contestant.call.arguments
+            try:
+                signature.bind(arguments, self._stream)
+                variables = contestant.launcher.builds.variables_in_current_context(self._device)
+            except WrongCall as wrong:
+                contestant.error = signature.error(wrong)
+                continue
+            contestant.variables = [self._save(address, size) for address, size in variables]
+            try:
+                writable = signature.writable_values(arguments, must_see_reads=False)
+            except WrongCall as wrong:
+                raise WrongCall(
+                    f"{wrong}, so tuning could not undo what the kernel writes. Pass arrays, and a dict for a struct, "
+                    "or make the pointer const"
+                ) from None
+            for value in writable:
+                array = read_array(value.given, self._stream, any_strides=True)
+                if array and array.size and (span := _bytes_spanned_by(array)) not in arrays:
+                    saved = arrays[span] = self._save(span.start, len(span))
+                    saved.label, saved.number = signature.describe(value.path), NumberFormat.of(array.element)
+        self._arrays = list(arrays.values())
+
+    def run_first(self, contestant: Contestant, comparer: Comparer | None, tolerance: float | None) -> None:
+        """Run a contestant once, and take its result as the reference or compare it with the reference."""
+        if contestant.error is not None or not self._run_and_wait(contestant, comparer) or comparer is None:
+            return
+        if self._reference is None:
+            self._take_as_reference(contestant, comparer)
+            return
+        for array in self._arrays:
+            difference = comparer.difference(array.address, array.reference, array.size, array.number, array.typical)
+            allowed = array.number.default_tolerance if tolerance is None else tolerance
+            if difference > allowed:
+                amount = f"by up to {difference:.2g} of their size" if difference <= 2 else "in a NaN or an infinity"
+                raise WrongCall(
+                    f"The variants ({self._reference.label}) and ({contestant.label}) disagree about {array.label}. "
+                    f"Their values differ {amount}, and the tolerance is {allowed:.2g}. Check that the grid and the "
+                    "block suit every variant. If the difference is expected, pass a larger tolerance= to tune"
+                )
+
+    def race(self, contestants: Sequence[Contestant]) -> Contestant | None:
+        """Time the contestants in rounds, and return the fastest."""
+        if not contestants:
+            return None
+        flushed_size = _L2_SIZES_WRITTEN * driver.device_attribute("L2_CACHE_SIZE", self._device)
+        flushed = self.allocate(flushed_size), flushed_size
+        self._time(contestants, *flushed)
+        for runs, margin in _ROUNDS:
+            affordable = _MICROSECONDS_FOR_A_ROUND // sum(max(found.microseconds, 1) for found in contestants)
+            self._time([*contestants] * max(1, min(runs, int(affordable))), *flushed)
+            best = min(found.microseconds for found in contestants)
+            contestants = [found for found in contestants if found.microseconds <= margin * best]
+            if len(contestants) == 1:
+                break
+        return contestants[0]
+
+    def _take_as_reference(self, contestant: Contestant, comparer: Comparer) -> None:
+        """Copy the result that a contestant has just given.
+
+        An output may hold the right result already, from an earlier call. A variant that skips a part of its work would
+        then seem to agree, and would win. So the floats that the reference leaves unchanged are halved before each
+        first run, and the reference runs again.
+        """
+
+        def survey() -> None:
+            for array in self._arrays:
+                array.typical = comparer.typical_change(array.address, array.reference, array.size, array.number)
+
+        self._reference = contestant
+        for array in self._arrays:
+            array.reference = self.allocate(array.size)
+            self._copy(array.reference, array.original, array.size)
+        survey()
+        self._halved = [array for array in self._arrays if array.typical is None and array.number.exponent_bits]
+        if self._halved:
+            for array in self._halved:
+                comparer.halve(array.reference, array.size, array.number)
+            self._run_and_wait(contestant, comparer)
+            survey()
+        for array in self._arrays:
+            self._copy(array.reference, array.address, array.size)
+
+    def _run_and_wait(self, contestant: Contestant, comparer: Comparer | None) -> bool:
+        """Run a contestant. If it cannot be launched, give it its error and return False. Raise if it crashes."""
+        self._restore([*self._arrays, *contestant.variables])
+        for array in self._halved:
+            assert comparer is not None
+            comparer.halve(array.address, array.size, array.number)
+        try:
+            contestant.launcher.launch(*contestant.call)
+        except (InputError, DriverError) as error:
+            contestant.error = error
+        try:
+            driver.call("cuStreamSynchronize", self._stream)
+        except DriverError as error:
+            raise explain_driver_error(error, f"Running the variant ({contestant.label})") from None
+        return contestant.error is None
+
+    def _time(self, turns: Sequence[Contestant], flushed: int, flushed_size: int) -> None:
+        """Queue a timed run for each turn, wait for all of them, and add the times to the contestants' samples."""
+        with contextlib.ExitStack() as cleanup:
+            events = [(_new_event(cleanup), _new_event(cleanup)) for _ in turns]
+            for contestant, (start, end) in zip(turns, events, strict=True):
+                self._restore([*self._arrays, *contestant.variables])
+                driver.call("cuMemsetD8Async", flushed, 0, flushed_size, self._stream)
+                driver.call("cuEventRecord", start, self._stream)
+                contestant.launcher.launch(*contestant.call)
+                driver.call("cuEventRecord", end, self._stream)
+            driver.call("cuStreamSynchronize", self._stream)
+            for contestant, (start, end) in zip(turns, events, strict=True):
+                contestant.samples.append(1e3 * driver.call("cuEventElapsedTime", start, end))
+
+    def _save(self, address: int, size: int) -> _SavedMemory:
+        """Copy memory, and arrange for it to be restored when the trials end, however they end."""
+        saved = _SavedMemory(address, size, self.allocate(size))
+        self._copy(saved.original, address, size)
+        self._cleanup.callback(self._restore_at_the_end, saved)
+        return saved
+
+    def _restore_at_the_end(self, saved: _SavedMemory) -> None:
+        # After a kernel has crashed, this fails too, and would hide the error that names the variant. Such a failure
+        # is not lost, because every later call of the driver reports it.
+        with contextlib.suppress(DriverError):
+            self._restore([saved])
+            driver.call("cuStreamSynchronize", self._stream)
+
+    def _restore(self, memory: Sequence[_SavedMemory]) -> None:
+        for saved in memory:
+            self._copy(saved.address, saved.original, saved.size)
+
+    def _copy(self, target: int, source: int, size: int) -> None:
+        driver.call("cuMemcpyAsync", target, source, size, self._stream)
+
+
+def _bytes_spanned_by(array: DeviceArray) -> range:
+    """Return the addresses from an array's lowest byte to its highest. A stride may be negative."""
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    return range(array.address + lowest, array.address + highest + array.element_size)
+
+
+def _new_event(cleanup: contextlib.ExitStack) -> object:
+    event = driver.call("cuEventCreate", 0)
+    cleanup.callback(driver.bindings().cuEventDestroy, event)
+    return event
