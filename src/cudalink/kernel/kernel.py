@@ -28,7 +28,7 @@ from cudalink.kernel import contexts, prepared, shapes, tracing
 from cudalink.kernel.arrays import strided, unwrap_strided
 from cudalink.kernel.builds import KernelBuilds
 from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
-from cudalink.kernel.loading import Function, KernelCall
+from cudalink.kernel.loading import LAUNCH_KEYWORDS, Function, KernelCall
 from cudalink.kernel.prepared import PreparedLauncher
 from cudalink.kernel.shapes import DimensionsArgument, Occupancy, occupancy_of
 from cudalink.kernel.signature import BoundArguments, Parameter, Signature
@@ -40,7 +40,6 @@ from cudalink.toolchain import toolkit, wheels
 
 # How many prepared launchers a Kernel keeps. A call tries each in turn.
 _LAUNCHERS_KEPT = 16
-LAUNCH_KEYWORDS = KernelCall._fields[1:]
 
 __all__ = ["Kernel", "strided"]
 

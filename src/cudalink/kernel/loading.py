@@ -243,6 +243,9 @@ class KernelCall(NamedTuple):
     pdl: object
 
 
+LAUNCH_KEYWORDS = KernelCall._fields[1:]
+
+
 class Function:
     """One kernel on one device. A context of that device has to be current for every call of a method.
 

@@ -34,6 +34,7 @@ from typing import Any, NamedTuple, TypeVar
 from cudalink.errors import CUDAError, InputError
 from cudalink.kernel.arrays import ArrayStandIn, strided
 from cudalink.kernel.errors import WrongCall
+from cudalink.kernel.loading import LAUNCH_KEYWORDS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A value without its tensors and numbers: a tuple of the value's kind, and what else is needed to build it again.
@@ -50,6 +51,7 @@ _by_handle: weakref.WeakValueDictionary[str, Traceable] = weakref.WeakValueDicti
 _handles_made: collections.Counter[str] = collections.Counter()
 # A graph can outlive the kernel's last reference, as in a backward pass. So these are kept until the process ends.
 _traced_calls: dict[str, _TracedCall] = {}
+_found_kernels: set[Traceable] = set()
 
 
 class Traceable:
@@ -99,13 +101,39 @@ def untraced(function: _Function) -> _Function:
     return wrapped
 
 
-def call_at_trace_time(owner: Traceable, method: str, *arguments: object, **keywords: object) -> Any:
-    """Call a method now, and give its result to the traced code as a constant. It is for a lookup such as `ops.k`."""
-    result = _try_method(owner._handle, method, _specialized(arguments), _specialized(tuple(keywords.items())))
-    if result is None:
-        # The method has failed. It fails again outside the graph, where the user gets its own error.
-        return untraced(getattr(owner, method))(*arguments, **keywords)
-    return result
+def call_at_trace_time(owner: Any, method: str, *arguments: object, **keywords: object) -> Any:
+    """Call a method of a Traceable now, and give its result to the traced code. This is for a lookup such as `ops.k`."""
+    kind, result = _try_method(owner._handle, method, _specialized(arguments), _specialized(tuple(keywords.items())))
+    if kind == "error":
+        # The method fails again outside the graph, where the user gets its own error.
+        return untraced(_call_method)(owner._handle, method, arguments, keywords)
+    return _FoundKernel(result) if kind == "handle" else result
+
+
+class _FoundKernel:
+    """Stands for a kernel that was looked up in traced code. Dynamo can take only its handle as a constant."""
+
+    def __init__(self, handle: str) -> None:
+        self._handle = handle
+
+    def __call__(self, /, *arguments: object, **keywords: Any) -> None:
+        if not is_traced():
+            _call_method(self._handle, "__call__", arguments, keywords)
+            return
+        launch = {name: value for name, value in keywords.items() if name in LAUNCH_KEYWORDS}
+        settings = {name: value for name, value in keywords.items() if name not in LAUNCH_KEYWORDS}
+        trace_call(self, arguments, launch, settings)
+
+    def instance(self, /, **settings: object) -> Any:
+        return call_at_trace_time(self, "instance", **settings)
+
+    def tune(self, /, **keywords: Any) -> Any:
+        if keywords.get("key") is None:
+            return call_at_trace_time(self, "tune", **keywords)
+        return untraced(_call_method)(self._handle, "tune", (), keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return untraced(_call_method)(self._handle, "__getattribute__", (name,), {})
 
 
 def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -118,11 +146,11 @@ def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any
     setting_items = _specialized(tuple(settings.items()))
     functions = tuple(name for name, value in launch.items() if callable(value))
     obstacle, is_written, variants = _inspect_call(kernel._handle, layout, setting_items, bool(functions))
-    if launch["stream"] is not None:
+    if launch.get("stream") is not None:
         obstacle = "A graph chooses its own streams, so the call cannot have stream="
     if obstacle:
         sys.modules["torch"]._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
-        untraced(kernel.__call__)(*arguments, **launch, **settings)
+        untraced(_call_method)(kernel._handle, "__call__", arguments, {**launch, **settings})
         return
 
     # A function may use symbolic shapes, so it is traced here. A tuned kernel chooses its variant only when the graph
@@ -178,13 +206,22 @@ def _specialized(value: Any) -> Any:
 # The code that really runs, while Dynamo traces
 
 
+def _call_method(handle: str, method: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> Any:
+    """Call a method of the object with this handle."""
+    return getattr(_by_handle[handle], method)(*arguments, **keywords)
+
+
 @_run_while_tracing
-def _try_method(handle: str, method: str, arguments: tuple[Any, ...], keywords: SettingItems) -> Any:
-    """Return the result of a method of the object with this handle, or None if the method fails."""
+def _try_method(handle: str, method: str, arguments: tuple[Any, ...], keywords: SettingItems) -> tuple[str, Any]:
+    """Call a method. Return "handle" with the handle of the resulting kernel, "value" with a number, or "error"."""
     try:
-        return getattr(_by_handle[handle], method)(*arguments, **dict(keywords))
+        result = _call_method(handle, method, arguments, dict(keywords))
     except (CUDAError, AttributeError):
-        return None
+        return "error", None
+    if not isinstance(result, Traceable):
+        return "value", result
+    _found_kernels.add(result)
+    return "handle", result._handle
 
 
 @_run_while_tracing

@@ -19,7 +19,7 @@ from cudalink.formats import cpp_types
 from cudalink.formats.kernel_list import DeclaredKernel, TemplateParameter
 from cudalink.kernel import arrays
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
-from cudalink.kernel.kernel import LAUNCH_KEYWORDS
+from cudalink.kernel.loading import LAUNCH_KEYWORDS
 
 # This is int64_t, so that a specialisation for int64_t is found.
 _INT64 = "long" if struct.calcsize("l") == 8 else "long long"

@@ -28,8 +28,8 @@ from cudalink.errors import CompileError, CUDAError, DriverError, InputError, In
 from cudalink.kernel import arrays, contexts, shapes, tracing
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall, explain_driver_error
-from cudalink.kernel.kernel import LAUNCH_KEYWORDS, launch_keywords
-from cudalink.kernel.loading import KernelCall
+from cudalink.kernel.kernel import launch_keywords
+from cudalink.kernel.loading import LAUNCH_KEYWORDS, KernelCall
 from cudalink.kernel.shapes import DimensionsArgument
 from cudalink.module import agreement, trials, winners
 from cudalink.module.module_kernel import (
