@@ -58,6 +58,7 @@ ON_CUDA_13 = (
     "launch_structs", "lexer", "manifests", "moved_and_shared", "occupancy", "output_files", "prepared", "processes",
     "redis", "refusals", "remedies", "requirements", "resources", "serving", "skipping_steps", "struct_arguments",
     "structure", "two_gpus", "unfilled", "windows", "from_flags", "hints", "manual",
+    "tuning", "tracing",
 )  # fmt: skip
 ON_EACH_NVRTC = (
     "driver_start", "fatbin_images", "launch_needs", "newer_gpus", "older_releases", "fallbacks", "standard_headers",
@@ -65,6 +66,8 @@ ON_EACH_NVRTC = (
 )  # fmt: skip
 ON_NEWEST_AND_OLDEST_NVRTC = (
     "batch",
+    "load",
+    "templates",
     "replay",
     "report",
     "kernel_builds",
@@ -261,11 +264,13 @@ def benchmarks(session):
     # numba-cuda adds an import hook to every interpreter, which would blur the start-up times of the other runs.
     numba = ["numba-cuda==0.30.4", "numpy<2.5"] if {"gpu", "launches"} & set(session.posargs) else []
     session.install(".[cu13,launch]", "pyelftools", *numba)
-    if {"first_result", "cupy", "launches"} & set(session.posargs):
+    if {"first_result", "cupy", "launches", "modules"} & set(session.posargs):
         session.install("cupy-cuda13x>=14")
-    if {"extension", "launches"} & set(session.posargs):
+    if {"extension", "launches", "modules"} & set(session.posargs):
         # load_inline also needs a CUDA toolkit and a host compiler.
         session.install("torch>=2.11", "ninja", "setuptools")
+    if "modules" in session.posargs:
+        session.install("apache-tvm-ffi")
     if "cute" in session.posargs:
         session.install("cuda-toolkit[nvrtc,nvjitlink,cccl,cudart,crt]==13.0.*")
         session.install("--no-deps", "nvidia-cutlass==4.2.0.0")

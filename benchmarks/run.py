@@ -5,8 +5,8 @@ libraries must be equal, and a ratio is the best other library's time divided by
 a new process is in jobs.py.
 
 Usage: run.py [NAME ...]. With no name it runs all but "cute", those that need nvcc ("whole", "whole_extension" and
-"skipping"), and those that need a GPU ("first_result", "cupy", "extension", "launches" and "gpu"). "many64" needs
-16 cores. Linux only.
+"skipping"), and those that need a GPU ("first_result", "cupy", "extension", "launches", "modules" and "gpu").
+"many64" needs 16 cores. Linux only.
 """
 
 import collections
@@ -350,6 +350,11 @@ def launches():
     subprocess.run([sys.executable, WHOLE.with_name("launches.py")], check=True)
 
 
+def modules():
+    """Time `cudalink.load` and its tuner beside their peers. Run modules.py itself to choose among its parts."""
+    subprocess.run([sys.executable, WHOLE.with_name("modules.py")], check=True)
+
+
 def gpu():
     """Time a new process to its first result on the GPU, through cuda.core's launch and through numba-cuda."""
     compare("First results of twenty numba kernels, warm", process("numba-twenty", cache="warm"), 3)
@@ -537,7 +542,7 @@ def compile_modules(*modules):
 def main(names):
     runs = (start_up, edit_loop, cute, variants, named, running, links, sources, full_cache, many16, many64, edit)
     with_nvcc = (whole, whole_extension, skipping)
-    on_a_gpu = (first_result, cupy, extension, launches, gpu)
+    on_a_gpu = (first_result, cupy, extension, launches, modules, gpu)
     benchmarks = {run.__name__: run for run in (*runs, *with_nvcc, *on_a_gpu)}
     if unknown := set(names) - set(benchmarks):
         sys.exit(f"No such benchmark: {', '.join(unknown)}. Choose from: {', '.join(benchmarks)}.")

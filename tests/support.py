@@ -222,3 +222,18 @@ def without_compiler(code, *arguments, **environment):
     done = bare_python("-Werror", "-c", script, *map(str, arguments), cwd=os.getcwd(), path=[bindings], **variables)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+class FakeArray:
+    """Looks like an array on a GPU, for calls that are only checked. With `has_dtype`, it has NumPy's dtype too."""
+
+    def __init__(self, typestr="<f4", shape=(8,), has_dtype=False):
+        self.__cuda_array_interface__ = {"data": (1 << 40, False), "typestr": typestr, "shape": shape, "version": 3}
+        if has_dtype:
+            self.dtype = pytest.importorskip("numpy").dtype(typestr)
+
+
+def load_text(text, path="ops.cu", **keywords):
+    """Write a file, and load it. It is built for this GPU, or for sm_80 if there is none."""
+    pathlib.Path(path).write_text(text, encoding="utf-8")
+    return cudalink.load(path, **{"flags": ["-arch=sm_80"], "cache": False, **keywords})

@@ -1,5 +1,7 @@
+import os
 import pathlib
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -87,29 +89,9 @@ def test_numba_linked():
     assert run("numba_linked.py") == "[0, 1, 8, 27] {'nvrtc': 1, 'nvvm': 2, 'link': 1}\n"
 
 
-@needs(HAS_CCCL and NVRTC >= (13, 0), "the CUB of CUDA 13")
-@needs(installed("cupy") or not HAS_GPU, "CuPy, where there is a GPU")
-def test_tune_cub():
-    output = run("tune_cub.py")
-    assert (output.count("kept"), output.count("pruned")) == (4, 2)
-    assert ("The fastest is" in output) == HAS_GPU
-
-
 @pytest.mark.gpu
 def test_variables():
     assert run("variables.py") == "[100, 101, 104, 109]\n"
-
-
-@pytest.mark.gpu
-@needs(installed("torch"), "PyTorch")
-def test_torch_launch():
-    assert run("torch_launch.py") == "[1.0, 3.0, 5.0, 7.0]\n"
-
-
-@pytest.mark.gpu
-@needs(installed("torch"), "PyTorch")
-def test_torch_operator():
-    assert run("torch_operator.py") == "opcheck: SUCCESS\n42.0 [1.0, 4.0, 13.0, 28.0]\n"
 
 
 @pytest.mark.gpu
@@ -129,3 +111,43 @@ def test_structs():
 @needs(installed("torch") and installed("cuda.core"), "PyTorch and cuda.core")
 def test_tensor_map():
     assert run("tensor_map.py") == "[1.0, 129.0, 257.0, 385.0]\n"
+
+
+def test_rms_norm_is_short():
+    assert len([line for line in (EXAMPLES / "rms_norm.py").read_text().splitlines() if line]) <= 25
+
+
+@pytest.mark.gpu
+@needs(installed("torch"), "PyTorch")
+def test_rms_norm(capsys):
+    import torch
+
+    example = runpy.run_path(str(EXAMPLES / "rms_norm.py"))
+    dtypes = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+    assert capsys.readouterr().out.splitlines() == [f"{dtype}: the weights have learnt 2.0" for dtype in dtypes]
+    for dtype, tolerance in dtypes.items():
+        x, w, dy = (torch.randn(*shape, 1000, device="cuda", dtype=dtype) for shape in ([7], [], [7]))
+        inputs = [x.requires_grad_(), w.requires_grad_()]
+        ours = torch.compile(example["RMSNorm"].apply, fullgraph=True)(*inputs)
+        theirs = torch.rms_norm(x.double(), [1000], w.double(), 1e-6).to(dtype)
+        results = [[y, *torch.autograd.grad(y, inputs, dy)] for y in (ours, theirs)]
+        torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.gpu
+@needs(installed("torch") and installed("hatchling"), "PyTorch and hatchling")
+def test_tuned_wheel(tmp_path):
+    source = shutil.copytree(EXAMPLES / "tuned_wheel", tmp_path / "source")
+
+    def run_module(*words, cwd=source, **variables):
+        return subprocess.check_output([sys.executable, "-m", *words], cwd=cwd, env=os.environ | variables, text=True)
+
+    record = ["cudalink", "bundle", "record", "-o", "row_sums/kernels.bundle", "--"]
+    tables = run_module(*record, sys.executable, "-m", "row_sums")
+    assert tables.count("winner") == 4
+    run_module("hatchling", "build", "-t", "wheel")
+    shutil.unpack_archive(*source.glob("dist/*.whl"), tmp_path / "installed", "zip")
+    shutil.rmtree(source)
+    # The same times show that nothing was tuned again.
+    elsewhere = {"cwd": tmp_path / "installed", "XDG_CACHE_HOME": str(tmp_path / "empty"), "CUDALINK_ON_MISS": "error"}
+    assert run_module("row_sums", **elsewhere) == tables

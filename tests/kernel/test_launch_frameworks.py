@@ -310,7 +310,7 @@ def test_a_repeated_call_on_tensors_follows_the_threads_context(torch):
     assert python(script) == "[1, 2, 1, 2, 1, 2, 3]"
 
 
-def test_torch_compile_breaks_its_graph_at_a_launch(torch):
+def test_torch_compile_breaks_its_graph_at_a_write(torch):
     axpy = kernel("axpy<float>")
 
     @torch.compile(backend="aot_eager")

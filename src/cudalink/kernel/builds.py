@@ -27,7 +27,7 @@ from cudalink.errors import CompileError, DriverError, InputError, InputTypeErro
 from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.variables import CubinVariable, stable_name
 from cudalink.kernel import contexts
-from cudalink.kernel.compilations import Compilation, Compilations, GroupMember, KernelCompiler
+from cudalink.kernel.compilations import Compilation, Compilations, GroupMember, KernelCompiler, global_variables_of
 from cudalink.kernel.errors import UnusableValue, WrongCall, explain_driver_error
 from cudalink.kernel.loading import Module
 from cudalink.kernel.signature import ParameterList, describe_parameters, find_symbol
@@ -103,22 +103,15 @@ class KernelBuilds:
         self._variables.apply_writes(build.module, build.entry.symbol, device)
         return build, build.module.kernel(build.entry.symbol)
 
-    def writes_variables(self) -> bool:
-        """Return whether the kernel may write a ``__device__`` or ``__managed__`` variable. This may cost a compile."""
-        member = self._member_for(self.first)
-        return bool(member.candidates) and not member.uses.written.isdisjoint(member.candidates)
+    def uses_variables(self) -> bool:
+        """Return whether the kernel may use a ``__device__`` or ``__managed__`` variable."""
+        return bool(global_variables_of(self.first.module, self.first.entry.symbol))
 
     def variables_in_current_context(self, device: int) -> list[tuple[int, int]]:
-        """Return the address and the size of each variable that the kernel could write in this thread's context."""
+        """Return the address and the size of each such variable in this thread's context, which is on `device`."""
         build, _ = self.load_in_current_context(device)
-        variables = self._member_for(build).candidates.values()
+        variables = global_variables_of(build.module, build.entry.symbol).values()
         return [(build.module.address_of(variable), variable.size) for variable in variables]
-
-    def _member_for(self, build: KernelBuild) -> GroupMember:
-        def compile_ptx() -> bytes | None:
-            return self._compiler.compile_ptx(self._name) if self._compiler else None
-
-        return GroupMember(self._name, build.module, build.entry.symbol, compile_ptx)
 
     def write(self, name: str, value: object) -> None:
         """Set every copy of a variable on the current device."""

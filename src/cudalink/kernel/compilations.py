@@ -338,18 +338,8 @@ class GroupMember:
 
     @functools.cached_property
     def candidates(self) -> dict[str, CubinVariable]:
-        """Return the variables in global memory that the kernel's machine code may refer to, by stable name.
-
-        Machine code does not show which variables are const, so only the plainest constants are left out.
-        """
-        reached = self.module.reached_from(self.symbol) - {self.symbol}
-        # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
-        variables = [self.module.variables[symbol] for symbol in reached if symbol in self.module.variables]
-        return {
-            stable_name(variable.symbol): variable
-            for variable in variables
-            if not variable.is_constant and not _is_library_constant(variable)
-        }
+        """Return the variables that the kernel may use, by stable name."""
+        return global_variables_of(self.module, self.symbol)
 
     @functools.cached_property
     def uses(self) -> VariableUses:
@@ -362,6 +352,21 @@ class GroupMember:
             return uses
         zeroed = frozenset(name for name, variable in self.candidates.items() if _is_presumably_written(variable))
         return VariableUses(frozenset(self.candidates), written=zeroed, read_only=frozenset())
+
+
+def global_variables_of(module: Module, kernel: str) -> dict[str, CubinVariable]:
+    """Return the variables in global memory that a kernel's machine code may refer to, by stable name.
+
+    Machine code does not show which variables are const, so only the plainest constants are left out.
+    """
+    reached = module.reached_from(kernel) - {kernel}
+    # A kernel often refers to nothing, and its cubin can have hundreds of variables to read.
+    variables = [module.variables[symbol] for symbol in reached if symbol in module.variables]
+    return {
+        stable_name(variable.symbol): variable
+        for variable in variables
+        if not variable.is_constant and not _is_library_constant(variable)
+    }
 
 
 def _check_separate_copies(new: GroupMember, earlier: Collection[GroupMember]) -> None:

@@ -25,7 +25,7 @@ from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.resources import KernelResources
 from cudalink.formats.text import decode_log
 from cudalink.kernel import contexts, prepared, shapes, tracing
-from cudalink.kernel.arrays import strided, unwrap_strided
+from cudalink.kernel.arrays import strided
 from cudalink.kernel.builds import KernelBuilds
 from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
 from cudalink.kernel.loading import LAUNCH_KEYWORDS, Function, KernelCall
@@ -279,8 +279,10 @@ class Kernel(tracing.Traceable):
     def __repr__(self) -> str:
         return f"<Kernel {self._signature} for {self._entry.arch}>"
 
-    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
-        return self._launcher.written_in_graph(arguments)
+    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
+        if settings:
+            raise WrongCall(f"A Kernel takes no keyword {next(iter(settings))}")
+        return self._launcher
 
 
 def launcher_of(kernel: Kernel) -> KernelLauncher:
@@ -330,13 +332,6 @@ class KernelLauncher:
             raise self.signature.error(wrong) from wrong.__cause__
         except DriverError as error:
             raise explain_driver_error(error, f"Launching {self.signature}") from None
-
-    def written_in_graph(self, arguments: Sequence[object]) -> list[object]:
-        """Return the arrays that a call may write. Raise `WrongCall` if a graph could not see all of its effects."""
-        values = self.signature.writable_values(arguments, must_see_reads=True)
-        if self.builds.writes_variables():
-            raise WrongCall("The kernel may write a __device__ variable, which a graph would not keep in order")
-        return [unwrap_strided(value.given) for value in values]
 
     def _take_full_path(self, call: KernelCall) -> None:
         """Check a call and launch it. Raise `WrongCall` or `DriverError`."""

@@ -14,7 +14,11 @@ key under which PyTorch caches the graph, so an edited kernel cannot meet a stal
 guards on the kernel's `_handle`, which no other object has.
 
 The operator's only visible effect is on the written tensors, so the compiler may reorder it, or remove it if nothing
-reads those tensors. A launch with any other effect therefore has an *obstacle*, and breaks the graph instead.
+reads those tensors. That would be wrong for a kernel that uses a ``__device__`` variable. PyTorch can keep operators in
+order, but only operators that write no argument. So such a launch stands between two calls of the ordered operator
+``cudalink::fence``, and is tied to both by a dummy tensor that it claims to write.
+
+A launch that a graph cannot describe, such as a launch on a plain address, has an *obstacle*. It breaks the graph.
 
 Dynamo interprets the functions in the first half of this file, so they use only plain Python. It really runs the
 functions that are marked `_run_while_tracing`. cudalink never imports PyTorch: whoever traces has imported it.
@@ -29,12 +33,15 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cudalink.errors import CUDAError, InputError
-from cudalink.kernel.arrays import ArrayStandIn, strided
+from cudalink.kernel.arrays import ArrayStandIn, strided, unwrap_strided
 from cudalink.kernel.errors import WrongCall
 from cudalink.kernel.loading import LAUNCH_KEYWORDS
+
+if TYPE_CHECKING:
+    from cudalink.kernel.kernel import KernelLauncher
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A value without its tensors and numbers: a tuple of the value's kind, and what else is needed to build it again.
@@ -69,8 +76,8 @@ class Traceable:
             self._handle = f"{stem} {_handles_made[stem]}"
             _by_handle[self._handle] = self
 
-    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
-        """Return the arrays that a call may write. Raise `WrongCall` or a CUDAError if the call cannot be traced."""
+    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
+        """Return the launcher of a Kernel with the signature that the call will have. Raise if the call is wrong."""
         raise NotImplementedError
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -102,7 +109,7 @@ def untraced(function: _Function) -> _Function:
 
 
 def call_at_trace_time(owner: Any, method: str, *arguments: object, **keywords: object) -> Any:
-    """Call a method of a Traceable now, and give its result to the traced code. This is for a lookup such as `ops.k`."""
+    """Call a method of a Traceable now, and give its result to the traced code. It is for a lookup such as `ops.k`."""
     kind, result = _try_method(owner._handle, method, _specialized(arguments), _specialized(tuple(keywords.items())))
     if kind == "error":
         # The method fails again outside the graph, where the user gets its own error.
@@ -141,15 +148,18 @@ def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any
 
     `launch` has the keywords of a launch, such as `grid`, and `settings` has the values of template parameters.
     """
+    torch = sys.modules["torch"]
     values: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
     layout = _take_apart(arguments, values)
     setting_items = _specialized(tuple(settings.items()))
     functions = tuple(name for name, value in launch.items() if callable(value))
-    obstacle, is_written, variants = _inspect_call(kernel._handle, layout, setting_items, bool(functions))
+    obstacle, is_written, uses_variables, variants = _inspect_call(
+        kernel._handle, layout, setting_items, bool(functions)
+    )
     if launch.get("stream") is not None:
         obstacle = "A graph chooses its own streams, so the call cannot have stream="
     if obstacle:
-        sys.modules["torch"]._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
+        torch._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
         untraced(_call_method)(kernel._handle, "__call__", arguments, {**launch, **settings})
         return
 
@@ -161,7 +171,12 @@ def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any
     tensors = values["tensor"]
     written = [tensor for index, tensor in enumerate(tensors) if is_written[index]]
     read = [tensor for index, tensor in enumerate(tensors) if not is_written[index]]
-    sys.modules["torch"].ops.cudalink.launch.default(key, written, read, values["int"], values["float"])
+    if uses_variables:
+        token = torch.ops.cudalink.fence.default(torch.empty(1, device=tensors[0].device if tensors else "cuda"))
+        torch.ops.cudalink.launch.default(key, [*written, token], read, values["int"], values["float"])
+        torch.ops.cudalink.fence.default(token)
+    else:
+        torch.ops.cudalink.launch.default(key, written, read, values["int"], values["float"])
 
 
 def _take_apart(value: Any, values: dict[str, list[Any]]) -> _Layout:
@@ -227,8 +242,13 @@ def _try_method(handle: str, method: str, arguments: tuple[Any, ...], keywords: 
 @_run_while_tracing
 def _inspect_call(
     handle: str, layout: _Layout, settings: SettingItems, has_functions: bool
-) -> tuple[str, tuple[bool, ...], tuple[SettingItems, ...]]:
-    """Return a call's obstacle or "", whether each tensor is written, and the settings that its functions may get."""
+) -> tuple[str, tuple[bool, ...], bool, tuple[SettingItems, ...]]:
+    """Find out what a graph has to know about a call.
+
+    Returns:
+        The call's obstacle or "", whether each tensor may be written, whether the kernel uses variables in global
+        memory, and each of the settings that the call's functions may get.
+    """
     kernel = _by_handle[handle]
     tensors: list[ArrayStandIn] = []
 
@@ -240,28 +260,34 @@ def _inspect_call(
 
     try:
         arguments = _put_together(layout, stand_in)
-        written = kernel._written_by_call(arguments, dict(settings))
+        launcher = kernel._launcher_of_call(arguments, dict(settings))
+        writable = launcher.signature.writable_values(arguments, must_see_reads=True)
         variants = kernel._settings_of_call(arguments, dict(settings)) if has_functions else []
     except (CUDAError, WrongCall) as obstacle:
-        return str(obstacle), (), ()
-    if not written:
-        return "The kernel writes none of its tensors, so a graph would drop it", (), ()
-    return "", tuple(tensor in written for tensor in tensors), tuple(tuple(variant.items()) for variant in variants)
+        return str(obstacle), (), False, ()
+    uses_variables = launcher.builds.uses_variables()
+    if not writable and not uses_variables:
+        return "The kernel writes no tensor and no variable, so a graph cannot know what it does", (), False, ()
+    if uses_variables and not _can_order_operators():
+        return "The kernel uses a __device__ variable, which needs PyTorch 2.10 or newer", (), False, ()
+    written = [unwrap_strided(value.given) for value in writable]
+    is_written = tuple(tensor in written for tensor in tensors)
+    return "", is_written, uses_variables, tuple(tuple(variant.items()) for variant in variants)
 
 
 @_run_while_tracing
 def _save_call(handle: str, *fields: Any) -> str:
-    """Save a `_TracedCall` with these fields, make sure that the operator exists, and return the call's key."""
+    """Save a `_TracedCall` with these fields, make sure that the operators exist, and return the call's key."""
     key = f"{handle} {hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"
     with _lock:
-        _define_operator()
+        _define_operators()
         _traced_calls[key] = _TracedCall(_by_handle[handle], *fields)
     return key
 
 
 @functools.cache
-def _define_operator() -> object:
-    """Define the operator, and return its library, which has to stay alive.
+def _define_operators() -> object:
+    """Define the two operators, and return their library, which has to stay alive.
 
     ``torch.library.custom_op`` would do the same, but its operators take many times as long to call.
     """
@@ -273,7 +299,18 @@ def _define_operator() -> object:
     # As in an eager call, autograd does not see the launch.
     library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake("cudalink::launch", lambda *arguments: None, lib=library)
+
+    library.define("fence(Tensor token) -> Tensor")
+    library.impl("fence", _fence, "CompositeExplicitAutograd")
+    torch.library.register_fake("cudalink::fence", _fence, lib=library)
+    if _can_order_operators():
+        library._register_effectful_op("cudalink::fence", torch.library.EffectType.ORDERED)
     return library
+
+
+def _can_order_operators() -> bool:
+    """Detect PyTorch 2.10 or newer, in which an operator can be declared to have ordered effects."""
+    return hasattr(sys.modules["torch"].library.Library, "_register_effectful_op")
 
 
 # The code that runs with the graph
@@ -321,6 +358,10 @@ def _launch(key: str, written: list[Any], read: list[Any], integers: list[int], 
     for name in call.functions:
         launch[name] = functools.partial(_result_for_variant, call.variants, launch[name])
     call.kernel(*arguments, **launch, **dict(call.settings))
+
+
+def _fence(token: Any) -> Any:
+    return token.new_empty(1)
 
 
 def _result_for_variant(variants: Sequence[SettingItems], results: Sequence[Any], settings: Mapping[str, Any]) -> Any:

@@ -206,7 +206,7 @@ class KernelModule(SharedByCopies):
 
 
 def _plainly_defines(text: bytes, name: str) -> bool:
-    """Detect a text that declares exactly one kernel of this name, outside any macro or conditional directive."""
+    """Detect a text that defines exactly one kernel of this name, outside any macro or conditional directive."""
     from cudalink.cpp import lexer
 
     unconditional = []
@@ -217,7 +217,7 @@ def _plainly_defines(text: bytes, name: str) -> bool:
         depth += directive.name.startswith(b"if") - (directive.name == b"endif")
         start = directive.end
     code = lexer.without_text(b"".join([*unconditional, text[start:]]))
-    return len(re.findall(_BEFORE_A_KERNELS_NAME + re.escape(encode(name)) + rb"\s*\(", code)) == 1
+    return len(re.findall(_BEFORE_A_KERNELS_NAME + re.escape(encode(name)) + rb"\s*\([^;{}]*\{", code)) == 1
 
 
 def _checked_text(subject: str, text: object) -> str:
@@ -241,7 +241,7 @@ def _read_flags_and_options(flags: Flags, options: object) -> tuple[dict[str, An
         archs = archs_of_flags(listed)
     checked = Settings.read(options, ProgramOptions).fields
     for name, value in given_fields(options, ProgramOptions).items():
-        is_list = isinstance(checked.get(name), tuple) and name != "extra_sources"
+        is_list = type(checked.get(name)) is tuple
         fields[name] = [*fields.get(name, ()), *checked[name]] if is_list else value
     fields.setdefault("skip_host_code", True)
     # The first compile may come after the working directory has changed.

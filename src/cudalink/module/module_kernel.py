@@ -206,8 +206,8 @@ class ModuleKernel(SharedByCopies):
             self._by_call[call_key(arguments, self._deducing, settings)] = instance
         return instance
 
-    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
-        return self._instance_for(arguments, settings).launcher.written_in_graph(arguments)
+    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
+        return self._instance_for(arguments, settings).launcher
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         return [self._instance_for(arguments, settings).settings]

@@ -168,7 +168,7 @@ class ModuleSource:
                         built = self._build(self._program_for(expression), nvrtc.constant_expression_for(expression))
                 except NVRTCError as error:
                     errors = diagnostics.errors_in(error.log)
-                    if not errors or any(found.file != NAME_MAP for found in errors):
+                    if not errors or errors[0].file != NAME_MAP:
                         raise
                     problem = f"'{expression}' is not a constant number in '{self.name}': {errors[0].message}."
                     raise InputError(problem, error.log) from None

@@ -28,7 +28,7 @@ from cudalink.errors import CompileError, CUDAError, DriverError, InputError, In
 from cudalink.kernel import arrays, contexts, shapes, tracing
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall, explain_driver_error
-from cudalink.kernel.kernel import launch_keywords
+from cudalink.kernel.kernel import KernelLauncher, launch_keywords
 from cudalink.kernel.loading import LAUNCH_KEYWORDS, KernelCall
 from cudalink.kernel.shapes import DimensionsArgument
 from cudalink.module import agreement, trials, winners
@@ -280,9 +280,9 @@ class TunedKernel(SharedByCopies):
         summary = f"None of the {len(errors)} variants of {self._kernel._name} can run."
         return next(kinds, InputError)("\n\n".join([summary, *details]), "\n\n".join(labels_by_message))
 
-    def _written_by_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[object]:
+    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
         variant = self._first_that_compiles(self._variants(arguments, settings))
-        return variant.instance.launcher.written_in_graph(arguments)
+        return variant.instance.launcher
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         variants = self._variants(arguments, settings)

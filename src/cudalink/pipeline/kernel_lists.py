@@ -14,16 +14,22 @@ from cudalink.cache.key import digest_of
 from cudalink.cpp.manifest import Manifest
 from cudalink.formats.kernel_list import KernelList
 from cudalink.nvcc import STANDARD_FOLDER
-from cudalink.nvcc.fallbacks import RunOnce
 from cudalink.options.table import Effect
+from cudalink.pipeline.running import LocalRunner, first_attempt
 from cudalink.skipping.kernel_finder import find_kernels, includes_pytorch
 
 
-def list_kernels(job: Job, options: RunOptions, run_once: RunOnce) -> Result:
+def list_kernels(job: Job, options: RunOptions, runner: LocalRunner) -> Result:
     """Return the result of a job that asks for the list of its kernels. Raise as a compile of the job would."""
     job = replace(job, name_expressions=())
-    attempt = skipping.first_attempt(job, options._replace(list_headers=True), run_once)
+    attempt = skipping.first_attempt(job, options._replace(list_headers=True), runner.run_once)
     selection = attempt.preparation.selection
+    unit = selection.outline.unit
+    if unit.has_error_directive or any(header.path is None and header.host_group is None for header in unit.headers):
+        # Kernels may be missing because of an #error or a missing header, and a compile says so. With no name
+        # expression, it would also refuse a source that has only templates.
+        any_constant = nvrtc.constant_expression_for("0").encode()
+        runner.compile(first_attempt(replace(job, name_expressions=(any_constant,)), options, runner))
     manifest = attempt.complete_manifest(Manifest({}, {}))
     own_headers = {
         state
@@ -36,4 +42,4 @@ def list_kernels(job: Job, options: RunOptions, run_once: RunOnce) -> Result:
     # A bundle reads a build's architecture and CUDA release from its code, so the result needs some code.
     settings = job.settings.without("pre_include", *job.settings.having(Effect.USES_PCH, Effect.SIDE_EFFECT))
     empty = replace(job.with_texts(b"\n", {}), settings=settings, reads_headers=False)
-    return run_once(empty, RunOptions())._replace(log="", lowered=(listed.pack(),), manifest=manifest)
+    return runner.run_once(empty, RunOptions())._replace(log="", lowered=(listed.pack(),), manifest=manifest)

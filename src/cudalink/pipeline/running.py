@@ -51,7 +51,7 @@ def run_job(job: Job, options: RunOptions, runner: Runner | None = None) -> Resu
         if job.name_expressions == (nvrtc.KERNEL_LIST.encode(),):
             from cudalink.pipeline import kernel_lists
 
-            return kernel_lists.list_kernels(job, options, runner.run_once)
+            return kernel_lists.list_kernels(job, options, runner)
         attempt = first_attempt(job, options, runner)
         if not any(map(nvrtc.function_type_in, job.name_expressions)):
             return runner.compile(attempt).result
