@@ -128,7 +128,7 @@ def test_functions_of_the_settings_are_called_each_time(launched):
     ops, x = load_text(SCALE), FakeArray(has_dtype=True)
     for rows in (8, 16):
         shape = {"grid": lambda s, rows=rows: rows // s["WIDTH"], "block": lambda s: s["WIDTH"]}
-        ops.scale(x, x, 2, WIDTH=4, **shape, shared_memory=lambda s: len(s["T"]))
+        ops.scale(x, x, 2, WIDTH=4.0, **shape, shared_memory=lambda s: len(s["T"]))
     assert launched == [("float, 4", 2, 4, 5), ("float, 4", 4, 4, 5)]
 
 
@@ -161,6 +161,7 @@ def test_a_repeated_call_chooses_as_a_first_call_does(launched):
         ((FakeArray("|V12"), None, 2), {}, "holds records, for which cudalink knows no C"),
         ((F32, F32, 2), {"WITDH": 1}, "no template parameter 'WITDH'. Its template parameters are T, WIDTH"),
         ((F32, F32, 2), {"T": 4}, "T is 4, and must be a type"),
+        ((F32, F32, 2), {"WIDTH": 1.5}, "WIDTH is 1.5, and must be an int"),
         ((F32, F32, 2), {"WIDTH": None}, "WIDTH is None, and must be an int"),
         ((F32, F32, 2), {"WIDTH": ""}, "WIDTH is '', and must be an int"),
         ((F32,), {}, "scale takes 3 arguments, and got 1"),

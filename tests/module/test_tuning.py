@@ -240,11 +240,11 @@ def test_the_comparison_equals_numpys(torch):
             bits = torch.randint(256, [2, number.size], dtype=torch.uint8, generator=generator)
             x, y = bits.view(getattr(torch, name)).double().flatten().tolist()
             on_gpu = bits.cuda()
-            found = comparer.difference(on_gpu[0].data_ptr(), on_gpu[1].data_ptr(), number.size, number, 0.01)
+            found = comparer.difference(on_gpu[0].data_ptr(), on_gpu[1].data_ptr(), number.size, number, 1)
             if x == y or (math.isnan(x) and math.isnan(y)):
                 assert found == 0
             elif math.isfinite(x - y):
-                assert found == pytest.approx(abs(x - y) / max(abs(x), abs(y), 0.01))
+                assert found == pytest.approx(abs(x - y) / max(abs(x), abs(y), 1))
             else:
                 assert found > 2
 
@@ -264,11 +264,35 @@ def test_rounding_is_tolerated_and_a_huge_value_hides_nothing(torch):
 
 
 @pytest.mark.gpu
+def test_the_last_digit_of_a_subnormal_float_is_tolerated(torch):
+    text = "template <class T, int N> __global__ void k(T *y) { *y = T(N * 6e-8f); }"
+    y = torch.zeros(1, device="cuda", dtype=torch.float16)
+    load_text(text).k.tune(N=[1, 2])(y, grid=1, block=1)
+    assert 0 < y.item() < 2e-7
+
+
+@pytest.mark.gpu
+def test_a_result_that_is_only_rounding_errors_is_tolerated_but_a_small_result_is_compared(torch):
+    text = """template <int N> __global__ void residue(const float *x, float *y, float scale) {
+        float a = x[threadIdx.x];
+        y[threadIdx.x] = __fsub_rn(__fmul_rn(__fdiv_rn(a, N), N), a) + scale * (N == 3);
+    }"""
+    residue, x = load_text(text).residue, torch.randn(1024, device="cuda")
+    residue.tune(N=[7, 3])(x, torch.zeros_like(x), 0, grid=1, block=1024)
+    for inputs, scale, keywords in ((x, 1e-3, {}), (x * 1e-6, 1e-9, {}), (x, 0, {"tolerance": 0.1})):
+        with pytest.raises(InputError, match="disagree"):
+            residue.tune(N=[11, 3], **keywords)(inputs, torch.zeros_like(x), scale, grid=1, block=1024)
+
+
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*built apart")
 def test_structs_views_and_variables_are_restored_on_any_stream(torch):
     text = """struct Params { const float *step; float *x; long long stride; };
         __device__ int calls;
-        template <int N> __global__ void k(Params p) { p.x[threadIdx.x * p.stride] += *p.step; atomicAdd(&calls, 1); }"""
+        template <int N> __global__ void k(Params p) {
+            p.x[threadIdx.x * p.stride] += *p.step;
+            atomicAdd(&calls, 1);
+        }"""
     ops, x, step = load_text(text), torch.zeros(8, 3, device="cuda"), torch.ones(1, device="cuda")
     tuned = ops.k.tune(N=[1, 2])
     torch.cuda.synchronize()

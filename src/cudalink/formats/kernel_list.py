@@ -21,7 +21,8 @@ class TemplateParameter(NamedTuple):
         is_pack: Whether it takes any number of arguments, as ``int... Sizes`` does.
         default: The tokens of its default, with their namespaces added so that they are valid after the source. It is
             None if there is no default.
-        enumeration: The parameter's type if that is an enumeration, to which an int has to be cast. Otherwise it is "".
+        value_type: The type of a parameter that is a value, such as "int" or "auto", with its namespaces added.
+        is_enumeration: Whether that type is an enumeration, to which an int has to be cast.
         deduced_from: The positions of the kernel's parameters that are arrays of this type.
     """
 
@@ -29,7 +30,8 @@ class TemplateParameter(NamedTuple):
     is_type: bool
     is_pack: bool
     default: Sequence[str] | None
-    enumeration: str
+    value_type: str
+    is_enumeration: bool
     deduced_from: Sequence[int]
 
 

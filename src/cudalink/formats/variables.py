@@ -11,11 +11,14 @@ The symbol of a static variable can differ between two compiles of one source. `
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from cudalink.formats import elf, launch_needs, ptx
+from cudalink.formats import elf, launch_needs
 from cudalink.formats.cubin import Cubin, functions_of_kernels
 from cudalink.formats.image import reachable
+
+if TYPE_CHECKING:
+    from cudalink.formats.ptx import PtxReferences
 
 # The sections that hold variables.
 _ZEROED, _INITIALISED, _CONSTANT = ".nv.global", ".nv.global.init", ".nv.constant3"
@@ -165,6 +168,9 @@ class VariableUses(NamedTuple):
 
 def read_variable_uses(text: bytes, kernel: str) -> VariableUses | None:
     """Return the variables that the kernel with this stable name uses, or None if the PTX lacks that kernel."""
+    # Every Kernel imports this module, and few have to read PTX.
+    from cudalink.formats import ptx
+
     references = ptx.PtxReferences(text)
     starts = [name for name in references.kernels if stable_name(name) == kernel]
     if not starts:
@@ -194,7 +200,7 @@ class _AddressFlow:
         read_only_through: The holders whose address some instruction loads from, through the read-only cache.
     """
 
-    def __init__(self, references: ptx.PtxReferences) -> None:
+    def __init__(self, references: "PtxReferences") -> None:
         self._references = references
         self._copied_to: dict[str, set[str]] = defaultdict(set)
         self._loaded_into: dict[str, set[str]] = defaultdict(set)

@@ -23,6 +23,7 @@ The other files:
 
 - tracing.py: puts a call into the graph of torch.compile.
 - variables.py: `Kernel.write` and `Kernel.read`.
+- parameter_names.py: finds the names of the parameters, for messages.
 - errors.py: the two internal exceptions, and advice for the driver's errors.
 - hand_over.py: `ObjectCode.get_kernel`, which loads code through cuda.core and does not use `Kernel`.
 

@@ -7,7 +7,7 @@ kernel's mangled symbol. If there is neither, the cubin still gives the sizes.
 A `Signature` then has a converter for each parameter's type. At a call, `Signature.bind` runs the converters, packs
 their bytes, and names the argument in any error.
 
-Only messages need the parameters' names, so the source is searched for the names when the first message is written.
+Only messages need the parameters' names, so parameter_names.py searches the source when the first message is written.
 """
 
 from __future__ import annotations
@@ -15,26 +15,20 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.backends import nvrtc
-from cudalink.cpp import lexer
 from cudalink.errors import InputError
 from cudalink.formats import cpp_types, names
 from cudalink.formats.cpp_types import CppType, Pointer, Struct, Unknown, type_named
 from cudalink.formats.launch_needs import EntryPoint
 from cudalink.formats.names import ParameterType, as_written
-from cudalink.formats.text import decode_log
 from cudalink.kernel import arrays, structs
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.converters import Converted, Converter
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.object_code import ObjectCode
-
-# The words of a parameter's declaration that are not its type, and the words that cannot be its name.
-_QUALIFIERS = (b"const", b"volatile", b"struct", b"class", b"enum", b"typename", b"__grid_constant__", b"__restrict__")
-_NOT_NAMES = (*_QUALIFIERS, b"char", b"short", b"int", b"long", b"double", b"unsigned", b"signed", b"__restrict")
 
 # This matches the qualifier of a pointee, and not the qualifier of a template's or a function's argument.
 _QUALIFIER_LAST = r"^(.+?)(?<![*&]) (const volatile|const|volatile)(?=(?:[*&]| \([*&]\))[^>)]*$)"
@@ -294,51 +288,7 @@ def _is_known(cpp_type: CppType) -> bool:
     return not isinstance(cpp_type, Unknown)
 
 
-# Finding the names of the parameters
+def _find_parameter_names(texts: list[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
+    from cudalink.kernel.parameter_names import find_parameter_names
 
-
-def _find_parameter_names(texts: Iterable[bytes], kernel: str, count: int) -> tuple[str, ...] | None:
-    """Search the source for the names of the parameters of a kernel that has `count` parameters.
-
-    Return None unless all such definitions of the kernel agree. An unnamed parameter has the name "". The compiler
-    gives the names only in debug information, and no kernel should pay a second compile for a message.
-    """
-    found: set[tuple[str, ...]] = set()
-    for text in texts:
-        found.update(
-            names for names in _names_in_definitions(lexer.tokens(text), kernel.encode()) if len(names) == count
-        )
-    return found.pop() if len(found) == 1 else None
-
-
-def _names_in_definitions(tokens: Iterable[lexer.Token], kernel: bytes) -> Iterator[tuple[str, ...]]:
-    """Yield the names of the parameters for each definition of a ``__global__`` function called `kernel`."""
-    parameters: list[list[lexer.Token]] | None = None
-    is_kernel = False
-    depth = 0
-    for token in tokens:
-        if token.text in (b";", b"{", b"}", b"#"):
-            if token.text == b"{" and parameters and not depth:
-                yield tuple(map(_parameter_name, parameters))
-            parameters, is_kernel, depth = None, False, 0
-        elif parameters is None:
-            is_kernel = is_kernel or token.text in (b"__global__", b"__tile_global__")
-            if is_kernel and token.text == kernel:
-                parameters = [[]]
-        elif token.text == b"," and depth == 1:
-            parameters.append([])
-        else:
-            depth -= token.text in (b")", b">", b"]")
-            if depth == 1 and token.kind != "newline":
-                parameters[-1].append(token)
-            depth += token.text in (b"(", b"<", b"[")
-
-
-def _parameter_name(declaration: list[lexer.Token]) -> str:
-    """Return the last word before any default value or bounds, if a type stands before that word."""
-    texts = [token.text for token in declaration]
-    end = min((texts.index(mark) for mark in (b"=", b"[") if mark in texts), default=len(texts))
-    before = [text for text in texts[: end - 1] if text not in _QUALIFIERS]
-    if not before or before[-1] == b":" or declaration[end - 1].kind != "word" or texts[end - 1] in _NOT_NAMES:
-        return ""
-    return decode_log(texts[end - 1])
+    return find_parameter_names(texts, kernel, count)

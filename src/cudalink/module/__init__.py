@@ -17,6 +17,7 @@ Read the files in this order:
 Tuning:
 
 - tuned_kernel.py: the kernel that `tune` returns, which finds the winner for each call.
+- tuning_keys.py: decides which calls share a winner.
 - winners.py: the table of results, and how caches and bundles keep it.
 - trials.py: runs and times the variants on the GPU, and puts back what they wrote.
 - agreement.py and agreement.cu: check that the variants give the same result.

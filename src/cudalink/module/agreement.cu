@@ -34,12 +34,13 @@ struct Format {
 #define FORMAT int bytes, int exponent_bits, int fraction_bits, int is_signed
 
 // Counts the elements that a variant has changed, then the normal floats among those, and then adds up their exponents.
+// With no `before`, every element counts.
 __global__ void survey(const unsigned char *after, const unsigned char *before, Bits count, Bits *sums, FORMAT) {
     const Format format = {bytes, exponent_bits, fraction_bits, is_signed};
     Bits own[3] = {};
     FOR_EACH(index) {
         const Bits bits = format.load(after, index);
-        if (bits == format.load(before, index)) continue;
+        if (before && bits == format.load(before, index)) continue;
         own[0] += 1;
         own[1] += format.is_normal(bits);
         own[2] += format.is_normal(bits) ? format.exponent(bits) : 0;

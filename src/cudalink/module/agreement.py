@@ -4,14 +4,17 @@ Variants add their numbers in different orders, so floats are compared with a to
 fraction of the larger of the two values. But a sum that happens to be near zero has a rounding error as large as that
 of its neighbours, so the fraction is never taken of less than the array's *typical* value. That is the geometric mean
 of the values that the kernel wrote, which a few huge values, such as a mask of -1e30, hardly move.
+
+A whole result can be nothing but rounding errors, as the gradient of ``softmax(x).sum()`` is. Two right variants then
+agree in no digit. Such a result is recognised by being far smaller than even the smallest of the kernel's inputs.
 """
 
 from __future__ import annotations
 
 import array
+import math
 import pathlib
 import struct
-import sys
 from typing import NamedTuple
 
 from cudalink.formats import cpp_types
@@ -34,6 +37,7 @@ _PARTS_OF_COMPLEX = {"complex32": "float16", "complex64": "float32", "complex128
 # The kernels report up to three numbers of 64 bits.
 ANSWER_SIZE = 24
 _GRID, _BLOCK = 512, 256
+_ROUNDING_STEPS = 256
 
 
 class NumberFormat(NamedTuple):
@@ -55,9 +59,19 @@ class NumberFormat(NamedTuple):
         return NumberFormat(1)
 
     @property
+    def smallest_normal(self) -> float:
+        """Return the smallest number above zero that has all its digits."""
+        return 2.0 ** (2 - (1 << self.exponent_bits) // 2) if self.exponent_bits else 1.0
+
+    @property
     def default_tolerance(self) -> float:
         """Return 0 for an integer, and for a float the difference that leaves half of its digits the same."""
         return float(2 ** (-self.fraction_bits / 2)) if self.exponent_bits else 0.0
+
+
+def rounding_noise(number: NumberFormat, smallest_input: float) -> float:
+    """Return the most that rounding may add to a result of this format. Narrow floats are computed in float32."""
+    return _ROUNDING_STEPS * 2.0 ** -max(number.fraction_bits, _FLOATS["float32"][1]) * smallest_input
 
 
 def build_kernels(caches: Caches) -> list[Kernel]:
@@ -80,17 +94,20 @@ class Comparer:
         self._answer = answer
 
     def typical_change(self, after: int, before: int, size: int, number: NumberFormat) -> float | None:
-        """Return the typical size of the values that a kernel has changed, or None if it has changed none."""
+        """Return the typical size of the values that a kernel has changed, or None if it has changed none.
+
+        It is 0 if none of those values is a normal float. With 0 for `before`, every value counts as changed.
+        """
         answer = self._ask(self._survey, after, before, size // number.size, self._answer, *number)
         changed, normal, exponents = struct.unpack("<3Q", answer)
         if not changed:
             return None
-        bias = (1 << number.exponent_bits) // 2 - 1
-        return float(2 ** (exponents / normal - bias)) if normal else sys.float_info.min
+        return 2.0 ** (exponents / normal - 1 + math.log2(number.smallest_normal)) if normal else 0.0
 
     def difference(self, first: int, second: int, size: int, number: NumberFormat, typical: float | None) -> float:
         """Return the largest relative difference between two arrays. It is huge if only one has a NaN somewhere."""
-        least = typical or sys.float_info.min
+        # A smaller float has fewer digits, so that even its last digit is a large fraction of it.
+        least = max(typical or 0, number.smallest_normal)
         answer = self._ask(self._compare, first, second, size // number.size, self._answer, least, *number)
         return float(struct.unpack_from("<d", answer)[0])
 

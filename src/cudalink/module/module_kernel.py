@@ -19,7 +19,7 @@ from cudalink.kernel import tracing
 from cudalink.kernel.kernel import Kernel, KernelLauncher, launch_keywords, launcher_of
 from cudalink.kernel.shapes import DimensionsArgument
 from cudalink.module.source import ModuleSource
-from cudalink.module.templates import InstanceName, Template, literal_value
+from cudalink.module.templates import InstanceName, KeyFunction, Template, literal_value
 
 if TYPE_CHECKING:
     from cudalink.module.tuned_kernel import TunedKernel
@@ -64,7 +64,8 @@ class ModuleKernel(SharedByCopies):
         super().__init__(name, source.digest)
         self._source = source
         self._name = name
-        self._deducing: Sequence[int] = ()
+        # The template is not read until the first call, which finds nothing under this key.
+        self._key_of: KeyFunction = lambda arguments, settings: None
         self._by_call: dict[Hashable, Instance] = {}
         self._tuned: dict[str, TunedKernel] = {}
 
@@ -108,7 +109,7 @@ class ModuleKernel(SharedByCopies):
             tracing.trace_call(self, arguments, launch, settings)
             return
         try:
-            instance = self._by_call[call_key(arguments, self._deducing, settings)]
+            instance = self._by_call[self._key_of(arguments, settings)]
         except (LookupError, TypeError):
             instance = None
         if instance is None:
@@ -200,10 +201,9 @@ class ModuleKernel(SharedByCopies):
     def _find_instance(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> Instance:
         """Return the instance for a call that is new, and remember it for the calls with the same key."""
         instance = self._instance_for(arguments, settings)
-        self._deducing = self._template.deducing
-        deducing = [arguments[position] for position in self._deducing if position < len(arguments)]
-        if can_be_remembered(settings) and all(value is None or hasattr(value, "dtype") for value in deducing):
-            self._by_call[call_key(arguments, self._deducing, settings)] = instance
+        self._key_of = self._template.key_of
+        if self._template.has_reliable_key(arguments, settings):
+            self._by_call[self._key_of(arguments, settings)] = instance
         return instance
 
     def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
@@ -239,27 +239,6 @@ class Instance:
                 value = literal_value(spellings[position])
                 settings[name] = spellings[position] if value is None else value
         return MappingProxyType(settings)
-
-
-def call_key(arguments: Sequence[object], deducing: Sequence[int], settings: Mapping[str, object]) -> Hashable:
-    """Return what decides a call's instance: the dtypes of the `deducing` arguments, and the settings.
-
-    The classes of the settings count too, because True equals 1 in Python, and is another argument in C++.
-    """
-    key: list[object] = [*settings.items(), *map(type, settings.values())]
-    for position in deducing:
-        argument = arguments[position]
-        key.append(getattr(argument, "dtype", argument))
-    return tuple(key)
-
-
-def can_be_remembered(settings: Mapping[str, object]) -> bool:
-    """Return whether equal settings of the same classes are sure to be the same in C++. 0.0 and -0.0 are not."""
-    return all(isinstance(value, Hashable) and not isinstance(value, float) for value in _items_in(settings.values()))
-
-
-def _items_in(values: Iterable[object]) -> list[object]:
-    return [item for value in values for item in (value if isinstance(value, tuple) else [value])]
 
 
 def kernels_called(kernel_list: KernelList, name: str) -> list[DeclaredKernel]:

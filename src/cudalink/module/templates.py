@@ -11,7 +11,7 @@ import numbers
 import re
 import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cudalink.errors import InputError
@@ -20,6 +20,8 @@ from cudalink.formats.kernel_list import DeclaredKernel, TemplateParameter
 from cudalink.kernel import arrays
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.kernel.loading import LAUNCH_KEYWORDS
+
+KeyFunction = Callable[[Sequence[object], Mapping[str, Any]], Hashable]
 
 # This is int64_t, so that a specialisation for int64_t is found.
 _INT64 = "long" if struct.calcsize("l") == 8 else "long long"
@@ -76,14 +78,35 @@ class Template:
 
     Attributes:
         declared: The declaration.
-        deducing: The positions of the arguments from which types are deduced.
+        key_of: A function of a call's arguments and settings. Calls with equal keys have the same instance, provided
+            that one of the calls `has_reliable_key`. It may raise an IndexError, and the key may not be hashable.
     """
 
     def __init__(self, declared: DeclaredKernel, *, uses_pytorch: bool) -> None:
         self.declared = declared
         self._parameters = declared.template_parameters
         self._types = _PYTORCH_TYPES if uses_pytorch else _CUDA_TYPES
-        self.deducing = sorted(position for parameter in self._parameters for position in parameter.deduced_from)
+        self._names = [parameter.name for parameter in self._parameters if parameter.name]
+        self._deducing = sorted(position for parameter in self._parameters for position in parameter.deduced_from)
+        parts = ["*settings.items()" if self.are_told_apart_by_equality(self._names) else "repr(settings)"]
+        parts += (f"getattr(arguments[{position}], 'dtype', arguments[{position}])" for position in self._deducing)
+        # Every call needs its key, and this function takes half as long as a loop.
+        self.key_of: KeyFunction = eval(f"lambda arguments, settings: ({', '.join(parts)},)")
+
+    def are_told_apart_by_equality(self, names: Collection[str]) -> bool:
+        """Return whether settings of these names are the same in C++ whenever they are equal in Python.
+
+        That is not so for ``auto N``, to which True and 1 are different arguments.
+        """
+        return not any(_may_be_float(parameter) for parameter in self._parameters if parameter.name in names)
+
+    def has_reliable_key(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> bool:
+        """Return whether a valid call's key can be stored, and has all that decides the call's instance."""
+        try:
+            hash(self.key_of(arguments, settings))
+        except (IndexError, TypeError):
+            return False
+        return all(arguments[at] is None or hasattr(arguments[at], "dtype") for at in self._deducing)
 
     def instance_for(self, arguments: Sequence[object] | None, settings: Mapping[str, Any]) -> InstanceName:
         """Return the instance for a call's arguments and keywords. With None for `arguments`, nothing is deduced.
@@ -101,7 +124,7 @@ class Template:
         return InputError(f"{problem}.\nThe kernel is {self.declared.declaration}.")
 
     def _check_names_and_count(self, arguments: Sequence[object] | None, settings: Mapping[str, Any]) -> None:
-        known = [parameter.name for parameter in self._parameters if parameter.name]
+        known = self._names
         for name in settings:
             if name not in known:
                 choices = f"Its template parameters are {', '.join(known)}" if known else "It is not a template"
@@ -178,9 +201,9 @@ class Template:
             raise WrongCall(f'{parameter.name} is {given!r}, and must be a type: a dtype, or C++ such as "float"')
         if arrays.is_numpy_scalar(given):
             given = given.item()  # type: ignore[attr-defined]
-        if isinstance(given, bool | float):
+        if isinstance(given, bool) or (isinstance(given, float) and _may_be_float(parameter)):
             return given
-        if isinstance(given, numbers.Integral):
+        if isinstance(given, numbers.Integral) or (isinstance(given, float) and given.is_integer()):
             return int(given)
         raise WrongCall(f'{parameter.name} is {given!r}, and must be an int, a bool, or C++ such as "Mode::Fast"')
 
@@ -206,6 +229,11 @@ class Template:
             return InstanceName(self.declared.name, settings, unknown)
         count = max((position + 1 for position, value in enumerate(values) if value is not None), default=0)
         return InstanceName(f"{self.declared.name}<{', '.join(filter(None, arguments[:count]))}>", settings, unknown)
+
+
+def _may_be_float(parameter: TemplateParameter) -> bool:
+    """Detect a parameter that is declared as a float, which C++20 allows, or that takes the type of its argument."""
+    return not {"float", "double", "auto"}.isdisjoint(parameter.value_type.split())
 
 
 def literal_value(spelling: str) -> bool | int | None:
@@ -238,10 +266,10 @@ def _as_cpp(parameter: TemplateParameter, value: Any) -> str:
     """Return a setting as a template argument, or for a pack as several."""
     if isinstance(value, tuple):
         return ", ".join(_as_cpp(parameter, item) for item in value)
+    if isinstance(value, int) and parameter.is_enumeration:
+        return f"({parameter.value_type}){int(value)}"
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int) and parameter.enumeration:
-        return f"({parameter.enumeration}){value}"
     return str(value)
 
 

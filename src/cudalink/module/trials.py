@@ -24,7 +24,8 @@ from cudalink.kernel.arrays import DeviceArray, read_array
 from cudalink.kernel.errors import WrongCall, explain_driver_error
 from cudalink.kernel.kernel import KernelLauncher
 from cudalink.kernel.loading import KernelCall
-from cudalink.module.agreement import ANSWER_SIZE, Comparer, NumberFormat
+from cudalink.module.agreement import ANSWER_SIZE, Comparer, NumberFormat, rounding_noise
+from cudalink.module.tuning_keys import arrays_in
 from cudalink.pipeline.caches import Caches
 from cudalink.toolchain import driver
 
@@ -184,7 +185,7 @@ class _Trials:
         for array in self._arrays:
             difference = comparer.difference(array.address, array.reference, array.size, array.number, array.typical)
             allowed = array.number.default_tolerance if tolerance is None else tolerance
-            if difference > allowed:
+            if difference > allowed and not (tolerance is None and self._differs_by_noise(array, comparer)):
                 amount = f"by up to {difference:.2g} of their size" if difference <= 2 else "in a NaN or an infinity"
                 raise WrongCall(
                     f"The variants ({self._reference.label}) and ({contestant.label}) disagree about {array.label}. "
@@ -233,6 +234,21 @@ class _Trials:
             survey()
         for array in self._arrays:
             self._copy(array.reference, array.address, array.size)
+
+    def _differs_by_noise(self, array: _SavedMemory, comparer: Comparer) -> bool:
+        """Detect a reference that is only rounding errors, from which the array differs by no more than such errors."""
+        assert self._reference is not None
+        changed = [saved.address for saved in self._arrays if saved.typical is not None]
+        typical_inputs = []
+        for given in arrays_in(self._reference.call.arguments):
+            span, number = _bytes_spanned_by(given), NumberFormat.of(given.element)
+            if given.size and span.start not in changed:
+                typical_inputs.append(comparer.typical_change(span.start, 0, len(span), number))
+        noise = rounding_noise(array.number, min(filter(None, typical_inputs), default=0))
+        if not array.number.exponent_bits or not noise or (array.typical or 0) > noise:
+            return False
+        allowed = array.number.default_tolerance
+        return comparer.difference(array.address, array.reference, array.size, array.number, noise / allowed) <= allowed
 
     def _run_and_wait(self, contestant: Contestant, comparer: Comparer | None) -> bool:
         """Run a contestant. If it cannot be launched, give it its error and return False. Raise if it crashes."""

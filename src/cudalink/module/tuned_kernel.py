@@ -25,9 +25,9 @@ from typing import Any
 
 from cudalink.bundles import active_spools
 from cudalink.errors import CompileError, CUDAError, DriverError, InputError, InputTypeError, ToolchainError
-from cudalink.kernel import arrays, contexts, shapes, tracing
+from cudalink.kernel import contexts, shapes, tracing
 from cudalink.kernel.arrays import DeviceArray
-from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall, explain_driver_error
+from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
 from cudalink.kernel.kernel import KernelLauncher, launch_keywords
 from cudalink.kernel.loading import LAUNCH_KEYWORDS, KernelCall
 from cudalink.kernel.shapes import DimensionsArgument
@@ -38,10 +38,9 @@ from cudalink.module.module_kernel import (
     Instance,
     ModuleKernel,
     SharedByCopies,
-    can_be_remembered,
 )
-from cudalink.module.templates import element_of_dtype
 from cudalink.module.trials import Contestant
+from cudalink.module.tuning_keys import arrays_in, describe_key, traits_of
 from cudalink.module.winners import Trial, TrialTable, describe_choice
 from cudalink.toolchain import driver
 
@@ -49,8 +48,6 @@ _MOST_VARIANTS = 4096
 _CALLS_REMEMBERED = 4096
 _ERRORS_SHOWN = 5
 _SECONDS_BEFORE_PROGRESS = 2
-# An argument of one of these classes has no part in a key.
-_SCALARS = frozenset((int, float, bool, type(None)))
 
 # Two tunings at once would disturb each other's times.
 _tuning_lock = threading.RLock()
@@ -121,16 +118,10 @@ class TunedKernel(SharedByCopies):
             return
         own_key = self._key(*arguments) if self._key else None
         try:
-            likeness: list[object] = [
-                own_key,
-                callable(block) or block,
-                *settings.items(),
-                *map(type, settings.values()),
-            ]
-            _add_traits(likeness, arguments, with_shapes=not self._key)
-            call_key: Hashable = tuple(likeness)
+            traits = traits_of(arguments, self._key is None)
+            call_key: Any = (own_key, callable(block) or block, traits, *settings.items())
             variant = self._by_call.get(call_key)
-        except (_NotComparable, *READ_ERRORS):
+        except READ_ERRORS:
             call_key = variant = None
         if variant is None:
             call = KernelCall(arguments, grid, block, shared_memory, stream, cluster, cooperative, pdl)
@@ -171,7 +162,7 @@ class TunedKernel(SharedByCopies):
         if ("block" in first.choice) == (call.block is not None):
             raise template.error("block is not given" if call.block is None else "block is tuned, and is given too")
         try:
-            passed = list(_arrays_in(call.arguments))
+            passed = list(arrays_in(call.arguments))
             if driver.current_device() is None:
                 # A launch checks the call, and then says that there is no GPU.
                 return self._first_that_compiles(self._variants(call.arguments, settings))
@@ -183,7 +174,8 @@ class TunedKernel(SharedByCopies):
         except DriverError as error:
             # An error that has a log has been explained already.
             raise error if error.log else explain_driver_error(error, f"Tuning {self._kernel._name}") from None
-        if call_key is not None and key in self._by_key and can_be_remembered(settings) and passed:
+        # Without an array, the traits do not tell the device.
+        if call_key is not None and key in self._by_key and passed and template.are_told_apart_by_equality(settings):
             if len(self._by_call) >= _CALLS_REMEMBERED:
                 self._by_call.clear()
             self._by_call[call_key] = variant
@@ -196,11 +188,7 @@ class TunedKernel(SharedByCopies):
         settings = {name: value for name, value in first.instance.name.settings.items() if name not in first.choice}
         if call.block is not None and not callable(call.block):
             settings["block"] = shapes.read_dimensions("block", call.block)
-        if self._key:
-            described = [*(str(array.element) for array in passed), f"key={_as_text(own_key)}"]
-        else:
-            described = [f"{array.element}{list(map(_power_of_two_from, array.shape))}" for array in passed]
-        return "; ".join(filter(None, [_model_of(device), describe_choice(settings), ", ".join(described)]))
+        return describe_key(device, settings, passed, [own_key] if self._key else [])
 
     def _look_up_or_tune(
         self, key: str, call: KernelCall, settings: Mapping[str, Any], device: int, streams: Sequence[int]
@@ -364,7 +352,7 @@ def _winner_among(variants: Sequence[_Variant], found: Sequence[Trial]) -> _Vari
 
 def _has_nothing_to_do(variant: _Variant, call: KernelCall) -> bool:
     """Detect a call with an empty array and an empty grid. Its times would say nothing about other calls."""
-    if all(array.size for array in _arrays_in(call.arguments)) or not variant.compiles():
+    if all(array.size for array in arrays_in(call.arguments)) or not variant.compiles():
         return False
     return 0 in shapes.read_grid(variant.call_like(call).grid)
 
@@ -397,77 +385,3 @@ def _progress(description: str, steps: int) -> Iterator[Callable[[], object]]:
 
     with tqdm(total=steps, desc=description, unit="step", delay=_SECONDS_BEFORE_PROGRESS, leave=False) as bar:
         yield bar.update
-
-
-# Keys
-
-
-class _NotComparable(Exception):
-    """An array is of a class whose dtype, shape and device cannot be read quickly."""
-
-
-def _add_traits(traits: list[object], values: Iterable[Any], *, with_shapes: bool) -> None:
-    """Append the dtype, the device and perhaps the shape of each array among the values, or raise `_NotComparable`."""
-    for value in values:
-        cls: type = type(value)
-        if cls in _SCALARS:
-            continue
-        if read := _trait_reader(cls, with_shapes):
-            traits.append(read(value))
-        elif cls is arrays.strided:
-            _add_traits(traits, [value.array], with_shapes=with_shapes)
-        elif isinstance(value, Mapping | tuple | list):
-            _add_traits(traits, value.values() if isinstance(value, Mapping) else value, with_shapes=with_shapes)
-        elif arrays.is_array(value):
-            raise _NotComparable
-
-
-@functools.lru_cache
-def _trait_reader(cls: type, with_shapes: bool) -> Callable[[Any], Hashable] | None:
-    """Return a function that gives the traits of PyTorch's or CuPy's arrays, or None for any other class."""
-    known = arrays.known_class(cls)
-    if known is None or known.device is None or known.elements is None:
-        return None
-    traits = [known.elements, known.device, "{x}.shape" if with_shapes else "None"]
-    reader: Callable[[Any], Hashable] = eval(f"lambda x: ({', '.join(traits).format(x='x')})")
-    return reader
-
-
-def _arrays_in(values: Iterable[Any]) -> Iterator[DeviceArray]:
-    """Yield the arrays among the values and their members. The Kernel reports any array that cannot be read."""
-    for value in values:
-        if isinstance(value, Mapping):
-            yield from _arrays_in(value.values())
-        elif isinstance(value, tuple | list):
-            yield from _arrays_in(value)
-        elif arrays.is_array(value):
-            with contextlib.suppress(UnusableValue, *READ_ERRORS):
-                if array := arrays.read_array(value, None, any_strides=True):
-                    yield array
-
-
-def _power_of_two_from(length: int) -> int:
-    """Round a length up to a power of two. 0 stays 0."""
-    return length and 1 << (length - 1).bit_length()
-
-
-def _as_text(value: object) -> str:
-    """Return the result of the user's `key` function as a text that is the same in every process."""
-    if isinstance(value, tuple | list):
-        return f"({', '.join(map(_as_text, value))})"
-    if arrays.is_numpy_scalar(value):
-        return _as_text(value.item())  # type: ignore[attr-defined]
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    if element := element_of_dtype(value):
-        return element
-    raise WrongCall(
-        f"key returned a {type(value).__name__}, and must return numbers, strings, dtypes or tuples of those"
-    )
-
-
-@functools.cache
-def _model_of(device: int) -> str:
-    """Return the name of a GPU's model, such as "NVIDIA H200"."""
-    name: bytes = driver.call("cuDeviceGetName", 256, device)
-    return name.partition(b"\0")[0].decode().strip()

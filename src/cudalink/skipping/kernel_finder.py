@@ -83,7 +83,8 @@ def _describe(outline: Outline, name: str, kernel: Declaration, declarations: li
                 is_type=bool(deduced_from) or head.is_type_at(position),
                 is_pack=is_pack,
                 default=next(filter(None, defaults), None),
-                enumeration=head.enumeration_at(position),
+                value_type=head.value_type_at(position),
+                is_enumeration=head.is_enumeration_at(position),
                 deduced_from=[] if is_pack else deduced_from,
             )
         )
@@ -117,13 +118,18 @@ class _TemplateHead:
         declarator = self.declarators[position]
         return declarator[:1] in ([b"class"], [b"typename"]) and b"::" not in declarator
 
-    def enumeration_at(self, position: int) -> str:
-        """Return the type of a parameter such as ``Mode M``, if the user declares that type as an enumeration."""
-        type_tokens = [token for token in self.declarators[position][:-1] if token not in (*_QUALIFIERS, b"...")]
-        declarations = self._outline.by_name.get(b"".join(type_tokens[-1:]), ())
-        if b"<" in type_tokens or not any(b"enum" in declaration.words for declaration in declarations):
-            return ""
-        return "".join(self._with_namespaces(type_tokens, self.names))
+    def value_type_at(self, position: int) -> str:
+        """Return the type of a parameter such as ``Mode M``."""
+        return " ".join(self._with_namespaces(self._type_tokens_at(position), self.names))
+
+    def is_enumeration_at(self, position: int) -> bool:
+        """Detect a parameter whose type is one of the user's enumerations."""
+        tokens = self._type_tokens_at(position)
+        declarations = self._outline.by_name.get(b"".join(tokens[-1:]), ())
+        return b"<" not in tokens and any(b"enum" in declaration.words for declaration in declarations)
+
+    def _type_tokens_at(self, position: int) -> list[bytes]:
+        return [token for token in self.declarators[position][:-1] if token not in (*_QUALIFIERS, b"...")]
 
     def default_at(self, position: int, names: Sequence[bytes]) -> list[str] | None:
         """Return the tokens of a parameter's default, in which the template's parameters have these `names`."""
