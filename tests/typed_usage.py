@@ -50,3 +50,11 @@ kernel(2.0, None, grid=(4, 2), block=256, shared_memory=1024)
 types: list[str] = [f"{parameter} has {parameter.size} bytes" for parameter in kernel.parameters]
 blocks: int = kernel.occupancy(256).blocks + kernel.resources.shared_memory + len(kernel.read("table"))
 kernel(block=256)  # type: ignore[call-arg]
+
+ops = cudalink.load(pathlib.Path("ops.cu"), flags=["-O3"], cache=bundle)
+ops.scale(None, N=4, grid=lambda settings: settings["N"], block=256, shared_memory=ops.constant("SIZE"))
+tuned = ops.scale.tune(N=range(1, 5), block=[128, 256], key=lambda x: x.shape, tolerance=0.1)
+tuned(None, grid=1)
+times: list[float | None] = [trial.microseconds for trial in tuned.results]
+kernels: list[cudalink.Kernel] = [ops["scale<4>"], ops.scale.instance(N=4)]
+ops.scale(block=256)  # type: ignore[call-arg]

@@ -35,6 +35,7 @@ SECTIONS = {
         *names_in("cudalink", "make_fatbin"),
     ],
     "Launching": names_in("cudalink", "Kernel", "strided"),
+    "Modules": names_in("cudalink", "load", "load_inline", "KernelModule", "ModuleKernel", "TunedKernel", "Trial"),
     "Batches": names_in("cudalink", "compile_many", "compile_each", "Outcome"),
     "The machine": [
         *names_in("cudalink", "environment", "Environment"),
@@ -107,7 +108,11 @@ def members_of(cls, public_classes):
     """Return the public members of a class, without those that a public base class documents."""
     own = [base for base in cls.__mro__ if base is cls or base not in public_classes]
     names = [name for base in own if base.__module__.startswith("cudalink") for name in vars(base)]
-    members = {name: getattr(cls, name, None) for name in names if not name.startswith("_") or name == "__call__"}
+    members = {
+        name: getattr(cls, name, None)
+        for name in names
+        if not name.startswith("_") or name in ("__call__", "__getitem__")
+    }
     return {
         name: member for name, member in members.items() if inspect.isroutine(member) or isinstance(member, property)
     }
