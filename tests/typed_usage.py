@@ -53,7 +53,7 @@ kernel(block=256)  # type: ignore[call-arg]
 
 ops = cudalink.load(pathlib.Path("ops.cu"), flags=["-O3"], cache=bundle)
 ops.scale(None, N=4, grid=lambda settings: settings["N"], block=256, shared_memory=ops.constant("SIZE"))
-tuned = ops.scale.tune(N=range(1, 5), block=[128, 256], key=lambda x: x.shape, tolerance=0.1)
+tuned = ops.scale.tune(N=range(1, 5), block=[128, 256], key=len, tolerance=0.1)
 tuned(None, grid=1)
 times: list[float | None] = [trial.microseconds for trial in tuned.results]
 kernels: list[cudalink.Kernel] = [ops["scale<4>"], ops.scale.instance(N=4)]

@@ -219,7 +219,7 @@ def test_a_variant_that_skips_work_is_found_although_the_output_is_right_already
 
 @pytest.mark.gpu
 def test_the_comparison_equals_numpys(torch):
-    from cudalink.module.agreement import Comparer, NumberFormat
+    from cudalink.module.agreement import Comparer, ElementFormat
 
     answer = torch.zeros(3, dtype=torch.int64, device="cuda")
     comparer = Comparer(Caches(), 0, answer.data_ptr())
@@ -235,7 +235,7 @@ def test_the_comparison_equals_numpys(torch):
         "uint16",
         "int32",
     ):
-        number = NumberFormat.of(name)
+        number = ElementFormat.of(name)
         for _ in range(200):
             bits = torch.randint(256, [2, number.size], dtype=torch.uint8, generator=generator)
             x, y = bits.view(getattr(torch, name)).double().flatten().tolist()

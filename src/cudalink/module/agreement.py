@@ -40,7 +40,7 @@ _GRID, _BLOCK = 512, 256
 _ROUNDING_STEPS = 256
 
 
-class NumberFormat(NamedTuple):
+class ElementFormat(NamedTuple):
     """How the elements of an array are stored. It is the `Format` of agreement.cu."""
 
     size: int
@@ -49,14 +49,14 @@ class NumberFormat(NamedTuple):
     is_signed: int = 0
 
     @staticmethod
-    def of(element: str | None) -> NumberFormat:
+    def of(element: str | None) -> ElementFormat:
         """Return the format for NumPy's name of an element. Records and unknown elements count as plain bytes."""
         element = _PARTS_OF_COMPLEX.get(element or "", element or "")
         if element in _FLOATS:
-            return NumberFormat(cpp_types.size_of(element), *_FLOATS[element])
+            return ElementFormat(cpp_types.size_of(element), *_FLOATS[element])
         if element.startswith(("int", "uint")):
-            return NumberFormat(cpp_types.size_of(element) or 1, is_signed=int(element.startswith("int")))
-        return NumberFormat(1)
+            return ElementFormat(cpp_types.size_of(element) or 1, is_signed=int(element.startswith("int")))
+        return ElementFormat(1)
 
     @property
     def smallest_normal(self) -> float:
@@ -69,7 +69,7 @@ class NumberFormat(NamedTuple):
         return float(2 ** (-self.fraction_bits / 2)) if self.exponent_bits else 0.0
 
 
-def rounding_noise(number: NumberFormat, smallest_input: float) -> float:
+def rounding_noise(number: ElementFormat, smallest_input: float) -> float:
     """Return the most that rounding may add to a result of this format. Narrow floats are computed in float32."""
     return _ROUNDING_STEPS * 2.0 ** -max(number.fraction_bits, _FLOATS["float32"][1]) * smallest_input
 
@@ -93,7 +93,7 @@ class Comparer:
         self._stream = stream
         self._answer = answer
 
-    def typical_change(self, after: int, before: int, size: int, number: NumberFormat) -> float | None:
+    def typical_change(self, after: int, before: int, size: int, number: ElementFormat) -> float | None:
         """Return the typical size of the values that a kernel has changed, or None if it has changed none.
 
         It is 0 if none of those values is a normal float. With 0 for `before`, every value counts as changed.
@@ -104,14 +104,14 @@ class Comparer:
             return None
         return 2.0 ** (exponents / normal - 1 + math.log2(number.smallest_normal)) if normal else 0.0
 
-    def difference(self, first: int, second: int, size: int, number: NumberFormat, typical: float | None) -> float:
+    def difference(self, first: int, second: int, size: int, number: ElementFormat, typical: float | None) -> float:
         """Return the largest relative difference between two arrays. It is huge if only one has a NaN somewhere."""
         # A smaller float has fewer digits, so that even its last digit is a large fraction of it.
         least = max(typical or 0, number.smallest_normal)
         answer = self._ask(self._compare, first, second, size // number.size, self._answer, least, *number)
         return float(struct.unpack_from("<d", answer)[0])
 
-    def halve(self, address: int, size: int, number: NumberFormat) -> None:
+    def halve(self, address: int, size: int, number: ElementFormat) -> None:
         """Halve the floats of an array in place."""
         self._halve(address, size // number.size, *number, grid=_GRID, block=_BLOCK, stream=self._stream)
 

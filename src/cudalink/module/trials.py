@@ -24,7 +24,7 @@ from cudalink.kernel.arrays import DeviceArray, read_array
 from cudalink.kernel.errors import WrongCall, explain_driver_error
 from cudalink.kernel.kernel import KernelLauncher
 from cudalink.kernel.loading import KernelCall
-from cudalink.module.agreement import ANSWER_SIZE, Comparer, NumberFormat, rounding_noise
+from cudalink.module.agreement import ANSWER_SIZE, Comparer, ElementFormat, rounding_noise
 from cudalink.module.tuning_keys import arrays_in
 from cudalink.pipeline.caches import Caches
 from cudalink.toolchain import driver
@@ -83,7 +83,7 @@ class _SavedMemory:
     size: int
     original: int
     label: str = ""
-    number: NumberFormat = field(default=NumberFormat(1))
+    number: ElementFormat = field(default=ElementFormat(1))
     reference: int = 0
     typical: float | None = None
 
@@ -172,7 +172,7 @@ class _Trials:
                 array = read_array(value.given, self._stream, any_strides=True)
                 if array and array.size and (span := _bytes_spanned_by(array)) not in arrays:
                     saved = arrays[span] = self._save(span.start, len(span))
-                    saved.label, saved.number = signature.describe(value.path), NumberFormat.of(array.element)
+                    saved.label, saved.number = signature.describe(value.path), ElementFormat.of(array.element)
         self._arrays = list(arrays.values())
 
     def run_first(self, contestant: Contestant, comparer: Comparer | None, tolerance: float | None) -> None:
@@ -241,7 +241,7 @@ class _Trials:
         changed = [saved.address for saved in self._arrays if saved.typical is not None]
         typical_inputs = []
         for given in arrays_in(self._reference.call.arguments):
-            span, number = _bytes_spanned_by(given), NumberFormat.of(given.element)
+            span, number = _bytes_spanned_by(given), ElementFormat.of(given.element)
             if given.size and span.start not in changed:
                 typical_inputs.append(comparer.typical_change(span.start, 0, len(span), number))
         noise = rounding_noise(array.number, min(filter(None, typical_inputs), default=0))
