@@ -49,8 +49,8 @@ if TYPE_CHECKING:
     from cudalink.kernel import Kernel, strided
     from cudalink.module.kernel_module import KernelModule, load, load_inline
     from cudalink.module.module_kernel import ModuleKernel
+    from cudalink.module.results import Trial
     from cudalink.module.tuned_kernel import TunedKernel
-    from cudalink.module.winners import Trial
     from cudalink.report import BuildReport
 else:
 
@@ -63,7 +63,7 @@ else:
             **dict.fromkeys(("KernelModule", "load", "load_inline"), "module.kernel_module"),
             "ModuleKernel": "module.module_kernel",
             "TunedKernel": "module.tuned_kernel",
-            "Trial": "module.winners",
+            "Trial": "module.results",
             "BuildReport": "report",
         }
         if name not in homes:

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import enum
 import pathlib
 
 import pytest
@@ -115,7 +116,7 @@ def test_const_says_what_is_written_in_structs_too(torch, ops):
         return y + ops.constant("sizeof(float2)")
 
     def backend(graph, inputs):
-        seen.extend(node.args[1:3] for node in graph.graph.nodes if "launch" in str(node.target))
+        seen.extend((node.args[4:], node.args[1]) for node in graph.graph.nodes if "launch" in str(node.target))
         return graph
 
     for options in ({"backend": backend}, {}):
@@ -167,16 +168,69 @@ def test_an_obstacle_breaks_the_graph_and_says_why(torch, ops, obstacle, message
 
     def model(x):
         if obstacle:
-            ops.times(x + 1, target, count, stream=0 if obstacle == "stream" else None, **ONE)
+            ops.times(x + 1, target, count, stream=torch.cuda.current_stream() if obstacle == "stream" else None, **ONE)
         else:
             ops.check(x, **ONE)
         return y + 1
 
     x = torch.ones(1, device="cuda")
-    with pytest.raises(Exception, match=message):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=message):
         torch.compile(model, fullgraph=True)(x)
     torch._dynamo.reset()
     assert torch.compile(model)(x).item() == (5 if obstacle else 1)
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(2)])
+def test_one_tensor_for_two_pointers_that_are_not_const(torch, part):
+    ops = load_text("__global__ void k(float *out, float *in) { *out = 3 * *in; }")
+
+    def model(x):
+        y = x + 1
+        ops.k(y, y, **ONE)
+        z = x + 1
+        ops.k(z[part], z[part], **ONE)
+        return y + z
+
+    assert torch.compile(model, fullgraph=True)(torch.ones(3, device="cuda")).tolist() == [12, 4, 4]
+
+
+def test_inside_a_condition_and_with_an_enum(torch, ops):
+    times = enum.IntEnum("Times", {"THREE": 3}).THREE
+
+    def triple(x):
+        ops.times(x, y := torch.empty_like(x), 1, TIMES=times, **ONE)
+        return y
+
+    model = torch.compile(lambda x: torch.cond(x.sum() > 0, triple, torch.neg, (x,)), fullgraph=True)
+    assert [model(torch.full([1], value, device="cuda")).item() for value in (2.0, -2.0)] == [6, 2]
+
+
+def test_numpys_numbers_and_structs_that_may_hold_addresses_break_the_graph(torch, ops):
+    import numpy
+
+    two = numpy.int64(2)
+    for keywords in ({"grid": two}, {"grid": 1, "TIMES": two}):
+        torch._dynamo.reset()
+        torch.compile(lambda x, k: ops.times(x, x, 1, block=1, **k))(x := torch.ones(1, device="cuda"), keywords)
+        assert x.item() == 2
+    k = load_text("struct Job { float *out; }; __global__ void k(const Job *job, float *y) {}").k
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="may hold addresses"):
+        torch.compile(lambda x: k(x.long(), x, **ONE), fullgraph=True)(x)
+
+
+def test_every_variant_counts_for_what_a_tuned_kernel_writes(torch):
+    text = """template <bool> struct Pointer { typedef const float *type; };
+        template <> struct Pointer<true> { typedef float *type; };
+        __device__ int calls;
+        template <bool W> __global__ void k(typename Pointer<W>::type x, float *y) { if (W) ++calls; }"""
+    tuned, targets = load_text(text).k.tune(W=[False, True]), []
+
+    def backend(graph, inputs):
+        targets.extend(str(node.target) for node in graph.graph.nodes if "cudalink" in str(node.target))
+        return graph
+
+    torch.compile(lambda x, y: tuned(x, y, **ONE), backend=backend, fullgraph=True)(*torch.ones(2, 1, device="cuda"))
+    assert [target.split(".")[1] for target in targets if "launch_1" not in target] == ["fence", "launch_3", "fence"]
 
 
 def test_a_wrong_call_raises_as_it_does_without_a_graph(torch, ops):
@@ -203,6 +257,7 @@ def test_an_edit_never_meets_a_stale_graph(torch, tmp_path):
     pathlib.Path("k.cu").write_text("__global__ void k(const float *a, float *b) { *b += *a; }")
     cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
     assert python(script, "k.cu", **cache).split() == ["13.0", "0"]
+    assert python(script, "k.cu", **cache).split() == ["13.0", "1"]
     pathlib.Path("k.cu").rename("old.cu")
     pathlib.Path("k.cu").write_text("__global__ void k(float *a, const float *b) { *a += *b; }")
     assert python(script, "k.cu", "old.cu", **cache).split()[:2] == ["32.0", "13.0"]

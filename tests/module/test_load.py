@@ -124,6 +124,8 @@ def test_bad_arguments_are_refused_at_once():
         load("k.cu", flags="-O3")
     with pytest.raises(TypeError, match="cache must be"):
         load("k.cu", cache=3)
+    with pytest.raises(InputError, match="use load_inline"):
+        load(KERNEL)
     with pytest.raises(InputError, match="is a path"):
         load_inline("k.cu")
 
@@ -154,15 +156,26 @@ def test_loading_and_asking_to_tune_neither_compile_nor_start_the_driver(two_gpu
 def test_a_module_can_be_listed_with_no_architecture():
     ops = load_text(TEMPLATE, flags=[])
     assert repr(ops).endswith("with fill>")
+    assert repr(ops.fill) == "<ModuleKernel template <int N> fill(int* out)>"
     with pytest.raises(InputError, match="no GPU to take the architecture from"):
         ops.fill.instance(N=1)
 
 
-@pytest.mark.parametrize(("text", "message"), [("#error stop", "stop"), ('#include "kernels.cuh"', "kernels.cuh")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#error stop", "stop"),
+        ('#include "kernels.cuh"', "kernels.cuh"),
+        ("__global__ void k(float *x) { if (x) { *x = 1; }", "never closed"),
+        ("__device__ void f() { if (1) { }\n__global__ void k() {}", "error"),
+        ("struct P { int a; }\ntemplate <class T> __global__ void k(T *x) {}", r"ops\.cu\(2\): error"),
+        ("template <class T> __global__ void k(T *x { }", "expected"),
+    ],
+)
 def test_a_kernel_that_is_missing_because_of_an_error_gives_that_error(text, message):
     assert "cannot be listed" in repr(load_text(text))
     with pytest.raises(CompileError, match=message):
-        load_text(text).k  # noqa: B018
+        load_text(text).k.instance()
 
 
 @needs(NVRTC >= (13, 0), "the cubins of CUDA 13")
@@ -255,6 +268,21 @@ def test_a_new_module_sees_an_edit_and_an_old_module_never_mixes(text):
     assert value_in(load_text(text.replace("= VALUE", "= 10 * VALUE"), **keywords), 0) == 20
     define("value.h", 1)
     assert value_in(used, 1) == 1
+
+
+def test_a_time_in_the_future_and_another_working_directory_are_no_change(monkeypatch, tmp_path):
+    define("value.h", 1)
+    os.utime("value.h", (2**32, 2**32))
+    computed = load_text('#define HEADER "value.h"\n#include HEADER')
+    inline = load_inline(['#include "value.h"', ""], flags=["-arch=sm_80"], cache=False)
+    monkeypatch.chdir(tmp_path.parent)
+    assert computed.constant("VALUE") == inline.constant("VALUE") == 1
+
+
+def test_the_includes_of_a_librarys_headers_are_not_followed():
+    define("torch/torch/types.h", 1)
+    pathlib.Path("torch/torch/extension.h").write_text("#include <torch/types.h>")
+    assert len(load_text("#include <torch/extension.h>", flags=["-Itorch"])._source._snapshot.digests) == 1
 
 
 def test_a_header_that_now_comes_first_is_a_change():

@@ -35,7 +35,7 @@ def instances(launched):
 
 @needs_cccl
 def test_types_are_deduced_although_the_file_includes_nothing(launched):
-    ops = load_text(SCALE)
+    ops = load_text("// #include <cuda_fp8.h>\n" + SCALE)
     expected = {
         "<f4": "float", "<f2": "__half", "<V2": "__nv_bfloat16", "|i1": "signed char", "|u1": "unsigned char",
         "|b1": "bool", "<f1": "__nv_fp8_e5m2", "<u2": "unsigned short",
@@ -107,21 +107,46 @@ def test_defaults_from_a_declaration_a_namespace_and_earlier_parameters(launched
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_generated_templates_get_the_values_that_cpp_gives(launched, seed):
+def test_a_default_before_a_given_parameter_is_the_default_that_the_compiler_gives(launched, seed):
     generator = random.Random(seed)
-    defaults = {}
-    for number in range(5):
-        terms = [generator.choice(["7", "-2", "limit", *defaults]) for _ in range(generator.randint(1, 3))]
-        defaults[f"P{number}"] = generator.choice([" + ", " * ", " - "]).join(terms)
-    head = ", ".join(f"long long {name} = {default}" for name, default in defaults.items())
-    ops = load_text(f"namespace n {{ const int limit = 9; template <{head}> __global__ void k() {{}} }}")
-    for _ in range(4):
-        given = {name: generator.randint(-5, 5) for name in generator.sample(list(defaults), generator.randint(0, 2))}
-        expected = {}
-        for name, default in defaults.items():
-            expected[name] = given.get(name, eval(default, {"limit": 9}, expected))
-        ops.k(**given, grid=dict, block=1)
-        assert launched[-1][:2] == (", ".join(f"{value}ll" for value in expected.values()), expected)
+    names, declarations = [], []
+    for number in range(4):
+        a, b, c = (generator.choice(["7", "2u", "limit", "used", "sizeof(T)", "T(3)", *names]) for _ in range(3))
+        default = generator.choice([f"~{a} / 2 + {b}", f"({a} - 9 > {b} ? 1 : {c})", f"{a} * {b} - {c}", a])
+        kind = generator.choice(["int", "unsigned", "long long", "unsigned short", "size_t"])
+        names.append(f"P{number}")
+        declarations.append(f"{kind} P{number} = ({kind})({default})")
+    ops = load_text(f"""const int limit = 1; namespace other {{ const unsigned used = 5; }}
+        namespace n {{ inline namespace v1 {{ const short limit = 9; }} using namespace other;
+        template <class T, {", ".join(declarations)}, int LAST = 0> __global__ void k(T *) {{}} }}""")
+    for given in ({}, {"P0": 4}, {"P0": 1, "P1": 0}):
+        ops.k(FakeArray("<u4"), **given, grid=dict, block=1)
+        ops.k(FakeArray("<u4"), **given, LAST=0, grid=dict, block=1)
+        assert launched[-1] == launched[-2]
+        assert list(map(type, map(launched[-1][1].get, names))) == [int] * 4
+
+
+def test_a_default_that_would_mean_something_else_after_the_file_is_refused():
+    ops = load_text("""__device__ constexpr int f(long) { return 1; }
+        template <int M = f(0), int LAST = 0> __global__ void k() {}
+        __device__ constexpr int f(int) { return 2; }""")
+    with pytest.raises(InputError, match="M has to be given"):
+        ops.k.instance(LAST=1)
+
+
+def test_function_pointers_constraints_and_expressions(launched):
+    ops = load_text("""#define TILE 8
+        template <bool> struct If {}; template <> struct If<true> { typedef int type; };
+        template <class T> __device__ T twice(const T &x) { return x + x; }
+        template <int A = 1, class T, T (*ACT)(const T &), int B = A + 1, bool C = true> __global__ void act(T *x) {}
+        template <int W, typename If<(W > 0)>::type = 0> __global__ void pick(float *) {}
+        template <int W, typename If<W == 0>::type = 0> __global__ void pick(int *) {}""")
+    ops.act(F32, A="2 * TILE", ACT="twice<float>", C="4 > 2", grid=lambda s: (s["A"], s["B"], s["C"]), block=1)
+    ops.pick(F32, W=1, **ONE)
+    ops.pick(I32, W=0, **ONE)
+    assert [launch[1] for launch in launched] == [(16, 17, True), 1, 1]
+    with pytest.raises(InputError, match=r"each has to suit its parameter\.\nThe kernel is template"):
+        ops.act(F32, ACT="twice<int>", **ONE)
 
 
 def test_functions_of_the_settings_are_called_each_time(launched):
@@ -130,6 +155,12 @@ def test_functions_of_the_settings_are_called_each_time(launched):
         shape = {"grid": lambda s, rows=rows: rows // s["WIDTH"], "block": lambda s: s["WIDTH"]}
         ops.scale(x, x, 2, WIDTH=4.0, **shape, shared_memory=lambda s: len(s["T"]))
     assert launched == [("float, 4", 2, 4, 5), ("float, 4", 4, 4, 5)]
+
+
+@needs(NVRTC >= (13, 0), "floats as template arguments")
+def test_floats_in_cpp20():
+    k = load_text("template <float F> __global__ void k() {}", flags=["-std=c++20", "-arch=sm_80"]).k
+    assert len({k.instance(F=value)._entry.symbol for value in (0.0, -0.0, 0.1)}) == 3
 
 
 def test_a_repeated_call_chooses_as_a_first_call_does(launched):
@@ -146,7 +177,7 @@ def test_a_repeated_call_chooses_as_a_first_call_does(launched):
 
     for _ in range(300):
         call = generator.choices(values, k=2), generator.choice([{}, {"N": 1}, {"N": True}])
-        fresh = type(ops.k)(ops._source, "k")
+        fresh = type(ops.k)(ops.k._family)
         assert outcome(ops.k, *call) == outcome(fresh, *call)
     assert len(ops.k._by_call) > 10
 

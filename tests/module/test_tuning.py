@@ -11,8 +11,9 @@ from support import FakeArray, define, load_text, needs_no_driver, python
 
 from cudalink import CompileError, ForbiddenMiss, InputError, ToolchainError, Trial, strided
 from cudalink.cli import main
-from cudalink.module import trials, winners
+from cudalink.module import results, trials, winners
 from cudalink.pipeline.caches import Caches, resolve_caches
+from cudalink.toolchain import driver
 from cudalink.utils import Bundle, record_bundle
 
 # Each variant adds 1 to every element. WASTE makes it slow, and SKIP makes it leave elements out.
@@ -83,6 +84,20 @@ def test_calls_are_checked_with_no_gpu():
         add.tune(WASTE=[-1, -2])(x, 8, **SHAPE)
 
 
+def test_variants_compile_as_they_would_alone():
+    text = """#include "value.h"
+        __global__ void child() {}
+        template <int N> __global__ void k() { static_assert(N); if constexpr (N > 1) child<<<1, 1>>>(); }"""
+    define("value.h", 1)
+    source, steps = load_text(text, options={"arch": "sm_80"})._source, []
+    found = source.kernels(["k<0>", "k<1>", "k<2>"], lambda: steps.append(1))
+    assert [type(result).__name__ for result in found.values()] == ["NVRTCError", "Kernel", "Kernel"]
+    assert len(steps) == 3
+    define("value.h", 2)
+    with pytest.raises(InputError, match="has changed since"):
+        source.kernels(["k<1>", "k<3>"], lambda: None)
+
+
 def test_the_stored_format():
     store = {}
     caches = resolve_caches(store)
@@ -111,7 +126,7 @@ def test_winners_are_recorded_replaced_merged_and_listed(capsys):
 
 
 def test_the_table():
-    assert repr(winners.TrialTable(TRIALS)).splitlines() == [
+    assert repr(results.TrialTable(TRIALS)).splitlines() == [
         "a key",
         "N  time (us)  registers  occupancy",
         "2       2.50          8       100%  winner",
@@ -196,12 +211,12 @@ def test_winners_come_from_the_cache_or_a_bundle_until_an_edit(torch, tunings, m
 def test_variants_that_disagree(torch, dtype):
     add = load_text(ADD).add
     x = torch.full([1000], 3, device="cuda", dtype=getattr(torch, dtype))
-    with pytest.raises(InputError, match=r"\(SKIP=0\) and \(SKIP=1\) disagree about argument 1 .* up to 0\.25"):
+    with pytest.raises(InputError, match=r"\(SKIP=0\) and \(SKIP=1\) disagree about argument 1 .* up to 0\.(4|25)"):
         add.tune(SKIP=[0, 1])(x, len(x), **SHAPE)
     assert x.tolist() == [3] * 1000
-    for tolerance in (0.26, math.inf):
+    for tolerance in (0.41, math.inf):
         add.tune(SKIP=[0, 1], tolerance=tolerance)(x, len(x), **SHAPE)
-    assert x[0] == 5
+    assert x[:-1].tolist() == [5] * 999
 
 
 @pytest.mark.gpu
@@ -279,6 +294,8 @@ def test_a_result_that_is_only_rounding_errors_is_tolerated_but_a_small_result_i
     }"""
     residue, x = load_text(text).residue, torch.randn(1024, device="cuda")
     residue.tune(N=[7, 3])(x, torch.zeros_like(x), 0, grid=1, block=1024)
+    with pytest.raises(InputError, match="disagree"):
+        residue.tune(N=[3, 1])(x, torch.zeros_like(x), 1e-6, grid=1, block=1024)
     for inputs, scale, keywords in ((x, 1e-3, {}), (x * 1e-6, 1e-9, {}), (x, 0, {"tolerance": 0.1})):
         with pytest.raises(InputError, match="disagree"):
             residue.tune(N=[11, 3], **keywords)(inputs, torch.zeros_like(x), scale, grid=1, block=1024)
@@ -322,6 +339,52 @@ def test_memory_that_cannot_be_restored_is_refused(torch):
             tuned(*arguments, grid=1)
     tuned(x.data_ptr(), x, None, grid=1)
     assert x.item() == 2
+
+
+@pytest.mark.gpu
+def test_addresses_inside_an_array_are_refused_unless_nothing_is_to_be_restored(torch):
+    k = load_text("struct Job { int *out; }; __global__ void k(const Job *job, int n) { if (n) *job->out = n; }").k
+    x = torch.zeros(1, device="cuda", dtype=torch.int32)
+    jobs = torch.tensor([x.data_ptr()], device="cuda")
+    with pytest.raises(InputError, match="holds addresses of other memory"):
+        k.tune(block=[1, 2])(jobs, 7, grid=1)
+    k.tune(block=[1, 2])(torch.randint(-(2**63), 2**63 - 1, [99], device="cuda"), 0, grid=1)
+    k.tune(block=[1, 2], restore=False)(jobs, 7, grid=1)
+    assert x.item() == 7
+
+
+@pytest.mark.gpu
+def test_a_small_step_that_a_variant_skips_is_found(torch):
+    text = """__global__ void step(float *w, const float *g) {
+        int i = blockIdx.x * blockDim.x + threadIdx.x;
+        w[i] -= 1e-5f * g[i];
+    }"""
+    tuned = load_text(text).step.tune(block=[1024, 512])
+    w, g = torch.rand(2, 4096, device="cuda") + 1
+    with pytest.raises(InputError, match="changes 4,096 of its elements, and the second changes 2,048"):
+        tuned(w, g, grid=4)
+    tuned(w, g, grid=lambda settings: 4096 // settings["block"])
+
+
+@pytest.mark.gpu
+def test_a_lack_of_memory_is_explained_and_nothing_leaks(torch, mocker):
+    tuned, x = load_text(ADD).add.tune(WASTE=[0, 1]), torch.zeros(1 << 26, device="cuda")
+    mocker.patch.object(trials, "_L2_SIZES_WRITTEN", 1 << 20)
+    frees = mocker.spy(driver.bindings(), "cuMemFree")
+    with pytest.raises(ToolchainError, match="Tuning cannot get"):
+        tuned(x, 8, **SHAPE)
+    assert (frees.call_count, x.any()) == (3, False)
+
+
+@pytest.mark.gpu
+def test_a_winner_among_only_the_variants_that_could_be_had_is_not_kept(torch, tunings, monkeypatch):
+    x, store = torch.zeros(8, device="cuda"), {}
+    load_text(ADD, cache=store).add.tune(WASTE=[1])(x, 8, **SHAPE)
+    for policy, expected in (("error", 1), ("", 0)):
+        monkeypatch.setenv("CUDALINK_ON_MISS", policy)
+        tuned = load_text(ADD, cache=store).add.tune(WASTE=[1, 0])
+        tuned(x, 8, **SHAPE)
+        assert winner_of(tuned) == [{"WASTE": expected}]
 
 
 @pytest.mark.gpu

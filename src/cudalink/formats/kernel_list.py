@@ -11,6 +11,24 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# This matches a default that means the same wherever it is written.
+LITERAL_DEFAULT = r"true|false|(- )?\d[\w.']*|((unsigned|signed|char|short|int|long|float|double|bool|void) ?)+"
+
+
+class DefaultStruct(NamedTuple):
+    """A struct template whose member `value` is the default of a kernel's template parameter.
+
+    C++ cannot skip a template argument. Copying the default into a name would change its types and the namespaces that
+    it searches. So this struct is added to the source, in the kernel's namespace and with the same earlier parameters.
+
+    Attributes:
+        name: The struct's name with its namespaces.
+        definition: The C++ that defines the struct.
+    """
+
+    name: str
+    definition: str
+
 
 class TemplateParameter(NamedTuple):
     """One parameter of a kernel template.
@@ -19,19 +37,21 @@ class TemplateParameter(NamedTuple):
         name: The parameter's name, or "" if it has none.
         is_type: Whether the parameter is known to be a type.
         is_pack: Whether it takes any number of arguments, as ``int... Sizes`` does.
-        default: The tokens of its default, with their namespaces added so that they are valid after the source. It is
-            None if there is no default.
-        value_type: The type of a parameter that is a value, such as "int" or "auto", with its namespaces added.
-        is_enumeration: Whether that type is an enumeration, to which an int has to be cast.
+        default: Its default as C++, or None if it has none.
+        default_struct: How to get a default that is not a literal, if a later argument has to be given. See
+            `DefaultStruct`. It is None for a literal, or if the default would mean something else after the source.
+        value_type: The type of a parameter that is a value, such as "int" or "auto".
+        enumeration: The full name of that type if it is an enumeration, to which an int has to be cast. Otherwise "".
         deduced_from: The positions of the kernel's parameters that are arrays of this type.
     """
 
     name: str
     is_type: bool
     is_pack: bool
-    default: Sequence[str] | None
+    default: str | None
+    default_struct: DefaultStruct | None
     value_type: str
-    is_enumeration: bool
+    enumeration: str
     deduced_from: Sequence[int]
 
 
@@ -73,7 +93,12 @@ class KernelList(NamedTuple):
         """Return the list that `pack` stored."""
         stored_kernels, uses_pytorch, headers_digest = json.loads(data)
         kernels = [
-            DeclaredKernel(name, declaration, count, list(map(TemplateParameter._make, parameters)))
+            DeclaredKernel(name, declaration, count, list(map(_unpack_parameter, parameters)))
             for name, declaration, count, parameters in stored_kernels
         ]
         return KernelList(kernels, uses_pytorch, headers_digest)
+
+
+def _unpack_parameter(fields: list[object]) -> TemplateParameter:
+    parameter = TemplateParameter._make(fields)
+    return parameter._replace(default_struct=parameter.default_struct and DefaultStruct._make(parameter.default_struct))

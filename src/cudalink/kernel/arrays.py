@@ -21,6 +21,8 @@ from cudalink.kernel.errors import READ_ERRORS, UnusableValue
 
 # The `element` of an array of structs. Their size is in `element_size`.
 RECORDS = "records"
+# An array that holds addresses has one of these elements.
+ELEMENTS_OF_TABLES = ("uint8", "int8", "int64", "uint64", RECORDS, None)
 _ON_THE_HOST = "is in the host's memory, and must be on a GPU. Copy it there first"
 
 

@@ -51,7 +51,7 @@ _DEFAULT_ADVICE = "Name a __global__ function, with its namespaces."
 # The advice for a kernel's name that C++ refuses, by a word in NVRTC's error.
 _ADVICE = {
     "overloaded": "Ask for an overload by its symbol, or by a cast such as '(void (*)(int))scale'.",
-    "template": "A template needs all its arguments, as in 'scale<float>'.",
+    "template": "A template needs all its arguments, as in 'scale<float>', and each has to suit its parameter.",
 }
 
 # Libraries and the compiler add hundreds of constants to a cubin. A user's variable may have such a name too, so
@@ -81,7 +81,7 @@ class Compilations:
             return owner._compilations
 
     def share_with(self, program: Program) -> None:
-        """Let the Kernels of a new Program run in these compilations too. It may differ only by further includes."""
+        """Let the Kernels of a new Program run in these compilations too. It may only have more declarations."""
         recipe_of(program).shared_by_kernels["compilations"] = self
 
     def add_object_code(self, code: ObjectCode, name: str) -> Compilation:
@@ -199,7 +199,7 @@ class KernelCompiler:
         try:
             return self._compile_for(name)
         except NVRTCError as error:
-            if not re.search(_NEEDS_DEVICE_RUNTIME, error.log):
+            if not needs_device_runtime(error):
                 raise
         except (ForbiddenMiss, ToolchainError):
             # A failed compile is not stored, so a bundle or a cache may have only the relocatable build.
@@ -288,6 +288,11 @@ class KernelCompiler:
             sentences.append(f"Its kernels include {names.listed(symbols or kernels)}.")
         sentences.append(next((advice for word, advice in _ADVICE.items() if word in problem), _DEFAULT_ADVICE))
         raise InputError(" ".join(sentences))
+
+
+def needs_device_runtime(error: CUDAError) -> bool:
+    """Detect a compile that has failed because it needs relocatable code, which a Kernel then compiles."""
+    return re.search(_NEEDS_DEVICE_RUNTIME, error.log) is not None
 
 
 def expressions_for_kernel(recipe: Recipe, name: str) -> list[str]:

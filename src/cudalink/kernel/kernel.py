@@ -279,10 +279,10 @@ class Kernel(tracing.Traceable):
     def __repr__(self) -> str:
         return f"<Kernel {self._signature} for {self._entry.arch}>"
 
-    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
+    def _launchers_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[KernelLauncher]:
         if settings:
             raise WrongCall(f"A Kernel takes no keyword {next(iter(settings))}")
-        return self._launcher
+        return [self._launcher]
 
 
 def launcher_of(kernel: Kernel) -> KernelLauncher:

@@ -61,7 +61,7 @@ class Signature:
 
     def bind(self, given: Sequence[object], stream: int | None) -> BoundArguments:
         """Check and convert the arguments of a call, or raise `WrongCall`. `stream` is the user's, or None."""
-        values = self._values_of(given)
+        values = self.values_of(given)
         if stream is None:
             stream = arrays.stream_for_dlpack([value.given for value in values])
         arguments = BoundArguments(bytearray(self._size), values, {}, {})
@@ -77,19 +77,19 @@ class Signature:
         `must_see_reads`, the same goes for memory that the kernel only reads.
         """
         writable = []
-        for value in self._values_of(given):
+        for value in self.values_of(given):
             if value.is_split or value.given is None or not value.converter.may_hold_address:
                 continue
             pointer = value.converter.pointer
             is_table = pointer is not None and isinstance(pointer.pointee, Pointer)
             may_write = pointer is None or not pointer.is_const or is_table
             if (is_table or not arrays.is_array(value.given)) and (may_write or must_see_reads):
-                raise WrongCall(f"{self._subject(value.path)} may hold the address of memory that cudalink cannot see")
+                raise WrongCall(f"{self._subject(value.path)} may hold a raw address, whose memory is not known")
             if may_write:
                 writable.append(value)
         return writable
 
-    def _values_of(self, given: Sequence[object]) -> list[ArgumentValue]:
+    def values_of(self, given: Sequence[object]) -> list[ArgumentValue]:
         """Return each argument, followed by its members or items. Raise `WrongCall` if any is missing."""
         if len(given) != len(self.parameters):
             raise WrongCall(self._explain_wrong_count(given))

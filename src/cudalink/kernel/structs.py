@@ -178,12 +178,12 @@ class ViewConverter(MirroredConverter):
         super().__init__(view, "an array on a GPU, or None")
         self._view = view
         self.pointer = view.pointer
-        self._pointer = converters.PointerConverter(view.pointer)
+        self._pointer_converter = converters.PointerConverter(view.pointer)
         self._element_size = view.pointer.pointee.size if view.pointer.pointee else 1
         self._indices = numerics.range_of(view.index)
         self._encode_index = numerics.encoder_for(view.index)
         self.address_offset = view.pointer_offset
-        self.alignment = self._pointer.alignment
+        self.alignment = self._pointer_converter.alignment
 
     def convert(self, value: Any, stream: int | None) -> Converted:
         if value is None:
@@ -192,7 +192,7 @@ class ViewConverter(MirroredConverter):
         array = None if is_bytes else arrays.read_array(value, stream, any_strides=True)
         if array is None:
             return super().convert(value, stream)
-        self._pointer.check(array, "Convert it, or view it as that type")
+        self._pointer_converter.check(array, "Convert it, or view it as that type")
         self._check_order(array)
         shape, strides = self._flatten(array) if self._view.is_flat else self._in_elements(array)
         self._check_shape(shape)

@@ -1,4 +1,4 @@
-"""Let torch.compile put a launch into its graph, as a call of one generic operator, ``cudalink::launch``.
+"""Let torch.compile put a launch into its graph, as a call of a generic operator such as ``cudalink::launch_1``.
 
 torch.compile's tracer, Dynamo, interprets Python with symbolic values, and cannot follow a call into the driver. So
 while Dynamo is tracing, a kernel's `__call__` goes to `trace_call` instead of launching. That function
@@ -9,8 +9,8 @@ while Dynamo is tracing, a kernel's `__call__` goes to `trace_call` instead of l
 
 When the graph runs, the operator puts the arguments together again, and makes an ordinary call with all its checks.
 
-A graph holds nothing of a kernel but the key and the lists of written and read tensors. All of those are part of the
-key under which PyTorch caches the graph, so an edited kernel cannot meet a stale graph. In a running process, Dynamo
+A graph contains only the call's key, its numbers, and its written and read tensors. PyTorch's cache key includes all of
+those, so an edited kernel cannot meet a stale graph. In a running process, Dynamo
 guards on the kernel's `_handle`, which no other object has.
 
 The operator's only visible effect is on the written tensors, so the compiler may reorder it, or remove it if nothing
@@ -27,6 +27,7 @@ functions that are marked `_run_while_tracing`. cudalink never imports PyTorch: 
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import hashlib
 import sys
@@ -36,12 +37,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cudalink.errors import CUDAError, InputError
-from cudalink.kernel.arrays import ArrayStandIn, strided, unwrap_strided
+from cudalink.formats.cpp_types import POINTER_SIZE, Struct
+from cudalink.kernel.arrays import ELEMENTS_OF_TABLES, ArrayStandIn, element_of_torch, strided, unwrap_strided
 from cudalink.kernel.errors import WrongCall
 from cudalink.kernel.loading import LAUNCH_KEYWORDS
 
 if TYPE_CHECKING:
     from cudalink.kernel.kernel import KernelLauncher
+    from cudalink.kernel.signature import ArgumentValue
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A value without its tensors and numbers: a tuple of the value's kind, and what else is needed to build it again.
@@ -49,9 +52,12 @@ _Layout = tuple[Any, ...]
 # The template's settings as pairs of a name and a value. Dynamo takes a tuple as a constant more readily than a dict.
 SettingItems = tuple[tuple[str, Any], ...]
 
-_SCHEMA = "launch(str key, Tensor(a!)[] written, Tensor[] read, SymInt[] integers, float[] floats) -> ()"
 # The operator takes integers of 64 bits with a sign.
 _INTEGER_LIMIT = 1 << 63
+# With this key, the operator does nothing.
+_NO_CALL = ""
+_NOT_CONSTANT = object()
+_ONLY_PLAIN_VALUES = "A graph can pass only tensors, Python's own numbers, None, bytes, and tuples and dicts of those"
 
 _lock = threading.Lock()
 _by_handle: weakref.WeakValueDictionary[str, Traceable] = weakref.WeakValueDictionary()
@@ -76,8 +82,8 @@ class Traceable:
             self._handle = f"{stem} {_handles_made[stem]}"
             _by_handle[self._handle] = self
 
-    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
-        """Return the launcher of a Kernel with the signature that the call will have. Raise if the call is wrong."""
+    def _launchers_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[KernelLauncher]:
+        """Return the launcher of each Kernel that a call may launch. Raise if the call is wrong."""
         raise NotImplementedError
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -110,7 +116,12 @@ def untraced(function: _Function) -> _Function:
 
 def call_at_trace_time(owner: Any, method: str, *arguments: object, **keywords: object) -> Any:
     """Call a method of a Traceable now, and give its result to the traced code. It is for a lookup such as `ops.k`."""
-    kind, result = _try_method(owner._handle, method, _specialized(arguments), _specialized(tuple(keywords.items())))
+    constants = _as_constant((arguments, tuple(keywords.items())))
+    if constants is _NOT_CONSTANT:
+        message = f"cudalink cannot trace this call of {method}. Make the call outside the compiled function"
+        sys.modules["torch"]._dynamo.graph_break(msg=message)
+        return untraced(_call_method)(owner._handle, method, arguments, keywords)
+    kind, result = _try_method(owner._handle, method, *constants)
     if kind == "error":
         # The method fails again outside the graph, where the user gets its own error.
         return untraced(_call_method)(owner._handle, method, arguments, keywords)
@@ -135,9 +146,7 @@ class _FoundKernel:
         return call_at_trace_time(self, "instance", **settings)
 
     def tune(self, /, **keywords: Any) -> Any:
-        if keywords.get("key") is None:
-            return call_at_trace_time(self, "tune", **keywords)
-        return untraced(_call_method)(self._handle, "tune", (), keywords)
+        return call_at_trace_time(self, "tune", **keywords)
 
     def __getattr__(self, name: str) -> Any:
         return untraced(_call_method)(self._handle, "__getattribute__", (name,), {})
@@ -148,35 +157,63 @@ def trace_call(kernel: Any, arguments: tuple[object, ...], launch: dict[str, Any
 
     `launch` has the keywords of a launch, such as `grid`, and `settings` has the values of template parameters.
     """
-    torch = sys.modules["torch"]
-    values: dict[str, list[Any]] = {"tensor": [], "int": [], "float": []}
-    layout = _take_apart(arguments, values)
-    setting_items = _specialized(tuple(settings.items()))
-    functions = tuple(name for name, value in launch.items() if callable(value))
-    obstacle, is_written, uses_variables, variants = _inspect_call(
-        kernel._handle, layout, setting_items, bool(functions)
-    )
-    if launch.get("stream") is not None:
-        obstacle = "A graph chooses its own streams, so the call cannot have stream="
+    obstacle = _add_to_graph(kernel._handle, arguments, launch, settings)
     if obstacle:
-        torch._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
+        sys.modules["torch"]._dynamo.graph_break(msg=f"cudalink cannot trace this launch. {obstacle}")
         untraced(_call_method)(kernel._handle, "__call__", arguments, {**launch, **settings})
-        return
+
+
+def _add_to_graph(handle: str, arguments: tuple[object, ...], launch: dict[str, Any], settings: dict[str, Any]) -> str:
+    """Do the work of `trace_call`, and return "". If the call has an obstacle, only return that."""
+    torch = sys.modules["torch"]
+    if launch.get("stream") is not None:
+        return "A graph chooses its own streams, so the call cannot have stream="
+    values: dict[str, list[Any]] = {"tensor": [], "int": [], "float": [], "unknown": []}
+    layout = _take_apart(arguments, values)
+    setting_items = _as_constant(tuple(settings.items()))
+    if values["unknown"] or setting_items is _NOT_CONSTANT:
+        return _ONLY_PLAIN_VALUES
+    functions = tuple(name for name, value in launch.items() if callable(value))
+    obstacle, is_written, uses_variables, variants = _inspect_call(handle, layout, setting_items, bool(functions))
+    if obstacle:
+        return obstacle
 
     # A function may use symbolic shapes, so it is traced here. A tuned kernel chooses its variant only when the graph
     # runs, so the graph computes the function's result for every variant.
     results = {name: [launch[name](dict(variant)) for variant in variants] for name in functions}
-    launch_layout = _take_apart({**launch, **results}, values)
-    key = _save_call(kernel._handle, layout, launch_layout, setting_items, is_written, functions, variants)
+    given = {name: value for name, value in launch.items() if value is not None}
+    launch_layout = _take_apart({**given, **results}, values)
     tensors = values["tensor"]
+    if values["unknown"] or len(tensors) > len(is_written):
+        return "The grid, the block and the other keywords of a launch have to be Python's own ints"
+    key = _save_call(handle, layout, launch_layout, setting_items, is_written, functions, variants)
     written = [tensor for index, tensor in enumerate(tensors) if is_written[index]]
     read = [tensor for index, tensor in enumerate(tensors) if not is_written[index]]
+    _keep_aliases_together(written)
     if uses_variables:
         token = torch.ops.cudalink.fence.default(torch.empty(1, device=tensors[0].device if tensors else "cuda"))
-        torch.ops.cudalink.launch.default(key, [*written, token], read, values["int"], values["float"])
+        _call_operator(key, [*written, token], read, values["int"], values["float"])
         torch.ops.cudalink.fence.default(token)
     else:
-        torch.ops.cudalink.launch.default(key, written, read, values["int"], values["float"])
+        _call_operator(key, written, read, values["int"], values["float"])
+    return ""
+
+
+def _call_operator(key: str, written: list[Any], read: list[Any], integers: list[int], floats: list[float]) -> None:
+    operator = getattr(sys.modules["torch"].ops.cudalink, _name_of_operator(len(written)))
+    operator.default(key, read, integers, floats, *written)
+
+
+def _keep_aliases_together(written: list[Any]) -> None:
+    """Make sure that written tensors which share their memory also share it in the compiled graph.
+
+    If such a tensor has not been computed into memory yet, Inductor gives the operator a separate copy for each
+    argument, and then loses what was written to all but the last copy. An earlier write puts the tensor into memory.
+    """
+    bases = [tensor if tensor._base is None else tensor._base for tensor in written]
+    for index, base in enumerate(bases):
+        if sum(base is other for other in bases[:index]) == 1:
+            _call_operator(_NO_CALL, [base], [], [], [])
 
 
 def _take_apart(value: Any, values: dict[str, list[Any]]) -> _Layout:
@@ -196,7 +233,9 @@ def _take_apart(value: Any, values: dict[str, list[Any]]) -> _Layout:
         if value.default_factory is int:
             return ("defaultdict", members)
     if value is None or isinstance(value, (bool, complex, bytes)):
-        return ("constant", _specialized(value))
+        return ("constant", _as_constant(value) if isinstance(value, bool) else value)
+    if isinstance(value, enum.IntEnum):
+        return ("constant", value.value)
     if isinstance(value, int):
         is_known_to_be = torch.fx.experimental.symbolic_shapes.statically_known_true
         if is_known_to_be(value >= _INTEGER_LIMIT) or is_known_to_be(value < -_INTEGER_LIMIT):
@@ -206,16 +245,21 @@ def _take_apart(value: Any, values: dict[str, list[Any]]) -> _Layout:
     if isinstance(value, float):
         values["float"].append(value)
         return ("float",)
+    values["unknown"].append(None)
     return ("unknown",)
 
 
-def _specialized(value: Any) -> Any:
-    """Return a value as a constant. If a number in it is symbolic, the graph becomes specific to its present value."""
-    if isinstance(value, (tuple, list)):
-        return tuple(_specialized(item) for item in value)
+def _as_constant(value: Any) -> Any:
+    """Return a value as a constant, or `_NOT_CONSTANT`. The graph becomes specific to a symbolic number's value."""
+    torch = sys.modules["torch"]
+    if isinstance(value, (tuple, list, range)):
+        items = tuple(_as_constant(item) for item in value)
+        return _NOT_CONSTANT if any(item is _NOT_CONSTANT for item in items) else items
+    if isinstance(value, enum.Enum):
+        return value.value
     if isinstance(value, (bool, int, float)):
-        return sys.modules["torch"].fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
+        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value if value is None or isinstance(value, (str, torch.dtype)) else _NOT_CONSTANT
 
 
 # The code that really runs, while Dynamo traces
@@ -260,12 +304,12 @@ def _inspect_call(
 
     try:
         arguments = _put_together(layout, stand_in)
-        launcher = kernel._launcher_of_call(arguments, dict(settings))
-        writable = launcher.signature.writable_values(arguments, must_see_reads=True)
+        launchers = kernel._launchers_of_call(arguments, dict(settings))
+        writable = [value for launcher in launchers for value in _writable_in_graph(launcher, arguments)]
         variants = kernel._settings_of_call(arguments, dict(settings)) if has_functions else []
     except (CUDAError, WrongCall) as obstacle:
         return str(obstacle), (), False, ()
-    uses_variables = launcher.builds.uses_variables()
+    uses_variables = any(launcher.builds.uses_variables() for launcher in launchers)
     if not writable and not uses_variables:
         return "The kernel writes no tensor and no variable, so a graph cannot know what it does", (), False, ()
     if uses_variables and not _can_order_operators():
@@ -275,31 +319,54 @@ def _inspect_call(
     return "", is_written, uses_variables, tuple(tuple(variant.items()) for variant in variants)
 
 
+def _writable_in_graph(launcher: KernelLauncher, arguments: Sequence[object]) -> list[ArgumentValue]:
+    """Return the values that a call may write. Raise `WrongCall` if it may use memory that is not in its tensors."""
+    for value in launcher.signature.values_of(arguments):
+        # The members of such a struct are not known. It is aligned like a pointer, and lies in an array of raw words.
+        pointee = value.converter.pointer and value.converter.pointer.pointee
+        element = element_of_torch(getattr(value.given, "dtype", None))
+        if isinstance(pointee, Struct) and pointee.alignment == POINTER_SIZE and element in ELEMENTS_OF_TABLES:
+            raise WrongCall(f"The structs in {launcher.signature.describe(value.path)} may hold addresses")
+    return launcher.signature.writable_values(arguments, must_see_reads=True)
+
+
 @_run_while_tracing
 def _save_call(handle: str, *fields: Any) -> str:
-    """Save a `_TracedCall` with these fields, make sure that the operators exist, and return the call's key."""
+    """Save a `_TracedCall` with these fields, and return the call's key."""
     key = f"{handle} {hashlib.sha256(repr(fields).encode()).hexdigest()[:12]}"
     with _lock:
-        _define_operators()
+        _library()
         _traced_calls[key] = _TracedCall(_by_handle[handle], *fields)
     return key
 
 
-@functools.cache
-def _define_operators() -> object:
-    """Define the two operators, and return their library, which has to stay alive.
+@_run_while_tracing
+def _name_of_operator(count: int) -> str:
+    """Return the name of the operator that writes this many tensors, and define that operator if it is new.
 
-    ``torch.library.custom_op`` would do the same, but its operators take many times as long to call.
+    One operator with a list of written tensors would not compile inside ``torch.cond``. ``torch.library.custom_op``
+    is not used, because its operators take many times as long to call.
     """
+    torch, name = sys.modules["torch"], f"launch_{count}"
+    written = "".join(f", Tensor(alias{index}!) written_{index}" for index in range(count))
+    with _lock:
+        library = _library()
+        if not hasattr(torch.ops.cudalink, name):
+            schema = f"{name}(str key, Tensor[] read, SymInt[] integers, float[] floats{written}) -> ()"
+            # Without the tag, the compiler could pass a tensor with other strides than the user's code gives it.
+            library.define(schema, tags=[torch.Tag.needs_exact_strides])
+            library.impl(name, _launch, "CompositeExplicitAutograd")
+            # As in an eager call, autograd does not see the launch.
+            library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+            torch.library.register_fake(f"cudalink::{name}", lambda *arguments: None, lib=library)
+    return name
+
+
+@functools.cache
+def _library() -> Any:
+    """Return the library of cudalink's operators, which starts with the fence. It has to stay alive."""
     torch = sys.modules["torch"]
     library = torch.library.Library("cudalink", "DEF")
-    # Without the tag, the compiler could pass a tensor with other strides than the user's code gives it.
-    library.define(_SCHEMA, tags=[torch.Tag.needs_exact_strides])
-    library.impl("launch", _launch, "CompositeExplicitAutograd")
-    # As in an eager call, autograd does not see the launch.
-    library.impl("launch", torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake("cudalink::launch", lambda *arguments: None, lib=library)
-
     library.define("fence(Tensor token) -> Tensor")
     library.impl("fence", _fence, "CompositeExplicitAutograd")
     torch.library.register_fake("cudalink::fence", _fence, lib=library)
@@ -324,7 +391,7 @@ class _TracedCall(NamedTuple):
         layout: The layout of the arguments.
         launch_layout: The layout of the keywords such as `grid`. A function is replaced by its results for `variants`.
         settings: The values of template parameters.
-        is_written: For each tensor, whether it is in the operator's list of written tensors, or else in the other list.
+        is_written: For each tensor, whether it is among the operator's written tensors, or else among the read tensors.
         functions: The names of the keywords that were functions.
         variants: The settings that those functions were called with.
     """
@@ -338,8 +405,10 @@ class _TracedCall(NamedTuple):
     variants: tuple[SettingItems, ...]
 
 
-def _launch(key: str, written: list[Any], read: list[Any], integers: list[int], floats: list[float]) -> None:
+def _launch(key: str, read: list[Any], integers: list[int], floats: list[float], *written: Any) -> None:
     """Carry out the operator: put the arguments together again, and call the kernel."""
+    if key == _NO_CALL:
+        return
     call = _traced_calls.get(key)
     if call is None:
         raise InputError(f"This graph launches '{key}', but was traced in another process. Compile it in this process.")
@@ -380,7 +449,5 @@ def _put_together(layout: _Layout, next_value: Callable[..., object]) -> Any:
         return tuple([_put_together(item, next_value) for item in layout[1]])
     if kind == "strided":
         return strided(_put_together(layout[1], next_value))
-    if kind == "unknown":
-        raise WrongCall("A graph can pass only tensors, Python's numbers, None, bytes, and tuples and dicts of those")
     members = {name: _put_together(item, next_value) for name, item in layout[1]}
     return members if kind == "dict" else collections.defaultdict(int, members)

@@ -12,13 +12,16 @@ Read the files in this order:
 - source.py: what a module has read, and every build that is made from it.
 - headers.py: detects a header that was edited after its module was loaded.
 - module_kernel.py: a kernel of a module, which finds the instance for each call.
+- instances.py: the instances of one kernel, each of which is compiled when it is first needed.
 - templates.py: turns the arrays and keywords of a call into the name of an instance.
+- copying.py: what `copy` and `pickle` do with a module and its kernels.
 
 Tuning:
 
 - tuned_kernel.py: the kernel that `tune` returns, which finds the winner for each call.
 - tuning_keys.py: decides which calls share a winner.
-- winners.py: the table of results, and how caches and bundles keep it.
+- results.py: the table of results.
+- winners.py: how caches and bundles keep those results.
 - trials.py: runs and times the variants on the GPU, and puts back what they wrote.
 - agreement.py and agreement.cu: check that the variants give the same result.
 """

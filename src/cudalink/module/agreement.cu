@@ -15,6 +15,11 @@ struct Format {
     __device__ int exponent(Bits bits) const { return bits >> fraction_bits & top_exponent(); }
     __device__ int top_exponent() const { return (1 << exponent_bits) - 1; }
     __device__ bool is_normal(Bits bits) const { return 0 < exponent(bits) && exponent(bits) < top_exponent(); }
+    // Returns half of a float, if that is still a normal number. Any other value stays as it is.
+    __device__ Bits halved(Bits bits) const {
+        const Bits half = bits - (1ull << fraction_bits);
+        return is_normal(bits) && is_normal(half) ? half : bits;
+    }
 
     __device__ double value(Bits bits) const {
         const int unused = 64 - 8 * bytes;
@@ -34,13 +39,13 @@ struct Format {
 #define FORMAT int bytes, int exponent_bits, int fraction_bits, int is_signed
 
 // Counts the elements that a variant has changed, then the normal floats among those, and then adds up their exponents.
-// With no `before`, every element counts.
+// The variant has started from the halved values of `before`. With no `before`, every element counts.
 __global__ void survey(const unsigned char *after, const unsigned char *before, Bits count, Bits *sums, FORMAT) {
     const Format format = {bytes, exponent_bits, fraction_bits, is_signed};
     Bits own[3] = {};
     FOR_EACH(index) {
         const Bits bits = format.load(after, index);
-        if (before && bits == format.load(before, index)) continue;
+        if (before && bits == format.halved(format.load(before, index))) continue;
         own[0] += 1;
         own[1] += format.is_normal(bits);
         own[2] += format.is_normal(bits) ? format.exponent(bits) : 0;
@@ -66,12 +71,10 @@ __global__ void compare(const unsigned char *a, const unsigned char *b, Bits cou
     if (largest) atomicMax(worst, Bits(__double_as_longlong(largest)));
 }
 
-// Halves each float that stays a normal number.
 __global__ void halve(unsigned char *array, Bits count, FORMAT) {
     const Format format = {bytes, exponent_bits, fraction_bits, is_signed};
     FOR_EACH(index) {
-        const Bits bits = format.load(array, index), half = bits - (1ull << fraction_bits);
-        if (format.is_normal(bits) && format.is_normal(half))
-            for (int byte = 0; byte < bytes; ++byte) array[index * bytes + byte] = half >> 8 * byte;
+        const Bits half = format.halved(format.load(array, index));
+        for (int byte = 0; byte < bytes; ++byte) array[index * bytes + byte] = half >> 8 * byte;
     }
 }

@@ -65,8 +65,20 @@ class ElementFormat(NamedTuple):
 
     @property
     def default_tolerance(self) -> float:
-        """Return 0 for an integer, and for a float the difference that leaves half of its digits the same."""
+        """Return the square root of a float's epsilon, or 0 for an integer."""
         return float(2 ** (-self.fraction_bits / 2)) if self.exponent_bits else 0.0
+
+
+class Change(NamedTuple):
+    """What a kernel has done to an array.
+
+    Attributes:
+        elements: How many elements it has changed.
+        typical: The geometric mean of the sizes of their new values, or 0 if none of those is a normal float.
+    """
+
+    elements: int = 0
+    typical: float = 0.0
 
 
 def rounding_noise(number: ElementFormat, smallest_input: float) -> float:
@@ -93,21 +105,19 @@ class Comparer:
         self._stream = stream
         self._answer = answer
 
-    def typical_change(self, after: int, before: int, size: int, number: ElementFormat) -> float | None:
-        """Return the typical size of the values that a kernel has changed, or None if it has changed none.
+    def survey(self, after: int, before: int, size: int, number: ElementFormat) -> Change:
+        """Return how a kernel has changed an array, which held the halved values of `before`.
 
-        It is 0 if none of those values is a normal float. With 0 for `before`, every value counts as changed.
+        With 0 for `before`, every value counts as changed.
         """
         answer = self._ask(self._survey, after, before, size // number.size, self._answer, *number)
-        changed, normal, exponents = struct.unpack("<3Q", answer)
-        if not changed:
-            return None
-        return 2.0 ** (exponents / normal - 1 + math.log2(number.smallest_normal)) if normal else 0.0
+        count, normal, exponents = struct.unpack("<3Q", answer)
+        return Change(count, 2.0 ** (exponents / normal - 1 + math.log2(number.smallest_normal)) if normal else 0.0)
 
-    def difference(self, first: int, second: int, size: int, number: ElementFormat, typical: float | None) -> float:
+    def difference(self, first: int, second: int, size: int, number: ElementFormat, typical: float) -> float:
         """Return the largest relative difference between two arrays. It is huge if only one has a NaN somewhere."""
         # A smaller float has fewer digits, so that even its last digit is a large fraction of it.
-        least = max(typical or 0, number.smallest_normal)
+        least = max(typical, number.smallest_normal)
         answer = self._ask(self._compare, first, second, size // number.size, self._answer, least, *number)
         return float(struct.unpack_from("<d", answer)[0])
 

@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from cudalink import files
 from cudalink.arch import Arch
@@ -15,12 +15,14 @@ from cudalink.errors import CUDAError, InputError, InputTypeError, UnknownLangua
 from cudalink.formats.text import encode
 from cudalink.kernel import tracing
 from cudalink.kernel.kernel import Kernel
-from cudalink.module.module_kernel import ModuleKernel, SharedByCopies, find_declared
+from cudalink.module.copying import SharedByCopies
+from cudalink.module.instances import KernelFamily, find_declared
+from cudalink.module.module_kernel import ModuleKernel
 from cudalink.module.source import ModuleSource
 from cudalink.options.program import DEFAULT_NAME, ProgramOptions
 from cudalink.options.settings import Settings, given_fields
 from cudalink.pipeline.caches import CacheArgument
-from cudalink.plans.compile import language_of, read_path
+from cudalink.plans.compile import as_bytes, language_of, read_path
 from cudalink.toolchain import driver
 
 Flags = Iterable[str | bytes | os.PathLike[str]]
@@ -48,8 +50,9 @@ def load(
 
     Args:
         path: The file. This path and the include folders are relative to the present working directory.
-        flags: nvcc's flags, as in the `extra_compile_args` of a setup.py. Their architectures count only on a machine
-            with no GPU, or if they have a suffix for this GPU, as sm_90a has.
+        flags: nvcc's flags, as in the `extra_compile_args` of a setup.py. -arch and -gencode are ignored, with two
+            exceptions. With no GPU, the newest that they name is used. And one that names this GPU with a suffix, such
+            as sm_90a, is used.
         options: Further options. They replace what the flags say, except that lists such as `define_macro` are joined.
             An `arch` here is used on every machine.
         headers: Headers in memory, as for `Program`.
@@ -66,6 +69,8 @@ def load(
         >>> ops.scale(torch.ones(32, device="cuda"), 2.0, grid=1, block=32)  # doctest: +SKIP
     """
     name = read_path(path)
+    if "\n" in name or "__global__" in name:
+        raise InputError("load takes the path of a file. For a text of CUDA C++, use load_inline.")
     if language_of(name) not in (None, "c++"):
         raise UnknownLanguage(f"load takes CUDA C++, and '{name}' is not. Use Kernel(Program.from_file(path), name).")
     text = files.read_file(name, files.SOURCE_LIMIT)
@@ -74,7 +79,7 @@ def load(
 
 
 def load_inline(
-    text: str | bytes,
+    text: str | bytes | list[str],
     *,
     flags: Flags = (),
     options: ProgramOptions | None = None,
@@ -87,7 +92,7 @@ def load_inline(
     So float16 and bfloat16 arrays stand for ``at::Half`` and ``at::BFloat16``. PyTorch does not have to be installed.
 
     Args:
-        text: The source, which is what PyTorch calls `cuda_sources`.
+        text: The source, or a list of its parts. It is what PyTorch calls `cuda_sources`.
         flags: As for `load`.
         options: As for `load`. Their `name` is what messages call the text.
         headers: As for `load`.
@@ -101,9 +106,14 @@ def load_inline(
         <KernelModule 'default_program' with clear>
     """
     fields, archs = _read_flags_and_options(flags, options)
+    if isinstance(text, list | tuple) and all(isinstance(part, str) for part in text):
+        text = "\n".join(text)
     fields.setdefault("name", DEFAULT_NAME)
+    # A quoted include is searched for beside the source, and the working directory may change before the compile.
+    if isinstance(text, str | bytes) and re.search(rb'include\s*"', as_bytes(text)):
+        fields["name"] = _absolute(fields["name"])
     fields["pre_include"] = (*fields.get("pre_include", ()), *_IMPLIED_BY_LOAD_INLINE)
-    return KernelModule(ModuleSource(text, fields, archs, headers or {}, cache))
+    return KernelModule(ModuleSource(cast(str | bytes, text), fields, archs, headers or {}, cache))
 
 
 class KernelModule(SharedByCopies):
@@ -113,7 +123,7 @@ class KernelModule(SharedByCopies):
     ``getattr(ops, "space::name")``. `dir` and `repr` list the kernels. A module may be used from several threads.
 
     A module keeps the text that it has read. If a header is edited later, the kernels that the module has compiled go
-    on working, and any other kernel raises an InputError.
+    on working, and anything that needs a new compile raises an InputError.
 
     Example:
         >>> ops = load_inline("__global__ void a() {} template <int N> __global__ void b() {}", flags=["-arch=sm_80"])
@@ -201,7 +211,7 @@ class KernelModule(SharedByCopies):
                     find_declared(kernel_list, name, self._source.name)
                 except InputError as error:
                     raise AttributeError(str(error)) from None
-            self._kernels.setdefault(name, ModuleKernel(self._source, name))
+            self._kernels.setdefault(name, ModuleKernel(KernelFamily(self._source, name)))
         return self._kernels[name]
 
 

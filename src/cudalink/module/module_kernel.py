@@ -6,20 +6,16 @@ under a key that is quick to compute, so a later call costs one lookup more than
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any
 
-from cudalink.errors import InputError, InputTypeError
-from cudalink.formats import names
-from cudalink.formats.kernel_list import DeclaredKernel, KernelList
 from cudalink.kernel import tracing
-from cudalink.kernel.kernel import Kernel, KernelLauncher, launch_keywords, launcher_of
+from cudalink.kernel.kernel import Kernel, KernelLauncher, launch_keywords
 from cudalink.kernel.shapes import DimensionsArgument
-from cudalink.module.source import ModuleSource
-from cudalink.module.templates import InstanceName, KeyFunction, Template, literal_value
+from cudalink.module.copying import SharedByCopies
+from cudalink.module.instances import Instance, KernelFamily, find_declared
+from cudalink.module.templates import KeyFunction
 
 if TYPE_CHECKING:
     from cudalink.module.tuned_kernel import TunedKernel
@@ -27,22 +23,6 @@ if TYPE_CHECKING:
 # These keywords of a launch take a value, or a function that gets the settings and returns the value.
 DimensionsOrFunction = DimensionsArgument | Callable[[Mapping[str, Any]], DimensionsArgument]
 BytesOrFunction = int | Callable[[Mapping[str, Any]], int]
-
-
-class SharedByCopies(tracing.Traceable):
-    """The base class of a module and its kernels. Like a function, such an object is not copied with its owner."""
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise InputTypeError(
-            f"A {type(self).__name__} cannot be pickled. Call cudalink.load in each process, which finds the builds in "
-            "the cache. One Kernel of a module can be pickled."
-        )
 
 
 class ModuleKernel(SharedByCopies):
@@ -60,11 +40,10 @@ class ModuleKernel(SharedByCopies):
         >>> fill(torch.empty(32, device="cuda"), N=7, grid=1, block=32)  # doctest: +SKIP
     """
 
-    def __init__(self, source: ModuleSource, name: str) -> None:
-        super().__init__(name, source.digest)
-        self._source = source
-        self._name = name
-        # The template is not read until the first call, which finds nothing under this key.
+    def __init__(self, family: KernelFamily) -> None:
+        super().__init__(family.name, family.source.digest)
+        self._family = family
+        # Until the first call has read the template, every key is None, which is never in `_by_call`.
         self._key_of: KeyFunction = lambda arguments, settings: None
         self._by_call: dict[Hashable, Instance] = {}
         self._tuned: dict[str, TunedKernel] = {}
@@ -104,6 +83,7 @@ class ModuleKernel(SharedByCopies):
             CompileError: The instance does not compile.
             ToolchainError: There is no GPU, or the driver fails.
         """
+        # As in a Kernel, `tracing.is_traced()` is written out for speed.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             launch = launch_keywords(grid, block, shared_memory, stream, cluster, cooperative, pdl)
             tracing.trace_call(self, arguments, launch, settings)
@@ -142,7 +122,7 @@ class ModuleKernel(SharedByCopies):
         if tracing.is_traced():
             kernel: Kernel = tracing.call_at_trace_time(self, "instance", **settings)
             return kernel
-        return self._source.kernel(self._template.instance_for(None, settings).expression)
+        return self._family.instance_for(None, settings).kernel()
 
     def tune(
         self,
@@ -150,6 +130,7 @@ class ModuleKernel(SharedByCopies):
         *,
         key: Callable[..., Hashable] | None = None,
         tolerance: float | None = None,
+        restore: bool = True,
         **choices: Iterable[object],
     ) -> TunedKernel:
         """Return a kernel that tries every combination of the choices at its first call, and then uses the fastest.
@@ -160,9 +141,12 @@ class ModuleKernel(SharedByCopies):
 
         Args:
             key: A function that takes the kernel's arguments, and whose result replaces the shapes in the key. It
-                returns numbers, strings, dtypes or tuples of those.
-            tolerance: By how much the results of two variants may differ, as a fraction of the values. By default
-                integers must be equal, and floats must agree in half of their digits. Use `math.inf` for no comparison.
+                returns numbers, strings, dtypes or tuples of those. With a `key`, call `tune` once and keep its result.
+            tolerance: By how much the results of two variants may differ, as a fraction of the values. The default is
+                the square root of a float's epsilon, and 0 for integers. Use `math.inf` for no comparison.
+            restore: Whether to save and restore what the kernel writes. With False, nothing is copied and results are
+                not compared. That is safe only if launching the kernel many times has the same effect as launching it
+                once.
             **choices: A list of values for each template parameter that is to be tuned, or for `block`.
 
         Raises:
@@ -174,91 +158,37 @@ class ModuleKernel(SharedByCopies):
             >>> x = torch.ones(1 << 20, device="cuda")  # doctest: +SKIP
             >>> clear(x, grid=lambda s: x.numel() // s["N"], block=lambda s: s["N"])  # doctest: +SKIP
         """
-        if tracing.is_traced() and key is None:
-            tuned: TunedKernel = tracing.call_at_trace_time(self, "tune", tolerance=tolerance, **choices)
+        if tracing.is_traced():
+            keywords = {"key": key, "tolerance": tolerance, "restore": restore, **choices}
+            tuned: TunedKernel = tracing.call_at_trace_time(self, "tune", **keywords)
             return tuned
         from cudalink.module.tuned_kernel import TunedKernel, read_choices
 
         listed = read_choices(choices)
         if key is not None:
-            return TunedKernel(self, listed, key, tolerance)
+            return TunedKernel(self._family, listed, key, tolerance, restore)
         # A call of `tune` may be written inside the function that launches, and must not start afresh each time.
-        identity = repr((listed, tolerance))
-        return self._tuned.get(identity) or self._tuned.setdefault(identity, TunedKernel(self, listed, None, tolerance))
+        identity = repr((listed, tolerance, restore))
+        if identity not in self._tuned:
+            self._tuned.setdefault(identity, TunedKernel(self._family, listed, None, tolerance, restore))
+        return self._tuned[identity]
 
     def __repr__(self) -> str:
-        return f"<ModuleKernel {self._template.declared.declaration}>"
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        kernel_list = self._source.kernel_list()
-        declared = find_declared(kernel_list, self._name, self._source.name)
-        return Template(declared, uses_pytorch=kernel_list.uses_pytorch)
-
-    def _instance_for(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> Instance:
-        return Instance(self._source, self._template.instance_for(arguments, settings))
+        source = self._family.source
+        return (
+            f"<ModuleKernel {find_declared(source.kernel_list_to_show(), self._family.name, source.name).declaration}>"
+        )
 
     def _find_instance(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> Instance:
         """Return the instance for a call that is new, and remember it for the calls with the same key."""
-        instance = self._instance_for(arguments, settings)
-        self._key_of = self._template.key_of
-        if self._template.has_reliable_key(arguments, settings):
+        instance = self._family.instance_for(arguments, settings)
+        self._key_of = self._family.template.key_of
+        if self._family.template.has_reliable_key(arguments, settings):
             self._by_call[self._key_of(arguments, settings)] = instance
         return instance
 
-    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
-        return self._instance_for(arguments, settings).launcher
+    def _launchers_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[KernelLauncher]:
+        return [self._family.instance_for(arguments, settings).launcher]
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-        return [self._instance_for(arguments, settings).settings]
-
-
-class Instance:
-    """An instance of a template, which is compiled when it is first needed.
-
-    Attributes:
-        name: The instance's name expression and settings.
-    """
-
-    def __init__(self, source: ModuleSource, name: InstanceName) -> None:
-        self._source = source
-        self.name = name
-
-    @functools.cached_property
-    def launcher(self) -> KernelLauncher:
-        """Return the launcher of the instance's Kernel."""
-        return launcher_of(self._source.kernel(self.name.expression))
-
-    @functools.cached_property
-    def settings(self) -> Mapping[str, Any]:
-        """Return the value of every named parameter. A default that is an expression is read from the symbol."""
-        settings = dict(self.name.settings)
-        if self.name.unknown:
-            spellings = names.template_arguments_of(self.launcher.builds.first.entry.symbol)
-            for position, name in self.name.unknown.items():
-                value = literal_value(spellings[position])
-                settings[name] = spellings[position] if value is None else value
-        return MappingProxyType(settings)
-
-
-def kernels_called(kernel_list: KernelList, name: str) -> list[DeclaredKernel]:
-    """Return the kernels with exactly this name, or else the kernels that have the name within some namespace."""
-    exactly = [kernel for kernel in kernel_list.kernels if kernel.name == name]
-    return exactly or [kernel for kernel in kernel_list.kernels if kernel.name.endswith(f"::{name}")]
-
-
-def find_declared(kernel_list: KernelList, name: str, source_name: str) -> DeclaredKernel:
-    """Return the one kernel that the user means by a name, or raise an InputError."""
-    found = kernels_called(kernel_list, name)
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        listed = ", ".join(dict.fromkeys(kernel.name for kernel in kernel_list.kernels))
-        known = f"Its kernels are {listed}." if listed else "It has no __global__ function."
-        raise InputError(f"'{source_name}' has no kernel called '{name}'. {known}")
-    declarations = "".join(f"\n  {kernel.declaration}" for kernel in found)
-    if len({kernel.name for kernel in found}) == len(found):
-        advice = f'Write its namespaces, as in getattr(ops, "{found[0].name}").'
-    else:
-        advice = f'Ask for an instance or an overload by its C++, as in ops["(void (*)(float *)){found[0].name}"].'
-    raise InputError(f"'{source_name}' has {len(found)} kernels called '{name}':{declarations}\n{advice}")
+        return [self._family.instance_for(arguments, settings).settings]

@@ -21,11 +21,11 @@ from cudalink.backends.base import RunOptions
 from cudalink.bundles import active_spools
 from cudalink.cache.key import asked_of, digest_of
 from cudalink.cache.memory import InMemoryProgramCache
-from cudalink.errors import CUDAError, InputError, NVRTCError
+from cudalink.errors import CompileError, CUDAError, InputError, NVRTCError
 from cudalink.formats import names
 from cudalink.formats.kernel_list import KernelList
 from cudalink.formats.text import encode
-from cudalink.kernel.compilations import NAME_MAP, Compilations, expressions_for_kernel
+from cudalink.kernel.compilations import NAME_MAP, Compilations, expressions_for_kernel, needs_device_runtime
 from cudalink.kernel.kernel import Kernel
 from cudalink.linker import INSTALLED
 from cudalink.module.headers import HeaderSnapshot
@@ -113,7 +113,7 @@ class ModuleSource:
     def kernel(self, name: str, compiled: InMemoryProgramCache | None = None) -> Kernel:
         """Return the Kernel of a name expression. It is made once, however the name is spaced.
 
-        `compiled` is a further store, which has the result of the compile already.
+        `compiled` holds the results of a batch, and is searched before the module's caches.
         """
         key = names.without_spacing(encode(name))
         with self._lock:
@@ -127,7 +127,7 @@ class ModuleSource:
     def kernels(self, wanted: Sequence[str], on_done: Callable[[], object]) -> dict[str, Kernel | CUDAError]:
         """Compile for several names on every core, and return the Kernel or the error for each name.
 
-        `on_done` is called whenever a compile has finished.
+        `on_done` is called once for each name. If a header has been edited, that error is raised and not returned.
         """
         from cudalink.batch import Limits, Order, yield_outcomes
 
@@ -136,27 +136,25 @@ class ModuleSource:
         results: dict[str, Kernel | CUDAError] = {}
         # The batch leaves its results here, where each Kernel then finds its own compile.
         compiled = InMemoryProgramCache()
-        if len(missing) > 1:
-            with self._lock, self._building():
-                recipes = [recipe_of(self._program_for(name)) for name in missing]
-                orders = [
-                    Order(self._program_for(name), recipe.target_to_run(), expressions_for_kernel(recipe, name))
-                    for name, recipe in zip(missing, recipes, strict=True)
-                ]
-                for outcome in yield_outcomes(orders, self._caches_after(compiled), Limits()):
-                    if isinstance(outcome.error, CUDAError):
-                        results[missing[outcome.index]] = outcome.error
-                    on_done()
-        if missing and len(results) == len(missing):
-            # A Kernel has a remedy that a batch lacks: it compiles relocatable code if the source needs that.
-            with contextlib.suppress(CUDAError):
-                self.kernel(missing[0])
-                results.clear()
-        for name in wanted:
-            try:
-                results[name] = results.get(name) or self.kernel(name, compiled)
-            except CUDAError as error:
-                results[name] = error
+        for _ in range(len(wanted) - len(missing)):
+            on_done()
+        with self._lock, self._building() if missing else contextlib.nullcontext():
+            programs = {name: self._program_for(name) for name in missing}
+            orders = [
+                Order(program, recipe_of(program).target_to_run(), expressions_for_kernel(recipe_of(program), name))
+                for name, program in programs.items()
+            ]
+            for outcome in yield_outcomes(orders, self._caches_after(compiled), Limits()) if orders else ():
+                # A Kernel has remedies that a batch lacks, so it is left to deal with the errors that they may cure.
+                if isinstance(outcome.error, CompileError) and not needs_device_runtime(outcome.error):
+                    results[missing[outcome.index]] = outcome.error
+                on_done()
+            for name in wanted:
+                try:
+                    results[name] = results.get(name) or self.kernel(name, compiled)
+                except CUDAError as error:
+                    results[name] = error
+        compiled.clear()
         return results
 
     def constant(self, expression: str) -> bool | int | float:
@@ -185,15 +183,15 @@ class ModuleSource:
         return digest_of(f"{self._fields.get('arch')} {self.kernel_list().headers_digest}", [asked.digest()])
 
     def _program_for(self, name: str) -> Program:
-        """Return the Program for a name expression, which has includes at its end for any types that the name needs."""
-        needed = tuple(
-            header
-            for pattern, header in _HEADERS_OF_TYPES.items()
-            if header not in self._snapshot.names and re.search(pattern, name)
-        )
+        """Return the Program for a name expression. Its text ends with any further declarations that the name needs."""
+        endings = [f"#include <{header}>" for pattern, header in _HEADERS_OF_TYPES.items() if re.search(pattern, name)]
+        for kernel in self._kernel_list.kernels if self._kernel_list else ():
+            structs = filter(None, (parameter.default_struct for parameter in kernel.template_parameters))
+            endings += (struct.definition for struct in structs if f"{struct.name}<" in name)
+        needed = tuple(dict.fromkeys(endings))
         with self._lock:
             if needed not in self._programs:
-                text = self.text + encode("".join(f"\n\n#include <{header}>\n" for header in needed))
+                text = self.text + encode("".join(f"\n\n{ending}\n" for ending in needed))
                 program = Program(text, "c++", self._options, headers=self._headers)
                 if self._programs:
                     Compilations.of(next(iter(self._programs.values()))).share_with(program)
@@ -217,7 +215,7 @@ class ModuleSource:
         return self.caches._replace(stores=[first, *self.caches.stores])
 
     def _build(self, program: Program, expression: str) -> Built:
-        """Build a Program with one of cudalink's own name expressions. The code is never run, so it gets no warning."""
+        """Build a Program with one of cudalink's own name expressions. The code is never run, so warnings are off."""
         recipe = recipe_of(program)
         request = recipe.request(recipe.target_to_run(), [expression])
         assert isinstance(request, CompileRequest)
@@ -258,7 +256,7 @@ def _number_in(expression: str, lowered: str) -> bool | int | float:
     as_float: float = struct.unpack("<d", bits.to_bytes(8, "little"))[0]
     if value_type == "bool":
         return bool(whole)
-    if value_type in ("float", "double") or not as_float.is_integer():
+    if value_type in ("float", "double", "long double") or not as_float.is_integer():
         return as_float
     number = whole - (1 << 64) if as_float < 0 else whole
     if float(number) != as_float:

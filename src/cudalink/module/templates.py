@@ -6,6 +6,7 @@ the compiler supplies the defaults after that.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import numbers
 import re
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 from cudalink.errors import InputError
 from cudalink.formats import cpp_types
-from cudalink.formats.kernel_list import DeclaredKernel, TemplateParameter
+from cudalink.formats.kernel_list import LITERAL_DEFAULT, DeclaredKernel, TemplateParameter
 from cudalink.kernel import arrays
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
 from cudalink.kernel.loading import LAUNCH_KEYWORDS
@@ -64,8 +65,7 @@ class InstanceName(NamedTuple):
         expression: The name expression, such as "scale<float, 4>".
         settings: The value of each named template parameter, as far as it is known without a compile. A type is given
             by its spelling in C++.
-        unknown: The names of the other parameters by their positions. Their defaults are expressions, such as ``2 *
-            N``.
+        unknown: The names of the parameters whose values are expressions, such as ``2 * N``, by their positions.
     """
 
     expression: str
@@ -88,12 +88,14 @@ class Template:
         self._types = _PYTORCH_TYPES if uses_pytorch else _CUDA_TYPES
         self._names = [parameter.name for parameter in self._parameters if parameter.name]
         self._deducing = sorted(position for parameter in self._parameters for position in parameter.deduced_from)
-        parts = ["*settings.items()" if self.are_told_apart_by_equality(self._names) else "repr(settings)"]
-        parts += (f"getattr(arguments[{position}], 'dtype', arguments[{position}])" for position in self._deducing)
+        parts = ["*settings.items()" if self.can_compare_by_equality(self._names) else "repr(settings)"]
+        parts += (
+            f"getattr(arguments[{position}], 'dtype', type(arguments[{position}]))" for position in self._deducing
+        )
         # Every call needs its key, and this function takes half as long as a loop.
         self.key_of: KeyFunction = eval(f"lambda arguments, settings: ({', '.join(parts)},)")
 
-    def are_told_apart_by_equality(self, names: Collection[str]) -> bool:
+    def can_compare_by_equality(self, names: Collection[str]) -> bool:
         """Return whether settings of these names are the same in C++ whenever they are equal in Python.
 
         That is not so for ``auto N``, to which True and 1 are different arguments.
@@ -106,7 +108,7 @@ class Template:
             hash(self.key_of(arguments, settings))
         except (IndexError, TypeError):
             return False
-        return all(arguments[at] is None or hasattr(arguments[at], "dtype") for at in self._deducing)
+        return all(type(arguments[at]) in (int, type(None)) or hasattr(arguments[at], "dtype") for at in self._deducing)
 
     def instance_for(self, arguments: Sequence[object] | None, settings: Mapping[str, Any]) -> InstanceName:
         """Return the instance for a call's arguments and keywords. With None for `arguments`, nothing is deduced.
@@ -209,26 +211,28 @@ class Template:
 
     def _name_instance(self, values: Sequence[Any]) -> InstanceName:
         """Return the instance whose parameters have these values. None stands for a default."""
-        spellings: dict[str, str] = {}
-        arguments = []
+        if not self._parameters:
+            return InstanceName(self.declared.name, {}, {})
+        count = max((position + 1 for position, value in enumerate(values) if value is not None), default=0)
+        arguments: list[str] = []
         settings: dict[str, Any] = {}
         unknown = {}
         for position, (parameter, value) in enumerate(zip(self._parameters, values, strict=True)):
-            if value is not None:
-                spelling = _as_cpp(parameter, value)
-            else:
-                spelling = _default_as_cpp(parameter.default or (), spellings)
-                value = _value_of_default(parameter, spelling)
-            arguments.append(spelling)
-            spellings[parameter.name] = spelling if parameter.is_type else f"({spelling})"
-            if parameter.name and value is None:
+            if position < count:
+                arguments.append(_default_as_cpp(parameter, arguments) if value is None else _as_cpp(parameter, value))
+            if not parameter.name:
+                continue
+            setting = _value_of_default(parameter) if value is None else value
+            if setting is not None:
+                settings[parameter.name] = setting
+            if setting is None or (isinstance(setting, str) and _is_a_number(parameter)):
                 unknown[position] = parameter.name
-            elif parameter.name:
-                settings[parameter.name] = value
-        if not self._parameters:
-            return InstanceName(self.declared.name, settings, unknown)
-        count = max((position + 1 for position, value in enumerate(values) if value is not None), default=0)
-        return InstanceName(f"{self.declared.name}<{', '.join(filter(None, arguments[:count]))}>", settings, unknown)
+        return InstanceName(f"{self.declared.name}<{', '.join(filter(None, arguments))}>", settings, unknown)
+
+
+def _is_a_number(parameter: TemplateParameter) -> bool:
+    """Detect a parameter whose type is plainly an integer or a bool, such as ``unsigned`` or ``int64_t``."""
+    return re.search(r"\b(bool|char|short|int|long|unsigned|size_t|u?int\d+_t)$", parameter.value_type) is not None
 
 
 def _may_be_float(parameter: TemplateParameter) -> bool:
@@ -244,41 +248,53 @@ def literal_value(spelling: str) -> bool | int | None:
     return int(number[1]) if number else None
 
 
-def _value_of_default(parameter: TemplateParameter, spelling: str) -> Any:
+def _value_of_default(parameter: TemplateParameter) -> Any:
     """Return the setting that a default gives, or None if only the compiler can work that out."""
     if parameter.is_pack:
         return ()
+    default = parameter.default or ""
     if parameter.is_type:
-        return spelling
-    return None if "(" in spelling else literal_value(spelling)
+        return default if cpp_types.numeric_type(default) else None
+    return literal_value(default.replace(" ", "")) if _is_a_number(parameter) and "(" not in default else None
 
 
-def _default_as_cpp(tokens: Sequence[str], earlier: Mapping[str, str]) -> str:
-    """Return a default, with the arguments of the `earlier` parameters in the place of their names."""
-    words = [
-        token if before in ("::", ".", "->") else earlier.get(token, token)
-        for before, token in zip(["", *tokens], tokens, strict=False)
-    ]
-    return " ".join(words)
+def _default_as_cpp(parameter: TemplateParameter, earlier: Sequence[str]) -> str:
+    """Return the template argument that stands for a parameter's default, after the `earlier` arguments."""
+    if parameter.is_pack:
+        return ""
+    if parameter.default_struct:
+        return f"{parameter.default_struct.name}<{', '.join(earlier)}>::value"
+    if parameter.default and re.fullmatch(LITERAL_DEFAULT, parameter.default):
+        return parameter.default.replace("- ", "-")
+    raise WrongCall(
+        f"{parameter.name or 'A parameter'} has to be given, because a later parameter is given, and its default "
+        "uses a name that the file declares again after the kernel"
+    )
 
 
 def _as_cpp(parameter: TemplateParameter, value: Any) -> str:
     """Return a setting as a template argument, or for a pack as several."""
     if isinstance(value, tuple):
         return ", ".join(_as_cpp(parameter, item) for item in value)
-    if isinstance(value, int) and parameter.is_enumeration:
-        return f"({parameter.value_type}){int(value)}"
+    if isinstance(value, int) and parameter.enumeration:
+        return f"({parameter.enumeration}){int(value)}"
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, float) and parameter.value_type == "float":
+        return f"(float){value}"
+    if isinstance(value, str) and _is_a_number(parameter):
+        return f"({value})"
     return str(value)
 
 
 def _explain_missing(parameter: TemplateParameter, *, has_arguments: bool) -> str:
     """Return the message for a parameter that has no value."""
-    if not parameter.name or (has_arguments and parameter.name in LAUNCH_KEYWORDS):
+    if not parameter.name:
+        return 'A template parameter has no name and no default. Write the whole name, as in ops["scale<float>"]'
+    if has_arguments and parameter.name in LAUNCH_KEYWORDS:
         return (
-            "A template parameter has no name, or has the name of a launch's keyword. Rename it, or ask the module "
-            'for the whole name, as in ops["scale<float>"]'
+            f"The template parameter {parameter.name} has the name of a launch's keyword. Rename it, or call "
+            f".instance({parameter.name}=...) to get the Kernel"
         )
     if has_arguments and parameter.deduced_from:
         return (
@@ -312,5 +328,7 @@ def element_of_dtype(dtype: object) -> str | None:
     # JAX's types, such as jax.numpy.float32, are classes that have a dtype.
     if isinstance(dtype, type):
         is_numpys = issubclass(dtype, numpy.generic) or isinstance(getattr(dtype, "dtype", None), numpy.dtype)
-        return str(numpy.dtype(dtype).name) if is_numpys else None
+        # An abstract class, such as numpy.floating, is no dtype.
+        with contextlib.suppress(TypeError):
+            return str(numpy.dtype(dtype).name) if is_numpys else None
     return str(dtype.name) if isinstance(dtype, numpy.dtype) else None

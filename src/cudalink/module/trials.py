@@ -4,7 +4,8 @@ Before every run, the memory that a variant may write is put back as it was. So 
 input, and the arrays are unchanged when the trials end. There are two phases:
 
 1. Each variant runs once. A variant that cannot be launched is left out. The first result is the *reference*, and every
-   later result has to agree with it.
+   later result has to agree with it. For these runs, the floats in the written arrays are halved first. An output may
+   hold the right result already, from an earlier call, and a variant that skips work would then seem to agree.
 2. The variants are timed in turns, so that a change of the GPU's clock affects them all alike. After each round, the
    variants that are clearly slower than the best are dropped. Each run starts with a cold L2 cache.
 """
@@ -12,30 +13,46 @@ input, and the arrays are unchanged when the trials end. There are two phases:
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import statistics
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from cudalink.errors import CUDAError, DriverError, InputError
+from cudalink.errors import CUDAError, DriverError, InputError, ToolchainError
 from cudalink.kernel import contexts
-from cudalink.kernel.arrays import DeviceArray, read_array
+from cudalink.kernel.arrays import ELEMENTS_OF_TABLES, DeviceArray, is_array, read_array
+from cudalink.kernel.converters import LOWEST_ADDRESS
 from cudalink.kernel.errors import WrongCall, explain_driver_error
 from cudalink.kernel.kernel import KernelLauncher
 from cudalink.kernel.loading import KernelCall
-from cudalink.module.agreement import ANSWER_SIZE, Comparer, ElementFormat, rounding_noise
+from cudalink.kernel.signature import Signature
+from cudalink.module.agreement import ANSWER_SIZE, Change, Comparer, ElementFormat, rounding_noise
 from cudalink.module.tuning_keys import arrays_in
 from cudalink.pipeline.caches import Caches
 from cudalink.toolchain import driver
 
-# Each round has the runs of each variant, and how many times as slow as the best a variant may be to stay in.
+# Each round is a pair: the runs of each variant, and a cutoff. A variant that is slower than the cutoff times the best
+# time is dropped.
 _ROUNDS = ((3, 1.5), (8, 1.15), (24, 1.04), (64, 1.0))
 # A round of slow kernels gets fewer runs, so that it takes about this long.
 _MICROSECONDS_FOR_A_ROUND = 500_000
 # Writing this many times the size of the L2 cache evicts all that is in it. That also keeps the GPU busy while Python
 # queues the launch, so the launch's own cost is not timed.
 _L2_SIZES_WRITTEN = 4
+# The numbers of elements that two variants change may differ by this share, and by a few elements, through rounding.
+_SHARE_OF_CHANGES, _FEW_CHANGES = 0.05, 8
+# This many bytes at the start of an array are searched for addresses.
+_BYTES_SEARCHED = 512
+
+
+class Rules(NamedTuple):
+    """The `restore` and the `tolerance` that were passed to `tune`. Without `restore`, the tolerance is infinite."""
+
+    restore: bool
+    tolerance: float | None
 
 
 @dataclass(eq=False)
@@ -76,7 +93,8 @@ class _SavedMemory:
         label: For an array, what messages call it.
         number: For an array, the format of its elements.
         reference: For an array, the address of a copy of the reference result.
-        typical: The typical size of the values that the reference changed, or None if it changed none.
+        change: What the reference did to the array.
+        is_small_update: Whether the reference changed no value by more than the tolerance.
     """
 
     address: int
@@ -85,12 +103,13 @@ class _SavedMemory:
     label: str = ""
     number: ElementFormat = field(default=ElementFormat(1))
     reference: int = 0
-    typical: float | None = None
+    change: Change = field(default=Change())
+    is_small_update: bool = False
 
 
 @contextlib.contextmanager
-def entering_place_of(arrays: Collection[DeviceArray], stream: object) -> Iterator[tuple[int, list[int]]]:
-    """Enter the context that a Kernel would launch in. Yield its device and the streams, with the launch's first."""
+def entering_context_of(arrays: Collection[DeviceArray], stream: object) -> Iterator[tuple[int, list[int]]]:
+    """Enter the context that a Kernel would launch in. Yield its device and the streams. The launch is on the first."""
     user_stream, device = (None, None) if stream is None else contexts.read_stream(stream)
     if device is None:
         device = next((found for found in map(contexts.device_of, arrays) if found is not None), None)
@@ -104,54 +123,58 @@ def run_trials(
     contestants: Sequence[Contestant],
     device: int,
     streams: Sequence[int],
-    tolerance: float | None,
+    rules: Rules,
     caches: Caches,
     on_done: Callable[[], object],
 ) -> Contestant | None:
     """Give each contestant its samples or its error, and return the winner, or None if no contestant can be launched.
 
-    The context that `entering_place_of` enters must be current. `on_done` is called after each contestant's first run.
-    Raise `WrongCall` if the variants disagree, or if what they write cannot be saved.
+    The context that `entering_context_of` enters must be current. `on_done` is called after each contestant's first
+    run. Raise `WrongCall` if the variants disagree, or if what they write cannot be saved.
     """
     for other in streams[1:]:
         contexts.make_stream_wait(streams[0], other)
     with contextlib.ExitStack() as cleanup:
-        trials = _Trials(device, streams[0], cleanup)
-        trials.save_memory(contestants)
-        comparer = Comparer(caches, streams[0], trials.allocate(ANSWER_SIZE)) if tolerance != math.inf else None
+        runner = _TrialRunner(device, streams[0], rules.tolerance, cleanup)
+        if rules.restore:
+            runner.save_memory(contestants)
+        comparer = Comparer(caches, streams[0], runner.allocate(ANSWER_SIZE)) if rules.tolerance != math.inf else None
         for contestant in contestants:
-            trials.run_first(contestant, comparer, tolerance)
+            runner.run_first(contestant, comparer)
             on_done()
-        return trials.race([contestant for contestant in contestants if contestant.error is None])
+        return runner.race([contestant for contestant in contestants if contestant.error is None])
 
 
-class _Trials:
+class _TrialRunner:
     """The steps of `run_trials`, and the memory that they share. `cleanup` restores and frees memory."""
 
-    def __init__(self, device: int, stream: int, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, device: int, stream: int, tolerance: float | None, cleanup: contextlib.ExitStack) -> None:
         self._device = device
         self._stream = stream
         self._cleanup = cleanup
         self._arrays: list[_SavedMemory] = []
-        self._halved: list[_SavedMemory] = []
+        self._tolerance = tolerance
         self._reference: Contestant | None = None
 
     def allocate(self, size: int) -> int:
         """Return the address of new memory on the GPU, which lasts until the trials end."""
-        try:
-            address = int(driver.call("cuMemAlloc", size))
-        except DriverError:
+        status, address = driver.bindings().cuMemAlloc(size)
+        if status and "torch.cuda" in sys.modules:
             # PyTorch keeps the memory of deleted tensors, often until no other memory is left.
-            if "torch.cuda" not in sys.modules:
-                raise
             sys.modules["torch.cuda"].empty_cache()
-            address = int(driver.call("cuMemAlloc", size))
+            status, address = driver.bindings().cuMemAlloc(size)
+        if status:
+            raise ToolchainError(
+                f"Tuning cannot get {size / 2**20:,.0f} MiB more on GPU {self._device} ({status.name}). It needs two "
+                "copies of each array that the kernel may write. Make the inputs const, or see restore= of tune."
+            )
         self._cleanup.callback(driver.bindings().cuMemFree, address)
-        return address
+        return int(address)
 
     def save_memory(self, contestants: Sequence[Contestant]) -> None:
         """Save every array and variable that a contestant may write. A wrong call gives its contestant an error."""
         arrays: dict[range, _SavedMemory] = {}
+        has_searched = False
         for contestant in contestants:
             signature, arguments = contestant.launcher.signature, contestant.call.arguments
             try:
@@ -163,10 +186,13 @@ class _Trials:
             contestant.variables = [self._save(address, size) for address, size in variables]
             try:
                 writable = signature.writable_values(arguments, must_see_reads=False)
+                if not has_searched:
+                    has_searched = True
+                    self._refuse_tables_of_addresses(signature, arguments)
             except WrongCall as wrong:
                 raise WrongCall(
                     f"{wrong}, so tuning could not undo what the kernel writes. Pass arrays, and a dict for a struct, "
-                    "or make the pointer const"
+                    "or make the pointer const. If launching the kernel many times is harmless, tune with restore=False"
                 ) from None
             for value in writable:
                 array = read_array(value.given, self._stream, any_strides=True)
@@ -175,7 +201,7 @@ class _Trials:
                     saved.label, saved.number = signature.describe(value.path), ElementFormat.of(array.element)
         self._arrays = list(arrays.values())
 
-    def run_first(self, contestant: Contestant, comparer: Comparer | None, tolerance: float | None) -> None:
+    def run_first(self, contestant: Contestant, comparer: Comparer | None) -> None:
         """Run a contestant once, and take its result as the reference or compare it with the reference."""
         if contestant.error is not None or not self._run_and_wait(contestant, comparer) or comparer is None:
             return
@@ -183,14 +209,11 @@ class _Trials:
             self._take_as_reference(contestant, comparer)
             return
         for array in self._arrays:
-            difference = comparer.difference(array.address, array.reference, array.size, array.number, array.typical)
-            allowed = array.number.default_tolerance if tolerance is None else tolerance
-            if difference > allowed and not (tolerance is None and self._differs_by_noise(array, comparer)):
-                amount = f"by up to {difference:.2g} of their size" if difference <= 2 else "in a NaN or an infinity"
+            if problem := self._find_disagreement(array, comparer):
                 raise WrongCall(
                     f"The variants ({self._reference.label}) and ({contestant.label}) disagree about {array.label}. "
-                    f"Their values differ {amount}, and the tolerance is {allowed:.2g}. Check that the grid and the "
-                    "block suit every variant. If the difference is expected, pass a larger tolerance= to tune"
+                    f"{problem}. Check that the grid and the block suit every variant. If the difference is expected, "
+                    "pass a larger tolerance= to tune"
                 )
 
     def race(self, contestants: Sequence[Contestant]) -> Contestant | None:
@@ -209,53 +232,75 @@ class _Trials:
                 break
         return contestants[0]
 
+    def _refuse_tables_of_addresses(self, signature: Signature, arguments: Sequence[object]) -> None:
+        """Raise `WrongCall` for an array that starts with addresses on a GPU, such as structs with pointers."""
+        for value in signature.values_of(arguments):
+            table = read_array(value.given, self._stream, any_strides=True) if is_array(value.given) else None
+            if table and table.size and table.element in ELEMENTS_OF_TABLES:
+                span = _bytes_spanned_by(table)
+                words = (ctypes.c_uint64 * (min(len(span), _BYTES_SEARCHED) // 8))()
+                driver.call("cuMemcpyDtoHAsync", ctypes.addressof(words), span.start, 8 * len(words), self._stream)
+                driver.call("cuStreamSynchronize", self._stream)
+                if any(word >= LOWEST_ADDRESS and contexts.device_at(word) is not None for word in words):
+                    raise WrongCall(f"The array for {signature.describe(value.path)} holds addresses of other memory")
+
     def _take_as_reference(self, contestant: Contestant, comparer: Comparer) -> None:
-        """Copy the result that a contestant has just given.
-
-        An output may hold the right result already, from an earlier call. A variant that skips a part of its work would
-        then seem to agree, and would win. So the floats that the reference leaves unchanged are halved before each
-        first run, and the reference runs again.
-        """
-
-        def survey() -> None:
-            for array in self._arrays:
-                array.typical = comparer.typical_change(array.address, array.reference, array.size, array.number)
-
+        """Copy the result that a contestant has just given, and note how it differs from the state before."""
         self._reference = contestant
         for array in self._arrays:
             array.reference = self.allocate(array.size)
-            self._copy(array.reference, array.original, array.size)
-        survey()
-        self._halved = [array for array in self._arrays if array.typical is None and array.number.exponent_bits]
-        if self._halved:
-            for array in self._halved:
-                comparer.halve(array.reference, array.size, array.number)
-            self._run_and_wait(contestant, comparer)
-            survey()
-        for array in self._arrays:
             self._copy(array.reference, array.address, array.size)
+            array.change = comparer.survey(array.reference, array.original, array.size, array.number)
+        self._prepare_first_run(comparer)
+        for array in self._arrays:
+            update = comparer.difference(array.address, array.reference, array.size, array.number, array.change.typical)
+            array.is_small_update = update <= array.number.default_tolerance
+
+    def _find_disagreement(self, array: _SavedMemory, comparer: Comparer) -> str | None:
+        """Return how the array's present values differ too much from the reference, or None if they agree."""
+        allowed = array.number.default_tolerance if self._tolerance is None else self._tolerance
+        difference = comparer.difference(array.address, array.reference, array.size, array.number, array.change.typical)
+        if difference > allowed:
+            if self._tolerance is None and self._differs_by_noise(array, comparer):
+                return None
+            amount = f"by up to {difference:.2g} of their size" if difference <= 2 else "in a NaN or an infinity"
+            return f"Their values differ {amount}, and the tolerance is {allowed:.2g}"
+        # An optimiser's step can be so small that leaving it out is within the tolerance.
+        if difference and array.is_small_update and self._tolerance is None:
+            first = array.change.elements
+            second = comparer.survey(array.address, array.original, array.size, array.number).elements
+            if abs(first - second) > _SHARE_OF_CHANGES * max(first, second) + _FEW_CHANGES:
+                return f"The first changes {first:,} of its elements, and the second changes {second:,}"
+        return None
 
     def _differs_by_noise(self, array: _SavedMemory, comparer: Comparer) -> bool:
         """Detect a reference that is only rounding errors, from which the array differs by no more than such errors."""
         assert self._reference is not None
-        changed = [saved.address for saved in self._arrays if saved.typical is not None]
+        changed = [saved.address for saved in self._arrays if saved.change.elements]
         typical_inputs = []
         for given in arrays_in(self._reference.call.arguments):
             span, number = _bytes_spanned_by(given), ElementFormat.of(given.element)
             if given.size and span.start not in changed:
-                typical_inputs.append(comparer.typical_change(span.start, 0, len(span), number))
+                typical_inputs.append(comparer.survey(span.start, 0, len(span), number).typical)
         noise = rounding_noise(array.number, min(filter(None, typical_inputs), default=0))
-        if not array.number.exponent_bits or not noise or (array.typical or 0) > noise:
+        # Zeros beside small values are more likely a variant that has not done its work.
+        own = comparer.survey(array.address, array.original, array.size, array.number)
+        if not 0 < array.change.typical <= noise or not own.typical:
             return False
         allowed = array.number.default_tolerance
         return comparer.difference(array.address, array.reference, array.size, array.number, noise / allowed) <= allowed
 
+    def _prepare_first_run(self, comparer: Comparer | None) -> None:
+        """Restore the arrays, and halve their floats if the results are to be compared."""
+        self._restore(self._arrays)
+        for saved in self._arrays:
+            if comparer is not None and saved.number.exponent_bits:
+                comparer.halve(saved.address, saved.size, saved.number)
+
     def _run_and_wait(self, contestant: Contestant, comparer: Comparer | None) -> bool:
         """Run a contestant. If it cannot be launched, give it its error and return False. Raise if it crashes."""
-        self._restore([*self._arrays, *contestant.variables])
-        for array in self._halved:
-            assert comparer is not None
-            comparer.halve(array.address, array.size, array.number)
+        self._prepare_first_run(comparer)
+        self._restore(contestant.variables)
         try:
             contestant.launcher.launch(*contestant.call)
         except (InputError, DriverError) as error:

@@ -32,16 +32,12 @@ from cudalink.kernel.kernel import KernelLauncher, launch_keywords
 from cudalink.kernel.loading import LAUNCH_KEYWORDS, KernelCall
 from cudalink.kernel.shapes import DimensionsArgument
 from cudalink.module import agreement, trials, winners
-from cudalink.module.module_kernel import (
-    BytesOrFunction,
-    DimensionsOrFunction,
-    Instance,
-    ModuleKernel,
-    SharedByCopies,
-)
+from cudalink.module.copying import SharedByCopies
+from cudalink.module.instances import Instance, KernelFamily
+from cudalink.module.module_kernel import BytesOrFunction, DimensionsOrFunction
+from cudalink.module.results import Trial, TrialTable, describe_settings
 from cudalink.module.trials import Contestant
 from cudalink.module.tuning_keys import arrays_in, describe_key, traits_of
-from cudalink.module.winners import Trial, TrialTable, describe_choice
 from cudalink.toolchain import driver
 
 _MOST_VARIANTS = 4096
@@ -68,21 +64,26 @@ class TunedKernel(SharedByCopies):
 
     def __init__(
         self,
-        kernel: ModuleKernel,
+        family: KernelFamily,
         choices: Mapping[str, Sequence[object]],
         key: Callable[..., Hashable] | None,
         tolerance: float | None,
+        restore: bool,
     ) -> None:
         if key is not None and not callable(key):
             raise InputTypeError(f"key must be a function of the kernel's arguments, not {type(key).__name__}.")
         if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
             raise InputError(f"tolerance is {tolerance!r}, and must be a number that is not negative, or None.")
-        super().__init__(f"tuned {kernel._name}", kernel._source.digest + repr(choices).encode())
-        self._kernel = kernel
-        self._source = kernel._source
+        super().__init__(f"tuned {family.name}", family.source.digest + repr(choices).encode())
+        self._family = family
+        self._source = family.source
         self._choices = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
         self._key = key
         self._tolerance = None if tolerance is None else float(tolerance)
+        self._restores = bool(restore)
+        if not restore:
+            self._tolerance = math.inf
+        self._lock = threading.RLock()
         self._by_call: dict[Hashable, _Variant] = {}
         self._by_key: dict[str, _Variant] = {}
         self._trials: dict[str, list[Trial]] = {}
@@ -112,6 +113,7 @@ class TunedKernel(SharedByCopies):
             CompileError: No variant compiles.
             ToolchainError: There is no GPU, or the driver fails.
         """
+        # As in a Kernel, `tracing.is_traced()` is written out for speed.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             launch = launch_keywords(grid, block, shared_memory, stream, cluster, cooperative, pdl)
             tracing.trace_call(self, arguments, launch, settings)
@@ -119,7 +121,7 @@ class TunedKernel(SharedByCopies):
         own_key = self._key(*arguments) if self._key else None
         try:
             traits = traits_of(arguments, self._key is None)
-            call_key: Any = (own_key, callable(block) or block, traits, *settings.items())
+            call_key: Any = (own_key, "function" if callable(block) else block, traits, *settings.items())
             variant = self._by_call.get(call_key)
         except READ_ERRORS:
             call_key = variant = None
@@ -142,13 +144,13 @@ class TunedKernel(SharedByCopies):
         return TrialTable(itertools.chain.from_iterable(list(self._trials.values())))
 
     def __repr__(self) -> str:
-        return f"<TunedKernel {self._kernel._name} with {len(self._choices)} variants>"
+        return f"<TunedKernel {self._family.name} with {len(self._choices)} variants>"
 
     def _variant(self, choice: Mapping[str, Any], arguments: Sequence[object], settings: Mapping[str, Any]) -> _Variant:
-        for name in settings.keys() & choice.keys():
-            raise self._kernel._template.error(f"{name} is tuned, so a call cannot give it too")
+        if both := settings.keys() & choice.keys():
+            raise self._family.template.error(f"{min(both)} is tuned, so a call cannot give it too")
         tuned = {name: value for name, value in choice.items() if name != "block"}
-        return _Variant(choice, self._kernel._instance_for(arguments, {**settings, **tuned}))
+        return _Variant(choice, self._family.instance_for(arguments, {**settings, **tuned}))
 
     def _variants(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[_Variant]:
         return [self._variant(choice, arguments, settings) for choice in self._choices]
@@ -157,7 +159,7 @@ class TunedKernel(SharedByCopies):
         self, call: KernelCall, settings: Mapping[str, Any], own_key: object, call_key: Hashable | None
     ) -> _Variant:
         """Return the winner for a call that is not exactly like an earlier call, and remember it under `call_key`."""
-        template = self._kernel._template
+        template = self._family.template
         first = self._variant(self._choices[0], call.arguments, settings)
         if ("block" in first.choice) == (call.block is not None):
             raise template.error("block is not given" if call.block is None else "block is tuned, and is given too")
@@ -166,16 +168,16 @@ class TunedKernel(SharedByCopies):
             if driver.current_device() is None:
                 # A launch checks the call, and then says that there is no GPU.
                 return self._first_that_compiles(self._variants(call.arguments, settings))
-            with trials.entering_place_of(passed, call.stream) as (device, streams):
+            with trials.entering_context_of(passed, call.stream) as (device, streams):
                 key = self._describe_key(first, call, passed, own_key, device)
                 variant = self._by_key.get(key) or self._look_up_or_tune(key, call, settings, device, streams)
         except WrongCall as wrong:
             raise template.error(str(wrong)) from wrong.__cause__
         except DriverError as error:
             # An error that has a log has been explained already.
-            raise error if error.log else explain_driver_error(error, f"Tuning {self._kernel._name}") from None
-        # Without an array, the traits do not tell the device.
-        if call_key is not None and key in self._by_key and passed and template.are_told_apart_by_equality(settings):
+            raise error if error.log else explain_driver_error(error, f"Tuning {self._family.name}") from None
+        # With no array, the traits do not identify the device, so the call is not remembered.
+        if call_key is not None and key in self._by_key and passed and template.can_compare_by_equality(settings):
             if len(self._by_call) >= _CALLS_REMEMBERED:
                 self._by_call.clear()
             self._by_call[call_key] = variant
@@ -195,10 +197,10 @@ class TunedKernel(SharedByCopies):
     ) -> _Variant:
         """Return the winner for a key that is new to this process."""
         variants = self._variants(call.arguments, settings)
-        caches, name = self._source.caches, self._kernel._template.declared.name
+        caches, name = self._source.caches, self._family.template.declared.name
         identities = [f"{variant.instance.name.expression} {variant.choice.get('block')}" for variant in variants]
         storage = winners.storage_key(self._source.portable_digest, identities, key, self._tolerance)
-        with _tuning_lock:
+        with self._lock:
             if key in self._by_key:
                 return self._by_key[key]
             if active_spools():
@@ -212,10 +214,14 @@ class TunedKernel(SharedByCopies):
                         f"No winner is known for ({key}), and tuning is not possible while a graph is being captured. "
                         "Call the kernel once with such arguments before the capture"
                     )
-                if _has_nothing_to_do(variants[0], call):
-                    return variants[0]
-                found = self._tune(key, variants, call, device, streams)
-                winners.save(caches, storage, name, found)
+                if not all(array.size for array in arrays_in(call.arguments)):
+                    # The times of an empty grid would say nothing about other calls.
+                    variant = self._first_that_compiles(variants)
+                    if 0 in shapes.read_grid(variant.call_like(call).grid):
+                        return variant
+                found, is_complete = self._tune(key, variants, call, device, streams)
+                if is_complete:
+                    winners.save(caches, storage, name, found)
             winners.record(storage, name, found)
             self._trials[key] = found
             winner = self._by_key[key] = _winner_among(variants, found)
@@ -223,21 +229,30 @@ class TunedKernel(SharedByCopies):
 
     def _tune(
         self, key: str, variants: Sequence[_Variant], call: KernelCall, device: int, streams: Sequence[int]
-    ) -> list[Trial]:
-        """Compile and time the variants, and return a trial for each. Raise if no variant can run."""
-        with _progress(f"tuning {self._kernel._name}", 2 * len(variants)) as on_done:
+    ) -> tuple[list[Trial], bool]:
+        """Compile and time the variants, or raise if no variant can run.
+
+        Return a trial for each variant, and False if a variant was left out only because this machine cannot compile
+        it.
+        """
+        steps = len({variant.instance.name.expression for variant in variants}) + len(variants)
+        with _tuning_lock, _progress(f"tuning {self._family.name}", steps) as on_done:
             errors = self._compile(variants, on_done)
             contestants = {
                 variant: Contestant(variant.label, variant.instance.launcher, variant.call_like(call))
                 for variant in variants
                 if variant not in errors
             }
-            entered = list(contestants.values())
-            winner = trials.run_trials(entered, device, streams, self._tolerance, self._source.caches, on_done)
+            for _ in errors:
+                on_done()
+            rules = trials.Rules(self._restores, self._tolerance)
+            winner = trials.run_trials(list(contestants.values()), device, streams, rules, self._source.caches, on_done)
+        is_complete = not any(isinstance(error, ToolchainError) for error in errors.values())
         errors |= {variant: contestant.error for variant, contestant in contestants.items() if contestant.error}
         if winner is None:
             raise self._error_for_all({variant: errors[variant] for variant in variants})
-        return [_trial_of(key, variant, contestants.get(variant), winner, errors.get(variant)) for variant in variants]
+        found = [_trial_of(key, variant, contestants.get(variant), winner, errors.get(variant)) for variant in variants]
+        return found, is_complete
 
     def _compile(
         self, variants: Sequence[_Variant], on_done: Callable[[], object] = lambda: None
@@ -265,12 +280,15 @@ class TunedKernel(SharedByCopies):
         if len(details) > _ERRORS_SHOWN:
             details[_ERRORS_SHOWN:] = [f"{len(details) - _ERRORS_SHOWN} more errors are in this exception's log."]
         kinds = (kind for kind in (CompileError, ToolchainError) if all(isinstance(e, kind) for e in errors.values()))
-        summary = f"None of the {len(errors)} variants of {self._kernel._name} can run."
+        summary = f"None of the {len(errors)} variants of {self._family.name} can run."
         return next(kinds, InputError)("\n\n".join([summary, *details]), "\n\n".join(labels_by_message))
 
-    def _launcher_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> KernelLauncher:
-        variant = self._first_that_compiles(self._variants(arguments, settings))
-        return variant.instance.launcher
+    def _launchers_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[KernelLauncher]:
+        variants = self._variants(arguments, settings)
+        errors = self._compile(variants)
+        if len(errors) == len(variants):
+            raise self._error_for_all(errors)
+        return [variant.instance.launcher for variant in variants if variant not in errors]
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         variants = self._variants(arguments, settings)
@@ -292,7 +310,7 @@ class _Variant:
 
     @property
     def label(self) -> str:
-        return describe_choice(self.choice)
+        return describe_settings(self.choice)
 
     @functools.cached_property
     def settings(self) -> Mapping[str, Any]:
@@ -330,7 +348,10 @@ def read_choices(choices: Mapping[str, object]) -> dict[str, list[object]]:
     listed = {}
     for name, values in choices.items():
         if name != "block" and name in LAUNCH_KEYWORDS:
-            raise InputError(f"{name} cannot be tuned. Tune template parameters or block, and make {name} follow them.")
+            raise InputError(
+                f"{name} cannot be tuned. Tune template parameters or block. The grid, the block and "
+                "shared_memory of a call may be functions of the tuned values."
+            )
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise InputTypeError(f"The choices for {name} must be a list, not {type(values).__name__}.")
         # A set's order differs between processes, and the order is part of what identifies a stored winner.
@@ -348,13 +369,6 @@ def read_choices(choices: Mapping[str, object]) -> dict[str, list[object]]:
 
 def _winner_among(variants: Sequence[_Variant], found: Sequence[Trial]) -> _Variant:
     return next(variant for variant, trial in zip(variants, found, strict=True) if trial.is_winner)
-
-
-def _has_nothing_to_do(variant: _Variant, call: KernelCall) -> bool:
-    """Detect a call with an empty array and an empty grid. Its times would say nothing about other calls."""
-    if all(array.size for array in arrays_in(call.arguments)) or not variant.compiles():
-        return False
-    return 0 in shapes.read_grid(variant.call_like(call).grid)
 
 
 def _trial_of(

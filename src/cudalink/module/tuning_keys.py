@@ -15,8 +15,8 @@ from typing import Any
 from cudalink.kernel import arrays
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.errors import READ_ERRORS, UnusableValue, WrongCall
+from cudalink.module.results import describe_settings
 from cudalink.module.templates import element_of_dtype
-from cudalink.module.winners import describe_choice
 from cudalink.toolchain import driver
 
 _SCALARS = (int, float, bool, type(None))
@@ -31,7 +31,7 @@ def describe_key(device: int, settings: Mapping[str, Any], passed: Sequence[Devi
         described = [*(str(array.element) for array in passed), f"key={_as_text(own[0])}"]
     else:
         described = [f"{array.element}{list(map(_power_of_two_from, array.shape))}" for array in passed]
-    return "; ".join(filter(None, [_model_of(device), describe_choice(settings), ", ".join(described)]))
+    return "; ".join(filter(None, [_model_of(device), describe_settings(settings), ", ".join(described)]))
 
 
 def arrays_in(values: Iterable[Any]) -> Iterator[DeviceArray]:

@@ -1,4 +1,4 @@
-"""The results of a tuning, and how caches and bundles keep them.
+"""How caches and bundles keep the results of a tuning.
 
 A tuning is stored as JSON under a key of its own, which covers the source, the options, the user's headers, the
 variants and the tuning's key. So an edit of the kernel tunes again. The compiler is not in the key, because a bundle
@@ -9,73 +9,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cudalink.bundles import active_spools
 from cudalink.cache.base import BuildKey, guarded, write_guarded
 from cudalink.cache.key import digest_of
+from cudalink.module.results import Trial, describe_settings
 from cudalink.pipeline.caches import Caches
 
 _VERSION = 1
-
-
-class Trial(NamedTuple):
-    """What a tuning found out about one variant. `TunedKernel.results` has an example.
-
-    Attributes:
-        key: The key that was tuned for, as text.
-        choice: The variant's value for each of the names that were passed to `tune`.
-        is_winner: Whether this variant is the one that is used.
-        microseconds: The kernel's time with a cold L2 cache, or None if the variant was left out. The time of a clear
-            loser is from only a few runs.
-        registers: The registers of each thread, or None if the variant did not compile.
-        occupancy: The `fraction` of `Kernel.occupancy`, or None if that is not known.
-        error: Why the variant was left out, or None.
-    """
-
-    key: str
-    choice: Mapping[str, Any]
-    is_winner: bool
-    microseconds: float | None
-    registers: int | None
-    occupancy: float | None
-    error: str | None
-
-
-class TrialTable(tuple[Trial, ...]):
-    """A tuple of Trials that is shown as a table for each key, with the fastest variant first."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        keys = dict.fromkeys(trial.key for trial in self)
-        tables = [_format_table(key, [trial for trial in self if trial.key == key]) for key in keys]
-        return "\n\n".join(tables) or "Nothing has been tuned yet."
-
-
-def _format_table(key: str, trials: Sequence[Trial]) -> str:
-    rows = [[*trials[0].choice, "time (us)", "registers", "occupancy"]]
-    notes = [""]
-    for trial in sorted(
-        trials, key=lambda trial: (not trial.is_winner, trial.error is not None, trial.microseconds or 0)
-    ):
-        figures = [(trial.microseconds, ".2f"), (trial.registers, "d"), (trial.occupancy, ".0%")]
-        rows.append([*map(str, trial.choice.values()), *("-" if x is None else format(x, how) for x, how in figures)])
-        notes.append("winner" if trial.is_winner else _summary_of(trial.error or ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([*map(str.rjust, row, widths), note]).rstrip() for row, note in zip(rows, notes, strict=True)]
-    return "\n".join([key, *lines])
-
-
-def _summary_of(error: str) -> str:
-    """Return the compiler's first error in a message, or else the message's first line."""
-    lines = error.splitlines() or [""]
-    return next((line.partition("error: ")[2] for line in lines if "error: " in line), lines[0])
-
-
-def describe_choice(choice: Mapping[str, Any]) -> str:
-    """Return a variant's choice as its keywords, such as "BLOCK=128, UNROLL=2"."""
-    return ", ".join(f"{name}={value}" for name, value in choice.items())
 
 
 def storage_key(source_digest: bytes, variants: Iterable[str], key: str, tolerance: float | None) -> bytes:
@@ -127,7 +69,7 @@ def _encode(storage: bytes, kernel: str, trials: Sequence[Trial]) -> bytes:
         "stored_under": storage.hex(),
         "kernel": kernel,
         "key": trials[0].key,
-        "winner": next(describe_choice(trial.choice) for trial in trials if trial.is_winner),
+        "winner": next(describe_settings(trial.choice) for trial in trials if trial.is_winner),
         # The choices are in the storage key, so a trial is identified by its position.
         "trials": [trial[2:] for trial in trials],
     }

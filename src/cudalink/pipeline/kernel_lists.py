@@ -16,7 +16,7 @@ from cudalink.formats.kernel_list import KernelList
 from cudalink.nvcc import STANDARD_FOLDER
 from cudalink.options.table import Effect
 from cudalink.pipeline.running import LocalRunner, first_attempt
-from cudalink.skipping.kernel_finder import find_kernels, includes_pytorch
+from cudalink.skipping.kernel_finder import find_kernels, includes_pytorch, may_have_missed_kernels
 
 
 def list_kernels(job: Job, options: RunOptions, runner: LocalRunner) -> Result:
@@ -24,10 +24,8 @@ def list_kernels(job: Job, options: RunOptions, runner: LocalRunner) -> Result:
     job = replace(job, name_expressions=())
     attempt = skipping.first_attempt(job, options._replace(list_headers=True), runner.run_once)
     selection = attempt.preparation.selection
-    unit = selection.outline.unit
-    if unit.has_error_directive or any(header.path is None and header.host_group is None for header in unit.headers):
-        # Kernels may be missing because of an #error or a missing header, and a compile says so. With no name
-        # expression, it would also refuse a source that has only templates.
+    if may_have_missed_kernels(selection):
+        # A compile reports the error. With no name expression, it would also refuse a source that has only templates.
         any_constant = nvrtc.constant_expression_for("0").encode()
         runner.compile(first_attempt(replace(job, name_expressions=(any_constant,)), options, runner))
     manifest = attempt.complete_manifest(Manifest({}, {}))

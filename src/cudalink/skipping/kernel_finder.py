@@ -3,28 +3,23 @@
 The compiler can answer questions about a kernel whose name is known, but it cannot list templates or name their
 parameters. So those are read from the declarations that the first steps of skipping host code have found. Macros are
 expanded by then, and the branches that were not taken are gone.
-
-A mistake here cannot give wrong code. What is read only goes into a name such as ``scale<float, 4>``, and a Kernel then
-checks each call against the signature that the compiler reports for that name.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
 
-from cudalink.formats.kernel_list import DeclaredKernel, TemplateParameter
+from cudalink.formats.kernel_list import LITERAL_DEFAULT, DeclaredKernel, DefaultStruct, TemplateParameter
 from cudalink.formats.text import decode_log
 from cudalink.nvcc import pytorch
 from cudalink.skipping.outline import ExecutionSpace, Outline
-from cudalink.skipping.parsing import Declaration, DeclarationKind, is_name
+from cudalink.skipping.parsing import KERNEL_MARKS, Declaration, DeclarationKind, is_name
 from cudalink.skipping.selection import Selection
 
 # The first template argument of each of these structs is the type of its array's elements.
 _VIEWS = rb"(?:Generic)?(?:Packed)?TensorAccessor(?:32|64)?|TensorInfo|span|mdspan"
 _QUALIFIERS = (b"const", b"volatile", b"typename", b"__restrict__", b"__restrict", b"__grid_constant__")
-_MEMBER_ACCESS = (b"::", b".", b"->")
 _DEEPEST_ALIAS = 8
 
 
@@ -48,6 +43,21 @@ def find_kernels(selection: Selection) -> list[DeclaredKernel]:
             earlier = declarations if len(definitions) == 1 else [definition]
             kernels.append(_describe(outline, name, definition, earlier))
     return kernels
+
+
+def may_have_missed_kernels(selection: Selection) -> bool:
+    """Detect a source with an error that could hide a kernel from `find_kernels`, or garble its declaration."""
+    outline = selection.outline
+    unit = outline.unit
+    if unit.has_error_directive or any(header.path is None and header.host_group is None for header in unit.headers):
+        return True
+    counts = Counter(unit.tokens)
+    heads = sum(
+        found.kind is DeclarationKind.FUNCTION and not KERNEL_MARKS.isdisjoint(outline.words_in(found.head))
+        for found in outline.top_level
+    )
+    is_unbalanced = counts[b"{"] != counts[b"}"] or counts[b"("] != counts[b")"]
+    return is_unbalanced or heads != sum(counts[mark] for mark in KERNEL_MARKS)
 
 
 def includes_pytorch(outline: Outline) -> bool:
@@ -74,17 +84,19 @@ def _describe(outline: Outline, name: str, kernel: Declaration, declarations: li
     head = _TemplateHead(outline, kernel)
     template_parameters = []
     for position, parameter_name in enumerate(head.names):
-        defaults = (other.default_at(position, head.names) for other in heads if len(other.names) == len(head.names))
         is_pack = b"..." in head.declarators[position]
         deduced_from = [index for index, element in enumerate(elements) if element and element == parameter_name]
+        is_type = bool(deduced_from) or head.is_type_at(position)
+        with_default = next((other for other in heads if other.default_at(position)), head)
         template_parameters.append(
             TemplateParameter(
                 name=decode_log(parameter_name),
-                is_type=bool(deduced_from) or head.is_type_at(position),
+                is_type=is_type,
                 is_pack=is_pack,
-                default=next(filter(None, defaults), None),
+                default=with_default.default_at(position),
+                default_struct=with_default.default_struct_at(position, is_type=is_type),
                 value_type=head.value_type_at(position),
-                is_enumeration=head.is_enumeration_at(position),
+                enumeration=head.enumeration_at(position),
                 deduced_from=[] if is_pack else deduced_from,
             )
         )
@@ -103,7 +115,7 @@ class _TemplateHead:
 
     def __init__(self, outline: Outline, declaration: Declaration) -> None:
         self._outline = outline
-        self._scope = declaration.scope
+        self._declaration = declaration
         start = declaration.tokens.start
         self.tokens = range(0)
         self._items: list[list[int]] = []
@@ -111,7 +123,20 @@ class _TemplateHead:
             self.tokens = range(start, outline.after(start + 1))
             self._items = list(outline.items_in(self.tokens[1:]))
         self.declarators = [_before_default([outline.at(index) for index in item]) for item in self._items]
-        self.names = list(map(_declared_name, self.declarators))
+        self.names = [self._name_at(position) for position in range(len(self._items))]
+
+    def _name_at(self, position: int) -> bytes:
+        """Return the name of a parameter, or nothing if it has none."""
+        declarator = self.declarators[position]
+        if b"(" in declarator:
+            # This may be a pointer to a function, as in `float (*ACTIVATION)(float)`.
+            start = self._items[position][declarator.index(b"(")]
+            _, star, name, closer = map(self._outline.at, range(start, start + 4))
+            if star in (b"*", b"&") and closer == b")":
+                return name
+        if len(declarator) > 1 and is_name(declarator[-1]) and declarator[-2] != b"::":
+            return declarator[-1]
+        return b""
 
     def is_type_at(self, position: int) -> bool:
         """Detect a parameter such as ``class T``. In contrast, ``typename A::B N`` is a value."""
@@ -119,59 +144,80 @@ class _TemplateHead:
         return declarator[:1] in ([b"class"], [b"typename"]) and b"::" not in declarator
 
     def value_type_at(self, position: int) -> str:
-        """Return the type of a parameter such as ``Mode M``."""
-        return " ".join(self._with_namespaces(self._type_tokens_at(position), self.names))
+        """Return the type of a parameter such as ``const int N``, without its qualifiers."""
+        tokens = [token for token in self.declarators[position][:-1] if token not in (*_QUALIFIERS, b"...")]
+        return decode_log(b" ".join(tokens))
 
-    def is_enumeration_at(self, position: int) -> bool:
-        """Detect a parameter whose type is one of the user's enumerations."""
-        tokens = self._type_tokens_at(position)
-        declarations = self._outline.by_name.get(b"".join(tokens[-1:]), ())
-        return b"<" not in tokens and any(b"enum" in declaration.words for declaration in declarations)
+    def enumeration_at(self, position: int) -> str:
+        """Return the type of a parameter such as ``Mode M`` with its namespaces, if it is one of the user's enums."""
+        written = self.value_type_at(position).replace(" ", "")
+        enumerations = [
+            found
+            for found in self._outline.by_name.get(written.rpartition(":")[2].encode(), ())
+            if b"enum" in found.words and "<" not in written
+        ]
+        in_namespaces = {found.qualified_name for found in enumerations if found.owner is None}
+        scope = self._declaration.scope
+        for depth in range(len(scope), -1, -1):
+            if (name := "::".join([*map(decode_log, scope[:depth]), written])) in in_namespaces:
+                return name
+        # A using-directive or a class leads to it. If this guess is wrong, the compiler refuses the argument.
+        return min(in_namespaces, default=written if enumerations else "")
 
-    def _type_tokens_at(self, position: int) -> list[bytes]:
-        return [token for token in self.declarators[position][:-1] if token not in (*_QUALIFIERS, b"...")]
-
-    def default_at(self, position: int, names: Sequence[bytes]) -> list[str] | None:
-        """Return the tokens of a parameter's default, in which the template's parameters have these `names`."""
-        item = self._items[position]
-        equals = len(self.declarators[position])
-        if equals == len(item):
+    def default_at(self, position: int) -> str | None:
+        """Return the C++ of a parameter's default, or None if this declaration gives it none."""
+        if position >= len(self._items) or len(self.declarators[position]) == len(self._items[position]):
             return None
+        item = self._items[position]
         stop = min(self._outline.after(item[-1]), self.tokens.stop - 1)
-        tokens = self._outline.tokens[item[equals] + 1 : stop]
+        tokens = self._outline.tokens[item[len(self.declarators[position])] + 1 : stop]
         if position == len(self._items) - 1:
             # In `template <class T = A<int>>`, one token closes both the default and the head.
             tokens += [b">"] * (len(self._outline.at(stop)) - 1)
-        return list(self._with_namespaces(tokens, names))
+        return decode_log(b" ".join(tokens))
 
-    def _with_namespaces(self, tokens: Sequence[bytes], names: Sequence[bytes]) -> Iterator[str]:
-        """Yield the tokens so that they mean the same outside the kernel's namespace. `names` is as in `default_at`."""
-        renamed = dict(zip(self.names, names, strict=True))
-        for before, token in zip([b"", *tokens], tokens, strict=False):
-            if before in _MEMBER_ACCESS or not is_name(token):
-                yield decode_log(token)
-            else:
-                yield decode_log(renamed.get(token) or b"::".join([*self._scope_of(token), token]))
+    def default_struct_at(self, position: int, *, is_type: bool) -> DefaultStruct | None:
+        """Return the struct that gives a parameter's default, or None if no struct is needed or none would be right."""
+        default = self.default_at(position)
+        if default is None or re.fullmatch(LITERAL_DEFAULT, default):
+            return None
+        if any(map(self._is_declared_again_later, default.encode().split())):
+            return None
+        earlier = [decode_log(b" ".join(self._tokens_before_default(index))) for index in range(position)]
+        if is_type:
+            own, member = "class", "typedef __value value;"
+        else:
+            tokens, name = self._tokens_before_default(position), self.names[position]
+            own = decode_log(b" ".join(b"__value" if token == name else token for token in tokens))
+            member = "static constexpr decltype(__value) value = __value;"
+        # The parameter may have no name, as in `enable_if_t<N < 4, int> = 0`.
+        if "__value" not in own:
+            own += " __value"
+        kernel = self._declaration
+        struct = f"__default_{position + 1}_of_{decode_log(kernel.name)}"
+        definition = f"template <{', '.join([*earlier, f'{own} = {default}'])} > struct {struct} {{ {member} }};"
+        namespaces = _full_name(kernel).split("::")[:-1]
+        for namespace in reversed(namespaces):
+            definition = f"namespace {namespace} {{ {definition} }}"
+        return DefaultStruct("::".join([*namespaces, struct]), definition)
 
-    def _scope_of(self, name: bytes) -> tuple[bytes, ...]:
-        """Return the innermost of the kernel's namespaces that declares a name, which may be a namespace's name."""
-        for depth in range(len(self._scope), 0, -1):
-            scope = self._scope[:depth]
-            for other in self._outline.top_level:
-                if (other.scope == scope and name in other.names) or other.scope[: depth + 1] == (*scope, name):
-                    return scope
-        return ()
+    def _tokens_before_default(self, position: int) -> list[bytes]:
+        """Return all the tokens of a parameter, including those in brackets, up to any default."""
+        item = self._items[position]
+        return self._outline.tokens[item[0] : self._outline.after(item[len(self.declarators[position]) - 1])]
+
+    def _is_declared_again_later(self, name: bytes) -> bool:
+        """Detect a name that may mean something else at the end of the source, such as a later overload."""
+        scope = self._declaration.scope
+        return name not in self.names and any(
+            later.tokens.start > self.tokens.stop and later.owner is None and later.scope == scope[: len(later.scope)]
+            for later in self._outline.by_name.get(name, ())
+            if not later.is_specialisation
+        )
 
 
 def _before_default(tokens: list[bytes]) -> list[bytes]:
     return tokens[: tokens.index(b"=")] if b"=" in tokens else tokens
-
-
-def _declared_name(declarator: list[bytes]) -> bytes:
-    """Return the last word of a template parameter if a type stands before it, and otherwise nothing."""
-    if len(declarator) > 1 and is_name(declarator[-1]) and declarator[-2] != b"::":
-        return declarator[-1]
-    return b""
 
 
 def _element_type_of(outline: Outline, item: list[int], depth: int = 0) -> bytes | None:
