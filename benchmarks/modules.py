@@ -10,6 +10,7 @@ import compileall
 import itertools
 import os
 import pathlib
+import random
 import statistics
 import subprocess
 import sys
@@ -178,17 +179,19 @@ def tuning():
     print_row("Tuning 32 variants of a CUB kernel", seconds)
 
 
-def careful_times(launches, rounds=200):
-    """Return the median microseconds of each launch with a cold L2 cache, by PyTorch's events. They take turns."""
+def careful_times(launches, rounds=400):
+    """Return the median microseconds of each launch with a cold L2 cache, by PyTorch's events. The order is random."""
     import torch
 
     flushed = torch.empty(1 << 29, dtype=torch.uint8, device="cuda")
     events = [[[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(rounds)] for _ in launches]
-    for number, (launch, pairs) in itertools.product(range(rounds), zip(launches, events, strict=True)):
+    turns = [(launch, pair) for launch, pairs in zip(launches, events, strict=True) for pair in pairs]
+    random.Random(1).shuffle(turns)
+    for launch, (start, end) in turns:
         flushed.zero_()
-        pairs[number][0].record()
+        start.record()
         launch()
-        pairs[number][1].record()
+        end.record()
     torch.cuda.synchronize()
     return [1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs) for pairs in events]
 
@@ -213,7 +216,7 @@ def winner():
     with tempfile.TemporaryDirectory() as folder:
         scan = cudalink.load_inline(CUB_KERNEL, cache=folder).scan_rows
         rms_norm = cudalink.load(RMS_NORM, cache=folder).rms_norm
-        for rows in (64, 1000, 16000):
+        for rows in (8, 64, 300, 1000, 16000):
             x = torch.randint(100, [rows, 8192], device="cuda", dtype=torch.int32)
             shape = {"grid": rows, "block": lambda settings: settings["BLOCK"]}
             compare(f"a scan of {rows} rows", scan, CUB_CHOICES, x, torch.empty_like(x), 8192, **shape)

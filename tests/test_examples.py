@@ -1,3 +1,4 @@
+import importlib
 import os
 import pathlib
 import runpy
@@ -119,16 +120,18 @@ def test_rms_norm_is_short():
 
 @pytest.mark.gpu
 @needs(installed("torch"), "PyTorch")
-def test_rms_norm(capsys):
+def test_rms_norm(capsys, monkeypatch):
     import torch
 
-    example = runpy.run_path(str(EXAMPLES / "rms_norm.py"))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    example = importlib.import_module("rms_norm")
     dtypes = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
     assert capsys.readouterr().out.splitlines() == [f"{dtype}: the weights have learnt 2.0" for dtype in dtypes]
     for dtype, tolerance in dtypes.items():
         x, w, dy = (torch.randn(*shape, 1000, device="cuda", dtype=dtype) for shape in ([7], [], [7]))
         inputs = [x.requires_grad_(), w.requires_grad_()]
-        ours = torch.compile(example["RMSNorm"].apply, fullgraph=True)(*inputs)
+        ours = torch.compile(example.RMSNorm.apply, fullgraph=True)(*inputs)
         theirs = torch.rms_norm(x.double(), [1000], w.double(), 1e-6).to(dtype)
         results = [[y, *torch.autograd.grad(y, inputs, dy)] for y in (ours, theirs)]
         torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)

@@ -155,7 +155,7 @@ def test_kernels_that_share_a_variable_stay_in_order(torch, ops, mode):
 @pytest.mark.parametrize(
     ("obstacle", "message"),
     [
-        ("address", "memory that cudalink cannot see"),
+        ("address", "a raw address"),
         ("stream", "stream="),
         ("ctypes", "only tensors"),
         ("", "no tensor"),

@@ -6,8 +6,8 @@ input, and the arrays are unchanged when the trials end. There are two phases:
 1. Each variant runs once. A variant that cannot be launched is left out. The first result is the *reference*, and every
    later result has to agree with it. For these runs, the floats in the written arrays are halved first. An output may
    hold the right result already, from an earlier call, and a variant that skips work would then seem to agree.
-2. The variants are timed in turns, so that a change of the GPU's clock affects them all alike. After each round, the
-   variants that are clearly slower than the best are dropped. Each run starts with a cold L2 cache.
+2. The variants are timed in a random order, so that a change of the GPU's clock affects them all alike. After each
+   round, the variants that are clearly slower than the best are dropped. Each run starts with a cold L2 cache.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import random
 import statistics
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -36,7 +37,7 @@ from cudalink.toolchain import driver
 
 # Each round is a pair: the runs of each variant, and a cutoff. A variant that is slower than the cutoff times the best
 # time is dropped.
-_ROUNDS = ((3, 1.5), (8, 1.15), (24, 1.04), (64, 1.0))
+_ROUNDS = ((3, 1.5), (16, 1.2), (48, 1.08), (160, 1.0))
 # A round of slow kernels gets fewer runs, so that it takes about this long.
 _MICROSECONDS_FOR_A_ROUND = 500_000
 # Writing this many times the size of the L2 cache evicts all that is in it. That also keeps the GPU busy while Python
@@ -223,9 +224,13 @@ class _TrialRunner:
         flushed_size = _L2_SIZES_WRITTEN * driver.device_attribute("L2_CACHE_SIZE", self._device)
         flushed = self.allocate(flushed_size), flushed_size
         self._time(contestants, *flushed)
+        shuffler = random.Random(0)
         for runs, margin in _ROUNDS:
             affordable = _MICROSECONDS_FOR_A_ROUND // sum(max(found.microseconds, 1) for found in contestants)
-            self._time([*contestants] * max(1, min(runs, int(affordable))), *flushed)
+            turns = [*contestants] * max(1, min(runs, int(affordable)))
+            # A short kernel's time depends by several percent on which kernel ran before it.
+            shuffler.shuffle(turns)
+            self._time(turns, *flushed)
             best = min(found.microseconds for found in contestants)
             contestants = [found for found in contestants if found.microseconds <= margin * best]
             if len(contestants) == 1:

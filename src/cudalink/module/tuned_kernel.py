@@ -24,7 +24,15 @@ from types import MappingProxyType
 from typing import Any
 
 from cudalink.bundles import active_spools
-from cudalink.errors import CompileError, CUDAError, DriverError, InputError, InputTypeError, ToolchainError
+from cudalink.errors import (
+    CompileError,
+    CUDAError,
+    DriverError,
+    ForbiddenMiss,
+    InputError,
+    InputTypeError,
+    ToolchainError,
+)
 from cudalink.kernel import contexts, shapes, tracing
 from cudalink.kernel.arrays import DeviceArray
 from cudalink.kernel.errors import READ_ERRORS, WrongCall, explain_driver_error
@@ -247,7 +255,7 @@ class TunedKernel(SharedByCopies):
                 on_done()
             rules = trials.Rules(self._restores, self._tolerance)
             winner = trials.run_trials(list(contestants.values()), device, streams, rules, self._source.caches, on_done)
-        is_complete = not any(isinstance(error, ToolchainError) for error in errors.values())
+        is_complete = not any(isinstance(error, ToolchainError | ForbiddenMiss) for error in errors.values())
         errors |= {variant: contestant.error for variant, contestant in contestants.items() if contestant.error}
         if winner is None:
             raise self._error_for_all({variant: errors[variant] for variant in variants})
@@ -279,7 +287,11 @@ class TunedKernel(SharedByCopies):
         details = [f"{', '.join(labels)}: {message}" for message, labels in labels_by_message.items()]
         if len(details) > _ERRORS_SHOWN:
             details[_ERRORS_SHOWN:] = [f"{len(details) - _ERRORS_SHOWN} more errors are in this exception's log."]
-        kinds = (kind for kind in (CompileError, ToolchainError) if all(isinstance(e, kind) for e in errors.values()))
+        kinds = (
+            kind
+            for kind in (CompileError, ToolchainError, ForbiddenMiss)
+            if all(isinstance(e, kind) for e in errors.values())
+        )
         summary = f"None of the {len(errors)} variants of {self._family.name} can run."
         return next(kinds, InputError)("\n\n".join([summary, *details]), "\n\n".join(labels_by_message))
 
