@@ -68,6 +68,8 @@ def test_overloads_are_asked_for_by_a_cast():
     ops = load_text("__global__ void k(float *) {} __global__ void k(int *) {}")
     with pytest.raises(AttributeError, match=r"\(void \(\*\)\(float \*\)\)k"):
         ops.k  # noqa: B018
+    with pytest.raises(AttributeError, match="2 kernels called"):
+        load_text("template <int A> __global__ void k() {} template <class B> __global__ void k(B *) {}").k  # noqa: B018
     assert str(ops["(void (*)(float *))k"].parameters[0]) == "float*"
 
 
@@ -88,15 +90,29 @@ def test_constants():
             ops.constant(wrong)
 
 
+def test_a_constant_of_over_64_bits_is_refused():
+    with pytest.raises(InputError, match="at most 64 bits"):
+        load_text(KERNEL, options=ProgramOptions(device_int128=True)).constant("(__int128)1 << 70")
+
+
+@needs_cccl
+def test_instances_that_need_different_headers_are_known_to_be_of_one_file():
+    k = load_text("__device__ int calls; template <class T> __global__ void k(T *) { ++calls; }").k
+    k.instance(T="float")
+    with pytest.warns(RuntimeWarning, match="its own copy"):
+        k.instance(T="__half")
+
+
 def test_flags_and_options_are_joined(monkeypatch, tmp_path):
     define("include/value.h", 5)
-    flags = ["-O3", "-Iinclude", "-DA=1", "-std=c++14", "-Xcompiler", "-fPIC", "-arch=sm_80"]
-    options = ProgramOptions(define_macro={"B": 2}, std="c++17")
+    pathlib.Path("a.h").write_text("#define A 1")
+    flags = ["-O3", "-DONE=1", "-Iinclude", "-include", "a.h", "-std=c++14", "-Xcompiler", "-fPIC", "-arch=sm_80"]
+    options = ProgramOptions(define_macro={"B": "ONE + ONE"}, std="c++17")
     ops = load_text(
         "#include <value.h>\n#include <c.h>", flags=iter(flags), options=options, headers={"c.h": "#define C 3"}
     )
     monkeypatch.chdir(tmp_path / "include")
-    assert ops.constant("VALUE * 1000 + A * 100 + B * 10 + C") == 5123
+    assert ops.constant("VALUE * 1000 + A * 100 + (B) * 10 + C") == 5123
     assert ops.constant("__cplusplus") == 201703
 
 
@@ -232,6 +248,15 @@ def test_a_bundle_serves_with_no_compiler_whatever_the_spacing(capsys):
     assert listed.count("the list of kernels") == 1
     assert main(["bundle", "info", "ops.bundle", "--json"]) == 0
     assert ["void pair<float, 1>(float*)"] in [entry["kernels"] for entry in json.loads(capsys.readouterr().out)]
+
+
+def test_a_bundle_that_kept_the_spacing_of_its_names_still_serves_one_of_them(fourth_release):
+    script = f"""
+        with record_bundle("old.bundle"):
+            program({TEMPLATE!r}).compile("cubin", ["fill< 1 >", "fill< 2 >"])
+    """
+    python(script, **fourth_release)
+    assert program(TEMPLATE).compile("cubin", ["fill< 2 >"], cache=Bundle("old.bundle")).report.origin == "bundle"
 
 
 def test_spaces_that_mean_something_are_kept():
