@@ -172,11 +172,12 @@ def first_result(rounds=3):
 
 
 def tuning():
-    seconds = {}
-    for library in ("cudalink", "cupy"):
+    times = {"cudalink": [], "cupy": []}
+    # CuPy's round takes a minute, and varies little.
+    for library in ("cudalink", "cupy", "cudalink", "cudalink"):
         with tempfile.TemporaryDirectory() as folder:
-            seconds[library] = in_new_process(time_tuning, library, folder)
-    print_row("Tuning 32 variants of a CUB kernel", seconds)
+            times[library].append(in_new_process(time_tuning, library, folder))
+    print_row("Tuning 32 variants of a CUB kernel", {name: statistics.median(found) for name, found in times.items()})
 
 
 def careful_times(launches, rounds=400):

@@ -186,6 +186,15 @@ def test_the_key(torch, tunings):
 
 
 @pytest.mark.gpu
+def test_an_optional_array_in_another_place_is_another_call(torch):
+    text = "template <class A = int, class B = int> __global__ void k(A *a, B *b) { if (a) *a = 1; if (b) *b = 2; }"
+    tuned, x = load_text(text).k.tune(block=[1, 2]), torch.zeros(1, device="cuda")
+    for arguments, expected in (((x, None), 1), ((None, x), 2)):
+        tuned(*arguments, grid=1)
+        assert x.item() == expected
+
+
+@pytest.mark.gpu
 def test_winners_come_from_the_cache_or_a_bundle_until_an_edit(torch, tunings, monkeypatch):
     def call(text=ADD, length=1000, **keywords):
         tuned = load_text(text, **keywords).add.tune(WASTE=[1, 0])

@@ -47,6 +47,8 @@ class Lookup:
     found_in: ReportedOrigin = "store"
     changed_header: str | None = None
     found_outdated = False
+    # The latest manifest that was written, and its stored form. Making that is slow, and every store needs the same.
+    _packed: tuple[Manifest, bytes] | None = None
 
     def __init__(self, plan: Plan, stores: Sequence[ProgramCacheResource]) -> None:
         self.plan = plan
@@ -95,7 +97,9 @@ class Lookup:
             return write_guarded(store, self.key, entry.encode_result(self.key, self._roots.shorten_result(result)))
         # Shortening a manifest reads the user's headers, which may be gone by now.
         with contextlib.suppress(OSError):
-            packed = self._roots.shorten(manifest).pack()
+            if self._packed is None or self._packed[0] is not manifest:
+                self._packed = manifest, self._roots.shorten(manifest).pack()
+            _, packed = self._packed
             result = self._roots.shorten_result(result)
             count = _write_with_manifest(store, self.key, packed, result)
             # Programs that differ only in their folders share a key, and may push each other's manifests out of its

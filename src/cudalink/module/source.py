@@ -138,13 +138,15 @@ class ModuleSource:
         compiled = InMemoryProgramCache()
         for _ in range(len(wanted) - len(missing)):
             on_done()
-        with self._lock, self._building() if missing else contextlib.nullcontext():
+        if not missing:
+            return {name: self.kernel(name) for name in wanted}
+        with self._lock, self._building():
             programs = {name: self._program_for(name) for name in missing}
             orders = [
                 Order(program, recipe_of(program).target_to_run(), expressions_for_kernel(recipe_of(program), name))
                 for name, program in programs.items()
             ]
-            for outcome in yield_outcomes(orders, self._caches_after(compiled), Limits()) if orders else ():
+            for outcome in yield_outcomes(orders, self._caches_after(compiled), Limits()):
                 # A Kernel has remedies that a batch lacks, so it is left to deal with the errors that they may cure.
                 if isinstance(outcome.error, CompileError) and not needs_device_runtime(outcome.error):
                     results[missing[outcome.index]] = outcome.error

@@ -91,7 +91,10 @@ def _reader_for(with_shapes: bool, *classes: type) -> Callable[[Sequence[Any]], 
             parts += [known.elements.format(x=value), f"{value}.shape" if with_shapes else "None"]
             # A Kernel refuses arrays on several devices, so any one array tells the device.
             device = known.device.format(x=value)
-        elif cls not in _SCALARS:
+        elif cls in _SCALARS:
+            # This keeps the place, so that (x, None) differs from (None, x).
+            parts.append("None")
+        else:
             parts.append(f"traits_inside({value}, {with_shapes})")
     text = f"lambda values: ({', '.join([*parts, device])},)"
     reader: Callable[[Sequence[Any]], Hashable] = eval(text, {"traits_inside": _traits_inside})
