@@ -278,7 +278,7 @@ def value_in(ops, number):
     ids=["direct", "nested", "computed"],
 )
 def test_a_new_module_sees_an_edit_and_an_old_module_never_mixes(text):
-    pathlib.Path("outer.h").write_text('#include "value.h"')
+    pathlib.Path("outer.h").write_text('#include "value.h"', encoding="utf-16")
     define("value.h", 1)
     keywords = {"cache": "cache", "options": ProgramOptions(define_macro='HEADER="value.h"')}
     used, unused = load_text(text, **keywords), load_text(text, **keywords)

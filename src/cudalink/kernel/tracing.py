@@ -10,8 +10,8 @@ while Dynamo is tracing, a kernel's `__call__` goes to `trace_call` instead of l
 When the graph runs, the operator puts the arguments together again, and makes an ordinary call with all its checks.
 
 A graph contains only the call's key, its numbers, and its written and read tensors. PyTorch's cache key includes all of
-those, so an edited kernel cannot meet a stale graph. In a running process, Dynamo
-guards on the kernel's `_handle`, which no other object has.
+those, so an edited kernel cannot meet a stale graph. In a running process, Dynamo guards on the kernel's `_handle`,
+which no other object has.
 
 The operator's only visible effect is on the written tensors, so the compiler may reorder it, or remove it if nothing
 reads those tensors. That would be wrong for a kernel that uses a ``__device__`` variable. PyTorch can keep operators in

@@ -3,10 +3,11 @@
 A module reads its main file at once, and compiles much later. A header that was edited in between would give a mixture
 of old and new code, which nobody has written. Only the compiler knows exactly which headers a source needs, and loading
 must not run it. So `HeaderSnapshot` follows every line that looks like an include, even in a comment or in a branch
-that is not taken, and notes the state of each path on the way. A library such as PyTorch or the toolkit has
-thousands of headers that nobody edits, so the includes in its headers are not followed.
+that is not taken, and notes the state of each path on the way. A library such as PyTorch or the toolkit has thousands
+of headers that nobody edits, so the includes in its headers are not followed.
 """
 
+import contextlib
 import os
 import re
 import time
@@ -14,6 +15,8 @@ from collections.abc import Mapping, Sequence
 
 from cudalink.cpp.manifest import FILE, Manifest, digest, presence
 from cudalink.files import read_or_empty
+from cudalink.formats.image import Damaged
+from cudalink.formats.text import clean
 
 _INCLUDE = rb'include(?:_next)?[ \t(]*+(?:"(?P<quoted>[^"\n\0]++)"|<(?P<angled>[^>\n\0]++)>)'
 # This is an include whose name is not written plainly on the same line, as in `#include CONFIG_HEADER`.
@@ -47,11 +50,13 @@ class HeaderSnapshot:
         scanned: set[str] = set()
         while unscanned:
             for path, is_librarys in self._paths_included_by(*unscanned.pop()):
-                text = read_or_empty(path)
-                self._manifest.files[path] = digest(text)
+                data = read_or_empty(path)
+                self._manifest.files[path] = digest(data)
                 if not is_librarys and (identity := os.path.realpath(path)) not in scanned:
                     scanned.add(identity)
-                    unscanned.append((path, text))
+                    # A damaged header is reported by the compile, if that reads it.
+                    with contextlib.suppress(Damaged):
+                        unscanned.append((path, clean(data)))
         if not self.is_complete:
             # After this wait, a file's times show whether it was written before or after the load.
             time.sleep(2 * _TICK_NANOSECONDS / 1e9)

@@ -209,11 +209,8 @@ class _TemplateHead:
     def _is_declared_again_later(self, name: bytes) -> bool:
         """Detect a name that may mean something else at the end of the source, such as a later overload."""
         scope = self._declaration.scope
-        return name not in self.names and any(
-            later.tokens.start > self.tokens.stop and later.owner is None and later.scope == scope[: len(later.scope)]
-            for later in self._outline.by_name.get(name, ())
-            if not later.is_specialisation
-        )
+        starts = (self._outline.last_declared.get((scope[:depth], name), 0) for depth in range(len(scope) + 1))
+        return name not in self.names and max(starts) > self.tokens.stop
 
 
 def _before_default(tokens: list[bytes]) -> list[bytes]:

@@ -99,6 +99,12 @@ class Outline:
         }
         self._virtual_names = {other.name for other in self.all_declarations if b"virtual" in other.words}
 
+    @functools.cached_property
+    def last_declared(self) -> dict[tuple[tuple[bytes, ...], bytes], int]:
+        """Return the index of the last declaration of each name in each namespace, apart from specialisations."""
+        primary = (declaration for declaration in self.top_level if not declaration.is_specialisation)
+        return {(found.scope, name): found.tokens.start for found in primary for name in found.names}
+
     def at(self, index: int) -> bytes:
         """Return the token at this index, or an empty token if the index is out of range."""
         return self.tokens[index] if 0 <= index < len(self.tokens) else b""
