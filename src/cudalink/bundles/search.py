@@ -178,11 +178,12 @@ class Search:
         """
         if not asked.expressions:
             return []
-        unspaced = keys_of_instances(asked, list(map(without_spacing, asked.expressions)))
-        as_written = keys_of_instances(asked, asked.expressions)
+        # Older bundles have the expressions as they were written. One call makes both keys, and hashes the source once.
+        count = len(asked.expressions)
+        keys = keys_of_instances(asked, [*map(without_spacing, asked.expressions), *asked.expressions])
         markers = [
             self._rows_with_key(key) or self._rows_with_key(older_key)
-            for key, older_key in zip(unspaced, as_written, strict=True)
+            for key, older_key in zip(keys[:count], keys[count:], strict=True)
         ]
         if not all(markers):
             return []

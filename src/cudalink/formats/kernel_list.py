@@ -31,7 +31,9 @@ class DefaultStruct(NamedTuple):
 
 
 class TemplateParameter(NamedTuple):
-    """One parameter of a kernel template.
+    """Describes a parameter in a kernel's ``template <...>``, such as ``class T`` or ``int N = 4``.
+
+    module/templates.py uses this description to turn a call's arrays and keywords into the template's arguments.
 
     Attributes:
         name: The parameter's name, or "" if it has none.

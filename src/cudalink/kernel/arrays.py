@@ -222,6 +222,12 @@ def is_contiguous(shape: Sequence[int], strides: Sequence[int], element_size: in
     return all(length == 1 or stride == wanted for length, stride, wanted in zip(shape, strides, expected, strict=True))
 
 
+def extreme_offsets(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """Return the lowest and the highest offset of an element, in the unit of the strides. A stride may be negative."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True) if length]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+
+
 def _contiguous_strides(shape: Sequence[int], element_size: int) -> list[int]:
     return [element_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 

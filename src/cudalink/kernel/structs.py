@@ -247,9 +247,7 @@ class ViewConverter(MirroredConverter):
 
     def _check_indices(self, shape: Sequence[int], strides: Sequence[int]) -> None:
         """Refuse an array in which a length, a stride or an element's offset would overflow the index type."""
-        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True) if length]
-        lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        for number in (math.prod(shape), *shape, *strides, lowest, highest):
+        for number in (math.prod(shape), *shape, *strides, *arrays.extreme_offsets(shape, strides)):
             if int(number) not in self._indices:
                 raise UnusableValue(
                     f"has the shape {tuple(shape)} and the strides {tuple(strides)}, so the kernel needs the index "

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from cudalink.errors import CUDAError, DriverError, InputError, ToolchainError
 from cudalink.kernel import contexts
-from cudalink.kernel.arrays import ELEMENTS_OF_TABLES, DeviceArray, is_array, read_array
+from cudalink.kernel.arrays import ELEMENTS_OF_TABLES, DeviceArray, extreme_offsets, is_array, read_array
 from cudalink.kernel.converters import LOWEST_ADDRESS
 from cudalink.kernel.errors import WrongCall, explain_driver_error
 from cudalink.kernel.kernel import KernelLauncher
@@ -353,9 +353,8 @@ class _TrialRunner:
 
 
 def _bytes_spanned_by(array: DeviceArray) -> range:
-    """Return the addresses from an array's lowest byte to its highest. A stride may be negative."""
-    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
-    lowest, highest = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+    """Return the addresses from an array's lowest byte to its highest."""
+    lowest, highest = extreme_offsets(array.shape, array.strides)
     return range(array.address + lowest, array.address + highest + array.element_size)
 
 

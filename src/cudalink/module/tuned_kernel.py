@@ -87,10 +87,9 @@ class TunedKernel(SharedByCopies):
         self._source = family.source
         self._choices = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
         self._key = key
-        self._tolerance = None if tolerance is None else float(tolerance)
-        self._restores = bool(restore)
         if not restore:
-            self._tolerance = math.inf
+            tolerance = math.inf
+        self._rules = trials.Rules(bool(restore), None if tolerance is None else float(tolerance))
         self._lock = threading.RLock()
         self._by_call: dict[Hashable, _Variant] = {}
         self._by_key: dict[str, _Variant] = {}
@@ -207,7 +206,7 @@ class TunedKernel(SharedByCopies):
         variants = self._variants(call.arguments, settings)
         caches, name = self._source.caches, self._family.template.declared.name
         identities = [f"{variant.instance.name.expression} {variant.choice.get('block')}" for variant in variants]
-        storage = winners.storage_key(self._source.portable_digest, identities, key, self._tolerance)
+        storage = winners.storage_key(self._source.portable_digest, identities, key, self._rules.tolerance)
         with self._lock:
             if key in self._by_key:
                 return self._by_key[key]
@@ -253,8 +252,8 @@ class TunedKernel(SharedByCopies):
             }
             for _ in errors:
                 on_done()
-            rules = trials.Rules(self._restores, self._tolerance)
-            winner = trials.run_trials(list(contestants.values()), device, streams, rules, self._source.caches, on_done)
+            entered = list(contestants.values())
+            winner = trials.run_trials(entered, device, streams, self._rules, self._source.caches, on_done)
         is_complete = not any(isinstance(error, ToolchainError | ForbiddenMiss) for error in errors.values())
         errors |= {variant: contestant.error for variant, contestant in contestants.items() if contestant.error}
         if winner is None:
@@ -272,12 +271,14 @@ class TunedKernel(SharedByCopies):
 
     def _first_that_compiles(self, variants: Sequence[_Variant]) -> _Variant:
         """Return a variant that compiles. If the first does not, all the others are compiled together."""
-        if variants[0].compiles():
-            return variants[0]
+        return variants[0] if variants[0].compiles() else self._all_that_compile(variants)[0]
+
+    def _all_that_compile(self, variants: Sequence[_Variant]) -> list[_Variant]:
+        """Compile the variants, and return the variants that succeed. Raise if all of them fail."""
         errors = self._compile(variants)
         if len(errors) == len(variants):
             raise self._error_for_all(errors)
-        return next(variant for variant in variants if variant not in errors)
+        return [variant for variant in variants if variant not in errors]
 
     def _error_for_all(self, errors: Mapping[_Variant, CUDAError]) -> CUDAError:
         """Return the error for a call that no variant can make. Variants with the same error are listed together."""
@@ -296,11 +297,7 @@ class TunedKernel(SharedByCopies):
         return next(kinds, InputError)("\n\n".join([summary, *details]), "\n\n".join(labels_by_message))
 
     def _launchers_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[KernelLauncher]:
-        variants = self._variants(arguments, settings)
-        errors = self._compile(variants)
-        if len(errors) == len(variants):
-            raise self._error_for_all(errors)
-        return [variant.instance.launcher for variant in variants if variant not in errors]
+        return [variant.instance.launcher for variant in self._all_that_compile(self._variants(arguments, settings))]
 
     def _settings_of_call(self, arguments: Sequence[object], settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
         variants = self._variants(arguments, settings)
@@ -309,7 +306,10 @@ class TunedKernel(SharedByCopies):
 
 
 class _Variant:
-    """One combination of the choices, for the dtypes and the other settings of some call.
+    """Holds one candidate of a tuning, such as BLOCK=128 with UNROLL=2, and works out how to launch that candidate.
+
+    The template's instance also depends on a call's dtypes and on the settings that are not tuned. So the same choice
+    has a separate _Variant for float32 and for float16.
 
     Attributes:
         choice: The value for each name that was passed to `tune`.
